@@ -1,0 +1,114 @@
+"""Runs afterpod as a user would, and reads an archive without afterpod's own code."""
+
+import gzip
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from support import REPO
+
+AFTERPOD = [sys.executable, "-m", "afterpod"]
+
+
+def environment(**extra):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("AFTERPOD_", "KUBE"))}
+    return {
+        **inherited,
+        "PYTHONPATH": str(REPO / "plugin"),
+        # Neither the developer's own cluster nor a nearly full disk may affect a test.
+        "KUBECONFIG": "",
+        "HOME": "/nonexistent",
+        "AFTERPOD_MIN_FREE": "0",
+        **extra,
+    }
+
+
+def afterpod(*args, check=True, env=None, **options):
+    """Runs one verb to its end."""
+    done = subprocess.run(
+        [*AFTERPOD, *map(str, args)],
+        capture_output=True,
+        encoding="utf-8",
+        env=environment(**env or {}),
+        timeout=120,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def eventually(probe, timeout=30, what=None):
+    """The first true result of `probe`."""
+    deadline = time.monotonic() + timeout
+    while not (result := probe()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what or probe}"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def records(archive, namespace="*", **wanted):
+    """The whole lines of an archive whose fields equal `wanted`, in file order."""
+    found = []
+    for path in sorted(Path(archive).glob(f"{namespace}/[0-9]*.jsonl*")):
+        data = path.read_bytes()
+        lines = (gzip.decompress(data) if path.suffix == ".gz" else data).split(b"\n")[:-1]
+        found += [r for r in map(json.loads, lines) if wanted.items() <= r.items()]
+    return found
+
+
+class Daemon:
+    """`afterpod run` in the background. As a context manager it starts, and always stops."""
+
+    def __init__(self, archive, *args, env=None, command=AFTERPOD):
+        self.archive = Path(archive)
+        self.argv = [*command, "run", "--archive", str(archive), *map(str, args)]
+        self.env = environment(**env or {})
+        self.log_path = self.archive.with_name(f"{self.archive.name}.{id(self)}.stderr")
+        self.process = None
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def start(self, until="afterpod: ready"):
+        with self.log_path.open("wb") as log:
+            self.process = subprocess.Popen(self.argv, stderr=log, env=self.env)
+        eventually(lambda: until in self.log or self.process.poll() is not None, 60, until)
+        assert until in self.log, self.log
+        return self
+
+    def send_signal(self, number):
+        self.process.send_signal(number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+    def stop(self):
+        self.send_signal(signal.SIGTERM)
+        assert self.process.wait(60) == 0, self.log
+        assert "Traceback" not in self.log, self.log
+
+    def records(self, namespace="*", **wanted):
+        return records(self.archive, namespace, **wanted)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, failure, *_):
+        if failure:
+            print(self.log)
+        if self.process.poll() is None:
+            self.kill() if failure else self.stop()
