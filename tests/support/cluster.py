@@ -147,12 +147,15 @@ class Cluster:
         condition = f"--for=jsonpath={{.status.phase}}={phase}"
         self.kubectl("wait", "-n", namespace, f"pod/{pod}", condition, "--timeout=120s")
 
+    def delete_ended_pods(self, namespace):
+        ended = "--field-selector=status.phase!=Pending,status.phase!=Running"
+        self.delete(namespace, "pods", ended, "--wait=false")
+
     def delete_pods_as_they_end(self, namespace):
         """Acts as a batch controller does, until the namespace has no pod left."""
 
         def sweep():
-            ended = "--field-selector=status.phase!=Pending,status.phase!=Running"
-            self.delete(namespace, "pods", ended, "--wait=false")
+            self.delete_ended_pods(namespace)
             return not self.kubectl("get", "pods", "-n", namespace, "-o", "name")
 
         eventually(sweep, 400, f"the pods in {namespace} to end")

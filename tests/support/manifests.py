@@ -29,6 +29,11 @@ def pod(name, script="true", *, memory=None, labels=None, metadata=None, **spec)
     }
 
 
+def unschedulable_pod(name):
+    """Also the cheapest pod to make and delete, since kubelet never hears of it."""
+    return pod(name, nodeSelector={"gpu": "none-such"})
+
+
 def job(template, **spec):
     """A Job that runs the pod `template`, under its name and labels."""
     return {
