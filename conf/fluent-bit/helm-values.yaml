@@ -33,7 +33,6 @@ config:
           storage.path              /var/log/afterpod-fluent-bit
           scheduler.base            1
           scheduler.cap             10
-          multiline_buffer_limit    64MB
 
       [INPUT]
           Name                      tail

@@ -8,8 +8,6 @@ service:
   # The pause between retries otherwise grows to 33 minutes.
   scheduler.base: 1
   scheduler.cap: 10
-  # A line that the runtime split is otherwise cut at 2 MB when it is joined again.
-  multiline_buffer_limit: 64MB
 
 pipeline:
   inputs:

@@ -160,6 +160,25 @@ class Cluster:
 
         eventually(sweep, 400, f"the pods in {namespace} to end")
 
+    def churn(self, namespace, pods, at_once=8):
+        """Runs the pods a few at a time, deletes each as it ends, and returns their uids.
+
+        Started all together they would overload kubelet, and their log files would linger.
+        """
+        waiting, uids = list(pods), []
+
+        def top_up():
+            self.delete_ended_pods(namespace)
+            room = at_once - len(self.kubectl("get", "pods", "-n", namespace, "-o", "name").split())
+            if room > 0:
+                uids.extend(self.apply(namespace, *waiting[:room]))
+                del waiting[:room]
+            return not waiting
+
+        eventually(top_up, 400, "room for every pod")
+        self.delete_pods_as_they_end(namespace)
+        return uids
+
     @contextmanager
     def namespace(self):
         """A new namespace that is ready for pods. Its removal is not waited for."""
