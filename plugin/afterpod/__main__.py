@@ -1,0 +1,3 @@
+from afterpod.cli.main import main
+
+main()

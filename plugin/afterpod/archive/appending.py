@@ -1,0 +1,76 @@
+"""The file that a stream is being appended to, and its growing index."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+
+from afterpod import metrics
+from afterpod.archive import disk
+from afterpod.archive.batch import Piece
+from afterpod.archive.index import BLOCK_BYTES, Block, OpenBlock
+from afterpod.archive.layout import File
+
+
+def open_index(file: File, flags: int) -> int:
+    """Whoever may read a namespace's folder may read its index, and nobody else."""
+    disk.make_folder(file.index_path.parent, disk.PASSAGE_MODE)
+    return disk.create(file.index_path, flags, like=file.path.parent)
+
+
+def write_index(file: File, blocks: Sequence[Block], flags: int = os.O_TRUNC) -> None:
+    with open(open_index(file, flags), "wb") as index:
+        index.write(b"".join(block.encode() for block in blocks))
+
+
+class OpenFile:
+    """It holds no descriptor between commits, so the number of namespaces has no limit."""
+
+    def __init__(self, file: File, group: int | None) -> None:
+        self.file = file
+        self.path = file.path
+        disk.make_folder(self.path.parent, group=group)
+        for stale in (file.index_path, file.cuts_path):
+            stale.unlink(missing_ok=True)
+        descriptor = disk.create(self.path)
+        try:
+            self.inode = os.fstat(descriptor).st_ino
+        finally:
+            os.close(descriptor)
+        self.size = 0
+        self.indexed_at = time.monotonic()
+        self._block = OpenBlock(0)
+
+    def is_as_we_left_it(self) -> bool:
+        """Not so after a purge, an expiry, or someone's `rm`."""
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            return False
+        return (status.st_ino, status.st_size) == (self.inode, self.size)
+
+    def committed(self, pieces: Sequence[Piece]) -> None:
+        full = []
+        for piece in pieces:
+            self.size += len(piece.data)
+            self._block.add(piece.data, piece.keys, piece.first, piece.last)
+            if self._block.length >= BLOCK_BYTES:
+                full.append(self._block.closed())
+                self._block = OpenBlock(self.size)
+        self._append_to_index(full)
+
+    def index_the_rest(self) -> None:
+        if self._block.length and self.is_as_we_left_it():
+            block, self._block = self._block.closed(), OpenBlock(self.size)
+            self._append_to_index([block])
+
+    def _append_to_index(self, blocks: list[Block]) -> None:
+        if not blocks:
+            return
+        self.indexed_at = time.monotonic()
+        try:
+            write_index(self.file, blocks, os.O_APPEND)
+        except OSError as error:
+            metrics.warn("index", f"cannot write the index, so lookups will be slower: {error}")
+            with contextlib.suppress(OSError):
+                self.file.index_path.unlink()

@@ -1,0 +1,115 @@
+"""Creating, syncing and locking files, with the archive's permissions."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from afterpod import metrics
+
+FILE_MODE = 0o640
+# Setgid, so that files take the group that an admin gives the folder.
+FOLDER_MODE = 0o2750
+# Others may pass through to a namespace folder of their group, and list nothing on the way.
+PASSAGE_MODE = 0o2751
+PRIVATE_MODE = 0o700
+
+# macOS has no fdatasync.
+sync = getattr(os, "fdatasync", os.fsync)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _set_group(target: Path | int, group: int, name: Path) -> None:
+    if os.stat(target).st_gid == group:
+        return
+    try:
+        os.chown(target, -1, group)
+    except PermissionError:
+        advice = "add afterpod's user to that group, or run chmod g+s on the folder"
+        metrics.warn("group", f"cannot give {name} to group {group}: {advice}")
+
+
+def make_folder(folder: Path, mode: int = FOLDER_MODE, group: int | None = None) -> None:
+    """One that exists is left as its admin has set it."""
+    try:
+        folder.mkdir(mode)
+    except FileExistsError:
+        return
+    if group is not None:
+        _set_group(folder, group, folder)
+    with contextlib.suppress(PermissionError):  # some network file systems have no modes
+        folder.chmod(mode)
+    sync_folder(folder.parent)
+
+
+def create(path: Path, flags: int = os.O_EXCL, like: Path | None = None) -> int:
+    """Opens for writing, with the group of the folder `like`, by default its own."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | flags, FILE_MODE)
+    try:
+        with contextlib.suppress(PermissionError):
+            os.fchmod(descriptor, FILE_MODE)
+        _set_group(descriptor, (like or path.parent).stat().st_gid, path)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def write_at(descriptor: int, data: bytes, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[written:], offset + written
+
+
+def draft_of(path: Path) -> Path:
+    """Where a replacement is prepared: hidden, so that no glob of a user's finds it."""
+    return path.with_name(f".{path.name}.{os.getpid()}.draft")
+
+
+def replace_whole(path: Path, data: bytes, like: Path | None = None) -> None:
+    draft = draft_of(path)
+    try:
+        with open(create(draft, os.O_TRUNC, like), "wb") as file:
+            file.write(data)
+            file.flush()
+            sync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def cut(path: Path, length: int) -> None:
+    with path.open("r+b") as file:
+        file.truncate(length)
+        sync(file.fileno())
+
+
+def try_lock(path: Path) -> int | None:
+    """A descriptor that holds the lock until it is closed, or None if another process has it."""
+    descriptor = create(path, flags=0)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, FILE_MODE)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,137 @@
+"""The index of one file: for each block of it, the times and names inside.
+
+A line of the index is `checksum offset length at size ending first last`, then its keys between
+tabs. It is only ever appended to and never synced, since a reader takes the lines that check out
+and scans the rest of the file.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from afterpod.loglines import Origin
+from afterpod.records import Record, Reference
+
+# A lookup reads whole blocks, and each is a gzip member once compressed.
+BLOCK_BYTES = 256 << 10
+# Enough of a block's end to tell that the index was made for this very file.
+ENDING_BYTES = 32
+
+_CONTROL = re.compile(r"[\x00-\x1f]")
+
+
+class Block(NamedTuple):
+    offset: int  # in the plain text
+    length: int
+    at: int  # on disk, which differs in a compressed file
+    size: int
+    ending: int  # CRC of its last bytes on disk
+    first: str  # its earliest and latest `time`
+    last: str
+    keys: bytes
+
+    def has(self, key: str) -> bool:
+        return b"\t%b\t" % _key_bytes(key) in self.keys
+
+    def encode(self) -> bytes:
+        body = " ".join(map(str, self[:-1])).encode() + self.keys
+        return b"%08x %b\n" % (zlib.crc32(body), body)
+
+
+def _key_bytes(key: str) -> bytes:
+    return _CONTROL.sub("?", key).encode(errors="backslashreplace")
+
+
+class Keyed(msgspec.Struct, gc=False):
+    """The fields that a record is found by."""
+
+    time: str
+    pod: str | None = None
+    uid: str | None = None
+    workload: str | None = None
+    workload_uid: str | None = None
+    object: Reference | None = None
+    owners: list[Reference] | None = None
+    pods: list[str] | None = None
+
+
+def keys_of(record: Record | Origin | Keyed) -> set[str]:
+    """Pod names, uids, workloads, and `kind/name` in lower case for objects and owners."""
+    keys = {record.pod, record.uid, record.workload, getattr(record, "workload_uid", None)}
+    keys.update(getattr(record, "pods", None) or ())
+    for named in (getattr(record, "object", None), *(getattr(record, "owners", None) or ())):
+        if named and named.kind != "Pod":
+            keys |= {f"{named.kind}/{named.name}".lower(), named.uid}
+    return {key for key in keys if key}
+
+
+class OpenBlock:
+    """A block that is still growing."""
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+        self.length = 0
+        self.keys: set[str] = set()
+        self.first, self.last = "9", "0"
+        self._ending = b""
+
+    def add(self, data: bytes, keys: Iterable[str], first: str, last: str) -> None:
+        self.length += len(data)
+        self.keys.update(keys)
+        self.first, self.last = min(self.first, first), max(self.last, last)
+        self._ending = data[-ENDING_BYTES:]
+
+    def closed(self) -> Block:
+        keys = b"\t%b\t" % b"\t".join(map(_key_bytes, self.keys))
+        place = self.offset, self.length
+        return Block(*place, *place, zlib.crc32(self._ending), self.first, self.last, keys)
+
+
+_KEYED = msgspec.json.Decoder(Keyed)
+
+
+def keyed_lines(data: bytes) -> list[Keyed]:
+    """Leaves out the lines that are no records; `verify` reports those."""
+    try:
+        return _KEYED.decode_lines(data)
+    except ValueError:
+        lines = data.split(b"\n")[:-1]
+        return [keyed for line in lines for keyed in keyed_lines(line)] if len(lines) > 1 else []
+
+
+def describe(offset: int, data: bytes) -> Block:
+    """The block for whole lines that were read back."""
+    records = keyed_lines(data)
+    distinct = {(r.pod, r.uid, r.workload): r for r in records}.values()
+    rich = [r for r in records if r.workload_uid or r.object or r.owners or r.pods]
+    times = [r.time for r in records if r.time.isprintable() and " " not in r.time]
+    block = OpenBlock(offset)
+    keys = {key for record in (*distinct, *rich) for key in keys_of(record)}
+    block.add(data, keys, min(times, default="0"), max(times, default="9"))
+    return block.closed()
+
+
+def parse(index: bytes, descriptor: int) -> list[Block]:
+    """The blocks that can be trusted for this open file. They cover it from its start, unbroken."""
+    blocks: list[Block] = []
+    offset = 0
+    for line in index.split(b"\n")[:-1]:
+        body = line[9:]
+        if line[:8] != b"%08x" % zlib.crc32(body):
+            break
+        keys_at = body.index(b"\t")
+        *numbers, first, last = body[:keys_at].decode().split(" ")
+        start, length, at, size, ending = map(int, numbers)
+        if start != offset:
+            break
+        blocks.append(Block(start, length, at, size, ending, first, last, body[keys_at:]))
+        offset += length
+    if blocks:
+        end, size = blocks[-1].at + blocks[-1].size, min(blocks[-1].size, ENDING_BYTES)
+        if zlib.crc32(os.pread(descriptor, size, end - size)) != blocks[-1].ending:
+            return []
+    return blocks

@@ -1,0 +1,1 @@
+"""The verbs, and how their answers are shown."""

@@ -1,0 +1,75 @@
+"""The `afterpod` command. A verb's module is imported only when it runs, to keep readers quick."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+
+import click
+
+from afterpod import __version__
+from afterpod.cli.terminal import printable
+from afterpod.errors import AfterpodError, UsageError
+
+# Each module has a click command named `command`.
+VERBS = {
+    "run": "run",
+    "import": "importing",
+    "demo": "demo",
+}
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in VERBS:
+            return None
+        command: click.Command = importlib.import_module(f"afterpod.cli.{VERBS[cmd_name]}").command
+        command.name = cmd_name
+        return command
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as after `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except (AfterpodError, OSError) as error:
+            is_about_a_file = isinstance(error, OSError) and error.filename
+            text = (
+                f"{error.filename}: {error.strerror}"
+                if isinstance(error, OSError) and is_about_a_file
+                else str(error)
+            )
+            click.echo(f"afterpod: {printable(text, keep_newlines=True)}", err=True)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+class _PrintableFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"afterpod: {printable(record.message)}"
+
+
+@click.group(
+    cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="afterpod")
+def afterpod() -> None:
+    """Keeps the logs, Events and ending of Kubernetes pods after they are deleted.
+
+    Each flag can also come from an AFTERPOD_* variable, or from the YAML file named by --config.
+    """
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter())
+    log = logging.getLogger("afterpod")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
+def main() -> None:
+    afterpod(prog_name="afterpod")

@@ -1,0 +1,1 @@
+"""The Forward protocol, with no I/O."""

@@ -1,0 +1,237 @@
+"""Cuts a byte stream into Forward messages, and opens a message as far as its entries."""
+
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgpack
+import msgspec
+
+from afterpod.loglines import as_text
+from afterpod.settings import size_text
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# fluentd's file buffer makes chunks of up to 256 MiB; Fluent Bit's reach 5 MB.
+MAX_MESSAGE_BYTES = 300 << 20
+MAX_TAG_BYTES = 4096
+# Entries are decoded this much at a time, so that a large chunk costs little beyond its bytes.
+SLICE_BYTES = 4 << 20
+# What msgpack's own parser allows.
+MAX_NESTING = 1024
+
+_LOGS = 0  # of Fluent Bit's `fluent_signal`; the others are metrics and traces
+_ARRAY = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_NIL = 0xC0
+# The size of the header of each kind of str and bin.
+_TEXT_HEADER = dict.fromkeys(range(0xA0, 0xC0), 1) | {
+    0xC4: 2, 0xC5: 3, 0xC6: 5, 0xD9: 2, 0xDA: 3, 0xDB: 5,
+}  # fmt: skip
+
+_split_array = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+
+
+class ProtocolError(Exception):
+    """The peer's fault. `reason` labels the metric; the connection cannot go on."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def _too_large(what: str) -> ProtocolError:
+    limit = size_text(MAX_MESSAGE_BYTES)
+    return ProtocolError("message-too-large", f"{what} is over the limit of {limit}")
+
+
+class Framer:
+    """Takes bytes as they come, and gives back whole messages, still encoded."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._scanner: Any = None
+        self._scanned = 0
+        self.buffered = 0
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        if self._scanner is None:
+            # A small first buffer: the default is 1 MiB, for each connection.
+            self._scanner = msgpack.Unpacker(read_size=4096, max_buffer_size=2 * MAX_MESSAGE_BYTES)
+            self._scanned = 0
+        self._scanner.feed(data)
+        start = 0
+        while start < len(data):
+            if not self.buffered and data[start] not in _ARRAY and data[start] != _NIL:
+                raise ProtocolError("not-forward", "what it sent is not the Forward protocol")
+            length = self._scan()
+            end = len(data) if length is None else start + length - self.buffered
+            self._pieces.append(data[start:end])
+            self.buffered += end - start
+            self._check_size()
+            if length is None:
+                return
+            message, self._pieces, self.buffered, start = b"".join(self._pieces), [], 0, end
+            if message[0] != _NIL:  # a heartbeat
+                yield message
+        self._scanner = None  # its buffer never shrinks
+
+    def _scan(self) -> int | None:
+        try:
+            self._scanner.skip()
+        except msgpack.OutOfData:
+            return None
+        except msgpack.StackError:
+            limit = f"a message is nested deeper than the limit of {MAX_NESTING}"
+            raise ProtocolError("nested-too-deeply", limit) from None
+        except ValueError:
+            raise ProtocolError("not-forward", "what it sent is not msgpack") from None
+        end: int = self._scanner.tell()
+        length, self._scanned = end - self._scanned, end
+        return length
+
+    def _check_size(self) -> None:
+        if self.buffered > MAX_MESSAGE_BYTES or _declared_size(self._pieces[0]) > MAX_MESSAGE_BYTES:
+            raise _too_large("a message")
+
+
+def _declared_size(start: bytes) -> int:
+    """What the header after the tag promises, so that a refusal need not wait for the bytes."""
+    header = _TEXT_HEADER.get(start[1]) if len(start) > 1 else None
+    if header is None:
+        return 0
+    tag = int.from_bytes(start[2 : 1 + header]) if header > 1 else start[1] & 0x1F
+    entries = start[1 + header + tag :][:5] if tag <= MAX_TAG_BYTES else b""
+    is_sized = len(entries) == 5 and entries[0] in (0xC6, 0xDB, 0xDD)
+    return tag + (int.from_bytes(entries[1:]) if is_sized else 0)
+
+
+class Message(NamedTuple):
+    tag: str
+    chunk: bytes | None  # the id that the sender wants acknowledged
+    ack: bytes  # the reply, or nothing
+    is_logs: bool
+    entries: memoryview  # one after the other, with no array header
+    count_hint: int | None
+    compression: bytes | None
+
+
+def _text_content(raw: msgspec.Raw) -> memoryview | None:
+    view = memoryview(raw)
+    header = _TEXT_HEADER.get(view[0])
+    return None if header is None else view[header:]
+
+
+def _options(raw: msgspec.Raw) -> dict[Any, Any]:
+    try:
+        options = msgpack.unpackb(raw, raw=True, strict_map_key=False)
+    except (ValueError, TypeError):
+        options = False
+    if options is not None and not isinstance(options, dict):
+        raise ProtocolError("not-forward", "a message's options are not a map")
+    return options or {}
+
+
+def open_message(frame: bytes) -> Message:
+    try:
+        parts = _split_array(frame)
+    except (msgspec.DecodeError, RecursionError):
+        raise ProtocolError("nested-too-deeply", "a message is nested too deeply") from None
+    tag = _text_content(parts[0]) if 2 <= len(parts) <= 4 else None
+    if tag is None or bytes(tag) == b"PING":
+        problem = "it expects a handshake" if tag else "a message does not start with a tag"
+        raise ProtocolError("not-forward", problem)
+    if len(tag) > MAX_TAG_BYTES:
+        raise ProtocolError("tag-too-long", f"a tag is over the limit of {MAX_TAG_BYTES} bytes")
+
+    second = memoryview(parts[1])
+    count: int | None = None
+    options_at = 2
+    if (entries := _text_content(parts[1])) is not None:  # PackedForward
+        pass
+    elif second[0] in _ARRAY and not _is_message_mode(parts):  # Forward
+        header = {0xDC: 3, 0xDD: 5}.get(second[0], 1)
+        count = int.from_bytes(second[1:header]) if header > 1 else second[0] & 0x0F
+        entries = second[header:]
+    elif len(parts) > 2:  # Message
+        entries, count, options_at = memoryview(b"".join([b"\x92", second, parts[2]])), 1, 3
+    else:
+        raise ProtocolError("not-forward", "a message has no record")
+
+    options = _options(parts[options_at]) if len(parts) > options_at else {}
+    chunk, size, compression = map(options.get, (b"chunk", b"size", b"compressed"))
+    is_compressed = count is None and isinstance(compression, bytes) and compression != b"text"
+    return Message(
+        tag=as_text(bytes(tag)),
+        chunk=chunk if isinstance(chunk, bytes) else None,
+        ack=b"" if chunk is None else msgpack.packb({"ack": chunk}, use_bin_type=False),
+        is_logs=options.get(b"fluent_signal", _LOGS) == _LOGS,
+        entries=entries,
+        count_hint=size if count is None and isinstance(size, int) else count,
+        compression=compression if is_compressed else None,
+    )
+
+
+def _is_message_mode(parts: list[msgspec.Raw]) -> bool:
+    """Whether an array in second place is `[time, metadata]` rather than a list of entries."""
+    second = memoryview(parts[1])
+    return len(parts) > 2 and second[0] == 0x92 and second[1] in (0xD7, 0xC7, 0xCE)
+
+
+def _decompressed(message: Message) -> memoryview:
+    if message.compression is None:
+        return message.entries
+    source = io.BytesIO(message.entries)
+    if message.compression not in (b"gzip", b"zstd"):
+        raise ProtocolError("bad-compression", "a chunk's compression is neither gzip nor zstd")
+    plain = bytearray()
+    try:
+        # Both read on through joined members, which is how fluentd appends to a chunk.
+        with gzip.open(source) if message.compression == b"gzip" else zstd.open(source) as stream:
+            while block := stream.read(1 << 20):
+                plain += block
+                if len(plain) > MAX_MESSAGE_BYTES:
+                    raise _too_large("a decompressed chunk")
+    except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
+        raise ProtocolError("bad-compression", f"a chunk does not decompress: {error}") from None
+    return memoryview(plain)
+
+
+def entry_slices(message: Message) -> Iterator[tuple[memoryview, int]]:
+    """The entries in runs of about SLICE_BYTES, each with the count that it should have."""
+    entries = _decompressed(message)
+    if len(entries) <= SLICE_BYTES and 0 < (message.count_hint or 0) <= len(entries):
+        yield entries, message.count_hint or 0
+        return
+    start = end = count = 0
+    for entry in each_entry(entries):
+        end, count = end + len(entry), count + 1
+        if end - start >= SLICE_BYTES or end == len(entries):
+            yield entries[start:end], count
+            start, count = end, 0
+
+
+def each_entry(entries: memoryview) -> Iterator[memoryview]:
+    """Every msgpack object in turn, and last whatever is left that is none."""
+    scanner = msgpack.Unpacker(read_size=4096, max_buffer_size=2 * MAX_MESSAGE_BYTES)
+    start = fed = 0
+    while start < len(entries):
+        try:
+            scanner.skip()
+        except msgpack.OutOfData:
+            if fed >= len(entries):
+                break
+            scanner.feed(entries[fed : fed + SLICE_BYTES])
+            fed += SLICE_BYTES
+            continue
+        except ValueError:
+            break
+        yield entries[start : scanner.tell()]
+        start = scanner.tell()
+    if start < len(entries):
+        yield entries[start:]

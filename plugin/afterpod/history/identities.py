@@ -1,0 +1,114 @@
+"""Which pod a line or an Event belongs to. A name alone never decides, since names get reused."""
+
+import sys
+from collections import Counter
+
+import msgspec
+from msgspec.structs import replace
+
+from afterpod import times
+from afterpod.history.story import Story
+from afterpod.loglines import Origin
+
+# Enough of a container id to be unique, and no more than a link's cut name keeps.
+ID_PREFIX = 12
+# A controller can report on a pod for this long after it is gone.
+LATE_EVENT_SECONDS = 60
+
+
+class Identity(msgspec.Struct, gc=False):
+    uid: str
+    namespace: str
+    pod: str
+    node: str | None
+    workload: str | None
+    workload_uid: str | None
+    phase: str
+    created: str
+    gone: str | None
+    aliases: tuple[str, ...]  # its container id prefixes, and a static pod's other uid
+    ignored: bool
+
+
+class Identities:
+    def __init__(self) -> None:
+        self.by_uid: dict[str, Identity] = {}
+        self.phases: Counter[str] = Counter()  # of the pods that exist
+        self._by_name: dict[tuple[str, str], tuple[str, ...]] = {}
+        self._by_alias: dict[str, tuple[str, str | None, int | None]] = {}
+
+    def learn(self, uid: str, story: Story) -> None:
+        self.forget(uid)
+        first, last = story.first, story.last
+        aliases: dict[str, tuple[str, str | None, int | None]] = {
+            container_id[:ID_PREFIX]: (uid, sys.intern(container), restart)
+            for container_id, (container, restart) in story.runs.items()
+        }
+        if first.static_uid:
+            aliases[first.static_uid] = uid, None, None
+        identity = self.by_uid[uid] = Identity(
+            uid,
+            sys.intern(first.namespace),
+            first.pod or "",
+            last.node and sys.intern(last.node),
+            first.workload,
+            first.workload_uid,
+            sys.intern(last.phase),
+            first.created or first.time,
+            last.time if last.gone else None,
+            tuple(aliases),
+            story.ignored,
+        )
+        self._by_alias |= aliases
+        name = identity.namespace, identity.pod
+        self._by_name[name] = (*self._by_name.get(name, ()), uid)
+        self.phases[identity.phase] += not identity.gone
+
+    def forget(self, uid: str) -> None:
+        if not (identity := self.by_uid.pop(uid, None)):
+            return
+        self.phases[identity.phase] -= not identity.gone
+        for alias in identity.aliases:
+            if self._by_alias.get(alias, ("",))[0] == uid:
+                del self._by_alias[alias]
+        name = identity.namespace, identity.pod
+        if others := tuple(other for other in self._by_name.pop(name) if other != uid):
+            self._by_name[name] = others
+
+    def complete(self, origin: Origin) -> Origin | None:
+        """The origin with all that is known of its pod, or None if that pod is not known."""
+        # The container id outranks a uid that came with it, which can be a namesake's.
+        for alias in ((origin.container_id or "")[:ID_PREFIX], origin.uid or ""):
+            uid, container, restart = self._by_alias.get(alias) or (alias, None, None)
+            identity = self.by_uid.get(uid)
+            if not identity or (identity.namespace, identity.pod) != (origin.namespace, origin.pod):
+                continue
+            if origin.container_id and not container and self._has_namesakes(identity):
+                return None
+            return replace(
+                origin,
+                uid=uid,
+                node=identity.node or origin.node,
+                workload=identity.workload,
+                container=container or origin.container,
+                restart=origin.restart if restart is None else restart,
+                container_id=None if container else origin.container_id,
+            )
+        return None
+
+    def current_uid(self, uid: str) -> str:
+        """Kubelet knows a static pod by another uid than the API does."""
+        return self._by_alias.get(uid, (uid,))[0]
+
+    def _has_namesakes(self, identity: Identity) -> bool:
+        return len(self._by_name[identity.namespace, identity.pod]) > 1
+
+    def named(self, namespace: str, pod: str, time: str) -> Identity | None:
+        """The one pod of that name that existed at that time, if there is just one."""
+        earlier = times.shifted(time, -LATE_EVENT_SECONDS)
+        found = [
+            identity
+            for uid in self._by_name.get((namespace, pod), ())
+            if (identity := self.by_uid[uid]).created <= time and earlier <= (identity.gone or time)
+        ]
+        return found[0] if len(found) == 1 else None

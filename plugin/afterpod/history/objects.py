@@ -1,0 +1,196 @@
+"""The parts of Kubernetes objects that afterpod reads.
+
+What is not declared here is skipped while decoding, so environment values, commands and arguments
+never reach memory. Go writes null for empty values, hence all the None.
+"""
+
+import msgspec
+from msgspec import field
+
+
+class _Part(msgspec.Struct, kw_only=True, rename="camel", gc=False):
+    pass
+
+
+class ObjectReference(_Part, kw_only=True):
+    api_version: str | None = None
+    kind: str = ""
+    namespace: str | None = None
+    name: str = ""
+    uid: str | None = None
+    field_path: str | None = None
+    controller: bool | None = None
+
+
+class ManagedFields(_Part, kw_only=True):
+    time: str | None = None
+
+
+class Metadata(_Part, kw_only=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    deletion_grace_period_seconds: int | None = None
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
+    owner_references: list[ObjectReference] | None = None
+    managed_fields: list[ManagedFields] | None = None
+
+    @property
+    def owner(self) -> ObjectReference | None:
+        owners = self.owner_references or []
+        return next((owner for owner in owners if owner.controller), owners[0] if owners else None)
+
+
+class Condition(_Part, kw_only=True):
+    type: str = ""
+    status: str = ""
+    reason: str | None = None
+    message: str | None = None
+    last_transition_time: str | None = None
+
+
+class Resources(_Part, kw_only=True):
+    requests: dict[str, str | int | float] | None = None
+    limits: dict[str, str | int | float] | None = None
+
+
+class ContainerSpec(_Part, kw_only=True):
+    name: str
+    image: str | None = None
+    resources: Resources | None = None
+    restart_policy: str | None = None
+
+
+class PodSpec(_Part, kw_only=True):
+    node_name: str | None = None
+    restart_policy: str | None = None
+    active_deadline_seconds: int | None = None
+    init_containers: list[ContainerSpec] | None = None
+    containers: list[ContainerSpec] | None = None
+    ephemeral_containers: list[ContainerSpec] | None = None
+
+
+class StateDetail(_Part, kw_only=True):
+    reason: str | None = None
+    message: str | None = None
+    exit_code: int | None = None
+    started_at: str | None = None
+    finished_at: str | None = None
+    container_id: str | None = field(default=None, name="containerID")
+
+
+class ContainerState(_Part, kw_only=True):
+    waiting: StateDetail | None = None
+    running: StateDetail | None = None
+    terminated: StateDetail | None = None
+
+
+class ContainerStatus(_Part, kw_only=True):
+    name: str
+    state: ContainerState = field(default_factory=ContainerState)
+    last_state: ContainerState = field(default_factory=ContainerState)
+    restart_count: int = 0
+    container_id: str | None = field(default=None, name="containerID")
+
+
+class PodStatus(_Part, kw_only=True):
+    phase: str = "Pending"
+    reason: str | None = None
+    message: str | None = None
+    conditions: list[Condition] | None = None
+    init_container_statuses: list[ContainerStatus] | None = None
+    container_statuses: list[ContainerStatus] | None = None
+    ephemeral_container_statuses: list[ContainerStatus] | None = None
+
+    @property
+    def all_containers(self) -> list[ContainerStatus]:
+        return [
+            *(self.init_container_statuses or ()),
+            *(self.container_statuses or ()),
+            *(self.ephemeral_container_statuses or ()),
+        ]
+
+    def condition(self, name: str, status: str) -> Condition | None:
+        return next(
+            (c for c in self.conditions or () if (c.type, c.status) == (name, status)), None
+        )
+
+
+class PodObject(_Part, kw_only=True):
+    metadata: Metadata
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
+
+
+class PodTemplate(_Part, kw_only=True):
+    metadata: Metadata = field(default_factory=Metadata)
+
+
+class JobSpec(_Part, kw_only=True):
+    template: PodTemplate = field(default_factory=PodTemplate)
+
+
+class JobStatus(_Part, kw_only=True):
+    conditions: list[Condition] | None = None
+
+
+class JobObject(_Part, kw_only=True):
+    metadata: Metadata
+    spec: JobSpec = field(default_factory=JobSpec)
+    status: JobStatus = field(default_factory=JobStatus)
+
+
+class EventSource(_Part, kw_only=True):
+    component: str | None = None
+    host: str | None = None
+
+
+class EventSeries(_Part, kw_only=True):
+    count: int | None = None
+    last_observed_time: str | None = None
+
+
+class EventObject(_Part, kw_only=True):
+    """Both Event APIs, which name the same things differently."""
+
+    metadata: Metadata
+    type: str | None = None
+    reason: str | None = None
+    event_time: str | None = None
+    series: EventSeries | None = None
+    # v1
+    involved_object: ObjectReference | None = None
+    message: str | None = None
+    count: int | None = None
+    first_timestamp: str | None = None
+    last_timestamp: str | None = None
+    source: EventSource | None = None
+    reporting_component: str | None = None
+    # events.k8s.io/v1
+    regarding: ObjectReference | None = None
+    note: str | None = None
+    deprecated_count: int | None = None
+    deprecated_first_timestamp: str | None = None
+    deprecated_last_timestamp: str | None = None
+    deprecated_source: EventSource | None = None
+    reporting_controller: str | None = None
+
+
+Object = PodObject | JobObject | EventObject
+
+TYPES: dict[tuple[str, str], type[Object]] = {
+    ("v1", "Pod"): PodObject,
+    ("batch/v1", "Job"): JobObject,
+    ("v1", "Event"): EventObject,
+    ("events.k8s.io/v1", "Event"): EventObject,
+    ("events.k8s.io/v1beta1", "Event"): EventObject,
+}
+
+
+def version_of(metadata: Metadata) -> int:
+    """The resourceVersion as a number, or 0 where it is none."""
+    return int(metadata.resource_version) if metadata.resource_version.isdecimal() else 0

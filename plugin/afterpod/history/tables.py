@@ -1,0 +1,64 @@
+"""The two containers that the pod history keeps its knowledge in."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Generic, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Table(Generic[T]):
+    """Values kept encoded, in a third of the memory, with every change noted for the next commit.
+
+    A value that was read is a copy: store it again after changing it.
+    """
+
+    def __init__(self, name: str, value_type: type[T], changes: dict[str, bytes | None]) -> None:
+        self.name = name
+        self._decode = msgspec.msgpack.Decoder(value_type).decode
+        self._values: dict[str, bytes] = {}
+        self._changes = changes
+
+    def restore(self, saved: Mapping[str, bytes]) -> None:
+        self._values = {key.partition("/")[2]: encoded for key, encoded in saved.items()}
+
+    def uids(self) -> list[str]:
+        return list(self._values)
+
+    def get(self, key: str) -> T | None:
+        encoded = self._values.get(key)
+        return None if encoded is None else self._decode(encoded)
+
+    def __getitem__(self, key: str) -> T:
+        return self._decode(self._values[key])
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def __setitem__(self, key: str, value: T) -> None:
+        # The copy sheds the spare room that the encoder leaves in its buffer.
+        encoded = bytes(memoryview(_encode(value)))
+        if self._values.get(key) != encoded:
+            self._values[key] = self._changes[f"{self.name}/{key}"] = encoded
+
+    def discard(self, key: str) -> None:
+        if self._values.pop(key, None) is not None:
+            self._changes[f"{self.name}/{key}"] = None
+
+
+class Recent(OrderedDict[str, T]):
+    """The newest `limit` items."""
+
+    def __init__(self, limit: int | None) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def add(self, key: str, value: T) -> str | None:
+        """The key that had to make room, if any."""
+        self[key] = value
+        self.move_to_end(key)
+        return self.popitem(last=False)[0] if self._limit and len(self) > self._limit else None

@@ -1,0 +1,259 @@
+"""One Kubernetes object as records. Times come from the object, so a replay gives the same."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from afterpod import times
+from afterpod.history.objects import (
+    ContainerSpec,
+    ContainerStatus,
+    EventObject,
+    EventSeries,
+    EventSource,
+    JobObject,
+    Metadata,
+    ObjectReference,
+    PodObject,
+    StateDetail,
+)
+from afterpod.history.workloads import Membership
+from afterpod.records import CLUSTER, Container, Event, Exit, Job, Pod, Reference
+
+# Every other annotation is dropped: last-applied-configuration, for one, holds the environment.
+KEPT_ANNOTATIONS = re.compile(r"fluentbit\.io/exclude.*|kubectl\.kubernetes\.io/default-container")
+# `finishedAt` is cut to the second, and the runtime dates a line when it drains it from the pipe,
+# which can be just after the exit. This much later an `exit` sorts after the run's last line.
+EXIT_AFTER_FINISH_SECONDS = 1.25
+# Kubelet's word for a container that it has no status for. Its exit code 137 is made up.
+STATUS_UNKNOWN = "ContainerStatusUnknown"
+
+_EPOCH = times.to_text(0)
+_CONTAINER_PATH = re.compile(r"spec\.\w*ontainers\{(.+)\}")
+
+
+def _time(text: str | None) -> str | None:
+    """A container that never started has a start time in 1970."""
+    normalized = times.normalized(text) if text else None
+    return None if normalized == _EPOCH else normalized
+
+
+def _latest(metadata: Metadata, *others: str | None) -> str:
+    changes = [entry.time for entry in metadata.managed_fields or ()]
+    known = {metadata.creation_timestamp, *changes, *others}
+    return max((times.normalized(text) for text in known if text), default=_EPOCH)
+
+
+def _deletion_time(metadata: Metadata) -> str | None:
+    """`deletionTimestamp` is when the grace period ends."""
+    if not metadata.deletion_timestamp:
+        return None
+    return times.shifted(
+        metadata.deletion_timestamp, -(metadata.deletion_grace_period_seconds or 0)
+    )
+
+
+def _bare_id(container_id: str | None) -> str | None:
+    return container_id.rpartition("://")[2] if container_id else None
+
+
+def _reference(source: ObjectReference) -> Reference:
+    return Reference(
+        kind=source.kind, name=source.name, uid=source.uid or None, api_version=source.api_version
+    )
+
+
+def _owners(metadata: Metadata) -> list[Reference] | None:
+    return [_reference(owner) for owner in metadata.owner_references or ()] or None
+
+
+def _quantities(amounts: Mapping[str, object] | None) -> dict[str, str] | None:
+    return {name: str(amount) for name, amount in amounts.items()} if amounts else None
+
+
+def _specs(pod: PodObject) -> Iterator[tuple[ContainerSpec, Container]]:
+    for spec in pod.spec.init_containers or ():
+        is_sidecar = spec.restart_policy == "Always"
+        yield spec, Container(name=spec.name, type="sidecar" if is_sidecar else "init")
+    for spec in pod.spec.containers or ():
+        yield spec, Container(name=spec.name)
+    for spec in pod.spec.ephemeral_containers or ():
+        yield spec, Container(name=spec.name, type="ephemeral")
+
+
+def _add_status(container: Container, status: ContainerStatus) -> None:
+    container.id = _bare_id(status.container_id)
+    container.restart = status.restart_count
+    states: tuple[Literal["terminated", "running", "waiting"], ...]
+    states = ("terminated", "running", "waiting")
+    for state in states:
+        if detail := getattr(status.state, state):
+            container.state = state
+            container.reason = detail.reason
+            container.message = detail.message if state == "waiting" else None
+            container.exit_code = None if detail.reason == STATUS_UNKNOWN else detail.exit_code
+            container.started = _time(detail.started_at)
+            container.finished = _time(detail.finished_at)
+            return
+
+
+def pod_record(pod: PodObject, gone: bool) -> Pod:
+    """The pod's state, with no `message` and nothing that only its first record has."""
+    metadata, status = pod.metadata, pod.status
+    statuses = {container.name: container for container in status.all_containers}
+    containers = [container for _, container in _specs(pod)]
+    for container in containers:
+        if container.name in statuses:
+            _add_status(container, statuses[container.name])
+    deletion_time = _deletion_time(metadata)
+    record = Pod(
+        time=_latest(
+            metadata,
+            deletion_time,
+            *(condition.last_transition_time for condition in status.conditions or ()),
+            *(container.finished or container.started for container in containers),
+        ),
+        namespace=metadata.namespace,
+        pod=metadata.name,
+        uid=metadata.uid,
+        node=pod.spec.node_name or None,
+        message="",
+        phase=status.phase,
+        reason=status.reason,
+        status_message=status.message,
+        deleting=gone or deletion_time is not None,
+        deletion_time=deletion_time,
+        gone=gone,
+        containers=containers,
+    )
+    if unscheduled := status.condition("PodScheduled", "False"):
+        record.unscheduled, record.unscheduled_message = unscheduled.reason, unscheduled.message
+    if disruption := status.condition("DisruptionTarget", "True"):
+        record.disruption, record.disruption_message = disruption.reason, disruption.message
+        record.disruption_time = _time(disruption.last_transition_time)
+    return record
+
+
+def add_first_sight(record: Pod, pod: PodObject, membership: Membership) -> None:
+    annotations = pod.metadata.annotations or {}
+    record.workload, record.workload_uid, record.role, record.index, record.attempt = membership
+    record.created = _time(pod.metadata.creation_timestamp)
+    record.labels = pod.metadata.labels or None
+    record.annotations = {
+        key: value for key, value in annotations.items() if KEPT_ANNOTATIONS.fullmatch(key)
+    } or None
+    record.owners = _owners(pod.metadata)
+    record.restart_policy = pod.spec.restart_policy
+    record.deadline_seconds = pod.spec.active_deadline_seconds
+    record.static_uid = annotations.get("kubernetes.io/config.mirror")
+    for container, (spec, _) in zip(record.containers, _specs(pod), strict=True):
+        container.image = spec.image
+        if spec.resources:
+            container.requests = _quantities(spec.resources.requests)
+            container.limits = _quantities(spec.resources.limits)
+
+
+def exit_records(pod: PodObject, state: Pod) -> Iterator[Exit]:
+    """Every ended run that the status shows, oldest first, not yet judged."""
+    for status in pod.status.all_containers:
+        # While a container waits, its count still names the run that has just ended.
+        previous = status.restart_count - (status.state.waiting is None)
+        runs = (
+            (status.last_state.terminated, previous),
+            (status.state.terminated, status.restart_count),
+        )
+        for detail, restart in runs:
+            if detail and restart >= 0:
+                yield _exit_record(status.name, restart, detail, state)
+
+
+def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) -> Exit:
+    finished = _time(detail.finished_at)
+    is_known = detail.reason != STATUS_UNKNOWN
+    return Exit(
+        time=times.shifted(finished or state.time, EXIT_AFTER_FINISH_SECONDS),
+        namespace=state.namespace,
+        pod=state.pod,
+        uid=state.uid,
+        node=state.node,
+        workload=state.workload,
+        workload_uid=state.workload_uid,
+        message="",
+        container=container,
+        restart=restart,
+        container_id=_bare_id(detail.container_id),
+        exit_code=detail.exit_code if is_known else None,
+        reason=detail.reason,
+        termination_message=detail.message if is_known else None,
+        started=_time(detail.started_at),
+        finished=finished,
+    )
+
+
+def subject_of(event: EventObject) -> ObjectReference:
+    return event.involved_object or event.regarding or ObjectReference()
+
+
+def event_record(event: EventObject) -> Event:
+    subject = subject_of(event)
+    series = event.series or EventSeries()
+    source = event.source or event.deprecated_source or EventSource()
+    first = _time(event.first_timestamp or event.deprecated_first_timestamp or event.event_time)
+    last = series.last_observed_time or event.last_timestamp or event.deprecated_last_timestamp
+    time = _time(last) or first or _latest(event.metadata)
+    container = _CONTAINER_PATH.fullmatch(subject.field_path or "")
+    is_pod, is_node = subject.kind == "Pod", subject.kind == "Node"
+    # An Event about something outside any namespace is itself stored in `default`.
+    is_namespaced = not is_node and (
+        is_pod or subject.namespace or event.metadata.namespace != "default"
+    )
+    return Event(
+        time=time,
+        namespace=(subject.namespace or event.metadata.namespace) if is_namespaced else CLUSTER,
+        pod=subject.name if is_pod else None,
+        uid=subject.uid or None if is_pod else None,
+        node=subject.name if is_node else source.host or None,
+        message=(event.message or event.note or event.reason or "").strip(),
+        object=_reference(subject),
+        container=container[1] if container else None,
+        type=event.type or None,
+        reason=event.reason or None,
+        count=series.count or event.count or event.deprecated_count or 1,
+        first_time=None if first == time else first,
+        source=source.component or event.reporting_component or event.reporting_controller or None,
+        event_uid=event.metadata.uid,
+    )
+
+
+def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[Job]:
+    """All that has been true of the Job, from its creation on."""
+    metadata = job.metadata
+
+    def record(time: str | None, condition: str, message: str) -> Job:
+        return Job(
+            time=_time(time) or _latest(metadata),
+            namespace=metadata.namespace,
+            workload=membership.workload,
+            workload_uid=membership.workload_uid,
+            message=f"Job {metadata.name} {message}",
+            object=Reference(kind="Job", name=metadata.name, uid=metadata.uid),
+            owners=_owners(metadata),
+            condition=condition,
+        )
+
+    created = record(metadata.creation_timestamp, "Created", "was created")
+    created.labels = metadata.labels or None
+    yield created
+    for condition in job.status.conditions or ():
+        holds = condition.status == "True"
+        said = f"reports {condition.type}" if holds else f"no longer reports {condition.type}"
+        detail = condition.message or condition.reason
+        change = record(condition.last_transition_time, condition.type, said)
+        change.message += f": {detail}" if detail else ""
+        change.status, change.reason = None if holds else condition.status, condition.reason
+        yield change
+    if gone:
+        changes = (condition.last_transition_time for condition in job.status.conditions or ())
+        yield record(
+            _latest(metadata, _deletion_time(metadata), *changes), "Deleted", "was deleted"
+        )

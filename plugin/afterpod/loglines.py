@@ -1,0 +1,182 @@
+"""Encodes `log` records as bytes: the pod's fields once, and the lines a column at a time.
+
+`encode_columns` is the fast path, with no Python step per line. `encode_each` takes everything
+else. A property test keeps the two in agreement.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from afterpod.records import OTHER, is_namespace
+
+# Longer lines are split and marked `partial`, so that readers need bounded memory for a record.
+MAX_LINE_CHARACTERS = 1 << 20
+REDACTED = "[redacted]"
+
+_encode = msgspec.json.Encoder()
+
+
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """The container run that lines came from, as far as known."""
+
+    namespace: str
+    pod: str | None = None
+    uid: str | None = None
+    node: str | None = None
+    workload: str | None = None
+    cluster: str | None = None
+    container: str | None = None
+    restart: int | None = None
+    container_id: str | None = None
+    tag: str | None = None
+
+
+class Line(NamedTuple):
+    time: str
+    message: str
+    stream: str | None = None
+    partial: bool = False
+    fields: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
+
+
+class Columns(NamedTuple):
+    """Whole lines with nothing added. Times are ASCII as `times.to_text` writes it."""
+
+    times: Sequence[bytes]
+    streams: Sequence[bytes]  # b"stdout" or b"stderr"
+    messages: Sequence[str]
+
+
+class Encoded(NamedTuple):
+    origin: Origin
+    data: bytes
+    records: int
+    first: str
+    last: str
+
+
+def as_text(data: bytes) -> str:
+    return data.decode("utf-8", "backslashreplace")
+
+
+_POD_FOLDER = re.compile(
+    r"(?:^|[./])(?P<namespace>[a-z0-9-]{1,63})_(?P<pod>[a-z0-9.-]{1,253})"
+    r"_(?P<uid>[0-9A-Za-z-]{1,64})[./](?P<container>[a-z0-9-]{1,63})[./](?P<restart>[0-9]{1,9})"
+    r"\.log(?:\.[0-9]{8}-[0-9]{6})?(?:\.gz)?\Z"
+)
+_CONTAINER_LINK = re.compile(
+    r"(?:/|(?:^|\.)containers\.)(?P<link>(?P<pod>[a-z0-9.-]{1,253})"
+    r"_(?P<namespace>[a-z0-9-]{1,63})_(?P<rest>[a-z0-9-]{1,128})\.log)(?:\.gz)?\Z"
+)
+_CONTAINER_AND_ID = re.compile(r"(.+)-([0-9a-f]{64})")
+# Kubelet cuts a link's name at this length, which takes the end off the id.
+_LONGEST_LINK = 255
+_CONTAINER_AND_CUT_ID = re.compile(r"(.+)-([0-9a-f]{12,})")
+_LONGEST_PATH_END = 1024
+
+
+@lru_cache(maxsize=8192)
+def origin_of_path(path: str) -> Origin | None:
+    """Reads the /var/log/pods and /var/log/containers forms, as a path or as a tag."""
+    path = path[-_LONGEST_PATH_END:]
+    if (match := _POD_FOLDER.search(path)) and is_namespace(match["namespace"]):
+        return Origin(
+            match["namespace"],
+            match["pod"],
+            match["uid"],
+            container=match["container"],
+            restart=int(match["restart"]),
+        )
+    if (match := _CONTAINER_LINK.search(path)) and is_namespace(match["namespace"]):
+        is_cut = len(match["link"]) == _LONGEST_LINK
+        pattern = _CONTAINER_AND_CUT_ID if is_cut else _CONTAINER_AND_ID
+        if named := pattern.fullmatch(match["rest"]):
+            return Origin(
+                match["namespace"], match["pod"], container=named[1], container_id=named[2]
+            )
+        if is_cut:
+            return Origin(match["namespace"], match["pod"])
+    return None
+
+
+def unplaced(tag: str) -> Origin:
+    return Origin(OTHER, tag=tag)
+
+
+class Redactor:
+    def __init__(self, patterns: Iterable[re.Pattern[str]] = ()) -> None:
+        self._patterns = tuple(patterns)
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def text(self, text: str) -> str:
+        for pattern in self._patterns:
+            text = pattern.sub(REDACTED, text)
+        return text
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+
+NO_REDACTION = Redactor()
+
+
+@lru_cache(maxsize=8192)
+def _shared_fields(origin: Origin) -> bytes:
+    return b'","kind":"log",' + _encode.encode(origin)[1:-1]
+
+
+def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) -> Encoded:
+    if isinstance(lines, Columns):
+        return encode_columns(origin, lines, redact)
+    return encode_each(origin, lines, redact)
+
+
+def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDACTION) -> Encoded:
+    """`columns` must hold at least one line."""
+    times, streams, messages = columns
+    if redact or max(map(len, messages)) > MAX_LINE_CHARACTERS:
+        lines = map(Line, map(bytes.decode, times), messages, map(bytes.decode, streams))
+        return encode_each(origin, list(lines), redact)
+    count = len(messages)
+    between = _shared_fields(origin) + b',"stream":"'
+    parts = [b"", between, b"", b'","message":', b"", b'}\n{"time":"'] * count
+    parts[0::6] = times
+    parts[2::6] = streams
+    # JSON never holds a raw newline, so one call encodes them all and one splits them again.
+    parts[4::6] = _encode.encode_lines(messages).split(b"\n")[:-1]
+    parts[0] = b'{"time":"' + parts[0]
+    parts[-1] = b"}\n"
+    return Encoded(origin, b"".join(parts), count, min(times).decode(), max(times).decode())
+
+
+def encode_each(origin: Origin, lines: Sequence[Line], redact: Redactor = NO_REDACTION) -> Encoded:
+    """`lines` must hold at least one line."""
+    shared = _shared_fields(origin)
+    records = [record for line in lines for record in _encode_line(shared, line, redact)]
+    times = [line.time for line in lines]
+    return Encoded(origin, b"".join(records), len(records), min(times), max(times))
+
+
+def _encode_line(shared: bytes, line: Line, redact: Redactor) -> Iterable[bytes]:
+    message = redact.text(line.message)
+    added = {"fields": line.fields, "metadata": line.metadata}
+    for start in range(0, len(message) or 1, MAX_LINE_CHARACTERS):
+        end = start + MAX_LINE_CHARACTERS
+        own: dict[str, Any] = {"stream": line.stream} if line.stream else {}
+        if line.partial or end < len(message):
+            own["partial"] = True
+        own["message"] = message[start:end]
+        if start == 0:
+            own |= {key: redact.value(value) for key, value in added.items() if value}
+        yield b'{"time":"%b%b,%b\n' % (line.time.encode(), shared, _encode.encode(own)[1:])

@@ -1,0 +1,1 @@
+"""Pods, Events and Jobs, from the API server."""

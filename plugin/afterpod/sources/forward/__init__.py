@@ -1,0 +1,1 @@
+"""The Forward server: log lines from Fluent."""

@@ -1,0 +1,237 @@
+"""Listens for Forward connections, and acknowledges each message once its handler is done."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import socket
+import stat
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from afterpod import metrics
+from afterpod.errors import AfterpodError
+from afterpod.forward.framing import Framer, Message, ProtocolError, open_message
+from afterpod.settings import Address
+from afterpod.sources.forward.options import ListenSettings
+
+READ_BYTES = 256 << 10
+# Past this much in unfinished messages, one connection at a time may read on.
+UNFINISHED_BYTES = 16 << 20
+# A message this small is never made to wait for that.
+SMALL_MESSAGE_BYTES = 64 << 10
+# A sender that stops in mid-message holds memory that others may need.
+STALL_SECONDS = 30
+# Fluent Bit waits for an ack for ever, and tries again only once the connection closes.
+ACK_SECONDS = 60
+# Acks that a sender has left unread.
+MAX_UNSENT_BYTES = 1 << 20
+# Descriptors left for the archive, the watches and the rest.
+RESERVED_DESCRIPTORS = 256
+SWEEP_SECONDS = 5
+
+# Takes a message, waiting while there is no room. The future, if any, says when to acknowledge.
+Handler = Callable[[Message], Awaitable[asyncio.Future[None] | None]]
+
+
+class _Connection:
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self.writer = writer
+        peer = writer.get_extra_info("peername")
+        self.peer = peer[0] if isinstance(peer, tuple) else "a local sender"
+        self.framer = Framer()
+        self.counted = 0  # its share of the unfinished bytes
+        self.has_overdraft = False
+        self.reading_since: float | None = None
+        self.unacknowledged = 0
+        self.acknowledged_at = time.monotonic()
+        self.last_commit: asyncio.Future[None] | None = None
+
+    def acknowledge_after(self, done: asyncio.Future[None] | None, ack: bytes) -> None:
+        if not self.unacknowledged:
+            self.acknowledged_at = time.monotonic()
+        self.unacknowledged += 1
+        if done is None or done.done():
+            self._acknowledge(done, ack)
+        else:
+            self.last_commit = done
+            done.add_done_callback(lambda _: self._acknowledge(done, ack))
+
+    def _acknowledge(self, done: asyncio.Future[None] | None, ack: bytes) -> None:
+        self.unacknowledged -= 1
+        self.acknowledged_at = time.monotonic()
+        transport = self.writer.transport
+        has_failed = done is not None and (done.cancelled() or done.exception() is not None)
+        if has_failed or transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            transport.abort()
+        elif not transport.is_closing():
+            transport.write(ack)  # in one write, or Fluent Bit misreads it
+
+
+class _Heartbeats(asyncio.DatagramProtocol):
+    """fluentd's `heartbeat_type udp` wants its one byte back."""
+
+    def connection_made(self, transport: asyncio.DatagramTransport) -> None:  # type: ignore[override]
+        self._transport = transport
+
+    def datagram_received(self, data: bytes, sender: tuple[str, int]) -> None:
+        if data == b"\0":
+            self._transport.sendto(data, sender)
+
+
+class ForwardServer:
+    def __init__(self, settings: ListenSettings, handle: Handler) -> None:
+        self._settings = settings
+        self._handle = handle
+        self._listeners: list[asyncio.Server | asyncio.BaseTransport] = []
+        self._connections: dict[_Connection, asyncio.Task[None]] = {}
+        self._max_connections = min(settings.max_connections, _descriptors_for_connections())
+        self._unfinished = 0
+        self._overdraft = asyncio.Lock()
+
+    async def listen(self) -> None:
+        for address in self._settings.listen:
+            try:
+                await self._listen_on(address)
+            except OSError as error:
+                reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+                raise AfterpodError(
+                    f"cannot listen on {address}: {reason}; choose another address with --listen"
+                ) from None
+
+    async def _listen_on(self, address: Address) -> None:
+        options: dict[str, Any] = {"limit": SMALL_MESSAGE_BYTES // 2, "backlog": 1024}
+        if address.path is not None:
+            bound = _bind_unix(Path(address.path))
+            self._listeners.append(
+                await asyncio.start_unix_server(self._serve, sock=bound, **options)
+            )
+            return
+        self._listeners.append(
+            await asyncio.start_server(self._serve, address.host, address.port, **options)
+        )
+        try:
+            loop = asyncio.get_running_loop()
+            udp, _ = await loop.create_datagram_endpoint(_Heartbeats, (address.host, address.port))
+            self._listeners.append(udp)
+        except OSError as error:
+            metrics.warn("heartbeat", f"no UDP heartbeats on {address}: {error}")
+
+    async def run(self) -> None:
+        """Serves until cancelled, and then sends the acks that are about to be due."""
+        try:
+            while True:
+                await asyncio.sleep(
+                    min(SWEEP_SECONDS, self._settings.idle_timeout or SWEEP_SECONDS)
+                )
+                self._close_the_overdue()
+        finally:
+            for listener in self._listeners:
+                listener.close()
+            for task in self._connections.values():
+                task.cancel()
+            await asyncio.gather(*self._connections.values(), return_exceptions=True)
+
+    def _close_the_overdue(self) -> None:
+        now = time.monotonic()
+        for connection in self._connections:
+            silent = now - (connection.reading_since or now)
+            if connection.unacknowledged:
+                if now - connection.acknowledged_at > ACK_SECONDS:
+                    self._refuse(
+                        connection, "ack-overdue", f"no commit in {ACK_SECONDS}s; it will retry"
+                    )
+            elif connection.framer.buffered and silent > min(
+                STALL_SECONDS, self._settings.idle_timeout or STALL_SECONDS
+            ):
+                self._refuse(
+                    connection, "stalled", f"it was silent in mid-message for {silent:.0f}s"
+                )
+            elif 0 < self._settings.idle_timeout < silent:
+                connection.writer.close()
+
+    def _refuse(self, connection: _Connection, reason: str, why: str) -> None:
+        metrics.dropped(reason, f"closed the connection from {connection.peer}: {why}")
+        connection.framer = Framer()
+        connection.writer.transport.abort()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection = _Connection(writer)
+        if len(self._connections) >= self._max_connections:
+            limit = f"the limit of {self._max_connections} connections is reached"
+            self._refuse(
+                connection, "too-many-connections", f"{limit} (--max-connections, ulimit -n)"
+            )
+            return
+        task = asyncio.current_task()
+        assert task
+        self._connections[connection] = task
+        patience = ACK_SECONDS
+        try:
+            await self._read_messages(connection, reader)
+        except ProtocolError as error:
+            metrics.dropped(error.reason, f"closed the connection from {connection.peer}: {error}")
+        except OSError:
+            pass  # it sends again what was not acknowledged
+        except asyncio.CancelledError:
+            patience = SWEEP_SECONDS
+        finally:
+            self._account(connection, 0)
+            with contextlib.suppress(asyncio.CancelledError):
+                if connection.unacknowledged and connection.last_commit:
+                    await asyncio.wait([connection.last_commit], timeout=patience)
+            del self._connections[connection]
+            writer.close()
+
+    async def _read_messages(self, connection: _Connection, reader: asyncio.StreamReader) -> None:
+        while True:
+            is_large = connection.counted > SMALL_MESSAGE_BYTES
+            if is_large and self._unfinished > UNFINISHED_BYTES and not connection.has_overdraft:
+                await self._overdraft.acquire()
+                connection.has_overdraft = True
+            connection.reading_since = time.monotonic()
+            data = await reader.read(READ_BYTES)
+            connection.reading_since = None
+            if not data:
+                break
+            for frame in connection.framer.feed(data):
+                message = open_message(frame)
+                done = await self._handle(message)
+                if message.ack:
+                    connection.acknowledge_after(done, message.ack)
+                self._account(connection, 0)
+                del frame, message  # or an idle connection would keep its last chunk
+            self._account(connection, connection.framer.buffered)
+        if connection.framer.buffered:
+            raise ProtocolError("cut-short", "it hung up in mid-message")
+
+    def _account(self, connection: _Connection, unfinished: int) -> None:
+        self._unfinished += unfinished - connection.counted
+        connection.counted = unfinished
+        if connection.has_overdraft and not unfinished:
+            connection.has_overdraft = False
+            self._overdraft.release()
+
+
+def _descriptors_for_connections() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (
+        1 << 30 if soft == resource.RLIM_INFINITY else max(soft - RESERVED_DESCRIPTORS, soft // 4)
+    )
+
+
+def _bind_unix(path: Path) -> socket.socket:
+    """Takes over a socket file that was left behind, but never one that is in use."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+            if stat.S_ISSOCK(path.stat().st_mode) and probe.connect_ex(str(path)):
+                path.unlink()
+        listener.bind(str(path))
+        path.chmod(0o660)
+    except OSError:
+        listener.close()
+        raise
+    return listener

@@ -1,0 +1,17 @@
+"""What every source of log lines works with."""
+
+from dataclasses import dataclass
+
+from afterpod.archive.committer import Committer
+from afterpod.loglines import Redactor
+from afterpod.sources.cluster.options import ScopeSettings
+from afterpod.sources.cluster.tracker import Tracker
+
+
+@dataclass(frozen=True)
+class Intake:
+    committer: Committer
+    tracker: Tracker
+    redact: Redactor
+    scope: ScopeSettings
+    node: str | None  # from --node

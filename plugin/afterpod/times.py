@@ -1,0 +1,70 @@
+"""Times as nanoseconds since 1970, and as the fixed-width text that sorts the same way."""
+
+import re
+import time
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+
+SECOND = 1_000_000_000
+# The year 9999, past which the text would lose its fixed width.
+LATEST = 253_402_300_800 * SECOND - 1
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_RFC3339 = re.compile(
+    r"(\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d)(?:\.(\d+))?([Zz]|[+-]\d\d:?\d\d)", re.ASCII
+)
+
+
+@lru_cache(maxsize=4096)
+def second_text(seconds: int) -> str:
+    """`2026-01-01T00:00:00`: the part that neighbouring lines share."""
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def to_text(nanoseconds: int) -> str:
+    seconds, fraction = divmod(min(max(nanoseconds, 0), LATEST), SECOND)
+    return f"{second_text(seconds)}.{fraction:09d}Z"
+
+
+@lru_cache(maxsize=4096)
+def _seconds(clock: str, zone: str) -> int:
+    return (datetime.fromisoformat((clock + zone).upper()) - _EPOCH) // timedelta(seconds=1)
+
+
+def from_text(text: str) -> int:
+    """Reads RFC 3339 with any offset and any number of digits. Raises ValueError."""
+    match = _RFC3339.fullmatch(text)
+    if not match:
+        raise ValueError(f"{text[:40]!r} is not a time such as 2026-01-31T08:00:00Z")
+    clock, fraction, zone = match.groups("")
+    return _seconds(clock, zone) * SECOND + int(fraction[:9].ljust(9, "0"))
+
+
+def normalized(text: str) -> str:
+    return to_text(from_text(text))
+
+
+def shifted(text: str, seconds: float) -> str:
+    return to_text(from_text(text) + round(seconds * SECOND))
+
+
+def seconds_between(earlier: str, later: str) -> float:
+    return (from_text(later) - from_text(earlier)) / SECOND
+
+
+def now() -> str:
+    return to_text(time.time_ns())
+
+
+def duration_text(seconds: float) -> str:
+    """The two largest units, as kubectl shows ages: 45s, 3m20s, 2h5m, 3d4h."""
+    whole = max(int(seconds), 0)
+    for large, large_unit, small, small_unit in (
+        (86400, "d", 3600, "h"),
+        (3600, "h", 60, "m"),
+        (60, "m", 1, "s"),
+    ):
+        if whole >= large:
+            rest = whole % large // small
+            return f"{whole // large}{large_unit}" + (f"{rest}{small_unit}" if rest else "")
+    return f"{whole}s"
