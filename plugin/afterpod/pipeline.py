@@ -17,11 +17,19 @@ from afterpod.archive.committer import Committer
 from afterpod.archive.opening import with_archive
 from afterpod.archive.options import RetentionSettings, WriterSettings
 from afterpod.archive.upkeep import Upkeep
+from afterpod.errors import UsageError
 from afterpod.health import HealthSettings
 from afterpod.history.history import History, Policy
 from afterpod.history.workloads import Workloads, WorkloadSettings
 from afterpod.loglines import Redactor
+from afterpod.outputs.clearml.options import ClearmlSettings
+from afterpod.outputs.clearml.reporting import report_to_clearml
+from afterpod.outputs.emit.emitting import emit
+from afterpod.outputs.emit.options import EmitSettings
 from afterpod.records import Record
+from afterpod.security import SecuritySettings
+from afterpod.sources.apilogs.following import follow_api_logs
+from afterpod.sources.apilogs.options import ApiLogSettings
 from afterpod.sources.cluster.api import Api, find_api
 from afterpod.sources.cluster.options import ClusterSettings, ScopeSettings
 from afterpod.sources.cluster.tracker import Tracker
@@ -30,7 +38,9 @@ from afterpod.sources.forward.archiving import Archiver
 from afterpod.sources.forward.options import DEFAULT_ADDRESS, ListenSettings
 from afterpod.sources.forward.server import ForwardServer
 from afterpod.sources.intake import Intake
-from afterpod.tasks import until_first_ends
+from afterpod.sources.node.options import NodeLogSettings
+from afterpod.sources.node.source import NodeLogs
+from afterpod.tasks import in_daemon_thread, until_first_ends
 
 log = logging.getLogger("afterpod")
 
@@ -44,6 +54,11 @@ MOST_DESCRIPTORS = 65536
 class RunSettings:
     writer: WriterSettings = field(default_factory=WriterSettings)
     listen: ListenSettings = field(default_factory=ListenSettings)
+    node_logs: NodeLogSettings = field(default_factory=NodeLogSettings)
+    api_logs: ApiLogSettings = field(default_factory=ApiLogSettings)
+    emit: EmitSettings = field(default_factory=EmitSettings)
+    clearml: ClearmlSettings = field(default_factory=ClearmlSettings)
+    security: SecuritySettings = field(default_factory=SecuritySettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     scope: ScopeSettings = field(default_factory=ScopeSettings)
     workloads: WorkloadSettings = field(default_factory=WorkloadSettings)
@@ -71,16 +86,32 @@ def policy_of(scope: ScopeSettings, workloads: WorkloadSettings, writer: WriterS
 
 async def run(settings: RunSettings) -> None:
     """Until cancelled."""
+    if settings.node_logs.node_logs and settings.api_logs.api_logs:
+        raise UsageError("--node-logs and --api-logs would each archive every line: choose one")
     health.serve(settings.health)
-    api = find_api(settings.cluster)
+    if not settings.node_logs.node_logs:
+        await _connect_and_serve(settings, None)
+        return
+    node_logs = NodeLogs(settings.node_logs, settings.writer, settings.scope)
+    await until_first_ends([node_logs.hold(), _connect_and_serve(settings, node_logs)])
+
+
+async def _connect_and_serve(settings: RunSettings, node_logs: NodeLogs | None) -> None:
+    api = await in_daemon_thread(lambda: find_api(settings.cluster))
+    if api is None and settings.api_logs.api_logs:
+        raise UsageError("--api-logs needs a cluster: name its kubeconfig with --kubeconfig")
     if api is None and not settings.cluster.no_cluster:
         log.warning("no kubeconfig found, so only logs are archived, with no Events or endings")
     await with_archive(
-        settings.writer, settings.retention, lambda committer: _serve(settings, api, committer)
+        settings.writer,
+        settings.retention,
+        lambda committer: _serve(settings, api, node_logs, committer),
     )
 
 
-async def _serve(settings: RunSettings, api: Api | None, committer: Committer) -> None:
+async def _serve(
+    settings: RunSettings, api: Api | None, node_logs: NodeLogs | None, committer: Committer
+) -> None:
     def deliver(records: list[Record], positions: Mapping[str, bytes | None]) -> None:
         batch = Batch(positions=dict(positions))
         batch.add_records(records)
@@ -97,10 +128,24 @@ async def _serve(settings: RunSettings, api: Api | None, committer: Committer) -
         lambda: committer.room(essential=True),
     )
     intake = Intake(committer, tracker, policy.redact, settings.scope, settings.cluster.node)
-    listen = replace(settings.listen, listen=settings.listen.listen or (DEFAULT_ADDRESS,))
+    jobs: list[Job] = []
+    listen = settings.listen
+    # In the other roles the usual port may be Fluent's own.
+    if not (listen.listen or node_logs or settings.api_logs.api_logs or settings.emit.emit_to):
+        listen = replace(listen, listen=(DEFAULT_ADDRESS,))
     upkeep = Upkeep(committer)
-    server = ForwardServer(listen, Archiver(intake).handle)
-    await server.listen()
+    if listen.listen:
+        server = ForwardServer(listen, settings.security, Archiver(intake).handle)
+        await server.listen()
+        jobs.append(server.run())
+    if node_logs:
+        jobs.append(node_logs.read(intake))
+    if settings.api_logs.api_logs:
+        jobs.append(follow_api_logs(settings.api_logs, intake))
+    if settings.emit.emit_to:
+        jobs.append(emit(settings.emit, settings.security, committer))
+    if settings.clearml.clearml:
+        jobs.append(report_to_clearml(settings.clearml, committer))
 
     async def announce() -> None:
         await tracker.started.wait()
@@ -111,7 +156,8 @@ async def _serve(settings: RunSettings, api: Api | None, committer: Committer) -
         log.info("ready: %s", ", ".join(doing))
         await asyncio.Event().wait()
 
-    await until_first_ends([tracker.run(), server.run(), announce(), upkeep.run()])
+    # Upkeep comes last, so that it knows the followers before it expires anything.
+    await until_first_ends([*jobs, tracker.run(), announce(), upkeep.run()])
 
 
 async def import_files(

@@ -27,7 +27,7 @@ _LAST_FILE = "file/"
 
 
 def claim(settings: WriterSettings) -> int | None:
-    """A descriptor that holds this writer's name until closed, or None if another has it."""
+    """A descriptor that holds this writer's name, or None if another process has it."""
     root = settings.archive
     layout.check_format(root)
     root.parent.mkdir(parents=True, exist_ok=True)

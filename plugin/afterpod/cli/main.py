@@ -15,8 +15,17 @@ from afterpod.errors import AfterpodError, UsageError
 # Each module has a click command named `command`.
 VERBS = {
     "run": "run",
+    "filter": "filtering",
     "import": "importing",
+    "why": "why",
+    "logs": "logs",
+    "events": "events",
+    "ls": "ls",
+    "wait": "wait",
     "demo": "demo",
+    "doctor": "doctor",
+    "verify": "verify",
+    "purge": "purge",
 }
 
 

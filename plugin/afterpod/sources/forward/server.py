@@ -14,6 +14,7 @@ from typing import Any
 from afterpod import metrics
 from afterpod.errors import AfterpodError
 from afterpod.forward.framing import Framer, Message, ProtocolError, open_message
+from afterpod.security import SecuritySettings
 from afterpod.settings import Address
 from afterpod.sources.forward.options import ListenSettings
 
@@ -82,7 +83,10 @@ class _Heartbeats(asyncio.DatagramProtocol):
 
 
 class ForwardServer:
-    def __init__(self, settings: ListenSettings, handle: Handler) -> None:
+    def __init__(
+        self, settings: ListenSettings, security: SecuritySettings, handle: Handler
+    ) -> None:
+        self._security = security
         self._settings = settings
         self._handle = handle
         self._listeners: list[asyncio.Server | asyncio.BaseTransport] = []

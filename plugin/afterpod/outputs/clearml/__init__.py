@@ -1,0 +1,1 @@
+"""Reports failed pods to their ClearML tasks."""

@@ -1,0 +1,1 @@
+"""Sends the archive on to Fluent or another afterpod."""

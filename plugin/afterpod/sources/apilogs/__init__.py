@@ -1,0 +1,1 @@
+"""Container logs from the API server."""

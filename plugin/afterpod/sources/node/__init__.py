@@ -1,0 +1,1 @@
+"""Container logs from the files on a node."""
