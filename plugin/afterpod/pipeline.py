@@ -15,7 +15,7 @@ from afterpod import health, metrics
 from afterpod.archive.batch import Batch
 from afterpod.archive.committer import Committer
 from afterpod.archive.opening import with_archive
-from afterpod.archive.options import RetentionSettings, WriterSettings
+from afterpod.archive.options import RetentionSettings, WriterSettings, writer_of_node
 from afterpod.archive.upkeep import Upkeep
 from afterpod.errors import UsageError
 from afterpod.health import HealthSettings
@@ -28,6 +28,7 @@ from afterpod.outputs.emit.emitting import emit
 from afterpod.outputs.emit.options import EmitSettings
 from afterpod.records import Record
 from afterpod.security import SecuritySettings
+from afterpod.settings import setting
 from afterpod.sources.apilogs.following import follow_api_logs
 from afterpod.sources.apilogs.options import ApiLogSettings
 from afterpod.sources.cluster.api import Api, find_api
@@ -53,6 +54,7 @@ MOST_DESCRIPTORS = 65536
 @dataclass(frozen=True)
 class RunSettings:
     writer: WriterSettings = field(default_factory=WriterSettings)
+    writer_from_node: bool = setting(False, "Name this writer after --node.")
     listen: ListenSettings = field(default_factory=ListenSettings)
     node_logs: NodeLogSettings = field(default_factory=NodeLogSettings)
     api_logs: ApiLogSettings = field(default_factory=ApiLogSettings)
@@ -64,6 +66,15 @@ class RunSettings:
     workloads: WorkloadSettings = field(default_factory=WorkloadSettings)
     retention: RetentionSettings = field(default_factory=RetentionSettings)
     health: HealthSettings = field(default_factory=HealthSettings)
+
+    def __post_init__(self) -> None:
+        if self.node_logs.node_logs and self.api_logs.api_logs:
+            raise UsageError("--node-logs and --api-logs would each archive every line: choose one")
+        if self.writer_from_node:
+            if not self.cluster.node:
+                raise UsageError("--writer-from-node needs --node")
+            named = replace(self.writer, writer=writer_of_node(self.cluster.node))
+            object.__setattr__(self, "writer", named)
 
 
 async def until_signalled(job: Job) -> None:
@@ -86,8 +97,6 @@ def policy_of(scope: ScopeSettings, workloads: WorkloadSettings, writer: WriterS
 
 async def run(settings: RunSettings) -> None:
     """Until cancelled."""
-    if settings.node_logs.node_logs and settings.api_logs.api_logs:
-        raise UsageError("--node-logs and --api-logs would each archive every line: choose one")
     health.serve(settings.health)
     if not settings.node_logs.node_logs:
         await _connect_and_serve(settings, None)

@@ -3,10 +3,13 @@
 import contextlib
 import fcntl
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from afterpod import metrics
+from afterpod.archive import layout
+from afterpod.archive.layout import File
 
 FILE_MODE = 0o640
 # Setgid, so that files take the group that an admin gives the folder.
@@ -27,6 +30,13 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def _set_owner(target: Path | int, like: Path) -> None:
+    """What `sudo afterpod purge` makes in another user's archive stays that user's."""
+    if os.geteuid() == 0 and (owner := like.stat().st_uid):
+        with contextlib.suppress(PermissionError):
+            os.chown(target, owner, -1)
+
+
 def _set_group(target: Path | int, group: int, name: Path) -> None:
     if os.stat(target).st_gid == group:
         return
@@ -43,10 +53,16 @@ def make_folder(folder: Path, mode: int = FOLDER_MODE, group: int | None = None)
         folder.mkdir(mode)
     except FileExistsError:
         return
+    # Writers under different users share a volume whose group may write.
+    parent = folder.parent.stat().st_mode
+    if mode != PRIVATE_MODE and parent & stat.S_IWGRP and parent & stat.S_ISGID:
+        mode |= stat.S_IWGRP
     if group is not None:
         _set_group(folder, group, folder)
     with contextlib.suppress(PermissionError):  # some network file systems have no modes
         folder.chmod(mode)
+    if folder.parent.name in (layout.HIDDEN, "index"):
+        _set_owner(folder, folder.parent)
     sync_folder(folder.parent)
 
 
@@ -57,6 +73,8 @@ def create(path: Path, flags: int = os.O_EXCL, like: Path | None = None) -> int:
         with contextlib.suppress(PermissionError):
             os.fchmod(descriptor, FILE_MODE)
         _set_group(descriptor, (like or path.parent).stat().st_gid, path)
+        if layout.HIDDEN in path.parts:
+            _set_owner(descriptor, path.parent)
     except OSError:
         os.close(descriptor)
         raise
@@ -107,9 +125,32 @@ def try_lock(path: Path) -> int | None:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, FILE_MODE)
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, FILE_MODE)
+    except PermissionError:  # another user's: reading is enough for a lock, except on NFS
+        if not path.exists():
+            raise
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
         os.close(descriptor)
+
+
+def commit_lock(file: File) -> contextlib.AbstractContextManager[None]:
+    """Keeps the file's writer from committing, for another process that changes its files."""
+    for folder in (file.root / layout.HIDDEN, file.root / layout.HIDDEN / "index"):
+        make_folder(folder, PASSAGE_MODE)
+    return locked(layout.writer_path(file.root, file.writer, "commit"))
+
+
+def is_running(root: Path, writer: str) -> bool:
+    try:
+        with layout.writer_path(root, writer, "lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except (BlockingIOError, PermissionError):
+        return True
+    return False

@@ -3,6 +3,7 @@
 import grp
 import re
 from dataclasses import dataclass
+from hashlib import blake2b
 from pathlib import Path
 
 from afterpod.archive.chunks import KEY_BYTES, REMEMBERED_CHUNKS
@@ -19,6 +20,13 @@ def _writer_name(text: str) -> str:
     if not WRITER_NAME.fullmatch(text):
         raise ValueError(f"{text!r} is not a name of lower-case letters, digits and dashes")
     return text
+
+
+def writer_of_node(node: str) -> str:
+    """A hash keeps apart the nodes whose names had to be changed, and them from `main`."""
+    name = re.sub(r"[^a-z0-9-]", "-", node.lower())[:80]
+    is_as_it_is = name == node and name not in ("main", "import", "demo")
+    return name if is_as_it_is else f"{name}-{blake2b(node.encode(), digest_size=4).hexdigest()}"
 
 
 def _group(text: str) -> int:

@@ -73,6 +73,9 @@ class FileReader:
         else:
             yield from self._scan(start, start, start)
 
+    def scan_all(self) -> Iterator[tuple[int, bytes]]:
+        return self._scan(0, 0, 0)
+
     def read_unindexed(self, start: int = 0) -> Iterator[tuple[int, bytes]]:
         offset = self.blocks[-1].offset + self.blocks[-1].length if self.blocks else 0
         return self._scan(self.indexed_size, offset, max(start, offset))

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import os
 import re
 import shutil
 import time
@@ -127,12 +126,8 @@ def _fairest_order(files: list[Stored]) -> Iterator[Stored]:
 
 
 def _of_absent_writers(writer: Writer, files: list[File]) -> list[Stored]:
-    absent = set()
-    for name in {file.writer for file in files} - {writer.name}:
-        with contextlib.suppress(PermissionError):
-            if (lock := disk.try_lock(layout.writer_path(writer.root, name, "lock"))) is not None:
-                os.close(lock)
-                absent.add(name)
+    others = {file.writer for file in files} - {writer.name}
+    absent = {name for name in others if not disk.is_running(writer.root, name)}
     return _stored(file for file in files if file.writer in absent)
 
 

@@ -37,7 +37,7 @@ def claim(settings: WriterSettings) -> int | None:
 
 
 class Writer:
-    """To be made only while holding the `claim`. Any method can raise OSError and be tried again."""
+    """Needs the `claim`. Any method can raise OSError and be tried again."""
 
     def __init__(self, settings: WriterSettings, retention: RetentionSettings) -> None:
         self.settings = settings
@@ -79,7 +79,8 @@ class Writer:
 
     def _open_state(self, has_files: bool) -> None:
         folder = self.settings.state_folder
-        folder.parent.mkdir(disk.PRIVATE_MODE, parents=True, exist_ok=True)
+        folder.parent.parent.mkdir(parents=True, exist_ok=True)
+        disk.make_folder(folder.parent, disk.PASSAGE_MODE)
         disk.make_folder(folder, disk.PRIVATE_MODE)
         path = folder / "state.db"
         if has_files and not (path.exists() and path.stat().st_size):
