@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from afterpod import metrics, times
-from afterpod.history.history import History
+from afterpod.history.history import SETTLE_SECONDS, History
 from afterpod.loglines import Origin
 from afterpod.records import CLUSTER, Gap, Record
 from afterpod.sources.cluster.api import Api
@@ -28,6 +28,8 @@ MAX_STRANGERS = 10_000
 EVENT_LIFETIME_SECONDS = 3300
 # An idle watch's position is committed this often, to date a later gap.
 POSITION_SECONDS = 300
+# Endings that fall due within this share a commit.
+SHORTEST_SLEEP_SECONDS = 0.05
 
 Deliver = Callable[[list[Record], Mapping[str, bytes | None]], None]
 
@@ -76,7 +78,20 @@ class Tracker:
         self._has_due = asyncio.Event()
 
     async def run(self) -> None:
-        await until_first_ends([self._settle(), *map(self._follow, self._watches)])
+        """When cancelled, it goes on until the endings that it has already seen are written."""
+        jobs = [self._settle(), *map(self._follow, self._watches)]
+        watching = asyncio.create_task(until_first_ends(jobs))
+        try:
+            await asyncio.shield(watching)
+        finally:
+            try:
+                if self.started.is_set() and self.history.next_due is not None:
+                    await asyncio.wait(
+                        [watching], timeout=SETTLE_SECONDS + 2 * SHORTEST_SLEEP_SECONDS
+                    )
+            finally:
+                watching.cancel()
+                await asyncio.wait([watching])
 
     def identify(self, origin: Origin) -> Origin:
         """The origin with what is known of its pod now."""
@@ -119,7 +134,7 @@ class Tracker:
             await (
                 self._has_due.wait()
                 if due is None
-                else asyncio.sleep(min(max(due - time.time(), 0.05), 1))
+                else asyncio.sleep(min(max(due - time.time(), SHORTEST_SLEEP_SECONDS), 1))
             )
             await self._room()
             self._publish(self.history.settle(time.time()), {})

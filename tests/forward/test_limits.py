@@ -1,0 +1,124 @@
+"""Past a limit comes a refusal that names it, and other senders go on."""
+
+import contextlib
+import gzip
+import sys
+
+import msgpack
+import pytest
+
+from support.product import afterpod, eventually
+from support.sender import Receiver, Sender, message, pod_tag
+
+
+@pytest.fixture(scope="module")
+def receiver(tmp_path_factory):
+    with Receiver(tmp_path_factory.mktemp("limits") / "archive") as running:
+        yield running
+
+
+def bomb():
+    return msgpack.packb(["t", gzip.compress(bytes(1 << 20)) * 301, {"compressed": "gzip"}])
+
+
+@pytest.mark.parametrize(
+    ("data", "reason", "said"),
+    [
+        (lambda: b"\x93\xa1t\xc6\xff\xff\xff\xff", "message-too-large", "300 MiB"),
+        (bomb, "message-too-large", "300 MiB"),
+        (lambda: b"\x92\xa1t" + b"\x91" * 2000, "nested-too-deeply", "limit of 1024"),
+        (lambda: message("t" * 5000, ["x"]), "tag-too-long", "4096 bytes"),
+        (lambda: b"GET / HTTP/1.1\r\n\r\n", "not-forward", "not the Forward protocol"),
+        (
+            lambda: msgpack.packb(["t", b"junk", {"compressed": "gzip"}]),
+            "bad-compression",
+            "decompress",
+        ),
+    ],
+    ids=["declared", "decompressed", "nesting", "tag", "http", "gzip"],
+)
+def test_a_refusal_names_its_limit_and_disturbs_nobody(receiver, data, reason, said):
+    before = receiver.drops(reason)
+    with Sender(receiver.port) as good, Sender(receiver.port) as bad:
+        half = message(pod_tag(), [reason], "id" + str(before) + reason)
+        good.socket.sendall(half[:20])
+        bad.socket.sendall(data())
+        assert bad.reply() is None
+        good.socket.sendall(half[20:])
+        assert good.reply() == {"ack": "id" + str(before) + reason}
+    assert receiver.drops(reason) == before + 1
+    assert said in receiver.log
+
+
+def test_what_came_before_garbage_is_kept_and_acknowledged(receiver):
+    with Sender(receiver.port) as sender:
+        sender.socket.sendall(message(pod_tag("before"), ["kept"], "one") + b"\xc1")
+        assert (sender.reply(), sender.reply()) == ({"ack": "one"}, None)
+    assert receiver.messages("before") == ["kept"]
+
+
+def test_connections_and_idle_time_are_limited(tmp_path):
+    with Receiver(tmp_path / "a", "--max-connections", 2, "--idle-timeout", "3s") as receiver:
+        with Sender(receiver.port) as idle, Sender(receiver.port) as stalled:
+            assert idle.deliver(pod_tag(), ["one"])
+            assert stalled.deliver(pod_tag(), ["two"])
+            stalled.socket.sendall(b"\x93\xa1t")
+            with Sender(receiver.port) as third:
+                assert third.reply() is None
+            assert (idle.reply(), stalled.reply()) == (None, None)
+        assert "limit of 2 connections" in receiver.log
+        assert receiver.drops("stalled") == 1
+        receiver.deliver(pod_tag(), ["there is room again"])
+
+
+def test_2000_namespaces_need_no_more_than_1024_open_files(tmp_path):
+    limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", sys.executable, "-m", "afterpod"]
+    with (
+        Receiver(tmp_path / "a", command=limited) as receiver,
+        Sender(receiver.port, 300) as sender,
+    ):
+        for line in ("first", "second"):
+            sender.socket.sendall(
+                b"".join(message(pod_tag(f"ns-{n}"), [line]) for n in range(2000))
+            )
+            assert sender.deliver(pod_tag("ns-0"), ["marker"])
+        assert receiver.get("/healthz") == (200, "ok\n")
+    assert len({record["namespace"] for record in receiver.records(message="second")}) == 2000
+    assert len(receiver.records(message="first")) == 2000
+
+
+def test_a_port_in_use_is_named(receiver, tmp_path):
+    done = afterpod(
+        "run",
+        "--no-cluster",
+        "--archive",
+        tmp_path,
+        "--listen",
+        f"127.0.0.1:{receiver.port}",
+        check=False,
+    )
+    assert done.returncode == 1
+    assert f"cannot listen on 127.0.0.1:{receiver.port}: Address already in use" in done.stderr
+
+
+def test_sigterm_drains_what_was_sent_without_acks(tmp_path):
+    with Receiver(tmp_path / "a") as receiver, Sender(receiver.port) as sender:
+        assert sender.deliver(pod_tag(), ["hello"])
+        for number in range(3000):
+            sender.socket.sendall(message(pod_tag(), [f"{number} {'x' * 500}"]))
+        receiver.stop()
+    assert len(receiver.messages()) == 3001
+
+
+def test_a_sender_that_never_stops_cannot_keep_it_from_exiting(tmp_path):
+    with Receiver(tmp_path / "a") as receiver, Sender(receiver.port) as sender:
+        assert sender.deliver(pod_tag(), ["hello"])
+        receiver.process.terminate()
+
+        def has_exited():
+            with contextlib.suppress(OSError):
+                sender.socket.sendall(message(pod_tag(), ["more"]))
+            return receiver.process.poll() is not None
+
+        eventually(has_exited)
+    assert receiver.process.returncode == 0
