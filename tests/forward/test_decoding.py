@@ -137,18 +137,36 @@ def test_a_chunk_larger_than_a_slice_is_whole_and_in_order():
 @pytest.mark.parametrize(
     ("path", "wanted"),
     [
-        (f"/var/log/pods/ns_a.b-c_{UID}/main/3.log", Origin("ns", "a.b-c", UID, container="main", restart=3)),
-        (f"x.y.var.log.pods.ns_a.0.log_{UID}.main.0.log", Origin("ns", "a.0.log", UID, container="main", restart=0)),
-        (f"ns_p_{UID}/c/0.log.20260101-120000.gz", Origin("ns", "p", UID, container="c", restart=0)),
-        (f"/var/log/containers/a.b_ns_my-app-{ID}.log", Origin("ns", "a.b", container="my-app", container_id=ID)),
-        (f"kube.var.log.containers.a.b_ns_app-{ID}.log", Origin("ns", "a.b", container="app", container_id=ID)),
-        (f"/c/{'p' * 213}_ns_app-{ID[:30]}.log", Origin("ns", "p" * 213, container="app", container_id=ID[:30])),
+        (
+            f"/var/log/pods/ns_a.b-c_{UID}/main/3.log",
+            Origin("ns", "a.b-c", UID, container="main", restart=3),
+        ),
+        (
+            f"x.y.var.log.pods.ns_a.0.log_{UID}.main.0.log",
+            Origin("ns", "a.0.log", UID, container="main", restart=0),
+        ),
+        (
+            f"ns_p_{UID}/c/0.log.20260101-120000.gz",
+            Origin("ns", "p", UID, container="c", restart=0),
+        ),
+        (
+            f"/var/log/containers/a.b_ns_my-app-{ID}.log",
+            Origin("ns", "a.b", container="my-app", container_id=ID),
+        ),
+        (
+            f"kube.var.log.containers.a.b_ns_app-{ID}.log",
+            Origin("ns", "a.b", container="app", container_id=ID),
+        ),
+        (
+            f"/c/{'p' * 213}_ns_app-{ID[:30]}.log",
+            Origin("ns", "p" * 213, container="app", container_id=ID[:30]),
+        ),
         (f"/c/{'p' * 245}_ns_ap.log", Origin("ns", "p" * 245)),
         (f"/var/log/pods/-_p_{UID}/c/0.log", None),
         (f"/var/log/pods/UPPER_p_{UID}/c/0.log", None),
         ("../../etc/passwd", None),
     ],
-)  # fmt: skip
+)
 def test_paths_and_tags_name_their_pod(path, wanted):
     assert origin_of_path(path) == wanted
 

@@ -65,30 +65,61 @@ def test_the_message_says_what_to_look_at():
 @pytest.mark.parametrize(
     ("scenario", "replacements", "cause"),
     [
-        ("delete-graceful", {'"exitCode": 143': '"exitCode": 0', '"Failed"': '"Succeeded"'}, "deleted"),
+        (
+            "delete-graceful",
+            {'"exitCode": 143': '"exitCode": 0', '"Failed"': '"Succeeded"'},
+            "deleted",
+        ),
         ("delete-graceful", {'"exitCode": 143': '"exitCode": 1'}, "deleted"),
         ("oom-killed", {'"exitCode": 137': '"exitCode": 1'}, "oom-killed"),
         ("oom-killed", {"OOMKilled": "Error"}, "killed"),
         ("liveness-kill", {"Liveness": "Startup"}, "probe-failed"),
         ("liveness-kill", {"Liveness": "Readiness"}, "killed"),
-        ("liveness-kill", {'"exitCode": 137': '"exitCode": 0', '"Failed"': '"Succeeded"'}, "probe-failed"),
+        (
+            "liveness-kill",
+            {'"exitCode": 137': '"exitCode": 0', '"Failed"': '"Succeeded"'},
+            "probe-failed",
+        ),
         ("evict-api", {"EvictionByEvictionAPI": "DeletionByTaintManager"}, "evicted"),
-        ("evict-api", {'"DisruptionTarget", "status": "True"': '"DisruptionTarget", "status": "False"'}, "deleted"),
+        (
+            "evict-api",
+            {'"DisruptionTarget", "status": "True"': '"DisruptionTarget", "status": "False"'},
+            "deleted",
+        ),
         ("evict-ephemeral-storage", {"Evicted": "DeadlineExceeded"}, "deadline"),
         ("evict-ephemeral-storage", {'"exitCode": 143': '"exitCode": 0'}, "evicted"),
         ("evict-ephemeral-storage", {"Evicted": "Preempting"}, "preempted"),
         ("kubelet-rejects", {"OutOfcpu": "OutOfmemory"}, "not-admitted"),
         ("kubelet-rejects", {"OutOfcpu": "Evicted"}, "not-admitted"),
-        ("missing-configmap-env", {"CreateContainerConfigError": "CreateContainerError"}, "start-error"),
+        (
+            "missing-configmap-env",
+            {"CreateContainerConfigError": "CreateContainerError"},
+            "start-error",
+        ),
         ("missing-configmap-volume", {"FailedMount": "FailedAttachVolume"}, "mount-failed"),
         ("missing-configmap-volume", {"FailedMount": "FailedCreatePodSandBox"}, "start-error"),
         ("missing-configmap-volume", {"FailedMount": "Harmless"}, "deleted"),
         ("deadline-job", {"DeadlineExceeded": "BackoffLimitExceeded"}, "deleted"),
-        ("init-crashloop", {'"exitCode": 128, "reason": "Error"': '"exitCode": 137, "reason": "OOMKilled"'}, "oom-killed"),
-        ("sidecar-classic", {'"exitCode": 2, "reason": "Error"': '"exitCode": 0, "reason": "Completed"'}, "deleted"),
-        ("sidecar-native", {'"exitCode": 0, "reason": "Completed"': '"exitCode": 1, "reason": "Error"', "Succeeded": "Failed"}, "error"),
+        (
+            "init-crashloop",
+            {'"exitCode": 128, "reason": "Error"': '"exitCode": 137, "reason": "OOMKilled"'},
+            "oom-killed",
+        ),
+        (
+            "sidecar-classic",
+            {'"exitCode": 2, "reason": "Error"': '"exitCode": 0, "reason": "Completed"'},
+            "deleted",
+        ),
+        (
+            "sidecar-native",
+            {
+                '"exitCode": 0, "reason": "Completed"': '"exitCode": 1, "reason": "Error"',
+                "Succeeded": "Failed",
+            },
+            "error",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_changed_recording_gets_the_changed_cause(scenario, replacements, cause):
     assert ending(edited(watch_lines(scenario), replacements)).cause == cause
 

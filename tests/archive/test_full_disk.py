@@ -1,0 +1,117 @@
+"""A real full disk: a small tmpfs."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.product import afterpod, eventually
+from support.replay import SCENARIOS
+from support.sender import Receiver, Sender, message, pod_tag
+from support.writing import backdate, lines, opened
+
+LINE = "x" * 1000
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]
+    if sys.platform != "linux" or os.geteuid() or subprocess.run(mount).returncode:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+            "a tmpfs needs root on Linux"
+        )
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def fill(disk, leave=0):
+    with contextlib.suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(1 << 16))
+    os.truncate(disk / "filler", max((disk / "filler").stat().st_size - leave, 0))
+
+
+def on(disk, *args):
+    receiver = Receiver(disk / "archive", *args)
+    receiver.log_path = disk.parent / "stderr"
+    return receiver
+
+
+@pytest.mark.parametrize("leave", [0, 100_000], ids=["state", "lines"])
+def test_a_full_disk_gets_no_ack_and_no_torn_line_and_is_outlived(small_disk, leave):
+    with on(small_disk) as receiver, Sender(receiver.port) as sender:
+        assert sender.deliver(pod_tag(), ["before"])
+        fill(small_disk, leave)
+        sender.socket.sendall(message(pod_tag(), [LINE] * 500, "during"))
+        eventually(lambda: receiver.get("/healthz")[0] == 503)
+        assert str(receiver.archive) in receiver.get("/readyz")[1]
+        sender.socket.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            sender.reply()
+        (file,) = receiver.archive.glob("team/*")
+        eventually(lambda: file.read_bytes().endswith(b'"before"}\n'))
+        with Sender(receiver.port) as retry:
+            retry.socket.sendall(message(pod_tag(), [LINE] * 500, "during"))
+            (small_disk / "filler").unlink()
+            assert retry.reply() == {"ack": "during"}
+        assert receiver.get("/healthz") == (200, "ok\n")
+    assert receiver.messages() == ["before", *[LINE] * 500]
+
+
+def test_senders_are_pushed_back_and_memory_stays_bounded(small_disk):
+    with on(small_disk) as receiver, contextlib.ExitStack() as stack:
+        fill(small_disk)
+        flood = message(pod_tag(), [LINE] * 1000) * 100
+        for _ in range(4):
+            with pytest.raises(TimeoutError):
+                stack.enter_context(Sender(receiver.port, timeout=1)).socket.sendall(flood)
+        assert receiver.peak_memory() < 120 << 20
+        receiver.kill()
+
+
+def test_it_starts_on_a_full_disk_by_expiring_old_files(small_disk):
+    with opened(small_disk / "archive") as writer:
+        writer.commit([lines("team", [LINE] * 3000)])
+    backdate(writer.root, "2026-01-01")
+    fill(small_disk)
+    with on(small_disk, "--min-free", "1Mi", "--max-age", "0") as receiver:
+        receiver.deliver(pod_tag(), ["new"])
+    assert receiver.messages() == ["new"]
+    (gap,) = receiver.records("team", reason="min-free")
+    assert "train" in gap["pods"]
+
+
+def test_a_new_archive_on_a_full_disk_waits_for_room(small_disk):
+    fill(small_disk)
+    receiver = on(small_disk).start(until="No space left on device")
+    try:
+        assert receiver.get("/healthz")[0] == 503
+        (small_disk / "filler").unlink()
+        eventually(lambda: receiver.get("/readyz")[0] == 200)
+        receiver.deliver(pod_tag(), ["new"])
+    finally:
+        receiver.stop()
+
+
+def test_the_disk_never_fills_under_a_flood(small_disk):
+    with on(small_disk, "--min-free", "3Mi") as receiver:
+        for _ in range(200):
+            receiver.deliver(pod_tag(), [LINE] * 100)
+            assert os.statvfs(small_disk).f_bavail * os.statvfs(small_disk).f_frsize > 2 << 20
+    assert "No space" not in receiver.log
+    assert receiver.records("team", reason="min-free")
+
+
+def test_an_import_onto_a_full_disk_fails_and_can_be_repeated(small_disk):
+    command = "import", "--archive", small_disk / "archive", SCENARIOS / "oom-killed"
+    afterpod(*command[:3], SCENARIOS / "success" / "watch.jsonl")
+    fill(small_disk, leave=0)
+    failed = afterpod(*command, check=False)
+    assert failed.returncode == 1
+    assert "cannot write" in failed.stderr
+    (small_disk / "filler").unlink()
+    assert "1 end" in afterpod(*command).stdout

@@ -1,0 +1,126 @@
+"""Rotation, compression and expiry."""
+
+import asyncio
+import subprocess
+
+import pytest
+
+from afterpod import times
+from afterpod.archive import layout, retention
+from afterpod.archive.committer import Committer
+from afterpod.archive.following import Follower
+from afterpod.archive.reading import FileReader
+from support.product import eventually, records
+from support.sender import Receiver, pod_tag
+from support.writing import backdate, disk_use, ending, lines, opened
+
+LINE = "x" * 1000
+
+
+def days_ago(days):
+    return times.shifted(times.now(), -86400 * days)[:10]
+
+
+def names(root, namespace):
+    return sorted(path.name for path in (root / namespace).iterdir())
+
+
+def test_files_rotate_by_day_and_size_and_never_go_back(tmp_path, monkeypatch):
+    with opened(tmp_path, max_size=20 * 1000) as writer:
+        for day, text in (("01", "a"), ("01", LINE), ("01", "b"), ("02", "c"), ("01", "d")):
+            monkeypatch.setattr(times, "now", lambda: f"2026-03-{day}T00:00:00.000000000Z")  # noqa: B023
+            writer.commit([lines("team", [text])])
+    assert names(tmp_path, "team") == [
+        "2026-03-01.main.0001.logs.jsonl",
+        "2026-03-01.main.0002.logs.jsonl",
+        "2026-03-02.main.0001.logs.jsonl",
+    ]
+    assert [record["message"] for record in records(tmp_path)] == ["a", LINE, "b", "c", "d"]
+
+
+def test_older_logs_are_compressed_for_zcat_and_the_index_still_seeks(tmp_path):
+    root = tmp_path / "archive"
+    for age in (2, 1):
+        with opened(root) as writer:
+            for pod in ("first", "second", "third"):
+                writer.commit([lines(f"age-{age}", [LINE] * 600, pod), ending(f"age-{age}", pod)])
+        backdate(root, days_ago(age), f"age-{age}")
+    (plain,) = root.glob("age-2/*.logs.jsonl")
+    before = plain.read_bytes()
+    with Receiver(root):
+        eventually(lambda: list(root.glob(".afterpod/index/age-2/*.gz.idx")))
+    assert [name[21:] for name in names(root, "age-2")] == ["events.jsonl", "logs.jsonl.gz"]
+    assert [name[21:] for name in names(root, "age-1")] == ["events.jsonl", "logs.jsonl"]
+    assert subprocess.check_output(["gzip", "-dc", f"{plain}.gz"]) == before
+    assert subprocess.check_output(["zgrep", "-c", "second", f"{plain}.gz"]) == b"600\n"
+    with FileReader(layout.files_in(root, "age-2")[-1]) as reader:
+        found = b"".join(data for _, data in reader.read(lambda block: block.has("second")))
+    assert found.count(b'"pod":"second"') == 600
+    assert len(found) < len(before) * 0.7
+
+
+@pytest.mark.parametrize("expires_others", [False, True])
+def test_age_expires_files_without_a_gap_and_spares_running_writers(tmp_path, expires_others):
+    root = tmp_path / "archive"
+    for name in ("main", "gone", "running"):
+        with opened(root, name) as writer:
+            writer.commit([lines("old", [name]), lines("recent", [name])])
+    backdate(root, days_ago(9), "old")
+    backdate(root, days_ago(6), "recent")
+    flags = ["--expire-absent-writers"] * expires_others
+    with (
+        opened(root, "running"),
+        Receiver(root, "--max-age", "7d", "--plain-days", 9, *flags) as receiver,
+    ):
+        receiver.deliver(pod_tag(), ["lines are taken only after the first pass"])
+    assert receiver.messages("old") == (["running"] if expires_others else ["gone", "running"])
+    assert len(receiver.messages("recent")) == 3
+    assert receiver.records(kind="gap") == []
+
+
+def test_a_noisy_namespace_pushes_out_only_its_own_logs_and_leaves_gaps(tmp_path):
+    root, budget = tmp_path / "archive", 8 << 20
+    with opened(root) as writer:
+        writer.commit([lines("quiet", [LINE] * 500), ending("quiet"), ending("noisy")])
+    with Receiver(root, "--max-size", "8Mi") as receiver:
+        for chunk in range(300):
+            receiver.deliver(pod_tag("noisy", f"pod-{chunk}"), [LINE] * 100)
+            assert disk_use(root) <= budget
+        assert receiver.drops("max-size")
+    assert len(receiver.messages("quiet")) == 500
+    assert len(receiver.records(kind="end")) == 2
+    kept = {record["pod"] for record in receiver.records("noisy", kind="log")}
+    gaps = receiver.records("noisy", kind="gap", reason="max-size", files="logs")
+    lost = {pod for gap in gaps for pod in gap["pods"]}
+    assert "pod-299" in kept
+    assert kept ^ lost == {f"pod-{chunk}" for chunk in range(300)}
+    assert all(gap["from"] <= gap["to"] for gap in gaps)
+
+
+def test_a_disk_that_others_filled_stops_the_logs_but_keeps_the_endings(tmp_path):
+    with opened(tmp_path / "archive") as writer:
+        writer.commit([lines("team", ["bulk"]), ending("team")])
+    with Receiver(writer.root, "--min-free", "1000T") as receiver:
+        eventually(lambda: receiver.get("/healthz")[0] == 503)
+        assert "under --min-free" in receiver.get("/healthz")[1]
+    assert [record["kind"] for record in receiver.records("team")] == ["end", "gap"]
+
+
+def test_what_expires_before_a_follower_sent_it_leaves_a_gap(tmp_path):
+    async def send_one_namespace(writer):
+        committer = Committer(writer)
+        committing = asyncio.create_task(committer.run())
+        follower = Follower(committer, "out", ["logs"])
+        await follower.advance(await follower.next())
+        committing.cancel()
+
+    with opened(tmp_path) as writer:
+        writer.commit([lines("a-sent", ["x"]), lines("b-unsent", ["y"]), ending("b-unsent")])
+    backdate(tmp_path, days_ago(100))
+    with opened(tmp_path) as writer:
+        asyncio.run(send_one_namespace(writer))
+        plan, gaps = retention.prepare(writer)
+    assert len(plan.doomed) == 3
+    assert [(gap.namespace, gap.reason, gap.files) for gap in gaps] == [
+        ("b-unsent", "unsent", "logs")
+    ]

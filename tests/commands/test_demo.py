@@ -1,0 +1,51 @@
+"""The demo, from the checkout and installed outside it."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support import REPO
+from support.product import afterpod, environment, records
+
+
+def test_the_demo_is_a_replay_whose_printed_commands_work(tmp_path):
+    shown = afterpod("demo", "--archive", "my archive", cwd=tmp_path).stdout
+    assert "This is a replay" in shown
+    first = records(tmp_path / "my archive")
+    assert {"log", "event", "pod", "exit", "end", "job"} == {record["kind"] for record in first}
+    afterpod("demo", "--archive", "my archive", cwd=tmp_path)
+    assert records(tmp_path / "my archive") == first
+    if not shutil.which("jq"):
+        pytest.skip("jq is not installed")
+    commands = [line for line in shown.splitlines() if line.startswith(("  grep", "  jq"))]
+    assert len(commands) == 2
+    for command in commands:
+        assert "32Mi memory limit" in subprocess.check_output(
+            command, shell=True, cwd=tmp_path, text=True
+        )
+
+
+def test_the_demo_works_installed_from_a_wheel_and_from_a_git_url(tmp_path):
+    def run(*command, **options):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    if not (REPO / ".git").exists():
+        pytest.skip("this is no git checkout")
+    run("git", "clone", "--quiet", REPO, "clone")
+    run(sys.executable, "-m", "build", "--outdir", "dist", "clone")
+    run(sys.executable, "-m", "venv", "venv")
+    pip = "venv/bin/python", "-m", "pip", "--quiet"
+    clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    for number, source in enumerate([next(tmp_path.glob("dist/*.whl")), f"git+file://{REPO}"]):
+        run(*pip, "install", "--no-compile", source, env=clean)
+        shown = run(
+            "venv/bin/afterpod", "demo", "--archive", str(number), env=environment(PYTHONPATH="")
+        )
+        assert "oom-killed: container main was killed" in shown
+        assert records(tmp_path / str(number), kind="log")
+        run(*pip, "uninstall", "--yes", "afterpod", env=clean)

@@ -1,0 +1,125 @@
+"""Flags, variables, the config file, and what is said when they are wrong."""
+
+import re
+
+import pytest
+
+from afterpod import settings
+from afterpod.archive.layout import WRITER_NAME
+from afterpod.archive.options import writer_of_node
+from afterpod.cli.main import VERBS
+from support import REPO
+from support.product import Daemon, afterpod, free_port, records
+from support.replay import SCENARIOS
+from support.sender import Sender, pod_tag
+
+WATCH = SCENARIOS / "oom-killed" / "watch.jsonl"
+
+
+def test_a_flag_beats_a_variable_which_beats_the_config_file(tmp_path):
+    config = tmp_path / "afterpod.yaml"
+    config.write_text(
+        f"archive: {tmp_path}/a\nwriter: file\ncluster: file\nnamespace: [oom-killed]\nmax-size: 1G\n"
+    )
+    env = {
+        "AFTERPOD_CONFIG": str(config),
+        "AFTERPOD_WRITER": "variable",
+        "AFTERPOD_CLUSTER": "variable",
+    }
+    afterpod("import", "--cluster", "flag", WATCH, SCENARIOS / "success", env=env)
+    assert [path.name[11:] for path in tmp_path.glob("a/[a-z]*/*")] == [
+        "variable.0001.events.jsonl"
+    ]
+    assert {record["cluster"] for record in records(tmp_path / "a")} == {"flag"}
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        ("max-sise: 1G", "no setting 'max-sise'; did you mean max-size?"),
+        ("max-size: lots", "'lots' is not a size"),
+        ("max-age: 30", "'30' is not a duration"),
+        ("writer: Node.1", "lower-case letters"),
+        ("listen: 24224", "neither HOST:PORT nor unix:PATH"),
+        ("redact: ['(']", "not a regular expression"),
+        ("- a list", "must map settings to values"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_a_bad_setting_is_a_usage_error_that_names_it(tmp_path, config, said):
+    (tmp_path / "config").write_text(config)
+    done = afterpod(
+        "run", "--no-cluster", "--config", tmp_path / "config", check=False, cwd=tmp_path
+    )
+    assert done.returncode == 2
+    assert said in done.stderr
+
+
+def test_sizes_and_durations():
+    assert list(map(settings.size, ["0", "1500", "2k", "1.5Mi", "1GB", "1GiB"])) == [
+        0,
+        1500,
+        2000,
+        3 << 19,
+        10**9,
+        1 << 30,
+    ]
+    assert list(map(settings.duration, ["0", "250ms", "1h30m", "2d"])) == [0, 0.25, 5400, 172800]
+
+
+def test_every_node_gets_a_valid_writer_name_of_its_own():
+    names = [writer_of_node(node) for node in ("gpu-1", "gpu.1", "main", "x" * 253, "x" * 252)]
+    assert names[0] == "gpu-1"
+    assert len({*names, "main"}) == 6
+    assert all(map(WRITER_NAME.fullmatch, names))
+
+
+def test_with_no_kubeconfig_it_says_so_in_one_line_and_archives_logs(tmp_path):
+    port = free_port()
+    with Daemon(tmp_path / "a", "--listen", f"127.0.0.1:{port}") as daemon, Sender(port) as sender:
+        assert sender.deliver(pod_tag(), ["alone"])
+    assert daemon.log.count("no kubeconfig found") == 1
+    assert len(daemon.records(message="alone")) == 1
+
+
+PLUGIN = """
+current-context: c
+contexts: [{name: c, context: {cluster: c, user: u}}]
+clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
+users: [{name: u, user: {exec: {apiVersion: client.authentication.k8s.io/v1, command: no-such-plugin}}}]
+"""
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (None, "does not exist"),
+        ("", "is empty"),
+        ("users: [{token: hunter2", "not valid YAML"),
+        ("just text", "the form of a kubeconfig"),
+        (PLUGIN.replace("current-context: c", "current-context: gone"), "name gone"),
+        (PLUGIN, "no-such-plugin"),
+    ],
+    ids=["missing", "empty", "yaml", "text", "context", "plugin"],
+)
+def test_a_broken_kubeconfig_is_named(tmp_path, content, said):
+    path = tmp_path / "kubeconfig"
+    if content is not None:
+        path.write_text(content)
+    done = afterpod(
+        "run", "--kubeconfig", path, "--listen", f"unix:{tmp_path}/s", check=False, cwd=tmp_path
+    )
+    assert done.returncode == 1
+    assert str(path) in done.stderr
+    assert said in done.stderr
+    assert "hunter2" not in done.stderr
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_verb_takes_the_common_flags_and_the_manual_has_all_of_its_own(verb):
+    flags = set(
+        re.findall(r"^  (?:-\w, )?(--[a-z-]+)", afterpod(verb, "--help").stdout, re.MULTILINE)
+    )
+    assert {"--archive", "--namespace", "--selector", "--config"} <= flags
+    manual = "".join(page.read_text() for page in (REPO / "docs").glob("*.md"))
+    assert [flag for flag in flags - {"--help"} if flag not in manual] == []

@@ -1,0 +1,237 @@
+"""`afterpod import`, on files as kubectl, Windows and the runtimes save them."""
+
+import asyncio
+import gzip
+import json
+import shutil
+
+import pytest
+import yaml
+
+from afterpod import pipeline
+from afterpod.archive.options import WriterSettings
+from afterpod.history.workloads import WorkloadSettings
+from afterpod.sources.cluster.options import ScopeSettings
+from support.product import afterpod, records
+from support.replay import CAUSES, SCENARIOS, watch_lines
+from support.sender import UID
+
+SAVED = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "no-last-newline": lambda text: text.rstrip("\n").encode(),
+}
+OBJECTS = list(
+    {
+        line["object"]["metadata"]["uid"]: line["object"] for line in watch_lines("oom-killed")
+    }.values()
+)
+LIST = {"apiVersion": "v1", "items": OBJECTS, "kind": "List"}
+FORMS = {
+    "watch.jsonl": (SCENARIOS / "oom-killed" / "watch.jsonl").read_text(),
+    "list.json": json.dumps(LIST, indent=4),
+    "objects.json": "\n".join(json.dumps(each, indent=4) for each in OBJECTS),
+    "list.yaml": yaml.safe_dump(LIST),
+    "objects.txt": "# saved by hand\n"
+    + yaml.safe_dump_all(OBJECTS).replace("'2026-12-25T11:29:13Z'", "2026-12-25T11:29:13Z"),
+    f"ns_p_{UID}/main/0.log": "2026-01-01T00:00:00.5Z stdout P caf\n2026-01-01T00:00:01Z stdout F é\rx\n",
+}
+
+
+def run_import(archive, *paths):
+    return asyncio.run(
+        pipeline.import_files(
+            paths, WriterSettings(archive, "import"), ScopeSettings(), WorkloadSettings()
+        )
+    )
+
+
+def saved(folder, name, data):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory):
+    archive = tmp_path_factory.mktemp("everything")
+    afterpod("import", "--archive", archive, SCENARIOS)
+    return archive
+
+
+def test_a_folder_of_recordings_gives_each_cause_and_twice_adds_nothing(everything):
+    before = records(everything)
+    ends = [r for r in before if r["kind"] == "end" and r["pod"].startswith("train")]
+    assert {end["namespace"]: end["cause"] for end in ends} == CAUSES
+    assert afterpod("import", "--archive", everything, SCENARIOS).stdout == "nothing new to add\n"
+    assert records(everything) == before
+
+
+def test_exits_and_ends_sort_after_their_last_line_and_lines_know_their_pod(everything):
+    logs = records(everything, kind="log")
+    assert all(line["node"] == "node-1" for line in logs)
+    assert {line["workload"] for line in logs if line["namespace"] == "job-backoff"} == {
+        "job/train"
+    }
+    for closing in records(everything, kind="exit") + records(everything, kind="end"):
+        run = {key: closing[key] for key in ("uid", "container", "restart") if key in closing}
+        own = [line["time"] for line in logs if run.items() <= line.items()]
+        assert closing["time"] > max(own, default="") or closing["namespace"] == "node-lost"
+
+
+def test_long_lines_bad_bytes_and_last_words_are_kept(everything):
+    logs = records(everything, "success", kind="log")
+    assert max(len(line["message"]) for line in logs) >= 40_000
+    assert any("\\xff" in line["message"] for line in logs)
+    assert any("\r" in line["message"] for line in logs)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("way", SAVED)
+def test_the_way_a_file_was_saved_changes_nothing(tmp_path, form, way):
+    plain, other = (
+        saved(tmp_path / "plain", form, FORMS[form]),
+        saved(tmp_path / way, form, SAVED[way](FORMS[form])),
+    )
+    assert (
+        run_import(tmp_path / "a", plain).errors == run_import(tmp_path / "b", other).errors == []
+    )
+    found = records(tmp_path / "a")
+    assert records(tmp_path / "b") == found
+    assert found[-1].get("cause") == "oom-killed" or found[-1]["message"] == "café\rx"
+    assert run_import(tmp_path / "a", other).added.total() == 0
+
+
+def test_a_list_as_the_api_gives_it_has_no_kind_in_its_items(tmp_path):
+    pod = {key: value for key, value in OBJECTS[0].items() if key not in ("kind", "apiVersion")}
+    listed = saved(
+        tmp_path, "pods", json.dumps({"kind": "PodList", "apiVersion": "v1", "items": [pod]})
+    )
+    assert run_import(tmp_path / "a", listed).added["end"] == 1
+
+
+def test_a_log_that_grew_rotated_and_was_gzipped_adds_only_its_new_lines(tmp_path):
+    def log(*numbers):
+        return "".join(f"2026-01-01T01:00:0{n}.25+01:00 stderr F line {n}\n" for n in numbers)
+
+    name = f"pods/ns_p_{UID}/main/0.log"
+    saved(tmp_path, name, log(1, 2))
+    run_import(tmp_path / "a", tmp_path / "pods")
+    saved(tmp_path, name + ".20260101-000004.gz", gzip.compress(log(1, 2, 3).encode()))
+    target = saved(tmp_path, name, log(4))
+    (tmp_path / "containers").mkdir()
+    (tmp_path / "containers" / f"p_ns_main-{'a' * 64}.log").symlink_to(target)
+    run_import(tmp_path / "a", tmp_path / "pods", tmp_path / "containers")
+    assert [(r["time"], r["message"], r["uid"]) for r in records(tmp_path / "a")] == [
+        (f"2026-01-01T00:00:0{n}.250000000Z", f"line {n}", UID) for n in (1, 2, 3, 4)
+    ]
+
+
+def test_docker_logs_are_joined_and_find_their_pod_by_container_id(tmp_path):
+    container_id = OBJECTS[0]["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    entries = [
+        {"log": text, "stream": "stdout", "time": "2026-01-01T00:00:00.1Z"}
+        for text in ("a", "b\n", "\n", "last")
+    ]
+    saved(
+        tmp_path / "in",
+        f"train_oom-killed_main-{container_id}.log",
+        "\n".join(map(json.dumps, entries)),
+    )
+    saved(tmp_path / "in", "z.json", FORMS["list.json"])
+    run_import(tmp_path / "a", tmp_path / "in")
+    logs = records(tmp_path / "a", kind="log", uid=OBJECTS[0]["metadata"]["uid"], restart=0)
+    assert [(line["message"], line.get("partial")) for line in logs] == [
+        ("ab", None),
+        ("", None),
+        ("last", True),
+    ]
+
+
+def test_namespaces_and_labels_choose_what_is_imported(tmp_path):
+    afterpod(
+        "import",
+        "--archive",
+        tmp_path,
+        "-n",
+        "success",
+        "-n",
+        "oom-killed",
+        "-l",
+        "job-name",
+        SCENARIOS,
+    )
+    assert {record["namespace"] for record in records(tmp_path)} == {"success"}
+    assert records(tmp_path, kind="log")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "said"),
+    [
+        ("cut.jsonl", FORMS["watch.jsonl"][:-50], "cut.jsonl:12: not valid JSON"),
+        ("cut.json", FORMS["list.json"][:500], "not valid JSON"),
+        ("bad.yaml", "kind: Pod\n  name: [", "bad.yaml:2: not valid YAML"),
+        (
+            "odd.json",
+            '{"apiVersion":"v1","kind":"Pod","metadata":{"name":5}}',
+            "not a valid Pod: Expected `str`",
+        ),
+        (
+            "manifest.yaml",
+            "apiVersion: v1\nkind: Pod\nmetadata: {name: p}",
+            "p has no metadata.uid",
+        ),
+        (
+            "time.json",
+            FORMS["list.json"].replace("2026-12-25T11:29:13Z", "noon"),
+            "'noon' is not a time",
+        ),
+        ("table.txt", "NAME  READY  STATUS\n", "not a watch stream, kubectl output"),
+        (
+            "cut.gz",
+            gzip.compress(FORMS["watch.jsonl"].encode())[:-30],
+            "cut.gz: Compressed file ended",
+        ),
+        ("evil\x1b[2J", b"\x00\xff\x01", "evil\\x1b[2J"),
+        ("missing", None, "missing: does not exist"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
+)
+def test_a_bad_file_is_named_and_costs_no_other(tmp_path, name, data, said):
+    bad = tmp_path / name if data is None else saved(tmp_path, name, data)
+    done = afterpod(
+        "import",
+        "--archive",
+        tmp_path / "a",
+        bad,
+        SCENARIOS / "success" / "watch.jsonl",
+        check=False,
+    )
+    assert done.returncode == 1
+    assert said in done.stderr
+    assert records(tmp_path / "a", "success", cause="succeeded", kind="end")
+
+
+def test_a_log_that_names_no_pod_and_a_line_that_is_no_log_are_both_kept(tmp_path):
+    path = saved(tmp_path, "copy.log", "2026-01-01T00:00:00.1Z stdout F good\ngarbage\n")
+    assert "its path names no pod" in afterpod("import", "--archive", tmp_path / "a", path).stderr
+    assert [record["message"] for record in records(tmp_path / "a", "_other")] == [
+        "good",
+        "garbage",
+    ]
+
+
+def test_progress_counts_every_byte(tmp_path):
+    shutil.copytree(SCENARIOS / "success" / "logs", tmp_path / "logs")
+    shutil.copy(SCENARIOS / "success" / "watch.jsonl", tmp_path / "logs")
+    steps = []
+    settings = WriterSettings(tmp_path / "a"), ScopeSettings(), WorkloadSettings()
+    asyncio.run(
+        pipeline.import_files([tmp_path / "logs"], *settings, lambda *step: steps.append(step))
+    )
+    size = sum(path.stat().st_size for path in (tmp_path / "logs").rglob("*") if path.is_file())
+    assert sum(count for count, _ in steps) == steps[0][1] == size

@@ -1,0 +1,71 @@
+"""Writes archives through the real writer, without a daemon."""
+
+import contextlib
+import os
+
+from afterpod.archive.batch import Batch
+from afterpod.archive.options import RetentionSettings, WriterSettings
+from afterpod.archive.writer import Writer, claim
+from afterpod.loglines import Line, Origin, encode_each
+from afterpod.records import End
+
+TIME = "2026-01-01T00:00:00.000000000Z"
+
+
+def lines(namespace, texts, pod="train", batch=None, **origin):
+    batch = batch or Batch()
+    origin = Origin(namespace, pod, f"uid-of-{pod}", **origin)
+    batch.add_lines(encode_each(origin, [Line(TIME, text) for text in texts]))
+    return batch
+
+
+def ending(namespace, pod="train"):
+    batch = Batch()
+    batch.add_records(
+        [
+            End(
+                time=TIME,
+                namespace=namespace,
+                pod=pod,
+                message="over",
+                phase="Failed",
+                cause="error",
+            )
+        ]
+    )
+    return batch
+
+
+@contextlib.contextmanager
+def opened(root, writer="main", **limits):
+    settings = WriterSettings(root, writer)
+    name = claim(settings)
+    try:
+        opened = Writer(settings, RetentionSettings(**{"min_free": 0, **limits}))
+        opened.open()
+        try:
+            yield opened
+        finally:
+            opened.close()
+    finally:
+        os.close(name)
+
+
+def backdate(root, day, namespace="*"):
+    """As if today's files had been written on that day."""
+    for path in [
+        *root.glob(f"{namespace}/*.jsonl"),
+        *root.glob(f".afterpod/index/{namespace}/*.idx"),
+    ]:
+        if path.name > day + "~":
+            path.rename(path.with_name(day + path.name[10:]))
+
+
+def disk_use(root):
+    """It allows for files that go while it counts."""
+    total = 0
+    for folder, _, names in os.walk(root):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.path.getsize(os.path.join(folder, name))
+    return total
