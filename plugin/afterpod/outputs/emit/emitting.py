@@ -1,7 +1,82 @@
+"""Follows the archive and sends it on. The cursor moves only once the receiver has a portion."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from prometheus_client import Counter
+
+from afterpod import metrics
 from afterpod.archive.committer import Committer
+from afterpod.archive.following import Cursor, Follower, Portion
+from afterpod.archive.layout import Family, Stream
+from afterpod.forward.outgoing import Run, runs_of
+from afterpod.outputs.emit.client import SendError
 from afterpod.outputs.emit.options import EmitSettings
+from afterpod.outputs.emit.senders import Sender, sender_for
 from afterpod.security import SecuritySettings
+from afterpod.tasks import Backoff
+
+NAME = "emit"
+EMITTED = Counter("afterpod_emitted_records", "Records sent on with --emit-to")
+# These say how much of a log there is, so a reader must find the lines already there.
+AFTER_THEIR_LINES = (b'"kind":"seal"', b'"kind":"gap"')
+
+
+class _Follower(Follower):
+    async def backlog(self, stream: Stream) -> AsyncIterator[Portion]:
+        """What one stream holds by now, out of turn. Each portion must be passed with `advance`."""
+        newest = self._writer.open_files.get(stream)
+        goal = Cursor(*newest.file.place, newest.size) if newest else None
+        while goal is None or self.cursor(stream) < goal:
+            try:
+                portion = await asyncio.to_thread(self._read, stream, self.cursor(stream))
+            except OSError:
+                return  # `next` reports it, and tries again
+            if not portion:
+                return
+            yield portion
 
 
 async def emit(settings: EmitSettings, security: SecuritySettings, committer: Committer) -> None:
-    raise NotImplementedError
+    """Until cancelled."""
+    kinds = settings.emit_kinds
+    families: set[Family] = {"logs" if kind == "log" else "events" for kind in kinds}
+    follower = _Follower(committer, NAME, sorted(families))
+    sender = sender_for(settings, security)
+
+    async def pass_on(portion: Portion) -> None:
+        source = f"{committer.writer.id}:{portion.file_id}"
+        folder = portion.stream.folder
+        runs, unreadable = runs_of(portion.data, folder, source, portion.offset, kinds)
+        if unreadable:
+            message = f"lines in the files of {folder} are not records, and were not sent"
+            metrics.dropped("unreadable-record", message, unreadable)
+        if runs:
+            await _until_sent(sender, runs, settings)
+        await committer.room(essential=True)
+        follower.advance(portion)
+
+    try:
+        while True:
+            portion = await follower.next()
+            is_events = portion.stream.family == "events"
+            if is_events and "log" in kinds and any(k in portion.data for k in AFTER_THEIR_LINES):
+                async for lines in follower.backlog(Stream(portion.stream.folder, "logs")):
+                    await pass_on(lines)
+            await pass_on(portion)
+    finally:
+        sender.close()
+
+
+async def _until_sent(sender: Sender, runs: list[Run], settings: EmitSettings) -> None:
+    backoff = Backoff(longest=5)
+    while True:
+        try:
+            await sender.send(runs)
+            break
+        except SendError as error:
+            problem = f"cannot send to {settings.emit_to}: {error}; records wait in the archive"
+            metrics.failing(NAME, problem)
+            await asyncio.sleep(backoff.next())
+    metrics.working(NAME)
+    EMITTED.inc(sum(len(run.records) for run in runs))

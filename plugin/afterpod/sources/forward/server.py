@@ -16,6 +16,7 @@ from afterpod.errors import AfterpodError
 from afterpod.forward.framing import Framer, Message, ProtocolError, open_message
 from afterpod.security import SecuritySettings
 from afterpod.settings import Address
+from afterpod.sources.forward.admission import Admission
 from afterpod.sources.forward.options import ListenSettings
 
 READ_BYTES = 256 << 10
@@ -86,7 +87,7 @@ class ForwardServer:
     def __init__(
         self, settings: ListenSettings, security: SecuritySettings, handle: Handler
     ) -> None:
-        self._security = security
+        self._admission = Admission(security, settings.listen)
         self._settings = settings
         self._handle = handle
         self._listeners: list[asyncio.Server | asyncio.BaseTransport] = []
@@ -174,7 +175,8 @@ class ForwardServer:
         self._connections[connection] = task
         patience = ACK_SECONDS
         try:
-            await self._read_messages(connection, reader)
+            early = await self._admission.admit(reader, writer)
+            await self._read_messages(connection, reader, early)
         except ProtocolError as error:
             metrics.dropped(error.reason, f"closed the connection from {connection.peer}: {error}")
         except OSError:
@@ -189,14 +191,16 @@ class ForwardServer:
             del self._connections[connection]
             writer.close()
 
-    async def _read_messages(self, connection: _Connection, reader: asyncio.StreamReader) -> None:
+    async def _read_messages(
+        self, connection: _Connection, reader: asyncio.StreamReader, early: bytes
+    ) -> None:
         while True:
             is_large = connection.counted > SMALL_MESSAGE_BYTES
             if is_large and self._unfinished > UNFINISHED_BYTES and not connection.has_overdraft:
                 await self._overdraft.acquire()
                 connection.has_overdraft = True
             connection.reading_since = time.monotonic()
-            data = await reader.read(READ_BYTES)
+            data, early = early or await reader.read(READ_BYTES), b""
             connection.reading_since = None
             if not data:
                 break

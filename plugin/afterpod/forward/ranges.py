@@ -1,0 +1,66 @@
+"""Which bytes of other writers' files are archived here, so that each record is taken once.
+
+Fluent in between may reorder, rebatch and repeat, so neither a chunk id nor a high-water mark
+would do. Past a limit the oldest knowledge goes: that can repeat a record, but never loses one.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict
+from collections.abc import Mapping
+
+import msgspec
+
+POSITIONS = "taken/"
+# A whole file is one range. Holes come from kinds that are not sent, and this is more than
+# one unacknowledged portion can have.
+MAX_RANGES_PER_FILE = 4096
+# A thousand nodes, each writing to a hundred namespaces.
+MAX_FILES = 100_000
+
+
+class Ranges:
+    """Half-open ranges, merged."""
+
+    def __init__(self, edges: list[int] | None = None) -> None:
+        self.edges = edges or []  # start, end, start, end, and so on upwards
+
+    def overlaps(self, start: int, end: int) -> bool:
+        at = bisect_right(self.edges, start)
+        return at % 2 == 1 or (at < len(self.edges) and self.edges[at] < end)
+
+    def add(self, start: int, end: int) -> None:
+        if start < end:
+            low, high = bisect_left(self.edges, start), bisect_right(self.edges, end)
+            self.edges[low:high] = [start][low % 2 :] + [end][high % 2 :]
+
+
+class Taken:
+    def __init__(self, saved: Mapping[str, bytes], max_files: int = MAX_FILES) -> None:
+        self._files = OrderedDict(saved)  # the least lately used first
+        self._max_files = max_files
+        self._changes: dict[str, bytes | None] = {}
+
+    def take(self, source: str, starts: list[int], ends: list[int]) -> list[bool]:
+        """Notes these records of one file, and says which of them are new."""
+        key = POSITIONS + source
+        saved = self._files.pop(key, None)
+        ranges = Ranges(saved and msgspec.msgpack.decode(saved))  # type: ignore[arg-type]
+        if starts[1:] == ends[:-1] and not ranges.overlaps(starts[0], ends[-1]):
+            ranges.add(starts[0], ends[-1])
+            are_new = [True] * len(starts)
+        else:
+            are_new = []
+            for start, end in zip(starts, ends, strict=True):
+                are_new.append(not ranges.overlaps(start, start + 1))
+                ranges.add(start, end)
+        kept = ranges.edges[-2 * MAX_RANGES_PER_FILE :]
+        # The copy sheds the spare room that the encoder leaves in its buffer.
+        self._files[key] = self._changes[key] = bytes(memoryview(msgspec.msgpack.encode(kept)))
+        while len(self._files) > self._max_files:
+            self._changes[self._files.popitem(last=False)[0]] = None
+        return are_new
+
+    def take_changes(self) -> dict[str, bytes | None]:
+        """To be committed with the records that were new."""
+        changes, self._changes = self._changes, {}
+        return changes
