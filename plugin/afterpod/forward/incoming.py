@@ -11,7 +11,7 @@ from afterpod.forward import tolerant
 from afterpod.forward.framing import each_entry
 from afterpod.forward.outgoing import seconds_of
 from afterpod.loglines import MAX_LINE_CHARACTERS
-from afterpod.records import KINDS, folder_of
+from afterpod.records import KINDS, Log, Part, folder_of
 
 _ORIGINS = re.compile(r"(?:[0-9a-f]{1,32}:[0-9a-f]{1,32}:[0-9]{1,15}:[0-9]{1,15}\n)*+")
 _TIME_KEYS = frozenset(["time", "first_time", "deletion_time", "disruption_time"]) | {
@@ -26,17 +26,22 @@ _MARKS_OF_A_LINE = frozenset(["log", "stream", "logtag", "_p", "kubernetes"])
 
 # Each kind with two more fields. `via` lists the writers that had the record before, and is
 # archived with it so that it can never come round to one of them again. `origin` is not archived.
+_ADDED = [("via", tuple[str, ...], ()), ("origin", str, "")]
+# A line's fields go in the order that `loglines` writes them, with the text after the names.
+_LOG_FIELDS = sorted(
+    msgspec.structs.fields(Log), key=lambda field: field.name in ("message", "fields", "metadata")
+)
+_SentLog: Any = msgspec.defstruct(
+    "SentLog",
+    [(field.name, field.type, field.default) for field in _LOG_FIELDS] + _ADDED,
+    bases=(Part,),
+    kw_only=True,
+    forbid_unknown_fields=True,
+)
 _SENT: dict[str, Any] = {
-    name: msgspec.defstruct(
-        f"Sent{kind.__name__}",
-        [("via", tuple[str, ...], ()), ("origin", str, "")],
-        bases=(kind,),
-        kw_only=True,
-        forbid_unknown_fields=name == "log",
-    )
+    name: msgspec.defstruct(f"Sent{kind.__name__}", _ADDED, bases=(kind,), kw_only=True)
     for name, kind in KINDS.items()
-}
-_SentLog: Any = _SENT["log"]
+} | {"log": _SentLog}
 _LOG_KEYS = frozenset(_SentLog.__struct_encode_fields__)
 _LOG_ENTRIES: Any = list[tuple[msgspec.Raw, _SentLog]]
 _decode_logs = msgspec.msgpack.Decoder(Annotated[_LOG_ENTRIES, msgspec.Meta(min_length=1)]).decode
