@@ -1,0 +1,1 @@
+"""Asks an archive: targets, merging, and the answer to why. It never writes."""

@@ -1,0 +1,258 @@
+"""The answer to `why`, as the one structure that JSON, text and HTML all show."""
+
+from afterpod import times
+from afterpod.query import advice, completeness, timeline
+from afterpod.query.archives import Archives
+from afterpod.query.catalog import once_each
+from afterpod.query.finding import Run
+from afterpod.query.joining import tail
+from afterpod.query.keys import Keys
+from afterpod.query.lines import Selection
+from afterpod.query.outcome import Outcome, is_refusal, message_of, outcome_of, plural
+from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.records import CLUSTER, Cause, Event, Part, Record
+
+LAST_LINES = 10
+# Of the other runs that a name has had.
+MAX_MENTIONED = 5
+
+
+class ContainerAnswer(Part, kw_only=True):
+    name: str
+    type: str
+    state: str | None = None
+    reason: str | None = None
+    exit_code: int | None = None
+    restarts: int = 0
+    started: str | None = None
+    finished: str | None = None
+    image: str | None = None
+    requests: dict[str, str] | None = None
+    limits: dict[str, str] | None = None
+    termination_message: str | None = None
+
+
+class PodAnswer(Part, kw_only=True):
+    pod: str
+    uid: str | None = None
+    cause: Cause | None = None
+    trouble: Cause | None = None
+    message: str
+    logs: completeness.Status
+    logs_detail: str
+    phase: str | None = None
+    node: str | None = None
+    workload: str | None = None
+    attempt: int | None = None
+    role: str | None = None
+    index: int | None = None
+    created: str
+    started: str | None = None
+    failed: str | None = None
+    ended: str | None = None
+    queued_seconds: float | None = None
+    pulling_seconds: float | None = None
+    cluster_load: dict[str, int] | None = None
+    deleted_by: str | None = None
+    containers: list[ContainerAnswer] = []  # noqa: RUF012
+
+
+class LastLines(Part, kw_only=True):
+    pod: str
+    uid: str | None = None
+    container: str | None = None
+    restart: int | None = None
+    lines: list[str]
+
+
+class OtherRun(Part, kw_only=True):
+    namespace: str
+    cluster: str | None = None
+    uid: str | None = None
+    began: str
+    cause: Cause | None = None
+
+
+class Answer(Part, kw_only=True):
+    target: str
+    namespace: str
+    cluster: str | None = None
+    uid: str | None = None
+    cause: Cause | None = None
+    trouble: Cause | None = None
+    message: str
+    first_failure: str | None = None
+    focus: str | None = None  # the uid of the pod to look at
+    pods: list[PodAnswer]
+    timeline: list[timeline.Entry]
+    last_lines: LastLines | None = None
+    next_step: str | None = None
+    command: str | None = None
+    notes: list[str] = []  # noqa: RUF012
+    other_runs: list[OtherRun] = []  # noqa: RUF012
+    other_run_count: int = 0
+
+
+def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
+    # Deletion rewrites the status of what never ran, so that is taken from before it.
+    before = pod.evidence.until_stop[-1].containers if pod.evidence else pod.containers
+    now = {c.name: c for c in before}
+    now |= {c.name: c for state in pod.states[-1:] for c in state.containers if c.id}
+    answers = []
+    for spec in pod.containers:
+        status = now.get(spec.name, spec)
+        runs = sorted(run for run in pod.exits if run[0] == spec.name)
+        last = pod.exits[runs[-1]] if runs and status.state != "running" else None
+        answers.append(
+            ContainerAnswer(
+                name=spec.name,
+                type=spec.type,
+                state=status.state,
+                reason=status.reason,
+                exit_code=last.exit_code if last else status.exit_code,
+                restarts=status.restart or 0,
+                started=last.started if last else status.started,
+                finished=last.finished if last else status.finished,
+                image=spec.image,
+                requests=spec.requests,
+                limits=spec.limits,
+                termination_message=last.termination_message if last else None,
+            )
+        )
+    return answers
+
+
+def _queued_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
+    placed = [event.time for event in events if event.reason == "Scheduled"]
+    if pod.first and not pod.first.node:
+        placed += [state.time for state in pod.states if state.node][:1]
+    if not placed and (pod.node or not pod.states):
+        return None  # it was placed before it was first seen
+    until = placed[0] if placed else pod.ended or times.now()
+    return round(max(times.seconds_between(pod.created, until), 0), 3)
+
+
+def _pulling_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
+    seconds = []
+    for container in {event.container for event in events if event.reason == "Pulling"}:
+        own = [event for event in events if event.container == container]
+        began = min(event.first_time or event.time for event in own if event.reason == "Pulling")
+        done = [event.time for event in own if event.reason == "Pulled" and event.time >= began]
+        done += [
+            c.started for s in pod.states for c in s.containers if c.name == container and c.started
+        ]
+        seconds.append(times.seconds_between(began, min(done, default=pod.ended or times.now())))
+    return round(max(sum(seconds), 0), 3) if seconds else None
+
+
+def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness) -> PodAnswer:
+    events = [record for record in pod.records if isinstance(record, Event)]
+    starts = [c.started for state in pod.states for c in state.containers if c.started]
+    return PodAnswer(
+        pod=pod.name,
+        uid=pod.uid,
+        cause=pod.cause,
+        trouble=pod.verdict.cause if pod.is_troubled else None,
+        message=message_of(pod),
+        logs=logs.status,
+        logs_detail=logs.detail,
+        phase=pod.phase,
+        node=pod.node,
+        workload=pod.workload,
+        attempt=pod.attempt,
+        role=pod.role,
+        index=pod.index,
+        created=pod.created,
+        started=min(starts, default=None),
+        failed=pod.verdict.time if pod.has_failed else None,
+        ended=pod.ended,
+        queued_seconds=_queued_seconds(pod, events),
+        pulling_seconds=_pulling_seconds(pod, events),
+        cluster_load=next((s.cluster_load for s in pod.states if s.cluster_load), None),
+        deleted_by=pod.deleted_by,
+        containers=_containers(pod),
+    )
+
+
+def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
+    """What was said of their nodes while they lived."""
+    keys = Keys(f"node/{pod.node}" for pod in pods if pod.node)
+    if not keys:
+        return []
+
+    def touches(event: Event, pod: ArchivedPod) -> bool:
+        if (event.object.name, event.cluster) != (pod.node, pod.cluster):
+            return False
+        last = times.shifted(pod.last_active or event.time, CLOCK_SLACK_SECONDS)
+        return pod.created <= event.time <= last
+
+    records = once_each(archives.records(archives.extents("events", [CLUSTER]), keys))
+    return [r for r in records if isinstance(r, Event) and any(touches(r, pod) for pod in pods)]
+
+
+def _last_lines(archives: Archives, run: Run, pod: ArchivedPod) -> LastLines | None:
+    name, restart = pod.verdict.container, pod.verdict.restart
+    lines = tail(Selection(archives, run.catalog, [pod], container=name), LAST_LINES)
+    if name and restart is not None and any((line.restart or 0) > restart for line in lines):
+        failed_run = Selection(archives, run.catalog, [pod], runs={(pod.uid, name, restart)})
+        lines = tail(failed_run, LAST_LINES)
+    if not lines:
+        return None
+    mains = {container.name for container in pod.containers if container.type == "main"}
+    last = next((line for line in reversed(lines) if line.container in mains), lines[-1])
+    wanted = last.container, last.restart
+    texts = [line.message for line in lines if (line.container, line.restart) == wanted]
+    return LastLines(
+        pod=pod.name, uid=pod.uid, container=last.container, restart=last.restart, lines=texts
+    )
+
+
+def _notes(run: Run, outcome: Outcome) -> list[str]:
+    notes = []
+    refusals = [record for record in run.records if is_refusal(record)]
+    if refusals and "never-created" not in (outcome.cause, outcome.trouble):
+        notes.append(f"The API server refused a create: {refusals[-1].message}")
+    gaps = [g for p in run.pods for g in run.catalog.shared_gaps.get((p.namespace, p.name), ())]
+    notes += {
+        gap.message: None for gap in gaps if gap.files == "events" and (gap.to or "9") >= run.began
+    }
+    if unwatched := sum(not pod.is_watched for pod in run.pods[:-1]):
+        notes.append(f"The archive has no status for {plural(unwatched, 'earlier pod')}.")
+    return notes
+
+
+def answer(archives: Archives, run: Run, others: list[Run]) -> Answer:
+    outcome = outcome_of(run)
+    focus = outcome.focus
+    logs = completeness.check(archives, run.catalog, run.pods)
+    last_lines = _last_lines(archives, run, focus) if focus else None
+    roots = [str(root) for root in archives.scope.archive]
+    command = advice.command("logs", run, focus, roots) if last_lines else None
+    return Answer(
+        target=run.title,
+        namespace=run.namespace,
+        cluster=run.cluster,
+        uid=run.uid,
+        cause=outcome.cause,
+        trouble=outcome.trouble,
+        message=outcome.message,
+        first_failure=outcome.first_failure.uid if outcome.first_failure else None,
+        focus=focus.uid if focus else None,
+        pods=[_pod_answer(pod, logs[pod]) for pod in run.pods],
+        timeline=timeline.timeline(run, node_events(archives, run.pods)),
+        last_lines=last_lines,
+        next_step=advice.next_step(run, outcome),
+        command=command,
+        notes=_notes(run, outcome),
+        other_runs=[
+            OtherRun(
+                namespace=other.namespace,
+                cluster=other.cluster,
+                uid=other.uid,
+                began=other.began,
+                cause=outcome_of(other).cause,
+            )
+            for other in others[::-1][:MAX_MENTIONED]
+        ],
+        other_run_count=len(others),
+    )

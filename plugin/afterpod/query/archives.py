@@ -1,0 +1,202 @@
+"""The files of one or more archives, as far as they can be read. What cannot be gets a warning."""
+
+import contextlib
+import copy
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from afterpod.archive import cuts, layout
+from afterpod.archive.index import BLOCK_BYTES, Block
+from afterpod.archive.layout import Family, File
+from afterpod.archive.reading import DamagedFileError, FileReader
+from afterpod.errors import AfterpodError
+from afterpod.query.keys import Keys
+from afterpod.query.options import Scope
+from afterpod.records import Record, decode_line
+
+log = logging.getLogger("afterpod")
+
+DEFAULT_ROOT = Path("archive")
+WHOLE = sys.maxsize
+_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z")
+
+
+class Extent(NamedTuple):
+    """Whole lines of a file, by their offsets in its plain text."""
+
+    file: File
+    start: int = 0
+    end: int = WHOLE
+
+
+class Seen(NamedTuple):
+    """These sort in the order that a writer saw them."""
+
+    file: File
+    offset: int
+    line: int
+    record: Record
+
+
+class Archives:
+    def __init__(self, scope: Scope, must_exist: bool = True) -> None:
+        self.scope = scope
+        roots = {os.path.realpath(root): root for root in scope.archive or (DEFAULT_ROOT,)}
+        self.roots = list(roots.values())
+        self.unreadable: set[Path] = set()
+        self.is_quiet = False
+        self._said: set[str] = set()
+        for root in self.roots:
+            if not root.is_dir():
+                if must_exist:
+                    raise AfterpodError(f"there is no archive at {root}: name one with --archive")
+                self.warn(f"there is no archive at {root} yet")
+            layout.check_format(root)
+
+    def quietly(self, scope: Scope) -> "Archives":
+        """For a look beyond what was asked for, where trouble is none of the user's."""
+        other = copy.copy(self)
+        other.scope, other.is_quiet, other.unreadable = scope, True, set()
+        return other
+
+    def warn(self, text: str) -> None:
+        if text not in self._said and not self.is_quiet:
+            self._said.add(text)
+            log.warning("%s", text)
+
+    @contextlib.contextmanager
+    def tolerating(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            pass  # it has expired
+        except DamagedFileError as error:
+            self.warn(f"{error}; some records are left out")
+        except OSError as error:
+            self.unreadable.add(path)
+            self.warn(f"cannot read {path}, so it is left out: {error.strerror}")
+
+    def folders(self, root: Path) -> list[str]:
+        # A team may be allowed to pass through the root, but not to list it.
+        if self.scope.namespace:
+            return sorted(set(self.scope.namespace))
+        try:
+            return layout.folders(root)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except PermissionError:
+            raise AfterpodError(f"cannot list {root}: name your namespace with -n") from None
+
+    def files(self, family: Family, folders: Iterable[str] | None = None) -> list[File]:
+        found = []
+        for root in self.roots:
+            for folder in self.folders(root) if folders is None else sorted(folders):
+                with self.tolerating(root / folder):
+                    found += [f for f in layout.files_in(root, folder) if f.family == family]
+        return found
+
+    def extents(self, family: Family, folders: Iterable[str] | None = None) -> list[Extent]:
+        return [Extent(file) for file in self.files(family, folders)]
+
+    def note_bad_lines(self, file: File) -> None:
+        self.warn(f"{file.path} has lines that are not records; `afterpod verify` lists them")
+
+    def narrowed(self, file: File, data: bytes, keys: Keys | None) -> bytes:
+        if keys is None:
+            return data
+        # Damage can wipe out the very keys that a line would be found by.
+        if b"\0" in data or data.count(b"\n") > data.count(b'}\n{"') + 1:
+            self.note_bad_lines(file)
+        return keys.narrow(data)
+
+    def records(
+        self,
+        extents: Iterable[Extent],
+        keys: Keys | None = None,
+        wanted: Callable[[Block], bool] | None = None,
+    ) -> Iterator[Seen]:
+        """For the `events` family. `wanted` can rule out further blocks."""
+
+        def is_wanted(block: Block) -> bool:
+            return (keys is None or keys.in_block(block)) and (wanted is None or wanted(block))
+
+        for file, start, _ in extents:
+            with self.tolerating(file.path), FileReader(file) as reader:
+                for offset, data in reader.read(is_wanted, start):
+                    for number, line in enumerate(self.narrowed(file, data, keys).splitlines()):
+                        record = self._decoded(file, line)
+                        if (
+                            record
+                            and (keys is None or keys.match(record))
+                            and self.scope.cluster in (None, record.cluster)
+                        ):
+                            yield Seen(file, offset, number, record)
+
+    def _decoded(self, file: File, line: bytes) -> Record | None:
+        with contextlib.suppress(ValueError):
+            record = decode_line(line)
+            if _TIME.fullmatch(record.time):
+                return record
+        self.note_bad_lines(file)
+        return None
+
+
+class _Mark(NamedTuple):
+    end: int
+    inode: int
+    purges: int
+
+
+class Growth:
+    """Tells what has been added to the files of a family, across rotation and compression."""
+
+    def __init__(self, archives: Archives, family: Family) -> None:
+        self._archives = archives
+        self._family = family
+        self._marks: dict[File, _Mark] = {}
+
+    @property
+    def so_far(self) -> list[Extent]:
+        return [Extent(file, 0, mark.end) for file, mark in self._marks.items()]
+
+    def advance(self) -> list[Extent]:
+        added = []
+        for file in self._archives.files(self._family):
+            plain = file._replace(compressed=False)
+            mark = self._marks.get(plain)
+            if mark and mark.end == WHOLE:
+                continue
+            with self._archives.tolerating(file.path):
+                status = file.path.stat()
+                start, purges = (mark.end, mark.purges) if mark else (0, 0)
+                if mark and (mark.end, mark.inode) == (status.st_size, status.st_ino):
+                    continue
+                if not mark or mark.inode != status.st_ino:
+                    made = self._purges(file)
+                    start, purges = cuts.moved(start, made[purges:]), len(made)
+                end = WHOLE if file.compressed else _end_of_last_line(file.path, status.st_size)
+                self._marks[plain] = _Mark(end, status.st_ino, purges)
+                if end > start:
+                    added.append(Extent(file, start, end))
+        return added
+
+    def _purges(self, file: File) -> list[cuts.Ranges]:
+        try:
+            return cuts.read(file)
+        except (OSError, ValueError):
+            return []  # as with the index, a reader can do without
+
+
+def _end_of_last_line(path: Path, size: int) -> int:
+    with path.open("rb") as stream:
+        while size:
+            start = max(size - BLOCK_BYTES // 64, 0)
+            if at := os.pread(stream.fileno(), size - start, start).rfind(b"\n") + 1:
+                return start + at
+            size = start
+    return 0

@@ -1,0 +1,127 @@
+"""Whether a pod's logs are whole. Only seals, and the lines that they count, prove it."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+from afterpod import times
+from afterpod.history import signs
+from afterpod.query.archives import Archives
+from afterpod.query.catalog import Catalog
+from afterpod.query.lines import Selection, in_order
+from afterpod.query.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
+from afterpod.records import Gap, Seal
+
+Status = Literal["complete", "incomplete", "unverified", "none"]
+
+READER_STARTED = "reader-started"
+UNPROVEN = "unproven"
+NOT_ABOUT_LINES = frozenset({"pod-vanished", "watch-expired", "state-lost", READER_STARTED})
+
+
+class Completeness(NamedTuple):
+    status: Status
+    detail: str
+    is_final: bool = False  # waiting will not change it
+
+
+def _seals(pod: ArchivedPod) -> dict[ContainerRun, Seal]:
+    return {(r.container, r.restart): r for r in pod.records if isinstance(r, Seal)}
+
+
+def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
+    """All that can have printed something. A restart count implies the runs before it."""
+    known = {*pod.container_ids.values(), *pod.exits, *_seals(pod)}
+    known |= {(name, restart or 0) for name, restart in pod.line_runs if name}
+    known |= {(c.name, c.restart or 0) for c in (pod.end.containers if pod.end else ()) if c.id}
+    known |= {(c.name, c.restart - 1) for s in pod.states for c in s.containers if c.restart}
+    implied = {(name, earlier) for name, restart in known for earlier in range(restart + 1)}
+    return implied - {run for run, e in pod.exits.items() if e.reason in signs.START_FAILURES}
+
+
+def _gaps(pod: ArchivedPod, catalog: Catalog) -> list[Gap]:
+    last = times.shifted(pod.last_active, TRAILING_SECONDS) if pod.last_active else "9"
+    own = [record for record in pod.records if isinstance(record, Gap) and not record.pods]
+    shared = [
+        gap
+        for gap in catalog.shared_gaps.get((pod.namespace, pod.name), ())
+        if (gap.from_ or "0") <= last and (gap.to or "9") >= pod.created
+    ]
+    return [g for g in (*own, *shared) if g.reason not in NOT_ABOUT_LINES and g.files != "events"]
+
+
+def lasting_gap(pod: ArchivedPod, catalog: Catalog) -> Gap | None:
+    """One that rules out `complete`, whatever comes later."""
+    for gap in _gaps(pod, catalog):
+        is_sealed_anyway = gap.reason == UNPROVEN and (gap.container, gap.restart) in _seals(pod)
+        if not gap.pods and not is_sealed_anyway:
+            return gap
+    return None
+
+
+def _run_name(run: ContainerRun) -> str:
+    return f"container {run[0]}" + (f" (run {run[1] + 1})" if run[1] else "")
+
+
+def _count_lines(selection: Selection) -> Counter[Hashable]:
+    counts: Counter[Hashable] = Counter()
+    for lines in in_order(selection):
+        counts.update((line.uid, line.container, line.restart) for line in lines)
+    return counts
+
+
+def check(
+    archives: Archives, catalog: Catalog, pods: list[ArchivedPod]
+) -> dict[ArchivedPod, Completeness]:
+    # A container can start and be removed between two statuses, so `none` needs a look as well.
+    to_count = [pod for pod in pods if _seals(pod) or not runs_of(pod)]
+    counts = _count_lines(Selection(archives, catalog, to_count))
+    with_lines = {run[0] for run in counts if isinstance(run, tuple)}
+    return {pod: _judge(pod, _gaps(pod, catalog), counts, pod.uid in with_lines) for pod in pods}
+
+
+def _judge(
+    pod: ArchivedPod, gaps: list[Gap], counts: Counter[Hashable], has_lines: bool
+) -> Completeness:
+    runs, seals = runs_of(pod), _seals(pod)
+    unsealed = sorted(runs - seals.keys())
+    short = [(run, seal) for run, seal in seals.items() if counts[pod.uid, *run] < seal.lines]
+    # Where files were deleted, another archive may still hold all the lines.
+    is_all_here = not unsealed and not short and bool(seals or not has_lines)
+    for gap in gaps:
+        if gap.reason != UNPROVEN and not (gap.pods and is_all_here):
+            return Completeness("incomplete", gap.message, is_final=True)
+    for run, seal in short:
+        here = counts[pod.uid, *run]
+        detail = f"{_run_name(run)} wrote {seal.lines:,} log records, and {here:,} are here"
+        return Completeness("incomplete", detail)
+    for gap in gaps:
+        if gap.reason == UNPROVEN and (gap.container, gap.restart) not in seals:
+            return Completeness("unverified", gap.message, is_final=True)
+    doubt = _doubt_about_runs(pod, runs)
+    if not runs and not has_lines and not doubt:
+        return Completeness(
+            "none", "no container ever ran" if pod.ended else "no container has run"
+        )
+    if pod.is_live:
+        return Completeness("unverified", "the pod has not ended")
+    if not seals and (runs or has_lines):
+        return Completeness("unverified", "no seal proves that every line is here")
+    if unsealed:
+        return Completeness("unverified", f"{_run_name(unsealed[0])} has no seal")
+    if doubt:
+        return Completeness("unverified", doubt, is_final=pod.is_watched)
+    lines = sum(seal.lines for seal in seals.values())
+    return Completeness("complete", f"every run is sealed, and all {lines:,} log records are here")
+
+
+def _doubt_about_runs(pod: ArchivedPod, runs: set[ContainerRun]) -> str | None:
+    if not pod.is_watched:
+        return "without the pod's status, nothing says which containers it ran"
+    if not pod.states or not pod.states[-1].vanished or signs.is_over(pod.states[-2:][0]):
+        return None
+    ran = {name for name, _ in runs}
+    can_restart = not pod.first or pod.first.restart_policy != "Never"
+    if can_restart or any(c.name not in ran or c.type == "sidecar" for c in pod.containers):
+        return "the pod went while afterpod was not watching, and may have had further runs"
+    return None

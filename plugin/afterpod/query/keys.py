@@ -1,0 +1,58 @@
+"""What a lookup asks for, tested first on the index, then on bytes, and last on records."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from afterpod.archive.index import Block, keys_of
+from afterpod.records import Record
+
+# Past this many, one pass over everything is quicker than a search for each.
+FEW_KEYS = 16
+
+
+def keys_in(block: Block) -> list[str]:
+    return block.keys.decode(errors="replace").split("\t")[1:-1]
+
+
+class Keys:
+    """The keys of the index, or with `part`, any key that contains it."""
+
+    def __init__(self, keys: Iterable[str | None] = (), part: str | None = None) -> None:
+        self.exact = frozenset(filter(None, keys))
+        self.part = part
+        # `kind/name` is two fields where it stands for an object.
+        names = {key.rpartition("/")[2] for key in self.exact} | ({part} if part else set())
+        self._needles = [name.encode(errors="backslashreplace") for name in names]
+
+    def __bool__(self) -> bool:
+        return bool(self._needles)
+
+    def including(self, keys: Iterable[str | None]) -> Self:
+        return type(self)([*self.exact, *keys], self.part)
+
+    def in_block(self, block: Block) -> bool:
+        if self.part and self.part.encode() in block.keys:
+            return True
+        if len(self.exact) <= FEW_KEYS:
+            return any(map(block.has, self.exact))
+        return not self.exact.isdisjoint(keys_in(block))
+
+    def narrow(self, data: bytes) -> bytes:
+        """At least the lines that match."""
+        if len(self._needles) > FEW_KEYS:
+            return data
+        present = [needle for needle in self._needles if needle in data]
+        if present and data.count(present[0]) * 2 > data.count(b"\n"):
+            return data
+        ends = {}
+        for needle in present:
+            end = 0
+            while (at := data.find(needle, end)) >= 0:
+                end = ends[data.rfind(b"\n", 0, at) + 1] = data.find(b"\n", at) + 1 or len(data)
+        return b"".join(data[start:end] for start, end in sorted(ends.items()))
+
+    def match(self, record: Record) -> bool:
+        keys = keys_of(record)
+        if not self.exact.isdisjoint(keys):
+            return True
+        return self.part is not None and any(self.part in key for key in keys)

@@ -1,0 +1,91 @@
+"""The names that an archive knows: for a target that matches nothing, and for the shell."""
+
+import dataclasses
+import difflib
+import re
+from collections import defaultdict
+
+from afterpod.archive import index
+from afterpod.archive.layout import FAMILIES
+from afterpod.archive.reading import FileReader
+from afterpod.errors import AfterpodError
+from afterpod.query.archives import Archives
+from afterpod.query.finding import Run, find
+from afterpod.query.keys import keys_in
+from afterpod.query.options import Scope
+from afterpod.query.targets import Target
+
+MAX_SUGGESTIONS = 5
+# difflib takes about 20 µs for a name.
+MAX_COMPARED = 50_000
+_UID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+
+
+def known_names(archives: Archives) -> dict[str, set[str]]:
+    """Pod names and `kind/name`, each with its namespaces."""
+    names = defaultdict(set)
+    for file in (file for family in FAMILIES for file in archives.files(family)):
+        with archives.tolerating(file.path), FileReader(file) as reader:
+            unindexed = (index.describe(*piece) for piece in reader.read_unindexed())
+            for key in {key for block in (*reader.blocks, *unindexed) for key in keys_in(block)}:
+                if key and not _UID.fullmatch(key):
+                    names[key].add(file.folder)
+    return names
+
+
+def _some(items: list[str]) -> str:
+    more = len(items) - MAX_SUGGESTIONS
+    return ", ".join(items[:MAX_SUGGESTIONS]) + (f" and {more} more" if more > 0 else "")
+
+
+def _near(target: Target, names: dict[str, set[str]]) -> list[str]:
+    text = str(target)
+    alike = [name for name in names if name.rpartition("/")[2] == target.name]
+    longer = sorted((name for name in names if target.name in name), key=lambda n: (len(n), n))
+    close = difflib.get_close_matches(text, list(names)[-MAX_COMPARED:], MAX_SUGGESTIONS, 0.7)
+    found = [name for name in dict.fromkeys([*alike, *close, *longer]) if name != text]
+    return [f"{name} (in {_some(sorted(names[name]))})" for name in found[:MAX_SUGGESTIONS]]
+
+
+def _what_there_is(runs: list[Run]) -> str:
+    pods = runs[-1].pods
+    facts: dict[str, set[object]] = {
+        "clusters": {run.cluster for run in runs},
+        "attempts": {pod.attempt for pod in pods},
+        "roles": {pod.role for pod in pods},
+        "indexes": {pod.index for pod in pods},
+        "nodes": {pod.node for pod in pods},
+    }
+    told = [
+        f"{name} {_some(sorted(map(str, values - {None}), key=lambda v: (len(v), v)))}"
+        for name, values in facts.items()
+        if values - {None}
+    ]
+    return "; ".join([f"it began at {runs[-1].began[:19]}Z", *told])
+
+
+def no_match(archives: Archives, target: Target) -> AfterpodError:
+    scope = archives.scope
+    unfiltered = Scope(archive=scope.archive, namespace=scope.namespace)
+    if unfiltered != scope and (runs := find(archives.quietly(unfiltered), target).runs):
+        return AfterpodError(
+            f"{target} is in the archive, but nothing of it passes these flags: "
+            + _what_there_is(runs)
+        )
+    try:
+        names = known_names(archives.quietly(dataclasses.replace(unfiltered, namespace=())))
+    except AfterpodError:  # the root cannot be listed
+        names = known_names(archives)
+    where = f" in namespace {', '.join(scope.namespace)}" if scope.namespace else ""
+    lines = [f"nothing matches {target}{where} in {', '.join(map(str, archives.roots))}"]
+    if elsewhere := sorted(names.get(str(target), set()) - set(scope.namespace)):
+        lines.append(f"It is in namespace {_some(elsewhere)}.")
+    elif near := _near(target, names):
+        lines += ["Did you mean:", *(f"  {name}" for name in near)]
+    return AfterpodError("\n".join(lines))
+
+
+def require(archives: Archives, target: Target) -> list[Run]:
+    if runs := find(archives, target).runs:
+        return runs
+    raise no_match(archives, target)

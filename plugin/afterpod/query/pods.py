@@ -1,0 +1,189 @@
+"""One pod, as all its records in the archive tell it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from afterpod import times
+from afterpod.history import signs
+from afterpod.history.causes import Verdict, judge
+from afterpod.history.evidence import Evidence
+from afterpod.query.options import Scope
+from afterpod.records import Audit, Cause, Container, End, Exit, Job, Pod, Record, Reference
+
+# A node's clock and the API server's can differ, and the latter's stamps are cut to the second.
+CLOCK_SLACK_SECONDS = 2
+# Lines, Events and the audit log can trail a pod's last status by a grace period.
+TRAILING_SECONDS = 60
+
+ContainerRun = tuple[str, int]
+
+
+@dataclass(eq=False)
+class ArchivedPod:
+    namespace: str
+    name: str
+    uid: str | None
+    cluster: str | None
+    records: list[Record] = field(default_factory=list)  # in the order seen
+    jobs: list[Job] = field(default_factory=list)  # of the Job that owns it
+    node: str | None = None
+    workload: str | None = None
+    workload_uid: str | None = None
+    attempt: int | None = None
+    # What its lines show, for a pod that is known by nothing else.
+    line_times: list[str] = field(default_factory=list)
+    line_runs: set[tuple[str | None, int | None]] = field(default_factory=set)
+
+    def learn_from(self, record: Record) -> None:
+        self.node = self.node or record.node
+        self.workload = self.workload or record.workload
+        self.workload_uid = self.workload_uid or record.workload_uid
+
+    @cached_property
+    def key(self) -> tuple[str, str, str | None]:
+        return self.namespace, self.name, self.uid
+
+    @cached_property
+    def states(self) -> list[Pod]:
+        return [record for record in self.records if isinstance(record, Pod)]
+
+    @cached_property
+    def first(self) -> Pod | None:
+        """The record with what is only written at first sight."""
+        return next((state for state in self.states if state.created), None)
+
+    @cached_property
+    def end(self) -> End | None:
+        return next((record for record in self.records if isinstance(record, End)), None)
+
+    @cached_property
+    def exits(self) -> dict[ContainerRun, Exit]:
+        return {(r.container, r.restart): r for r in self.records if isinstance(r, Exit)}
+
+    @property
+    def role(self) -> str | None:
+        return self.first.role if self.first else None
+
+    @property
+    def index(self) -> int | None:
+        return self.first.index if self.first else None
+
+    @property
+    def owners(self) -> list[Reference]:
+        return (self.first.owners if self.first else None) or []
+
+    @property
+    def labels(self) -> dict[str, str] | None:
+        record = self.first or self.end
+        return record.labels if record else None
+
+    @property
+    def phase(self) -> str | None:
+        record = self.states[-1] if self.states else self.end
+        return record.phase if record else None
+
+    @property
+    def uids(self) -> list[str]:
+        return [uid for uid in (self.uid, self.first and self.first.static_uid) if uid]
+
+    @cached_property
+    def containers(self) -> list[Container]:
+        """With images and resources, but not the latest state."""
+        told: list[Pod | End | None] = [self.end, *self.states[-1:], self.first]
+        return list({c.name: c for record in told if record for c in record.containers}.values())
+
+    @cached_property
+    def container_ids(self) -> dict[str, ContainerRun]:
+        ids = {c.id: (c.name, c.restart or 0) for s in self.states for c in s.containers if c.id}
+        return ids | {e.container_id: run for run, e in self.exits.items() if e.container_id}
+
+    @property
+    def created(self) -> str:
+        if self.first and self.first.created:
+            return self.first.created
+        return min([*(record.time for record in self.records), *self.line_times])
+
+    @cached_property
+    def ended(self) -> str | None:
+        """When it reached its last phase or was deleted."""
+        over = next(filter(signs.is_over, self.states), self.end)
+        return over.time if over else None
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.states or self.end)
+
+    @property
+    def is_live(self) -> bool:
+        return self.is_watched and self.ended is None
+
+    @property
+    def last_active(self) -> str | None:
+        """None while it lives."""
+        if self.is_watched:
+            return self.ended
+        return max([*(record.time for record in self.records), *self.line_times])
+
+    def existed_at(self, time: str) -> bool:
+        if time < times.shifted(self.created, -CLOCK_SLACK_SECONDS):
+            return False
+        if self.states and not self.states[-1].gone:
+            return True
+        last = self.states[-1].time if self.states else self.last_active
+        return time <= times.shifted(last or time, TRAILING_SECONDS)
+
+    @cached_property
+    def evidence(self) -> Evidence | None:
+        return Evidence([*self.records, *self.jobs]) if self.states else None
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """For a live pod, its present trouble."""
+        if self.evidence:
+            return judge(self.evidence)
+        if self.end:
+            return Verdict(self.end.cause, self.end.message, self.end.time)
+        message = "the archive has no status of this pod, so nothing says how or whether it ended"
+        return Verdict(None, message, self.created)
+
+    @property
+    def cause(self) -> Cause | None:
+        return (self.verdict.cause or "unknown") if self.ended else None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.cause not in (None, "succeeded")
+
+    @property
+    def is_troubled(self) -> bool:
+        return self.is_live and self.verdict.cause not in (None, "succeeded", "deleted")
+
+    @property
+    def deleted_by(self) -> str | None:
+        """Kubelet sends a last delete for every pod, so only the first request counts."""
+        asked = [
+            record
+            for record in self.records
+            if isinstance(record, Audit) and record.verb != "create" and (record.code or 0) < 400
+        ]
+        user = min(asked, key=lambda record: record.time).user if asked else None
+        return None if user and user.startswith("system:node:") else user
+
+    @property
+    def telling_record(self) -> Record | None:
+        """The record that first showed what its verdict rests on."""
+        verdict = self.verdict
+        if verdict.container and verdict.restart is not None:
+            return self.exits.get((verdict.container, verdict.restart))
+        if self.evidence and (stop := self.evidence.stop) and stop.cause == verdict.cause:
+            return self.states[stop.position]
+        return next(iter(self.records), None)
+
+    def is_picked_by(self, scope: Scope) -> bool:
+        return (
+            scope.selector.matches(self.labels)
+            and scope.node in (None, self.node)
+            and scope.index in (None, self.index)
+            and scope.attempt in (None, self.attempt or 0)
+            and (scope.role is None or scope.role.lower() == (self.role or "").lower())
+        )

@@ -1,0 +1,61 @@
+"""What a user can type to name a pod or a workload."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from afterpod.query.keys import Keys
+from afterpod.records import Reference
+
+# kubectl's short names.
+_KINDS = {
+    "po": "pod",
+    "cj": "cronjob",
+    "deploy": "deployment",
+    "ds": "daemonset",
+    "rs": "replicaset",
+    "sts": "statefulset",
+    "vj": "vcjob",
+    "no": "node",
+    "job.batch.volcano.sh": "vcjob",
+    "jobs.batch.volcano.sh": "vcjob",
+}
+_PLURAL = re.compile(r"(pod|.*job|.*set|deployment|workflow|node)s")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    kind: str | None = None  # None for a pod's name or any uid
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if "/" not in text and text:
+            return cls(text)
+        kind, _, name = text.lower().partition("/")
+        if not kind or not name:
+            raise ValueError(f"{text!r} is not a pod's name, a uid, or KIND/NAME such as job/train")
+        # `kubectl get -o name` prints job.batch/train.
+        kind = _KINDS.get(kind) or kind.partition(".")[0]
+        kind = plural[1] if (plural := _PLURAL.fullmatch(kind)) else kind
+        return cls(name) if kind == "pod" else cls(name, kind)
+
+    def __str__(self) -> str:
+        return f"{self.kind}/{self.name}" if self.kind else self.name
+
+    @property
+    def name_part(self) -> str | None:
+        """Determined puts the experiment's number in the names of its pods and Jobs."""
+        return f"exp-{self.name}-" if self.kind == "experiment" else None
+
+    @property
+    def keys(self) -> Keys:
+        return Keys([str(self)], self.name_part)
+
+    def is_in(self, name: str | None) -> bool:
+        return self.name_part is not None and f"-{self.name_part}" in f"-{name}"
+
+    def names(self, reference: Reference | None) -> bool:
+        if reference is None or reference.kind == "Pod":
+            return False
+        return str(self) in (f"{reference.kind}/{reference.name}".lower(), reference.uid)
