@@ -15,14 +15,25 @@ _USUAL_LINE = re.compile(
     rb"^(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{1,9})Z (stdout|stderr) ([FP]) (.*)\n", re.MULTILINE
 )
 _TIME_WITHOUT_ZONE = 29
+_CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
+
+# For each stream, when its unfinished line began and the text so far.
+Pieces = dict[bytes, tuple[bytes, bytes]]
 
 
 class CriParser:
     """Joins pieces for each stream, as bytes, since the runtime can split a character."""
 
-    def __init__(self, fallback_time: str) -> None:
-        self._last_time = fallback_time  # dates a line that has no time of its own
-        self._unfinished: dict[bytes, tuple[bytes, bytearray]] = {}
+    def __init__(self, fallback_time: str, pieces: Pieces | None = None) -> None:
+        self.last_time = fallback_time  # dates a line that has no time of its own
+        self._unfinished = {
+            stream: (time, bytearray(text)) for stream, (time, text) in (pieces or {}).items()
+        }
+
+    @property
+    def pieces(self) -> Pieces:
+        """All that another parser needs to go on from here."""
+        return {stream: (time, bytes(text)) for stream, (time, text) in self._unfinished.items()}
 
     @property
     def has_unfinished(self) -> bool:
@@ -45,12 +56,20 @@ class CriParser:
         """The unfinished lines as they stand, marked `partial`."""
         return [self._finish(stream, partial=True) for stream in list(self._unfinished)]
 
+    def take_piece(self, stream: bytes) -> list[Line]:
+        """The stream's unfinished line so far, but for half a character, since more may come."""
+        time, text = self._unfinished.pop(stream)
+        if cut := _CUT_CHARACTER.search(bytes(text[-3:])):
+            self._unfinished[stream] = self.last_time.encode(), bytearray(cut[0])
+            del text[-len(cut[0]) :]
+        return [Line(time.decode(), as_text(bytes(text)), stream.decode(), True)] if text else []
+
     def _columns(
         self, stamps: list[bytes], streams: list[bytes], marks: list[bytes], texts: list[bytes]
     ) -> Columns | list[Line]:
         padded = map(bytes.ljust, stamps, repeat(_TIME_WITHOUT_ZONE), repeat(b"0"))
         stamps = list(map(add, padded, repeat(b"Z")))
-        self._last_time = stamps[-1].decode()
+        self.last_time = stamps[-1].decode()
         pieces = []
         at = 0
         # Only the pieces, and the lines up to their ends, take a step here.
@@ -76,19 +95,17 @@ class CriParser:
     def _line(self, raw: bytes) -> list[Line]:
         match = _LINE.fullmatch(raw)
         try:
-            self._last_time = times.normalized(as_text(match[1]) if match else "")
+            self.last_time = times.normalized(as_text(match[1]) if match else "")
         except ValueError:
             match = None
         if not match:
-            return [
-                Line(self._last_time, as_text(raw), fields={"unreadable": "not a CRI log line"})
-            ]
+            return [Line(self.last_time, as_text(raw), fields={"unreadable": "not a CRI log line"})]
         _, stream, mark, text = match.groups(b"")
-        _, so_far = self._unfinished.setdefault(stream, (self._last_time.encode(), bytearray()))
+        _, so_far = self._unfinished.setdefault(stream, (self.last_time.encode(), bytearray()))
         so_far += text
-        if mark == b"F" or len(so_far) >= MAX_LINE_CHARACTERS:
-            return [self._finish(stream, partial=mark == b"P")]
-        return []
+        if mark == b"F":
+            return [self._finish(stream, partial=False)]
+        return self.take_piece(stream) if len(so_far) >= MAX_LINE_CHARACTERS else []
 
     def _finish(self, stream: bytes, partial: bool) -> Line:
         time, text = self._unfinished.pop(stream)

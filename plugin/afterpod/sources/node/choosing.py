@@ -1,0 +1,73 @@
+"""Which containers' files are read."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from afterpod.loglines import Origin
+from afterpod.sources.node.options import NodeLogSettings
+
+STREAMS = ("stdout", "stderr")
+
+# Kubelet mounts these two from the pod's own folder.
+_OWN_POD = re.compile(
+    r"/pods/([0-9a-f-]{32,36})/(?:etc-hosts /etc/hosts|containers/\S+ /dev/termination-log) "
+)
+_TRUE = ("true", "on", "yes")
+
+
+def own_pod_uid() -> str | None:
+    with contextlib.suppress(OSError):
+        if found := _OWN_POD.search(Path("/proc/self/mountinfo").read_text(errors="replace")):
+            return found[1]
+    return None
+
+
+def is_own_output(file: os.stat_result) -> bool:
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(file, os.fstat(descriptor)):
+                return True
+    return False
+
+
+class Choice:
+    """What a folder's name alone decides, so that such files are not even held."""
+
+    def __init__(self, settings: NodeLogSettings, namespaces: tuple[str, ...]) -> None:
+        self.own_uid = own_pod_uid()
+        self._settings, self._namespaces = settings, namespaces
+
+    def wants(self, origin: Origin) -> bool:
+        return self.covers(origin.namespace) and self.why_excluded(origin) is None
+
+    def covers(self, namespace: str) -> bool:
+        return not self._namespaces or namespace in self._namespaces
+
+    def why_excluded(self, origin: Origin) -> str | None:
+        def matches(pattern: str) -> bool:
+            names = origin.namespace, origin.pod or "", origin.container or ""
+            return all(map(fnmatchcase, names, pattern.split("/")))
+
+        if origin.uid == self.own_uid:
+            return "it is afterpod's own output"
+        if any(map(matches, self._settings.exclude_pods)):
+            return "--exclude-pods leaves it out"
+        if self._settings.include_pods and not any(map(matches, self._settings.include_pods)):
+            return "--include-pods leaves it out"
+        return None
+
+
+def excluded_streams(annotations: Mapping[str, str], container: str) -> frozenset[str]:
+    """By `fluentbit.io/exclude[_STREAM][-CONTAINER]`, where the most specific one decides."""
+
+    def is_excluded(stream: str) -> bool:
+        for suffix in (f"_{stream}-{container}", f"-{container}", f"_{stream}", ""):
+            if (value := annotations.get(f"fluentbit.io/exclude{suffix}")) is not None:
+                return value.lower() in _TRUE
+        return False
+
+    return frozenset(filter(is_excluded, STREAMS))

@@ -1,0 +1,116 @@
+"""Decides whether a run that was read to its end can be sealed. No I/O.
+
+Each function gives the flaw that stands in the way, or None. Times are seconds since 1970.
+"""
+
+from typing import NamedTuple
+
+from afterpod.sources.node.options import NodeLogSettings
+from afterpod.sources.node.runs import NOTHING, OLDEST_OF, Facts
+
+# The one reason for a gap that does not say that something is missing.
+UNPROVEN = "unproven"
+
+# A process closes its output a moment before the runtime notes that it has exited.
+CLOSE_BEFORE_FINISH_SECONDS = 1
+# With only the last write to go by, the margin is kept smaller.
+WRITE_BEFORE_FINISH_SECONDS = 0.5
+# Status times are cut to the second, and the runtime then still empties the container's pipes.
+WRITE_AFTER_FINISH_SECONDS = 3
+# A container can exit by itself this long before a deletion that leaves no time to report it.
+CLOSE_BEFORE_DELETION_SECONDS = 5
+# A first line this soon after the start leaves no time for an earlier file to fill and rotate.
+FIRST_LINE_SECONDS = 2
+
+
+class Flaw(NamedTuple):
+    reason: str
+    message: str
+
+
+class Status(NamedTuple):
+    """What the cluster has said of a run."""
+
+    started: float | None = None
+    finished: float | None = None
+    deleted: float | None = None  # when its pod's deletion was asked for
+    is_over: bool | None = None  # None if the pod is not known
+
+
+class LastFile(NamedTuple):
+    facts: Facts
+    size: int
+    modified: float
+    is_live: bool
+    is_listed: bool
+    has_writer: bool | None
+
+
+def flaw_before(
+    segment: Facts,
+    previous: Facts | None,
+    first_line: float | None,
+    status: Status,
+    settings: NodeLogSettings,
+) -> Flaw | None:
+    """Whether a file may be missing between these two."""
+    if segment.follows == (previous.mark if previous else NOTHING):
+        return None
+    if previous and previous.is_last:
+        return Flaw(UNPROVEN, "its file was removed, and another was made under the same name")
+    if not previous and segment.follows.startswith(OLDEST_OF):
+        could_keep_more = int(segment.follows.removeprefix(OLDEST_OF)) < settings.rotation_files - 1
+        is_early = (
+            first_line is not None
+            and status.started is not None
+            and first_line < status.started + FIRST_LINE_SECONDS
+        )
+        if could_keep_more and is_early:
+            return None
+        if could_keep_more or is_early:
+            return Flaw(UNPROVEN, "it had been rotated before afterpod first saw it")
+    return Flaw("rotated-away", "kubelet removed rotated files while afterpod was not watching")
+
+
+def flaw_at_end(last: LastFile, status: Status, settings: NodeLogSettings) -> Flaw | None:
+    doubt = _doubt_of_successor(last, settings) or _doubt_of_closing(last, status)
+    return Flaw(UNPROVEN, doubt) if doubt else None
+
+
+def _doubt_of_successor(last: LastFile, settings: NodeLogSettings) -> str | None:
+    if last.is_live or last.facts.is_last:
+        return None
+    if last.is_listed or last.facts.is_rotated:
+        return "its last file was rotated, and no later one was seen"
+    if last.size >= settings.rotation_size:
+        return "its file was large enough to rotate, and went while afterpod was not watching"
+    return None
+
+
+def _doubt_of_closing(last: LastFile, status: Status) -> str | None:
+    """A file also closes when containerd stops, and what a container prints then can be lost.
+
+    When containerd is back it opens the file once more, even that of a container that has exited.
+    """
+    closing, finished = last.facts.closing, status.finished
+    witnessed = closing.closed if closing.witnessed and closing.size == last.size else None
+    if last.has_writer is None and witnessed is None:
+        return "afterpod may not ask whether its file has a writer, and did not see it close"
+    if finished is None:
+        if witnessed is None:
+            return "afterpod saw neither its file close nor a status that says when it finished"
+        if closing.in_vain:
+            return "the runtime may have been down when it finished"
+        if status.deleted and witnessed < status.deleted - CLOSE_BEFORE_DELETION_SECONDS:
+            return "its file closed while the container was still running"
+        return None
+    if closing.reopened is not None and closing.reopened >= finished:
+        return "the runtime may have been down when it finished"
+    if closing.closed is not None and closing.closed < finished - CLOSE_BEFORE_FINISH_SECONDS:
+        return "its file closed before the container finished"
+    was_written_to_the_end = (
+        -WRITE_BEFORE_FINISH_SECONDS <= last.modified - finished <= WRITE_AFTER_FINISH_SECONDS
+    )
+    if witnessed is None and not was_written_to_the_end:
+        return "afterpod did not see its file close, and its last line is not from its last second"
+    return None
