@@ -17,8 +17,9 @@ from afterpod.history.history import History
 from afterpod.history.objects import TYPES, Object, version_of
 from afterpod.loglines import Origin, unplaced
 from afterpod.records import Record
+from afterpod.sources import audit
 from afterpod.sources.files import logfiles
-from afterpod.sources.files.documents import read_documents
+from afterpod.sources.files.documents import Document, read_documents
 from afterpod.sources.files.opening import (
     BadInputError,
     Form,
@@ -31,6 +32,7 @@ from afterpod.sources.files.opening import (
 OBJECTS_PER_BATCH = 1000
 # Smaller files are read whole, so that thousands of them need not be open together.
 STREAMED_BYTES = 4 << 20
+AUDIT_POSITIONS = "audit/"
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Importer:
         self.outcome = outcome
         self._committer, self._history, self._namespaces = committer, history, namespaces
         self._progress, self._total = progress, 0
+        self._requests: dict[str, audit.Request] = {}  # from audit logs, by position key
 
     async def run(self, paths: Iterable[Path]) -> None:
         forms: dict[Input, Form] = {}
@@ -72,14 +75,17 @@ class Importer:
             except BadInputError as error:
                 self.outcome.errors.append(str(error))
         self._total = sum(each.size for each, form in forms.items() if form is not Form.UNKNOWN)
-        # Objects first, so that the lines find their pods.
+        # Objects first, so that deletions and lines find their pods.
         await self._import_objects({i: f for i, f in forms.items() if f in (Form.JSON, Form.YAML)})
+        await self._import_requests()
         imported = self._committer.writer.positions(logfiles.POSITIONS)
         for each, form in forms.items():
             if form in (Form.CRI, Form.DOCKER):
                 await self._import_log(each, form, imported)
             elif form is Form.UNKNOWN:
-                self._pass_over(each, "not a watch stream, kubectl output, or a CRI or Docker log")
+                self._pass_over(
+                    each, "not a watch stream, kubectl output, or an audit, CRI or Docker log"
+                )
             elif form is Form.EMPTY and each.was_named:
                 self.outcome.notes.append(f"{each.path}: empty")
         await self._committer.drained()
@@ -100,6 +106,9 @@ class Importer:
                 str(each.path), form, self._lines(each), self.outcome.errors.append
             ):
                 has_objects = True
+                if document.api_version.startswith(audit.API_GROUP) and document.kind == "Event":
+                    self._note_request(document)
+                    continue
                 if not (kind := TYPES.get((document.api_version, document.kind))):
                     self.outcome.other_kinds[f"{document.kind} ({document.api_version})"] += (
                         document.kind != "List"
@@ -142,8 +151,29 @@ class Importer:
         # Only now, since evidence for an ending can be anywhere in any of the files.
         await self._submit_records(records + self._history.settle(math.inf))
 
-    async def _submit_records(self, records: list[Record]) -> None:
-        batch = Batch(positions=dict(self._history.take_changes()))
+    def _note_request(self, document: Document) -> None:
+        try:
+            request = audit.read_request(document.content)
+        except ValueError as error:
+            self.outcome.errors.append(f"{document.place}: not a valid audit event: {error}")
+            return
+        is_wanted = not self._namespaces or request.object_ref.namespace in self._namespaces
+        if is_wanted and request.matters:
+            self._requests[AUDIT_POSITIONS + request.key] = request
+
+    async def _import_requests(self) -> None:
+        imported = self._committer.writer.positions(AUDIT_POSITIONS)
+        new = [key for key in self._requests if key not in imported]
+        for start in range(0, len(new), OBJECTS_PER_BATCH):
+            records = {
+                key: record
+                for key in new[start : start + OBJECTS_PER_BATCH]
+                if (record := audit.record_of(self._requests[key], self._history))
+            }
+            await self._submit_records(list(records.values()), marks=records)
+
+    async def _submit_records(self, records: list[Record], marks: Iterable[str] = ()) -> None:
+        batch = Batch(positions={**self._history.take_changes(), **dict.fromkeys(marks, b"1")})
         batch.add_records(records)
         self.outcome.added.update(record.kind for record in records)
         await self._committer.room()

@@ -1,0 +1,38 @@
+"""Takes out of the API server's refusal the values that it quotes and afterpod must not keep."""
+
+import re
+
+from afterpod.loglines import REDACTED
+
+_STRING = r'"(?:[^"\\]|\\.)*"?'
+# How the server's validation words a fault: `field.path: Invalid value: VALUE: detail`.
+_FAULT = re.compile(r"(?:Invalid value|Unsupported value|Duplicate value|Not found): ")
+_PRIVATE_FIELD = re.compile(r"\.(?:env\[|(?:command|args|annotations|httpHeaders)\b)")
+_SIMPLE_VALUE = re.compile(r'"|-?\d|true|false|null')
+_TOKEN = re.compile(rf"{_STRING}|[^\"]", re.DOTALL)
+# Older servers show the bytes around a syntax error.
+_BODY_EXCERPT = re.compile(r", error found in #\d+ byte.*", re.DOTALL)
+# A webhook words its refusal freely, but often prints a piece of the pod as JSON or as Go does.
+_PRINTED_VALUE = re.compile(rf'("value": ?|\bValue: ?){_STRING}')
+
+
+def _end_of_value(message: str, start: int) -> int:
+    depth = 0
+    for token in _TOKEN.finditer(message, start):
+        if depth == 0 and token[0] in (":", ",", "]"):
+            return token.start()
+        depth += (token[0] in ("{", "[", "(")) - (token[0] in ("}", "]", ")"))
+    return len(message)
+
+
+def without_private_values(message: str) -> str:
+    """A value goes if its field is private, or if it is a structure, which could hold one."""
+    message = _BODY_EXCERPT.sub("", message)
+    kept, at = [], 0
+    while fault := _FAULT.search(message, at):
+        end = _end_of_value(message, fault.end())
+        field = message[at : fault.start()].rstrip().rpartition(" ")[2]
+        is_safe = _SIMPLE_VALUE.match(message, fault.end()) and not _PRIVATE_FIELD.search(field)
+        kept.append(message[at:end] if is_safe else message[at : fault.end()] + REDACTED)
+        at = end
+    return _PRINTED_VALUE.sub(rf"\1{REDACTED}", "".join(kept) + message[at:])
