@@ -1,6 +1,152 @@
+"""Gives every container run that the watch shows a reader, exactly once, also across restarts."""
+
+import asyncio
+import functools
+
+import msgspec
+
+from afterpod import times
+from afterpod.archive.batch import Batch
+from afterpod.history.story import Story
+from afterpod.loglines import Origin
+from afterpod.records import CLUSTER, Exit, Gap, Pod, Record
 from afterpod.sources.apilogs.options import ApiLogSettings
+from afterpod.sources.apilogs.reader import RUNS, Reader, key_of
+from afterpod.sources.apilogs.runs import Run
+from afterpod.sources.apilogs.slots import Slots
 from afterpod.sources.intake import Intake
+
+# For each pod that exists: by container, the newest run that has had a reader.
+PODS = "api-pod/"
+
+_decode_newest = msgspec.msgpack.Decoder(dict[str, int]).decode
 
 
 async def follow_api_logs(settings: ApiLogSettings, intake: Intake) -> None:
-    raise NotImplementedError
+    await _Readers(settings, intake).run()
+
+
+class _Readers:
+    def __init__(self, settings: ApiLogSettings, intake: Intake) -> None:
+        self._intake, self._history = intake, intake.tracker.history
+        self._slots = Slots(settings.api_log_streams)
+        self._readers: dict[str, dict[asyncio.Task[None], Reader]] = {}  # by pod uid
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._newest = {
+            key.removeprefix(PODS): _decode_newest(saved)
+            for key, saved in intake.committer.writer.positions(PODS).items()
+        }
+
+    async def run(self) -> None:
+        now = times.now()
+        started = Gap(
+            time=now,
+            namespace=CLUSTER,
+            node=self._intake.node,
+            cluster=self._history.policy.cluster,
+            message="began to read logs through the API: pods that were gone by then have none",
+            reason="reader-started",
+            to=now,
+        )
+        self._intake.committer.submit_records([started])
+        for saved in self._intake.committer.writer.positions(RUNS).values():
+            self._start(msgspec.msgpack.decode(saved, type=Run))
+        known = self._history.identities.by_uid.values()
+        for uid in {*self._newest, *self._readers, *(pod.uid for pod in known if not pod.gone)}:
+            self._update(uid, is_news=False)
+        self._intake.tracker.listeners.append(self._on_records)
+        try:
+            await self._failure
+        finally:
+            self._intake.tracker.listeners.remove(self._on_records)
+            tasks = [task for readers in self._readers.values() for task in readers]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _on_records(self, records: list[Record]) -> None:
+        for uid in dict.fromkeys(r.uid for r in records if isinstance(r, Pod | Exit) and r.uid):
+            self._update(uid, is_news=True)
+
+    def _update(self, uid: str, is_news: bool) -> None:
+        """With no await, so that the new runs are in the same commit as the watch's position."""
+        story, batch = self._history.stories.get(uid), Batch()
+        is_gone = story is None or story.last.gone
+        if story and not story.ignored and (is_news or not is_gone):
+            self._start_new_runs(uid, story, batch)
+        for reader in self._readers.get(uid, {}).values():
+            if story:
+                reader.run.learn(story)
+            else:
+                reader.run.has_ended = reader.run.is_gone = True
+            reader.wake.set()
+        if is_gone and self._newest.pop(uid, None) is not None:
+            batch.positions[PODS + uid] = None
+        if batch.positions:
+            self._intake.committer.submit(batch, essential=True)
+
+    def _start_new_runs(self, uid: str, story: Story, batch: Batch) -> None:
+        newest = self._newest.get(uid, {})
+        for container_id, (container, restart) in sorted(story.runs.items(), key=lambda r: r[1]):
+            expected = newest.get(container, -1) + 1
+            if restart < expected or _is_excluded(story, container):
+                continue
+            origin = Origin(
+                story.first.namespace,
+                story.first.pod,
+                uid,
+                story.last.node,
+                story.first.workload,
+                self._history.policy.cluster,
+                container,
+                restart,
+            )
+            if restart > expected:
+                batch.add_records([_missed_runs(origin, expected, story)])
+            run = Run(origin, container_id)
+            run.learn(story)
+            self._start(run)
+            self._newest[uid] = newest = {**newest, container: restart}
+            batch.positions[key_of(run)] = msgspec.msgpack.encode(run)
+            batch.positions[PODS + uid] = msgspec.msgpack.encode(newest)
+
+    def _start(self, run: Run) -> None:
+        uid, reader = run.origin.uid or "", Reader(run, self._intake, self._slots)
+        task = asyncio.create_task(reader.read())
+        self._readers.setdefault(uid, {})[task] = reader
+        task.add_done_callback(functools.partial(self._on_done, uid))
+
+    def _on_done(self, uid: str, task: asyncio.Task[None]) -> None:
+        del self._readers[uid][task]
+        if not self._readers[uid]:
+            del self._readers[uid]
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_exception(error)
+
+
+def _is_excluded(story: Story, container: str) -> bool:
+    """By the annotation that Fluent Bit obeys."""
+    annotations = story.first.annotations or {}
+    general = annotations.get("fluentbit.io/exclude", "")
+    return annotations.get(f"fluentbit.io/exclude-{container}", general).lower() == "true"
+
+
+def _missed_runs(origin: Origin, first: int, story: Story) -> Gap:
+    last, now = (origin.restart or 0) - 1, times.now()
+    which = f"run {last}" if first == last else f"runs {first} to {last}"
+    return Gap(
+        time=now,
+        namespace=origin.namespace,
+        pod=origin.pod,
+        uid=origin.uid,
+        node=origin.node,
+        workload=origin.workload,
+        workload_uid=story.first.workload_uid,
+        cluster=origin.cluster,
+        message=f"no log of {which} of container {origin.container}: the API serves only two runs",
+        reason="log-gone",
+        from_=story.first.created,
+        to=now,
+        container=origin.container,
+        restart=last,
+    )

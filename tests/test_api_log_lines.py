@@ -1,0 +1,107 @@
+"""Cutting a log response into lines, resuming in it, and what may be sealed."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from afterpod import times
+from afterpod.loglines import MAX_LINE_CHARACTERS, Origin
+from afterpod.sources.apilogs.lines import Mark, Seeker, Splitter
+from afterpod.sources.apilogs.runs import Run
+
+START = "2026-01-01T00:00:00.000000000Z"
+
+
+def at(seconds):
+    return times.shifted(START, seconds)
+
+
+def served(lines, since=None):
+    """As kubelet answers: file order, without the lines from before `since`."""
+    wanted = [(t, text) for t, text in lines if not since or at(t) >= times.normalized(since)]
+    return "".join(f"{at(t)} {text}\n" for t, text in wanted).encode()
+
+
+@given(
+    steps=st.lists(
+        st.tuples(st.sampled_from([0, 0.3, 2]), st.booleans(), st.booleans()), min_size=1
+    ),
+    data=st.data(),
+)
+def test_resuming_anywhere_repeats_and_loses_nothing(steps, data):
+    """With equal stamps, equal texts, and stderr lines that are stamped a little late."""
+    lines, clock = [], 0
+    for step, is_same_text, is_late in steps:
+        clock += step
+        late = 1e-6 * (len(lines) + 1) if is_late and step else 0
+        lines.append((clock + late, "same" if is_same_text else f"line {len(lines)}"))
+    whole = Splitter(START).feed(served(lines))
+    taken = data.draw(st.integers(1, len(lines)))
+    seeker, splitter = Seeker(whole[taken - 1].mark), Splitter(START)
+    body = served(lines, seeker.since)
+    rest = [p for i in range(0, len(body), 7) for p in seeker.new(splitter.feed(body[i : i + 7]))]
+    assert [(p.time, p.text) for p in rest] == [(p.time, p.text) for p in whole[taken:]]
+    assert not seeker.has_lost_mark
+
+
+def test_a_mark_that_never_comes_shows_a_rotation_and_costs_no_line():
+    [last] = Splitter(START).feed(served([(5, "old")]))
+    seeker = Seeker(last.mark)
+    new = seeker.new(Splitter(START).feed(served([(5.5, "a"), (9, "b")])))
+    assert [piece.text for piece in new] == [b"a", b"b"]
+    assert seeker.has_lost_mark
+
+
+@pytest.mark.parametrize("step", [1000, 65536, 1 << 30])
+def test_a_huge_line_is_cut_at_the_same_characters_however_it_arrives(step):
+    text = "€" * MAX_LINE_CHARACTERS
+    body, splitter = served([(0, text)]), Splitter(START)
+    pieces = [p for i in range(0, len(body), step) for p in splitter.feed(body[i : i + step])]
+    assert pieces == Splitter(START).feed(body)
+    assert "".join(piece.text.decode() for piece in pieces) == text
+    assert [piece.partial for piece in pieces] == [True, True, True, False]
+
+
+def test_an_unfinished_line_is_told_from_kubelets_complaint():
+    unfinished, failed = Splitter(START), Splitter(START)
+    unfinished.feed(b"2026-01-01T02:00:01.5+02:00 50%\r")
+    failed.feed(b"unable to retrieve container logs for containerd://1")
+    assert unfinished.unfinished() == (at(1.5), 1, b"50%\r", True)
+    assert unfinished.complaint is None
+    assert failed.unfinished() is None
+    assert failed.complaint.startswith("unable to retrieve")
+
+
+READ_PROMPTLY = Run(
+    Origin("ml"),
+    "id",
+    started=at(0),
+    finished=at(60),
+    first_asked=at(2),
+    first=Mark(at(20), 1, 0),
+    last=Mark(at(60.5), 1, 0),
+    records=2,
+)
+
+
+@pytest.mark.parametrize(
+    ("changes", "read_until", "has_same_start", "reason"),
+    [
+        ({}, at(61), False, None),
+        ({}, None, False, "log-gone"),
+        ({}, at(30), False, "log-gone"),
+        ({"finished": None}, at(61), False, "unproven"),
+        ({"last": Mark(at(70), 1, 0)}, at(71), False, "unproven"),
+        ({"first_asked": at(30)}, at(61), True, "unproven"),
+        ({"first_asked": at(30), "first": Mark(at(0.9), 1, 0)}, at(61), False, None),
+        ({"early_bytes": 500_000}, at(61), True, "unproven"),
+        ({"file_bytes": 5 << 20}, at(61), True, None),
+        ({"file_bytes": 5 << 20}, at(61), False, "unproven"),
+        ({"was_rotated": True}, at(61), True, "unproven"),
+        ({"failed_to_start": True, "records": 0}, None, False, None),
+    ],
+)
+def test_only_a_run_that_is_beyond_doubt_is_sealed(changes, read_until, has_same_start, reason):
+    doubt = replace(READ_PROMPTLY, **changes).doubt(read_until, has_same_start)
+    assert (doubt and doubt.reason) == reason
