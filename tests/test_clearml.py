@@ -1,0 +1,102 @@
+"""The ClearML output, against the stand-in, with recorded pods renamed as the agent names them."""
+
+import socket
+from urllib.request import urlopen
+
+import msgpack
+import pytest
+
+from support import REPO
+from support.clearml import SECRET_KEY, Clearml, reply
+from support.product import Daemon, afterpod, eventually, free_port
+
+OOM, PULL, UNKNOWN, FINE = ("a" * 32, "b" * 32, "c" * 32, "d" * 32)
+
+
+def add_pod(archive, scenario, task):
+    """Into the files of the writer that `run` will be."""
+    watch = (REPO / "tests/recordings/cluster" / scenario / "watch.jsonl").read_text()
+    renamed = archive.with_name(f"{task}.jsonl")
+    renamed.write_text(watch.replace('"name":"train"', f'"name":"clearml-id-{task}"'))
+    afterpod("import", "--archive", archive, "--writer", "main", renamed)
+
+
+def reporter(archive, server, *args, **env):
+    options = "--clearml", "--no-cluster", "--listen", f"unix:{archive}.sock", *args
+    return Daemon(archive, *options, env={**server.environment, **env})
+
+
+def test_each_failure_is_reported_once_and_an_unknown_task_is_counted(tmp_path):
+    archive, port = tmp_path / "archive", free_port()
+    add_pod(archive, "oom-killed", OOM)
+    add_pod(archive, "liveness-kill", UNKNOWN)
+    add_pod(archive, "sidecar-native", FINE)
+    with Clearml(OOM, PULL, FINE) as server:
+        with reporter(archive, server, "--metrics", f"127.0.0.1:{port}"):
+            counts = (
+                'afterpod_drops_total{reason="clearml-unknown-task"} 1.0',
+                "afterpod_clearml_reports_total 1.0",
+            )
+
+            def are_counted():
+                with urlopen(f"http://127.0.0.1:{port}/metrics") as page:
+                    return set(counts) <= set(page.read().decode().splitlines())
+
+            eventually(are_counted, 60)
+        add_pod(archive, "image-pull", PULL)
+        with reporter(archive, server):
+            eventually(lambda: server.logs[PULL], 60)
+
+    [oom], [pull] = server.logs[OOM], server.logs[PULL]
+    assert server.logs[FINE] == []
+    assert "(oom-killed)" in oom["msg"]
+    assert "container main: OOMKilled, exited with 137" in oom["msg"]
+    assert "container main: was not seen to start" in pull["msg"]
+    assert "Failed to pull image" in pull["msg"].partition("Warning at")[2]
+
+
+def test_it_tries_again_and_renews_its_token_until_the_report_is_added(tmp_path):
+    add_pod(tmp_path / "archive", "oom-killed", OOM)
+    with Clearml(OOM) as server:
+        indexing = {"Error when indexing events batch": 1}
+        server.faults = [
+            (502, "<html>Bad Gateway"),
+            reply(200, data={"added": 0, "errors": 1, "errors_info": indexing}),
+            reply(401, 30, "Invalid token"),
+        ]
+        with reporter(tmp_path / "archive", server) as daemon:
+            eventually(lambda: "clearml works again" in daemon.log, 60)
+    assert len(server.logs[OOM]) == 1
+    assert server.logins == 2
+
+
+def test_wrong_keys_are_named_and_archiving_goes_on(tmp_path):
+    archive = tmp_path / "archive"
+    add_pod(archive, "oom-killed", OOM)
+    with Clearml(OOM) as server:
+        with (
+            reporter(archive, server, CLEARML_API_ACCESS_KEY="other") as daemon,
+            socket.socket(socket.AF_UNIX) as sender,
+        ):
+            eventually(lambda: "does not accept CLEARML_API_ACCESS_KEY" in daemon.log, 60)
+            sender.connect(f"{archive}.sock")
+            sender.sendall(msgpack.packb(["app", 1, {"log": "hello"}, {"chunk": "one"}]))
+            assert msgpack.unpackb(sender.recv(100)) == {"ack": "one"}
+        assert SECRET_KEY not in daemon.log
+        with reporter(archive, server):
+            assert len(eventually(lambda: server.logs[OOM], 60)) == 1
+
+
+@pytest.mark.parametrize(
+    ("env", "complaint"),
+    [
+        ({"CLEARML_API_SECRET_KEY": ""}, "--clearml needs CLEARML_API_SECRET_KEY"),
+        ({"CLEARML_API_HOST": "127.0.0.1:8008"}, "CLEARML_API_HOST must be a URL"),
+    ],
+)
+def test_a_bad_environment_is_a_usage_error(tmp_path, env, complaint):
+    with Clearml() as server:
+        options = "--archive", tmp_path / "a", "--no-cluster", "--listen", f"unix:{tmp_path}/s"
+        done = afterpod("run", "--clearml", *options, env=server.environment | env, check=False)
+    assert done.returncode == 2
+    assert complaint in done.stderr
