@@ -81,7 +81,7 @@ class ForwardClient:
     """Connects when there is something to send."""
 
     def __init__(self, address: Address, security: SecuritySettings) -> None:
-        self._address = address
+        self.address = address
         self._key, self._user = security.sending_key(), security.sending_user()
         self._tls, self._tls_name = security.sending_tls(), security.emit_tls_name
         if self._tls and address.path:
@@ -112,7 +112,7 @@ class ForwardClient:
 
     async def _connect(self) -> _Link | str:
         """Or why not."""
-        address, silence = self._address, "no connection"
+        address, silence = self.address, "no connection"
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 streams = await (

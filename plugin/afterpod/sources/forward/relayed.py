@@ -15,7 +15,7 @@ from afterpod.forward import incoming
 from afterpod.forward.outgoing import stretches
 from afterpod.forward.ranges import MAX_FILES, POSITIONS, Taken
 from afterpod.loglines import Origin
-from afterpod.records import encode_lines
+from afterpod.records import Gap, encode_lines
 from afterpod.sources.intake import Intake
 
 RECEIVED = Counter("afterpod_received_records", "Records from an afterpod", ["outcome"])
@@ -28,6 +28,11 @@ _run_of = attrgetter(*_RUN_FIELDS)
 
 def _set_on_all(records: list[Any], name: str, value: object) -> None:
     deque(map(setattr, records, repeat(name), repeat(value)), maxlen=0)
+
+
+def _is_about_its_own_disk(gap: Gap) -> bool:
+    """Files that the sender deleted after sending them are no gap here."""
+    return gap.files is not None and gap.reason != "unsent"
 
 
 class Relayed:
@@ -44,6 +49,8 @@ class Relayed:
         is_essential = kind != "log"
         await self._committer.room(is_essential)
         records, strays = incoming.decode(kind, folder, entries, count)
+        if kind == "gap":
+            records = [gap for gap in records if not _is_about_its_own_disk(gap)]
         if records and kind == "log":
             await self._complete_lines(folder, records)
         # No waiting from here on: what counts as taken must already be in the committer's queue.

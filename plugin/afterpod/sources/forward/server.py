@@ -33,6 +33,9 @@ MAX_UNSENT_BYTES = 1 << 20
 # Descriptors left for the archive, the watches and the rest.
 RESERVED_DESCRIPTORS = 256
 SWEEP_SECONDS = 5
+# On the way out, a sender that asks for no acks is read until it is quiet, since it will not
+# send again what is left in the socket. The limit outlasts a wait for an unknown pod.
+QUIET_SECONDS, DRAIN_SECONDS = 0.2, 4
 
 # Takes a message, waiting while there is no room. The future, if any, says when to acknowledge.
 Handler = Callable[[Message], Awaitable[asyncio.Future[None] | None]]
@@ -50,6 +53,9 @@ class _Connection:
         self.unacknowledged = 0
         self.acknowledged_at = time.monotonic()
         self.last_commit: asyncio.Future[None] | None = None
+
+    def is_idle_since(self, moment: float) -> bool:
+        return self.reading_since is not None and self.reading_since < moment
 
     def acknowledge_after(self, done: asyncio.Future[None] | None, ack: bytes) -> None:
         if not self.unacknowledged:
@@ -125,7 +131,7 @@ class ForwardServer:
             metrics.warn("heartbeat", f"no UDP heartbeats on {address}: {error}")
 
     async def run(self) -> None:
-        """Serves until cancelled, and then sends the acks that are about to be due."""
+        """Serves until cancelled, and then takes what was already sent, and acknowledges it."""
         try:
             while True:
                 await asyncio.sleep(
@@ -135,9 +141,19 @@ class ForwardServer:
         finally:
             for listener in self._listeners:
                 listener.close()
+            await self._read_until_quiet()
             for task in self._connections.values():
                 task.cancel()
             await asyncio.gather(*self._connections.values(), return_exceptions=True)
+
+    async def _read_until_quiet(self) -> None:
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(QUIET_SECONDS / 4)
+            lately = time.monotonic() - QUIET_SECONDS
+            # One with a `last_commit` asks for acks.
+            if all(c.last_commit or c.is_idle_since(lately) for c in self._connections):
+                return
 
     def _close_the_overdue(self) -> None:
         now = time.monotonic()

@@ -1,0 +1,21 @@
+import asyncio
+
+import click
+
+from afterpod import pipeline
+from afterpod.archive.options import WriterSettings
+from afterpod.cli.flags import takes
+from afterpod.filtering import running
+from afterpod.filtering.options import FilterSettings
+
+
+@click.command()
+@takes(FilterSettings)
+def command(settings: FilterSettings) -> None:
+    """Add each pod's workload and status to Fluent's records.
+
+    It reads stdin and writes stdout, for fluentd's exec_filter. With --listen and --emit-to it
+    speaks Forward on both sides, for Fluent Bit.
+    """
+    policy = pipeline.policy_of(settings.scope, settings.workloads, WriterSettings())
+    asyncio.run(pipeline.until_signalled(running.run(settings, policy)))

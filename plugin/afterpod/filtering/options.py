@@ -1,0 +1,58 @@
+"""The settings of `afterpod filter`."""
+
+import re
+from dataclasses import dataclass, field
+
+from afterpod.errors import UsageError
+from afterpod.forward.outgoing import TAG_PREFIX
+from afterpod.health import HealthSettings
+from afterpod.history.workloads import WorkloadSettings
+from afterpod.security import SecuritySettings
+from afterpod.settings import Address, duration, setting
+from afterpod.sources.audit import is_audit_tag
+from afterpod.sources.cluster.options import ClusterSettings, ScopeSettings
+from afterpod.sources.forward.options import ListenSettings
+
+_PREFIX = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
+
+
+def _format(text: str) -> str:
+    if text not in ("json", "msgpack"):
+        raise ValueError(f"{text!r} is neither json nor msgpack")
+    return text
+
+
+def _prefix(text: str) -> str:
+    prefix = text.removesuffix(".")
+    if not _PREFIX.fullmatch(prefix):
+        raise ValueError(f"{text!r} is not a tag prefix such as enriched")
+    if prefix.partition(".")[0] == TAG_PREFIX or is_audit_tag(f"{prefix}.audit"):
+        raise ValueError(f"under {text!r}, an afterpod would take lines for other kinds of record")
+    return prefix
+
+
+@dataclass(frozen=True)
+class FilterSettings:
+    format: str = setting("json", "Of the records on stdin and stdout.", "json|msgpack", _format)
+    listen: ListenSettings = field(default_factory=ListenSettings)
+    emit_to: Address | None = setting(
+        None, "With --listen, send the records on to here.", "HOST:PORT|unix:PATH", Address.parse
+    )
+    tag_prefix: str = setting("enriched", "With --listen, goes before each tag.", "TEXT", _prefix)
+    wait_for_watch: float = setting(
+        0.0,
+        "At the start, take no record for up to this long, until the pods are listed.",
+        "TIME",
+        duration,
+    )
+    security: SecuritySettings = field(default_factory=SecuritySettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    scope: ScopeSettings = field(default_factory=ScopeSettings)
+    workloads: WorkloadSettings = field(default_factory=WorkloadSettings)
+    health: HealthSettings = field(default_factory=HealthSettings)
+
+    def __post_init__(self) -> None:
+        if bool(self.listen.listen) != bool(self.emit_to):
+            raise UsageError("--listen and --emit-to go together; with neither, it reads stdin")
+        if self.emit_to in self.listen.listen:
+            raise UsageError("--emit-to is the filter's own --listen address")

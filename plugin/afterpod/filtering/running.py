@@ -1,0 +1,89 @@
+"""Runs the filter beside a watch that it never depends on."""
+
+import asyncio
+import logging
+
+from afterpod import health, metrics
+from afterpod.errors import AfterpodError
+from afterpod.filtering.enriching import Enricher
+from afterpod.filtering.facts import Facts
+from afterpod.filtering.options import FilterSettings
+from afterpod.filtering.piping import filter_stdin
+from afterpod.filtering.relaying import Relay
+from afterpod.history.history import History, Policy
+from afterpod.outputs.emit.client import ForwardClient
+from afterpod.sources.cluster.api import Api, find_api
+from afterpod.sources.cluster.options import ClusterSettings
+from afterpod.sources.cluster.tracker import Tracker
+from afterpod.sources.forward.server import ForwardServer
+from afterpod.tasks import Backoff, in_daemon_thread, until_first_ends, wait_for
+
+log = logging.getLogger("afterpod")
+
+
+async def run(settings: FilterSettings, policy: Policy) -> None:
+    """Until cancelled, or until stdin ends."""
+    health.serve(settings.health)
+    history = History(policy)
+    facts = Facts(history, "msgpack" if settings.emit_to else settings.format)
+    listed, taking = asyncio.Event(), asyncio.Event()
+
+    async def watch() -> None:
+        api = await _find_api(settings.cluster)
+        tracker = Tracker(
+            api,
+            settings.cluster,
+            settings.scope.namespace,
+            history,
+            saved={},
+            deliver=lambda *_: None,
+            room=lambda: asyncio.sleep(0),
+        )
+        tracker.listeners.append(facts.forget)
+        await until_first_ends([tracker.run(), announce(tracker)])
+
+    async def announce(tracker: Tracker) -> None:
+        await tracker.started.wait()
+        listed.set()
+        await taking.wait()
+        source = ", ".join(map(str, settings.listen.listen)) or "stdin"
+        watching = f", watching {tracker.api.host}" if tracker.api else ""
+        log.info("ready: filtering %s to %s%s", source, settings.emit_to or "stdout", watching)
+        await asyncio.Event().wait()
+
+    def begin() -> None:
+        taking.set()
+        metrics.ready.set()
+
+    async def pass_records() -> None:
+        await wait_for(listed, settings.wait_for_watch)
+        if not settings.emit_to:
+            begin()
+            return await filter_stdin(Enricher(facts), settings.format)
+        client = ForwardClient(settings.emit_to, settings.security)
+        relay = Relay(Enricher(facts), client, settings.tag_prefix)
+        server = ForwardServer(settings.listen, settings.security, relay.handle)
+        await server.listen()
+        begin()
+        try:
+            return await server.run()
+        finally:
+            client.close()
+
+    await until_first_ends([pass_records(), watch()])
+
+
+async def _find_api(settings: ClusterSettings) -> Api | None:
+    """A filter that exits takes the user's logs with it, so a broken kubeconfig is waited out."""
+    backoff = Backoff(first=1)
+    while True:
+        try:
+            api = await in_daemon_thread(lambda: find_api(settings))
+            break
+        except AfterpodError as error:
+            metrics.failing("cluster", f"{error}; records pass unchanged meanwhile")
+            await asyncio.sleep(backoff.next())
+    metrics.working("cluster")
+    if api is None and not settings.no_cluster:
+        log.warning("no kubeconfig found, so records pass unchanged")
+    return api
