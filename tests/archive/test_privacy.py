@@ -49,7 +49,7 @@ def test_no_tag_reaches_outside_the_root(tmp_path):
             receiver.deliver(tag, ["line"])
     assert [record["tag"] for record in receiver.records("_other")] == tags
     assert sorted(path.name for path in receiver.archive.iterdir()) == [".afterpod", "_other"]
-    assert {path for path in tmp_path.iterdir()} == {receiver.archive, receiver.log_path}
+    assert set(tmp_path.iterdir()) == {receiver.archive, receiver.log_path}
 
 
 def test_patterns_redact_lines_and_added_keys_and_annotations_are_dropped(tmp_path):

@@ -19,7 +19,7 @@ WATCH = SCENARIOS / "oom-killed" / "watch.jsonl"
 def test_a_flag_beats_a_variable_which_beats_the_config_file(tmp_path):
     config = tmp_path / "afterpod.yaml"
     config.write_text(
-        f"archive: {tmp_path}/a\nwriter: file\ncluster: file\nnamespace: [oom-killed]\nmax-size: 1G\n"
+        f"archive: {tmp_path}/a\nwriter: w\ncluster: c\nnamespace: [oom-killed]\nmax-size: 1G\n"
     )
     env = {
         "AFTERPOD_CONFIG": str(config),
@@ -86,7 +86,7 @@ PLUGIN = """
 current-context: c
 contexts: [{name: c, context: {cluster: c, user: u}}]
 clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
-users: [{name: u, user: {exec: {apiVersion: client.authentication.k8s.io/v1, command: no-such-plugin}}}]
+users: [{name: u, user: {exec: {apiVersion: client.authentication.k8s.io/v1, command: absent}}}]
 """
 
 
@@ -98,7 +98,7 @@ users: [{name: u, user: {exec: {apiVersion: client.authentication.k8s.io/v1, com
         ("users: [{token: hunter2", "not valid YAML"),
         ("just text", "the form of a kubeconfig"),
         (PLUGIN.replace("current-context: c", "current-context: gone"), "name gone"),
-        (PLUGIN, "no-such-plugin"),
+        (PLUGIN, "absent"),
     ],
     ids=["missing", "empty", "yaml", "text", "context", "plugin"],
 )

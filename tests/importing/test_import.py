@@ -37,7 +37,8 @@ FORMS = {
     "list.yaml": yaml.safe_dump(LIST),
     "objects.txt": "# saved by hand\n"
     + yaml.safe_dump_all(OBJECTS).replace("'2026-12-25T11:29:13Z'", "2026-12-25T11:29:13Z"),
-    f"ns_p_{UID}/main/0.log": "2026-01-01T00:00:00.5Z stdout P caf\n2026-01-01T00:00:01Z stdout F é\rx\n",
+    f"ns_p_{UID}/main/0.log": "2026-01-01T00:00:00.5Z stdout P caf\n"
+    "2026-01-01T00:00:01Z stdout F é\rx\n",
 }
 
 

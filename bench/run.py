@@ -1,0 +1,78 @@
+"""Runs afterpod and its peers in turn on the same input, and prints Markdown. Needs Linux."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import footprint
+import throughput
+
+JOBS = {
+    job.__name__: job
+    for job in (
+        throughput.forward_with_map,
+        throughput.forward,
+        throughput.node_files,
+        throughput.dirty,
+        throughput.small_chunks,
+        throughput.scale,
+        footprint.large_cluster,
+        footprint.idle,
+        footprint.latency,
+    )
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    lines: int
+    runs: int
+    scratch: str | None
+
+    @contextlib.contextmanager
+    def folder(self):
+        with tempfile.TemporaryDirectory(prefix="bench", dir=self.scratch) as name:
+            Path(name, "out").mkdir()
+            yield Path(name)
+
+
+def machine():
+    model = (
+        Path("/proc/cpuinfo")
+        .read_text()
+        .partition("model name")[2]
+        .partition("\n")[0]
+        .strip("\t: ")
+    )
+    versions = [
+        subprocess.check_output([peer, "--version"], text=True).splitlines()[0]
+        for peer in ("fluent-bit", "fluentd")
+        if shutil.which(peer)
+    ]
+    return ", ".join([f"{os.cpu_count()} cores of {model}", *versions])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "jobs", nargs="*", metavar="JOB", help=f"of: {', '.join(JOBS)} (default: all)"
+    )
+    parser.add_argument("--lines", type=int, default=1_000_000)
+    parser.add_argument("--runs", type=int, default=3, help="the median run is shown")
+    parser.add_argument("--scratch", help="a folder on the disk to measure, with 8 GB free")
+    chosen = parser.parse_args()
+    if unknown := set(chosen.jobs) - JOBS.keys():
+        parser.error(f"there is no job {unknown.pop()}")
+    print(machine())
+    for name in chosen.jobs or JOBS:
+        print(f"\n### {JOBS[name].__doc__}\n", flush=True)
+        JOBS[name](Bench(chosen.lines, chosen.runs, chosen.scratch))
+
+
+if __name__ == "__main__":
+    main()
