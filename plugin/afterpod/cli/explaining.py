@@ -14,7 +14,7 @@ from afterpod.query.timeline import Entry
 # What fits on a few screens. JSON and HTML have it all.
 MAX_PODS_OF_AN_ATTEMPT = 12
 MAX_TIMELINE_ROWS = 60
-MAX_LINE_CHARACTERS = 300
+MAX_LINE_CHARACTERS = 400
 MAX_MESSAGE_LINES = 5
 
 _LOGS_COLOURS = {"complete": "green", "incomplete": "red"}
@@ -28,14 +28,18 @@ def status_of(answer: Answer) -> str:
     return f"unfinished ({answer.trouble})" if answer.trouble else "unfinished"
 
 
+def pod_status(pod: PodAnswer) -> str:
+    return pod.cause or pod.trouble or pod.phase or "no status"
+
+
 def as_shown(line: str) -> str:
     """A progress bar redraws its line, and only the last drawing stays."""
     return without_escapes(line).rstrip("\r").rpartition("\r")[2]
 
 
-def _cut(text: str) -> str:
-    more = len(text) - MAX_LINE_CHARACTERS
-    return f"{text[:MAX_LINE_CHARACTERS]}… (+{more:,} characters)" if more > 0 else text
+def cut(text: str, length: int = MAX_LINE_CHARACTERS) -> str:
+    more = len(text) - length
+    return f"{text[:length]}… (+{more:,} characters)" if more > 0 else text
 
 
 def _section(title: str, lines: list[str]) -> list[str]:
@@ -51,6 +55,8 @@ def state_of(container: ContainerAnswer, pod: PodAnswer) -> str:
         return "running when last seen"
     if container.state != "terminated" and pod.ended and not container.started:
         return "never started" + (f" ({container.reason})" if container.reason else "")
+    if container.was_stopped:
+        return "stopped with the pod"
     return container.reason or container.state or "not started"
 
 
@@ -66,27 +72,27 @@ def waits_of(pod: PodAnswer) -> str:
     return "; ".join(parts)
 
 
-def _facts(answer: Answer, pod: PodAnswer | None) -> list[str]:
-    rows: list[tuple[str, str | None]] = [("Namespace:", answer.namespace)]
-    rows.append(("Cluster:", answer.cluster))
+def facts(answer: Answer, pod: PodAnswer | None) -> list[tuple[str, str]]:
+    rows: list[tuple[str, str | None]] = [("Namespace", answer.namespace)]
+    rows.append(("Cluster", answer.cluster))
     if pod:
         life = f"{clock(pod.created)} UTC"
         if pod.ended:
             lasted = times.duration_text(times.seconds_between(pod.created, pod.ended))
             life += f", ended {lasted} later"
         rows += [
-            ("Pod:", pod.pod + (f" (uid {pod.uid})" if pod.uid else "")),
-            ("Workload:", pod.workload if pod.workload != answer.target else None),
-            ("Node:", pod.node),
-            ("Created:" if pod.phase else "First seen:", life),
-            ("Waited:", waits_of(pod)),
-            ("Deleted by:", pod.deleted_by),
+            ("Pod", pod.pod + (f" (uid {pod.uid})" if pod.uid else "")),
+            ("Workload", pod.workload if pod.workload != answer.target else None),
+            ("Node", pod.node),
+            ("Created" if pod.phase else "First seen", life),
+            ("Waited", waits_of(pod)),
+            ("Deleted by", pod.deleted_by),
         ]
-    return table(("", ""), [(Styled(name, "bold"), value) for name, value in rows if value])
+    return [(name, value) for name, value in rows if value]
 
 
 def _pod_row(answer: Answer, pod: PodAnswer) -> list[Cell]:
-    is_first = pod.uid is not None and pod.uid == answer.first_failure
+    is_first = pod.failed_first and sum(p.attempt == pod.attempt for p in answer.pods) > 1
     codes = [c.exit_code for c in pod.containers if c.exit_code is not None and c.type != "sidecar"]
     when = pod.failed or pod.ended
     return [
@@ -95,7 +101,7 @@ def _pod_row(answer: Answer, pod: PodAnswer) -> list[Cell]:
         pod.index,
         pod.pod,
         Styled(
-            pod.cause or pod.trouble or pod.phase or "no status",
+            pod_status(pod),
             colour_of(pod.cause or pod.trouble),
         ),
         max(codes, default=None),
@@ -119,7 +125,7 @@ def _pods(answer: Answer) -> list[str]:
         # The odd ones out, and the earliest to fail, say the most.
         pods.sort(
             key=lambda pod: (
-                pod.uid not in (answer.first_failure, answer.focus),
+                not pod.failed_first and pod.uid != answer.focus,
                 sizes[pod.cause or pod.trouble or pod.phase],
                 pod.failed or "9",
             )
@@ -138,7 +144,7 @@ def _pods(answer: Answer) -> list[str]:
     return [
         *rows,
         *left_out,
-        *([f"All of them: afterpod ls {printable(answer.target)}"] * bool(left_out)),
+        *([f"All of them: `ls {printable(answer.target)}`, or -o html"] * bool(left_out)),
     ]
 
 
@@ -162,7 +168,7 @@ def _containers(pod: PodAnswer) -> list[str]:
         said = (container.termination_message or "").strip().split("\n")[-MAX_MESSAGE_LINES:]
         if any(said):
             lines.append(printable(f"Termination message of {container.name}:"))
-            lines += [f"  {printable(_cut(as_shown(line)))}" for line in said]
+            lines += [f"  {printable(cut(as_shown(line)))}" for line in said]
     return lines
 
 
@@ -174,27 +180,33 @@ def repeats_of(entry: Entry) -> str:
     return f" ({counted}" + (f" over {times.duration_text(seconds)})" if seconds >= 1 else ")")
 
 
+def time_of(entry: Entry, entries: list[Entry]) -> str:
+    is_one_day = entries[0].time[:10] == entries[-1].time[:10]
+    return entry.time[11:19] if is_one_day else clock(entry.time)
+
+
+def subject_of(entry: Entry, answer: Answer) -> str:
+    attempt = next((pod.attempt for pod in answer.pods if entry.uid and pod.uid == entry.uid), None)
+    return entry.about + ("" if attempt is None else f" #{attempt}")
+
+
 def _timeline(answer: Answer, entries: list[Entry]) -> list[str]:
     hidden = len(entries) - MAX_TIMELINE_ROWS
     if hidden > 0:
         ranked = sorted(entries, key=lambda e: (e.uid != answer.focus, not e.warning))
         kept = set(map(id, ranked[:MAX_TIMELINE_ROWS]))
         entries = [entry for entry in entries if id(entry) in kept]
-    attempts = {pod.uid: pod.attempt for pod in answer.pods if pod.attempt is not None}
-    has_days = len({entry.time[:10] for entry in entries}) > 1
     has_subjects = len({(entry.about, entry.uid) for entry in entries}) > 1
     rows: list[list[Cell]] = [
         [
-            Styled(clock(entry.time) if has_days else entry.time[11:19], "dim"),
-            entry.about + (f" #{attempts[entry.uid]}" if entry.uid in attempts else "")
-            if has_subjects
-            else None,
+            Styled(time_of(entry, entries), "dim"),
+            subject_of(entry, answer) if has_subjects else None,
             Styled(entry.reason, "red" if entry.warning else None),
-            _cut(entry.message) + repeats_of(entry),
+            cut(entry.message) + repeats_of(entry),
         ]
         for entry in entries
     ]
-    more = [f"and {hidden} more: see `afterpod events` or -o html"] if hidden > 0 else []
+    more = [f"and {hidden} more: see `events`, or -o html"] if hidden > 0 else []
     return [*table(("",) * 4, rows), *more]
 
 
@@ -226,7 +238,7 @@ def as_text(answer: Answer, entries: list[Entry]) -> str:
     focus = next((pod for pod in answer.pods[::-1] if pod.uid == answer.focus), None)
     status = paint(status_of(answer), colour_of(answer.cause or answer.trouble))
     lines = [f"{paint(answer.target, 'bold')}: {status}: {printable(answer.message)}", ""]
-    lines += _facts(answer, focus)
+    lines += table(("", ""), [(Styled(f"{n}:", "bold"), v) for n, v in facts(answer, focus)])
     if len(answer.pods) > 1 or (answer.pods and not answer.target.startswith("pod/")):
         lines += _section("Pods", _pods(answer))
     if focus:
@@ -236,12 +248,12 @@ def as_text(answer: Answer, entries: list[Entry]) -> str:
     if last := answer.last_lines:
         run = f", run {last.restart + 1}" if last.restart else ""
         title = f"Last lines of {last.pod}/{last.container or '?'}{run}"
-        lines += _section(title, [printable(_cut(as_shown(line))) for line in last.lines])
+        lines += _section(title, [printable(cut(as_shown(line))) for line in last.lines])
     logs = list(_logs(answer))
     if focus and focus.logs != "none" and not answer.last_lines:
         logs.append(printable(f"The archive has no line of {focus.pod} to show."))
     lines += _section("Logs", logs)
-    lines += _section("Notes", [printable(_cut(note)) for note in answer.notes])
+    lines += _section("Notes", [printable(cut(note)) for note in answer.notes])
     lines += _section("Other runs of this name (ask by uid, or with -n)", other_runs(answer))
     steps = [answer.next_step, answer.command and f"All its lines: {answer.command}"]
     lines += _section("Next", [printable(step) for step in steps if step])

@@ -53,9 +53,7 @@ def command(settings: ListSettings, scope: Scope, target: Target | None, output:
     `ls --failed --since 24h` shows what went wrong overnight. With a TARGET it lists the pods of
     all its runs. `-o json` gives one object on each line.
     """
-    rows = listing.rows(Archives(scope), target)
-    if settings.failed:
-        rows = [row for row in rows if (row.cause or row.trouble) not in (None, "succeeded")]
+    rows = listing.rows(Archives(scope), target, settings.failed)
     if output == "json":
         write("".join(map(as_json, rows)))
     elif not rows:

@@ -3,8 +3,9 @@ from afterpod.cli.explaining import as_text
 from afterpod.query import names
 from afterpod.query.answer import answer
 from afterpod.query.archives import Archives
-from afterpod.query.finding import Run, find, still_active
+from afterpod.query.finding import find
 from afterpod.query.options import Scope
+from afterpod.query.runs import Run, still_active
 from afterpod.query.targets import Target
 from afterpod.query.timeline import across_pods
 

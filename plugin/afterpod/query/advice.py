@@ -1,14 +1,15 @@
 """The next step that fits each cause."""
 
+import os
 import shlex
 
-from afterpod.query.finding import Run
 from afterpod.query.outcome import Outcome
 from afterpod.query.pods import ArchivedPod
-from afterpod.records import Cause
+from afterpod.query.runs import Run
+from afterpod.records import Cause, Exit
 
 _BY_CAUSE: dict[Cause, str] = {
-    "error": "The program itself failed. Its last lines and exit code say why.",
+    "error": "The program exited by itself, so start with what container {container} printed last.",
     "oom-killed": "Raise the memory limit of container {container} above {memory}, or make it use "
     "less (smaller batches, fewer workers).",
     "probe-failed": "Check that the probe tests the right thing. If the program is only slow, "
@@ -47,10 +48,23 @@ _NO_MEMORY_LIMIT = (
 )
 _OVER_STORAGE = "Raise its ephemeral-storage limit and request, or write to a volume instead."
 _UNDER_PRESSURE = "Node {node} ran short. Request what the pod really uses, so that it goes last."
+_CHILD_KILLED = "Check its results, since a process in it was killed for lack of memory."
+# By the shell's conventions. A program is free to mean something else.
+_BY_EXIT_CODE: dict[int | None, str] = {
+    126: "Exit 126 usually means that a command is not executable: check its mode and its #! line.",
+    127: "Exit 127 usually means that a command was not found: check that image {image} has it.",
+    135: "SIGBUS often means that /dev/shm is full: mount an emptyDir with medium Memory there.",
+    139: "A segmentation fault usually lies in native code: check the libraries and drivers.",
+}
 _KNOWN_DELETER = "Ask {user} why it was deleted."
 
 
 def _template(cause: Cause, pod: ArchivedPod | None, has_memory_limit: bool) -> str | None:
+    run = pod.telling_record if pod else None
+    if cause == "error" and isinstance(run, Exit) and run.exit_code in _BY_EXIT_CODE:
+        return _BY_EXIT_CODE[run.exit_code]
+    if cause == "succeeded" and pod and any(e.reason == "OOMKilled" for e in pod.exits.values()):
+        return _CHILD_KILLED
     message = pod.verdict.message if pod else ""
     if cause == "oom-killed" and not has_memory_limit:
         return _NO_MEMORY_LIMIT
@@ -86,5 +100,8 @@ def command(verb: str, run: Run, pod: ArchivedPod | None, roots: list[str]) -> s
     """One that can be pasted."""
     has_namesakes = pod and sum(each.name == pod.name for each in run.catalog.pods) > 1
     target = ((has_namesakes and pod.uid) or pod.name) if pod else run.title
-    archives = [word for root in roots for word in ("--archive", root)]
-    return shlex.join(["afterpod", verb, target, "-n", run.namespace, *archives])
+    words = [verb, target, "-n", run.namespace]
+    # The kubectl plugin finds the archive by itself, and its path means nothing to the user.
+    if plugin := os.environ.get("AFTERPOD_INVOKED_AS"):
+        return f"{plugin} {shlex.join(words)}"
+    return shlex.join(["afterpod", *words, *(w for root in roots for w in ("--archive", root))])

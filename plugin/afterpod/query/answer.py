@@ -1,20 +1,26 @@
 """The answer to `why`, as the one structure that JSON, text and HTML all show."""
 
+import re
+
 from afterpod import times
+from afterpod.history.causes import judge_run
 from afterpod.query import advice, completeness, timeline
 from afterpod.query.archives import Archives
 from afterpod.query.catalog import once_each
-from afterpod.query.finding import Run
 from afterpod.query.joining import tail
 from afterpod.query.keys import Keys
 from afterpod.query.lines import Selection
-from afterpod.query.outcome import Outcome, is_refusal, message_of, outcome_of, plural
+from afterpod.query.outcome import Outcome, first_of, is_refusal, message_of, outcome_of, plural
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
-from afterpod.records import CLUSTER, Cause, Event, Part, Record
+from afterpod.query.runs import Run
+from afterpod.records import CLUSTER, Cause, Event, Exit, Part, Record
 
 LAST_LINES = 10
 # Of the other runs that a name has had.
 MAX_MENTIONED = 5
+# Controllers back off for up to about this long before they try again.
+RETRY_SECONDS = 360
+_PREEMPTOR = re.compile(r"Preempted by pod ([0-9a-f-]{36})")
 
 
 class ContainerAnswer(Part, kw_only=True):
@@ -30,6 +36,7 @@ class ContainerAnswer(Part, kw_only=True):
     requests: dict[str, str] | None = None
     limits: dict[str, str] | None = None
     termination_message: str | None = None
+    was_stopped: bool = False  # from outside, so its exit code is no failure of its own
 
 
 class PodAnswer(Part, kw_only=True):
@@ -54,6 +61,7 @@ class PodAnswer(Part, kw_only=True):
     pulling_seconds: float | None = None
     cluster_load: dict[str, int] | None = None
     deleted_by: str | None = None
+    failed_first: bool = False  # within its attempt
     containers: list[ContainerAnswer] = []  # noqa: RUF012
 
 
@@ -93,6 +101,13 @@ class Answer(Part, kw_only=True):
     other_run_count: int = 0
 
 
+def _was_stopped(pod: ArchivedPod, run: Exit) -> bool:
+    if not (evidence := pod.evidence):
+        return False
+    cause = judge_run(evidence, run).cause
+    return cause is None or (cause != "probe-failed" and not evidence.ended_before_stop(run))
+
+
 def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
     # Deletion rewrites the status of what never ran, so that is taken from before it.
     before = pod.evidence.until_stop[-1].containers if pod.evidence else pod.containers
@@ -110,6 +125,7 @@ def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
                 state=status.state,
                 reason=status.reason,
                 exit_code=last.exit_code if last else status.exit_code,
+                was_stopped=bool(last and _was_stopped(pod, last)),
                 restarts=status.restart or 0,
                 started=last.started if last else status.started,
                 finished=last.finished if last else status.finished,
@@ -145,7 +161,7 @@ def _pulling_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
     return round(max(sum(seconds), 0), 3) if seconds else None
 
 
-def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness) -> PodAnswer:
+def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness, failed_first: bool) -> PodAnswer:
     events = [record for record in pod.records if isinstance(record, Event)]
     starts = [c.started for state in pod.states for c in state.containers if c.started]
     return PodAnswer(
@@ -170,6 +186,7 @@ def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness) -> PodAnswer:
         pulling_seconds=_pulling_seconds(pod, events),
         cluster_load=next((s.cluster_load for s in pod.states if s.cluster_load), None),
         deleted_by=pod.deleted_by,
+        failed_first=failed_first,
         containers=_containers(pod),
     )
 
@@ -207,8 +224,34 @@ def _last_lines(archives: Archives, run: Run, pod: ArchivedPod) -> LastLines | N
     )
 
 
-def _notes(run: Run, outcome: Outcome) -> list[str]:
+def _first_failures(run: Run, outcome: Outcome) -> set[ArchivedPod | None]:
+    """One for each attempt that failed."""
+    attempts: dict[int | None, list[ArchivedPod]] = {}
+    for pod in run.pods if outcome.first_failure else ():
+        attempts.setdefault(pod.attempt, []).append(pod)
+    if outcome.cause == "succeeded":
+        attempts.pop(run.pods[-1].attempt if run.pods else None, None)
+    failed = (
+        [pod for pod in pods if pod.has_failed and not pod.was_rolled] for pods in attempts.values()
+    )
+    return {outcome.first_failure, *(first_of(run, pods) for pods in failed)}
+
+
+def _preemptor(archives: Archives, pod: ArchivedPod | None) -> Record | None:
+    """The scheduler names it only by its uid."""
+    if not (pod and pod.cause == "preempted" and (by := _PREEMPTOR.search(pod.verdict.message))):
+        return None
+    seen = archives.records(archives.extents("events"), Keys([by[1]]))
+    return next((each.record for each in seen if each.record.uid == by[1]), None)
+
+
+def _notes(archives: Archives, run: Run, outcome: Outcome) -> list[str]:
     notes = []
+    if other := _preemptor(archives, outcome.focus):
+        notes.append(f"It had to make room for pod {other.pod} in namespace {other.namespace}.")
+    ended = max((pod.ended or "" for pod in run.pods), default="")
+    if outcome.may_resume and ended > times.shifted(times.now(), -RETRY_SECONDS):
+        notes.append("Its pods have ended, but nothing says that their owner will not make more.")
     refusals = [record for record in run.records if is_refusal(record)]
     if refusals and "never-created" not in (outcome.cause, outcome.trouble):
         notes.append(f"The API server refused a create: {refusals[-1].message}")
@@ -226,6 +269,7 @@ def answer(archives: Archives, run: Run, others: list[Run]) -> Answer:
     focus = outcome.focus
     logs = completeness.check(archives, run.catalog, run.pods)
     last_lines = _last_lines(archives, run, focus) if focus else None
+    firsts = _first_failures(run, outcome)
     roots = [str(root) for root in archives.scope.archive]
     command = advice.command("logs", run, focus, roots) if last_lines else None
     return Answer(
@@ -238,12 +282,12 @@ def answer(archives: Archives, run: Run, others: list[Run]) -> Answer:
         message=outcome.message,
         first_failure=outcome.first_failure.uid if outcome.first_failure else None,
         focus=focus.uid if focus else None,
-        pods=[_pod_answer(pod, logs[pod]) for pod in run.pods],
+        pods=[_pod_answer(pod, logs[pod], pod in firsts) for pod in run.pods],
         timeline=timeline.timeline(run, node_events(archives, run.pods)),
         last_lines=last_lines,
         next_step=advice.next_step(run, outcome),
         command=command,
-        notes=_notes(run, outcome),
+        notes=_notes(archives, run, outcome),
         other_runs=[
             OtherRun(
                 namespace=other.namespace,

@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from afterpod.archive import cuts, layout
-from afterpod.archive.index import BLOCK_BYTES, Block
+from afterpod.archive.index import Block
 from afterpod.archive.layout import Family, File
 from afterpod.archive.reading import DamagedFileError, FileReader
 from afterpod.errors import AfterpodError
 from afterpod.query.keys import Keys
 from afterpod.query.options import Scope
-from afterpod.records import Record, decode_line
+from afterpod.records import Gap, Record, decode_line
 
 log = logging.getLogger("afterpod")
 
 DEFAULT_ROOT = Path("archive")
 WHOLE = sys.maxsize
+_LAST_LINE_BYTES = 4096
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z")
 
 
@@ -125,7 +126,7 @@ class Archives:
         def is_wanted(block: Block) -> bool:
             return (keys is None or keys.in_block(block)) and (wanted is None or wanted(block))
 
-        for file, start, _ in extents:
+        for file, start, _ in extents if keys is None or keys else ():
             with self.tolerating(file.path), FileReader(file) as reader:
                 for offset, data in reader.read(is_wanted, start):
                     for number, line in enumerate(self.narrowed(file, data, keys).splitlines()):
@@ -133,9 +134,14 @@ class Archives:
                         if (
                             record
                             and (keys is None or keys.match(record))
-                            and self.scope.cluster in (None, record.cluster)
+                            and self._is_in_cluster(record)
                         ):
                             yield Seen(file, offset, number, record)
+
+    def _is_in_cluster(self, record: Record) -> bool:
+        # What a writer says of its own files names no cluster.
+        is_shared = isinstance(record, Gap) and record.cluster is None
+        return is_shared or self.scope.cluster in (None, record.cluster)
 
     def _decoded(self, file: File, line: bytes) -> Record | None:
         with contextlib.suppress(ValueError):
@@ -155,8 +161,11 @@ class _Mark(NamedTuple):
 class Growth:
     """Tells what has been added to the files of a family, across rotation and compression."""
 
-    def __init__(self, archives: Archives, family: Family) -> None:
+    def __init__(
+        self, archives: Archives, family: Family, folders: list[str] | None = None
+    ) -> None:
         self._archives = archives
+        self._folders = folders
         self._family = family
         self._marks: dict[File, _Mark] = {}
 
@@ -166,7 +175,7 @@ class Growth:
 
     def advance(self) -> list[Extent]:
         added = []
-        for file in self._archives.files(self._family):
+        for file in self._archives.files(self._family, self._folders):
             plain = file._replace(compressed=False)
             mark = self._marks.get(plain)
             if mark and mark.end == WHOLE:
@@ -195,7 +204,7 @@ class Growth:
 def _end_of_last_line(path: Path, size: int) -> int:
     with path.open("rb") as stream:
         while size:
-            start = max(size - BLOCK_BYTES // 64, 0)
+            start = max(size - _LAST_LINE_BYTES, 0)
             if at := os.pread(stream.fileno(), size - start, start).rfind(b"\n") + 1:
                 return start + at
             size = start

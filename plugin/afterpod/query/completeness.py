@@ -1,14 +1,13 @@
 """Whether a pod's logs are whole. Only seals, and the lines that they count, prove it."""
 
 from collections import Counter
-from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
 from afterpod import times
 from afterpod.history import signs
 from afterpod.query.archives import Archives
 from afterpod.query.catalog import Catalog
-from afterpod.query.lines import Selection, in_order
+from afterpod.query.lines import Selection, in_any_order
 from afterpod.query.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
 from afterpod.records import Gap, Seal
 
@@ -17,6 +16,9 @@ Status = Literal["complete", "incomplete", "unverified", "none"]
 READER_STARTED = "reader-started"
 UNPROVEN = "unproven"
 NOT_ABOUT_LINES = frozenset({"pod-vanished", "watch-expired", "state-lost", READER_STARTED})
+
+
+_Counts = Counter[tuple[str | None, str | None, int | None]]  # by uid, container and restart
 
 
 class Completeness(NamedTuple):
@@ -63,9 +65,9 @@ def _run_name(run: ContainerRun) -> str:
     return f"container {run[0]}" + (f" (run {run[1] + 1})" if run[1] else "")
 
 
-def _count_lines(selection: Selection) -> Counter[Hashable]:
-    counts: Counter[Hashable] = Counter()
-    for lines in in_order(selection):
+def _count_lines(selection: Selection) -> _Counts:
+    counts: _Counts = Counter()
+    for lines in in_any_order(selection):
         counts.update((line.uid, line.container, line.restart) for line in lines)
     return counts
 
@@ -76,13 +78,11 @@ def check(
     # A container can start and be removed between two statuses, so `none` needs a look as well.
     to_count = [pod for pod in pods if _seals(pod) or not runs_of(pod)]
     counts = _count_lines(Selection(archives, catalog, to_count))
-    with_lines = {run[0] for run in counts if isinstance(run, tuple)}
+    with_lines = {uid for uid, _, _ in counts}
     return {pod: _judge(pod, _gaps(pod, catalog), counts, pod.uid in with_lines) for pod in pods}
 
 
-def _judge(
-    pod: ArchivedPod, gaps: list[Gap], counts: Counter[Hashable], has_lines: bool
-) -> Completeness:
+def _judge(pod: ArchivedPod, gaps: list[Gap], counts: _Counts, has_lines: bool) -> Completeness:
     runs, seals = runs_of(pod), _seals(pod)
     unsealed = sorted(runs - seals.keys())
     short = [(run, seal) for run, seal in seals.items() if counts[pod.uid, *run] < seal.lines]

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from afterpod.errors import AfterpodError, UsageError
 from afterpod.query import completeness, listing, names
 from afterpod.query.archives import Archives, Extent, Growth
-from afterpod.query.finding import Run, find
+from afterpod.query.finding import find
 from afterpod.query.joining import Joiner, tail
 from afterpod.query.keys import Keys
 from afterpod.query.lines import Selection, in_order
 from afterpod.query.pods import ArchivedPod
+from afterpod.query.runs import Run
 from afterpod.query.targets import Target
 from afterpod.records import Log
 

@@ -12,11 +12,10 @@ from afterpod import times
 from afterpod.archive.index import Block
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.catalog import Catalog
-from afterpod.query.finding import folders_of
 from afterpod.query.keys import Keys, keys_in
-from afterpod.query.pods import TRAILING_SECONDS, ArchivedPod
+from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.query.spans import Spans
-from afterpod.records import Log
+from afterpod.records import Log, folder_of
 
 # Lines that wait for their turn. Past this, the latest are dropped and read again when it comes.
 MAX_WAITING_BYTES = 48 << 20
@@ -53,7 +52,7 @@ class Selection:
         keys, folders = None, None
         if self.catalog:
             keys = Keys([self.any_named, *(pod.name for pod in self.pods)])
-            folders = folders_of(self.pods)
+            folders = {folder_of(pod.namespace) for pod in self.pods}
         extents = self.archives.extents("logs", folders) if extents is None else extents
         spans = Spans(self.archives, extents, keys)
         since, until = self.since or "0", self.until or "9"
@@ -160,6 +159,14 @@ def in_order(selection: Selection, extents: Iterable[Extent] | None = None) -> I
                 _put_back_later_half(waiting, queue)
 
 
+def in_any_order(selection: Selection) -> Iterator[list[Log]]:
+    with selection.spans() as spans:
+        if not _has_several_sources(spans):
+            yield from (selection.keep(spans.read(span)) for span in spans.found)
+            return
+    yield from in_order(selection)  # only that finds the copies
+
+
 def _put_back_later_half(waiting: list[_Entry], queue: list[tuple[str, int, str | None]]) -> None:
     kept = bisect.bisect_right(waiting, waiting[len(waiting) // 2][0], key=_entry_time)
     firsts = {number: time for time, number, _, _ in reversed(waiting[kept:])}
@@ -203,7 +210,7 @@ def last_lines(
                     ends = [at for at, entry in enumerate(entries) if not entry[3].partial]
                     if len(ends) > (count + 1) * copies:
                         del entries[: ends[-(count + 1) * copies - 1] + 1]
-                        floors[container] = entries[0][0] if not entries[0][3].partial else ""
+                        floors[container] = entries[0][0]
         return _without_copies(sorted(itertools.chain(*kept.values())), spans, may_repeat)
 
 
@@ -218,6 +225,12 @@ def _may_lack(
             continue
         is_over = status.state == "terminated" and status.finished is not None
         if is_over and block.first > times.shifted(status.finished or "", TRAILING_SECONDS):
+            continue
+        if (
+            not status.restart
+            and status.started
+            and block.last < times.shifted(status.started, -CLOCK_SLACK_SECONDS)
+        ):
             continue
         if block.last >= floors.get((pod.namespace, pod.uid, status.name), ""):
             return True

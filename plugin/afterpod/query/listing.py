@@ -5,13 +5,14 @@ from afterpod.query import names
 from afterpod.query.answer import node_events
 from afterpod.query.archives import Archives
 from afterpod.query.catalog import Catalog, number_attempts, once_each
-from afterpod.query.finding import Run
+from afterpod.query.finding import missing_jobs
 from afterpod.query.keys import Keys, keys_in
 from afterpod.query.outcome import is_refusal, message_of, outcome_of
 from afterpod.query.pods import ArchivedPod
+from afterpod.query.runs import Run
 from afterpod.query.spans import Spans
 from afterpod.query.targets import Target
-from afterpod.records import CLUSTER, Cause, Event, Job, Log, Part, Pod, Record
+from afterpod.records import CLUSTER, Cause, Event, Log, Part, Record
 
 
 def _a_line_of_each_pod(archives: Archives, known: set[str]) -> list[Log]:
@@ -46,10 +47,7 @@ def catalog_of_period(archives: Archives, with_lines: bool = True) -> Catalog:
         ]
         keys = Keys(r.pod or r.workload for r in inside)
         seen = list(archives.records(extents, keys))
-        jobs = {each.record.object.uid for each in seen if isinstance(each.record, Job)}
-        pods = [each.record for each in seen if isinstance(each.record, Pod)]
-        owners = {owner.uid for pod in pods for owner in pod.owners or () if owner.kind == "Job"}
-        seen += [s for s in archives.records(extents, Keys(owners - jobs)) if not s.record.pod]
+        seen += [s for s in archives.records(extents, missing_jobs(seen)) if not s.record.pod]
     catalog = Catalog(seen)
     for line in lines:
         catalog.learn_from_line(line)
@@ -168,7 +166,7 @@ def _run_row(run: Run) -> Row:
     )
 
 
-def rows(archives: Archives, target: Target | None) -> list[Row]:
+def rows(archives: Archives, target: Target | None, only_failed: bool) -> list[Row]:
     """Oldest first."""
     scope = archives.scope
     if target:
@@ -178,6 +176,9 @@ def rows(archives: Archives, target: Target | None) -> list[Row]:
         catalog = catalog_of_period(archives)
         pods = picked_pods(archives, catalog)
         empty = [] if scope.picks_pods else _refused_runs(catalog)
+    if only_failed:
+        pods = [pod for pod in pods if (pod.has_failed and not pod.was_rolled) or pod.is_troubled]
     found = [_pod_row(pod) for pod in pods if scope.overlaps(pod.created, pod.last_active)]
     found += [row for row in map(_run_row, empty) if scope.overlaps(row.created, row.ended)]
+    found = [row for row in found if row.cause or row.trouble or not only_failed]
     return sorted(found, key=lambda row: row.created)

@@ -10,9 +10,10 @@ from afterpod.archive.layout import FAMILIES
 from afterpod.archive.reading import FileReader
 from afterpod.errors import AfterpodError
 from afterpod.query.archives import Archives
-from afterpod.query.finding import Run, find
+from afterpod.query.finding import find
 from afterpod.query.keys import keys_in
 from afterpod.query.options import Scope
+from afterpod.query.runs import Run
 from afterpod.query.targets import Target
 
 MAX_SUGGESTIONS = 5
@@ -80,6 +81,8 @@ def no_match(archives: Archives, target: Target) -> AfterpodError:
     lines = [f"nothing matches {target}{where} in {', '.join(map(str, archives.roots))}"]
     if elsewhere := sorted(names.get(str(target), set()) - set(scope.namespace)):
         lines.append(f"It is in namespace {_some(elsewhere)}.")
+    elif target.kind == "determined" and (number := re.match(r"(\d+)\.", target.name)):
+        lines.append(f"A refused Job does not carry its task id: try experiment/{number[1]}.")
     elif near := _near(target, names):
         lines += ["Did you mean:", *(f"  {name}" for name in near)]
     return AfterpodError("\n".join(lines))

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from afterpod import times
 from afterpod.history.sentences import quoted
-from afterpod.query.finding import Run
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
+from afterpod.query.runs import Run
 from afterpod.records import Audit, Cause, Event, Job, Record
 
 # The name is taken, which says nothing against the pod.
 ALREADY_EXISTS = 409
 _REFUSALS = frozenset({"FailedCreate", "FailedCreatePod"})
-# What Kubeflow's operators and JobSet report on the owner. Their objects are not watched.
-_OWNER_SUCCEEDED = re.compile(r"\w*JobSucceeded|AllJobsCompleted")
-_OWNER_FAILED = re.compile(r"\w*JobFailed|ReachedMaxRestarts|FailedJobs")
+# What Kubeflow, JobSet and Argo report on the owner. Their objects are not watched.
+_OWNER_SUCCEEDED = re.compile(r"\w*JobSucceeded|AllJobsCompleted|WorkflowSucceeded")
+_OWNER_FAILED = re.compile(r"\w*JobFailed|ReachedMaxRestarts|FailedJobs|WorkflowFailed")
 _SUCCESS = ("Complete", "SuccessCriteriaMet")
 _FAILURE = ("Failed", "FailureTarget")
 
@@ -55,7 +55,10 @@ def first_of(run: Run, pods: list[ArchivedPod]) -> ArchivedPod | None:
 def _about(run: Run, pod: ArchivedPod) -> str:
     if run.is_pod:
         return message_of(pod)
-    return f"pod {pod.name}: {message_of(pod)}" if pod.verdict.cause else message_of(pod)
+    message = message_of(pod)
+    if message.startswith(("the pod ", f"pod {pod.name} ")):
+        return message.replace("the pod", f"pod {pod.name}", 1)
+    return f"pod {pod.name}: {message}"
 
 
 class _Controller(NamedTuple):
@@ -82,18 +85,23 @@ def _controller(run: Run) -> _Controller:
         {r.condition: r for r in run.catalog.jobs[uid] if r.status is None}
         for uid in latest.values()
     ]
+    uids = [pod.uid for pod in run.pods]  # a workload can be one bare pod
     failures = [job[condition] for job in jobs for condition in _FAILURE if condition in job]
     return _Controller(
         has_succeeded=bool(jobs) and all(not job.keys().isdisjoint(_SUCCESS) for job in jobs),
         failure=next(iter(failures), None),
         is_live=any(job.keys().isdisjoint((*_SUCCESS, *_FAILURE, "Deleted")) for job in jobs),
-        is_final=run.uid is not None and set(latest.values()) == {run.uid},
+        is_final=run.uid is not None and set(latest.values() or uids) == {run.uid},
     )
 
 
+def _place(pod: ArchivedPod) -> tuple[object, ...]:
+    return pod.workload, pod.role, pod.index
+
+
 def _is_same_replica(one: ArchivedPod, other: ArchivedPod) -> bool:
-    place = one.role, one.index
-    return one.name == other.name or (place == (other.role, other.index) and place != (None, None))
+    has_place = one.role is not None or one.index is not None
+    return one.name == other.name or (has_place and _place(one) == _place(other))
 
 
 def _was_made_good(failed: ArchivedPod, run: Run, winners: list[ArchivedPod]) -> bool:
@@ -104,8 +112,9 @@ def _was_made_good(failed: ArchivedPod, run: Run, winners: list[ArchivedPod]) ->
         return True
     since = times.shifted(failed.verdict.time, -CLOCK_SLACK_SECONDS)
     for winner in winners:
-        is_same_place = (winner.role, winner.index) == (failed.role, failed.index)
-        if is_same_place and winner.created >= since and winner.created > failed.created:
+        is_same_place = run.is_pod or _place(winner) == _place(failed)
+        is_later = winner.created > failed.created and winner.created >= since
+        if is_same_place and is_later:
             return True
         is_leader = failed.role and not winner.index and winner.attempt == failed.attempt
         if failed.cause == "deleted" and is_leader:
@@ -124,14 +133,16 @@ def _success(run: Run, failed: list[ArchivedPod]) -> Outcome:
     if len(winners) == 1:
         message = _about(run, winners[0])
     else:
-        message = f"{plural(len(winners), 'pod')} succeeded" if winners else "its owner says so"
+        message = (
+            f"{plural(len(winners), 'pod')} succeeded" if winners else "its owner reports success"
+        )
     if first:
         message = (
             f"on a retry, after {plural(len(setbacks), 'pod')} had failed "
             f"(first {first.name}: {first.cause}); {message}"
         )
     if cleared:
-        message += f"; {plural(len(cleared), 'other pod')} then had to be deleted"
+        message += f"; {plural(len(cleared), 'other pod')} then got deleted"
     return Outcome("succeeded", message, first, winners[-1] if winners else None)
 
 
@@ -159,7 +170,8 @@ def _unfinished(run: Run, failed: list[ArchivedPod], refusals: list[Record]) -> 
     elif run.pods:
         message = "no pod is running, and its Job has not ended"
     else:
-        message = "it has no pod" + (f" yet; last{quoted(run.records[-1].message)}")
+        lack = "the archive has no status of this pod" if run.is_pod else "it has no pod so far"
+        message = f"{lack}; the latest word{quoted(run.records[-1].message)}"
     if first:
         message += (
             f"; {plural(len(failed), 'pod')} failed so far (first {first.name}: {first.cause})"
@@ -167,29 +179,37 @@ def _unfinished(run: Run, failed: list[ArchivedPod], refusals: list[Record]) -> 
     return Outcome(None, message, first, troubled or first or (live[-1] if live else None), trouble)
 
 
+def _has_ended(run: Run, controller: _Controller, refusals: list[Record]) -> bool:
+    if controller.is_live:
+        return False
+    if controller.failure and (not run.pods or any(pod.has_failed for pod in run.pods)):
+        return True
+    if not run.pods:
+        return bool(refusals) or any(map(_is_deletion, run.records))
+    # A pod that is known only by its lines holds nothing up, unless it is the latest word.
+    return run.pods[-1].is_watched and not any(pod.is_live for pod in run.pods)
+
+
 def outcome_of(run: Run) -> Outcome:
     controller = _controller(run)
     failed = [pod for pod in run.pods if pod.has_failed]
+    setbacks = [pod for pod in failed if not pod.was_rolled]
     winners = [pod for pod in run.pods if pod.cause == "succeeded"]
     newest = run.pods[-1].created if run.pods else "0"
     refusals = [record for record in run.records if is_refusal(record) and record.time >= newest]
-    may_resume = not controller.is_final
-    if controller.has_succeeded:
-        return _success(run, failed)._replace(may_resume=may_resume)
-    is_told = controller.failure is not None and not controller.is_live
-    # A pod known only by its lines holds nothing up, unless it is the latest word.
-    is_open = any(pod.is_live for pod in run.pods) or bool(run.pods and not run.pods[-1].is_watched)
-    has_no_pod_yet = not run.pods and not refusals and not any(map(_is_deletion, run.records))
-    if not (is_told and failed) and (
-        controller.is_live
-        or (is_open and (not is_told or run.pods))
-        or (has_no_pod_yet and not is_told)
+    if not (controller.has_succeeded or _has_ended(run, controller, refusals)):
+        return _unfinished(run, setbacks, refusals)
+    # One of several Jobs can fail and be made good. The target's own verdict cannot.
+    is_condemned = controller.failure and (controller.is_final or not failed)
+    if controller.has_succeeded or (
+        winners
+        and not (refusals or is_condemned)
+        and all(_was_made_good(pod, run, winners) for pod in failed)
     ):
-        return _unfinished(run, failed, refusals)
-    is_made_good = all(_was_made_good(pod, run, winners) for pod in failed)
-    if winners and is_made_good and not refusals and not controller.failure:
-        return _success(run, failed)._replace(may_resume=may_resume)
-    return _failure(run, failed, refusals, controller)._replace(may_resume=may_resume)
+        outcome = _success(run, failed)
+    else:
+        outcome = _failure(run, setbacks or failed[-1:], refusals, controller)
+    return outcome._replace(may_resume=not controller.is_final)
 
 
 def _is_deletion(record: Record) -> bool:

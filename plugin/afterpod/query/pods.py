@@ -15,6 +15,8 @@ CLOCK_SLACK_SECONDS = 2
 # Lines, Events and the audit log can trail a pod's last status by a grace period.
 TRAILING_SECONDS = 60
 
+_SERVICES = ("deployment/", "replicaset/", "statefulset/", "daemonset/")
+
 ContainerRun = tuple[str, int]
 
 
@@ -153,6 +155,11 @@ class ArchivedPod:
     @property
     def has_failed(self) -> bool:
         return self.cause not in (None, "succeeded")
+
+    @property
+    def was_rolled(self) -> bool:
+        """Whether it went as every pod of a service does in the end."""
+        return self.cause == "deleted" and (self.workload or "").startswith(_SERVICES)
 
     @property
     def is_troubled(self) -> bool:

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from afterpod.history.workloads import KIND_ALIASES
 from afterpod.query.keys import Keys
-from afterpod.records import Reference
+from afterpod.records import Pod, Record, Reference
 
 # kubectl's short names.
 _KINDS = {
@@ -23,6 +24,11 @@ _KINDS = {
 _PLURAL = re.compile(r"(pod|.*job|.*set|deployment|workflow|node)s")
 
 
+def references_of(record: Record) -> list[Reference]:
+    own = getattr(record, "object", None)
+    return [*([own] if own else ()), *(getattr(record, "owners", None) or ())]
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -38,7 +44,7 @@ class Target:
         # `kubectl get -o name` prints job.batch/train.
         kind = _KINDS.get(kind) or kind.partition(".")[0]
         kind = plural[1] if (plural := _PLURAL.fullmatch(kind)) else kind
-        return cls(name) if kind == "pod" else cls(name, kind)
+        return cls(name) if kind == "pod" else cls(name, KIND_ALIASES.get(kind, kind))
 
     def __str__(self) -> str:
         return f"{self.kind}/{self.name}" if self.kind else self.name
@@ -54,6 +60,15 @@ class Target:
 
     def is_in(self, name: str | None) -> bool:
         return self.name_part is not None and f"-{self.name_part}" in f"-{name}"
+
+    def is_subject_of(self, record: Record) -> bool:
+        references = references_of(record)
+        return (
+            str(self) in (record.pod, record.uid, record.workload, record.workload_uid)
+            or (isinstance(record, Pod) and record.static_uid == str(self))
+            or any(map(self.names, references))
+            or any(map(self.is_in, [record.pod, *(each.name for each in references)]))
+        )
 
     def names(self, reference: Reference | None) -> bool:
         if reference is None or reference.kind == "Pod":

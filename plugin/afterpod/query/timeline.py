@@ -8,14 +8,17 @@ from msgspec.structs import replace
 from afterpod.history import signs
 from afterpod.history.causes import judge_run
 from afterpod.history.sentences import quoted
-from afterpod.query.finding import Run
 from afterpod.query.pods import ArchivedPod
+from afterpod.query.runs import Run
 from afterpod.records import Audit, Event, Exit, Gap, Job, Part, Pod, Record
 
 # Up to this many, each pod has its own lines.
 FEW_PODS = 3
 # The random end of a name that a controller made up, which differs between tries.
 _GENERATED = re.compile(r"-[bcdfghjklmnpqrstvwxz2456789]{5}\b")
+
+
+_ROUTINE = re.compile(r"^Created container|already present on machine")
 
 
 class Entry(Part, kw_only=True):
@@ -144,8 +147,17 @@ def _fold(entry: Entry, repeat: Entry) -> None:
 
 def timeline(run: Run, node_events: list[Record]) -> list[Entry]:
     """Status times have whole seconds, so within a second the order seen decides."""
+    order = run.catalog.order_of
+    last_exits = {pod.uid: max(map(order, pod.exits.values()), default=0) for pod in run.pods}
+
+    def place_of(entry: Entry, record: Record) -> float:
+        # An `exit` is written just after the status that shows it, and goes before its new phase.
+        if isinstance(record, Pod) and entry.reason in ("Succeeded", "Failed", "Gone"):
+            return max(order(record), last_exits.get(record.uid, 0) + 0.5)
+        return order(record)
+
     placed = [*(each for pod in run.pods for each in _of_pod(pod)), *_of_owners(run, node_events)]
-    placed.sort(key=lambda each: (each[0].time[:19], run.catalog.order_of(each[2])))
+    placed.sort(key=lambda each: (each[0].time[:19], place_of(each[0], each[2])))
     folded: dict[Hashable, Entry] = {}
     for entry, likeness, _ in placed:
         first = folded.setdefault((entry.about, entry.uid, entry.reason, likeness), entry)
@@ -157,6 +169,8 @@ def timeline(run: Run, node_events: list[Record]) -> list[Entry]:
 
 def across_pods(entries: list[Entry], run: Run, focus: str | None) -> list[Entry]:
     """What many pods of an attempt did alike becomes one entry. The pod in focus keeps its own."""
+    if len(run.pods) > 1:
+        entries = [entry for entry in entries if not _ROUTINE.search(entry.message)]
     if len(run.pods) <= FEW_PODS:
         return entries
     pods = {pod.uid: pod for pod in run.pods if pod.uid}

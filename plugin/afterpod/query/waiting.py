@@ -9,11 +9,12 @@ from afterpod import times
 from afterpod.query import completeness
 from afterpod.query.answer import node_events
 from afterpod.query.archives import Archives, Growth
-from afterpod.query.finding import Run, find, still_active
+from afterpod.query.finding import find
 from afterpod.query.following import polls
 from afterpod.query.keys import Keys
 from afterpod.query.outcome import outcome_of
 from afterpod.query.pods import ArchivedPod
+from afterpod.query.runs import Run, still_active
 from afterpod.query.targets import Target
 from afterpod.records import CLUSTER, Event, Gap, Seal
 
@@ -50,6 +51,8 @@ class Waiter:
         self._began = time.monotonic()
         self._finished_at: float | None = None
         self._lacking = ""
+        self._starts: list[Gap] = []  # of the sources that seal
+        self._has_untold = False
 
     @property
     def has_told(self) -> bool:
@@ -57,8 +60,17 @@ class Waiter:
 
     def wait(self, timeout: float | None, tell: Callable[[Event], None]) -> Ending:
         growth, checked = Growth(self._archives, "events"), 0.0
+        of_cluster = Growth(self._archives, "events", [CLUSTER])
         for _ in polls():
-            added = growth.advance()
+            added, added_to_cluster = growth.advance(), of_cluster.advance()
+            if self._needs_seals:
+                records = (each.record for each in self._archives.records(added_to_cluster))
+                self._starts += [
+                    r
+                    for r in records
+                    if isinstance(r, Gap) and r.reason == completeness.READER_STARTED
+                ]
+            added += added_to_cluster
             has_news = self._keys is None or any(self._archives.records(added, self._keys))
             if has_news:
                 self._look()
@@ -75,7 +87,7 @@ class Waiter:
     def _look(self) -> None:
         found = find(self._archives, self._target)
         nodes = (f"node/{pod.node}" for run in found.runs[-1:] for pod in run.pods if pod.node)
-        self._keys = found.keys.including(nodes)
+        self._keys, self._has_untold = found.keys.including(nodes), True
         runs = still_active(found.runs, self._archives.scope.since)
         # Once it is seen at work, a namesake in another namespace must not take its place.
         here = [run for run in runs if self._place in (None, (run.cluster, run.namespace))]
@@ -111,7 +123,9 @@ class Waiter:
         may_be_old = _identity(run)[0] not in self._live and outcome.cause is not None
         if may_be_old and now - self._began < ARRIVAL_SECONDS and not is_last:
             return None
-        self._tell_events(run, tell)
+        if self._has_untold:
+            self._has_untold = False
+            self._tell_events(run, tell)
         has_ended = outcome.cause is not None and (
             is_last or self._has_settled(run, now, outcome.may_resume)
         )
@@ -138,11 +152,13 @@ class Waiter:
         def never(pod: ArchivedPod, detail: str) -> Ending:
             return Ending("never-archived", run, self._others, f"pod {pod.name}: {detail}")
 
-        starts = self._reader_starts()
+        knows_sources = not any(
+            CLUSTER in (p.name, p.parent.name) for p in self._archives.unreadable
+        )
         for pod in run.pods:
             if gap := completeness.lasting_gap(pod, run.catalog):
                 return never(pod, gap.message)
-            if starts is not None and (reason := _why_no_seal_can_come(pod, starts)):
+            if knows_sources and (reason := _why_no_seal_can_come(pod, self._starts)):
                 return never(pod, reason)
         if not has_ended:
             return None
@@ -153,15 +169,6 @@ class Waiter:
             if told.is_final:
                 return never(pod, told.detail)
         return None if lacking else Ending("archived", run, self._others)
-
-    def _reader_starts(self) -> list[Gap] | None:
-        """None where they cannot be read."""
-        archives = self._archives
-        seen = archives.records(archives.extents("events", [CLUSTER]))
-        gaps = [each.record for each in seen if isinstance(each.record, Gap)]
-        if any(CLUSTER in (path.name, path.parent.name) for path in archives.unreadable):
-            return None
-        return [gap for gap in gaps if gap.reason == completeness.READER_STARTED]
 
 
 def _identity(run: Run) -> tuple[object, object]:

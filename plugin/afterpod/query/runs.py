@@ -1,0 +1,174 @@
+"""Groups a target's pods and other records into runs, since a workload's name gets reused."""
+
+from dataclasses import dataclass, field, replace
+
+from afterpod import times
+from afterpod.query.catalog import Catalog
+from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.query.targets import Target, references_of
+from afterpod.records import Audit, Event, Job, Record, Reference
+
+# For a workload whose records carry no uid of its own.
+_ONE_RUN = ""
+_JOB_ENDINGS = ("Complete", "Failed", "Deleted")
+
+
+@dataclass(eq=False)
+class Run:
+    """One life of a workload, or all the pods that bore a name in one namespace."""
+
+    target: Target
+    catalog: Catalog
+    namespace: str
+    cluster: str | None
+    uid: str | None = None
+    is_pod: bool = False
+    pods: list[ArchivedPod] = field(default_factory=list)  # oldest first
+    records: list[Record] = field(default_factory=list)  # about its owners, and refusals
+    is_narrowed: bool = False  # some of its pods were not picked
+
+    @property
+    def title(self) -> str:
+        if self.is_pod:
+            return f"pod/{self.pods[0].name if self.pods else self.target.name}"
+        if self.target.kind:
+            return str(self.target)
+        workloads = [*(p.workload for p in self.pods), *(r.workload for r in self.records)]
+        return next(filter(None, workloads), self.target.name)
+
+    @property
+    def began(self) -> str:
+        return min([*(pod.created for pod in self.pods), *(r.time for r in self.records)])
+
+    @property
+    def rank(self) -> tuple[str, int]:
+        """Higher for a newer run. A name is as new as its latest bearer."""
+        if self.is_pod and self.pods:
+            return self.pods[-1].created, 0
+        firsts = [*self.records, *(record for pod in self.pods for record in pod.records[:1])]
+        return self.began[:19], min(map(self.catalog.order_of, firsts), default=0)
+
+
+def _run_of_owner(target: Target, references: list[Reference], job: str | None) -> str | None:
+    for reference in filter(target.names, references):
+        # A CronJob never ends: each of its Jobs is a run.
+        return (job if reference.kind == "CronJob" else reference.uid) or _ONE_RUN
+    return None
+
+
+def _run_of_pod(pod: ArchivedPod, target: Target) -> str | None:
+    job = pod.jobs[0] if pod.jobs else None
+    if job and target.kind == "cronjob":
+        return _run_of_owner(target, references_of(job), job.object.uid)
+    if str(target) in (pod.workload, pod.workload_uid):
+        return pod.workload_uid or _ONE_RUN
+    if target.is_in(pod.name):
+        return _ONE_RUN
+    return _run_of_owner(target, [*pod.owners, *(references_of(job) if job else ())], None)
+
+
+def _run_of_record(record: Record, target: Target, catalog: Catalog) -> str | None:
+    subject: Reference | None = getattr(record, "object", None)
+    job = next(iter(catalog.jobs.get(subject.uid, ())), None) if subject else None
+    if job and target.kind == "cronjob":
+        return _run_of_owner(target, references_of(job), job.object.uid)
+    if target.kind == "cronjob":
+        return _ONE_RUN if target.is_subject_of(record) else None
+    if str(target) in (record.workload, record.workload_uid):
+        return record.workload_uid or _ONE_RUN
+    by_owner = _run_of_owner(target, references_of(job or record), None)
+    return _ONE_RUN if by_owner is None and target.is_subject_of(record) else by_owner
+
+
+def _runs_of_pods(catalog: Catalog, target: Target) -> list[Run]:
+    runs: dict[tuple[str | None, str], Run] = {}
+
+    def run_in(cluster: str | None, namespace: str) -> Run:
+        new = Run(target, catalog, namespace, cluster, is_pod=True)
+        return runs.setdefault((cluster, namespace), new)
+
+    for pod in catalog.pods:
+        if target.name in (pod.name, *pod.uids):
+            run_in(pod.cluster, pod.namespace).pods.append(pod)
+    for record in catalog.loose:
+        if record.pod == target.name:
+            run_in(record.cluster, record.namespace).records.append(record)
+    for (namespace, name), gaps in catalog.shared_gaps.items():
+        if name == target.name and not any(place[1] == namespace for place in runs):
+            run_in(None, namespace).records += gaps  # all that is left of it
+    for run in runs.values():
+        owners = {owner.uid for pod in run.pods for owner in pod.owners}
+        run.records += [r for r in catalog.loose if isinstance(r, Job) and r.object.uid in owners]
+    return list(runs.values())
+
+
+def _runs_of_workload(catalog: Catalog, target: Target) -> list[Run]:
+    runs: dict[tuple[str | None, str, str], Run] = {}
+
+    def run_in(cluster: str | None, namespace: str, uid: str) -> Run:
+        new = Run(target, catalog, namespace, cluster, uid or None)
+        return runs.setdefault((cluster, namespace, uid), new)
+
+    for pod in catalog.pods:
+        if (uid := _run_of_pod(pod, target)) is not None:
+            run_in(pod.cluster, pod.namespace, uid).pods.append(pod)
+    unsure = []
+    for record in catalog.loose:
+        if (uid := _run_of_record(record, target, catalog)) is None:
+            continue
+        place = record.cluster, record.namespace
+        if (*place, uid) in runs or (uid and isinstance(record, Job)):
+            run_in(*place, uid).records.append(record)
+        else:
+            unsure.append((record, uid))
+    for record, uid in sorted(unsure, key=lambda pair: pair[0].time):
+        place = record.cluster, record.namespace
+        run = runs.get((*place, uid)) or _run_at_the_time(record, uid, list(runs.values()))
+        (run or run_in(*place, uid)).records.append(record)
+    for run in runs.values():
+        run.records.sort(key=catalog.order_of)
+    return list(runs.values())
+
+
+def _run_at_the_time(record: Record, uid: str, runs: list[Run]) -> Run | None:
+    """For a record that names no known run. None if it is the sign of another run."""
+    here = [
+        run for run in runs if (run.cluster, run.namespace) == (record.cluster, record.namespace)
+    ]
+    soon = times.shifted(record.time, CLOCK_SLACK_SECONDS)
+    begun = [run for run in here if run.began <= soon]
+    run = max(begun, key=lambda each: each.rank) if begun else None
+    if run is None:
+        return next((each for each in here if each.uid is None), None)
+    if isinstance(record, Event) and uid and run.uid and record.object.uid == uid:
+        kinds = {owner.kind for pod in run.pods for owner in pod.owners}
+        kinds |= {each.kind for other in run.records for each in references_of(other)}
+        return None if record.object.kind in kinds and record.object.kind != "PodGroup" else run
+    if isinstance(record, Audit) and record.verb == "create" and record.object and run.uid:
+        # A refused Job has no uid. While its namesake exists, the refusal is about that one.
+        gone = [r.time for r in run.records if isinstance(r, Job) and r.condition == "Deleted"]
+        return None if record.object.kind == "Job" and gone and max(gone) <= record.time else run
+    return run
+
+
+def runs_in(catalog: Catalog, target: Target) -> list[Run]:
+    by_pod = [] if target.kind else _runs_of_pods(catalog, target)
+    return by_pod or _runs_of_workload(catalog, target)
+
+
+def still_active(runs: list[Run], since: str | None) -> list[Run]:
+    """Without the runs, and the earlier bearers of a pod's name, that were over by then."""
+    if since is None:
+        return runs
+    active = []
+    for run in runs:
+        pods = [pod for pod in run.pods if (pod.last_active or since) >= since]
+        is_open = not run.is_pod and any(
+            not any(job.condition in _JOB_ENDINGS for job in run.catalog.jobs[record.object.uid])
+            for record in run.records
+            if isinstance(record, Job)
+        )
+        is_told_of = (not run.is_pod or not run.pods) and any(r.time >= since for r in run.records)
+        if pods or is_open or is_told_of:
+            active.append(replace(run, pods=pods) if run.is_pod else run)
+    return active
