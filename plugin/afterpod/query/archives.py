@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from afterpod.archive import cuts, layout
+from afterpod.archive import layout
 from afterpod.archive.index import Block
 from afterpod.archive.layout import Family, File
 from afterpod.archive.reading import DamagedFileError, FileReader
@@ -186,19 +186,23 @@ class Growth:
                 if mark and (mark.end, mark.inode) == (status.st_size, status.st_ino):
                     continue
                 if not mark or mark.inode != status.st_ino:
-                    made = self._purges(file)
-                    start, purges = cuts.moved(start, made[purges:]), len(made)
+                    start, purges = _after_purges(file, start, purges)
                 end = WHOLE if file.compressed else _end_of_last_line(file.path, status.st_size)
                 self._marks[plain] = _Mark(end, status.st_ino, purges)
                 if end > start:
                     added.append(Extent(file, start, end))
         return added
 
-    def _purges(self, file: File) -> list[cuts.Ranges]:
-        try:
-            return cuts.read(file)
-        except (OSError, ValueError):
-            return []  # as with the index, a reader can do without
+
+def _after_purges(file: File, offset: int, purges: int) -> tuple[int, int]:
+    """Where the offset is now, and how many purges that allows for."""
+    with contextlib.suppress(OSError, ValueError):  # as with the index, a reader can do without
+        if file.cuts_path.exists():
+            from afterpod.archive import cuts  # only now: it brings in the writer's metrics
+
+            made = cuts.read(file)
+            return cuts.moved(offset, made[purges:]), len(made)
+    return offset, purges
 
 
 def _end_of_last_line(path: Path, size: int) -> int:

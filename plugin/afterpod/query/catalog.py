@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-from afterpod.history.identities import ID_PREFIX
 from afterpod.query.archives import Seen
 from afterpod.query.pods import ArchivedPod, ContainerRun
 from afterpod.records import Audit, End, Event, Exit, Gap, Job, Log, Pod, Record, Seal
@@ -144,7 +143,7 @@ class Catalog:
     def _by_container_id(self, line: Log, cut: str) -> tuple[ArchivedPod, ContainerRun] | None:
         for pod in self._by_name.get((line.namespace, line.pod or ""), ()):
             for whole, run in pod.container_ids.items():
-                if whole[:ID_PREFIX] == cut[:ID_PREFIX]:
+                if whole.startswith(cut):
                     return pod, run
         return None
 
