@@ -38,14 +38,11 @@ def catalog_of_period(archives: Archives, with_lines: bool = True) -> Catalog:
         return scope.overlaps(block.first, block.last)
 
     seen = list(archives.records(extents, wanted=is_in_period))
-    records = [each.record for each in seen]
+    records = [r for *_, r in seen if scope.overlaps(r.time, r.time)]
     known = {key for r in records for key in (r.pod, r.uid, r.workload) if key}
     lines = _a_line_of_each_pod(archives, known) if with_lines else []
     if scope.since or scope.until:
-        inside = [
-            record for record in (*records, *lines) if scope.overlaps(record.time, record.time)
-        ]
-        keys = Keys(r.pod or r.workload for r in inside)
+        keys = Keys(r.pod or r.workload for r in (*records, *lines))
         seen = list(archives.records(extents, keys))
         seen += [s for s in archives.records(extents, missing_jobs(seen)) if not s.record.pod]
     catalog = Catalog(seen)

@@ -106,7 +106,8 @@ def _of_pod(pod: ArchivedPod) -> Iterator[_Placed]:
     yield from _events((r for r in pod.records if isinstance(r, Event)), pod.uid)
     for before, state in zip([None, *pod.states], pod.states, strict=False):
         for time, reason, message in _changes(pod, state, before):
-            is_bad = reason in ("Failed", "Disruption", "Unschedulable", *signs.WAITING_REASONS)
+            is_bad = reason in ("Disruption", "Unschedulable", *signs.WAITING_REASONS)
+            is_bad |= reason == "Failed" and pod.cause != "deleted"
             yield entry(time, reason, message, is_bad), message, state
     for record in pod.records:
         if isinstance(record, Exit):

@@ -1,0 +1,67 @@
+import json
+
+from afterpod import times
+from support.scenes import Scene, ask, owner
+from support.writing import lines
+
+HOUR = 3600
+
+
+def test_the_mornings_view(tmp_path):
+    with Scene(tmp_path / "archive", start=times.shifted(times.now(), -48 * HOUR)) as scene:
+        scene.pod("long-ago").start().exit(1).delete(40 * HOUR)
+        scene.pod("long-run").start().exit(137, 40 * HOUR, "OOMKilled")
+        for name, code in (("fine", 0), ("bad-1", 1), ("bad-2", 2)):
+            scene.pod(name, 41 * HOUR).start(41 * HOUR).exit(code, 42 * HOUR)
+        scene.pod("stuck", 43 * HOUR, node=None).unschedulable(43 * HOUR)
+        scene.pod("db-0", owned_by=owner("StatefulSet", "db", "apps/v1")).start().delete(44 * HOUR)
+        scene.pod("chatty").start().prints("still here", at=47 * HOUR)
+        refused = scene.job("refused", 45 * HOUR)
+        scene.event(refused.reference, "FailedCreate", "exceeded quota", 45 * HOUR, "Warning")
+        header, *rows, _, summary = scene.ask(
+            "ls", "--failed", "--since", "24h"
+        ).stdout.splitlines()
+        assert header.split() == ["NAMESPACE", "NAME", "WORKLOAD", "STATUS", "AGE", "ENDED"]
+        assert [row.split()[1] for row in rows] == ["long-run", "bad-1", "bad-2", "stuck", "<none>"]
+        assert summary == "5 failed: 2 error, 1 oom-killed, 1 unschedulable, 1 never-created"
+        recent = map(json.loads, scene.ask("ls", "--since", "2h", "-o", "json").stdout.splitlines())
+        assert ("chatty", "Running") in [(row.get("pod"), row.get("phase")) for row in recent]
+
+
+def test_pods_with_only_lines_are_listed_and_labels_select(scene):
+    scene.batch = lines("ml", ["hello"], pod="unseen")
+    scene.pod("a", labels={"team": "x"})
+    assert "unseen" in scene.ask("ls").stdout
+    assert [
+        line.split()[0] for line in scene.ask("ls", "-n", "ml", "-l", "team=x").stdout.splitlines()
+    ] == ["NAME", "a"]
+
+
+def test_a_target_lists_the_pods_of_all_its_runs(recorded):
+    rows = map(json.loads, ask(recorded, "ls", "job/train", "-o", "json").stdout.splitlines())
+    causes = [row["cause"] for row in rows]
+    assert (causes.count("error"), causes.count("never-created"), len(causes)) == (3, 2, 8)
+
+
+def test_events_are_listed_once_with_their_latest_count(recorded):
+    header, *rows = ask(
+        recorded, "events", "-n", "init-crashloop", "--warnings"
+    ).stdout.splitlines()
+    assert header.split() == ["LAST", "SEEN", "TYPE", "REASON", "OBJECT", "MESSAGE"]
+    assert ["(x5 over 50s)" in row and "BackOff" in row for row in rows] == [True]
+
+
+def test_a_workloads_events_include_its_owners_and_its_nodes(recorded):
+    listed = ask(recorded, "events", "job/train", "-n", "node-lost", "-o", "json").stdout
+    events = list(map(json.loads, listed.splitlines()))
+    assert {event["object"]["kind"] for event in events} == {"Job", "Pod", "Node"}
+    assert [e["time"][:19] for e in events] == sorted(e["time"][:19] for e in events)
+    assert "RemovingNode" in ask(recorded, "events", "node/node-1").stdout
+
+
+def test_an_event_without_a_uid_goes_to_the_bearer_of_the_time(scene):
+    old = scene.pod().start().exit(1).delete(11)
+    scene.event({"kind": "Pod", "name": "train"}, "Evict", "too early to know", 105)
+    new = scene.pod(at=100).start(101)
+    assert "too early" in scene.ask("events", new.uid).stdout
+    assert "too early" not in scene.ask("events", old.uid).stdout

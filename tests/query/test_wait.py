@@ -1,0 +1,119 @@
+import json
+
+import pytest
+
+from afterpod.query import waiting
+from support.scenes import Background, Scene, owner, replica
+
+
+@pytest.fixture(autouse=True)
+def _no_job_is_on_its_way(monkeypatch):
+    monkeypatch.setattr(waiting, "ARRIVAL_SECONDS", 0)
+
+
+def test_it_starts_before_the_archive_exists_and_tells_events_as_they_come(tmp_path):
+    root = tmp_path / "archive"
+    with Background(root, "wait", "job/train") as waiter:
+        waiter.shows("no archive")
+        with Scene(root) as scene:
+            job = scene.job()
+            pod = job.pod("train-a", node=None).unschedulable(1)
+            scene.commit()
+            waiter.shows("FailedScheduling")
+            pod.schedule(5).start(6).exit(1)
+            scene.commit()
+            waiter.shows("Scheduled")
+            job.pod("train-b", 20).start(21).exit(0, 30)
+            job.report("Complete", 31)
+        assert waiter.status() == 0
+        assert "\n\njob/train: succeeded: on a retry" in waiter.out
+
+
+def test_an_older_run_is_not_the_answer_while_a_new_one_is_live(scene):
+    old = scene.job()
+    old.pod("train-a").start().exit(0)
+    old.report("Complete", 11).delete(12)
+    scene.ask("wait", "job/train")
+    scene.ask("wait", "job/train", "--since", scene.time(50), "--timeout", 0, status=124)
+    new = scene.job(at=100)
+    pod = new.pod("train-b", 100).event("Pulling", "slowly", 100)
+    scene.commit()
+    with Background(scene.root, "wait", "job/train", "-o", "json") as waiter:
+        waiter.shows("slowly")
+        pod.start(101).exit(137, 110, "OOMKilled")
+        new.report("Failed", 111)
+        scene.commit()
+        assert waiter.status() == 1
+        assert json.loads(waiter.out)["cause"] == "oom-killed"
+
+
+def test_a_pods_name_means_its_latest_bearer(scene):
+    scene.pod().start().exit(1).delete(11)
+    pod = scene.pod(at=20).start(21)
+    timed_out = scene.ask("wait", "train", "--timeout", "300ms", status=124)
+    assert "unfinished" in timed_out.stdout
+    pod.exit(137, 30, "OOMKilled")
+    assert "pod/train: oom-killed" in scene.ask("wait", "train", status=1).stdout
+
+
+def test_a_timeout_with_no_match_suggests_names(scene):
+    scene.pod()
+    assert "train (in ml)" in scene.ask("wait", "trian", "--timeout", 0, status=124).stderr
+
+
+def test_it_outlasts_the_moment_between_two_attempts(scene):
+    job = owner("TFJob", "mnist")
+    pod = scene.pod("w-0", owned_by=job, labels=replica("worker", 0)).start().event("A", "began", 1)
+    scene.commit()
+    with Background(scene.root, "wait", "tfjob/mnist", "--settle", "1h") as waiter:
+        waiter.shows("began")
+        pod.exit(1).delete(11).event("B", "went", 11)
+        scene.commit()
+        waiter.shows("went")
+        scene.pod("w-0", 20, owned_by=job, labels=replica("worker", 0)).start(21).exit(0, 30)
+        scene.event(job, "TFJobSucceeded", "TFJob mnist successfully completed.", 31)
+        scene.commit()
+        assert waiter.status() == 0
+
+
+def test_a_refusal_ends_it_only_if_nobody_will_try_again(scene):
+    scene.audit("create", 422, "invalid", 0, pod="train")
+    scene.ask("wait", "train", status=1)
+    scene.event(owner("TFJob", "x"), "FailedCreatePod", "exceeded quota", 0, "Warning")
+    scene.ask("wait", "tfjob/x", "--timeout", 0, status=124)
+
+
+def test_archived_waits_for_the_seal_and_then_for_the_lines_that_it_counts(scene):
+    scene.reader_started()
+    pod = scene.pod().start().prints("a").exit(1)
+    archived = "wait", "train", "--for", "archived"
+    assert "no seal" in scene.ask(*archived, "--timeout", 0, status=124).stderr
+    pod.seal(2).event("A", "sealed", 20)
+    scene.commit()
+    with Background(scene.root, *archived) as waiter:
+        waiter.shows("sealed")
+        assert waiter.process.poll() is None
+        pod.prints("b", at=3)
+        scene.commit()
+        assert waiter.status() == 0
+        assert "complete: every run is sealed" in waiter.out
+
+
+@pytest.mark.parametrize(
+    ("stage", "reason"),
+    [
+        (lambda scene, pod: None, "no afterpod with --node-logs or --api-logs"),
+        (lambda scene, pod: (scene.reader_started(), pod.gap("missed")), "a gap: missed"),
+        (lambda scene, pod: (scene.reader_started(), pod.gap("unproven")), "a gap: unproven"),
+        (lambda scene, pod: (scene.reader_started(node="n9"), pod.exit(0)), "logs of node node-1"),
+        (lambda scene, pod: (pod.delete(5), scene.reader_started(500)), "gone before"),
+    ],
+)
+def test_archived_fails_at_once_where_no_seal_can_come(scene, stage, reason):
+    stage(scene, scene.pod().start())
+    assert reason in scene.ask("wait", "train", "-n", "ml", "--for", "archived", status=1).stderr
+
+
+def test_a_pod_that_never_ran_has_nothing_to_archive(scene):
+    scene.pod(node=None).unschedulable(1).delete(5)
+    assert "none" in scene.ask("wait", "train", "--for", "archived").stdout
