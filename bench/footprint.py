@@ -117,5 +117,6 @@ def latency(bench):
         output.check(load.lines)
     cuts = statistics.quantiles(delays, n=100)
     print(
-        f"Median {cuts[49] * 1000:.0f} ms, 99th percentile {cuts[98] * 1000:.0f} ms, worst {max(delays) * 1000:.0f} ms."
+        f"Median {cuts[49] * 1000:.0f} ms, 99th percentile {cuts[98] * 1000:.0f} ms, "
+        f"worst {max(delays) * 1000:.0f} ms."
     )

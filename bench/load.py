@@ -83,7 +83,8 @@ class Load:
         stamp = f"{clock}.{fraction:09d}".rstrip("0").rstrip(".") + "Z"
         text = (
             f'INFO trainer line={number:09d} loss={rng.random():.6f} lr=3e-4 msg="batch done" '
-            f"shard=/data/shards/{rng.getrandbits(64):016x}.tar tokens_per_second={number % 99991} status=ok"
+            f"shard=/data/shards/{rng.getrandbits(64):016x}.tar "
+            f"tokens_per_second={number % 99991} status=ok"
         ).encode()
         if self.dirty and number % 100 == 7:
             text += b"\xff\xfe"

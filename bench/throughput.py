@@ -11,7 +11,8 @@ from measuring import free_port, measure, send, sync_milliseconds
 
 CONNECTIONS = 4
 HEADER = (
-    "| Program | Lines per CPU-second | afterpod's lead | with start-up | Wall s | Peak MiB | Written MB |\n"
+    "| Program | Lines per CPU-second | afterpod's lead | with start-up "
+    "| Wall s | Peak MiB | Written MB |\n"
     "|---|--:|--:|--:|--:|--:|--:|"
 )
 

@@ -136,6 +136,15 @@ def _shared_fields(origin: Origin) -> bytes:
     return b'","kind":"log",' + _encode.encode(origin)[1:-1]
 
 
+@lru_cache(maxsize=8192)
+def _middles(origin: Origin) -> dict[bytes, bytes]:
+    """For each stream, all that stands between a line's time and its message."""
+    return {
+        stream: b'%b,"stream":"%b","message":' % (_shared_fields(origin), stream)
+        for stream in (b"stdout", b"stderr")
+    }
+
+
 def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) -> Encoded:
     if isinstance(lines, Columns):
         return encode_columns(origin, lines, redact)
@@ -145,19 +154,22 @@ def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) ->
 def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDACTION) -> Encoded:
     """`columns` must hold at least one line."""
     times, streams, messages = columns
-    if redact or max(map(len, messages)) > MAX_LINE_CHARACTERS:
+    # JSON never holds a raw newline, so one call encodes them all and one splits them again.
+    encoded = _encode.encode_lines(messages)
+    is_long = len(encoded) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS
+    if redact or is_long:
         lines = map(Line, map(bytes.decode, times), messages, map(bytes.decode, streams))
         return encode_each(origin, list(lines), redact)
     count = len(messages)
-    between = _shared_fields(origin) + b',"stream":"'
-    parts = [b"", between, b"", b'","message":', b"", b'}\n{"time":"'] * count
-    parts[0::6] = times
-    parts[2::6] = streams
-    # JSON never holds a raw newline, so one call encodes them all and one splits them again.
-    parts[4::6] = _encode.encode_lines(messages).split(b"\n")[:-1]
+    middles = _middles(origin)
+    parts = [b"", b"", b"", b'}\n{"time":"'] * count
+    parts[0::4] = times
+    parts[1::4] = [middles[stream] for stream in streams]
+    parts[2::4] = encoded.split(b"\n")[:-1]
     parts[0] = b'{"time":"' + parts[0]
     parts[-1] = b"}\n"
-    return Encoded(origin, b"".join(parts), count, min(times).decode(), max(times).decode())
+    ordered = sorted(times)  # they nearly are already, so this beats min and max
+    return Encoded(origin, b"".join(parts), count, ordered[0].decode(), ordered[-1].decode())
 
 
 def encode_each(origin: Origin, lines: Sequence[Line], redact: Redactor = NO_REDACTION) -> Encoded:

@@ -19,7 +19,7 @@ from afterpod.archive.options import RetentionSettings, WriterSettings, writer_o
 from afterpod.archive.upkeep import Upkeep
 from afterpod.errors import UsageError
 from afterpod.health import HealthSettings
-from afterpod.history.history import History, Policy
+from afterpod.history.history import BUDGET_FOR_EACH_GONE, REMEMBERED_GONE, History, Policy
 from afterpod.history.workloads import Workloads, WorkloadSettings
 from afterpod.loglines import Redactor
 from afterpod.outputs.clearml.options import ClearmlSettings
@@ -127,6 +127,8 @@ async def _serve(
         committer.submit(batch, essential=True)
 
     policy = policy_of(settings.scope, settings.workloads, settings.writer)
+    if affordable := settings.retention.max_size // BUDGET_FOR_EACH_GONE:
+        policy = replace(policy, remembered_gone=min(affordable, REMEMBERED_GONE))
     tracker = Tracker(
         api,
         settings.cluster,
@@ -179,7 +181,7 @@ async def import_files(
     outcome = Outcome()
 
     async def work(committer: Committer) -> None:
-        policy = replace(policy_of(scope, workloads, writer), forgets=False)
+        policy = replace(policy_of(scope, workloads, writer), remembered_gone=None)
         history = History(policy, committer.writer.positions)
         await Importer(committer, history, scope.namespace, progress, outcome).run(paths)
 

@@ -111,6 +111,22 @@ def test_bad_state_costs_no_whole_line(tmp_path, fate):
     assert len(receiver.records("_cluster", reason="state-lost")) == (fate != "older")
 
 
+def test_a_flipped_byte_anywhere_in_the_state_is_noticed_or_harmless(tmp_path):
+    positions = {f"key/{number}": b"value" * 20 for number in range(100)}
+    with opened(tmp_path) as writer:
+        batch = lines("team", ["one"])
+        batch.positions, batch.chunk = dict(positions), bytes(KEY_BYTES)
+        writer.commit([batch])
+    path, rng, noticed = tmp_path / ".afterpod/state/main/state.db", random.Random(1), 0
+    good = path.read_bytes()
+    for at in rng.sample([at for at in range(100, len(good)) if good[at]], 150):
+        path.write_bytes(good[:at] + bytes([good[at] ^ rng.randrange(1, 256)]) + good[at + 1 :])
+        with opened(tmp_path) as writer:
+            assert writer.positions("key/") == ({} if writer.notices else positions)
+            noticed += len(writer.notices)
+    assert noticed > 100
+
+
 def test_a_file_removed_under_the_writer_costs_only_its_own_lines(tmp_path):
     with Receiver(tmp_path / "archive") as receiver:
         receiver.deliver(pod_tag(), ["removed"])

@@ -14,6 +14,7 @@ from support.product import afterpod, environment, records
 def test_the_demo_is_a_replay_whose_printed_commands_work(tmp_path):
     shown = afterpod("demo", "--archive", "my archive", cwd=tmp_path).stdout
     assert "This is a replay" in shown
+    assert "pod/train: oom-killed" in shown.partition("$ afterpod why")[2]
     first = records(tmp_path / "my archive")
     assert {"log", "event", "pod", "exit", "end", "job"} == {record["kind"] for record in first}
     afterpod("demo", "--archive", "my archive", cwd=tmp_path)

@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afterpod.history import history as history_module
-from afterpod.history.history import SETTLE_SECONDS, History, Policy
+from afterpod.history.history import REMEMBERED_GONE, SETTLE_SECONDS, History, Policy
 from afterpod.history.objects import PodObject
 from afterpod.history.selector import Selector
 from afterpod.loglines import Origin
@@ -175,15 +174,14 @@ def test_selectors_work_as_kubectls_do(text, matches):
     assert Selector.parse(text).matches({"a": "1", "b": ""}) is matches
 
 
-def test_memory_is_flat_as_pods_come_and_go(monkeypatch):
-    pods, remembered = (200_000, history_module.REMEMBERED_GONE) if IS_LONG else (2000, 100)
-    monkeypatch.setattr(history_module, "REMEMBERED_GONE", remembered)
+def test_memory_is_flat_as_pods_come_and_go():
+    pods, remembered = (200_000, REMEMBERED_GONE) if IS_LONG else (2000, 100)
     source = watch_lines("success")
     lines = [of_kind(source, "Pod")[-1], of_kind(source, "Job")[-1], of_kind(source, "Event")[-2]]
     lines.append(lines[-1] | {"type": "DELETED"})
     ids = [line["object"]["metadata"]["uid"][:12] for line in lines[:3]]
     ids += [lines[0]["object"]["status"]["containerStatuses"][0]["containerID"][13:25], "train"]
-    history, saved, sizes = History(Policy()), set(), []
+    history, saved, sizes = History(Policy(remembered_gone=remembered)), set(), []
     for number in range(1, pods + 1):
         own = edited(lines, {old: f"{kind}{number:011x}" for kind, old in enumerate(ids)})
         assert len(kinds(replay(own, history), "end")) == 1

@@ -8,17 +8,19 @@ commit, and recovery knows exactly which bytes may be unacknowledged.
 import contextlib
 import os
 import sqlite3
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from afterpod.archive.chunks import KEY_BYTES
+from afterpod.errors import AfterpodError
 
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS positions (key TEXT PRIMARY KEY, value BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS positions (key TEXT PRIMARY KEY, value BLOB NOT NULL, crc INTEGER);
 CREATE TABLE IF NOT EXISTS chunks (total INTEGER PRIMARY KEY, keys BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS intent (one INTEGER PRIMARY KEY, value BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS intent (key TEXT, value BLOB NOT NULL, crc INTEGER);
 """
 # Exclusive locking spares WAL its shared memory, which fails on a full disk and is unsafe on NFS.
 _PRAGMAS = """
@@ -30,6 +32,15 @@ PRAGMA secure_delete = FAST;
 PRAGMA wal_autocheckpoint = 128;
 PRAGMA journal_size_limit = 1048576;
 """
+# Every other error is the file's own.
+_DISK_ERRORS = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_READONLY,
+)
 
 
 class Append(msgspec.Struct, array_like=True, gc=False):
@@ -46,8 +57,13 @@ class Intent(msgspec.Struct, array_like=True, gc=False):
     chunks: bytes
 
 
-class DamagedStateError(Exception):
-    pass
+class DamagedStateError(AfterpodError):
+    """The next start begins a new one."""
+
+
+def _row(key: str, value: bytes) -> tuple[str, bytes, int]:
+    """SQLite checks its own structure, but not what is in it."""
+    return key, value, zlib.crc32(value, zlib.crc32(key.encode()))
 
 
 class State:
@@ -62,20 +78,31 @@ class State:
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             try:
                 self._db.executescript(_PRAGMAS + _SCHEMA)
-                if (found := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                    raise DamagedStateError(found)
+                self._check()
             except BaseException:
                 self._db.close()
                 raise
+
+    def _check(self) -> None:
+        if (found := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(found)
+        for row in self._db.execute(
+            "SELECT key, value, crc FROM positions UNION ALL SELECT key, value, crc FROM intent"
+        ):
+            if (type(row[0]), type(row[1])) != (str, bytes) or row != _row(*row[:2]):
+                raise sqlite3.DatabaseError("a checksum is wrong")
+        odd = f"SELECT total FROM chunks WHERE typeof(keys) != 'blob' OR length(keys) % {KEY_BYTES}"
+        if self._db.execute(odd).fetchone():
+            raise sqlite3.DatabaseError("its chunk ids are garbled")
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.OperationalError as error:
-            raise OSError(None, str(error), str(self._path)) from None
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            raise DamagedStateError(str(error)) from None
+        except (sqlite3.DatabaseError, ValueError) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_ERRORS:
+                raise OSError(None, str(error), str(self._path)) from None
+            raise DamagedStateError(f"{self._path} is damaged: {error}") from None
 
     def close(self) -> None:
         self._db.close()
@@ -122,7 +149,7 @@ class State:
                 self._db.execute("DELETE FROM intent")
                 if intent and intent.appends:
                     encoded = msgspec.msgpack.encode(intent)
-                    self._db.execute("INSERT INTO intent VALUES (1, ?)", (encoded,))
+                    self._db.execute("INSERT INTO intent VALUES (?, ?, ?)", _row("", encoded))
                 elif intent:
                     self._apply(intent)
                 self._db.execute("COMMIT")
@@ -134,8 +161,9 @@ class State:
     def _apply(self, intent: Intent) -> None:
         changes = intent.positions.items()
         self._db.executemany(
-            "INSERT INTO positions VALUES (?1, ?2) ON CONFLICT (key) DO UPDATE SET value = ?2",
-            [change for change in changes if change[1] is not None],
+            "INSERT INTO positions VALUES (?1, ?2, ?3) "
+            "ON CONFLICT (key) DO UPDATE SET value = ?2, crc = ?3",
+            [_row(key, value) for key, value in changes if value is not None],
         )
         self._db.executemany(
             "DELETE FROM positions WHERE key = ?",

@@ -84,18 +84,18 @@ class Writer:
         disk.make_folder(folder, disk.PRIVATE_MODE)
         path = folder / "state.db"
         if has_files and not (path.exists() and path.stat().st_size):
-            self._note_lost_state("is missing")
+            self._note_lost_state(f"{path} is missing")
         try:
             self._state = State(path, self.retention.remembered_chunks)
         except DamagedStateError as error:
-            self._note_lost_state(f"was damaged ({error})")
+            self._note_lost_state(str(error))
             for suffix in ("-wal", ""):
                 path.with_name(path.name + suffix).unlink(missing_ok=True)
             self._state = State(path, self.retention.remembered_chunks)
 
     def _note_lost_state(self, problem: str) -> None:
         message = (
-            f"the state of writer {self.name} {problem}: its files are kept, but records may "
+            f"{problem}. The files of writer {self.name} are kept, but records may "
             "repeat, and pods that went meanwhile have no `end`"
         )
         metrics.warn("state", message)

@@ -17,8 +17,11 @@ from afterpod.archive.reading import FileReader
 from afterpod.cli.flags import takes
 from afterpod.cli.importing import counted
 from afterpod.cli.terminal import printable
+from afterpod.cli.why import explain
 from afterpod.errors import AfterpodError
 from afterpod.history.workloads import WorkloadSettings
+from afterpod.query.options import Scope
+from afterpod.query.targets import Target
 from afterpod.records import End, Record, decode_line
 from afterpod.settings import Address
 from afterpod.sources.cluster.options import ClusterSettings, ScopeSettings
@@ -102,7 +105,13 @@ def command(writer: WriterSettings, scope: ScopeSettings) -> None:
             if isinstance(end, End):
                 click.echo(printable(f"    {end.pod}: {end.cause}: {end.message}"))
     click.echo("\nThe pods are long gone. Try:\n")
+    click.echo(f"  afterpod ls --failed --archive {root}")
+    click.echo(f"  afterpod logs job/train -n job-backoff --archive {root}")
     click.echo(
         f"  grep -h train {root}/oom-killed/* | sort | jq -r '[.time, .kind, .message] | @tsv'"
     )
     click.echo(f"""  jq 'select(.cause == "oom-killed")' {root}/*/*.events.jsonl""")
+    if any(record.namespace == "oom-killed" for record in records):
+        click.echo(f"\n$ afterpod why train -n oom-killed --archive {root}\n")
+        asked = Scope(archive=(writer.archive,), namespace=("oom-killed",))
+        click.echo(explain(asked, Target("train")))

@@ -1,96 +1,121 @@
 """The fast way through a chunk: one typed decode, for plain container lines from one container.
 
 Anything else gives None and goes to `tolerant`, which must give the same records for these.
+Work is done a column at a time, and by compiled code where it can be.
 """
 
+import re
 import struct
-from itertools import repeat
-from operator import attrgetter, itemgetter, mod
-from typing import Annotated, Any, Literal
+from functools import lru_cache
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgpack
 import msgspec
 from msgspec import Raw
-from msgspec.msgpack import Ext
 
 from afterpod.forward.tolerant import FIRST_GROUP_MARKER, origin_of_map, unpack
 from afterpod.loglines import Columns, Origin, as_text, origin_of_path
 from afterpod.times import SECOND, second_text
 
+Text = TypeVar("Text", str, Raw)
 
-class _Line(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    log: Raw  # as `str`, one byte of bad UTF-8 would fail the whole chunk
-    stream: Literal["stdout", "stderr"]
+
+class _Line(msgspec.Struct, Generic[Text], kw_only=True, forbid_unknown_fields=True, gc=False):
+    # In Fluent Bit's order, which is the one that msgspec tries first.
     time: str = ""
+    stream: Literal["stdout", "stderr"]
     p: str = msgspec.field(default="", name="_p")
+    log: Text
     kubernetes: Raw = Raw()
 
 
-class _NoMetadata(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    pass
-
-
-class _Header(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
-    time: Ext
-    metadata: _NoMetadata
-
-
-class _Entry(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
-    time: Ext
-    line: _Line
-
-
-class _EntryWithHeader(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
-    header: _Header
-    line: _Line
+class _Entry(msgspec.Struct, Generic[Text], array_like=True, forbid_unknown_fields=True, gc=False):
+    time: Raw
+    line: _Line[Text]
 
 
 _NOT_EMPTY = msgspec.Meta(min_length=1)
-_PLAIN = msgspec.msgpack.Decoder(Annotated[list[_Entry], _NOT_EMPTY]), attrgetter("time")
-_WITH_HEADER = (
-    msgspec.msgpack.Decoder(Annotated[list[_EntryWithHeader], _NOT_EMPTY]),
-    attrgetter("header.time"),
-)
+_decode_clean = msgspec.msgpack.Decoder(Annotated[list[_Entry[str]], _NOT_EMPTY]).decode
+_decode_any_text = msgspec.msgpack.Decoder(Annotated[list[_Entry[Raw]], _NOT_EMPTY]).decode
+_encode_json = msgspec.json.Encoder().encode
+
 _STREAMS = {"stdout": b"stdout", "stderr": b"stderr"}
+# An EventTime, alone or with empty metadata.
+_STAMP = re.compile(rb"(\xd7\0).{8}()|(\x92\xd7\0).{8}(\x80|\xdf\0\0\0\0)", re.DOTALL)
+_TIME_WIDTH = len("2026-01-01T00:00:00.000000000Z\n")
+_FRACTION_AT = len("2026-01-01T00:00:00.")
 
 
 def decode(tag: str, entries: memoryview, count: int) -> tuple[Origin, Columns] | None:
     array_header = b"\xdd" + count.to_bytes(4)
-    decoder, time_of = _WITH_HEADER if bytes(entries[1:2]) == b"\x92" else _PLAIN
     try:
-        decoded = decoder.decode(array_header + entries)
-        lines = list(map(attrgetter("line"), decoded))
-        times = _times(list(map(time_of, decoded)))
-        messages = _messages(b"".join([array_header, *map(attrgetter("log"), lines)]))
-        origin = origin_of_path(tag) or _origin(list(map(attrgetter("kubernetes"), lines)))
+        stamps, lines, messages = _entries(array_header, array_header + entries)
+        times = _times(stamps)
+        origin = origin_of_path(tag) or _origin([line.kubernetes for line in lines])
+        streams = [_STREAMS[line.stream] for line in lines]
     except (ValueError, TypeError, RecursionError):
         return None
-    streams = list(map(_STREAMS.__getitem__, map(attrgetter("stream"), lines)))
-    return origin, Columns(times, streams, messages)
+    # Docker's lines keep their newline.
+    return origin, Columns(times, streams, [text.removesuffix("\n") for text in messages])
 
 
-def _times(stamps: list[Ext]) -> list[bytes]:
-    packed = list(map(attrgetter("data"), stamps))
-    if any(map(attrgetter("code"), stamps)) or set(map(len, packed)) != {8}:
-        raise ValueError("not EventTime")
-    numbers = struct.unpack(f">{2 * len(packed)}I", b"".join(packed))
-    seconds, fractions = numbers[0::2], numbers[1::2]
-    templates = {second: second_text(second).encode() + b".%09dZ" for second in set(seconds)}
-    if max(templates) >= FIRST_GROUP_MARKER or max(fractions) >= SECOND:
-        raise ValueError("not a line's time")
-    return list(map(mod, map(templates.__getitem__, seconds), fractions))
+def _entries(array_header: bytes, packed: bytes) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
+    try:
+        entries = _decode_clean(packed)
+        lines = [entry.line for entry in entries]
+        messages = [line.log for line in lines]
+    except (UnicodeDecodeError, msgspec.ValidationError):  # bad UTF-8, or fluentd's `bin`
+        entries = _decode_any_text(packed)
+        lines = [entry.line for entry in entries]
+        messages = _texts(b"".join([array_header, *[line.log for line in lines]]))
+    return [entry.time for entry in entries], lines, messages
 
 
-def _messages(packed: bytes) -> list[str]:
-    messages: list[Any] = msgpack.unpackb(packed, unicode_errors="backslashreplace")
-    types = set(map(type, messages))
-    if types == {bytes}:
-        messages = list(map(as_text, messages))
-    elif types != {str}:
+def _texts(packed: bytes) -> list[str]:
+    texts: list[Any] = msgpack.unpackb(packed, unicode_errors="backslashreplace")
+    types = set(map(type, texts))
+    if types not in ({str}, {bytes}):
         raise ValueError("not text")
-    if "\n" in map(itemgetter(slice(-1, None)), messages):  # Docker's lines keep their newline
-        return list(map(str.removesuffix, messages, repeat("\n")))
-    return messages
+    return texts if str in types else list(map(as_text, texts))
+
+
+def _times(stamps: list[Raw]) -> list[bytes]:
+    seconds, fractions = _numbers(stamps)
+    blanks = {second: _blank_time(second) for second in set(seconds)}
+    text = bytearray().join([blanks[second] for second in seconds])
+    # With a 1 before it every fraction has the same width, so its digits can be copied by place.
+    digits = _encode_json([fraction + SECOND for fraction in fractions])
+    if digits[1::11] != b"1" * len(stamps):
+        raise ValueError("a fraction of more than a second")
+    for place in range(9):
+        text[_FRACTION_AT + place :: _TIME_WIDTH] = digits[2 + place :: 11]
+    return bytes(text).splitlines()
+
+
+def _numbers(stamps: list[Raw]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Seconds and nanoseconds, if every stamp is packed just as the first is."""
+    packed, width, count = b"".join(stamps), len(stamps[0]), len(stamps)
+    form = _STAMP.fullmatch(packed, 0, width)
+    if not form or len(packed) != width * count:
+        raise ValueError("not EventTime")
+    before = len(form[1] or form[3])
+    for place in (*range(before), *range(before + 8, width)):
+        if packed[place::width] != packed[place : place + 1] * count:
+            raise ValueError("not all alike")
+    numbers = _layout(before, width, count).unpack(packed)
+    return numbers[0::2], numbers[1::2]
+
+
+@lru_cache(maxsize=16)
+def _layout(before: int, width: int, count: int) -> struct.Struct:
+    return struct.Struct(">" + f"{before}x2I{width - before - 8}x" * count)
+
+
+@lru_cache(maxsize=4096)
+def _blank_time(second: int) -> bytes:
+    if second >= FIRST_GROUP_MARKER:
+        raise ValueError("not a line's time")
+    return f"{second_text(second)}.000000000Z\n".encode()
 
 
 def _origin(maps: list[Raw]) -> Origin:

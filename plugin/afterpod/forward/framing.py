@@ -34,6 +34,7 @@ _TEXT_HEADER = dict.fromkeys(range(0xA0, 0xC0), 1) | {
     0xC4: 2, 0xC5: 3, 0xC6: 5, 0xD9: 2, 0xDA: 3, 0xDB: 5,
 }  # fmt: skip
 
+_pack_as_text = msgpack.Packer(use_bin_type=False).pack
 _split_array = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
@@ -169,7 +170,7 @@ def open_message(frame: bytes) -> Message:
     return Message(
         tag=as_text(bytes(tag)),
         chunk=chunk if isinstance(chunk, bytes) else None,
-        ack=b"" if chunk is None else msgpack.packb({"ack": chunk}, use_bin_type=False),
+        ack=b"" if chunk is None else _pack_as_text({"ack": chunk}),
         is_logs=options.get(b"fluent_signal", _LOGS) == _LOGS,
         entries=entries,
         count_hint=size if count is None and isinstance(size, int) else count,

@@ -4,27 +4,23 @@ All it knows is in a few tables. `take_changes` gives their changes, to be commi
 records; handing those back after a restart continues exactly where the commit left off.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
-
-import msgspec
-from msgspec.structs import replace
 
 from afterpod import times
 from afterpod.history import sentences, translate
 from afterpod.history.identities import Identities, Identity
+from afterpod.history.jobs import Jobs
 from afterpod.history.objects import EventObject, JobObject, Object, PodObject, version_of
 from afterpod.history.selector import Selector
 from afterpod.history.story import Story
-from afterpod.history.tables import Recent, Table
+from afterpod.history.tables import Changes, Recent, Saved, Table
 from afterpod.history.workloads import Membership, Workloads
 from afterpod.loglines import NO_REDACTION, Redactor
 from afterpod.records import CLUSTER, Event, Gap, Job, Pod, Record
 
 R = TypeVar("R", bound=Record)
-# The committed changes whose keys start with a prefix.
-Saved = Callable[[str], Mapping[str, bytes]]
 
 # The three watches are not in step. An `end` waits this long for its Job's condition and its last
 # Events, and an Event for its pod.
@@ -33,6 +29,8 @@ SETTLE_SECONDS = 2.5
 MAX_HELD_EVENTS = 5000
 # Deleted pods and Jobs that are remembered, for late lines and Events.
 REMEMBERED_GONE = 10_000
+# Of --max-size, for each of those: ten times what it takes in the state.
+BUDGET_FOR_EACH_GONE = 50_000
 
 
 @dataclass(frozen=True)
@@ -41,45 +39,27 @@ class Policy:
     workloads: Workloads = field(default_factory=Workloads)
     selector: Selector = field(default_factory=Selector)
     redact: Redactor = NO_REDACTION
-    forgets: bool = True  # an import must not, or importing twice would repeat records
-
-
-class JobStory(msgspec.Struct, omit_defaults=True, gc=False):
-    records: list[Job]  # the latest of each condition
-    version: int = 0
-
-    @property
-    def is_gone(self) -> bool:
-        return any(record.condition == "Deleted" for record in self.records)
+    # None forgets nothing, as an import must, or importing twice would repeat records.
+    remembered_gone: int | None = REMEMBERED_GONE
 
 
 class History:
     def __init__(self, policy: Policy, saved: Saved = lambda _: {}) -> None:
         self.policy = policy
         self.identities = Identities()
-        self._changes: dict[str, bytes | None] = {}
-        self.stories = Table("pod", Story, self._changes)
-        self._jobs = Table("job", JobStory, self._changes)
-        self._counts = Table("event", tuple[str, int], self._changes)  # namespace and count
-        self._held = Table("held", list[Event], self._changes)  # by the uid of their pod
-        self._held_count = 0
-        self._due: dict[str, float] = {}  # in order of time
-        limit = REMEMBERED_GONE if policy.forgets else None
-        self._gone_pods: Recent[None] = Recent(limit)
-        self._gone_jobs: Recent[None] = Recent(limit)
-        self._owners: Recent[Membership] = Recent(limit)
-        self._restore(saved)
-
-    def _restore(self, saved: Saved) -> None:
-        for table in (self.stories, self._jobs, self._counts, self._held):
-            table.restore(saved(f"{table.name}/"))
+        self._changes: Changes = {}
+        self.stories = Table("pod", Story, self._changes, saved)
+        self._jobs = Jobs(self._changes, saved, policy.remembered_gone)
+        # Each Event's namespace and count.
+        self._counts = Table("event", tuple[str, int], self._changes, saved)
+        # Events that wait for their pod, by its uid.
+        self._held = Table("held", list[Event], self._changes, saved)
+        self._held_count = sum(len(self._held[uid]) for uid in self._held.uids())
+        self._due = dict.fromkeys(self._held.uids(), 0.0)  # in order of time
+        self._gone_pods: Recent[None] = Recent(policy.remembered_gone)
+        self._owners: Recent[Membership] = Recent(policy.remembered_gone)
         for uid in self.stories.uids():
             self._index(uid, self.stories[uid], now=0)
-        for uid in self._jobs.uids():
-            self._index_job(uid, self._jobs[uid])
-        for uid in self._held.uids():
-            self._held_count += len(self._held[uid])
-            self._due[uid] = 0
 
     def take_changes(self) -> Mapping[str, bytes | None]:
         changes = self._changes.copy()
@@ -93,9 +73,12 @@ class History:
         if isinstance(seen, PodObject):
             return self._published(self._observe_pod(seen, now, deleted))
         if isinstance(seen, JobObject):
-            return self._published(self._observe_job(seen, deleted))
+            if not self.policy.selector.matches(seen.metadata.labels):
+                return []
+            membership = self.policy.workloads.of_job(seen)
+            return self._published(self._jobs.observe(seen, membership, deleted))
         records = self._observe_event(seen, now)
-        if deleted and self.policy.forgets:
+        if deleted and self.policy.remembered_gone:
             self._counts.discard(seen.metadata.uid)
         return self._published(records)
 
@@ -141,15 +124,7 @@ class History:
                 if not pod.gone and is_missing(pod.uid, pod.namespace):
                     records += self._vanish(pod.uid, since, time, now)
         elif kind is JobObject:
-            for uid in self._jobs.uids():
-                if uid not in self._gone_jobs and is_missing(
-                    uid, (job := self._jobs[uid]).records[0].namespace
-                ):
-                    message = f"Job {job.records[0].object.name} was found to be gone"
-                    gone = replace(
-                        job.records[0], time=time, condition="Deleted", message=message, labels=None
-                    )
-                    records += self._add_to_job(uid, job, [gone])
+            records += self._jobs.after_listing(is_missing, time)
         else:
             for uid in self._counts.uids():
                 if is_missing(uid, self._counts[uid][0]):
@@ -157,8 +132,7 @@ class History:
         return self._published(records)
 
     def job_records(self, story: Story) -> list[Job]:
-        jobs = (self._jobs.get(owner.uid or "") for owner in story.first.owners or ())
-        return [record for job in jobs if job for record in job.records]
+        return [job for owner in story.first.owners or () for job in self._jobs.records(owner.uid)]
 
     def _published(self, records: Iterable[Record]) -> list[Record]:
         known = self.identities.by_uid
@@ -249,34 +223,6 @@ class History:
         )
         return [state, _with_identity(gap, self.identities.by_uid[uid])]
 
-    def _observe_job(self, job: JobObject, deleted: bool) -> list[Record]:
-        uid, version = job.metadata.uid, version_of(job.metadata)
-        story = self._jobs.get(uid) or JobStory([])
-        if (
-            story.is_gone
-            or version < story.version
-            or not self.policy.selector.matches(job.metadata.labels)
-        ):
-            return []
-        known = {(record.condition, record.status, record.reason) for record in story.records}
-        shown = translate.job_records(job, self.policy.workloads.of_job(job), deleted)
-        story.version = version
-        return self._add_to_job(
-            uid, story, [r for r in shown if (r.condition, r.status, r.reason) not in known]
-        )
-
-    def _add_to_job(self, uid: str, story: JobStory, new: list[Job]) -> list[Record]:
-        if new:
-            latest = {r.condition: replace(r, labels=None) for r in (*story.records, *new)}
-            story.records = list(latest.values())
-            self._jobs[uid] = story
-            self._index_job(uid, story)
-        return list(new)
-
-    def _index_job(self, uid: str, story: JobStory) -> None:
-        if story.is_gone and (oldest := self._gone_jobs.add(uid, None)):
-            self._jobs.discard(oldest)
-
     def _observe_event(self, seen: EventObject, now: float) -> list[Record]:
         event = translate.event_record(seen)
         if event.count <= (self._counts.get(event.event_uid) or ("", 0))[1]:
@@ -294,7 +240,7 @@ class History:
         if uid and (story := self.stories.get(uid)):
             story.add_event(_with_identity(event, self.identities.by_uid[uid]))
             self.stories[uid] = story
-        elif uid and (self._held_count < MAX_HELD_EVENTS or not self.policy.forgets):
+        elif uid and (self._held_count < MAX_HELD_EVENTS or not self.policy.remembered_gone):
             self._held[uid] = [*(self._held.get(uid) or ()), event]
             self._held_count += 1
             self._due.setdefault(uid, now + SETTLE_SECONDS)
@@ -303,19 +249,19 @@ class History:
 
     def _workload_of(self, event: EventObject) -> Membership:
         subject = translate.subject_of(event)
-        if job := self._jobs.get(subject.uid or ""):
-            return Membership(job.records[0].workload, job.records[0].workload_uid)
+        for job in self._jobs.records(subject.uid):
+            return Membership(job.workload, job.workload_uid)
         return self._owners.get(subject.uid or "") or self.policy.workloads.of_object(subject)
 
     def _release_events(self, uid: str, story: Story | None = None) -> list[Event]:
         events = self._held.get(uid) or []
         self._held.discard(uid)
         self._held_count -= len(events)
-        for event in events if story else ():
-            assert story
-            event.node = event.node or story.last.node
-            event.workload, event.workload_uid = story.first.workload, story.first.workload_uid
-            story.add_event(event)
+        if story:
+            for event in events:
+                event.node = event.node or story.last.node
+                event.workload, event.workload_uid = story.first.workload, story.first.workload_uid
+                story.add_event(event)
         return events
 
 

@@ -92,9 +92,10 @@ class Story(msgspec.Struct, omit_defaults=True, gc=False):
                 if run.container_id:
                     self.runs[run.container_id] = run.container, run.restart
         self.runs = dict(list(self.runs.items())[-MAX_CONTAINER_IDS:])
-        evidence = self.evidence(jobs) if new else None
+        if not new:
+            return []
+        evidence = self.evidence(jobs)
         for run in new:
-            assert evidence
             run.cause, run.message, *_ = judge_run(evidence, run)
             oldest = run.restart - RUNS_PER_CONTAINER
             self.exits = [

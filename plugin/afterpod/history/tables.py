@@ -1,12 +1,16 @@
 """The two containers that the pod history keeps its knowledge in."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
+# None deletes its key.
+Changes = dict[str, bytes | None]
+# The committed changes whose keys start with a prefix.
+Saved = Callable[[str], Mapping[str, bytes]]
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -17,14 +21,11 @@ class Table(Generic[T]):
     A value that was read is a copy: store it again after changing it.
     """
 
-    def __init__(self, name: str, value_type: type[T], changes: dict[str, bytes | None]) -> None:
+    def __init__(self, name: str, value_type: type[T], changes: Changes, saved: Saved) -> None:
         self.name = name
         self._decode = msgspec.msgpack.Decoder(value_type).decode
-        self._values: dict[str, bytes] = {}
+        self._values = {key.partition("/")[2]: value for key, value in saved(f"{name}/").items()}
         self._changes = changes
-
-    def restore(self, saved: Mapping[str, bytes]) -> None:
-        self._values = {key.partition("/")[2]: encoded for key, encoded in saved.items()}
 
     def uids(self) -> list[str]:
         return list(self._values)
