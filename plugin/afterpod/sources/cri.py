@@ -1,8 +1,11 @@
-"""Reads the runtime's log format: `TIME STREAM F|P TEXT`, where P is a piece of a line."""
+"""Reads the runtime's log format: `TIME STREAM F|P TEXT`, where P is a piece of a line.
+
+A block of usual lines is taken apart a column at a time, with no Python step per line. Any other
+block goes line by line. A property test keeps the two in agreement.
+"""
 
 import re
-from itertools import repeat
-from operator import add, itemgetter
+from operator import itemgetter
 
 from afterpod import times
 from afterpod.loglines import MAX_LINE_CHARACTERS, Columns, Line, as_text
@@ -10,11 +13,11 @@ from afterpod.loglines import MAX_LINE_CHARACTERS, Columns, Line, as_text
 FIRST_LINE = re.compile(rb"\d{4}-\d\d-\d\dT\S+ (stdout|stderr) [FP]\b")
 
 _LINE = re.compile(rb"(\S+) (stdout|stderr) ([FP])[^ ]*(?: (.*))?", re.DOTALL)
-# What containerd writes. Only the zeros at the end of the time are missing.
-_USUAL_LINE = re.compile(
-    rb"^(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{1,9})Z (stdout|stderr) ([FP]) (.*)\n", re.MULTILINE
-)
-_TIME_WITHOUT_ZONE = 29
+# What containerd writes on a node in UTC. Only the zeros at the end of the time are missing.
+_USUAL_HEADER = re.compile(r"\n([^ ]{21,29})Z (std...) ([FP]) ")
+_STREAMS = {"stdout": b"stdout", "stderr": b"stderr"}
+_TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
 
 # For each stream, when its unfinished line began and the text so far.
@@ -41,15 +44,9 @@ class CriParser:
 
     def feed(self, data: bytes) -> Columns | list[Line]:
         """`data` is whole lines. An empty list means that none of them finished a line."""
-        usual = _USUAL_LINE.findall(data)
-        is_short = (
-            len(data) + sum(len(text) for _, text in self._unfinished.values())
-            < MAX_LINE_CHARACTERS
-        )
-        if usual and is_short and len(usual) == data.count(b"\n"):
-            stamps, streams, marks, texts = map(list, zip(*usual, strict=True))
-            if _are_real_times(stamps):
-                return self._columns(stamps, streams, marks, texts)
+        waiting = sum(len(text) for _, text in self._unfinished.values())
+        if len(data) + waiting < MAX_LINE_CHARACTERS and (usual := _usual_lines(data)):
+            return self._joined(data, *usual)
         return [line for text in data.split(b"\n") if text for line in self._line(text)]
 
     def flush(self) -> list[Line]:
@@ -64,33 +61,28 @@ class CriParser:
             del text[-len(cut[0]) :]
         return [Line(time.decode(), as_text(bytes(text)), stream.decode(), True)] if text else []
 
-    def _columns(
-        self, stamps: list[bytes], streams: list[bytes], marks: list[bytes], texts: list[bytes]
+    def _joined(
+        self, data: bytes, stamps: list[bytes], streams: list[bytes], marks: str, texts: list[str]
     ) -> Columns | list[Line]:
-        padded = map(bytes.ljust, stamps, repeat(_TIME_WITHOUT_ZONE), repeat(b"0"))
-        stamps = list(map(add, padded, repeat(b"Z")))
         self.last_time = stamps[-1].decode()
-        pieces = []
+        pieces: list[int] = []
+        raw: list[bytes] = []
         at = 0
         # Only the pieces, and the lines up to their ends, take a step here.
-        while at < len(marks):
-            if not self._unfinished:
-                try:
-                    at = marks.index(b"P", at)
-                except ValueError:
-                    break
-            if marks[at] == b"P":
-                self._unfinished.setdefault(streams[at], (stamps[at], bytearray()))[1].extend(
-                    texts[at]
-                )
-                pieces.append(at)
-            elif streams[at] in self._unfinished:
-                stamps[at], start = self._unfinished.pop(streams[at])
-                texts[at] = bytes(start) + texts[at]
+        while at < len(marks) and (self._unfinished or (at := marks.find("P", at)) >= 0):
+            if marks[at] == "P" or streams[at] in self._unfinished:
+                raw = raw or data.split(b"\n")
+                began, text = self._unfinished.setdefault(streams[at], (stamps[at], bytearray()))
+                text += raw[at].split(b" ", 3)[3]
+                if marks[at] == "P":
+                    pieces.append(at)
+                else:
+                    del self._unfinished[streams[at]]
+                    stamps[at], texts[at] = began, as_text(bytes(text))
             at += 1
         for at in reversed(pieces):
             del stamps[at], streams[at], texts[at]
-        return Columns(stamps, streams, as_text(b"\n".join(texts)).split("\n")) if texts else []
+        return Columns(stamps, streams, texts) if texts else []
 
     def _line(self, raw: bytes) -> list[Line]:
         match = _LINE.fullmatch(raw)
@@ -112,9 +104,26 @@ class CriParser:
         return Line(time.decode(), as_text(bytes(text)), stream.decode(), partial)
 
 
-def _are_real_times(stamps: list[bytes]) -> bool:
+def _usual_lines(data: bytes) -> tuple[list[bytes], list[bytes], str, list[str]] | None:
+    """Their times, streams, marks and texts, or None if any line is unusual."""
+    parts = _USUAL_HEADER.split(as_text(b"\n" + data.removesuffix(b"\n")))
+    texts = parts[4::4]
+    if parts[0] or "\n" in "".join(texts) or not (stamps := _full_times(parts[1::4])):
+        return None
     try:
-        seconds = [second.decode() for second in set(map(itemgetter(slice(19)), stamps))]
-        return all(times.normalized(f"{second}Z").startswith(second) for second in seconds)
+        return stamps, list(map(_STREAMS.__getitem__, parts[2::4])), "".join(parts[3::4]), texts
+    except KeyError:
+        return None
+
+
+def _full_times(trimmed: list[str]) -> list[bytes] | None:
+    padded = ("%-29sZ\n" * len(trimmed) % tuple(trimmed)).encode().replace(b" ", b"0")
+    if padded.translate(_DIGITS_TO_ZERO) != _TIME_SHAPE * len(trimmed):
+        return None
+    try:
+        seconds = set(map(itemgetter(slice(19)), trimmed))
+        if all(times.normalized(f"{second}Z").startswith(second) for second in seconds):
+            return padded.split(b"\n")[:-1]
     except ValueError:
-        return False
+        pass
+    return None

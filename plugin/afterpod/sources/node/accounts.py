@@ -5,6 +5,7 @@ from when a pod is first heard of until both it and its files are gone.
 """
 
 import socket
+import time
 
 import msgspec
 from msgspec.structs import replace
@@ -23,6 +24,8 @@ ACCOUNTS = "node/pod/"
 NODE = "node/name"
 # A pod first seen after weeks in a crash loop gets gaps for only its latest missing runs.
 MAX_GAPS_AT_ONCE = 100
+# A watch that is behind can still bring news of a pod for about five minutes.
+UNKNOWN_POD_SECONDS = 600
 
 
 class Account(msgspec.Struct, array_like=True, gc=False):
@@ -43,6 +46,7 @@ class Accounts:
             key.removeprefix(ACCOUNTS): msgspec.msgpack.decode(value, type=Account)
             for key, value in positions(ACCOUNTS).items()
         }
+        self._awaited: dict[str, float] = {}  # since when each unknown pod has had no files
         # Without --node it is a guess, until a pod whose files are here says where it runs.
         self.node = intake.node or positions(NODE).get(NODE, b"").decode() or None
         self._hostname = socket.gethostname().lower()
@@ -81,7 +85,12 @@ class Accounts:
         in_use = {folder.partition("/")[0] for folder in self._finder.folders}
         for uid, account in list(self._accounts.items()):
             pod = self._tracker.history.identities.by_uid.get(uid)
-            if account.folder not in in_use and (pod is None or pod.gone):
+            if account.folder in in_use or (pod and not pod.gone):
+                continue
+            now = time.monotonic()
+            is_awaited = pod is None and self._tracker.api is not None
+            if not is_awaited or now - self._awaited.setdefault(uid, now) > UNKNOWN_POD_SECONDS:
+                self._awaited.pop(uid, None)
                 del self._accounts[uid]
                 batch.positions[ACCOUNTS + uid] = None
 

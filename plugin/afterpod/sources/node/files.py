@@ -13,7 +13,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
 
-from afterpod import metrics
+from afterpod import metrics, times
 
 # The first line has the time in nanoseconds, so this much of it tells a file from all others.
 HEAD_BYTES = 1024
@@ -87,6 +87,12 @@ class LogFile:
         """Stays the same through renaming and compression, and differs for a reused inode."""
         head = self.head()
         return blake2b(head, digest_size=8).hexdigest() if head else ""
+
+    def first_time(self) -> str | None:
+        try:
+            return times.normalized(self.head().partition(b" ")[0].decode())
+        except ValueError:
+            return None
 
     def read(self, offset: int, size: int) -> bytes:
         """Offsets count uncompressed bytes. Gives nothing only at the end."""

@@ -15,7 +15,7 @@ from afterpod.loglines import Origin, origin_of_path
 from afterpod.sources.node import notifying as on
 from afterpod.sources.node.files import LogFile, LogName, log_name, open_logs, subfolders
 from afterpod.sources.node.holding import HoldFolder
-from afterpod.sources.node.runs import NOTHING, OLDEST_OF, UNKNOWN, Facts, Run, Segment
+from afterpod.sources.node.runs import Run, Segment
 
 PART = "the watch of the node's logs"
 
@@ -50,7 +50,7 @@ class Finder:
     def adopt_held(self) -> None:
         for folder, restart, segment in self.hold.left_behind():
             run = self.run_of(folder, restart)
-            if run and not any(known.is_same(segment.facts) for known in run.segments):
+            if run and segment.file and not run.segment_of(segment.file):
                 run.segments.append(segment)
                 self._watch_file(run, segment)
             elif segment.file:  # a second link to it, which goes when the run is swept
@@ -163,7 +163,7 @@ class Finder:
             if run.segments:
                 last = run.segments[-1].facts
                 last.is_last |= run.is_followed and bool(mask & on.DELETE)
-                last.is_rotated |= bool(mask & on.MOVED_FROM)
+                last.is_rotated |= bool(mask & on.MOVED_FROM or (last.is_last and mask & on.CREATE))
             run.is_followed = False
 
     def _file_event(self, run: Run, segment: Segment, mask: int) -> None:
@@ -181,28 +181,29 @@ class Finder:
         for folder in folders:
             try:
                 found = open_logs(self._pods, folder)
+                for restart in {
+                    *(name.restart for name, _ in found),
+                    *self.folders.get(folder, ()),
+                }:
+                    run = self.run_of(folder, restart)
+                    assert run
+                    self._match(run, [each for each in found if each[0].restart == restart])
+                    self.changed(run)
             except OSError as error:
                 self._fail(f"read {self._pods / folder}", error)
-                continue
-            for restart in {name.restart for name, _ in found} | {*self.folders.get(folder, ())}:
-                run = self.run_of(folder, restart)
-                assert run
-                self._match(run, [each for each in found if each[0].restart == restart])
-                self.changed(run)
 
     def _match(self, run: Run, listed: list[tuple[LogName, LogFile]]) -> None:
         for known in run.segments:
             known.is_listed, known.is_live, known.is_ours_alone = False, False, True
-        for name, file in listed:
-            facts = Facts(file.inode, file.mark(), UNKNOWN, file.compressed)
-            segment = next((known for known in run.segments if known.is_same(facts)), None)
-            if segment is None:
-                if not run.segments:
-                    rotated = sum(not each.is_live for each, _ in listed)
-                    facts.follows = f"{OLDEST_OF}{rotated}" if rotated else NOTHING
-                elif run.segments[-1].is_listed:  # kubelet removes the oldest first
-                    facts.follows = run.segments[-1].mark or UNKNOWN
-                run.segments.append(segment := Segment(facts))
+        rotated = sum(not name.is_live for name, _ in listed)
+        for at, (name, file) in enumerate(listed):
+            if file.compressed and not file.head() and file.has_writer():
+                file.close()  # older kubelets rename it before they have flushed it
+                self.needs_rescan = True
+                continue
+            segment = run.segment_of(file) or run.add(
+                file, [later for _, later in listed[at + 1 :]], rotated
+            )
             if segment.file or segment.facts.is_read:
                 file.close()
             else:

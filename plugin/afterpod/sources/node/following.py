@@ -15,9 +15,8 @@ from afterpod.sources.node.choosing import STREAMS, Choice, excluded_streams, is
 from afterpod.sources.node.cursor import PIECE_SECONDS, Cursor, Lines
 from afterpod.sources.node.files import DamagedFileError, LogFile
 from afterpod.sources.node.finding import Finder
-from afterpod.sources.node.holding import first_time
 from afterpod.sources.node.options import NodeLogSettings
-from afterpod.sources.node.proof import UNPROVEN, Flaw, LastFile, Status
+from afterpod.sources.node.proof import Flaw, LastFile, Status
 from afterpod.sources.node.runs import Closing, Progress, Run, Segment
 
 # The kernel reports a closing just before it counts the writer as gone.
@@ -132,9 +131,10 @@ class Follower:
         segment.facts.is_entered = True
         at = self._run.segments.index(segment)
         previous = self._run.segments[at - 1].facts if at else None
-        first = first_time(segment.file) if segment.file else None
-        if self._progress.settled_uid == self._origin.uid and not at:
-            self._report(Flaw(UNPROVEN, "another file appeared after it seemed to have ended"))
+        first = segment.file.first_time() if segment.file else None
+        settled_uid, self._progress.settled_uid = self._progress.settled_uid, None
+        if settled_uid == self._origin.uid:  # so a seal that it has no longer covers it
+            self._report(Flaw("reappeared", "another file appeared after it seemed to have ended"))
         elif flaw := proof.flaw_before(
             segment.facts, previous, statuses.seconds(first), self._status(), self._context.settings
         ):
@@ -240,11 +240,10 @@ class Follower:
 
 def _start_over(run: Run) -> None:
     """A static pod that is made again has the same folder, and counts its runs from 0."""
-    before = run.progress
-    run.segments = run.unread
-    run.progress = Progress(settled_uid=before.settled_uid)
-    if before.is_skipped:
-        run.progress = replace(before, is_settled=False)
+    run.segments = [s for s in run.segments if s.is_listed or not s.facts.is_read]
+    run.progress.is_settled = False
+    if not run.progress.is_skipped:
+        run.progress = Progress(settled_uid=run.progress.settled_uid)
 
 
 def _why_lost(segment: Segment) -> Flaw:

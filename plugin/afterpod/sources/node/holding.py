@@ -120,14 +120,7 @@ class HoldFolder:
             )
 
 
-def first_time(file: LogFile) -> str | None:
-    try:
-        return times.normalized(file.head().partition(b" ")[0].decode())
-    except ValueError:
-        return None
-
-
 def _age(segment: Segment) -> tuple[str, bool]:
     assert segment.file
-    written = first_time(segment.file) or times.to_text(segment.file.stat().st_mtime_ns)
+    written = segment.file.first_time() or times.to_text(segment.file.stat().st_mtime_ns)
     return written, segment.file.compressed

@@ -78,11 +78,11 @@ def flaw_at_end(last: LastFile, status: Status, settings: NodeLogSettings) -> Fl
 
 
 def _doubt_of_successor(last: LastFile, settings: NodeLogSettings) -> str | None:
-    if last.is_live or last.facts.is_last:
+    if last.is_live:
         return None
     if last.is_listed or last.facts.is_rotated:
         return "its last file was rotated, and no later one was seen"
-    if last.size >= settings.rotation_size:
+    if not last.facts.is_last and last.size >= settings.rotation_size:
         return "its file was large enough to rotate, and went while afterpod was not watching"
     return None
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from functools import partial
 
-from afterpod import times
+from afterpod import metrics, times
 from afterpod.archive.batch import Batch
 from afterpod.records import CLUSTER, Exit, Gap, Pod, Record
 from afterpod.sources.node import notifying as on
@@ -18,7 +18,7 @@ RUNS = "node/run/"
 FORGOTTEN = "node/forgotten"
 
 # Once all is read, lines gather for this long, so that a trickle does not cost a sync each.
-GATHER_SECONDS = 0.1
+GATHER_SECONDS = 0.05
 BATCH_BYTES = 2 << 20
 # The first lines wait this long for the list of pods, whose labels and annotations they need.
 FIRST_LIST_SECONDS = 10
@@ -105,7 +105,6 @@ class Reader:
                         self._wake(each)
                 elif run := self._growing.pop(watch, None):
                     self._wake(run)
-            await asyncio.sleep(GATHER_SECONDS / 2)
 
     def _hear(self, records: list[Record]) -> None:
         """Submits at once, so that a status and what follows from it share a commit."""
@@ -157,7 +156,11 @@ class Reader:
                 return
             self._followers[run] = Follower(run, self._context)
         unread = run.unread
-        due = self._followers[run].step(self._batch)
+        try:
+            due = self._followers[run].step(self._batch)
+        except OSError as error:
+            metrics.warn("node-logs", f"cannot read {run.name}: {error.strerror}; trying again")
+            due = RETRY_SECONDS
         self._read_segments += [segment for segment in unread if segment.facts.is_read]
         self._save(run)
         if run.progress.is_settled:

@@ -101,8 +101,12 @@ class Segment:
             return bool(other.mark) and self.mark == other.mark
         if self.facts.inode != other.inode:
             return False
-        # An inode cannot be reused while it is held.
-        return self.file is not None or self.mark in ("", other.mark)
+        if self.file:  # an inode cannot be reused while it is held
+            return True
+        if self.mark:
+            return self.mark == other.mark
+        # It was empty. If it has been read or removed, it stayed so.
+        return not self.facts.is_last and not (self.facts.is_read and other.mark)
 
 
 class Progress(msgspec.Struct, omit_defaults=True, gc=False):
@@ -146,6 +150,30 @@ class Run:
     def unread(self) -> list[Segment]:
         return [segment for segment in self.segments if not segment.facts.is_read]
 
+    def segment_of(self, file: LogFile) -> Segment | None:
+        facts = _facts_of(file)
+        return next((known for known in self.segments if known.is_same(facts)), None)
+
+    def add(self, file: LogFile, listed_after: list[LogFile], rotated: int) -> Segment:
+        """Places a file from a listing that is being gone through oldest first."""
+        segment, at = Segment(_facts_of(file)), len(self.segments)
+        if all(known.facts.is_last and known.facts.is_read for known in self.segments):
+            segment.facts.follows = f"{OLDEST_OF}{rotated}" if rotated else NOTHING
+        elif newer := self._newer_than(file, listed_after):  # an earlier process has released it
+            at = self.segments.index(newer)
+        elif self.segments[-1].is_listed:  # kubelet removes the oldest first
+            segment.facts.follows = self.segments[-1].mark or UNKNOWN
+        self.segments.insert(at, segment)
+        return segment
+
+    def _newer_than(self, file: LogFile, listed_after: list[LogFile]) -> Segment | None:
+        for later in listed_after:
+            if known := self.segment_of(later):
+                # Rotated names are in local time, which can go back.
+                is_newer = (file.first_time() or "") < (later.first_time() or "9")
+                return known if is_newer and not known.facts.is_entered else None
+        return None
+
     def was_taken_by_another(self, forgotten: float) -> bool:
         """For a run with no saved state. The last to be forgotten left at the time `forgotten`."""
         if self.unlisted_at is None:
@@ -187,3 +215,7 @@ class Run:
             self.segments[self.segments.index(known)] = segment
         self.segments += new
         return spare
+
+
+def _facts_of(file: LogFile) -> Facts:
+    return Facts(file.inode, file.mark(), UNKNOWN, file.compressed)

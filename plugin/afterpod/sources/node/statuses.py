@@ -57,7 +57,8 @@ def _about(tracker: Tracker, origin: Origin) -> dict[str, Any]:
 
 
 def _log_of(origin: Origin) -> str:
-    return f"the log of container {origin.container}, run {origin.restart},"
+    run = f" (run {origin.restart + 1})" if origin.restart else ""
+    return f"the log of container {origin.container}{run}"
 
 
 def seal(tracker: Tracker, origin: Origin, lines: int, last_time: str | None) -> Seal:

@@ -1,0 +1,45 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from afterpod.loglines import NO_REDACTION, Columns, Origin, encode
+from afterpod.sources.cri import CriParser
+
+START = "2026-01-01T00:00:00.000000000Z"
+
+usual_times = st.sampled_from([b"2026-03-01T10:00:00.5Z", b"2026-03-01T10:00:01.123456789Z"])
+odd_times = st.sampled_from(
+    [b"2026-03-01T10:00:02Z", b"2026-03-01T12:00:03.1+02:00", b"2026-02-30T10:00:00.1Z", b"x" * 25]
+)
+texts = st.lists(
+    st.sampled_from([b"a", b" ", b"\r", b"\xc3", b"\xa9", b'"', b"\\", b"Z stdout F "]), max_size=5
+).map(b"".join)
+
+
+def lines(times, streams=(b"stdout", b"stderr"), marks=(b"F", b"P")):
+    parts = st.tuples(times, st.sampled_from(streams), st.sampled_from(marks), texts)
+    return parts.map(b" ".join)
+
+
+usual = lines(usual_times)
+odd = lines(usual_times | odd_times, (b"stdout", b"stdin!"), (b"F", b"P:x", b"?")) | texts
+
+
+def encoded(found):
+    return encode(Origin("ml"), found, NO_REDACTION).data if found else b""
+
+
+@settings(max_examples=150, deadline=None)
+@given(st.lists(st.lists(usual, min_size=1) | st.lists(usual | odd, min_size=1), max_size=4))
+def test_blocks_give_the_same_as_single_lines_also_through_a_restart(blocks):
+    quick, slow = CriParser(START), CriParser(START)
+    for block in blocks:
+        quick = CriParser(quick.last_time, quick.pieces)
+        one_by_one = [line for text in block if text for line in slow._line(text)]
+        assert encoded(quick.feed(b"\n".join(block) + b"\n")) == encoded(one_by_one)
+    assert quick.flush() == slow.flush()
+
+
+@given(st.lists(usual))
+def test_pieces_and_bad_bytes_stay_on_the_fast_path(block):
+    data = b"\n".join([*block, b"2026-03-01T10:00:00.5Z stdout F last\n"])
+    assert isinstance(CriParser(START).feed(data), Columns)

@@ -1,0 +1,119 @@
+"""What is enough for a seal. In each case the container finished in second 100."""
+
+import pytest
+
+from afterpod.sources.node.choosing import excluded_streams
+from afterpod.sources.node.options import NodeLogSettings
+from afterpod.sources.node.proof import LastFile, Status, flaw_at_end, flaw_before
+from afterpod.sources.node.runs import Closing, Facts
+
+SETTINGS = NodeLogSettings()
+FINISHED = Status(started=10, finished=100)
+FORCE_DELETED = Status(started=10, deleted=98)
+MIB = 1 << 20
+
+
+def last_file(*closes, found_closed=None, modified=50, size=9, live=True, writer=False, **facts):
+    """Each of `closes` is when the writer left, or a pair of when it came back and left."""
+    closing = Closing()
+    if found_closed:
+        closing.note_closed(found_closed, size, witnessed=False)
+    for close in closes:
+        if isinstance(close, tuple):
+            closing.note_writer(close[0])
+        closing.note_closed(close[1] if isinstance(close, tuple) else close, size, witnessed=True)
+    known = Facts(1, "mark", "first", closing=closing, **facts)
+    return LastFile(known, size, modified, live, live, writer)
+
+
+SEALED = {
+    "closed as it finished": (last_file(100.4), FINISHED),
+    "closed just before the runtime noted it": (last_file(99.9), FINISHED),
+    "the runtime was back before it finished": (last_file(60, (70, 100.4)), FINISHED),
+    "written to its last second": (last_file(found_closed=200, modified=100.2), FINISHED),
+    "removed unseen, too small to rotate": (last_file(modified=100.2, live=False), FINISHED),
+    "large, and seen to be removed": (
+        last_file(100.4, size=MIB, live=False, is_last=True),
+        FINISHED,
+    ),
+    "force-deleted": (last_file(100.4, live=False, is_last=True), FORCE_DELETED),
+    "no leases, but seen to close": (last_file(100.4, writer=None), FINISHED),
+}
+UNPROVEN = {
+    "closed early": (last_file(90), FINISHED),
+    "found closed early": (last_file(found_closed=90, modified=100), FINISHED),
+    "the runtime stopped in its last second": (last_file(100.1, 104), FINISHED),
+    "the runtime was back too late": (last_file(90, (100.5, 100.6)), FINISHED),
+    "closed unseen, long after its last line": (last_file(found_closed=200), FINISHED),
+    "drained long after it finished": (last_file(found_closed=200, modified=130), FINISHED),
+    "removed unseen, large enough to rotate": (
+        last_file(modified=100.2, size=MIB, live=False),
+        FINISHED,
+    ),
+    "rotated, with no successor": (last_file(100.4, live=False, is_rotated=True), FINISHED),
+    "force-deleted unseen": (last_file(found_closed=200, modified=100), FORCE_DELETED),
+    "force-deleted while the runtime was down": (last_file(97, 120), FORCE_DELETED),
+    "closed long before its deletion": (last_file(60), FORCE_DELETED),
+    "no leases, and not seen to close": (last_file(modified=100.2, writer=None), FINISHED),
+}
+
+
+@pytest.mark.parametrize("case", SEALED)
+def test_sealed(case):
+    assert flaw_at_end(*SEALED[case], SETTINGS) is None
+
+
+@pytest.mark.parametrize("case", UNPROVEN)
+def test_unproven(case):
+    assert flaw_at_end(*UNPROVEN[case], SETTINGS).reason == "unproven"
+
+
+@pytest.mark.parametrize(
+    ("follows", "previous", "first_line", "reason"),
+    [
+        ("first", None, 50, None),
+        ("mark", "mark", 50, None),
+        ("other", "mark", 50, "rotated-away"),
+        ("first", "mark", 50, "rotated-away"),
+        ("oldestof2", None, 10.5, None),
+        ("oldestof2", None, 50, "unproven"),
+        ("oldestof4", None, 10.5, "unproven"),
+        ("oldestof4", None, 50, "rotated-away"),
+    ],
+)
+def test_a_file_must_be_known_to_follow_the_one_before(follows, previous, first_line, reason):
+    before = previous and Facts(1, previous, "first")
+    flaw = flaw_before(Facts(2, "new", follows), before, first_line, FINISHED, SETTINGS)
+    assert (flaw and flaw.reason) == reason
+
+
+@pytest.mark.parametrize(
+    ("saved", "later", "is_sealed"),
+    [
+        (Closing(100.4, True, 9), Closing(200, False, 9), True),
+        (Closing(100.4, True, 9), Closing(100.5, True, 9), True),
+        (Closing(100.1, True, 9), Closing(104, True, 9), False),
+        (Closing(90, True, 9), Closing(200, False, 9), False),
+        (Closing(90, True, 5), Closing(200, False, 9), False),
+    ],
+)
+def test_what_two_processes_saw_is_judged_together(saved, later, is_sealed):
+    facts = Facts(1, "mark", "first", closing=saved.continued_by(later))
+    flaw = flaw_at_end(LastFile(facts, 9, 50, True, True, False), FINISHED, SETTINGS)
+    assert (flaw is None) == is_sealed
+
+
+@pytest.mark.parametrize(
+    ("annotations", "excluded"),
+    [
+        ({"": "true"}, {"stdout", "stderr"}),
+        ({"": "false"}, set()),
+        ({"_stderr": "True"}, {"stderr"}),
+        ({"-proxy": "true"}, set()),
+        ({"": "true", "-main": "false"}, set()),
+        ({"-main": "true", "_stdout-main": "false"}, {"stderr"}),
+    ],
+)
+def test_the_most_specific_exclude_annotation_decides(annotations, excluded):
+    named = {f"fluentbit.io/exclude{suffix}": value for suffix, value in annotations.items()}
+    assert excluded_streams(named, "main") == excluded
