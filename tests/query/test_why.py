@@ -228,3 +228,34 @@ def test_a_pod_with_nothing_but_lines_gets_no_verdict(scene):
     answer = scene.why("uid-of-train")
     assert ("cause" in answer, answer["pods"][0]["logs"]) == (False, "unverified")
     assert answer["last_lines"]["lines"] == ["hello"]
+
+
+def test_refusals_before_and_after_a_run_are_runs_of_their_own(scene):
+    about = {"object": Reference(kind="Job", name="train"), "workload": "job/train"}
+    scene.audit("create", 422, "first mistake", -100, **about)
+    job = scene.job()
+    job.pod("train-a").start().exit(0).delete(12)
+    job.report("Complete", 11)
+    scene.audit("create", 409, "already exists", 11, **about)
+    job.delete(12)
+    assert scene.why("job/train")["cause"] == "succeeded"
+    scene.audit("create", 422, "second mistake", 100, **about)
+    answer = scene.why("job/train")
+    assert (answer["cause"], answer["message"]) == ("never-created", "second mistake")
+    assert [run["cause"] for run in answer["other_runs"]] == ["succeeded", "never-created"]
+
+
+def test_events_with_no_workload_uid_go_to_the_run_that_they_preceded(scene):
+    for at in (0, 1000):
+        group = owner("PodGroup", "sh", "scheduling.volcano.sh/v1beta1")
+        scene.event(group, "Unschedulable", f"waiting at {at}", at, "Warning")
+        job = owner("Job", "sh", "batch.volcano.sh/v1alpha1")
+        scene.pod("sh-w-0", at + 100, owned_by=job).start(at + 101).exit(1, at + 110)
+    answer = scene.why("vcjob/sh")
+    told = [entry["message"] for entry in answer["timeline"] if entry["reason"] == "Unschedulable"]
+    assert (told, answer["other_run_count"]) == (["waiting at 1000"], 1)
+
+
+def test_under_the_kubectl_plugin_the_suggested_command_is_the_plugins(recorded):
+    text = ask(recorded, "why", "train", "-n", "oom-killed", env={"AFTERPOD_INVOKED_AS": "k pod"})
+    assert text.stdout.endswith(": k pod logs train -n oom-killed\n")

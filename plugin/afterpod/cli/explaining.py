@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from afterpod import times
 from afterpod.cli.tables import Cell, Styled, clock, colour_of, paint, table
 from afterpod.cli.terminal import printable
-from afterpod.query.answer import Answer, ContainerAnswer, PodAnswer
+from afterpod.query.answer import Answer
+from afterpod.query.describing import ContainerAnswer, PodAnswer
 from afterpod.query.outcome import plural
 from afterpod.query.searching import without_escapes
 from afterpod.query.timeline import Entry
@@ -116,24 +117,24 @@ def by_place(pod: PodAnswer) -> tuple[int, str, int]:
     return pod.attempt or 0, pod.role or "", pod.index or 0
 
 
+def _most_telling_first(pods: list[PodAnswer], focus: str | None) -> list[PodAnswer]:
+    """The earliest of each cause in turn, so that a common cause does not crowd out a rare one."""
+    turns: Counter[str] = Counter()
+    ranks = {}
+    for pod in sorted(pods, key=lambda pod: pod.failed or "9"):
+        turns[pod_status(pod)] += 1
+        ranks[id(pod)] = 0 if pod.failed_first or pod.uid == focus else turns[pod_status(pod)]
+    return sorted(pods, key=lambda pod: ranks[id(pod)])
+
+
 def _pods(answer: Answer) -> list[str]:
     shown: list[PodAnswer] = []
     left_out = []
     for attempt in sorted({pod.attempt or 0 for pod in answer.pods}):
         pods = [pod for pod in answer.pods if (pod.attempt or 0) == attempt]
-        sizes = Counter(pod.cause or pod.trouble or pod.phase for pod in pods)
-        # The odd ones out, and the earliest to fail, say the most.
-        pods.sort(
-            key=lambda pod: (
-                not pod.failed_first and pod.uid != answer.focus,
-                sizes[pod.cause or pod.trouble or pod.phase],
-                pod.failed or "9",
-            )
-        )
+        pods = _most_telling_first(pods, answer.focus)
         shown += pods[:MAX_PODS_OF_AN_ATTEMPT]
-        if rest := Counter(
-            p.cause or p.phase or "no status" for p in pods[MAX_PODS_OF_AN_ATTEMPT:]
-        ):
+        if rest := Counter(pod_status(p) for p in pods[MAX_PODS_OF_AN_ATTEMPT:]):
             where = f" in attempt {attempt}" if pods[0].attempt is not None else ""
             counts = ", ".join(f"{count} {cause}" for cause, count in rest.most_common())
             left_out.append(printable(f"and {rest.total()} more{where}: {counts}"))

@@ -11,8 +11,9 @@ from afterpod import __version__, times
 from afterpod.cli import explaining
 from afterpod.cli.tables import clock
 from afterpod.cli.terminal import printable
-from afterpod.query.answer import Answer, PodAnswer
+from afterpod.query.answer import Answer
 from afterpod.query.archives import Archives
+from afterpod.query.describing import PodAnswer
 from afterpod.query.joining import tail
 from afterpod.query.lines import Selection
 from afterpod.query.pods import ArchivedPod

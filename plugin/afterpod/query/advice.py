@@ -56,7 +56,7 @@ _BY_EXIT_CODE: dict[int | None, str] = {
     135: "SIGBUS often means that /dev/shm is full: mount an emptyDir with medium Memory there.",
     139: "A segmentation fault usually lies in native code: check the libraries and drivers.",
 }
-_KNOWN_DELETER = "Ask {user} why it was deleted."
+_KNOWN_DELETER = "{user} deleted it. If that is a controller, look at what it was reacting to."
 
 
 def _template(cause: Cause, pod: ArchivedPod | None, has_memory_limit: bool) -> str | None:

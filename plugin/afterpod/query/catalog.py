@@ -26,7 +26,7 @@ def _identity(record: Record) -> Hashable:
             when = None if record.condition == "Deleted" else record.time
             return record.object.uid, record.condition, record.status, when
         case Audit() if record.audit_id:
-            return record.audit_id, record.pod
+            return record.audit_id, record.time
         case Gap():
             return record.time, record.uid, record.container, record.restart, record.message
     return record.time, record.uid, record.pod, record.message

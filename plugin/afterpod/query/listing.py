@@ -12,7 +12,10 @@ from afterpod.query.pods import ArchivedPod
 from afterpod.query.runs import Run
 from afterpod.query.spans import Spans
 from afterpod.query.targets import Target
-from afterpod.records import CLUSTER, Cause, Event, Log, Part, Record
+from afterpod.records import CLUSTER, Audit, Cause, Event, Log, Part, Record
+
+# They try one made-up name after another, and report it on the pod's owner.
+_CONTROLLERS = ("system:serviceaccount:kube-system:", "system:kube-controller-manager")
 
 
 def _a_line_of_each_pod(archives: Archives, known: set[str]) -> list[Log]:
@@ -137,6 +140,8 @@ def _refused_runs(catalog: Catalog) -> list[Run]:
     have_pods = {(pod.namespace, pod.workload_uid or pod.workload) for pod in catalog.pods}
     runs: dict[object, Run] = {}
     for record in catalog.loose:
+        if isinstance(record, Audit) and (record.user or "").startswith(_CONTROLLERS):
+            continue
         name = record.workload or record.pod
         if name and (record.namespace, record.workload_uid or name) not in have_pods:
             new = Run(

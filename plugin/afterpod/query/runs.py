@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from afterpod import times
 from afterpod.query.catalog import Catalog
-from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.query.targets import Target, references_of
 from afterpod.records import Audit, Event, Job, Record, Reference
 
@@ -123,8 +123,13 @@ def _runs_of_workload(catalog: Catalog, target: Target) -> list[Run]:
             unsure.append((record, uid))
     for record, uid in sorted(unsure, key=lambda pair: pair[0].time):
         place = record.cluster, record.namespace
-        run = runs.get((*place, uid)) or _run_at_the_time(record, uid, list(runs.values()))
-        (run or run_in(*place, uid)).records.append(record)
+        here = [run for key, run in runs.items() if key[:2] == place]
+        run = runs.get((*place, uid)) or _run_at_the_time(record, uid, here)
+        if run is None:
+            run = runs[*place, uid or record.time] = Run(
+                target, catalog, record.namespace, record.cluster, uid or None
+            )
+        run.records.append(record)
     for run in runs.values():
         run.records.sort(key=catalog.order_of)
     return list(runs.values())
@@ -132,23 +137,34 @@ def _runs_of_workload(catalog: Catalog, target: Target) -> list[Run]:
 
 def _run_at_the_time(record: Record, uid: str, runs: list[Run]) -> Run | None:
     """For a record that names no known run. None if it is the sign of another run."""
-    here = [
-        run for run in runs if (run.cluster, run.namespace) == (record.cluster, record.namespace)
-    ]
     soon = times.shifted(record.time, CLOCK_SLACK_SECONDS)
-    begun = [run for run in here if run.began <= soon]
-    run = max(begun, key=lambda each: each.rank) if begun else None
-    if run is None:
-        return next((each for each in here if each.uid is None), None)
-    if isinstance(record, Event) and uid and run.uid and record.object.uid == uid:
-        kinds = {owner.kind for pod in run.pods for owner in pod.owners}
-        kinds |= {each.kind for other in run.records for each in references_of(other)}
-        return None if record.object.kind in kinds and record.object.kind != "PodGroup" else run
-    if isinstance(record, Audit) and record.verb == "create" and record.object and run.uid:
-        # A refused Job has no uid. While its namesake exists, the refusal is about that one.
-        gone = [r.time for r in run.records if isinstance(r, Job) and r.condition == "Deleted"]
-        return None if record.object.kind == "Job" and gone and max(gone) <= record.time else run
-    return run
+    ranked = sorted(runs, key=lambda run: run.rank)
+    run = next((run for run in reversed(ranked) if run.began <= soon), None)
+    upcoming = next((run for run in ranked if run.began > soon), None)
+    if isinstance(record, Audit) and record.verb == "create":
+        # What was refused has no uid. It is a new run, unless its namesake still exists.
+        return None if run is None or (run.uid and _was_gone(run, record.time)) else run
+    if isinstance(record, Event) and uid and record.object.uid == uid:
+        neighbour = run or upcoming
+        if neighbour and neighbour.uid and record.object.kind in _owner_kinds(neighbour):
+            return None
+    # An owner is talked about before it has pods, as while its gang waits for room.
+    is_long_over = run is None or _was_gone(run, times.shifted(record.time, -TRAILING_SECONDS))
+    return (upcoming if is_long_over else None) or run
+
+
+def _owner_kinds(run: Run) -> set[str]:
+    owners = [owner for pod in run.pods for owner in pod.owners]
+    owners += [each for record in run.records for each in references_of(record)]
+    return {owner.kind for owner in owners if owner.uid == run.uid}
+
+
+def _was_gone(run: Run, time: str) -> bool:
+    jobs = [record for record in run.records if isinstance(record, Job)]
+    gone = {job.object.uid for job in jobs if job.condition == "Deleted" and job.time <= time}
+    if any(job.object.uid not in gone for job in jobs):
+        return False
+    return bool(jobs or run.pods) and all((pod.last_active or "9") <= time for pod in run.pods)
 
 
 def runs_in(catalog: Catalog, target: Target) -> list[Run]:
