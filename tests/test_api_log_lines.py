@@ -73,6 +73,15 @@ def test_an_unfinished_line_is_told_from_kubelets_complaint():
     assert failed.complaint.startswith("unable to retrieve")
 
 
+@pytest.mark.parametrize("last_line", [b"", b"50%"])
+def test_the_error_for_a_removed_container_is_no_part_of_its_log(last_line):
+    splitter, stamp = Splitter(START), f"{START} ".encode() if last_line else b""
+    splitter.feed(stamp + last_line + b'rpc error: code = NotFound desc = no container "6c0f"')
+    splitter.drop_removal_notice("6c0f")
+    assert splitter.complaint is None
+    assert splitter.unfinished() == ((START, 1, last_line, True) if last_line else None)
+
+
 READ_PROMPTLY = Run(
     Origin("ml"),
     "id",

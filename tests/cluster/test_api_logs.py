@@ -115,11 +115,15 @@ def test_what_went_meanwhile_is_a_gap_and_a_namesake_is_kept_apart(cluster, name
     assert not daemon.records(kind="seal", uid=rotated)
 
 
-def test_a_missing_permission_is_named(cluster, namespace, tmp_path):
+def test_a_log_that_may_not_be_read_is_a_gap_and_the_permission_is_named(
+    cluster, namespace, tmp_path
+):
     kubeconfig = cluster.kubeconfig(token=cluster.token(namespace, manifests.WATCH_RULES))
     options = "--api-logs", "-n", namespace, "--kubeconfig", kubeconfig
     with cluster.daemon(tmp_path / "archive", *options) as daemon:
-        [uid] = cluster.apply(namespace, pod("train", "echo unread"))
+        private = {"annotations": {"fluentbit.io/exclude": "true"}}
+        uid, excluded = cluster.apply(namespace, pod("train"), pod("private", metadata=private))
+        assert closing(daemon, uid=excluded)["reason"] == "excluded"
         eventually(lambda: "allow the verb get on the resource pods/log" in daemon.log, 120)
         cluster.delete(namespace, "pod/train")
         assert closing(daemon, uid=uid)["reason"] == "log-gone"

@@ -4,6 +4,7 @@ import asyncio
 import functools
 
 import msgspec
+from msgspec.structs import replace
 
 from afterpod import times
 from afterpod.archive.batch import Batch
@@ -11,10 +12,13 @@ from afterpod.history.story import Story
 from afterpod.loglines import Origin
 from afterpod.records import CLUSTER, Exit, Gap, Pod, Record
 from afterpod.sources.apilogs.options import ApiLogSettings
-from afterpod.sources.apilogs.reader import RUNS, Reader, key_of
+from afterpod.sources.apilogs.reader import RUNS, Reader, key_of, origin_fields
 from afterpod.sources.apilogs.runs import Run
 from afterpod.sources.apilogs.slots import Slots
 from afterpod.sources.intake import Intake
+from afterpod.sources.node.choosing import Choice, excluded_streams
+from afterpod.sources.node.options import NodeLogSettings
+from afterpod.sources.node.statuses import EXCLUDED
 
 # For each pod that exists: by container, the newest run that has had a reader.
 PODS = "api-pod/"
@@ -22,12 +26,16 @@ PODS = "api-pod/"
 _decode_newest = msgspec.msgpack.Decoder(dict[str, int]).decode
 
 
-async def follow_api_logs(settings: ApiLogSettings, intake: Intake) -> None:
-    await _Readers(settings, intake).run()
+async def follow_api_logs(
+    settings: ApiLogSettings, intake: Intake, pods: NodeLogSettings | None = None
+) -> None:
+    """`pods` has --include-pods and --exclude-pods."""
+    await _Readers(settings, intake, Choice(pods or NodeLogSettings(), ())).run()
 
 
 class _Readers:
-    def __init__(self, settings: ApiLogSettings, intake: Intake) -> None:
+    def __init__(self, settings: ApiLogSettings, intake: Intake, choice: Choice) -> None:
+        self._choice = choice
         self._intake, self._history = intake, intake.tracker.history
         self._slots = Slots(settings.api_log_streams)
         self._readers: dict[str, dict[asyncio.Task[None], Reader]] = {}  # by pod uid
@@ -89,7 +97,7 @@ class _Readers:
         newest = self._newest.get(uid, {})
         for container_id, (container, restart) in sorted(story.runs.items(), key=lambda r: r[1]):
             expected = newest.get(container, -1) + 1
-            if restart < expected or _is_excluded(story, container):
+            if restart < expected:
                 continue
             origin = Origin(
                 story.first.namespace,
@@ -101,14 +109,25 @@ class _Readers:
                 container,
                 restart,
             )
+            self._newest[uid] = newest = {**newest, container: restart}
+            batch.positions[PODS + uid] = msgspec.msgpack.encode(newest)
+            if why := self._why_excluded(origin, story):
+                batch.add_records([_unread(origin, story, EXCLUDED, why)])
+                continue
             if restart > expected:
-                batch.add_records([_missed_runs(origin, expected, story)])
+                why = f"the API serves only two runs, and afterpod came too late for run {restart}"
+                missed = replace(origin, restart=restart - 1)
+                batch.add_records([_unread(missed, story, "log-gone", why)])
             run = Run(origin, container_id)
             run.learn(story)
             self._start(run)
-            self._newest[uid] = newest = {**newest, container: restart}
             batch.positions[key_of(run)] = msgspec.msgpack.encode(run)
-            batch.positions[PODS + uid] = msgspec.msgpack.encode(newest)
+
+    def _why_excluded(self, origin: Origin, story: Story) -> str | None:
+        # Even if it names one stream, since the API does not tell the two apart.
+        if excluded_streams(story.first.annotations or {}, origin.container or ""):
+            return "the pod's fluentbit.io/exclude annotation leaves it out"
+        return self._choice.why_excluded(origin)
 
     def _start(self, run: Run) -> None:
         uid, reader = run.origin.uid or "", Reader(run, self._intake, self._slots)
@@ -124,29 +143,14 @@ class _Readers:
             self._failure.set_exception(error)
 
 
-def _is_excluded(story: Story, container: str) -> bool:
-    """By the annotation that Fluent Bit obeys."""
-    annotations = story.first.annotations or {}
-    general = annotations.get("fluentbit.io/exclude", "")
-    return annotations.get(f"fluentbit.io/exclude-{container}", general).lower() == "true"
-
-
-def _missed_runs(origin: Origin, first: int, story: Story) -> Gap:
-    last, now = (origin.restart or 0) - 1, times.now()
-    which = f"run {last}" if first == last else f"runs {first} to {last}"
+def _unread(origin: Origin, story: Story, reason: str, why: str) -> Gap:
+    now = times.now()
     return Gap(
         time=now,
-        namespace=origin.namespace,
-        pod=origin.pod,
-        uid=origin.uid,
-        node=origin.node,
-        workload=origin.workload,
+        **origin_fields(origin),
         workload_uid=story.first.workload_uid,
-        cluster=origin.cluster,
-        message=f"no log of {which} of container {origin.container}: the API serves only two runs",
-        reason="log-gone",
+        message=f"a log of container {origin.container} was not read: {why}",
+        reason=reason,
         from_=story.first.created,
         to=now,
-        container=origin.container,
-        restart=last,
     )

@@ -62,6 +62,13 @@ class Splitter:
             self._rest = self._cut(self._rest, pieces)
         return pieces
 
+    def drop_removal_notice(self, container_id: str) -> None:
+        """Each time that a following kubelet reaches the file's end, it asks the runtime whether
+        the container still runs. If it was removed, the error is the stream's ordinary end."""
+        before, notice, detail = self._rest.rpartition(b"rpc error: code = NotFound")
+        if notice and container_id.encode() in detail:
+            self._rest = before
+
     @property
     def complaint(self) -> str | None:
         """Kubelet has already sent HTTP 200 when it meets an error, so it writes it in the body."""

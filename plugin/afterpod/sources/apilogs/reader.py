@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from afterpod import metrics, times
 from afterpod.archive.batch import Batch
-from afterpod.loglines import Line, as_text, encode_each
+from afterpod.loglines import Line, Origin, as_text, encode_each
 from afterpod.records import Gap, Record, Seal
 from afterpod.sources.apilogs.lines import Piece, Seeker, Splitter
 from afterpod.sources.apilogs.requests import OtherRunError, Response
@@ -43,6 +44,10 @@ class _DeniedError(Exception):
 
 def key_of(run: Run) -> str:
     return f"{RUNS}{run.origin.uid}/{run.origin.container}/{run.origin.restart}"
+
+
+def origin_fields(origin: Origin) -> dict[str, Any]:
+    return {name: value for name, value in asdict(origin).items() if value is not None}
 
 
 class Reader:
@@ -133,6 +138,8 @@ class Reader:
                         self._note_answer(response)
                     if not await self._take(pieces, seeker):
                         return False
+        if follows:
+            splitter.drop_removal_notice(run.container_id)
         if complaint := splitter.complaint:
             raise _DeniedError(complaint)
         if response.ended and seeker.is_seeking and not await self._take(seeker.give_up(), seeker):
@@ -238,16 +245,15 @@ class Reader:
     def _fields(self) -> dict[str, Any]:
         origin = self.run.origin
         pod = self._intake.tracker.history.identities.by_uid.get(origin.uid or "")
-        names = ("namespace", "pod", "uid", "node", "workload", "cluster", "container", "restart")
         return {
-            **{name: getattr(origin, name) for name in names},
+            **origin_fields(origin),
             "workload_uid": pod.workload_uid if pod else None,
             "time": max(self.run.finished or "", self.run.last.time if self.run.last else "")
             or times.now(),
         }
 
     def _seal(self) -> Seal:
-        message = f"all {self.run.records} lines of container {self.run.origin.container} are here"
+        message = f"the log of container {self.run.origin.container} was read to its end"
         return Seal(**self._fields(), message=message, lines=self.run.records)
 
     def _gap(self, doubt: Doubt) -> Gap:
