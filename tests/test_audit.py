@@ -161,3 +161,9 @@ def test_the_shipped_stanza_delivers_a_refusal(tmp_path, program):
         Fluent(program, config, tmp_path),
     ):
         assert [r["message"] for r in eventually(daemon.records, 60)] == [SAID]
+
+
+def test_the_recorded_invalid_spec_gives_its_cause(tmp_path):
+    afterpod("import", "--archive", tmp_path, RECORDINGS / "invalid-podspec" / "audit.jsonl")
+    answer = json.loads(afterpod("why", "pod/train", "--archive", tmp_path, "-o", "json").stdout)
+    assert (answer["cause"], answer["message"]) == ("never-created", SAID)

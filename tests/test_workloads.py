@@ -7,6 +7,8 @@ import pytest
 from afterpod.history.objects import JobObject, JobSpec, Metadata, ObjectReference, PodTemplate
 from afterpod.history.workload_rules import parse_rule
 from afterpod.history.workloads import Membership, Workloads, WorkloadSettings
+from support import REPO
+from support.product import afterpod, records
 
 UID = "0b5e1c52-6f0e-4c59-9d0e-3a5f1a2b7c11"
 TASK = "5d1f0c9a7b3e4f62a8c1d2e3f4a5b6c7"
@@ -244,3 +246,16 @@ def test_a_users_rule_comes_before_the_built_in_ones():
 def test_a_bad_rule_is_refused_with_its_fault(rule, complaint):
     with pytest.raises(ValueError, match=complaint):
         parse_rule(rule)
+
+
+def test_the_config_file_in_the_manual_extends_the_table(tmp_path):
+    manual = (REPO / "docs" / "systems.md").read_text()
+    (tmp_path / "config.yaml").write_text(manual.partition("```yaml")[2].partition("```")[0])
+    labels = {"example.com/sweep": "lr", "example.com/launch": "2", "example.com/role": "fit"}
+    metadata = {"name": "lr-trial-5", "namespace": "ml", "uid": UID, "labels": labels}
+    seen = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+    (tmp_path / "pod.json").write_text(json.dumps(seen))
+    afterpod("import", "--config", "config.yaml", "pod.json", cwd=tmp_path)
+    [record] = records(tmp_path / "archive", kind="pod")
+    expected = {"workload": "sweep/lr", "workload_uid": "sweep/lr/2", "role": "fit", "index": 5}
+    assert expected.items() <= record.items()
