@@ -9,7 +9,7 @@ from afterpod import metrics
 from afterpod.archive.committer import Committer
 from afterpod.archive.following import Follower
 from afterpod.outputs.clearml.options import Account, ClearmlSettings
-from afterpod.outputs.clearml.reports import NOTES, WORKLOAD_PREFIX, Report, Reports
+from afterpod.outputs.clearml.reports import WORKLOAD_PREFIX, Report, Reports
 from afterpod.outputs.clearml.server import Server, ServerError, UnknownTaskError
 from afterpod.records import decode_line
 from afterpod.tasks import Backoff, in_daemon_thread
@@ -24,7 +24,7 @@ _MARK = f'"workload":"{WORKLOAD_PREFIX}'.encode()
 async def report_to_clearml(_: ClearmlSettings, committer: Committer) -> None:
     server = Server(Account.from_environment(os.environ))
     follower = Follower(committer, NAME, ["events"])
-    reports = Reports(committer.writer.positions(f"{NOTES}/"))
+    reports = Reports(committer.writer.positions)
     while True:
         portion = await follower.next()
         unread = len(portion.data)

@@ -7,11 +7,10 @@ import msgspec
 
 from afterpod import times
 from afterpod.history import sentences
-from afterpod.history.tables import Recent, Table
+from afterpod.history.tables import Changes, Recent, Saved, Table
 from afterpod.records import Container, End, Event, Exit, Record
 
 WORKLOAD_PREFIX = "clearml/"
-NOTES = "clearml"
 # An Event that comes after its pod's `end` would otherwise be remembered for ever.
 MAX_PODS = 10_000
 # With each cut to a few hundred characters, a report stays below the agent's 64 KiB for a message.
@@ -33,10 +32,9 @@ class Report(NamedTuple):
 class Reports:
     """`take_changes` is to be committed with the cursor, and handed back as `saved`."""
 
-    def __init__(self, saved: Mapping[str, bytes]) -> None:
-        self._changes: dict[str, bytes | None] = {}
-        self._notes = Table(NOTES, Notes, self._changes)
-        self._notes.restore(saved)
+    def __init__(self, saved: Saved) -> None:
+        self._changes: Changes = {}
+        self._notes = Table("clearml", Notes, self._changes, saved)
         self._order: Recent[None] = Recent(MAX_PODS)
         self._order.update(dict.fromkeys(self._notes.uids()))
 
