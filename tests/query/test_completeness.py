@@ -33,6 +33,7 @@ def test_every_run_that_the_restart_count_implies_needs_a_seal(scene):
     assert status(scene) == "unverified"
     pod.gap("missed", restart=0)
     assert status(scene) == "incomplete"
+    assert "lines may be missing: a gap: missed" in scene.ask("logs", "train").stderr
 
 
 def test_every_container_needs_a_seal_and_the_pod_must_have_ended(scene):

@@ -117,3 +117,15 @@ def test_archived_fails_at_once_where_no_seal_can_come(scene, stage, reason):
 def test_a_pod_that_never_ran_has_nothing_to_archive(scene):
     scene.pod(node=None).unschedulable(1).delete(5)
     assert "none" in scene.ask("wait", "train", "--for", "archived").stdout
+
+
+@pytest.mark.parametrize("has_seen_one", [False, True])
+def test_a_job_with_a_pod_that_was_never_seen_is_not_archived(scene, has_seen_one):
+    scene.reader_started()
+    job = scene.job()
+    if has_seen_one:
+        scene.event(job.reference, "SuccessfulCreate", "Created pod: train-a", 0)
+        job.pod("train-b").start().exit(0).seal(0)
+    job.report("Complete", 11)
+    scene.ask("wait", "job/train")
+    assert "never saw" in scene.ask("wait", "job/train", "--for", "archived", status=1).stderr

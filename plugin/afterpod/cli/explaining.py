@@ -69,7 +69,7 @@ def waits_of(pod: PodAnswer) -> str:
     ]
     if load := pod.cluster_load:
         counts = ", ".join(f"{count:,} {phase}" for phase, count in load.items())
-        parts.append(f"pods in the cluster while it waited: {counts}")
+        parts.append(f"watched pods while it waited: {counts}")
     return "; ".join(parts)
 
 

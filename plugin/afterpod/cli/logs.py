@@ -9,6 +9,7 @@ from afterpod.cli.asking import as_json, reading_verb, write
 from afterpod.cli.tables import paint
 from afterpod.errors import UsageError
 from afterpod.query.archives import Archives
+from afterpod.query.completeness import losses
 from afterpod.query.following import LogRequest, containers_of
 from afterpod.query.joining import stream_of
 from afterpod.query.options import Scope, count
@@ -71,7 +72,8 @@ class _Printer:
             name = f"pod/{line.pod}" if line.pod else line.tag or "?"
             name += f"/{line.container}" if line.container else ""
             name = f"{line.namespace}/{name}" if self._has_namespaces else name
-            namesakes = [pod for pod in self._request.selection.pods if pod.name == line.pod]
+            pods = self._request.selection.pods if self._request.target else []
+            namesakes = [pod for pod in pods if pod.name == line.pod]
             for pod in namesakes if len(namesakes) > 1 else ():
                 if pod.uid == line.uid and pod.attempt is not None:
                     name += f" #{pod.attempt}"
@@ -132,6 +134,8 @@ def command(settings: LogSettings, scope: Scope, target: Target | None, output: 
             request.namespace,
             plural(len(request.left_out), "other"),
         )
+    if (catalog := request.selection.catalog) and (gaps := losses(request.selection.pods, catalog)):
+        log.warning("lines may be missing: %s", gaps[0].message)
     printer, total = _Printer(request, settings), 0
     last = None if settings.tail == -1 else settings.tail
     for lines in request.following(last) if settings.follow else request.past(last):

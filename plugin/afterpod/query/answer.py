@@ -130,8 +130,10 @@ def _notes(archives: Archives, run: Run, outcome: Outcome) -> list[str]:
     notes += {
         gap.message: None for gap in gaps if gap.files == "events" and (gap.to or "9") >= run.began
     }
-    if unwatched := sum(not pod.is_watched for pod in run.pods[:-1]):
-        notes.append(f"The archive has no status for {plural(unwatched, 'earlier pod')}.")
+    if unseen := [*run.unseen_pods, *(pod.name for pod in run.pods[:-1] if not pod.is_watched)]:
+        notes.append(
+            f"The archive has no status for {plural(len(unseen), 'pod')}, such as {unseen[0]}."
+        )
     return notes
 
 

@@ -44,6 +44,14 @@ class Seen(NamedTuple):
     record: Record
 
 
+class Searched(NamedTuple):
+    """The last search of a file. One answer asks for the same pod's lines several times."""
+
+    version: tuple[int, int]  # inode and size
+    keys: Keys
+    blocks: list[Block]
+
+
 class Archives:
     def __init__(self, scope: Scope, must_exist: bool = True) -> None:
         self.scope = scope
@@ -51,6 +59,7 @@ class Archives:
         self.roots = list(roots.values())
         self.unreadable: set[Path] = set()
         self.is_quiet = False
+        self.searched: dict[File, Searched] = {}
         self._said: set[str] = set()
         for root in self.roots:
             if not root.is_dir():

@@ -61,6 +61,10 @@ def lasting_gap(pod: ArchivedPod, catalog: Catalog) -> Gap | None:
     return None
 
 
+def losses(pods: list[ArchivedPod], catalog: Catalog) -> list[Gap]:
+    return [gap for pod in pods for gap in _gaps(pod, catalog) if gap.reason != UNPROVEN]
+
+
 def _run_name(run: ContainerRun) -> str:
     return f"container {run[0]}" + (f" (run {run[1] + 1})" if run[1] else "")
 

@@ -23,6 +23,8 @@ class Keys:
         # `kind/name` is two fields where it stands for an object.
         names = {key.rpartition("/")[2] for key in self.exact} | ({part} if part else set())
         self._needles = [name.encode(errors="backslashreplace") for name in names]
+        # As `Block.has` looks for them, but made once for all of an archive's blocks.
+        self._tabbed = [f"\t{key}\t".encode(errors="backslashreplace") for key in self.exact]
 
     def __bool__(self) -> bool:
         return bool(self._needles)
@@ -31,11 +33,14 @@ class Keys:
         return type(self)([*self.exact, *keys], self.part)
 
     def in_block(self, block: Block) -> bool:
-        if self.part and self.part.encode() in block.keys:
+        if self.part and self.part.encode(errors="backslashreplace") in block.keys:
             return True
         if len(self.exact) <= FEW_KEYS:
-            return any(map(block.has, self.exact))
+            return any(map(block.keys.__contains__, self._tabbed))
         return not self.exact.isdisjoint(keys_in(block))
+
+    def covers(self, other: "Keys") -> bool:
+        return self.exact >= other.exact and other.part in (None, self.part)
 
     def narrow(self, data: bytes) -> bytes:
         """At least the lines that match."""

@@ -1,5 +1,6 @@
 """Groups a target's pods and other records into runs, since a workload's name gets reused."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 from afterpod import times
@@ -10,6 +11,7 @@ from afterpod.records import Audit, Event, Job, Record, Reference
 
 # For a workload whose records carry no uid of its own.
 _ONE_RUN = ""
+_CREATED_POD = re.compile(r"Created pod: (\S+)")
 _JOB_ENDINGS = ("Complete", "Failed", "Deleted")
 
 
@@ -35,6 +37,13 @@ class Run:
             return str(self.target)
         workloads = [*(p.workload for p in self.pods), *(r.workload for r in self.records)]
         return next(filter(None, workloads), self.target.name)
+
+    @property
+    def unseen_pods(self) -> list[str]:
+        """Those that its owner says it made, and of which the archive has no status."""
+        events = (record for record in self.records if isinstance(record, Event))
+        made = {said[1] for event in events if (said := _CREATED_POD.search(event.message))}
+        return [] if self.is_narrowed else sorted(made - {pod.name for pod in self.pods})
 
     @property
     def began(self) -> str:

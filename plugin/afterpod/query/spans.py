@@ -15,7 +15,7 @@ from afterpod.archive import index
 from afterpod.archive.index import Block
 from afterpod.archive.layout import File
 from afterpod.archive.reading import DamagedFileError, FileReader
-from afterpod.query.archives import Archives, Extent
+from afterpod.query.archives import Archives, Extent, Searched
 from afterpod.query.keys import Keys
 from afterpod.records import Log
 
@@ -46,7 +46,7 @@ class Spans:
         self.found: list[Span] = []
         for extent in extents if keys is None or keys else ():
             with archives.tolerating(extent.file.path):
-                self.found.extend(self._spans_of(extent))
+                self._search(extent)
 
     def __enter__(self) -> Self:
         return self
@@ -65,9 +65,22 @@ class Spans:
         self._readers.move_to_end(file)
         return self._readers[file]
 
-    def _spans_of(self, extent: Extent) -> Iterator[Span]:
-        reader = self._reader(extent.file)
+    def _search(self, extent: Extent) -> None:
+        reader, keys = self._reader(extent.file), self._keys
         extent = extent._replace(file=reader.file)
+        version = reader.status.st_ino, reader.status.st_size
+        is_whole = extent == Extent(extent.file)
+        before = self._archives.searched.get(extent.file)
+        if keys and is_whole and before and before.version == version and before.keys.covers(keys):
+            self.found += [Span(extent, block) for block in before.blocks if keys.in_block(block)]
+            return
+        start = len(self.found)
+        self.found.extend(self._spans_of(reader, extent))  # it keeps those before any damage
+        if keys and is_whole and not self._spool:
+            blocks = [span.block for span in self.found[start:]]
+            self._archives.searched[extent.file] = Searched(version, keys, blocks)
+
+    def _spans_of(self, reader: FileReader, extent: Extent) -> Iterator[Span]:
         indexed = (Span(extent, block) for block in reader.blocks)
         for span in itertools.chain(indexed, self._unindexed(reader, extent)):
             block = span.block

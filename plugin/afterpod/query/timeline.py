@@ -10,7 +10,7 @@ from afterpod.history.causes import judge_run
 from afterpod.history.sentences import quoted
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.runs import Run
-from afterpod.records import Audit, Event, Exit, Gap, Job, Part, Pod, Record
+from afterpod.records import Audit, Event, Exit, Gap, Job, Part, Pod, Record, Reference
 
 # Up to this many, each pod has its own lines.
 FEW_PODS = 3
@@ -36,6 +36,12 @@ class Entry(Part, kw_only=True):
 _Placed = tuple[Entry, Hashable, Record]  # with what its repeats share, and where it came from
 
 
+def name_of(reference: Reference) -> str:
+    """As a user would type it."""
+    is_volcano = (reference.api_version or "").startswith("batch.volcano.sh/")
+    return f"{'vcjob' if is_volcano else reference.kind.lower()}/{reference.name}"
+
+
 def _events(events: Iterable[Event], uid: str | None = None) -> Iterator[_Placed]:
     latest: dict[str, Event] = {}
     firsts: dict[str, Event] = {}
@@ -48,7 +54,7 @@ def _events(events: Iterable[Event], uid: str | None = None) -> Iterator[_Placed
         time = min(first.first_time or first.time, event.time)
         entry = Entry(
             time=time,
-            about=f"{event.object.kind.lower()}/{event.object.name}",
+            about=name_of(event.object),
             uid=uid,
             reason=event.reason or "Event",
             message=event.message,
@@ -126,7 +132,7 @@ def _of_owners(run: Run, extra: list[Record]) -> Iterator[_Placed]:
     for record in records:
         time, about = record.time, run.title
         if isinstance(record, Job | Audit) and record.object:
-            about = f"{record.object.kind.lower()}/{record.object.name}"
+            about = name_of(record.object)
         if isinstance(record, Job):
             reason, is_bad = record.condition, record.condition.startswith("Fail")
             if reason == "Deleted":  # the watch gives no time for it

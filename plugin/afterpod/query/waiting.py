@@ -135,13 +135,19 @@ class Waiter:
             return Ending("ended", run, self._others) if has_ended else None
         return self._check_seals(run, has_ended)
 
+    def _quiet_seconds(self, run: Run, now: float) -> float:
+        quiet = now - (self._finished_at or now)
+        if _identity(run)[0] in self._live:
+            return quiet
+        # It had ended before `wait` began, so only the cluster's clock says how long ago.
+        last = max(
+            [*(pod.ended or pod.created for pod in run.pods), *(r.time for r in run.records)]
+        )
+        return max(quiet, times.seconds_between(last, times.now()))
+
     def _has_settled(self, run: Run, now: float, may_resume: bool) -> bool:
         """Whether the last evidence is in, and a controller has had its chance to try again."""
-        quiet = now - (self._finished_at or now)
-        if ends := [pod.ended for pod in run.pods if pod.ended]:
-            # What had ended long before `wait` began has settled already.
-            is_history = _identity(run)[0] not in self._live
-            quiet += max(times.seconds_between(max(ends), times.now()), 0) * is_history
+        quiet = self._quiet_seconds(run, now)
         if may_resume and quiet < self._settle_seconds:
             return False
         has_all_ends = all(pod.end or not pod.is_watched for pod in run.pods)
@@ -162,6 +168,14 @@ class Waiter:
                 return never(pod, reason)
         if not has_ended:
             return None
+        if run.unseen_pods or not (
+            run.pods or outcome_of(run).cause in ("never-created", "deleted")
+        ):
+            self._lacking = f"afterpod never saw {next(iter(run.unseen_pods), 'its pods')}"
+            is_hopeless = self._quiet_seconds(run, time.monotonic()) >= LATE_PODS_SECONDS
+            return (
+                Ending("never-archived", run, self._others, self._lacking) if is_hopeless else None
+            )
         logs = completeness.check(self._archives, run.catalog, run.pods)
         lacking = {p: told for p, told in logs.items() if told.status not in ("complete", "none")}
         for pod, told in lacking.items():
