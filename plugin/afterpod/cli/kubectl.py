@@ -1,0 +1,63 @@
+"""`kubectl afterpod`: plain afterpod on a local archive, and otherwise on the cluster's."""
+
+import logging
+import os
+import shlex
+import signal
+import sys
+
+import click
+
+from afterpod.cli.main import _PrintableFormatter, afterpod
+from afterpod.cli.remote import arguments
+from afterpod.cli.remote.calling import Caller
+from afterpod.cli.remote.release import find_release
+from afterpod.cli.remote.routing import READERS, REMOTE_VERBS, route
+from afterpod.cli.terminal import printable
+from afterpod.errors import AfterpodError, UsageError
+
+NAME = "kubectl afterpod"
+
+_HELP = f"""\
+Without --archive or AFTERPOD_ARCHIVE, {", ".join(REMOTE_VERBS)} use the archive in the cluster,
+by `kubectl exec`. They then also take kubectl's {", ".join(arguments.KUBECTL_FLAGS)}, and
+{arguments.RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to say which afterpod is meant."""
+
+
+def _is_local(given: arguments.Arguments) -> bool:
+    if given.verb not in REMOTE_VERBS or given.flags & {"-h", "--help"}:
+        return True
+    # A config file here can only be about an archive here.
+    is_in_environment = os.environ.get("AFTERPOD_ARCHIVE") or os.environ.get("AFTERPOD_CONFIG")
+    return bool(given.flags & {"--archive", "--config"} or is_in_environment)
+
+
+def _run(words: list[str]) -> int:
+    given = arguments.parse(words)
+    if _is_local(given):
+        afterpod.epilog = _HELP
+        afterpod(words, prog_name=NAME)
+    _ = given.values  # a mistake is reported before the cluster is asked
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter())
+    logging.getLogger("afterpod").addHandler(handler)
+    release = find_release(given.for_kubectl, given.release)
+    chosen = [f"{arguments.RELEASE_FLAG}={given.release}"] if given.release else []
+    variables = given.variables if given.verb in READERS else {}
+    variables["AFTERPOD_INVOKED_AS"] = shlex.join([*NAME.split(), *given.for_kubectl, *chosen])
+    return route(Caller(release, variables), given)
+
+
+def main() -> None:
+    # So that a temporary copy is removed, and no kubectl is left running.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        sys.exit(_run(arguments.verb_first(sys.argv[1:])))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except (AfterpodError, OSError) as error:
+        click.echo(f"afterpod: {printable(str(error), keep_newlines=True)}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

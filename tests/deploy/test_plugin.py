@@ -1,0 +1,61 @@
+"""What `kubectl afterpod` does before it reaches a pod. test_install.py has the rest."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from afterpod.cli.remote import arguments
+from support import REPO
+from support.product import afterpod, environment
+
+PLUGIN = [sys.executable, "-c", "from afterpod.cli.kubectl import main; main()"]
+
+
+def plugin(*args, **env):
+    """With no kubectl on its PATH."""
+    options = {"capture_output": True, "text": True, "env": environment(PATH="", **env)}
+    return subprocess.run([*PLUGIN, *map(str, args)], **options)
+
+
+@pytest.mark.parametrize(
+    ("typed", "for_verb", "for_kubectl", "release"),
+    [
+        ("why job/a --context=x -o json", "why job/a -o json", "--context=x", None),
+        ("--context logs -n why ls", "ls -n why", "--context=logs", None),
+        ("logs --grep --context --release a/b", "logs --grep --context", "", "a/b"),
+        ("logs -f --as me -- --as", "logs -f -- --as", "--as=me", None),
+        ("why a --cluster east", "why a --cluster east", "", None),
+    ],
+)
+def test_each_word_goes_where_it_belongs(typed, for_verb, for_kubectl, release):
+    given = arguments.parse(arguments.verb_first(typed.split()))
+    assert [given.verb, *given.for_verb] == for_verb.split()
+    assert (given.for_kubectl, given.release) == (for_kubectl.split(), release)
+
+
+def test_with_a_local_archive_it_is_plain_afterpod(tmp_path):
+    afterpod("import", "--archive", tmp_path, REPO / "plugin/afterpod/demo/oom-killed")
+    for done in (
+        plugin("why", "train", "-o", "json", "--archive", tmp_path),
+        plugin("why", "train", "-o", "json", AFTERPOD_ARCHIVE=str(tmp_path)),
+    ):
+        assert json.loads(done.stdout)["cause"] == "oom-killed"
+    assert plugin("why", "other", f"--archive={tmp_path}").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("typed", "code", "said"),
+    [
+        ("--help", 0, "--release"),
+        ("why --help", 0, "kubectl afterpod why"),
+        ("why", 2, "TARGET"),
+        ("why a --release", 2, "--release needs a value"),
+        ("why a", 1, "kubectl is not on PATH"),
+    ],
+)
+def test_help_and_mistakes_need_no_cluster(typed, code, said):
+    done = plugin(*typed.split())
+    assert done.returncode == code
+    assert said in done.stdout + done.stderr
