@@ -1,0 +1,8 @@
+apiVersion: v2
+name: afterpod
+description: Keeps the logs, Events and ending of Kubernetes pods after they are deleted
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# A DaemonSet's maxSurge, which gives upgrades no blind moment, is stable from 1.25.
+kubeVersion: ">=1.25.0-0"

@@ -1,0 +1,60 @@
+# Prometheus alert rules. List this file under `rule_files`, or set metrics.prometheusRule.
+groups:
+  - name: afterpod
+    rules:
+      - alert: AfterpodWatchStale
+        # A healthy watch is renewed every minute, and the API server keeps five minutes of history.
+        expr: afterpod_watch_age_seconds > 180
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} hears nothing on its watch of {{ $labels.watch }}"
+          description: Endings are being missed. `afterpod doctor` checks connection and permissions.
+
+      - alert: AfterpodDropping
+        # A reason's series begins at its first drop, which increase() alone would not see.
+        # Expiry by --max-size is the everyday work of a full archive.
+        expr: >-
+          increase(afterpod_drops_total{reason!="max-size"}[15m]) > 0
+          or (afterpod_drops_total{reason!="max-size"} > 0
+              unless last_over_time(afterpod_drops_total[1h] offset 15m))
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} dropped or refused something: {{ $labels.reason }}"
+          description: Its own log says what, and the archive has a `gap` record for lost lines.
+
+      - alert: AfterpodCannotWrite
+        expr: afterpod_failing{part=~"archive|space"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} takes no logs: its disk is full or failing"
+          description: Senders wait until their buffers fill. Free some space, or grow the volume.
+
+      - alert: AfterpodDiskFilling
+        # Above 10 GiB the trend is mostly a young archive on its way to --max-size.
+        expr: >-
+          predict_linear(afterpod_disk_free_bytes[1h], 6 * 3600) < 0
+          and afterpod_disk_free_bytes < 10 * 1024 ^ 3
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} will be full within six hours"
+          description: Logs will then expire before their time. Grow the volume, or lower --max-size.
+
+      - alert: AfterpodPartFailing
+        expr: afterpod_failing{part!~"archive|space|the watch of .*"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a part that cannot work: {{ $labels.part }}"
+          description: Its /healthz and its own log say why.
+
+      - alert: AfterpodDown
+        # No other rule can fire for a process that does not answer.
+        expr: up{job=~".*afterpod.*"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+          description: Pods that come and go meanwhile leave no trace.

@@ -1,0 +1,131 @@
+{{- $storage := .Values.storage -}}
+{{- $settings := include "afterpod.archiverSettings" . -}}
+{{- $listens := include "afterpod.listens" . -}}
+{{- $placement := deepCopy .Values.archiver -}}
+{{- if eq $storage.type "hostPath" -}}
+{{- /* By name, since a node's hostname label can differ from it. */ -}}
+{{- $term := dict "matchFields" (list (dict "key" "metadata.name" "operator" "In" "values" (list $storage.node))) -}}
+{{- $_ := set $placement.affinity "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" (list $term))) -}}
+{{- end -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "afterpod.metadata" (list . "archiver" "") | nindent 2 }}
+data:
+  run.yaml: |
+    {{- $settings | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "afterpod.metadata" (list . "archiver" "") | nindent 2 }}
+spec:
+  replicas: 1
+  # One writer at a time. Meanwhile senders keep their lines, and the watches resume afterwards.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "afterpod.selector" (list . "archiver") | nindent 6 }}
+  template:
+    metadata:
+      {{- include "afterpod.podMetadata" (list . "archiver" $settings) | nindent 6 }}
+    spec:
+      serviceAccountName: {{ include "afterpod.name" . }}
+      {{- include "afterpod.placement" (list . $placement) | nindent 6 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: {{ int .Values.user }}
+        runAsGroup: {{ int .Values.group }}
+        fsGroup: {{ int .Values.group }}
+        # Otherwise every start would walk the archive and make all of it group-writable.
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      {{- if or $storage.chown (eq $storage.type "hostPath") }}
+      initContainers:
+        # Kubelet makes a new folder for root alone.
+        - name: own-folder
+          {{- include "afterpod.image" . | nindent 10 }}
+          command:
+            - sh
+            - -ec
+            {{- if $storage.shared }}
+            - chown 0:{{ int .Values.group }} /archive; chmod 2771 /archive
+            {{- else }}
+            - if [ -O /archive ]; then chgrp {{ int .Values.group }} /archive; chmod 2751 /archive; chown {{ int .Values.user }} /archive; fi
+            {{- end }}
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          resources: {{- toYaml .Values.archiver.resources | nindent 12 }}
+          volumeMounts:
+            - {name: archive, mountPath: /archive}
+      {{- end }}
+      containers:
+        - name: afterpod
+          # `kubectl afterpod` gives these same flags to doctor.
+          args:
+            - run
+            - --config=/etc/afterpod/run.yaml
+            {{- /* Without capabilities, root and this user cannot write in each other's folders. */}}
+            - --archive=/archive{{ if $storage.shared }}/cluster{{ end }}
+          {{- include "afterpod.container" (list . .Values.archiver) | nindent 10 }}
+          env:
+            # What `why` and the other readers read.
+            - name: AFTERPOD_ARCHIVE
+              value: {{ ternary "/archive/cluster\n/archive/nodes" "/archive" $storage.shared | quote }}
+            {{- with .Values.archiver.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+            {{- if $listens }}
+            - {name: forward, containerPort: {{ .Values.archiver.port }}}
+            {{- end }}
+          volumeMounts:
+            - {name: archive, mountPath: /archive}
+            - {name: settings, mountPath: /etc/afterpod, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+            {{- if $listens }}
+            - {name: key, mountPath: /etc/afterpod-key, readOnly: true}
+            {{- end }}
+            {{- if .Values.emit.sharedKeySecret }}
+            - {name: emit-key, mountPath: /etc/afterpod-emit-key, readOnly: true}
+            {{- end }}
+            {{- with .Values.archiver.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+      volumes:
+        - name: archive
+          {{- if eq $storage.type "hostPath" }}
+          hostPath: {path: {{ quote $storage.hostPath }}, type: DirectoryOrCreate}
+          {{- else }}
+          persistentVolumeClaim: {claimName: {{ include "afterpod.claim" . }}}
+          {{- end }}
+        - name: settings
+          configMap: {name: {{ include "afterpod.name" . }}}
+        - name: tmp
+          emptyDir: {}
+        {{- if $listens }}
+        - name: key
+          secret: {secretName: {{ include "afterpod.secret" . }}, defaultMode: 288}  # 0440
+        {{- end }}
+        {{- with .Values.emit.sharedKeySecret }}
+        - name: emit-key
+          secret: {secretName: {{ . }}, defaultMode: 288}
+        {{- end }}
+        {{- with .Values.archiver.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
+{{- if $listens }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "afterpod.metadata" (list . "archiver" "") | nindent 2 }}
+  {{- with .Values.archiver.service.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ .Values.archiver.service.type }}
+  selector:
+    {{- include "afterpod.selector" (list . "archiver") | nindent 4 }}
+  ports:
+    - {name: forward, port: {{ .Values.archiver.port }}, targetPort: forward}
+{{- end }}

@@ -1,0 +1,11 @@
+{{- /* Values that the schema allows one by one, but that make no sense together. */ -}}
+{{- $storage := .Values.storage -}}
+{{- if and (eq .Values.shape "per-node") (ne .Values.logs "node-reader") -}}
+{{- fail "shape=per-node needs logs=node-reader" -}}
+{{- end -}}
+{{- if and $storage.shared (or (ne .Values.shape "per-node") (ne $storage.type "claim")) -}}
+{{- fail "storage.shared needs shape=per-node and storage.type=claim" -}}
+{{- end -}}
+{{- if and (eq $storage.type "hostPath") (not $storage.node) -}}
+{{- fail "storage.type=hostPath needs storage.node, or the archiver could move away from its files" -}}
+{{- end -}}

@@ -1,0 +1,12 @@
+{{- if and (include "afterpod.listens" .) (not .Values.sharedKey.existingSecret) -}}
+{{- $installed := lookup "v1" "Secret" .Release.Namespace (include "afterpod.secret" .) -}}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "afterpod.metadata" (list . "archiver" "-key") | nindent 2 }}
+  annotations:
+    # Your own Fluent still gets in after a reinstall.
+    helm.sh/resource-policy: keep
+data:
+  shared-key: {{ dig "data" "shared-key" (randAlphaNum 48 | b64enc) $installed | quote }}
+{{- end }}

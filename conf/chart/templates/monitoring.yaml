@@ -1,0 +1,25 @@
+{{- if .Values.metrics.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "afterpod.metadata" (list . "monitoring" "") | nindent 2 }}
+    {{- with .Values.metrics.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels:
+      {{- include "afterpod.selector" (list .) | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+{{- end }}
+{{- if .Values.metrics.prometheusRule }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "afterpod.metadata" (list . "monitoring" "") | nindent 2 }}
+    {{- with .Values.metrics.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}

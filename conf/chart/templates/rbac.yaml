@@ -1,0 +1,36 @@
+{{- $watch := list "get" "list" "watch" -}}
+{{- $rules := list (dict "apiGroups" (list "") "resources" (list "pods" "events") "verbs" $watch) (dict "apiGroups" (list "batch") "resources" (list "jobs") "verbs" $watch) -}}
+{{- if eq .Values.logs "api" -}}
+{{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "pods/log") "verbs" (list "get")) -}}
+{{- end -}}
+{{- $accounts := list (list "archiver" "" $rules) -}}
+{{- if eq .Values.logs "node-reader" -}}
+{{- $accounts = append $accounts (list "node-reader" "-node" (list (dict "apiGroups" (list "") "resources" (list "pods") "verbs" $watch))) -}}
+{{- end -}}
+
+{{- range $accounts }}
+{{- $component := index . 0 }}{{ $suffix := index . 1 }}{{ $rules := index . 2 }}
+{{- $role := printf "%s%s" (include "afterpod.uniqueName" $) $suffix }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "afterpod.metadata" (list $ $component $suffix) | nindent 2 }}
+{{- range $.Values.namespaces | default (list "") }}
+{{- $kind := ternary "ClusterRole" "Role" (empty .) }}
+{{- $metadata := dict "name" $role "labels" (include "afterpod.selector" (list $ $component) | fromYaml) }}
+{{- with . }}{{ $_ := set $metadata "namespace" . }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules: {{- toYaml $rules | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "afterpod.name" $ }}{{ $suffix }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,127 @@
+# docs/deploying.md explains the choices. Write sizes and durations with a unit, or as "0".
+
+image:
+  # Required. The image is not published: build docker/Dockerfile and push it to your registry.
+  repository: ""
+  tag: ""  # the chart's appVersion if empty
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# central:  one archiver keeps everything, so one grep sees the cluster.
+# per-node: each node reader keeps its node's logs, and the archiver only Events and endings.
+shape: central
+
+# Where container logs come from. The per-node shape takes only the first.
+# node-reader: afterpod on each node. Only this one can prove a log complete.
+# fluent-bit:  a Fluent Bit on each node, installed by this chart.
+# forward:     your own Fluent Bit or fluentd sends them to the archiver's Service.
+# api:         the archiver reads them from the API server, with no access to the nodes.
+logs: node-reader
+
+# Only these namespaces, with a Role in each in place of the ClusterRole. Empty means all.
+namespaces: []
+# Only pods and Jobs with these labels, as for `kubectl -l`.
+selector: ""
+# A name for the `cluster` field of records.
+clusterName: ""
+# Files older than this are deleted; "0" keeps them.
+maxAge: 90d
+
+# The archiver's volume.
+storage:
+  # claim, or hostPath: a folder on the node named below, to which the archiver is then pinned.
+  type: claim
+  size: 50Gi
+  storageClass: ""  # the cluster's default if empty
+  existingClaim: ""
+  hostPath: /var/lib/afterpod
+  node: ""
+  # Per-node shape only: the node readers write to this claim too, which must be ReadWriteMany.
+  shared: false
+  # Give the archiver its folder in an init container that runs as root. Needed on a claim whose
+  # driver ignores fsGroup, such as most NFS. A hostPath always gets it.
+  chown: false
+
+archiver:
+  # Its budget on the volume. Keep it under storage.size.
+  maxSize: 45Gi
+  # Where the nodes send to, as HOST or [IPv6]. The Service's name if empty.
+  host: ""
+  port: 24224
+  service:
+    type: ClusterIP
+    annotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  # Further flags of `afterpod run`, without their dashes: {plain-days: 7, redact: [a, b]}.
+  settings: {}
+  env: []
+  volumes: []
+  volumeMounts: []
+
+# The pod on each node: the node reader, or Fluent Bit.
+nodes:
+  # Each node reader's budget: its archive in the per-node shape, and otherwise the lines that
+  # wait there while the archiver is away.
+  maxSize: 5Gi
+  # Central shape only: how long a node keeps its copy of a line, sent or not.
+  maxAge: 3d
+  # Its state, and its archive unless storage.shared, go in a folder for the release under this one.
+  hostPath: /var/lib/afterpod-node
+  # The folder that has `pods` in it. Files are held by hard links, so it must be on their disk.
+  logFolder: /var/log
+  # How many nodes start their new reader at once in an upgrade.
+  maxSurge: 10%
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+  nodeSelector: {kubernetes.io/os: linux}
+  # Every taint, nvidia.com/gpu among them: a node with no reader loses its logs.
+  tolerations:
+    - operator: Exists
+  affinity: {}
+  priorityClassName: ""
+  settings: {}
+  env: []
+  volumes: []
+  volumeMounts: []
+
+fluentBit:
+  image: cr.fluentbit.io/fluent/fluent-bit:5.1.1
+  resources:
+    requests: {cpu: 30m, memory: 64Mi}
+
+# The key that senders must know. It is generated at the first install and then kept. Tools that
+# only render the chart, such as Argo CD, would make a new one each time: give them a Secret.
+sharedKey:
+  existingSecret: ""  # with the key under `shared-key`
+
+# The input role: the archiver sends Events and endings to the `forward` input of your Fluent.
+emit:
+  to: ""  # HOST:PORT
+  kinds: ""  # all but `log` if empty
+  sharedKeySecret: ""  # if that input has a key: a Secret with it under `shared-key`
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may send logs, beside the chart's own pods. With `logs: forward` and
+  # none named here, anyone who has the key may.
+  senders: []
+  # Peers that may read metrics. Empty means all.
+  scrapers: []
+
+metrics:
+  port: 9464
+  # These two need the Prometheus Operator.
+  podMonitor: false
+  prometheusRule: false
+  labels: {}  # on both, for your Prometheus to select them by
+
+# The user and group of the archiver, and the group of all files.
+user: 65532
+group: 65532
+podLabels: {}
+podAnnotations: {}

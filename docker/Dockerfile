@@ -1,0 +1,25 @@
+# From the repository's root:
+#
+#   docker build -f docker/Dockerfile -t REGISTRY/afterpod:0.1.0 .
+#
+# BASE is any image with sh and Python 3.11 or later, its venv module included.
+ARG BASE=docker.io/library/python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
+ARG PIP_INDEX_URL
+WORKDIR /src
+COPY . .
+RUN sh docker/install
+
+FROM ${BASE}
+COPY --from=build /opt/afterpod /opt/afterpod
+ENV PATH=/opt/afterpod/bin:/usr/local/bin:/usr/bin:/bin AFTERPOD_ARCHIVE=/archive
+# A read-only root cannot keep bytecode, so what afterpod imports is compiled now, and nothing else.
+RUN afterpod --help >/dev/null \
+    && python -c "import afterpod.cli.remote.serving, kubernetes.client.rest, kubernetes.config" \
+    && mkdir -m 2750 /archive && chown 65532:65532 /archive
+USER 65532:65532
+# Forward, and metrics.
+EXPOSE 24224 9464
+ENTRYPOINT ["afterpod"]
+CMD ["run"]

@@ -1,0 +1,202 @@
+"""The chart as Helm renders it. test_install.py runs it."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from afterpod import __version__
+from afterpod.cli import run as run_verb
+from support import REPO, fluent
+from support.deploy import CHART, program, rendered, run, template
+from support.product import Daemon, eventually, free_port
+
+VARIANTS = {
+    "default": {},
+    "host-path": {"storage": {"type": "hostPath", "node": "a.b"}},
+    "fluent-bit": {"logs": "fluent-bit"},
+    "own-fluent": {"logs": "forward", "emit": {"to": "fluentd:24224", "kinds": "end,exit"}},
+    "keyed-fluent": {"emit": {"to": "fluentd:24224", "sharedKeySecret": "theirs"}},
+    "one-namespace": {"logs": "api", "namespaces": ["team"], "selector": "a in (b,c)"},
+    "per-node": {"shape": "per-node", "clusterName": "east", "maxAge": 0},
+    "shared": {"shape": "per-node", "storage": {"shared": True, "chown": True}},
+}
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def objects(request):
+    return rendered(VARIANTS[request.param])
+
+
+def of_kind(objects, *kinds):
+    return [each for each in objects if each["kind"] in kinds]
+
+
+def named(objects, kind, name):
+    return next(each for each in of_kind(objects, kind) if each["metadata"]["name"] == name)
+
+
+def workloads(objects):
+    return [each["spec"]["template"] for each in of_kind(objects, "Deployment", "DaemonSet")]
+
+
+def test_roles_only_read_and_never_secrets(objects):
+    rules = [rule for role in of_kind(objects, "Role", "ClusterRole") for rule in role["rules"]]
+    assert rules
+    for rule in rules:
+        assert set(rule["verbs"]) <= {"get", "list", "watch"}
+        assert set(rule["resources"]) <= {"pods", "pods/log", "events", "jobs"}
+
+
+def test_every_container_is_confined_probed_and_has_requests(objects):
+    for pod in workloads(objects):
+        is_archiver = pod["metadata"]["labels"]["app.kubernetes.io/component"] == "archiver"
+        assert (pod["spec"]["securityContext"]["runAsUser"] != 0) == is_archiver
+        assert is_archiver or pod["spec"]["tolerations"] == [{"operator": "Exists"}]
+        (container,) = pod["spec"]["containers"]
+        assert container["securityContext"] == {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        }
+        assert {"livenessProbe", "readinessProbe"} <= container.keys()
+        assert container["resources"]["requests"].keys() == {"cpu", "memory"}
+
+
+def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
+    objects, tmp_path, monkeypatch
+):
+    taken = []
+
+    async def take(settings):
+        taken.append(settings)
+
+    monkeypatch.setattr(run_verb.pipeline, "run", take)
+    monkeypatch.setattr(run_verb.pipeline, "until_signalled", lambda job: job)
+    pods = [pod["spec"] for pod in workloads(objects) if "args" in pod["spec"]["containers"][0]]
+    for pod in pods:
+        (container,) = pod["containers"]
+        volumes = {volume["name"]: volume for volume in pod["volumes"]}
+        config = named(objects, "ConfigMap", volumes["settings"]["configMap"]["name"])
+        path = tmp_path / "run.yaml"
+        path.write_text(config["data"]["run.yaml"])
+        flags = [*container["args"][1:], f"--config={path}"]
+        run_verb.command.main(flags, standalone_mode=False)
+
+        mounts = [m["mountPath"] for m in container["volumeMounts"] if m["name"] in volumes]
+        for wanted in re.findall(r"(?:: |=)(/\S+)", " ".join([path.read_text(), *flags[:-1]])):
+            assert any(Path(wanted).is_relative_to(mount) for mount in mounts), wanted
+    assert len(taken) == len(pods) > 0
+
+
+def test_a_release_for_one_namespace_needs_nothing_outside_it():
+    objects = rendered(VARIANTS["one-namespace"], namespace="team")
+    assert {each["metadata"].get("namespace") for each in objects} == {"team"}
+    assert "hostPath" not in str(objects)
+    assert "initContainers" not in str(objects)
+
+
+def test_a_node_reader_is_never_stopped_before_its_successor_is_ready():
+    daemons = named(rendered({}), "DaemonSet", "afterpod-node")["spec"]
+    assert daemons["updateStrategy"]["rollingUpdate"] == {"maxSurge": "10%", "maxUnavailable": 0}
+    assert "hostPort" not in str(daemons)
+
+
+def test_only_the_cluster_writer_may_watch_events_in_the_per_node_shape():
+    objects = rendered(VARIANTS["per-node"])
+    (rule,) = named(objects, "ClusterRole", "afterpod.afterpod-node")["rules"]
+    assert rule["resources"] == ["pods"]
+    assert not of_kind(objects, "Service", "Secret")
+
+
+@pytest.mark.parametrize(
+    ("values", "peers"),
+    [
+        ({}, 1),
+        ({"logs": "forward"}, 0),
+        ({"logs": "forward", "networkPolicy": {"senders": [{"namespaceSelector": {}}]}}, 2),
+    ],
+)
+def test_the_network_policy_lets_the_senders_in(values, peers):
+    (policy,) = of_kind(rendered(values), "NetworkPolicy")
+    _, forward = policy["spec"]["ingress"]
+    assert forward["ports"] == [{"port": 24224}]
+    assert len(forward.get("from", [])) == peers
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"image": {"repository": ""}}, "set image.repository"),
+        ({"shape": "pernode"}, "shape"),
+        ({"archiver": {"maxsize": "1Gi"}}, "maxsize"),
+        ({"maxAge": 30}, "maxAge"),
+        ({"user": 0}, "user"),
+        ({"storage": {"type": "hostPath"}}, "needs storage.node"),
+        ({"storage": {"shared": True}}, "needs shape=per-node"),
+        ({"shape": "per-node", "logs": "fluent-bit"}, "needs logs=node-reader"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, complaint):
+    done = template(values, check=False)
+    assert done.returncode != 0
+    assert complaint in done.stderr
+
+
+def test_the_operator_gets_the_alert_rules():
+    metrics = {"prometheusRule": True, "podMonitor": True, "labels": {"release": "prometheus"}}
+    objects = rendered({"metrics": metrics})
+    rule, monitor = (named(objects, kind, "afterpod") for kind in ("PrometheusRule", "PodMonitor"))
+    assert rule["spec"] == yaml.safe_load((CHART / "files" / "alerts.yaml").read_text())
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+
+
+def test_the_plain_manifest_is_what_the_chart_gives():
+    path = os.pathsep.join([str(Path(program("helm")).parent), os.environ["PATH"]])
+    fresh = run(REPO / "conf" / "render-manifest", env={**os.environ, "PATH": path}).stdout
+    shipped = (REPO / "conf" / "afterpod.yaml").read_text()
+    assert list(yaml.safe_load_all(shipped)) == list(yaml.safe_load_all(fresh)), (
+        "run: conf/render-manifest > conf/afterpod.yaml"
+    )
+    assert f"/afterpod:{__version__}" in shipped
+
+
+def fluent_bit_config(values):
+    objects = rendered({"logs": "fluent-bit", **values})
+    return named(objects, "ConfigMap", "afterpod-fluent-bit")["data"]["fluent-bit.conf"]
+
+
+def test_the_charts_fluent_bit_has_every_setting_of_the_shipped_stanza():
+    def settings(text):
+        return dict(re.findall(r"^    (\w\S*) +(.*)", text, re.MULTILINE))
+
+    ours, stanza = (
+        settings(fluent_bit_config({})),
+        settings(fluent.shipped("fluent-bit/output.conf")),
+    )
+    assert {key for key in stanza if ours[key] != stanza[key]} == {"storage.path", "DB", "Host"}
+
+
+@fluent.needs("fluent-bit")
+def test_the_charts_fluent_bit_gets_in_with_the_key_and_keeps_to_its_namespaces(tmp_path):
+    port = free_port()
+    for namespace in ("team", "team2"):
+        log = tmp_path / f"pods/{namespace}_train_3e04614f-3b8f-4df2-9687-7b123dc3001a/main/0.log"
+        log.parent.mkdir(parents=True)
+        log.write_text("2026-01-01T00:00:00.000000001Z stdout F hello\n")
+    values = {
+        "namespaces": ["other", "team"],
+        "archiver": {"host": "127.0.0.1", "port": port},
+        "nodes": {"logFolder": str(tmp_path)},
+        "metrics": {"port": free_port()},
+    }
+    flags = ["--no-cluster", "--listen", f"127.0.0.1:{port}"]
+    sender_env = {"SHARED_KEY": "key", "NODE": "node-1"}
+    with (
+        Daemon(tmp_path / "archive", *flags, env={"AFTERPOD_SHARED_KEY": "key"}) as archiver,
+        fluent.Fluent("fluent-bit", fluent_bit_config(values), tmp_path, env=sender_env),
+    ):
+        eventually(lambda: archiver.records(kind="log"))
+    assert [(r["namespace"], r["message"]) for r in archiver.records()] == [("team", "hello")]
