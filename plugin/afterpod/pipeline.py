@@ -152,7 +152,7 @@ async def _serve(
     if node_logs:
         jobs.append(node_logs.read(intake))
     if settings.api_logs.api_logs:
-        jobs.append(follow_api_logs(settings.api_logs, intake))
+        jobs.append(follow_api_logs(settings.api_logs, intake, settings.node_logs))
     if settings.emit.emit_to:
         jobs.append(emit(settings.emit, settings.security, committer))
     if settings.clearml.clearml:

@@ -174,6 +174,11 @@ def test_a_pod_running_again_keeps_its_failure_if_its_job_gives_up():
     assert ending([*lines, job]).cause == "oom-killed"
 
 
+def test_a_job_that_fails_in_the_second_of_a_deletion_is_not_said_to_come_first():
+    lines = edited(watch_lines("deadline-job"), {"DeadlineExceeded": "BackoffLimitExceeded"})
+    assert "deleted at about the time that its Job failed" in ending(lines).message
+
+
 def test_exits_are_judged_one_by_one_and_made_up_ones_are_left_out():
     def exits(scenario):
         return [

@@ -157,6 +157,15 @@ def test_environment_arguments_and_annotations_reach_no_record_or_state():
     assert b"hunter2" not in written
 
 
+def test_a_refusal_that_quotes_the_environment_is_kept_without_it():
+    quoted = 'spec.containers[0].env[0].value: Invalid value: \\"hunter2\\": exceeded quota'
+    events = kinds(
+        replay(edited(watch_lines("failedcreate-quota"), {"exceeded quota": quoted})), "event"
+    )
+    assert all("env[0].value: Invalid value: [redacted]: exceeded" in e.message for e in events)
+    assert events
+
+
 def test_a_selector_leaves_out_other_pods_and_their_events():
     records = replay(
         LINES["job-backoff"] + LINES["oom-killed"],

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -109,6 +109,19 @@ class Follower:
             if portion:
                 self._note([stream])
                 return portion
+
+    async def backlog(self, stream: Stream) -> AsyncIterator[Portion]:
+        """What one stream holds by now, out of turn. Each portion must be passed with `advance`."""
+        newest = self._writer.open_files.get(stream)
+        goal = Cursor(*newest.file.place, newest.size) if newest else None
+        while goal is None or self.cursor(stream) < goal:
+            try:
+                portion = await asyncio.to_thread(self._read, stream, self.cursor(stream))
+            except OSError:
+                return  # `next` reports it, and tries again
+            if not portion:
+                return
+            yield portion
 
     def advance(
         self, portion: Portion, positions: Mapping[str, bytes | None] | None = None, unread: int = 0

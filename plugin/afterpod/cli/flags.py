@@ -102,6 +102,8 @@ def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> N
     ctx.default_map = {}
     for key, value in config.items():
         if option := options.get(key.replace("_", "-")):
+            if value == "":  # a key with nothing after it
+                continue
             items = value if isinstance(value, list) else [value]
             texts = [item if isinstance(item, str) else json.dumps(item) for item in items]
             if not option.multiple and len(texts) != 1:

@@ -49,7 +49,7 @@ def _origin(clues: tuple[tuple[str, bytes], ...], unpack: Callable[[bytes], Any]
     pairs = Pairs(
         (b"path" if key == "tag" else key.encode(), value) for key, value in found.items()
     )
-    return tolerant._Record(as_text(tag) if isinstance(tag, bytes) else "", pairs).origin
+    return tolerant.SentRecord(as_text(tag) if isinstance(tag, bytes) else "", pairs).origin
 
 
 def _fields_of_map(record: bytes) -> Fields:

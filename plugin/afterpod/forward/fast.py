@@ -60,11 +60,12 @@ def decode(tag: str, entries: memoryview, count: int) -> tuple[Origin, Columns] 
 
 
 def _entries(array_header: bytes, packed: bytes) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
+    entries: list[_Entry[Any]]
     try:
         entries = _decode_clean(packed)
         lines = [entry.line for entry in entries]
         messages = [line.log for line in lines]
-    except (UnicodeDecodeError, msgspec.ValidationError):  # bad UTF-8, or fluentd's `bin`
+    except ValueError:  # bad UTF-8, or fluentd's `bin`
         entries = _decode_any_text(packed)
         lines = [entry.line for entry in entries]
         messages = _texts(b"".join([array_header, *[line.log for line in lines]]))

@@ -94,7 +94,7 @@ def open_entry(entry: memoryview) -> tuple[int | None, Any, Pairs]:
     raise ValueError("it is not a time and a map")
 
 
-class _Record:
+class SentRecord:
     """Tells the keys that carry a line from the keys that the sender or the container added."""
 
     def __init__(self, tag: str, pairs: Pairs) -> None:
@@ -158,7 +158,7 @@ def decode(tag: str, entries: memoryview, now: int) -> Iterator[tuple[Origin, li
             time, metadata, pairs = open_entry(entry)
             if time is None:
                 continue
-            record = _Record(tag, pairs)
+            record = SentRecord(tag, pairs)
             line = record.line(time, metadata)
         except (ValueError, TypeError, RecursionError) as error:
             found.setdefault(unplaced(tag), []).append(_unreadable(entry, error, now))

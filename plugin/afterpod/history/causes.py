@@ -198,7 +198,8 @@ def _stopped(evidence: Evidence) -> Verdict | None:
         return None
     message = f"the pod {stop.phrase}"
     if stop.cause == "deleted":
-        message += " while running" if evidence.has_started() else " before any container started"
+        when = "while running" if evidence.has_started() else "before any container started"
+        message += f"{',' * (stop.phrase != 'was deleted')} {when}"
     for run in evidence.runs.values():
         spec = evidence.spec(run.container)
         if not evidence.ended_before_stop(run) and run.exit_code is not None:

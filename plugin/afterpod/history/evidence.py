@@ -116,10 +116,11 @@ class Evidence:
             ):
                 phrase = said.phrase + quoted(event.message)
                 return Stop(said.cause, phrase, min(asked, _second(event.time)), position, True)
-        failure = self.job_failure()
-        phrase = (
-            f"was deleted after its Job failed ({failure.reason})" if failure else "was deleted"
-        )
+        phrase = "was deleted"
+        if failure := self.job_failure():
+            # Within a second or two, either could have caused the other.
+            order = "after" if failure.time < asked else "at about the time that"
+            phrase += f" {order} its Job failed ({failure.reason})"
         return Stop("deleted", phrase, asked, position, True)
 
     @property

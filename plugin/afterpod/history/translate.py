@@ -17,6 +17,7 @@ from afterpod.history.objects import (
     PodObject,
     StateDetail,
 )
+from afterpod.history.refusals import without_private_values
 from afterpod.history.workloads import Membership
 from afterpod.records import CLUSTER, Container, Event, Exit, Job, Pod, Reference
 
@@ -202,6 +203,7 @@ def event_record(event: EventObject) -> Event:
     last = series.last_observed_time or event.last_timestamp or event.deprecated_last_timestamp
     time = _time(last) or first or _latest(event.metadata)
     container = _CONTAINER_PATH.fullmatch(subject.field_path or "")
+    message = (event.message or event.note or event.reason or "").strip()
     is_pod, is_node = subject.kind == "Pod", subject.kind == "Node"
     # An Event about something outside any namespace is itself stored in `default`.
     is_namespaced = not is_node and (
@@ -213,7 +215,7 @@ def event_record(event: EventObject) -> Event:
         pod=subject.name if is_pod else None,
         uid=subject.uid or None if is_pod else None,
         node=subject.name if is_node else source.host or None,
-        message=(event.message or event.note or event.reason or "").strip(),
+        message=without_private_values(message) if event.type != "Normal" else message,
         object=_reference(subject),
         container=container[1] if container else None,
         type=event.type or None,

@@ -1,13 +1,12 @@
 """Follows the archive and sends it on. The cursor moves only once the receiver has a portion."""
 
 import asyncio
-from collections.abc import AsyncIterator
 
 from prometheus_client import Counter
 
 from afterpod import metrics
 from afterpod.archive.committer import Committer
-from afterpod.archive.following import Cursor, Follower, Portion
+from afterpod.archive.following import Follower, Portion
 from afterpod.archive.layout import Family, Stream
 from afterpod.forward.outgoing import Run, runs_of
 from afterpod.outputs.emit.client import SendError
@@ -22,26 +21,11 @@ EMITTED = Counter("afterpod_emitted_records", "Records sent on with --emit-to")
 AFTER_THEIR_LINES = (b'"kind":"seal"', b'"kind":"gap"')
 
 
-class _Follower(Follower):
-    async def backlog(self, stream: Stream) -> AsyncIterator[Portion]:
-        """What one stream holds by now, out of turn. Each portion must be passed with `advance`."""
-        newest = self._writer.open_files.get(stream)
-        goal = Cursor(*newest.file.place, newest.size) if newest else None
-        while goal is None or self.cursor(stream) < goal:
-            try:
-                portion = await asyncio.to_thread(self._read, stream, self.cursor(stream))
-            except OSError:
-                return  # `next` reports it, and tries again
-            if not portion:
-                return
-            yield portion
-
-
 async def emit(settings: EmitSettings, security: SecuritySettings, committer: Committer) -> None:
     """Until cancelled."""
     kinds = settings.emit_kinds
     families: set[Family] = {"logs" if kind == "log" else "events" for kind in kinds}
-    follower = _Follower(committer, NAME, sorted(families))
+    follower = Follower(committer, NAME, sorted(families))
     sender = sender_for(settings, security)
 
     async def pass_on(portion: Portion) -> None:
