@@ -61,6 +61,7 @@ def decode(tag: str, entries: memoryview, count: int) -> tuple[Origin, Columns] 
 
 def _entries(array_header: bytes, packed: bytes) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
     entries: list[_Entry[Any]]
+    lines: list[_Line[Any]]
     try:
         entries = _decode_clean(packed)
         lines = [entry.line for entry in entries]
