@@ -1,5 +1,7 @@
 """What the reading verbs share on the command line: the target, `-o`, and completion of both."""
 
+import functools
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -18,6 +20,8 @@ from afterpod.query.targets import Target
 
 # More than a shell can usefully offer.
 MAX_COMPLETIONS = 500
+# Readers make millions of objects and hardly any cycles, so collecting often is a waste.
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def _archives_for_completion(ctx: click.Context, namespaces: tuple[str, ...]) -> Archives | None:
@@ -59,21 +63,26 @@ def reading_verb(
     """The verb gets a `Scope`, each of `settings`, `target` and `output`."""
 
     def decorate(verb: Verb) -> click.Command:
-        verb = click.option(
+        @functools.wraps(verb)
+        def unhindered(*args: Any, **values: Any) -> None:
+            gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+            verb(*args, **values)
+
+        with_flags = click.option(
             "-o",
             "--output",
             type=click.Choice(("text", *formats)),
             default="text",
             envvar="AFTERPOD_OUTPUT",
             help="The format.",
-        )(takes(*settings, Scope)(verb))
+        )(takes(*settings, Scope)(unhindered))
         command = click.command()(
             click.argument(
                 "target",
                 required=needs_target,
                 callback=_parse_target,
                 shell_complete=_complete_target,
-            )(verb)
+            )(with_flags)
         )
         for param in command.params:
             if param.name == "namespace":

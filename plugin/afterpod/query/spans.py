@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import tempfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -33,6 +32,12 @@ class Span(NamedTuple):
     @property
     def source(self) -> object:
         return self.extent.file.root, self.extent.file.writer
+
+
+def _new_spool() -> IO[bytes]:
+    import tempfile  # only now, to keep lookups quick
+
+    return tempfile.TemporaryFile(buffering=0)
 
 
 class Spans:
@@ -112,7 +117,7 @@ class Spans:
         # What someone gzipped by hand cannot be entered midway, so the useful parts are set aside.
         for start, data in reader.read_unindexed(offset) if at < reader.status.st_size else ():
             if block := describe(start, data):
-                self._spool = self._spool or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                self._spool = self._spool or _new_spool()
                 packed, place = zlib.compress(data, 1), self._spool.tell()
                 self._spool.write(packed)
                 yield Span(extent, block._replace(at=place, size=len(packed)), is_spooled=True)

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from afterpod.history.workloads import KIND_ALIASES
 from afterpod.query.keys import Keys
 from afterpod.records import Pod, Record, Reference
 
@@ -44,7 +43,11 @@ class Target:
         # `kubectl get -o name` prints job.batch/train.
         kind = _KINDS.get(kind) or kind.partition(".")[0]
         kind = plural[1] if (plural := _PLURAL.fullmatch(kind)) else kind
-        return cls(name) if kind == "pod" else cls(name, KIND_ALIASES.get(kind, kind))
+        if kind == "pod":
+            return cls(name)
+        from afterpod.history.workloads import KIND_ALIASES  # only now: it compiles its table
+
+        return cls(name, KIND_ALIASES.get(kind, kind))
 
     def __str__(self) -> str:
         return f"{self.kind}/{self.name}" if self.kind else self.name
