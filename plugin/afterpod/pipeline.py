@@ -1,11 +1,7 @@
 """Joins the sources, the archive and the outputs."""
 
 import asyncio
-import contextlib
-import gc
 import logging
-import resource
-import signal
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,6 +22,7 @@ from afterpod.outputs.clearml.options import ClearmlSettings
 from afterpod.outputs.clearml.reporting import report_to_clearml
 from afterpod.outputs.emit.emitting import emit
 from afterpod.outputs.emit.options import EmitSettings
+from afterpod.process import until_signalled as until_signalled
 from afterpod.records import Record
 from afterpod.security import SecuritySettings
 from afterpod.settings import setting
@@ -46,9 +43,6 @@ from afterpod.tasks import in_daemon_thread, until_first_ends
 log = logging.getLogger("afterpod")
 
 Job = Coroutine[Any, Any, object]
-
-# macOS refuses an unlimited number.
-MOST_DESCRIPTORS = 65536
 
 
 @dataclass(frozen=True)
@@ -75,20 +69,6 @@ class RunSettings:
                 raise UsageError("--writer-from-node needs --node")
             named = replace(self.writer, writer=writer_of_node(self.cluster.node))
             object.__setattr__(self, "writer", named)
-
-
-async def until_signalled(job: Job) -> None:
-    """SIGTERM and SIGINT cancel the job, which drains on its way out."""
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    # The hot path makes many short-lived containers and no cycles.
-    gc.set_threshold(50_000)
-    await until_first_ends([stop.wait(), job])
 
 
 def policy_of(scope: ScopeSettings, workloads: WorkloadSettings, writer: WriterSettings) -> Policy:

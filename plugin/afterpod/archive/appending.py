@@ -12,14 +12,10 @@ from afterpod.archive.index import BLOCK_BYTES, Block, OpenBlock
 from afterpod.archive.layout import File
 
 
-def open_index(file: File, flags: int) -> int:
+def write_index(file: File, blocks: Sequence[Block]) -> None:
     """Whoever may read a namespace's folder may read its index, and nobody else."""
     disk.make_folder(file.index_path.parent, disk.PASSAGE_MODE)
-    return disk.create(file.index_path, flags, like=file.path.parent)
-
-
-def write_index(file: File, blocks: Sequence[Block], flags: int = os.O_TRUNC) -> None:
-    with open(open_index(file, flags), "wb") as index:
+    with open(disk.create(file.index_path, os.O_TRUNC, like=file.path.parent), "wb") as index:
         index.write(b"".join(block.encode() for block in blocks))
 
 
@@ -28,7 +24,7 @@ class OpenFile:
 
     def __init__(self, file: File, group: int | None) -> None:
         self.file = file
-        self.path = file.path
+        self.path, self._index_path = file.path, file.index_path
         disk.make_folder(self.path.parent, group=group)
         for stale in (file.index_path, file.cuts_path):
             stale.unlink(missing_ok=True)
@@ -69,8 +65,17 @@ class OpenFile:
             return
         self.indexed_at = time.monotonic()
         try:
-            write_index(self.file, blocks, os.O_APPEND)
+            if blocks[0].offset == 0:
+                write_index(self.file, blocks)
+                return
+            descriptor = os.open(self._index_path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+            try:
+                os.write(descriptor, b"".join(block.encode() for block in blocks))
+            finally:
+                os.close(descriptor)
+        except FileNotFoundError:
+            pass  # it is made afresh once the file is closed
         except OSError as error:
             metrics.warn("index", f"cannot write the index, so lookups will be slower: {error}")
             with contextlib.suppress(OSError):
-                self.file.index_path.unlink()
+                self._index_path.unlink()

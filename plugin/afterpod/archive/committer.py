@@ -5,6 +5,7 @@ order, while their sources wait for room and so push back on their senders.
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +23,9 @@ ESSENTIAL_QUEUE_BYTES = 4 << 20
 # Each batch costs memory beyond its bytes.
 BATCH_OVERHEAD_BYTES = 512
 SETTLE_AFTER_SECONDS = 0.25
+# A commit costs as much as a thousand lines, so a busy loop holds it back for this long at most.
+GATHER_SECONDS = 0.02
+TURNS_FROM_SOCKET_TO_BATCH = 3
 
 
 class Committer:
@@ -93,9 +97,19 @@ class Committer:
         with ThreadPoolExecutor(1, "commit") as thread:
             while True:
                 await self._has_work.wait()
+                await self._gather()
                 await self._commit_all(thread)
                 if not self._queue and not await wait_for(self._has_work, SETTLE_AFTER_SECONDS):
                     await asyncio.wrap_future(thread.submit(self._settle))
+
+    async def _gather(self) -> None:
+        """Lets the senders that are ready join in. An idle loop passes through in microseconds."""
+        deadline = time.monotonic() + GATHER_SECONDS
+        waiting = 0
+        while len(self._queue) > waiting and time.monotonic() < deadline:
+            waiting = len(self._queue)
+            for _ in range(TURNS_FROM_SOCKET_TO_BATCH):
+                await asyncio.sleep(0)
 
     def _settle(self) -> None:
         try:
