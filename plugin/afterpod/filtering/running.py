@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from afterpod import health, metrics
 from afterpod.errors import AfterpodError
@@ -20,6 +21,21 @@ from afterpod.tasks import Backoff, in_daemon_thread, until_first_ends, wait_for
 
 log = logging.getLogger("afterpod")
 
+# After this much work the watch pauses, long enough for a record's several steps on the loop.
+WATCH_TURN_SECONDS, PAUSE_SECONDS = 0.02, 0.002
+
+
+class _Turns:
+    """Keeps a record from waiting behind more than one page of a long list of pods."""
+
+    def __init__(self) -> None:
+        self._paused_at = 0.0
+
+    async def give_way(self) -> None:
+        if time.monotonic() - self._paused_at > WATCH_TURN_SECONDS:
+            await asyncio.sleep(PAUSE_SECONDS)
+            self._paused_at = time.monotonic()
+
 
 async def run(settings: FilterSettings, policy: Policy) -> None:
     """Until cancelled, or until stdin ends."""
@@ -37,7 +53,7 @@ async def run(settings: FilterSettings, policy: Policy) -> None:
             history,
             saved={},
             deliver=lambda *_: None,
-            room=lambda: asyncio.sleep(0),
+            room=_Turns().give_way,
         )
         tracker.listeners.append(facts.forget)
         await until_first_ends([tracker.run(), announce(tracker)])
