@@ -200,6 +200,7 @@ def test_it_ends_with_its_input():
         ("--listen unix:a --emit-to unix:a", "own --listen"),
         ("--tag-prefix afterpod", "other kinds of record"),
         ("--tag-prefix afterpod.end.", "other kinds of record"),
+        ("--tag-prefix kube", "other kinds of record"),  # before the tag `audit`
     ],
 )
 def test_settings_that_cannot_work_are_refused(flags, said, tmp_path):

@@ -26,7 +26,7 @@ WATCH_TURN_SECONDS, PAUSE_SECONDS = 0.02, 0.002
 
 
 class _Turns:
-    """Keeps a record from waiting behind more than one page of a long list of pods."""
+    """Keeps a record from waiting behind update after update while the pods are listed."""
 
     def __init__(self) -> None:
         self._paused_at = 0.0
