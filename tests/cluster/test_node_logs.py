@@ -8,6 +8,7 @@ from collections import defaultdict
 
 import pytest
 
+from afterpod.sources.node.choosing import pod_uid_in
 from support import manifests
 from support.cluster import NODE
 from support.node import messages, verdicts
@@ -262,6 +263,9 @@ def test_pods_are_left_out_by_annotation_label_and_name(cluster, namespace, read
             pod("named"),
             pod("plain"),
         )
+        mounts = manifests.pod("mounts", "cat /proc/self/mountinfo", labels={"team": "ml"})
+        (uid,) = cluster.apply(namespace, mounts)
+        assert verdict(daemon, namespace, "mounts") == ["seal"]
         assert verdict(daemon, namespace, "plain") == ["seal"]
         for name in ("annotated", "one-stream", "named"):
             assert verdict(daemon, namespace, name) == ["excluded"]
@@ -272,5 +276,29 @@ def test_pods_are_left_out_by_annotation_label_and_name(cluster, namespace, read
     assert refused.returncode == 1
     assert "fluentbit.io/exclude" in refused.stdout + refused.stderr
     found = {(line["pod"], line["message"]) for line in daemon.records(namespace, kind="log")}
-    assert found == {("plain", "out"), ("plain", "err"), ("one-stream", "out")}
+    # This is how afterpod in a pod knows which one not to read.
+    assert pod_uid_in("\n".join(messages(daemon, namespace, pod="mounts"))) == uid
+    assert {each for each in found if each[0] != "mounts"} == {
+        ("plain", "out"),
+        ("plain", "err"),
+        ("one-stream", "out"),
+    }
     assert daemon.records(namespace, pod="other-team") == []
+
+
+@pytest.mark.skipif(not IS_LONG, reason="needs AFTERPOD_LONG_TESTS=1")
+def test_a_static_pod_that_is_made_again_in_the_same_folder_is_another_pod(
+    cluster, namespace, reader
+):
+    static = manifests.pod("again", "seq 30; sleep 1000", metadata={"namespace": namespace})
+    manifest = cluster.static_pods / f"{namespace}.json"
+    with reader() as daemon:
+        for life in (1, 2):
+            manifest.write_text(json.dumps(static))
+            try:
+                eventually(lambda n=life: len(messages(daemon, namespace)) == 30 * n, PATIENCE)
+            finally:
+                manifest.unlink()
+            eventually(lambda n=life: len(verdicts(daemon, namespace)) >= n, PATIENCE)
+            eventually(lambda n=life: len(daemon.records(namespace, kind="end")) == n, PATIENCE)
+    assert logs_status(daemon, namespace, f"again-{NODE}") == ["complete"] * 2

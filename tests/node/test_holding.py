@@ -1,6 +1,8 @@
 """Files are kept from kubelet's cleanup: by links or descriptors, and by one process or two."""
 
 import contextlib
+import os
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -9,7 +11,7 @@ from urllib.request import urlopen
 import pytest
 
 from support.node import numbered, verdicts
-from support.product import Daemon, eventually, free_port
+from support.product import AFTERPOD, Daemon, eventually, free_port
 
 WAITING = "waiting for it to exit"
 
@@ -128,3 +130,35 @@ def test_going_over_the_budget_drops_the_largest_run_and_leaves_a_gap(node):
             daemon.kill()
     assert (large.verdicts(daemon), small.verdicts(daemon)) == (["hold-budget"], ["seal"])
     assert small.messages(daemon) == numbered(10, width=100)
+
+
+def test_the_budget_also_holds_while_the_archive_takes_no_lines(node):
+    with node.daemon("--max-held", "300Ki", "--min-free", "1000T") as stalled:
+        eventually(lambda: "--min-free" in stalled.log, what="the archive to refuse lines")
+        run = node.start()
+        run.wait_until_held()
+        run.print(*numbered(4000, width=100))
+        run.remove()
+        eventually(lambda: not node.held(), what="it to be let go")
+    with node.daemon() as daemon:
+        assert eventually(lambda: run.verdicts(daemon), what="the gap") == ["hold-budget"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root, setpriv")
+def test_files_of_another_user_are_sealed_when_seen_to_close(node):
+    """Without capabilities the kernel refuses a lease on them."""
+    run, unseen = node.start(), node.start("unseen")
+    for each in (run, unseen):
+        each.print("first")
+        os.chown(each.path, 65534, 65534)
+    unseen.exit()
+    os.utime(unseen.path, (0, 0))
+    with node.daemon(command=["setpriv", "--bounding-set=-all", *AFTERPOD]) as daemon:
+        run.wait_for(daemon, ["first"])
+        run.path.unlink()
+        unseen.remove()
+        assert eventually(lambda: unseen.verdicts(daemon), what="the gap") == ["unproven"]
+        run.print("last")
+        run.exit()
+        assert eventually(lambda: run.verdicts(daemon), what="the seal") == ["seal"]
+    assert run.messages(daemon) == ["first", "last"]

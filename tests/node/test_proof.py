@@ -45,7 +45,12 @@ UNPROVEN = {
     "the runtime stopped in its last second": (last_file(100.1, 104), FINISHED),
     "the runtime was back too late": (last_file(90, (100.5, 100.6)), FINISHED),
     "closed unseen, long after its last line": (last_file(found_closed=200), FINISHED),
+    "closed unseen, and the runtime has been restarted": (
+        last_file(found_closed=200, modified=100.2),
+        FINISHED._replace(runtime_started=104),
+    ),
     "drained long after it finished": (last_file(found_closed=200, modified=130), FINISHED),
+    "the status is another run's": (last_file(500, modified=499), FINISHED),
     "removed unseen, large enough to rotate": (
         last_file(modified=100.2, size=MIB, live=False),
         FINISHED,

@@ -19,11 +19,9 @@ _OWN_POD = re.compile(
 _TRUE = ("true", "on", "yes")
 
 
-def own_pod_uid() -> str | None:
-    with contextlib.suppress(OSError):
-        if found := _OWN_POD.search(Path("/proc/self/mountinfo").read_text(errors="replace")):
-            return found[1]
-    return None
+def pod_uid_in(mountinfo: str) -> str | None:
+    found = _OWN_POD.search(mountinfo)
+    return found and found[1]
 
 
 def is_own_output(file: os.stat_result) -> bool:
@@ -38,7 +36,7 @@ class Choice:
     """What a folder's name alone decides, so that such files are not even held."""
 
     def __init__(self, settings: NodeLogSettings, namespaces: tuple[str, ...]) -> None:
-        self.own_uid = own_pod_uid()
+        self.own_uid = pod_uid_in(Path("/proc/self/mountinfo").read_text(errors="replace"))
         self._settings, self._namespaces = settings, namespaces
 
     def wants(self, origin: Origin) -> bool:

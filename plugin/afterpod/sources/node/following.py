@@ -9,7 +9,7 @@ from afterpod.archive.batch import Batch
 from afterpod.history.story import Story
 from afterpod.loglines import Columns, Line, encode
 from afterpod.sources.intake import Intake
-from afterpod.sources.node import proof, statuses
+from afterpod.sources.node import proof, runtime, statuses
 from afterpod.sources.node.accounts import Accounts
 from afterpod.sources.node.choosing import STREAMS, Choice, excluded_streams, is_own_output
 from afterpod.sources.node.cursor import PIECE_SECONDS, Cursor, Lines
@@ -25,6 +25,8 @@ WRITER_SECONDS = 0.5
 QUIET_SECONDS = 5
 # A pod that the watch has not heard of, although its files are gone, is waited for this long.
 STATUS_SECONDS = 15
+# Kubelet makes a static pod's mirror in the API before it starts the containers.
+MIRROR_SECONDS = 3
 
 AT_ONCE = 0.0
 
@@ -46,6 +48,7 @@ class Follower:
         self._tracker = context.intake.tracker
         self._cursor = Cursor(run.progress)
         self._origin = run.origin
+        self._began = time.monotonic()
         self._is_identified = False
         self._excluded: frozenset[str] = frozenset()
         self._entered: Segment | None = None
@@ -60,6 +63,8 @@ class Follower:
         """Gives the seconds until the next step is due, or None if that takes some change."""
         self._batch = batch
         if not self._is_identified:
+            if self._awaits_mirror():
+                return MIRROR_SECONDS / 10
             self._identify()
         unread = self._run.unread
         if self._progress.is_skipped:
@@ -95,6 +100,19 @@ class Follower:
         if story and not self._progress.finished:
             self._progress.finished = statuses.finish_of(story, self._origin)
         return statuses.status_of(story, self._origin, self._progress.finished)
+
+    def _awaits_mirror(self) -> bool:
+        """A static pod that is made again is at first known only as its deleted predecessor."""
+        identities, uid = self._tracker.history.identities, self._run.origin.uid or ""
+        mirror = identities.by_uid.get(identities.current_uid(uid))
+        return bool(
+            mirror
+            and mirror.uid != uid
+            and mirror.gone
+            and not self._progress.uid
+            and any(segment.file for segment in self._run.unread[:1])
+            and time.monotonic() - self._began < MIRROR_SECONDS
+        )
 
     def _identify(self) -> None:
         named = replace(self._run.origin, node=self._context.intake.node)
@@ -193,6 +211,8 @@ class Follower:
         if self._context.finder.events.has_events():
             self._context.finder.catch_up()
             return AT_ONCE
+        if status.finished and not last.facts.closing.witnessed:
+            status = status._replace(runtime_started=runtime.latest_start())
         flaw = proof.flaw_at_end(last, status, self._context.settings)
         self._leave(segment)
         if flaw and not self._progress.has_gap:

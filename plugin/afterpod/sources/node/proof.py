@@ -17,6 +17,8 @@ CLOSE_BEFORE_FINISH_SECONDS = 1
 WRITE_BEFORE_FINISH_SECONDS = 0.5
 # Status times are cut to the second, and the runtime then still empties the container's pipes.
 WRITE_AFTER_FINISH_SECONDS = 3
+# However busy the node, lines later than this are not those of the run that the status means.
+DRAIN_SECONDS = 30
 # A container can exit by itself this long before a deletion that leaves no time to report it.
 CLOSE_BEFORE_DELETION_SECONDS = 5
 # A first line this soon after the start leaves no time for an earlier file to fill and rotate.
@@ -35,6 +37,7 @@ class Status(NamedTuple):
     finished: float | None = None
     deleted: float | None = None  # when its pod's deletion was asked for
     is_over: bool | None = None  # None if the pod is not known
+    runtime_started: float | None = None  # not from the cluster, and only where it is needed
 
 
 class LastFile(NamedTuple):
@@ -104,10 +107,12 @@ def _doubt_of_closing(last: LastFile, status: Status) -> str | None:
         if status.deleted and witnessed < status.deleted - CLOSE_BEFORE_DELETION_SECONDS:
             return "its file closed while the container was still running"
         return None
-    if closing.reopened is not None and closing.reopened >= finished:
+    if max(closing.reopened or 0, status.runtime_started or 0) >= finished:
         return "the runtime may have been down when it finished"
     if closing.closed is not None and closing.closed < finished - CLOSE_BEFORE_FINISH_SECONDS:
         return "its file closed before the container finished"
+    if last.modified > finished + DRAIN_SECONDS:
+        return "its file was still being written long after the container finished"
     was_written_to_the_end = (
         -WRITE_BEFORE_FINISH_SECONDS <= last.modified - finished <= WRITE_AFTER_FINISH_SECONDS
     )

@@ -34,6 +34,7 @@ class Reader:
         self._committer, self._tracker = context.intake.committer, context.intake.tracker
         self._due: dict[Run, None] = {}  # in the order of their turns
         self._has_due = asyncio.Event()
+        self._has_backlog = False
         self._followers: dict[Run, Follower] = {}
         self._timers: dict[Run, asyncio.TimerHandle] = {}
         self._introductions: dict[Run, asyncio.Task[None]] = {}
@@ -57,6 +58,8 @@ class Reader:
                 [self._take_turns(), self._notice_growth(), self._keep_forgetting()]
             )
         finally:
+            for run in self._finder.runs():  # what has been seen of them since their last turn
+                self._save(run)
             self._submit()
 
     def _take_over(self) -> None:
@@ -132,17 +135,18 @@ class Reader:
     async def _take_turns(self) -> None:
         while True:
             await self._has_due.wait()
-            while self._due:
+            self._has_due.clear()
+            self._has_backlog = False
+            for run in list(self._due):
                 if self._batch.size >= BATCH_BYTES or not self._committer.has_room():
                     self._submit()
                 await self._committer.room()
-                run = next(iter(self._due))
                 del self._due[run]
                 self._turn(run)
                 await asyncio.sleep(0)
-            self._has_due.clear()
-            self._submit()
-            await asyncio.sleep(GATHER_SECONDS)
+            if not self._has_backlog:
+                self._submit()
+                await asyncio.sleep(GATHER_SECONDS)
 
     def _turn(self, run: Run) -> None:
         if timer := self._timers.pop(run, None):
@@ -166,6 +170,7 @@ class Reader:
         if run.progress.is_settled:
             del self._followers[run]
         elif due == AT_ONCE:
+            self._has_backlog = True
             self._wake(run)
         else:
             due = min(filter(None, (due, self._await_growth(run))), default=None)
@@ -213,6 +218,8 @@ class Reader:
         while True:
             await asyncio.sleep(REMEMBER_SECONDS / 2)
             for run in self._finder.runs():
+                if any(segment.facts.was_dropped for segment in run.unread):
+                    self._save(run)  # its turn may be far off, and a restart must still tell
                 self._forget_what_is_gone(run)
             self._context.accounts.close_finished(self._batch)
             self._submit()
