@@ -108,7 +108,7 @@ def test_bad_state_costs_no_whole_line(tmp_path, fate):
     with Receiver(root) as receiver:
         receiver.deliver(pod_tag(), ["three"])
     assert receiver.messages() == ["one", "two", "three"]
-    assert len(receiver.records("_cluster", reason="state-lost")) == (fate != "older")
+    assert len(receiver.records("_cluster", reason="state-lost")) == 1
 
 
 def test_a_flipped_byte_anywhere_in_the_state_is_noticed_or_harmless(tmp_path):

@@ -62,7 +62,7 @@ def test_older_logs_are_compressed_for_zcat_and_the_index_still_seeks(tmp_path):
 @pytest.mark.parametrize("expires_others", [False, True])
 def test_age_expires_files_without_a_gap_and_spares_running_writers(tmp_path, expires_others):
     root = tmp_path / "archive"
-    for name in ("main", "gone", "running"):
+    for name in ("main", "gone", "import", "running"):
         with opened(root, name) as writer:
             writer.commit([lines("old", [name]), lines("recent", [name])])
     backdate(root, days_ago(9), "old")
@@ -73,8 +73,8 @@ def test_age_expires_files_without_a_gap_and_spares_running_writers(tmp_path, ex
         Receiver(root, "--max-age", "7d", "--plain-days", 9, *flags) as receiver,
     ):
         receiver.deliver(pod_tag(), ["lines are taken only after the first pass"])
-    assert receiver.messages("old") == (["running"] if expires_others else ["gone", "running"])
-    assert len(receiver.messages("recent")) == 3
+    assert receiver.messages("old") == ["gone"] * (not expires_others) + ["import", "running"]
+    assert len(receiver.messages("recent")) == 4
     assert receiver.records(kind="gap") == []
 
 
@@ -95,6 +95,16 @@ def test_a_noisy_namespace_pushes_out_only_its_own_logs_and_leaves_gaps(tmp_path
     assert "pod-299" in kept
     assert kept ^ lost == {f"pod-{chunk}" for chunk in range(300)}
     assert all(gap["from"] <= gap["to"] for gap in gaps)
+
+
+@pytest.mark.parametrize(("endings", "goes"), [(1, "logs"), (4, "events")])
+def test_endings_outlive_all_logs_unless_they_flood_the_budget(tmp_path, endings, goes):
+    with opened(tmp_path, max_size=4 << 20) as writer:
+        for _ in range(endings * 4):
+            writer.commit([ending("ml")] * 1500)
+        for number in range(14 - 3 * endings):
+            writer.commit([lines(f"team-{number}", [LINE] * 260)])
+        assert {stored.file.family for stored in retention.make_plan(writer).doomed} == {goes}
 
 
 def test_a_disk_that_others_filled_stops_the_logs_but_keeps_the_endings(tmp_path):

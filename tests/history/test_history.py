@@ -112,6 +112,8 @@ def test_a_line_is_never_given_to_a_namesake():
             None,
         )
     assert complete(Origin(**named)) is None
+    stale = Origin(**named, uid=exits[0].uid, container_id="f" * 64)
+    assert (complete(stale), history.identities.without_doubt(stale).uid) == (None, None)
     assert complete(Origin(**named, container_id="f" * 64)) is None
     assert complete(Origin(**named, uid="a-fourth")) is None
     assert complete(Origin("elsewhere", "train-worker-0", exits[0].uid)) is None

@@ -132,6 +132,15 @@ def test_a_log_that_grew_rotated_and_was_gzipped_adds_only_its_new_lines(tmp_pat
     ]
 
 
+def test_a_line_that_was_copied_in_half_comes_again_whole(tmp_path):
+    text = "".join(
+        f"2026-01-01T00:00:00.1Z stdout F {line}\n" for line in ("first", "loss=0.12345")
+    )
+    for length in (-4, None):
+        run_import(tmp_path / "a", saved(tmp_path, f"ns_p_{UID}/main/0.log", text[:length]))
+    assert [r["message"] for r in records(tmp_path / "a")] == ["first", "loss=0.12", "loss=0.12345"]
+
+
 def test_docker_logs_are_joined_and_find_their_pod_by_container_id(tmp_path):
     container_id = OBJECTS[0]["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
     entries = [

@@ -31,7 +31,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def _set_owner(target: Path | int, like: Path) -> None:
-    """What `sudo afterpod purge` makes in another user's archive stays that user's."""
+    """What `sudo afterpod` makes in another user's archive stays that user's."""
     if os.geteuid() == 0 and (owner := like.stat().st_uid):
         with contextlib.suppress(PermissionError):
             os.chown(target, owner, -1)
@@ -61,8 +61,7 @@ def make_folder(folder: Path, mode: int = FOLDER_MODE, group: int | None = None)
         _set_group(folder, group, folder)
     with contextlib.suppress(PermissionError):  # some network file systems have no modes
         folder.chmod(mode)
-    if folder.parent.name in (layout.HIDDEN, "index"):
-        _set_owner(folder, folder.parent)
+    _set_owner(folder, folder.parent)
     sync_folder(folder.parent)
 
 
@@ -73,8 +72,7 @@ def create(path: Path, flags: int = os.O_EXCL, like: Path | None = None) -> int:
         with contextlib.suppress(PermissionError):
             os.fchmod(descriptor, FILE_MODE)
         _set_group(descriptor, (like or path.parent).stat().st_gid, path)
-        if layout.HIDDEN in path.parts:
-            _set_owner(descriptor, path.parent)
+        _set_owner(descriptor, path.parent)
     except OSError:
         os.close(descriptor)
         raise

@@ -10,6 +10,7 @@ from afterpod.archive.chunks import KEY_BYTES, REMEMBERED_CHUNKS
 from afterpod.archive.layout import HIDDEN, WRITER_NAME
 from afterpod.settings import duration, setting, size
 
+IMPORT_WRITER = "import"
 LARGEST_FILE_BYTES = 64 << 20
 # Whole files expire, so a budget must hold a good number of them.
 FILES_PER_BUDGET = 20
@@ -25,7 +26,7 @@ def _writer_name(text: str) -> str:
 def writer_of_node(node: str) -> str:
     """A hash keeps apart the nodes whose names had to be changed, and them from `main`."""
     name = re.sub(r"[^a-z0-9-]", "-", node.lower())[:80]
-    is_as_it_is = name == node and name not in ("main", "import", "demo")
+    is_as_it_is = name == node and name not in ("main", IMPORT_WRITER, "demo")
     return name if is_as_it_is else f"{name}-{blake2b(node.encode(), digest_size=4).hexdigest()}"
 
 

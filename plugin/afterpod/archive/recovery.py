@@ -47,15 +47,16 @@ def _is_json_lines(data: bytes) -> bool:
     return data.endswith(b"\n")
 
 
-def resolve(root: Path, intent: Intent) -> bool:
-    """Whether the interrupted commit stands. If not, its lines are cut where that is safe."""
+def resolve(root: Path, intent: Intent) -> bool | None:
+    """Whether the interrupted commit stands, or was cut. None if its files have changed since."""
     found = {_inspect(root, append) for append in intent.appends}
     if found == {_Found.WHOLE}:
         for append in intent.appends:  # it may have died just before syncing them
             disk.cut(root / append.folder / append.name, append.end)
         return True
-    if _Found.CHANGED not in found:
-        undo(root, intent)
+    if _Found.CHANGED in found:
+        return None
+    undo(root, intent)
     return False
 
 

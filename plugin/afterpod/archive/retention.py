@@ -16,6 +16,7 @@ from afterpod import metrics, times
 from afterpod.archive import disk, index, layout
 from afterpod.archive.following import CURSORS, Cursor, cursor_key
 from afterpod.archive.layout import File
+from afterpod.archive.options import IMPORT_WRITER
 from afterpod.archive.reading import DamagedFileError, FileReader
 from afterpod.archive.writer import Writer
 from afterpod.records import Gap
@@ -23,6 +24,8 @@ from afterpod.records import Gap
 # Expiry starts at the first share of --max-size and goes down to the second, so that what is
 # written meanwhile still fits.
 EXPIRE_AT, EXPIRE_TO = 0.9, 0.8
+# Within this share of the budget, Events and endings outlive all logs.
+EVENTS_SHARE = 0.5
 DEFAULT_MIN_FREE = 1 << 30
 SMALL_DISK_SHARE = 0.05
 # Freed beyond --min-free, as a share of it, for the same reason.
@@ -98,23 +101,30 @@ def make_plan(writer: Writer) -> Plan:
         while is_needed() and (victim := next(victims, None)):
             doom(victim, reason)
 
+    logs = [stored for stored in own if stored.file.family == "logs"]
+    events = [stored for stored in own if stored.file.family == "events"]
     if 0 < limits.max_size * EXPIRE_AT < plan.used:
-        evict("max-size", own, lambda: plan.used > limits.max_size * EXPIRE_TO)
+        goal = limits.max_size * EXPIRE_TO
+        # Only a flood of Events goes before logs do, or it would push out everyone's logs.
+        excess = (
+            sum(s.size for s in events if s not in plan.doomed) - limits.max_size * EVENTS_SHARE
+        )
+        without_excess = max(plan.used - excess, goal)
+        evict("max-size", events, lambda: plan.used > without_excess)
+        evict("max-size", logs, lambda: plan.used > goal)
+        evict("max-size", events, lambda: plan.used > goal)
     if plan.free < plan.floor * (1 + FREE_MARGIN / 2):
-        logs = [stored for stored in own if stored.file.family == "logs"]
         evict("min-free", logs, lambda: plan.free < plan.floor * (1 + FREE_MARGIN))
         # Endings are small and precious: they go only if that really frees the disk.
         if plan.free + sum(s.size for s in own if s not in plan.doomed) / 2 > plan.floor:
-            evict("min-free", own, lambda: plan.free < plan.floor)
+            evict("min-free", events, lambda: plan.free < plan.floor)
     return plan
 
 
 def _fairest_order(files: list[Stored]) -> Iterator[Stored]:
-    """Always from the namespace that has the most: its oldest logs, and only then its events."""
+    """Always the oldest of the namespace that has the most."""
     queues: dict[str, list[Stored]] = {}
-    for stored in sorted(
-        files, key=lambda s: (s.file.family == "events", s.file.place), reverse=True
-    ):
+    for stored in sorted(files, key=lambda s: s.file.place, reverse=True):
         queues.setdefault(stored.file.folder, []).append(stored)
     largest = [(-sum(stored.size for stored in queue), folder) for folder, queue in queues.items()]
     heapq.heapify(largest)
@@ -126,7 +136,7 @@ def _fairest_order(files: list[Stored]) -> Iterator[Stored]:
 
 
 def _of_absent_writers(writer: Writer, files: list[File]) -> list[Stored]:
-    others = {file.writer for file in files} - {writer.name}
+    others = {file.writer for file in files} - {writer.name, IMPORT_WRITER}
     absent = {name for name in others if not disk.is_running(writer.root, name)}
     return _stored(file for file in files if file.writer in absent)
 

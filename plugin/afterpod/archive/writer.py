@@ -107,8 +107,10 @@ class Writer:
 
     def _recover(self, newest: dict[Stream, File]) -> None:
         if intent := self._state.unfinished():
-            if recovery.resolve(self.root, intent):
+            if stands := recovery.resolve(self.root, intent):
                 self._state.fulfil(intent)
+            elif stands is None:
+                self._note_lost_state("the files have changed since the state's last commit")
             self._state.store(None)
         for stream, file in newest.items():
             self._last_places[stream] = file.place

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from afterpod import pipeline
-from afterpod.archive.options import WriterSettings
+from afterpod.archive.options import IMPORT_WRITER, WriterSettings
 from afterpod.cli.flags import takes
 from afterpod.cli.terminal import printable
 from afterpod.errors import AfterpodError
@@ -50,7 +50,7 @@ def counted(counts: Mapping[str, int]) -> str:
 @click.argument(
     "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)
 )
-@takes(WriterSettings(writer="import"), ScopeSettings, WorkloadSettings)
+@takes(WriterSettings(writer=IMPORT_WRITER), ScopeSettings, WorkloadSettings)
 def command(
     writer: WriterSettings,
     scope: ScopeSettings,

@@ -245,7 +245,7 @@ def judge(evidence: Evidence) -> Verdict:
     was_cut_short = stop and not any(map(signs.is_over, evidence.pods[: stop.position]))
     if stop and was_cut_short and verdict.cause not in (stop.cause, "succeeded", "not-admitted"):
         age = times.seconds_between(
-            evidence.first.created or verdict.time, stop.time or verdict.time
+            evidence.first.created or verdict.time, stop.time or evidence.pods[stop.position].time
         )
         then = f"; {times.duration_text(age)} after its creation the pod {stop.phrase}"
         return verdict._replace(message=verdict.message.rstrip(".") + then)

@@ -13,6 +13,8 @@ from afterpod.records import Cause, Container, Event, Exit, Job, Pod, Record
 SAME_MOMENT_SECONDS = 2
 # An Event older than this at a deletion announced something else.
 STOP_EVENT_SECONDS = 120
+# From the exit of a deleted pod's last container to kubelet's letting the pod go.
+KUBELET_REPORT_SECONDS = 5
 
 
 class Stop(NamedTuple):
@@ -84,6 +86,18 @@ class Evidence:
         for position, pod in enumerate(self.pods):
             if signs.is_stopped(pod):
                 return self._stop_shown_by(pod, position)
+            if signs.is_over(pod) and (stop := self._eviction_without_status(position)):
+                return stop
+        return None
+
+    def _eviction_without_status(self, position: int) -> Stop | None:
+        """Kubelet leaves no mark on the status of an evicted pod that exits with 0."""
+        for event in self.events_of("Evicted"):
+            when = _second(event.first_time or event.time)
+            if any(when <= (run.finished or "") for run in self.runs.values()):
+                meaning = signs.STATUS_REASONS["Evicted"]
+                phrase = meaning.phrase + quoted(event.message)
+                return Stop(meaning.cause, phrase, when, position, False)
         return None
 
     def _stop_shown_by(self, pod: Pod, position: int) -> Stop:
@@ -93,15 +107,23 @@ class Evidence:
             if (meaning := signs.meaning_of(event, signs.STOP_EVENTS))
         ]
         if meaning := signs.STATUS_REASONS.get(pod.reason or ""):
-            when = next((e.time for e, said in announced if said.cause == meaning.cause), None)
+            told_at = [
+                e.first_time or e.time for e, said in announced if said.cause == meaning.cause
+            ]
+            when = min(told_at, default=None)
             phrase = meaning.phrase + quoted(pod.status_message)
             return Stop(meaning.cause, phrase, when and _second(when), position, False)
         asked = pod.deletion_time or pod.time
         if meaning := signs.DISRUPTIONS.get(pod.disruption or ""):
             told = next((e.message for e, said in announced if said.cause == meaning.cause), None)
+            if pod.disruption == "TerminationByKubelet" and "shutdown" in (
+                pod.disruption_message or ""
+            ):
+                meaning = signs.STATUS_REASONS["NodeShutdown"]
             phrase = meaning.phrase + quoted(told or pod.disruption_message)
             if self.events_of("NodeNotReady") and meaning.cause == "evicted":
                 phrase += "; the node was not ready"
+            asked = min(asked, pod.disruption_time or asked)
             return Stop(
                 meaning.cause, phrase, asked if pod.deleting else None, position, pod.deleting
             )
@@ -145,21 +167,20 @@ class Evidence:
             return (
                 seen_over
                 and not self.events_during(run, "Killing")
-                and run.exit_code not in (137, 143)
+                and (run.reason == "OOMKilled" or run.exit_code not in (137, 143))
             )
         if seen_over and stop.is_deletion:
             return True
         if run.finished is None:
             return False
-        if (
-            run.finished == stop.time
-        ):  # within that second, only these cannot be an answer to SIGTERM
-            return run.reason in signs.START_FAILURES or (run.reason, run.exit_code) == (
-                "OOMKilled",
-                137,
-            )
+        if run.finished == stop.time:
+            # Within that second, only these cannot be an answer to SIGTERM.
+            is_oom_kill = (run.reason, run.exit_code) == ("OOMKilled", 137)
+            return is_oom_kill or run.reason in signs.START_FAILURES
         # The API server moves a deletion's time forward when it drops the grace period to 0.
-        return run.finished < stop.time and (seen_over or not self.events_during(run, "Killing"))
+        is_near = times.seconds_between(run.finished, stop.time) <= KUBELET_REPORT_SECONDS
+        was_told_to = self.events_during(run, "Killing") or (run.exit_code == 143 and is_near)
+        return run.finished < stop.time and (seen_over or not was_told_to)
 
     def probe_failure(self, run: Exit) -> Event | None:
         """The failed probe that kubelet killed this run for."""
@@ -178,10 +199,16 @@ class Evidence:
                 and (event.first_time or event.time) <= killing.time
             ]
             # A startup probe often fails for a while and then passes, so it must be recent.
+            # So must any probe, where the pod's stop or its main containers' end explains the kill.
+            is_explained = self.spec(run.container).type == "sidecar" or bool(
+                stop
+                and stop.time
+                and times.seconds_between(killing.time, stop.time) <= SAME_MOMENT_SECONDS
+            )
             fatal = [
                 event
                 for event in probes
-                if not event.message.startswith("Startup")
+                if not (is_explained or event.message.startswith("Startup"))
                 or times.seconds_between(event.time, killing.time) <= SAME_MOMENT_SECONDS
             ]
             if fatal:

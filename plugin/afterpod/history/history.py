@@ -227,6 +227,7 @@ class History:
         event = translate.event_record(seen)
         if event.count <= (self._counts.get(event.event_uid) or ("", 0))[1]:
             return []
+        event.message = self.policy.redact.text(event.message)  # a failed probe's output is in it
         self._counts[event.event_uid] = seen.metadata.namespace, event.count
         if event.pod is None:
             if event.namespace != CLUSTER:

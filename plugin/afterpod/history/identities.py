@@ -83,7 +83,7 @@ class Identities:
             identity = self.by_uid.get(uid)
             if not identity or (identity.namespace, identity.pod) != (origin.namespace, origin.pod):
                 continue
-            if origin.container_id and not container and self._has_namesakes(identity):
+            if origin.container_id and not container and self._may_be_a_namesake(identity):
                 return None
             return replace(
                 origin,
@@ -96,12 +96,17 @@ class Identities:
             )
         return None
 
+    def without_doubt(self, origin: Origin) -> Origin:
+        """For an origin that `complete` refused: readers will find its pod by the container id."""
+        is_doubtful = origin.container_id and origin.uid in self.by_uid
+        return replace(origin, uid=None) if is_doubtful else origin
+
     def current_uid(self, uid: str) -> str:
         """Kubelet knows a static pod by another uid than the API does."""
         return self._by_alias.get(uid, (uid,))[0]
 
-    def _has_namesakes(self, identity: Identity) -> bool:
-        return len(self._by_name[identity.namespace, identity.pod]) > 1
+    def _may_be_a_namesake(self, identity: Identity) -> bool:
+        return bool(identity.gone) or len(self._by_name[identity.namespace, identity.pod]) > 1
 
     def named(self, namespace: str, pod: str, time: str) -> Identity | None:
         """The one pod of that name that existed at that time, if there is just one."""

@@ -1,4 +1,4 @@
-"""Takes out of the API server's refusal the values that it quotes and afterpod must not keep."""
+"""Takes out of a refusal or a Warning the values that it quotes and afterpod must not keep."""
 
 import re
 
@@ -14,6 +14,10 @@ _TOKEN = re.compile(rf"{_STRING}|[^\"]", re.DOTALL)
 _BODY_EXCERPT = re.compile(r", error found in #\d+ byte.*", re.DOTALL)
 # A webhook words its refusal freely, but often prints a piece of the pod as JSON or as Go does.
 _PRINTED_VALUE = re.compile(rf'("value": ?|\bValue: ?){_STRING}')
+# Kubelet quotes the command of a probe that timed out, and once did that of a failed hook.
+_COMMAND = re.compile(
+    rf"(command(?: timed out:)? |Exec lifecycle hook )(?:{_STRING}|'.*'|\(\[.*?\]\))"
+)
 
 
 def _end_of_value(message: str, start: int) -> int:
@@ -27,7 +31,7 @@ def _end_of_value(message: str, start: int) -> int:
 
 def without_private_values(message: str) -> str:
     """A value goes if its field is private, or if it is a structure, which could hold one."""
-    message = _BODY_EXCERPT.sub("", message)
+    message = _COMMAND.sub(rf"\1{REDACTED}", _BODY_EXCERPT.sub("", message))
     kept, at = [], 0
     while fault := _FAULT.search(message, at):
         end = _end_of_value(message, fault.end())

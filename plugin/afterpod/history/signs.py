@@ -122,7 +122,7 @@ def is_stopped(pod: Pod) -> bool:
     """Whether the record shows that something outside the pod has set out to end it."""
     if pod.deleting:
         return True
-    return pod.phase == "Failed" and (
+    return pod.phase in ("Failed", "Succeeded") and (
         pod.reason in STATUS_REASONS or pod.disruption in FINAL_DISRUPTIONS
     )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -22,6 +23,8 @@ from afterpod.tasks import in_daemon_thread, until_first_ends, wait_for
 READ_AHEAD = 16
 # A container prints before the status that names it arrives. Its first lines wait this long.
 IDENTITY_WAIT_SECONDS = 3
+# A watch that has run this long has heard of any container that printed this long ago.
+OLD_NEWS_SECONDS = 15
 # The containers that were waited for in vain, which are not waited for again.
 MAX_STRANGERS = 10_000
 # The API server keeps Events for an hour by default, so a shorter absence loses none.
@@ -72,6 +75,7 @@ class Tracker:
         }
         self._saved_at = dict.fromkeys(self._watches, 0.0)
         self._has_started = {watch: asyncio.Event() for watch in self._watches}
+        self._started_at = math.inf
         self._failing: set[Watch] = set()
         self._strangers: set[Origin] = set()
         self._learned = asyncio.Event()
@@ -97,7 +101,8 @@ class Tracker:
         """The origin with what is known of its pod now."""
         if self.history.policy.cluster:
             origin = replace(origin, cluster=self.history.policy.cluster)
-        return self.history.identities.complete(origin) or origin
+        known = self.history.identities
+        return known.complete(origin) or known.without_doubt(origin)
 
     def is_worth_waiting_for(self, origin: Origin) -> bool:
         return bool(
@@ -109,8 +114,10 @@ class Tracker:
             and self.history.identities.complete(origin) is None
         )
 
-    async def wait_for_pod(self, origin: Origin) -> None:
+    async def wait_for_pod(self, origin: Origin, printed: str | None = None) -> None:
         """Gives the watch a moment to catch up with a container that it has not heard of."""
+        if printed and self._is_old_news(printed):
+            return
         deadline = time.monotonic() + IDENTITY_WAIT_SECONDS
         while self.is_worth_waiting_for(origin):
             self._learned.clear()
@@ -122,10 +129,16 @@ class Tracker:
                     self._strangers.clear()
                 self._strangers.add(origin)
 
+    def _is_old_news(self, printed: str) -> bool:
+        """A backlog from pods that came and went unseen must not wait once for each of them."""
+        long_ago = time.time() - OLD_NEWS_SECONDS
+        return self._started_at < long_ago and printed < times.to_text(int(long_ago * times.SECOND))
+
     async def _settle(self) -> None:
         for started in self._has_started.values():
             await started.wait()
         self.started.set()
+        self._started_at = time.time()
         # Resumed watches catch up at their own pace, so nothing is judged before all have begun.
         self.history.postpone(time.time())
         while True:

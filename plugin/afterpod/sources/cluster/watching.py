@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # Small pages bound the memory of a list, and the time that the loop spends on one.
 PAGE_SIZE = 250
+# A whole page would keep the loop, and so the sockets and the filter, waiting for 60 ms.
+LISTED_AT_ONCE = 25
 # A watch that ends sooner than this with nothing to say was not really served.
 BRIEF_SECONDS = 1
 # A stale Event watch ends like that, rather than with 410.
@@ -159,9 +161,12 @@ def _list(api: Api, watch: Watch, timeout: float) -> Iterator[Update]:
     after = None
     while True:
         page = _page(api, watch, PAGE_SIZE, after, timeout)
-        objects = [_decode(watch, item) for item in page.items or ()]
-        listed.update(seen.metadata.uid for seen in objects if seen)
-        yield Update([(seen, False) for seen in objects if seen])
+        items = page.items or []
+        for start in range(0, len(items), LISTED_AT_ONCE):
+            objects = [_decode(watch, item) for item in items[start : start + LISTED_AT_ONCE]]
+            listed.update(seen.metadata.uid for seen in objects if seen)
+            if any(objects):
+                yield Update([(seen, False) for seen in objects if seen])
         if not (after := page.metadata.continue_):
             yield Update([], page.metadata.resource_version, listed)
             return

@@ -43,19 +43,23 @@ def _as_cri(line: bytes) -> bytes:
     ).encode()
 
 
-def _blocks(lines: Iterator[bytes], skip: int) -> Iterator[bytes]:
-    block = bytearray()
+def _blocks(lines: Iterator[bytes], taken: int) -> Iterator[tuple[bytes, int]]:
+    """Each with the offset of its end. A line that was cut short last time comes again, whole."""
+    block, offset = bytearray(), 0
+    for line in lines:
+        offset += len(line)
+        block += line if offset > taken else b""
+        if len(block) >= BLOCK_BYTES:
+            yield bytes(block), offset
+            block.clear()
+    yield bytes(block), offset
+
+
+def _until_damaged(lines: Iterator[bytes], damage: list[BadInputError]) -> Iterator[bytes]:
     try:
-        for line in lines:
-            block += line[skip:]
-            skip = max(skip - len(line), 0)
-            if len(block) >= BLOCK_BYTES:
-                yield bytes(block)
-                block.clear()
-    except BadInputError:  # what came before the damage is still good
-        yield bytes(block)
-        raise
-    yield bytes(block)
+        yield from lines
+    except BadInputError as error:
+        damage.append(error)
 
 
 def batches(
@@ -72,13 +76,16 @@ def batches(
     first = next(lines)
     named = repr((origin.namespace, origin.pod, origin.container)).encode()
     key = POSITIONS + blake2b(named + first, digest_size=16).hexdigest()
-    offset = committed = int(imported.get(key, b"0"))
+    committed = int(imported.get(key, b"0"))
     parser, batch = CriParser(times.now()), Batch()
-    for block in itertools.chain(_blocks(itertools.chain([first], lines), offset), [None]):
-        offset += len(block or b"")
+    damage: list[BadInputError] = []  # what came before it is still good
+    for block, offset in _blocks(
+        _until_damaged(itertools.chain([first], lines), damage), committed
+    ):
         if block and (found := parser.feed(block)):
             batch.add_lines(encode(origin, found, redact))
-        if block is not None and parser.has_unfinished and offset - committed < LONGEST_BATCH_BYTES:
+        is_last = len(block) < BLOCK_BYTES
+        if parser.has_unfinished and not is_last and offset - committed < LONGEST_BATCH_BYTES:
             continue
         if unfinished := parser.flush():
             batch.add_lines(encode(origin, unfinished, redact))
@@ -86,3 +93,5 @@ def batches(
             batch.positions[key] = b"%d" % offset
             yield batch
             batch, committed = Batch(), offset
+    if damage:
+        raise damage[0]
