@@ -1,8 +1,13 @@
 """`run --api-logs` against a real API server and kubelet."""
 
+import pytest
+
 from support import manifests
+from support.cluster import API_IP
 from support.manifests import container, pod, rule
 from support.product import eventually
+from support.proxy import Proxy
+from support.together import together
 
 LOG_RULES = [
     rule("pods events", "list watch"),
@@ -37,11 +42,11 @@ def assert_counted_once(lines):
     assert [line[1:] for line in lines if line.startswith("e")] == numbers
 
 
-def test_init_containers_and_restarts_are_read_and_sealed(cluster, namespace, tmp_path):
+def init_containers_and_restarts_are_read_and_sealed(cluster, namespace, folder):
     script = r"[ -e /v/ran ] && { printf 'again \377'; exit; }; touch /v/ran; echo first; exit 3"
     kubeconfig = cluster.kubeconfig(token=cluster.token(namespace, LOG_RULES, cluster_wide=False))
     options = "--api-logs", "-n", namespace, "--kubeconfig", kubeconfig
-    with cluster.daemon(tmp_path / "archive", *options) as daemon:
+    with cluster.daemon(folder / "archive", *options) as daemon:
         manifest = pod(
             "train",
             restartPolicy="OnFailure",
@@ -66,10 +71,10 @@ def test_init_containers_and_restarts_are_read_and_sealed(cluster, namespace, tm
     assert len(daemon.records("_cluster", reason="reader-started")) == 2
 
 
-def test_nothing_repeats_after_a_crash_or_a_cut_even_with_too_few_streams(
-    cluster, namespace, tmp_path, api_proxy
-):
+def nothing_repeats_after_a_crash_or_a_cut_even_with_too_few_streams(cluster, namespace, folder):
     token = cluster.token(namespace, LOG_RULES)
+    with cluster.network():
+        api_proxy = Proxy(API_IP, 443)
     kubeconfig = cluster.kubeconfig(f"https://127.0.0.1:{api_proxy.port}", token=token)
     options = "--api-logs", "--api-log-streams", 2, "-n", namespace, "--kubeconfig", kubeconfig
     names = ["a", "b", "c"]
@@ -78,7 +83,7 @@ def test_nothing_repeats_after_a_crash_or_a_cut_even_with_too_few_streams(
         before = {name: len(messages(daemon, pod=name)) for name in names}
         eventually(lambda: all(len(messages(daemon, pod=n)) > before[n] for n in names), 120)
 
-    with cluster.daemon(tmp_path / "archive", *options) as daemon:
+    with api_proxy, cluster.daemon(folder / "archive", *options) as daemon:
         cluster.apply(namespace, *(pod(name, COUNT) for name in names))
         all_advance()
         assert "too many containers for --api-log-streams 2" in daemon.log
@@ -94,10 +99,10 @@ def test_nothing_repeats_after_a_crash_or_a_cut_even_with_too_few_streams(
             assert seal.get("lines") == len(lines), seal
 
 
-def test_what_went_meanwhile_is_a_gap_and_a_namesake_is_kept_apart(cluster, namespace, tmp_path):
+def what_went_meanwhile_is_a_gap_and_a_namesake_is_kept_apart(cluster, namespace, folder):
     until = "until [ -e /tmp/{} ]; do sleep 0.1; done"
     flood = f"echo before; {until.format('go')}; seq 60000; {until.format('stop')}; echo after"
-    with cluster.daemon(tmp_path / "archive", "--api-logs", "-n", namespace) as daemon:
+    with cluster.daemon(folder / "archive", "--api-logs", "-n", namespace) as daemon:
         old, rotated = cluster.apply(namespace, pod("w", "echo old; sleep 600"), pod("r", flood))
         eventually(lambda: len(messages(daemon)) == 2, 120)
     signal(cluster, namespace, "r", "go")
@@ -115,15 +120,32 @@ def test_what_went_meanwhile_is_a_gap_and_a_namesake_is_kept_apart(cluster, name
     assert not daemon.records(kind="seal", uid=rotated)
 
 
-def test_a_log_that_may_not_be_read_is_a_gap_and_the_permission_is_named(
-    cluster, namespace, tmp_path
-):
+def a_log_that_may_not_be_read_is_a_gap_and_the_permission_is_named(cluster, namespace, folder):
     kubeconfig = cluster.kubeconfig(token=cluster.token(namespace, manifests.WATCH_RULES))
     options = "--api-logs", "-n", namespace, "--kubeconfig", kubeconfig
-    with cluster.daemon(tmp_path / "archive", *options) as daemon:
+    with cluster.daemon(folder / "archive", *options) as daemon:
         private = {"annotations": {"fluentbit.io/exclude": "true"}}
         uid, excluded = cluster.apply(namespace, pod("train"), pod("private", metadata=private))
         assert closing(daemon, uid=excluded)["reason"] == "excluded"
         eventually(lambda: "allow the verb get on the resource pods/log" in daemon.log, 120)
         cluster.delete(namespace, "pod/train")
         assert closing(daemon, uid=uid)["reason"] == "log-gone"
+
+
+CASES = [
+    init_containers_and_restarts_are_read_and_sealed,
+    nothing_repeats_after_a_crash_or_a_cut_even_with_too_few_streams,
+    what_went_meanwhile_is_a_gap_and_a_namesake_is_kept_apart,
+    a_log_that_may_not_be_read_is_a_gap_and_the_permission_is_named,
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes(cluster, tmp_path_factory):
+    with together(cluster, tmp_path_factory, CASES) as futures:
+        yield futures
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_api_logs(case, outcomes):
+    outcomes[case].result()

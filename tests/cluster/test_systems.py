@@ -1,5 +1,6 @@
 """Five systems' own cases, from pods marked and deleted as each system does it to the answer."""
 
+import functools
 import json
 import subprocess
 
@@ -12,26 +13,20 @@ from support.cluster import AUDIT_POLICY
 from support.manifests import container, job, pod
 from support.product import afterpod, eventually, records
 from support.systems import create_owner, event, owned_pod
+from support.together import together
 
 WAIT = "exec sleep 600"
 # It fails when the test says so, so that the order of failures is certain.
 FAIL_ON_CUE = "until [ -e /tmp/cue ]; do sleep 0.1; done; exit {}"
 
 
-@pytest.fixture(scope="module")
-def kinds(cluster):
-    systems.define_kinds(cluster)
+def with_daemon(scenario):
+    @functools.wraps(scenario)
+    def play(cluster, namespace, folder):
+        with cluster.daemon(folder / "archive", "--api-logs", "-n", namespace) as daemon:
+            scenario(cluster, namespace, daemon.archive, daemon)
 
-
-@pytest.fixture
-def archive(tmp_path):
-    return tmp_path / "archive"
-
-
-@pytest.fixture
-def daemon(cluster, namespace, archive):
-    with cluster.daemon(archive, "--api-logs", "-n", namespace) as running:
-        yield running
+    return play
 
 
 def ask(archive, *args):
@@ -57,9 +52,10 @@ def fail(cluster, namespace, name):
     cluster.wait_for_phase(namespace, name, "Failed")
 
 
-def test_clearml_an_oom_kill_reaches_the_task_after_the_agent_deleted_its_pod(
-    cluster, namespace, archive
+def clearml_an_oom_kill_reaches_the_task_after_the_agent_deleted_its_pod(
+    cluster, namespace, folder
 ):
+    archive = folder / "archive"
     task = "5d1f0c9a7b3e4f62a8c1d2e3f4a5b6c7"
     labels = {"CLEARML": "agent-1a2b3c4d", "clearml-agent-queue": "gpu"}
     script = f"echo epoch 1; {manifests.OUT_OF_MEMORY}"
@@ -80,8 +76,9 @@ def test_clearml_an_oom_kill_reaches_the_task_after_the_agent_deleted_its_pod(
     assert lines(archive, f"clearml/{task}") == ["epoch 1"]
 
 
-def test_kubeflow_replicas_are_merged_and_the_first_to_fail_is_named(
-    cluster, namespace, archive, daemon, kinds
+@with_daemon
+def kubeflow_replicas_are_merged_and_the_first_to_fail_is_named(
+    cluster, namespace, archive, daemon
 ):
     def replica(owner, role, index, script, prefix):
         labels = {f"{prefix}replica-type": role, f"{prefix}replica-index": str(index)}
@@ -119,9 +116,8 @@ def test_kubeflow_replicas_are_merged_and_the_first_to_fail_is_named(
     assert lines(archive, "trainjob/llm", "--role", "node", "--index", 1) == ["node 1"]
 
 
-def test_volcano_attempts_that_reuse_names_are_kept_apart(
-    cluster, namespace, archive, daemon, kinds
-):
+@with_daemon
+def volcano_attempts_that_reuse_names_are_kept_apart(cluster, namespace, archive, daemon):
     owner = create_owner(cluster, namespace, "vcjob", "sh")
     group = create_owner(cluster, namespace, "podgroup", f"sh-{owner['uid']}")
     waiting = "2/2 tasks in gang unschedulable"
@@ -163,10 +159,11 @@ def test_volcano_attempts_that_reuse_names_are_kept_apart(
     }
 
 
-def test_kernelci_two_clusters_share_an_archive_and_a_timeout_shows_the_queue(
-    cluster, namespace, archive, tmp_path
+def kernelci_two_clusters_share_an_archive_and_a_timeout_shows_the_queue(
+    cluster, namespace, folder
 ):
     """Two namespaces of the one test cluster stand in for the two clusters."""
+    archive = folder / "archive"
     name = "kci-65f1c0de-kbuild-gcc-12-x86-a1b2c3d4"
     config = yaml.safe_load(cluster.admin_kubeconfig.read_text())
     config["contexts"] = [{**config["contexts"][0], "name": each} for each in ("gke", "aks")]
@@ -209,9 +206,8 @@ def test_kernelci_two_clusters_share_an_archive_and_a_timeout_shows_the_queue(
     assert refusal in ask(archive, "why", f"job/{name}", "--cluster", "gke")
 
 
-def test_determined_a_refused_spec_and_a_deletion_are_explained(
-    cluster, namespace, archive, daemon
-):
+@with_daemon
+def determined_a_refused_spec_and_a_deletion_are_explained(cluster, namespace, archive, daemon):
     task = "12.0b5e1c52-6f0e-4c59-9d0e-3a5f1a2b7c11"
     labels = {"determined.ai/task_id": task, "determined.ai/task_type": "TRIAL"}
     labels["determined"] = labels["determined.ai/allocation_id"] = f"{task}.1"
@@ -245,3 +241,24 @@ def test_determined_a_refused_spec_and_a_deletion_are_explained(
         assert (answer["cause"], answer["pods"][0]["deleted_by"]) == ("deleted", "admin")
     assert "hunter2" not in str(records(archive))
     assert yaml.safe_load((REPO / "conf/kubernetes/audit-policy.yaml").read_text()) == AUDIT_POLICY
+
+
+CASES = [
+    kubeflow_replicas_are_merged_and_the_first_to_fail_is_named,
+    volcano_attempts_that_reuse_names_are_kept_apart,
+    kernelci_two_clusters_share_an_archive_and_a_timeout_shows_the_queue,
+    clearml_an_oom_kill_reaches_the_task_after_the_agent_deleted_its_pod,
+    determined_a_refused_spec_and_a_deletion_are_explained,
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes(cluster, tmp_path_factory):
+    systems.define_kinds(cluster)
+    with together(cluster, tmp_path_factory, CASES) as futures:
+        yield futures
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_systems_own_case(case, outcomes):
+    outcomes[case].result()
