@@ -114,3 +114,8 @@ READ_PROMPTLY = Run(
 def test_only_a_run_that_is_beyond_doubt_is_sealed(changes, read_until, has_same_start, reason):
     doubt = replace(READ_PROMPTLY, **changes).doubt(read_until, has_same_start)
     assert (doubt and doubt.reason) == reason
+
+
+def test_text_that_only_looks_like_a_stamp_is_no_time():
+    line = b"2026-13-45T99:99:99.000000000Z text"
+    assert Splitter(START).feed(line + b"\n") == [(START, 1, line, False)]

@@ -76,6 +76,18 @@ def test_only_refusals_and_deletions_are_kept(tmp_path):
     ]
 
 
+def test_a_generated_name_is_taken_only_from_a_reply_about_the_pod(tmp_path):
+    events = [
+        {
+            **request(kind, "create", code, name=""),
+            "responseStatus": {"code": code, "details": {"kind": kind, "name": "ml"}},
+        }
+        for kind, code in (("Pod", 422), ("pods", 403), ("namespaces", 404))
+    ]
+    _, found = imported(tmp_path, events)
+    assert [record.get("pod") for record in found] == ["ml", "ml", None]
+
+
 def test_a_deletion_gets_a_uid_only_if_the_watch_saw_it_then(tmp_path):
     watch = RECORDINGS / "delete-graceful" / "watch.jsonl"
     afterpod("import", "--archive", tmp_path / "archive", watch)

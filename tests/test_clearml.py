@@ -6,6 +6,8 @@ from urllib.request import urlopen
 import msgpack
 import pytest
 
+from afterpod.outputs.clearml.options import Account
+from afterpod.outputs.clearml.server import Server, ServerError
 from support import REPO
 from support.clearml import SECRET_KEY, Clearml, reply
 from support.product import Daemon, afterpod, eventually, free_port
@@ -13,12 +15,13 @@ from support.product import Daemon, afterpod, eventually, free_port
 OOM, PULL, UNKNOWN, FINE = ("a" * 32, "b" * 32, "c" * 32, "d" * 32)
 
 
-def add_pod(archive, scenario, task):
-    """Into the files of the writer that `run` will be."""
-    watch = (REPO / "tests/recordings/cluster" / scenario / "watch.jsonl").read_text()
-    renamed = archive.with_name(f"{task}.jsonl")
-    renamed.write_text(watch.replace('"name":"train"', f'"name":"clearml-id-{task}"'))
-    afterpod("import", "--archive", archive, "--writer", "main", renamed)
+def add_pods(archive, scenarios):
+    """One for each task, into the files of the writer that `run` will be."""
+    paths = [archive.with_name(f"{task}.jsonl") for task in scenarios]
+    for path, scenario in zip(paths, scenarios.values(), strict=True):
+        watch = (REPO / "tests/recordings/cluster" / scenario / "watch.jsonl").read_text()
+        path.write_text(watch.replace('"name":"train"', f'"name":"clearml-id-{path.stem}"'))
+    afterpod("import", "--archive", archive, "--writer", "main", *paths)
 
 
 def reporter(archive, server, *args, **env):
@@ -28,9 +31,7 @@ def reporter(archive, server, *args, **env):
 
 def test_each_failure_is_reported_once_and_an_unknown_task_is_counted(tmp_path):
     archive, port = tmp_path / "archive", free_port()
-    add_pod(archive, "oom-killed", OOM)
-    add_pod(archive, "liveness-kill", UNKNOWN)
-    add_pod(archive, "sidecar-native", FINE)
+    add_pods(archive, {OOM: "oom-killed", UNKNOWN: "liveness-kill", FINE: "sidecar-native"})
     with Clearml(OOM, PULL, FINE) as server:
         with reporter(archive, server, "--metrics", f"127.0.0.1:{port}"):
             counts = (
@@ -43,7 +44,7 @@ def test_each_failure_is_reported_once_and_an_unknown_task_is_counted(tmp_path):
                     return set(counts) <= set(page.read().decode().splitlines())
 
             eventually(are_counted, 60)
-        add_pod(archive, "image-pull", PULL)
+        add_pods(archive, {PULL: "image-pull"})
         with reporter(archive, server):
             eventually(lambda: server.logs[PULL], 60)
 
@@ -56,7 +57,7 @@ def test_each_failure_is_reported_once_and_an_unknown_task_is_counted(tmp_path):
 
 
 def test_it_tries_again_and_renews_its_token_until_the_report_is_added(tmp_path):
-    add_pod(tmp_path / "archive", "oom-killed", OOM)
+    add_pods(tmp_path / "archive", {OOM: "oom-killed"})
     with Clearml(OOM) as server:
         indexing = {"Error when indexing events batch": 1}
         server.faults = [
@@ -72,7 +73,7 @@ def test_it_tries_again_and_renews_its_token_until_the_report_is_added(tmp_path)
 
 def test_wrong_keys_are_named_and_archiving_goes_on(tmp_path):
     archive = tmp_path / "archive"
-    add_pod(archive, "oom-killed", OOM)
+    add_pods(archive, {OOM: "oom-killed"})
     with Clearml(OOM) as server:
         with (
             reporter(archive, server, CLEARML_API_ACCESS_KEY="other") as daemon,
@@ -85,6 +86,12 @@ def test_wrong_keys_are_named_and_archiving_goes_on(tmp_path):
         assert SECRET_KEY not in daemon.log
         with reporter(archive, server):
             assert len(eventually(lambda: server.logs[OOM], 60)) == 1
+
+
+def test_a_token_that_no_header_can_carry_is_the_servers_error(monkeypatch):
+    monkeypatch.setattr("secrets.token_hex", lambda: "€")
+    with Clearml(OOM) as server, pytest.raises(ServerError, match="gave no token"):
+        Server(Account.from_environment(server.environment)).append(OOM, "text", 0)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ class _Target(_Part, kw_only=True):
 
 
 class _Details(_Part, kw_only=True):
+    kind: str = ""
     name: str = ""
     uid: str | None = None
 
@@ -119,6 +120,8 @@ def record_of(request: Request, history: History) -> Audit | None:
     """For a request that `matters`. None if its pod is outside the selector."""
     target, response = request.object_ref, request.response_status or _Response()
     details, kind = response.details or _Details(), _KINDS[target.api_group, target.resource]
+    if details.kind not in ("", kind, target.resource):  # such as the namespace that is missing
+        details = _Details()
     name = target.name or details.name  # a generated name is only in the reply
     is_refusal = response.code >= 400
     record = Audit(

@@ -1,5 +1,6 @@
 """The two calls that afterpod makes to a ClearML API server. Both block."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ TIMEOUT = urllib3.Timeout(connect=10, read=30)
 TOKEN_SECONDS = 3600
 # The server's words for a task that it lacks, that is published, or that these keys may not write.
 _NO_SUCH_TASK = "invalid task id"
+# What a header can carry.
+_TOKEN = re.compile(r"[!-~]+")
 
 
 class ServerError(Exception):
@@ -88,7 +91,7 @@ class Server:
                 f"{self._account.host} does not accept CLEARML_API_ACCESS_KEY and "
                 "CLEARML_API_SECRET_KEY"
             )
-        if status != 200 or not reply.data.token or not reply.data.token.isprintable():
+        if status != 200 or not _TOKEN.fullmatch(reply.data.token):
             raise ServerError(
                 f"{self._account.host} gave no token (HTTP {status}): CLEARML_API_HOST must name "
                 "the API server, not the web page"

@@ -22,6 +22,8 @@ from afterpod.sources.node.statuses import EXCLUDED
 
 # For each pod that exists: by container, the newest run that has had a reader.
 PODS = "api-pod/"
+# `wait --for archived` looks for a reader's announcement, and retention deletes old ones.
+ANNOUNCE_SECONDS = 24 * 3600
 
 _decode_newest = msgspec.msgpack.Decoder(dict[str, int]).decode
 
@@ -46,17 +48,8 @@ class _Readers:
         }
 
     async def run(self) -> None:
-        now = times.now()
-        started = Gap(
-            time=now,
-            namespace=CLUSTER,
-            node=self._intake.node,
-            cluster=self._history.policy.cluster,
-            message="began to read logs through the API: pods that were gone by then have none",
-            reason="reader-started",
-            to=now,
-        )
-        self._intake.committer.submit_records([started])
+        started = times.now()
+        self._announce(started)
         for saved in self._intake.committer.writer.positions(RUNS).values():
             self._start(msgspec.msgpack.decode(saved, type=Run))
         known = self._history.identities.by_uid.values()
@@ -64,6 +57,8 @@ class _Readers:
             self._update(uid, is_news=False)
         self._intake.tracker.listeners.append(self._on_records)
         try:
+            while not (await asyncio.wait([self._failure], timeout=ANNOUNCE_SECONDS))[0]:
+                self._announce(started)
             await self._failure
         finally:
             self._intake.tracker.listeners.remove(self._on_records)
@@ -71,6 +66,18 @@ class _Readers:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _announce(self, started: str) -> None:
+        gap = Gap(
+            time=times.now(),
+            namespace=CLUSTER,
+            node=self._intake.node,
+            cluster=self._history.policy.cluster,
+            message="began to read logs through the API: pods that were gone by then have none",
+            reason="reader-started",
+            to=started,
+        )
+        self._intake.committer.submit_records([gap])
 
     def _on_records(self, records: list[Record]) -> None:
         for uid in dict.fromkeys(r.uid for r in records if isinstance(r, Pod | Exit) and r.uid):

@@ -91,7 +91,7 @@ class Splitter:
         time = self._time
         if not self._is_mid_line and (stamp := _STAMP.match(line)):
             try:
-                time, line = _time_of(stamp[1]), line[stamp.end() :]
+                time, line = _time_of(stamp[1], time), line[stamp.end() :]
             except ValueError:
                 time = self._time
         self._place = self._place + 1 if time == self._time else 1
@@ -99,10 +99,11 @@ class Splitter:
         return Piece(time, self._place, line, partial)
 
 
-def _time_of(stamp: bytes) -> str:
+def _time_of(stamp: bytes, before: str) -> str:
+    """Raises ValueError. Parsing is slow, so it is left out within a second already parsed."""
     text = stamp.decode()
     is_usual = len(text) == _USUAL_STAMP_BYTES and text[-1] == "Z"
-    return text if is_usual else times.normalized(text)
+    return text if is_usual and text[:19] == before[:19] else times.normalized(text)
 
 
 class Seeker:

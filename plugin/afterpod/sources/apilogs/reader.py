@@ -72,13 +72,16 @@ class Reader:
         self._intake.committer.submit(batch)
 
     async def _read_all(self) -> None:
-        backoff, denials = Backoff(1, LONGEST_PAUSE_SECONDS), 0
+        backoff, denials, has_asked_again = Backoff(1, LONGEST_PAUSE_SECONDS), 0, False
         while not self.run.is_gone:
             had_ended, began = self.run.has_ended, time.monotonic()
             self._previous |= self.run.is_replaced
             try:
                 if await self._read_once():
                     return
+                if had_ended and self._read_until and not has_asked_again:
+                    has_asked_again = True  # at once, before the pod is deleted
+                    continue
             except OtherRunError as other:
                 if other.previous is None:
                     await self._wait_for_end()
@@ -88,11 +91,14 @@ class Reader:
                     continue
             except _DeniedError as denial:
                 denials += had_ended
-                if had_ended and (self._read_until or denials >= MOST_DENIALS):
+                is_read = self.run.is_covered_by(self._read_until)
+                if had_ended and (is_read or denials >= MOST_DENIALS):
                     return
                 if self.run.started and self._read_until is None:
                     metrics.warn("api-log-denied", f"cannot read {self._name}: {denial}")
             except ApiError as error:
+                if error.status >= 500:  # kubelet is out of reach, which may have cut the last one
+                    self._read_until = None
                 self._complain(error)
             if time.monotonic() - began > LASTING_SECONDS:
                 backoff.reset()
@@ -124,7 +130,11 @@ class Reader:
             await self._pause(LONGEST_PAUSE_SECONDS)
 
     async def _read_once(self) -> bool:
-        """Whether it read all that a run that is over has written."""
+        """Whether it found that a run that is over has been read to its end.
+
+        The API server ends a response in the ordinary way when its own connection to kubelet
+        breaks. So the end counts as found when a further response has nothing new.
+        """
         run = self.run
         is_young = times.seconds_between(run.started or times.now(), times.now()) < YOUNG_SECONDS
         is_urgent = run.has_ended or (is_young and run.first_asked is None)
@@ -146,13 +156,14 @@ class Reader:
             return False
         if not seeker.is_seeking:
             self._unfinished = splitter.unfinished() or self._unfinished
-        if not (run.finished and run.is_covered_by(self._read_until)):
+        was_read = run.is_covered_by(self._read_until)
+        if not (run.finished and was_read):
             self._note_answer(response)
         if response.ended and had_ended:
             self._read_until = max(response.ended, run.finished or "")  # whatever the clocks say
         elif response.ended and follows:
             self._read_until = response.ended
-        return had_ended and response.ended is not None
+        return had_ended and was_read and response.ended is not None
 
     def _note_answer(self, response: Response) -> None:
         if response.began:
@@ -189,17 +200,19 @@ class Reader:
         """False if the response is not to be trusted."""
         gaps: list[Record] = []
         if seeker.has_lost_mark:
-            if self.run.may_restart and not self._has_missed_mark:
-                # Kubelet may be serving the next run, of which the API server has yet to hear.
+            # Kubelet may be serving the next run, of which the API server has yet to hear. And a
+            # response with no newer line may only have been cut short.
+            is_doubtful = self.run.may_restart if pieces else not self.run.has_lost_last
+            if is_doubtful and not self._has_missed_mark:
                 self._has_missed_mark = True
                 await asyncio.sleep(STATUS_LAG_SECONDS)
                 return False
             seeker.has_lost_mark = False
             gaps = self._note_rotation(pieces)
+        self._has_missed_mark &= seeker.is_seeking
         if pieces or gaps:
             await self._intake.committer.room()
             self._read_until = self._unfinished = None
-            self._has_missed_mark = False
             batch = self._batch(pieces)
             batch.add_records(gaps)
             self._intake.committer.submit(batch)
@@ -207,11 +220,11 @@ class Reader:
 
     def _note_rotation(self, pieces: list[Piece]) -> list[Record]:
         run = self.run
-        last, run.last, run.was_rotated = run.last, None, True
-        if run.finished and run.is_covered_by(self._read_until):
-            return []  # a stream had carried it to its end
+        is_known, run.has_lost_last, run.was_rotated = run.has_lost_last, True, True
+        if is_known or (run.finished and run.is_covered_by(self._read_until)):
+            return []  # it has its gap, or a stream had carried it to its end
         gap = self._gap(Doubt("log-rotated", "kubelet rotated it while afterpod was not following"))
-        gap.from_, gap.to = last.time if last else None, pieces[0].time if pieces else gap.to
+        gap.to = pieces[0].time if pieces else gap.to
         return [gap]
 
     def _batch(self, pieces: list[Piece]) -> Batch:

@@ -55,6 +55,7 @@ class Run(msgspec.Struct, omit_defaults=True, gc=False):
     file_bytes: int = 0
     early_bytes: int = 0  # written before the first request, and soon after the start
     was_rotated: bool = False
+    has_lost_last: bool = False  # `last` is still looked for, so that nothing can come twice
 
     def learn(self, story: Story) -> None:
         name, restart, pod = self.origin.container, self.origin.restart or 0, story.last
@@ -77,6 +78,7 @@ class Run(msgspec.Struct, omit_defaults=True, gc=False):
     def note(self, pieces: list[Piece], records: int) -> None:
         size = sum(len(piece.text) for piece in pieces) + len(pieces) * LINE_OVERHEAD_BYTES
         self.first, self.last = self.first or pieces[0].mark, pieces[-1].mark
+        self.has_lost_last = False
         self.records += records
         self.file_bytes += size
         if self.started and self.first_asked:

@@ -1,0 +1,114 @@
+"""One run's reader against scripted responses, for faults that a cluster cannot give on cue.
+
+When its connection to kubelet breaks, the API server ends the response as if it were whole.
+"""
+
+import asyncio
+import json
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from afterpod import times
+from afterpod.history.history import History, Policy
+from afterpod.loglines import NO_REDACTION, Origin
+from afterpod.sources.apilogs import following, reader
+from afterpod.sources.apilogs.options import ApiLogSettings
+from afterpod.sources.apilogs.runs import Run
+from afterpod.sources.apilogs.slots import Slots
+from afterpod.sources.cluster.api import ApiError
+
+UNREACHABLE, DENIED = ApiError(500, "error dialing backend"), ApiError(404, "no such pod")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(reader, "STATUS_LAG_SECONDS", 0)
+    monkeypatch.setattr(reader.Backoff, "next", lambda _: 0.01)
+
+
+def read(*responses, is_running=False):
+    """A response is an error, or its lines as letters. The last one is given from then on.
+
+    A run that `is_running` ends, a minute later, after the first. Returns the lines and the rest.
+    """
+    started, script, batches = times.now(), list(responses), []
+    run = Run(Origin("ml", "train", "uid", container="main", restart=0), "id", started)
+    run.may_restart = False
+
+    def end():
+        run.has_ended, run.finished = True, times.shifted(started, 60 * is_running)
+
+    @contextmanager
+    def stream(*_):
+        response = script.pop(0) if script[1:] else script[0]
+        if isinstance(response, ApiError):
+            raise response
+        yield (f"{times.shifted(started, ord(x) / 1000)} {x}\n".encode() for x in response)
+        end()
+
+    if not is_running:
+        end()
+    api = SimpleNamespace(stream=stream, get=lambda *_: b"{}")
+    intake = SimpleNamespace(
+        tracker=SimpleNamespace(api=api, history=History(Policy())),
+        committer=SimpleNamespace(room=lambda: asyncio.sleep(0), submit=batches.append),
+        redact=NO_REDACTION,
+    )
+    asyncio.run(asyncio.wait_for(reader.Reader(run, intake, Slots(10)).read(), 60))
+    data = b"".join(piece.data for batch in batches for piece in batch.pieces)
+    records = [json.loads(line) for line in data.splitlines()]
+    lines = "".join(r["message"] for r in records if r["kind"] == "log")
+    return lines, [r.get("reason", r["kind"]) for r in records if r["kind"] != "log"]
+
+
+@pytest.mark.parametrize("cut", ["", "a"])
+def test_a_last_response_that_was_cut_short_is_not_taken_for_the_end(cut):
+    assert read(cut, UNREACHABLE, "abc") == ("abc", ["seal"])
+
+
+def test_no_seal_rests_on_a_response_after_which_kubelet_was_out_of_reach():
+    assert read("a", UNREACHABLE, DENIED) == ("a", ["log-gone"])
+
+
+def test_a_pod_that_is_deleted_just_after_its_log_was_read_is_sealed():
+    assert read("abc", DENIED) == ("abc", ["seal"])
+
+
+def test_one_empty_response_is_no_rotation():
+    assert read("ab", "", "abc", is_running=True) == ("abc", ["seal"])
+
+
+def test_nothing_comes_twice_after_what_only_looked_like_a_rotation():
+    lines, rest = read("ab", "", "", "abc", is_running=True)
+    assert (lines, rest) == ("abc", ["log-rotated", "unproven"])
+
+
+def test_a_rotation_to_an_empty_file_has_one_gap():
+    assert read("ab", "", is_running=True) == ("ab", ["log-rotated", "unproven"])
+
+
+def test_a_kubelet_that_denies_the_log_while_it_restarts_is_asked_again():
+    assert read("a", DENIED, "abc", is_running=True) == ("abc", ["seal"])
+
+
+def test_a_reader_announces_itself_again_before_retention_deletes_the_record(monkeypatch):
+    monkeypatch.setattr(following, "ANNOUNCE_SECONDS", 0.01)
+
+    async def first_two():
+        written = asyncio.Queue()
+        writer = SimpleNamespace(positions=lambda _: {})
+        intake = SimpleNamespace(
+            tracker=SimpleNamespace(history=History(Policy()), listeners=[]),
+            committer=SimpleNamespace(writer=writer, submit_records=written.put_nowait),
+            node=None,
+        )
+        task = asyncio.create_task(following.follow_api_logs(ApiLogSettings(), intake))
+        gaps = await written.get() + await written.get()
+        task.cancel()
+        return gaps
+
+    first, second = asyncio.run(asyncio.wait_for(first_two(), 60))
+    assert (second.reason, second.to) == ("reader-started", first.to)
+    assert second.time > first.time
