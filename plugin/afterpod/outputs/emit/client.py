@@ -25,6 +25,7 @@ class _Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.writer = writer
         self.owed: dict[bytes, asyncio.Future[str | None]] = {}  # each gives its problem, if any
+        self.problem: str | None = None  # why it was closed
         self._reader = reader
         self._received = b""
         self._overdue: asyncio.TimerHandle | None = None
@@ -71,6 +72,7 @@ class _Link:
             self.close(describe(error))
 
     def close(self, why: str) -> None:
+        self.problem = self.problem or why
         self.writer.transport.abort()
         while self.owed:
             self.owed.popitem()[1].set_result(why)
@@ -102,7 +104,7 @@ class ForwardClient:
         if isinstance(link, str):
             raise SendError(link)
         if not self._is_connected():
-            raise SendError("it closed the connection (do key and TLS settings agree?)")
+            raise SendError(link.problem or "it closed the connection (do TLS settings agree?)")
         for ack in [link.send(chunk.encode(), message) for chunk, message in messages]:
             if problem := await asyncio.shield(ack):
                 raise SendError(problem)

@@ -50,12 +50,14 @@ class _Connection:
         self.counted = 0  # its share of the unfinished bytes
         self.has_overdraft = False
         self.reading_since: float | None = None
+        self.asks_for_acks = False  # in its latest message
         self.unacknowledged = 0
         self.acknowledged_at = time.monotonic()
         self.last_commit: asyncio.Future[None] | None = None
 
-    def is_idle_since(self, moment: float) -> bool:
-        return self.reading_since is not None and self.reading_since < moment
+    def sent_without_acks(self, since: float) -> bool:
+        is_busy = self.reading_since is None or self.reading_since >= since
+        return is_busy and not self.asks_for_acks
 
     def acknowledge_after(self, done: asyncio.Future[None] | None, ack: bytes) -> None:
         if not self.unacknowledged:
@@ -148,11 +150,9 @@ class ForwardServer:
 
     async def _read_until_quiet(self) -> None:
         deadline = time.monotonic() + DRAIN_SECONDS
-        while time.monotonic() < deadline:
-            await asyncio.sleep(QUIET_SECONDS / 4)
-            lately = time.monotonic() - QUIET_SECONDS
-            # One with a `last_commit` asks for acks.
-            if all(c.last_commit or c.is_idle_since(lately) for c in self._connections):
+        while self._connections and (since := time.monotonic()) < deadline:
+            await asyncio.sleep(QUIET_SECONDS)
+            if not any(each.sent_without_acks(since) for each in self._connections):
                 return
 
     def _close_the_overdue(self) -> None:
@@ -222,6 +222,7 @@ class ForwardServer:
                 break
             for frame in connection.framer.feed(data):
                 message = open_message(frame)
+                connection.asks_for_acks = bool(message.ack)
                 done = await self._handle(message)
                 if message.ack:
                     connection.acknowledge_after(done, message.ack)
