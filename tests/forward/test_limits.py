@@ -3,6 +3,8 @@
 import contextlib
 import gzip
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
 import pytest
@@ -69,6 +71,20 @@ def test_connections_and_idle_time_are_limited(tmp_path):
         assert "limit of 2 connections" in receiver.log
         assert receiver.drops("stalled") == 1
         receiver.deliver(pod_tag(), ["there is room again"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+def test_many_large_chunks_at_once_fit_in_bounded_memory(tmp_path):
+    def deliver(number):
+        with Sender(receiver.port, 300) as sender:
+            start.wait()
+            return sender.deliver(pod_tag(pod=f"p{number}"), ["x" * 5000] * 150)
+
+    start = threading.Barrier(300)
+    with Receiver(tmp_path / "a") as receiver, ThreadPoolExecutor(300) as senders:
+        assert all(senders.map(deliver, range(300)))
+        assert receiver.peak_memory() < 150 << 20
+        print(receiver.peak_memory() >> 20, "MiB")
 
 
 def test_2000_namespaces_need_no_more_than_1024_open_files(tmp_path):

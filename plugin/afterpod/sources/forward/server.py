@@ -17,19 +17,17 @@ from afterpod.forward.framing import Framer, Message, ProtocolError, open_messag
 from afterpod.security import SecuritySettings
 from afterpod.settings import Address
 from afterpod.sources.forward.admission import Admission
+from afterpod.sources.forward.connection import FIRST_READ_BYTES, READ_BYTES, Connection
 from afterpod.sources.forward.options import ListenSettings
 
-READ_BYTES = 256 << 10
 # Past this much in unfinished messages, one connection at a time may read on.
 UNFINISHED_BYTES = 16 << 20
 # A message this small is never made to wait for that.
-SMALL_MESSAGE_BYTES = 64 << 10
+SMALL_MESSAGE_BYTES = 32 << 10
 # A sender that stops in mid-message holds memory that others may need.
 STALL_SECONDS = 30
 # Fluent Bit waits for an ack for ever, and tries again only once the connection closes.
 ACK_SECONDS = 60
-# Acks that a sender has left unread.
-MAX_UNSENT_BYTES = 1 << 20
 # Descriptors left for the archive, the watches and the rest.
 RESERVED_DESCRIPTORS = 256
 SWEEP_SECONDS = 5
@@ -39,45 +37,6 @@ QUIET_SECONDS, DRAIN_SECONDS = 0.2, 4
 
 # Takes a message, waiting while there is no room. The future, if any, says when to acknowledge.
 Handler = Callable[[Message], Awaitable[asyncio.Future[None] | None]]
-
-
-class _Connection:
-    def __init__(self, writer: asyncio.StreamWriter) -> None:
-        self.writer = writer
-        peer = writer.get_extra_info("peername")
-        self.peer = peer[0] if isinstance(peer, tuple) else "a local sender"
-        self.framer = Framer()
-        self.counted = 0  # its share of the unfinished bytes
-        self.has_overdraft = False
-        self.reading_since: float | None = None
-        self.asks_for_acks = False  # in its latest message
-        self.unacknowledged = 0
-        self.acknowledged_at = time.monotonic()
-        self.last_commit: asyncio.Future[None] | None = None
-
-    def sent_without_acks(self, since: float) -> bool:
-        is_busy = self.reading_since is None or self.reading_since >= since
-        return is_busy and not self.asks_for_acks
-
-    def acknowledge_after(self, done: asyncio.Future[None] | None, ack: bytes) -> None:
-        if not self.unacknowledged:
-            self.acknowledged_at = time.monotonic()
-        self.unacknowledged += 1
-        if done is None or done.done():
-            self._acknowledge(done, ack)
-        else:
-            self.last_commit = done
-            done.add_done_callback(lambda _: self._acknowledge(done, ack))
-
-    def _acknowledge(self, done: asyncio.Future[None] | None, ack: bytes) -> None:
-        self.unacknowledged -= 1
-        self.acknowledged_at = time.monotonic()
-        transport = self.writer.transport
-        has_failed = done is not None and (done.cancelled() or done.exception() is not None)
-        if has_failed or transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-            transport.abort()
-        elif not transport.is_closing():
-            transport.write(ack)  # in one write, or Fluent Bit misreads it
 
 
 class _Heartbeats(asyncio.DatagramProtocol):
@@ -99,7 +58,7 @@ class ForwardServer:
         self._settings = settings
         self._handle = handle
         self._listeners: list[asyncio.Server | asyncio.BaseTransport] = []
-        self._connections: dict[_Connection, asyncio.Task[None]] = {}
+        self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._max_connections = min(settings.max_connections, _descriptors_for_connections())
         self._unfinished = 0
         self._overdraft = asyncio.Lock()
@@ -115,7 +74,7 @@ class ForwardServer:
                 ) from None
 
     async def _listen_on(self, address: Address) -> None:
-        options: dict[str, Any] = {"limit": SMALL_MESSAGE_BYTES // 2, "backlog": 1024}
+        options: dict[str, Any] = {"limit": FIRST_READ_BYTES, "backlog": 1024}
         if address.path is not None:
             bound = _bind_unix(Path(address.path))
             self._listeners.append(
@@ -173,13 +132,13 @@ class ForwardServer:
             elif 0 < self._settings.idle_timeout < silent:
                 connection.writer.close()
 
-    def _refuse(self, connection: _Connection, reason: str, why: str) -> None:
+    def _refuse(self, connection: Connection, reason: str, why: str) -> None:
         metrics.dropped(reason, f"closed the connection from {connection.peer}: {why}")
         connection.framer = Framer()
         connection.writer.transport.abort()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = _Connection(writer)
+        connection = Connection(writer)
         if len(self._connections) >= self._max_connections:
             limit = f"the limit of {self._max_connections} connections is reached"
             self._refuse(
@@ -208,18 +167,24 @@ class ForwardServer:
             writer.close()
 
     async def _read_messages(
-        self, connection: _Connection, reader: asyncio.StreamReader, early: bytes
+        self, connection: Connection, reader: asyncio.StreamReader, early: bytes
     ) -> None:
         while True:
             is_large = connection.counted > SMALL_MESSAGE_BYTES
             if is_large and self._unfinished > UNFINISHED_BYTES and not connection.has_overdraft:
                 await self._overdraft.acquire()
                 connection.has_overdraft = True
+            has_room = connection.has_overdraft or self._unfinished < UNFINISHED_BYTES
+            is_granted = connection.counted > 0 and has_room
+            connection.read_at_most(READ_BYTES if is_granted else FIRST_READ_BYTES)
+            # Counted before it is read, or all connections would be granted the same room.
+            self._account(connection, connection.counted + READ_BYTES * is_granted)
             connection.reading_since = time.monotonic()
             data, early = early or await reader.read(READ_BYTES), b""
             connection.reading_since = None
             if not data:
                 break
+            connection.read_at_most(FIRST_READ_BYTES)
             for frame in connection.framer.feed(data):
                 message = open_message(frame)
                 connection.asks_for_acks = bool(message.ack)
@@ -228,11 +193,12 @@ class ForwardServer:
                     connection.acknowledge_after(done, message.ack)
                 self._account(connection, 0)
                 del frame, message  # or an idle connection would keep its last chunk
+            del data
             self._account(connection, connection.framer.buffered)
         if connection.framer.buffered:
             raise ProtocolError("cut-short", "it hung up in mid-message")
 
-    def _account(self, connection: _Connection, unfinished: int) -> None:
+    def _account(self, connection: Connection, unfinished: int) -> None:
         self._unfinished += unfinished - connection.counted
         connection.counted = unfinished
         if connection.has_overdraft and not unfinished:
