@@ -69,8 +69,8 @@ def test_a_second_process_holds_at_once_and_reads_when_the_first_has_gone(node, 
     assert between.messages(new) == ["seen only by the new"]
 
 
-def test_a_waiting_process_does_not_repeat_a_run_that_the_first_has_forgotten(node, holding):
-    old, new = node.daemon(*holding), node.daemon(*holding)
+def test_a_waiting_process_does_not_repeat_a_run_that_the_first_has_forgotten(node, no_links):
+    old, new = node.daemon(*no_links), node.daemon(*no_links)
     with old:
         run = node.start()
         run.print("once")

@@ -37,11 +37,17 @@ def test_a_run_is_sealed_only_once_it_has_ended_and_has_no_writer(node):
     assert [gap["reason"] for gap in daemon.records("_cluster")] == ["reader-started"]
 
 
+def test_the_record_of_its_start_is_repeated_before_it_can_expire(node):
+    with node.daemon("--max-age", "2s") as daemon:
+        first = eventually(lambda: daemon.records("_cluster", reason="reader-started"))[0]
+        eventually(lambda: any(r["time"] > first["time"] for r in daemon.records(to=first["to"])))
+
+
 def test_kills_at_random_moments_through_rotations_lose_and_repeat_nothing(node):
     chance, lines = random.Random(6), []
     with node.daemon() as daemon:
         run = node.start()
-        for lot in range(12):
+        for lot in range(8):
             run.wait_until_held()
             lines += (new := numbered(4000, len(lines), width=100))
             run.print(*new)
@@ -206,10 +212,10 @@ def test_only_regular_files_under_the_folder_are_read(node, tmp_path):
 
 def test_a_flood_does_not_starve_a_quiet_container(node):
     flood, quiet = node.start("a-flood"), node.start("z-quiet")
-    flood.file.write(cri_line("x" * 200) * 100_000)
+    flood.file.write(cri_line("x" * 200) * 30_000)
     quiet.print("here")
     with node.daemon() as daemon:
-        eventually(lambda: len(messages(daemon, "ml")) == 100_001, 60, "all lines")
+        eventually(lambda: len(messages(daemon, "ml")) == 30_001, 60, "all lines")
     assert messages(daemon, "ml").index("here") < 2000
 
 

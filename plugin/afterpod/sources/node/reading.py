@@ -26,6 +26,8 @@ FIRST_LIST_SECONDS = 10
 REMEMBER_SECONDS = 5
 # For a file that cannot be watched or read.
 RETRY_SECONDS = 1
+# The record of the reader's start is repeated this often, or it would expire while it runs.
+ANNOUNCE_SECONDS = 86400
 
 
 class Reader:
@@ -35,6 +37,7 @@ class Reader:
         self._due: dict[Run, None] = {}  # in the order of their turns
         self._has_due = asyncio.Event()
         self._has_backlog = False
+        self._started = times.now()
         self._followers: dict[Run, Follower] = {}
         self._timers: dict[Run, asyncio.TimerHandle] = {}
         self._introductions: dict[Run, asyncio.Task[None]] = {}
@@ -55,7 +58,12 @@ class Reader:
             self._context.accounts.check_all(self._batch)
             self._submit()
             await until_first_ends(
-                [self._take_turns(), self._notice_growth(), self._keep_forgetting()]
+                [
+                    self._take_turns(),
+                    self._notice_growth(),
+                    self._keep_forgetting(),
+                    self._keep_announcing(),
+                ]
             )
         finally:
             for run in self._finder.runs():  # what has been seen of them since their last turn
@@ -82,18 +90,27 @@ class Reader:
         for run in self._finder.runs():
             self._save(run)
             self._wake(run)
-        now = times.now()
+        self._announce()
+
+    def _announce(self) -> None:
+        """By this `wait` knows that seals can come."""
         started = Gap(
-            time=now,
+            time=times.now(),
             namespace=CLUSTER,
             node=self._context.accounts.node,
             cluster=self._context.intake.scope.cluster,
             message="began to read a node's logs: runs that came and went before were not read",
             reason="reader-started",
-            to=now,
+            to=self._started,
         )
         self._batch.add_records([started])
         self._submit()
+
+    async def _keep_announcing(self) -> None:
+        max_age = self._committer.writer.retention.max_age
+        while True:
+            await asyncio.sleep(min(max_age / 2 or ANNOUNCE_SECONDS, ANNOUNCE_SECONDS))
+            self._announce()
 
     def _wake(self, run: Run) -> None:
         self._due[run] = None
