@@ -77,6 +77,8 @@ class SecuritySettings:
         ):
             if getattr(self, name) and not getattr(self, needed):
                 raise UsageError(f"--{name} needs --{needed}".replace("_", "-"))
+        if self.emit_tls_name == "":  # asyncio would then check no name at all
+            raise UsageError("--emit-tls-name is empty")
         if self.emit_no_key and self.emit_shared_key_file:
             raise UsageError("--emit-no-key and --emit-shared-key-file contradict each other")
 

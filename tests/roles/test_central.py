@@ -186,8 +186,12 @@ def test_received_text_is_redacted(central):
     central.deliver("afterpod.log.team", [sent(pod="secret", fields={"key": ["hunter2"]})])
     run = {"container": "main", "restart": 0, "termination_message": "hunter2"}
     central.deliver("afterpod.exit.team", [sent("exit", pod="secret", **run)])
+    probe = {"type": "Warning", "reason": "Unhealthy", "count": 1, "event_uid": "e"}
+    probe |= {"object": {"kind": "Pod", "name": "secret"}, "message": "probe failed: hunter2"}
+    central.deliver("afterpod.event.team", [sent("event", pod="secret", **probe)])
+    central.deliver("afterpod.end.team", [sent("end", pod="secret", message="said hunter2")])
     text = repr(central.records("team", pod="secret"))
-    assert (text.count("hunter2"), text.count("[redacted]")) == (0, 3)
+    assert (text.count("hunter2"), text.count("[redacted]")) == (0, 5)
 
 
 def test_a_nodes_own_expiry_is_no_gap_at_the_centre(central):

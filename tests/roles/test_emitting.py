@@ -85,6 +85,27 @@ def test_what_was_not_acknowledged_goes_again_under_the_same_origin(archive, kep
     assert {record["kind"] for record in fluent.records} == {"end"}
 
 
+class HangsUpOnce(StrictReceiver):
+    """At the first `end`, without taking it."""
+
+    has_hung_up = False
+
+    def _take(self, tag, *rest):
+        if ".end." in tag and not self.has_hung_up:
+            self.has_hung_up = True
+            self.hang_up()
+            raise EOFError
+        return super()._take(tag, *rest)
+
+
+def test_what_was_acknowledged_does_not_go_again_with_the_rest(archive):
+    wanted = but_logs(import_scenarios(archive, "oom-killed"))
+    with HangsUpOnce() as fluent, emitter(archive, fluent.address):
+        eventually(lambda: len({record["origin"] for record in fluent.records}) == len(wanted))
+    assert fluent.has_hung_up
+    assert without("origin", fluent.records) == wanted
+
+
 def test_no_ack_sends_to_a_receiver_that_never_replies(archive, kept):
     port = free_port()
     with emitter(archive, f"127.0.0.1:{port}", "--no-ack") as daemon:
@@ -140,6 +161,7 @@ def test_a_damaged_line_is_counted_and_its_neighbours_go(archive):
         ("--emit-to - --emit-kinds end,ends", "'ends' is not a kind"),
         ("--emit-to - --no-ack", "--no-ack needs --emit-to with an address"),
         ("--emit-to unix:absent --no-ack --emit-tls", "neither a shared key nor TLS"),
+        ("--emit-to 127.0.0.1:1 --emit-tls --emit-tls-name=", "--emit-tls-name is empty"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(flags, said, tmp_path):

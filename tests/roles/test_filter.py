@@ -98,6 +98,23 @@ def test_a_container_cannot_print_itself_another_pod_or_a_map():
         assert answer["_afterpod"] == record["afterpod"]
 
 
+def test_a_printed_path_does_not_outrank_fluents_own():
+    own = "/var/log/pods/team_liar_0000/main/0.log"
+    assert facts_for({"tailed_path": own, "path": TAG}) is None
+    assert facts_for({"tailed_path": own, "tag": TAG}) is None
+    assert facts_for({"tailed_path": TAG, "path": "/index.html"})["uid"] == UID
+    assert facts_for({"fluent_tag": TAG, "path": own, "file": TAG})["uid"] == UID
+
+
+def test_a_displaced_key_overwrites_no_other():
+    record = {"afterpod": 1, "_afterpod": 2, "fluent_tag": TAG}
+    for answer in (
+        json.loads(through("json", json.dumps(record).encode())),
+        msgpack.unpackb(through("msgpack", msgpack.packb(record))),
+    ):
+        assert (answer["__afterpod"], answer["_afterpod"], answer["afterpod"]["uid"]) == (1, 2, UID)
+
+
 def test_other_fields_keep_their_bytes():
     start = (
         b'{ "tag":"%b", "n":1.50e0, "n":18446744073709551616, "log":"\\u00e9 \xff" ' % TAG.encode()
@@ -186,6 +203,16 @@ def test_records_pass_while_the_watch_fails(trouble, tmp_path):
         running.stop()
 
 
+def test_a_signal_while_it_waits_for_the_watch_loses_nothing_in_the_pipe(tmp_path):
+    flags = "--kubeconfig", tmp_path / "absent", "--wait-for-watch", "10m"
+    running = Filter(tmp_path, *flags).start(until="afterpod: ")
+    with running.process as process:
+        process.stdin.write(b'{"log":"last"}\n')
+        process.stdin.close()
+        process.terminate()
+        assert process.stdout.read() == b'{"log":"last"}\n'
+
+
 def test_it_ends_with_its_input():
     data = msgpack.packb({"log": "one"}) * 50_000
     command = [*AFTERPOD, "filter", "--format", "msgpack"]
@@ -198,6 +225,8 @@ def test_it_ends_with_its_input():
     [
         ("--listen unix:a", "go together"),
         ("--listen unix:a --emit-to unix:a", "own --listen"),
+        ("--listen localhost:1 --emit-to 127.0.0.1:1", "own --listen"),
+        ("--listen 0.0.0.0:1 --emit-to localhost:1", "own --listen"),
         ("--tag-prefix afterpod", "other kinds of record"),
         ("--tag-prefix afterpod.end.", "other kinds of record"),
         ("--tag-prefix kube", "other kinds of record"),  # before the tag `audit`

@@ -7,6 +7,7 @@ from afterpod.archive.options import WriterSettings
 from afterpod.cli.flags import takes
 from afterpod.filtering import running
 from afterpod.filtering.options import FilterSettings
+from afterpod.process import until_signalled
 
 
 @click.command()
@@ -18,4 +19,4 @@ def command(settings: FilterSettings) -> None:
     speaks Forward on both sides, for Fluent Bit.
     """
     policy = pipeline.policy_of(settings.scope, settings.workloads, WriterSettings())
-    asyncio.run(pipeline.until_signalled(running.run(settings, policy)))
+    asyncio.run(until_signalled(running.run(settings, policy)))

@@ -1,6 +1,6 @@
 """Adds the `afterpod` map to an encoded record, and leaves the rest of its bytes alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache
 from typing import Any
 
@@ -14,14 +14,12 @@ from afterpod.filtering.facts import Facts
 from afterpod.forward import tolerant
 from afterpod.forward.framing import each_entry
 from afterpod.forward.tolerant import Pairs
-from afterpod.loglines import Origin, as_text, origin_of_path
+from afterpod.loglines import Origin, as_text, origin_of_path, unplaced
 from afterpod.outputs.emit.senders import TAG_KEY
 
 FILTERED = Counter("afterpod_filtered_records", "Records that passed the filter", ["outcome"])
 
 KEY = "afterpod"
-# A key of our name moves here. A container may have printed it, so it must not pass for ours.
-DISPLACED_KEY = "_afterpod"
 TIME_KEY = "fluent_time"
 
 _CLUES = (TAG_KEY, "tag", "path", "tailed_path", "filepath", "file", "kubernetes")
@@ -49,7 +47,20 @@ def _origin(clues: tuple[tuple[str, bytes], ...], unpack: Callable[[bytes], Any]
     pairs = Pairs(
         (b"path" if key == "tag" else key.encode(), value) for key, value in found.items()
     )
-    return tolerant.SentRecord(as_text(tag) if isinstance(tag, bytes) else "", pairs).origin
+    tag = as_text(tag) if isinstance(tag, bytes) else ""
+    if not (origin_of_path(tag) or tolerant.origin_of_map(found.get("kubernetes"))):
+        paths = (origin_of_path(as_text(path)) for _, path in pairs if isinstance(path, bytes))
+        if len({(path.namespace, path.pod) for path in paths if path}) > 1:
+            return unplaced(tag)  # the container printed one of them, and nothing says which
+    return tolerant.SentRecord(tag, pairs).origin
+
+
+def _displaced(keys: Container[Any]) -> str:
+    """Where a key of our name moves. A container may have printed it, so it cannot stay."""
+    name = f"_{KEY}"
+    while name in keys or name.encode() in keys:
+        name = f"_{name}"
+    return name
 
 
 def _fields_of_map(record: bytes) -> Fields:
@@ -63,10 +74,11 @@ def _extended(record: bytes, facts: bytes) -> bytes:
     body = record[header:]
     if _PACKED_KEY[1:] in body:
         parts = list(map(bytes, each_entry(memoryview(body))))
-        parts[0::2] = [
-            msgpack.packb(DISPLACED_KEY) if tolerant.unpack(key) == _PACKED_KEY[1:] else key
-            for key in parts[0::2]
-        ]
+        keys = list(map(tolerant.unpack, parts[0::2]))
+        displaced = msgpack.packb(_displaced(keys))
+        for at, key in enumerate(keys):
+            if key == _PACKED_KEY[1:]:
+                parts[2 * at] = displaced
         body = b"".join(parts)
     new_header = (0x80 + count).to_bytes() if count < 16 else b"\xdf" + count.to_bytes(4)
     return b"".join([new_header, body, _PACKED_KEY, facts])
@@ -97,7 +109,8 @@ class Enricher:
         end = line.rindex(b"}")
         start = line[:end]
         if KEY in fields:
-            moved = {DISPLACED_KEY if key == KEY else key: value for key, value in fields.items()}
+            displaced = _displaced(fields)
+            moved = {displaced if key == KEY else key: value for key, value in fields.items()}
             start = msgspec.json.encode(moved)[:-1]
         return b'%b,"%b":%b%b' % (start, KEY.encode(), facts, line[end:])
 

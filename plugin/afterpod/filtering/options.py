@@ -14,6 +14,7 @@ from afterpod.sources.cluster.options import ClusterSettings, ScopeSettings
 from afterpod.sources.forward.options import ListenSettings
 
 _PREFIX = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
+_ON_LOOPBACK = {"localhost": {"127.0.0.1", "::1"}, "0.0.0.0": {"127.0.0.1"}, "::": {"::1"}}
 
 
 def _format(text: str) -> str:
@@ -29,6 +30,14 @@ def _prefix(text: str) -> str:
     if prefix.partition(".")[0] == TAG_PREFIX or is_audit_tag(f"{prefix}.audit"):
         raise ValueError(f"under {text!r}, an afterpod would take lines for other kinds of record")
     return prefix
+
+
+def _reaches(target: Address, own: Address) -> bool:
+    """A filter that sent to itself would drop every record as one that loops."""
+    if target.path or own.path or target.port != own.port:
+        return target == own
+    targets, owns = (_ON_LOOPBACK.get(each.host, {each.host}) for each in (target, own))
+    return bool(targets & owns)
 
 
 @dataclass(frozen=True)
@@ -54,5 +63,5 @@ class FilterSettings:
     def __post_init__(self) -> None:
         if bool(self.listen.listen) != bool(self.emit_to):
             raise UsageError("--listen and --emit-to go together; with neither, it reads stdin")
-        if self.emit_to in self.listen.listen:
+        if self.emit_to and any(_reaches(self.emit_to, own) for own in self.listen.listen):
             raise UsageError("--emit-to is the filter's own --listen address")

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import select
+from collections.abc import Awaitable
 from functools import partial
 
 import msgpack
@@ -93,11 +94,13 @@ def _print_and_read(output: bytes) -> bytes:
             select.select([0], [], [])
 
 
-async def filter_stdin(enricher: Enricher, format: str) -> None:
-    """Until stdin ends."""
+async def filter_stdin(enricher: Enricher, format: str, start: Awaitable[None]) -> None:
+    """From `start` until stdin ends."""
+    starting = asyncio.ensure_future(start)
     records = JsonLines(enricher) if format == "json" else PackedMaps(enricher)
 
     async def pump() -> None:
+        await asyncio.wait([starting])
         output = b""
         while data := await in_daemon_thread(partial(_print_and_read, output)):
             output = records.feed(data)
@@ -108,5 +111,6 @@ async def filter_stdin(enricher: Enricher, format: str) -> None:
     try:
         await asyncio.shield(pumping)
     except asyncio.CancelledError:
+        starting.cancel()
         await asyncio.wait([pumping], timeout=DRAIN_SECONDS)
         raise

@@ -71,11 +71,14 @@ async def run(settings: FilterSettings, policy: Policy) -> None:
         taking.set()
         metrics.ready.set()
 
-    async def pass_records() -> None:
+    async def begin_once_listed() -> None:
         await wait_for(listed, settings.wait_for_watch)
+        begin()
+
+    async def pass_records() -> None:
         if not settings.emit_to:
-            begin()
-            return await filter_stdin(Enricher(facts), settings.format)
+            return await filter_stdin(Enricher(facts), settings.format, begin_once_listed())
+        await wait_for(listed, settings.wait_for_watch)
         client = ForwardClient(settings.emit_to, settings.security)
         relay = Relay(Enricher(facts), client, settings.tag_prefix)
         server = ForwardServer(settings.listen, settings.security, relay.handle)

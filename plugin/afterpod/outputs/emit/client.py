@@ -18,6 +18,10 @@ ACK_SECONDS = 60
 class SendError(Exception):
     """Says why. What was sent may or may not have arrived."""
 
+    def __init__(self, why: str, done: int = 0) -> None:
+        super().__init__(why)
+        self.done = done  # how many messages, from the first on, need not go again
+
 
 class _Link:
     """One connection, and the acks that it owes."""
@@ -105,9 +109,10 @@ class ForwardClient:
             raise SendError(link)
         if not self._is_connected():
             raise SendError(link.problem or "it closed the connection (do TLS settings agree?)")
-        for ack in [link.send(chunk.encode(), message) for chunk, message in messages]:
+        acks = [link.send(chunk.encode(), message) for chunk, message in messages]
+        for done, ack in enumerate(acks):
             if problem := await asyncio.shield(ack):
-                raise SendError(problem)
+                raise SendError(problem, done)
 
     def _is_connected(self) -> bool:
         return self._link is not None and not self._link.writer.is_closing()

@@ -54,6 +54,7 @@ async def emit(settings: EmitSettings, security: SecuritySettings, committer: Co
 
 async def _until_sent(sender: Sender, runs: list[Run], settings: EmitSettings) -> None:
     backoff = Backoff(longest=5)
+    count = sum(len(run.records) for run in runs)
     while True:
         try:
             await sender.send(runs)
@@ -63,4 +64,4 @@ async def _until_sent(sender: Sender, runs: list[Run], settings: EmitSettings) -
             metrics.failing(NAME, problem)
             await asyncio.sleep(backoff.next())
     metrics.working(NAME)
-    EMITTED.inc(sum(len(run.records) for run in runs))
+    EMITTED.inc(count)

@@ -22,7 +22,8 @@ TAG_KEY = "fluent_tag"
 
 
 class Sender(Protocol):
-    async def send(self, runs: list[Run]) -> None: ...
+    async def send(self, runs: list[Run]) -> None:
+        """On failure it leaves in `runs` only what must go again."""
 
     def close(self) -> None: ...
 
@@ -39,7 +40,11 @@ class _Acknowledged:
         self._client = ForwardClient(address, security)
 
     async def send(self, runs: list[Run]) -> None:
-        await self._client.send(list(map(message_of, runs)))
+        try:
+            await self._client.send(list(map(message_of, runs)))
+        except SendError as error:
+            del runs[: error.done]
+            raise
 
     def close(self) -> None:
         self._client.close()
@@ -63,10 +68,11 @@ class _BestEffort:
         await in_daemon_thread(lambda: self._send(runs))
 
     def _send(self, runs: list[Run]) -> None:
-        for run in runs:
-            for stamp, record in zip(run.stamps, run.records, strict=True):
+        for whole, run in enumerate(runs):
+            for done, (stamp, record) in enumerate(zip(run.stamps, run.records, strict=True)):
                 if not self._logger.emit_with_time(run.tag, msgpack.ExtType(0, stamp), record):
                     self._logger.pendings = None  # the archive is the buffer, and drops nothing
+                    del runs[:whole], run.stamps[:done], run.records[:done]
                     raise SendError(describe(self._logger.last_error))
 
     def close(self) -> None:

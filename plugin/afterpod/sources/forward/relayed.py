@@ -129,9 +129,9 @@ class Relayed:
         return record
 
     def _hide_secrets(self, kind: str, records: list[Any]) -> None:
-        """In the fields that hold what a container printed."""
-        names = {"log": ("message", "fields", "metadata"), "exit": ("termination_message",)}
-        for name in names.get(kind, ()) if self._redact else ():
+        """In every `message`, since an Event's or an ending's can quote a container or a probe."""
+        others = {"log": ("fields", "metadata"), "exit": ("termination_message",)}
+        for name in ("message", *others.get(kind, ())) if self._redact else ():
             for record in records:
                 setattr(record, name, self._redact.value(getattr(record, name)))
 
