@@ -80,10 +80,13 @@ _CONTAINER_AND_CUT_ID = re.compile(r"(.+)-([0-9a-f]{12,})")
 _LONGEST_PATH_END = 1024
 
 
-@lru_cache(maxsize=8192)
 def origin_of_path(path: str) -> Origin | None:
     """Reads the /var/log/pods and /var/log/containers forms, as a path or as a tag."""
-    path = path[-_LONGEST_PATH_END:]
+    return _origin_of_end(path[-_LONGEST_PATH_END:])  # cut first, so that the cache stays small
+
+
+@lru_cache(maxsize=8192)
+def _origin_of_end(path: str) -> Origin | None:
     if (match := _POD_FOLDER.search(path)) and is_namespace(match["namespace"]):
         return Origin(
             match["namespace"],
