@@ -85,3 +85,23 @@ def test_copies_in_another_archive_neither_add_up_nor_are_overlooked(scene, tmp_
         assert status(scene, "--archive", node.root) == "incomplete"
         pod.prints("b", at=3)
     assert status(scene, "--archive", node.root) == "complete"
+
+
+@pytest.mark.parametrize("runs_in_status", [0, 1])
+def test_a_run_that_only_an_event_tells_of_needs_a_seal(scene, runs_in_status):
+    pod = scene.pod(restart_policy="Always")
+    if runs_in_status:
+        pod.start().exit(1, is_final=False).seal(0)
+    about = pod.reference | {"fieldPath": "spec.containers{main}"}
+    scene.event(about, "Started", "Started container main", 12, count=runs_in_status + 1)
+    pod.delete(13)
+    assert status(scene) == "unverified"
+    pod.seal(0, restart=runs_in_status)
+    assert status(scene) == "complete"
+
+
+def test_starts_that_kubelet_combined_imply_no_runs(scene):
+    pod = scene.pod().start().exit(0).seal(0)
+    about = pod.reference | {"fieldPath": "spec.containers{main}"}
+    scene.event(about, "Started", "(combined from similar events): Started", 2, count=3)
+    assert status(scene) == "complete"

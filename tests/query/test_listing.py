@@ -1,6 +1,9 @@
 import json
 
+import pytest
+
 from afterpod import times
+from afterpod.query import periods
 from support.scenes import Scene, ask, owner
 from support.writing import lines
 
@@ -65,3 +68,20 @@ def test_an_event_without_a_uid_goes_to_the_bearer_of_the_time(scene):
     new = scene.pod(at=100).start(101)
     assert "too early" in scene.ask("events", new.uid).stdout
     assert "too early" not in scene.ask("events", old.uid).stdout
+
+
+@pytest.mark.parametrize("period", [(), ("--since", "2020-01-01")])
+def test_listing_in_parts_gives_the_same_rows(recorded, monkeypatch, period):
+    whole = ask(recorded, "ls", "-o", "json", *period).stdout.splitlines()
+    monkeypatch.setattr(periods, "NAMES_IN_A_PART", 1)
+    assert sorted(ask(recorded, "ls", "-o", "json", *period).stdout.splitlines()) == sorted(whole)
+
+
+def test_a_pod_that_was_refused_for_its_name_is_listed(scene):
+    scene.audit("create", 422, "metadata.name: Invalid value", 0, pod="Team/")
+    assert json.loads(scene.ask("ls", "--failed", "-o", "json").stdout)["pod"] == "Team/"
+
+
+def test_a_nodes_own_events_are_listed_in_a_period(recorded):
+    listed = ask(recorded, "events", "--node", "node-1", "--since", "2020-01-01").stdout
+    assert "RemovingNode" in listed

@@ -7,7 +7,8 @@ import pytest
 
 from afterpod.query import lines as ordering
 from support.product import AFTERPOD, afterpod, environment
-from support.scenes import Background, ask, owner, replica
+from support.scenes import Background, Scene, ask, owner, replica
+from support.writing import lines
 
 
 def test_a_single_containers_output_is_what_it_printed(recorded):
@@ -174,3 +175,38 @@ def test_a_closed_pipe_is_a_clean_exit(scene):
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_following_two_archives_prints_a_line_once_however_late_its_copy_is(scene, tmp_path):
+    pod = scene.pod().start().prints("again", "again", step=0)
+    copy = scene.batch
+    scene.commit()
+    with (
+        Scene(tmp_path / "central") as central,
+        Background(scene.root, "logs", "train", "-f", "--archive", central.root) as follower,
+    ):
+        follower.shows("again\nagain\n")
+        scene.batch = copy
+        pod.prints("last", at=3)
+        central.batch, scene.batch = scene.batch, central.batch
+        central.commit()
+        follower.shows("last")
+        assert follower.out.split() == ["again", "again", "last"]
+
+
+def test_following_finds_a_workloads_new_pod_without_any_status(scene):
+    lines("ml", ["first"], "train-a", scene.batch, workload="job/train")
+    scene.commit()
+    with Background(scene.root, "logs", "job/train", "-f") as follower:
+        follower.shows("first")
+        for name in "bc":
+            lines("ml", [f"from {name}"], f"train-{name}", scene.batch, workload="job/train")
+            scene.commit()
+            follower.shows(f"from {name}")
+        assert len(follower.out.splitlines()) == 3
+
+
+def test_the_tail_has_a_run_that_began_after_the_last_status(scene):
+    pod = scene.pod(restart_policy="Always").start().exit(1, is_final=False)
+    pod.prints("restarted unseen", at=500, restart=1)
+    assert scene.logs("train", "--tail", 1) == ["restarted unseen"]

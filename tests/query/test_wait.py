@@ -1,8 +1,11 @@
 import json
+import os
+import subprocess
 
 import pytest
 
 from afterpod.query import waiting
+from support.product import AFTERPOD
 from support.scenes import Background, Scene, owner, replica
 
 
@@ -129,3 +132,20 @@ def test_a_job_with_a_pod_that_was_never_seen_is_not_archived(scene, has_seen_on
     job.report("Complete", 11)
     scene.ask("wait", "job/train")
     assert "never saw" in scene.ask("wait", "job/train", "--for", "archived", status=1).stderr
+
+
+def test_archived_believes_in_a_reader_whose_start_has_expired(scene):
+    scene.pod("earlier").start().exit(0).seal(0)
+    scene.pod(at=100).start(101).exit(0, 110)
+    scene.ask("wait", "train", "--for", "archived", "--timeout", 0, status=124)
+
+
+def test_a_closed_pipe_does_not_turn_a_failure_into_success(scene):
+    scene.pod().start().event("A", "began", 1).exit(1)
+    scene.commit()
+    unread, end = os.pipe()
+    os.close(unread)
+    argv = [*AFTERPOD, "wait", "train", "--timeout", "0", "--archive", scene.root]
+    ended = subprocess.run(argv, stdout=end, stderr=subprocess.PIPE, check=False)
+    os.close(end)
+    assert (ended.returncode, ended.stderr) == (1, b"")

@@ -1,5 +1,6 @@
 """What the reading verbs share on the command line: the target, `-o`, and completion of both."""
 
+import atexit
 import functools
 import gc
 import os
@@ -66,6 +67,7 @@ def reading_verb(
         @functools.wraps(verb)
         def unhindered(*args: Any, **values: Any) -> None:
             gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+            atexit.register(gc.freeze)  # spares the last collection, a tenth of a lookup
             verb(*args, **values)
 
         with_flags = click.option(

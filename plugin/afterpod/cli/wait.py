@@ -1,6 +1,10 @@
+import contextlib
 import logging
+import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TextIO
 
 import click
 
@@ -35,6 +39,15 @@ class WaitSettings:
     )
 
 
+@contextlib.contextmanager
+def _reader_may_be_gone(stream: TextIO) -> Iterator[None]:
+    """The exit status is the answer, so a closed pipe must not end `wait` with 0."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 @reading_verb(WaitSettings, needs_target=True, formats=("json", "html"))
 @click.option(
     "--for",
@@ -55,14 +68,15 @@ def command(settings: WaitSettings, scope: Scope, target: Target, output: str, g
     def tell(event: Event) -> None:
         subject = f"{event.object.kind}/{event.object.name}"
         line = f"{events.seen(event)}  {event.type}  {event.reason}  {subject}: {event.message}"
-        click.echo(printable(line), err=output != "text")
+        with _reader_may_be_gone(sys.stdout if output == "text" else sys.stderr):
+            click.echo(printable(line), err=output != "text")
 
     waiter = Waiter(archives, target, goal == "archived", settings.settle)
     reason, run, others, detail = waiter.wait(settings.timeout, tell)
     if run:
-        write(
-            "\n" * (output == "text" and waiter.has_told) + rendered(archives, run, others, output)
-        )
+        text = rendered(archives, run, others, output)
+        with _reader_may_be_gone(sys.stdout):
+            write("\n" * (output == "text" and waiter.has_told) + text)
     if reason == "timeout":
         if run is None:
             detail = str(names.no_match(archives, target)).replace("\n", " ")

@@ -9,14 +9,15 @@ from afterpod.query.archives import Archives
 from afterpod.query.catalog import Catalog
 from afterpod.query.lines import Selection, in_any_order
 from afterpod.query.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
-from afterpod.records import Gap, Seal
+from afterpod.records import Event, Gap, Seal
 
 Status = Literal["complete", "incomplete", "unverified", "none"]
 
 READER_STARTED = "reader-started"
 UNPROVEN = "unproven"
 NOT_ABOUT_LINES = frozenset({"pod-vanished", "watch-expired", "state-lost", READER_STARTED})
-
+# Anyone in a namespace can write an Event with any count. This is a month of a crash loop.
+MAX_STARTS = 10_000
 
 _Counts = Counter[tuple[str | None, str | None, int | None]]  # by uid, container and restart
 
@@ -31,12 +32,26 @@ def _seals(pod: ArchivedPod) -> dict[ContainerRun, Seal]:
     return {(r.container, r.restart): r for r in pod.records if isinstance(r, Seal)}
 
 
+def _runs_in_events(pod: ArchivedPod) -> set[ContainerRun]:
+    """A pod that is deleted by force may never get the status that shows its last run."""
+    if len(pod.uids) > 1:  # a static pod's Events count on from its earlier lives
+        return set()
+    return {
+        (record.container, min(record.count, MAX_STARTS) - 1)
+        for record in pod.records
+        if isinstance(record, Event) and record.reason == "Started"
+        if record.container and record.uid and record.count > 0
+        if not record.message.startswith("(combined")  # which counts several containers
+    }
+
+
 def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
     """All that can have printed something. A restart count implies the runs before it."""
     known = {*pod.container_ids.values(), *pod.exits, *_seals(pod)}
     known |= {(name, restart or 0) for name, restart in pod.line_runs if name}
     known |= {(c.name, c.restart or 0) for c in (pod.end.containers if pod.end else ()) if c.id}
     known |= {(c.name, c.restart - 1) for s in pod.states for c in s.containers if c.restart}
+    known |= _runs_in_events(pod)
     implied = {(name, earlier) for name, restart in known for earlier in range(restart + 1)}
     return implied - {run for run, e in pod.exits.items() if e.reason in signs.START_FAILURES}
 

@@ -7,18 +7,22 @@ from dataclasses import dataclass, replace
 from afterpod.errors import AfterpodError, UsageError
 from afterpod.query import completeness, listing, names
 from afterpod.query.archives import Archives, Extent, Growth
+from afterpod.query.copies import Copies
 from afterpod.query.finding import find
 from afterpod.query.joining import Joiner, tail
 from afterpod.query.keys import Keys
 from afterpod.query.lines import Selection, in_order
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.runs import Run
+from afterpod.query.spans import Spans
 from afterpod.query.targets import Target
 from afterpod.records import Log
 
 POLL_SECONDS = 0.2
 # In a large archive a look at all files takes a while. This share of the time is spent on it.
 BUSY_SHARE = 0.2
+# How far one archive can be ahead of another before lines show twice. It takes about 40 MB.
+REMEMBERED_LINES = 100_000
 
 
 def polls() -> Iterator[None]:
@@ -111,11 +115,15 @@ class LogRequest:
     def following(self, count: int | None) -> Iterator[list[Log]]:
         """Never ends. Lines that arrive together are in time order."""
         logs, joiner = Growth(self.archives, "logs"), Joiner(self.selection.pods)
+        sources = {(file.root, file.writer) for file in self.archives.files("logs")}
+        if len(sources) > 1 or len(self.archives.roots) > 1:
+            self.selection.copies = Copies(REMEMBERED_LINES)
+        scout = Growth(self.archives, "logs")
         if count is not None:
             yield tail(self.selection, count, logs.advance())
         for _ in polls():
             # A pod's first lines can be in the archive before anything says whose they are.
-            if newcomers := self._take_in_new_pods():
+            if newcomers := self._take_in_new_pods(scout):
                 yield from map(joiner.add, in_order(newcomers, logs.so_far))
             has_grown = False
             for lines in in_order(self.selection, logs.advance()):
@@ -124,16 +132,32 @@ class LogRequest:
             if not has_grown:
                 yield joiner.unfinished()
 
-    def _take_in_new_pods(self) -> Selection | None:
+    def _has_lines_of_new_pods(self, scout: Growth) -> bool:
+        """Where no writer watches the cluster, nothing else tells of a workload's new pod."""
+        pods = self.selection.pods
+        if self.target is None or self.is_pod or any(pod.is_watched for pod in pods):
+            return False
+        is_first, added = not scout.so_far, scout.advance()
+        if is_first:
+            return True
+        keys = self.target.keys
+        with Spans(self.archives, added, keys) as spans:
+            lines = (line for span in spans.found for line in spans.read(span))
+            owners = {(x.namespace, x.pod, x.uid) for x in lines if x.workload in keys.exact}
+        return not owners.issubset(pod.key for pod in pods)
+
+    def _take_in_new_pods(self, scout: Growth) -> Selection | None:
         added: list[Extent] = self._events.advance()
         before = self.selection
-        if before.catalog is None or not any(self.archives.records(added, self._keys)):
+        if before.catalog is None or not (
+            self._has_lines_of_new_pods(scout) or any(self.archives.records(added, self._keys))
+        ):
             return None
         after = self._select()
         assert after.catalog
         # The pods of a run that has been replaced may have last words on their way.
         had = {pod.key for pod in before.pods}
         pods = list(dict.fromkeys([*(p for p in after.catalog.pods if p.key in had), *after.pods]))
-        self.selection = replace(after, pods=pods, runs=before.runs)
+        self.selection = replace(after, pods=pods, runs=before.runs, copies=before.copies)
         new = [pod for pod in pods if pod.key not in had and not before.any_named]
         return replace(self.selection, pods=new) if new else None

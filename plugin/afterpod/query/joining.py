@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable
 from msgspec.structs import replace
 
 from afterpod.query.archives import Extent
-from afterpod.query.lines import Selection, container_of, last_lines
+from afterpod.query.copies import container_of
+from afterpod.query.lines import Selection, last_lines
 from afterpod.query.pods import ArchivedPod
 from afterpod.records import Log
 

@@ -29,6 +29,10 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._needles)
 
+    @property
+    def are_few(self) -> bool:
+        return len(self._needles) <= FEW_KEYS
+
     def including(self, keys: Iterable[str | None]) -> Self:
         return type(self)([*self.exact, *keys], self.part)
 
@@ -44,7 +48,7 @@ class Keys:
 
     def narrow(self, data: bytes) -> bytes:
         """At least the lines that match."""
-        if len(self._needles) > FEW_KEYS:
+        if not self.are_few:
             return data
         present = [needle for needle in self._needles if needle in data]
         if present and data.count(present[0]) * 2 > data.count(b"\n"):

@@ -4,7 +4,7 @@ import bisect
 import heapq
 import itertools
 import operator
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -12,10 +12,11 @@ from afterpod import times
 from afterpod.archive.index import Block
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.catalog import Catalog
+from afterpod.query.copies import Copies, container_of
 from afterpod.query.keys import Keys, keys_in
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.query.spans import Spans
-from afterpod.records import Log, folder_of
+from afterpod.records import Container, Log, folder_of
 
 # Lines that wait for their turn. Past this, the latest are dropped and read again when it comes.
 MAX_WAITING_BYTES = 48 << 20
@@ -31,10 +32,6 @@ _line = operator.itemgetter(3)
 _entry_time = operator.itemgetter(0)
 
 
-def container_of(line: Log) -> Hashable:
-    return line.namespace, line.uid or line.pod or line.tag, line.container
-
-
 @dataclass
 class Selection:
     """Which lines. Those that pass have their pod's uid and run, as far as these are known."""
@@ -47,6 +44,7 @@ class Selection:
     runs: set[tuple[str | None, str, int]] | None = None  # uid, container and restart
     since: str | None = None
     until: str | None = None
+    copies: Copies | None = None  # where a line's copy can come in a later reading
 
     def spans(self, extents: Iterable[Extent] | None = None) -> Spans:
         keys, folders = None, None
@@ -105,8 +103,11 @@ def _weight(lines: list[Log]) -> int:
     return sum(map(len, map(_message, lines))) + LINE_BYTES * len(lines)
 
 
-def _without_copies(entries: list[_Entry], spans: Spans, is_needed: bool) -> list[Log]:
-    """A node's archive and the central one, or an import and a writer, can hold the same line."""
+def _without_copies(
+    entries: list[_Entry], spans: Spans, is_needed: bool, copies: Copies | None
+) -> list[Log]:
+    if copies:
+        return [line for _, at, _, line in entries if copies.is_new(spans.found[at].source, line)]
     if not is_needed:
         return list(map(_line, entries))
     lines = []
@@ -115,14 +116,8 @@ def _without_copies(entries: list[_Entry], spans: Spans, is_needed: bool) -> lis
         if len(group) == 1:
             lines.append(group[0][3])
             continue
-        counts: Counter[Hashable] = Counter()
-        given: Counter[Hashable] = Counter()
-        for _, number, _, line in group:
-            text = container_of(line), line.stream, line.message
-            counts[spans.found[number].source, text] += 1
-            if counts[spans.found[number].source, text] > given[text]:
-                given[text] += 1
-                lines.append(line)
+        tie = Copies(len(group))
+        lines += [line for _, at, _, line in group if tie.is_new(spans.found[at].source, line)]
     return lines
 
 
@@ -153,7 +148,7 @@ def in_order(selection: Selection, extents: Iterable[Extent] | None = None) -> I
                 # Among lines of one time, those of earlier spans need not wait for later ones.
                 turn = queue[0][:1] if may_repeat else queue[0][:2]
                 ready = bisect.bisect_left(waiting, turn)
-            yield _without_copies(waiting[:ready], spans, may_repeat)
+            yield _without_copies(waiting[:ready], spans, may_repeat, selection.copies)
             del waiting[:ready]
             if _weight(list(map(_line, waiting))) > MAX_WAITING_BYTES:
                 _put_back_later_half(waiting, queue)
@@ -211,7 +206,17 @@ def last_lines(
                     if len(ends) > (count + 1) * copies:
                         del entries[: ends[-(count + 1) * copies - 1] + 1]
                         floors[container] = entries[0][0]
-        return _without_copies(sorted(itertools.chain(*kept.values())), spans, may_repeat)
+        entries = sorted(itertools.chain(*kept.values()))
+        return _without_copies(entries, spans, may_repeat, selection.copies)
+
+
+def _is_last_run(pod: ArchivedPod, status: Container) -> bool:
+    """A container that can restart may have done so while nobody watched."""
+    return (status.state == "terminated" and status.finished is not None) and (
+        pod.phase in ("Succeeded", "Failed")
+        or (status.type == "init" and status.exit_code == 0)
+        or (status.type != "sidecar" and bool(pod.first and pod.first.restart_policy == "Never"))
+    )
 
 
 def _may_lack(
@@ -223,8 +228,9 @@ def _may_lack(
     for status in pod.states[-1].containers:
         if only not in (None, status.name):
             continue
-        is_over = status.state == "terminated" and status.finished is not None
-        if is_over and block.first > times.shifted(status.finished or "", TRAILING_SECONDS):
+        if _is_last_run(pod, status) and block.first > times.shifted(
+            status.finished or "", TRAILING_SECONDS
+        ):
             continue
         if (
             not status.restart

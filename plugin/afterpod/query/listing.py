@@ -1,57 +1,24 @@
 """What `ls` and `events` list."""
 
-from afterpod.archive.index import Block
 from afterpod.query import names
 from afterpod.query.answer import node_events
 from afterpod.query.archives import Archives
 from afterpod.query.catalog import Catalog, number_attempts, once_each
-from afterpod.query.finding import missing_jobs
-from afterpod.query.keys import Keys, keys_in
+from afterpod.query.keys import Keys
+from afterpod.query.options import Scope
 from afterpod.query.outcome import is_refusal, message_of, outcome_of
+from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.runs import Run
-from afterpod.query.spans import Spans
 from afterpod.query.targets import Target
-from afterpod.records import CLUSTER, Audit, Cause, Event, Log, Part, Record
+from afterpod.records import CLUSTER, Audit, Cause, Event, Part, Record
 
 # They try one made-up name after another, and report it on the pod's owner.
 _CONTROLLERS = ("system:serviceaccount:kube-system:", "system:kube-controller-manager")
 
 
-def _a_line_of_each_pod(archives: Archives, known: set[str]) -> list[Log]:
-    """It reads only the blocks in which the index shows a name or uid that is new."""
-    scope = archives.scope
-    found: list[Log] = []
-    with Spans(archives, archives.extents("logs"), None) as spans:
-        for span in spans.found:
-            keys = keys_in(span.block)
-            if scope.overlaps(span.block.first, span.block.last) and not known.issuperset(keys):
-                lines = [x for x in spans.read(span) if x.pod and scope.overlaps(x.time, x.time)]
-                firsts = {(x.pod, x.uid, x.container_id): x for x in reversed(lines)}.values()
-                found += [line for line in firsts if scope.cluster in (None, line.cluster)]
-                known.update(key for x in firsts for key in (x.pod, x.uid, x.workload) if key)
-    return found
-
-
 def catalog_of_period(archives: Archives, with_lines: bool = True) -> Catalog:
-    """All records of whatever has a record or a line between `--since` and `--until`."""
-    scope, extents = archives.scope, archives.extents("events")
-
-    def is_in_period(block: Block) -> bool:
-        return scope.overlaps(block.first, block.last)
-
-    seen = list(archives.records(extents, wanted=is_in_period))
-    records = [r for *_, r in seen if scope.overlaps(r.time, r.time)]
-    known = {key for r in records for key in (r.pod, r.uid, r.workload) if key}
-    lines = _a_line_of_each_pod(archives, known) if with_lines else []
-    if scope.since or scope.until:
-        keys = Keys(r.pod or r.workload for r in (*records, *lines))
-        seen = list(archives.records(extents, keys))
-        seen += [s for s in archives.records(extents, missing_jobs(seen)) if not s.record.pod]
-    catalog = Catalog(seen)
-    for line in lines:
-        catalog.learn_from_line(line)
-    return catalog
+    return Period(archives, with_lines).catalog()
 
 
 def picked_pods(archives: Archives, catalog: Catalog) -> list[ArchivedPod]:
@@ -83,8 +50,11 @@ def events(archives: Archives, target: Target | None) -> list[Event]:
     elif scope.picks_pods:
         catalog = catalog_of_period(archives, with_lines=False)
         records = [record for pod in picked_pods(archives, catalog) for record in pod.records]
-        records += [r for r in catalog.loose if scope.node and r.node == scope.node]
         records.sort(key=catalog.order_of)
+        if scope.node:
+            seen = archives.records(archives.extents("events"), Keys([f"node/{scope.node}"]))
+            others = [*catalog.loose, *(each.record for each in seen if not each.record.pod)]
+            records += [record for record in others if record.node == scope.node]
     else:
         seen = archives.records(
             archives.extents("events"), wanted=lambda block: scope.overlaps(block.first, block.last)
@@ -144,9 +114,10 @@ def _refused_runs(catalog: Catalog) -> list[Run]:
             continue
         name = record.workload or record.pod
         if name and (record.namespace, record.workload_uid or name) not in have_pods:
-            new = Run(
-                Target.parse(name), catalog, record.namespace, record.cluster, record.workload_uid
-            )
+            # A pod can be refused for its very name, so that is not parsed.
+            kind, _, rest = name.partition("/") if record.workload else ("", "", name)
+            target = Target(rest, kind) if kind and rest else Target(name)
+            new = Run(target, catalog, record.namespace, record.cluster, record.workload_uid)
             new.is_pod = record.workload is None
             key = record.cluster, record.namespace, record.workload_uid or name
             runs.setdefault(key, new).records.append(record)
@@ -168,19 +139,34 @@ def _run_row(run: Run) -> Row:
     )
 
 
-def rows(archives: Archives, target: Target | None, only_failed: bool) -> list[Row]:
-    """Oldest first."""
-    scope = archives.scope
-    if target:
-        runs = names.require(archives, target)
-        pods, empty = [pod for run in runs for pod in run.pods], [r for r in runs if not r.pods]
-    else:
-        catalog = catalog_of_period(archives)
-        pods = picked_pods(archives, catalog)
-        empty = [] if scope.picks_pods else _refused_runs(catalog)
-    if only_failed:
+def _rows_of(scope: Scope, pods: list[ArchivedPod], empty: list[Run], failed: bool) -> list[Row]:
+    if failed:
         pods = [pod for pod in pods if (pod.has_failed and not pod.was_rolled) or pod.is_troubled]
     found = [_pod_row(pod) for pod in pods if scope.overlaps(pod.created, pod.last_active)]
     found += [row for row in map(_run_row, empty) if scope.overlaps(row.created, row.ended)]
-    found = [row for row in found if row.cause or row.trouble or not only_failed]
+    return [row for row in found if row.cause or row.trouble or not failed]
+
+
+def _rows_of_part(archives: Archives, period: Period, part: set[str], failed: bool) -> list[Row]:
+    def is_own(name: str) -> bool:
+        # A part's records can bring along some of another's.
+        return name in part or name not in period
+
+    catalog = period.catalog(part)
+    pods = [pod for pod in picked_pods(archives, catalog) if is_own(pod.name)]
+    refused = [] if archives.scope.picks_pods else _refused_runs(catalog)
+    empty = [run for run in refused if is_own(run.records[0].pod or str(run.target))]
+    return _rows_of(archives.scope, pods, empty, failed)
+
+
+def rows(archives: Archives, target: Target | None, only_failed: bool) -> list[Row]:
+    """Oldest first."""
+    if target:
+        runs = names.require(archives, target)
+        pods, empty = [pod for run in runs for pod in run.pods], [r for r in runs if not r.pods]
+        found = _rows_of(archives.scope, pods, empty, only_failed)
+    else:
+        period = Period(archives)
+        parts = (_rows_of_part(archives, period, part, only_failed) for part in period.parts())
+        found = [row for part in parts for row in part]
     return sorted(found, key=lambda row: row.created)

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Hashable
 
-from afterpod.query.lines import container_of
+from afterpod.query.copies import container_of
 from afterpod.records import Log
 
 # Colours and cursor moves (CSI), titles and links (OSC), and the two-character escapes.

@@ -1,7 +1,7 @@
 """`wait`: watches the archive until a target has ended, or until its logs are proven whole."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -25,6 +25,8 @@ ARRIVAL_SECONDS = 3
 LATE_PODS_SECONDS = 10
 # Lines can follow their seal to a central archive, and change nothing in the `events` files.
 RECHECK_SECONDS = 1
+# A seal in the files of this many days shows that a reader is at work.
+SEAL_DAYS = 7
 
 
 class Ending(NamedTuple):
@@ -52,6 +54,7 @@ class Waiter:
         self._finished_at: float | None = None
         self._lacking = ""
         self._starts: list[Gap] = []  # of the sources that seal
+        self._sealed_places: set[tuple[str | None, str | None]] = set()
         self._has_untold = False
 
     @property
@@ -154,6 +157,16 @@ class Waiter:
         is_refused = not run.pods and outcome_of(run).cause == "never-created"
         return (has_all_ends and bool(run.pods)) or is_refused or quiet >= LATE_PODS_SECONDS
 
+    def _is_sealed_there(self, pod: ArchivedPod) -> bool:
+        """A reader can outlive the record of its start, which expires like any other."""
+        place = pod.cluster, pod.node
+        if place not in self._sealed_places and any(
+            seal.node in (None, pod.node) and seal.cluster == pod.cluster
+            for seal in _newest_seals(self._archives)
+        ):
+            self._sealed_places.add(place)
+        return place in self._sealed_places
+
     def _check_seals(self, run: Run, has_ended: bool) -> Ending | None:
         def never(pod: ArchivedPod, detail: str) -> Ending:
             return Ending("never-archived", run, self._others, f"pod {pod.name}: {detail}")
@@ -164,7 +177,8 @@ class Waiter:
         for pod in run.pods:
             if gap := completeness.lasting_gap(pod, run.catalog):
                 return never(pod, gap.message)
-            if knows_sources and (reason := _why_no_seal_can_come(pod, self._starts)):
+            reason = _why_no_seal_can_come(pod, self._starts) if knows_sources else None
+            if reason and (_starts_for(pod, self._starts) or not self._is_sealed_there(pod)):
                 return never(pod, reason)
         if not has_ended:
             return None
@@ -200,12 +214,24 @@ def _is_being_retried(run: Run) -> bool:
     return any(isinstance(record, Event) for record in run.records)
 
 
+def _newest_seals(archives: Archives) -> Iterator[Seal]:
+    """Only of the latest days: all of a large archive would take long, and prove less."""
+    extents = archives.extents("events")
+    days = sorted({extent.file.day for extent in extents})[-SEAL_DAYS:]
+    records = archives.records(extent for extent in extents if extent.file.day in days)
+    return (each.record for each in records if isinstance(each.record, Seal))
+
+
+def _starts_for(pod: ArchivedPod, starts: list[Gap]) -> list[Gap]:
+    return [s for s in starts if s.node in (None, pod.node) and s.cluster in (None, pod.cluster)]
+
+
 def _why_no_seal_can_come(pod: ArchivedPod, starts: list[Gap]) -> str | None:
     if not completeness.runs_of(pod) or any(isinstance(record, Seal) for record in pod.records):
         return None
     if not starts:
         return "no afterpod with --node-logs or --api-logs has written here, and only those seal"
-    own = [s for s in starts if s.node in (None, pod.node) and s.cluster in (None, pod.cluster)]
+    own = _starts_for(pod, starts)
     if not own:
         return None if pod.is_live else f"no afterpod reads the logs of node {pod.node}"
     first = min(start.to or start.time for start in own)
