@@ -37,6 +37,46 @@ def test_a_run_is_sealed_only_once_it_has_ended_and_has_no_writer(node):
     assert [gap["reason"] for gap in daemon.records("_cluster")] == ["reader-started"]
 
 
+@pytest.mark.parametrize("early", [["early"], []], ids=["with lines", "empty"])
+@pytest.mark.parametrize("is_down", [False, True], ids=["watching", "down"])
+def test_a_file_that_grows_after_its_seal_is_read_on_and_gets_a_gap(node, is_down, early):
+    with node.daemon() as daemon:
+        run = node.start()
+        run.print(*early)
+        run.wait_until_held()
+        run.exit()
+        following = node.start(uid=run.uid, restart=1)
+        eventually(lambda: run.verdicts(daemon) == ["seal"] and run.path.stat().st_nlink == 1)
+        if is_down:
+            daemon.kill()
+        run.reopen()
+        run.print("late")
+        if is_down:
+            daemon.start()
+        run.wait_for(daemon, [*early, "late"])
+        run.print("later")
+        run.remove()
+        following.remove()
+        run.wait_for(daemon, [*early, "late", "later"])
+        eventually(lambda: not node.held(), what="the release")
+    assert run.verdicts(daemon) == ["seal", "reappeared"]
+
+
+def test_a_rotated_file_that_grows_after_the_next_was_begun_rules_out_a_seal(node):
+    with node.daemon() as daemon:
+        run = node.start()
+        run.print("first")
+        run.wait_until_held()
+        run.rotate().close()
+        run.print("second")
+        run.wait_for(daemon, ["first", "second"])
+        with next(run.path.parent.glob("0.log.*")).open("ab") as rotated:
+            rotated.write(cri_line("late"))
+        run.exit()
+        node.start(uid=run.uid, restart=1).exit()
+        assert eventually(lambda: run.verdicts(daemon)) == ["reappeared"]
+
+
 def test_the_record_of_its_start_is_repeated_before_it_can_expire(node):
     with node.daemon("--max-age", "2s") as daemon:
         first = eventually(lambda: daemon.records("_cluster", reason="reader-started"))[0]

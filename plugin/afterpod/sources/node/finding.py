@@ -75,6 +75,12 @@ class Finder:
                 touched.update(self._folder_event(watch, mask, name))
         self._scan(touched)
 
+    def live_path(self, run: Run) -> Path:
+        return self._pods / run.name
+
+    def look_again(self, run: Run) -> None:
+        self._scan({run.folder})
+
     def let_go(self, segment: Segment) -> None:
         if (watch := self._watches.pop(segment, None)) and self._watched_files.pop(watch, None):
             self.events.unwatch(watch)
@@ -91,7 +97,7 @@ class Finder:
         """Gives it up unread, unless kubelet turns out to have it still, compressed."""
         segment.facts.mark, segment.facts.was_dropped = segment.mark, True
         self.release(segment)
-        self._scan({run.folder})
+        self.look_again(run)
 
     def forget_released(self) -> None:
         """For a process that waits: keeps nothing open that the one that reads has let go."""
@@ -204,6 +210,8 @@ class Finder:
             segment = run.segment_of(file) or run.add(
                 file, [later for _, later in listed[at + 1 :]], rotated
             )
+            if not file.compressed:
+                run.note_size(segment, file.stat().st_size)
             if segment.file or segment.facts.is_read:
                 file.close()
             else:

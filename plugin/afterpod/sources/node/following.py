@@ -30,6 +30,11 @@ MIRROR_SECONDS = 3
 
 AT_ONCE = 0.0
 
+_LATE_LINES = {
+    "after-seal": Flaw("reappeared", "its file was written to again after it had been sealed"),
+    "missed": Flaw("reappeared", "a rotated file was written to again after the next was begun"),
+}
+
 
 @dataclass(frozen=True)
 class Context:
@@ -72,6 +77,9 @@ class Follower:
                 segment.facts.is_read = True
             self._progress.is_settled = True
             return None
+        if late := self._progress.late_lines:
+            self._progress.late_lines = None
+            self._report(_LATE_LINES[late])
         if not unread:
             if not self._run.segments:
                 self._report(Flaw("run-missed", "its file was gone before it could be opened"))
@@ -220,7 +228,7 @@ class Follower:
         return self._settle()
 
     def _leave(self, segment: Segment) -> None:
-        is_torn = self._cursor.is_within_line
+        is_torn, segment.facts.read_size = self._cursor.is_within_line, self._cursor.position
         self._add(self._cursor.leave_file())
         if is_torn:
             self._add(self._cursor.last_words())

@@ -1,6 +1,7 @@
 """Gives each run that has something to do a turn, and commits the lines with their offsets."""
 
 import asyncio
+import contextlib
 import time
 from functools import partial
 
@@ -168,7 +169,10 @@ class Reader:
     def _turn(self, run: Run) -> None:
         if timer := self._timers.pop(run, None):
             timer.cancel()
-        if (run.progress.is_settled and not run.unread) or run in self._introductions:
+        if run in self._introductions:
+            return
+        if run.progress.is_settled and not run.unread:
+            self._await_late_lines(run)
             return
         if run not in self._followers:
             if not run.progress.is_settled and self._tracker.is_worth_waiting_for(run.origin):
@@ -186,6 +190,7 @@ class Reader:
         self._save(run)
         if run.progress.is_settled:
             del self._followers[run]
+            self._await_late_lines(run)
         elif due == AT_ONCE:
             self._has_backlog = True
             self._wake(run)
@@ -212,6 +217,18 @@ class Reader:
             return GATHER_SECONDS
         return None
 
+    def _await_late_lines(self, run: Run) -> None:
+        """A runtime that comes back can write to a file that is no longer held."""
+        last = run.segments[-1] if run.segments else None
+        if not last or not last.is_live or last.facts.read_size is None:
+            return
+        path = self._finder.live_path(run)
+        with contextlib.suppress(OSError):  # then the next listing of its folder tells
+            self._growing[self._growth.watch(path, on.MODIFY | on.ONCE | on.DONT_FOLLOW)] = run
+            if path.lstat().st_size != last.facts.read_size:
+                self._finder.catch_up()  # first, since the name may be another file's by now
+                self._finder.look_again(run)
+
     def _save(self, run: Run) -> None:
         encoded = run.encoded()
         if self._saved.get(run) != hash(encoded):
@@ -229,7 +246,8 @@ class Reader:
 
     def _release(self, segments: list[Segment], _: object) -> None:
         for segment in segments:
-            self._finder.release(segment)
+            if segment.facts.is_read:  # unless it has grown meanwhile
+                self._finder.release(segment)
 
     async def _keep_forgetting(self) -> None:
         while True:

@@ -7,6 +7,7 @@ the process.
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -72,6 +73,7 @@ class Facts(msgspec.Struct, omit_defaults=True, gc=False):
     was_dropped: bool = False  # to keep within the budget
     is_entered: bool = False  # what it follows has been checked
     is_read: bool = False
+    read_size: int | None = None  # where it ended when it was read
 
 
 @dataclass(eq=False)
@@ -121,6 +123,7 @@ class Progress(msgspec.Struct, omit_defaults=True, gc=False):
     is_skipped: bool = False
     is_settled: bool = False  # it has its seal or its gap, and nothing more to read
     settled_uid: str | None = None  # of the pod that this name last stood for
+    late_lines: Literal["after-seal", "missed"] | None = None  # that are still to get their gap
 
 
 class Saved(msgspec.Struct, array_like=True, gc=False):
@@ -174,6 +177,22 @@ class Run:
                 return known if is_newer and not known.facts.is_entered else None
         return None
 
+    def note_size(self, segment: Segment, size: int) -> None:
+        """Takes the run up again if a file has grown since it was read to its end."""
+        facts, progress = segment.facts, self.progress
+        if facts.read_size is None:
+            return
+        if size > facts.read_size:
+            later = self.segments[self.segments.index(segment) + 1 :]
+            if any(each.facts.is_entered for each in later):
+                progress.late_lines = "missed"
+            else:
+                if progress.is_settled and not progress.has_gap:
+                    progress.late_lines = "after-seal"
+                facts.is_read, progress.offset = False, facts.read_size
+            progress.is_settled = False
+        facts.read_size = size if facts.is_read else None
+
     def was_taken_by_another(self, forgotten: float) -> bool:
         """For a run with no saved state. The last to be forgotten left at the time `forgotten`."""
         if self.unlisted_at is None:
@@ -209,7 +228,7 @@ class Run:
             facts, before = segment.facts, known.facts
             facts.follows, facts.is_read = before.follows, before.is_read
             facts.is_last = facts.is_last or (before.is_last and not segment.is_listed)
-            facts.is_entered = before.is_entered
+            facts.is_entered, facts.read_size = before.is_entered, before.read_size
             facts.is_rotated = (facts.is_rotated or before.is_rotated) and not segment.is_live
             facts.closing = before.closing.continued_by(facts.closing)
             self.segments[self.segments.index(known)] = segment
