@@ -162,3 +162,16 @@ def test_files_of_another_user_are_sealed_when_seen_to_close(node):
         run.exit()
         assert eventually(lambda: run.verdicts(daemon), what="the seal") == ["seal"]
     assert run.messages(daemon) == ["first", "last"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root, setpriv")
+def test_a_holding_folder_that_another_user_made_does_not_stop_it(node):
+    node.hold.mkdir(0o700)
+    os.chown(node.hold, 65534, 65534)
+    with node.daemon(command=["setpriv", "--bounding-set=-all", *AFTERPOD]) as daemon:
+        run = node.start()
+        run.print("held open")
+        run.wait_for(daemon, ["held open"])
+        run.remove()
+        assert eventually(lambda: run.verdicts(daemon), what="the seal") == ["seal"]
+        assert daemon.log.count("cannot link") == 1

@@ -292,6 +292,19 @@ def test_pods_are_chosen_by_namespace_and_name(node):
     assert messages(daemon, "*") == ["lab/x/main", "ml/train/main"]
 
 
+@pytest.mark.parametrize("flags", [("--exclude-pods", "ml/train"), ("-n", "other")])
+def test_a_running_pod_that_a_restart_leaves_out_is_let_go_with_a_gap(node, flags):
+    with node.daemon() as daemon:
+        run = node.start()
+        run.print("wanted")
+        run.wait_for(daemon, ["wanted"])
+    run.print("unwanted")
+    with node.daemon(*flags) as daemon:
+        assert verdicts_of(run, daemon) == ["excluded"]
+        eventually(lambda: not node.held(), what="its release")
+    assert run.messages(daemon) == ["wanted"]
+
+
 def test_it_does_not_read_its_own_output(node):
     own, other = node.start("afterpod"), node.start()
     daemon = node.daemon("--emit-to", "-", "--emit-kinds", "all")

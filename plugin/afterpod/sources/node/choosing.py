@@ -40,16 +40,15 @@ class Choice:
         self._settings, self._namespaces = settings, namespaces
 
     def wants(self, origin: Origin) -> bool:
-        return self.covers(origin.namespace) and self.why_excluded(origin) is None
-
-    def covers(self, namespace: str) -> bool:
-        return not self._namespaces or namespace in self._namespaces
+        return self.why_excluded(origin) is None
 
     def why_excluded(self, origin: Origin) -> str | None:
         def matches(pattern: str) -> bool:
             names = origin.namespace, origin.pod or "", origin.container or ""
             return all(map(fnmatchcase, names, pattern.split("/")))
 
+        if self._namespaces and origin.namespace not in self._namespaces:
+            return "--namespace leaves it out"
         if origin.uid == self.own_uid:
             return "it is afterpod's own output"
         if any(map(matches, self._settings.exclude_pods)):

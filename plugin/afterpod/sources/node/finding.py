@@ -125,7 +125,7 @@ class Finder:
     def _explore(self, folder: str) -> Iterator[str]:
         """Watches it and what is below it, and gives the containers' folders."""
         depth = len(Path(folder).parts)
-        if depth == 2:
+        if depth == 2 and folder not in self.folders:  # an earlier process may have wanted it
             origin = origin_of_path(f"{folder}/0.log")
             if not origin or not self._wants(origin):
                 return

@@ -128,6 +128,8 @@ class Follower:
         story = self._tracker.history.stories.get(self._origin.uid or "")
         if any(s.file and is_own_output(s.file.stat()) for s in self._run.segments):
             self._skip("it is afterpod's own output")
+        if why := self._context.choice.why_excluded(self._run.origin):  # the flags have changed
+            self._skip(why)
         if story is None:
             return
         self._is_identified, self._progress.uid = True, self._origin.uid

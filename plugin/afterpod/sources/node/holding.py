@@ -92,12 +92,18 @@ class HoldFolder:
     def sweep(self, run: Run) -> None:
         """Removes the run's links, with those that another process made."""
         pod, container = run.folder.split("/")
-        for link in list((self.path / pod).glob(f"{container}.{run.restart}.*")):
-            self.unlink(link)
+        with contextlib.suppress(OSError):  # links cannot be made there either
+            for link in list((self.path / pod).glob(f"{container}.{run.restart}.*")):
+                self.unlink(link)
 
     def left_behind(self) -> Iterator[tuple[str, int, Segment]]:
         """What earlier processes hold: each segment after its folder and run, oldest first."""
-        for pod in subfolders(self.path):
+        try:
+            pods = subfolders(self.path)
+        except OSError as error:  # another user's, so it can hold nothing of ours
+            self._warn(error)
+            return
+        for pod in pods:
             found = []
             for link in list((self.path / pod).glob("*")):
                 if not (named := _LINK.fullmatch(link.name)):
