@@ -256,7 +256,7 @@ spec:
             capabilities: {drop: [ALL]}
           resources:
             requests:
-              cpu: 20m
+              cpu: 50m
               memory: 128Mi
           terminationMessagePolicy: FallbackToLogsOnError
           startupProbe:

@@ -77,7 +77,7 @@ nodes:
   # How many nodes start their new reader at once in an upgrade.
   maxSurge: 10%
   resources:
-    requests: {cpu: 20m, memory: 128Mi}
+    requests: {cpu: 50m, memory: 128Mi}
   nodeSelector: {kubernetes.io/os: linux}
   # Every taint, nvidia.com/gpu among them: a node with no reader loses its logs.
   tolerations:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from afterpod import times
 from support import manifests
 from support.node import Node, numbered
-from support.product import afterpod, eventually, records
+from support.product import afterpod, eventually, free_port, records
 
 NODES = ("gpu-1.example", "gpu-2.example")
 
@@ -23,7 +23,7 @@ def second():
     return f"{times.now()[:19]}Z"
 
 
-def run_a_job_on_both(cluster, namespace, node):
+def run_a_job_on_both(cluster, namespace, nodes):
     template = manifests.pod("train", memory="32Mi", schedulerName="none")
     cluster.apply(
         namespace, manifests.job(template, parallelism=2, completions=2, completionMode="Indexed")
@@ -35,7 +35,7 @@ def run_a_job_on_both(cluster, namespace, node):
         binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata}
         binding["target"] = {"kind": "Node", "name": name}
         cluster.kubectl("create", "-n", namespace, "-f", "-", input=json.dumps(binding))
-        runs.append(node.start(metadata["name"], namespace, uid=pod["metadata"]["uid"]))
+        runs.append(nodes[name].start(metadata["name"], namespace, uid=pod["metadata"]["uid"]))
         set_state(cluster, namespace, pod, "Running", {"running": {"startedAt": started}})
     for line in numbered(100):
         for run in runs:
@@ -52,11 +52,13 @@ def run_a_job_on_both(cluster, namespace, node):
 
 
 def test_two_node_writers_and_a_cluster_writer_answer_as_one_writer(cluster, namespace, tmp_path):
-    # Both nodes write to one folder of logs, so that the single writer can read it all. Each node
-    # writer is told by --include-pods which files would be on its own disk.
-    node = Node(tmp_path)
+    nodes = {name: Node(tmp_path / name) for name in NODES}
     volume, single = tmp_path / "volume", tmp_path / "single"
-    scope = ["-n", namespace]
+    address = f"127.0.0.1:{free_port()}"
+
+    def start(archive, *flags):
+        stack.enter_context(cluster.daemon(archive, "-n", namespace, *flags))
+
     with ExitStack() as stack:
         for name in NODES:
             cluster.apply(
@@ -64,13 +66,14 @@ def test_two_node_writers_and_a_cluster_writer_answer_as_one_writer(cluster, nam
             )
             stack.callback(cluster.delete, namespace, "node", name)
         stack.callback(cluster.delete, namespace, "jobs,pods", "--all", "--force", "--wait=false")
-        for index, name in enumerate(NODES):
-            flags = ["--node", name, "--writer-from-node", "--state-dir", tmp_path / name]
-            flags += ["--node-logs", node.pods, "--include-pods", f"*/train-{index}-*"]
-            stack.enter_context(cluster.daemon(volume, *scope, *flags))
-        stack.enter_context(cluster.daemon(volume, *scope, "--listen", "127.0.0.1:0"))
-        stack.enter_context(cluster.daemon(single, *scope, "--node-logs", node.pods))
-        run_a_job_on_both(cluster, namespace, node)
+        start(volume, "--listen", "127.0.0.1:0")
+        start(single, "--listen", address)
+        for name, node in nodes.items():
+            reader = ["--node", name, "--writer-from-node", "--node-logs", node.pods]
+            start(volume, *reader, "--state-dir", tmp_path / name / "state")
+            # The one writer is the central shape's, fed by readers of its own.
+            start(node.archive, *reader, "--emit-to", address, "--emit-kinds", "all")
+        run_a_job_on_both(cluster, namespace, nodes)
         for archive in (volume, single):
             afterpod("wait", "job/train", "--for=archived", "--timeout=100s", "--archive", archive)
 
