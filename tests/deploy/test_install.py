@@ -23,6 +23,7 @@ from support.product import environment, eventually, records
 from support.service import service_on_node
 
 LINES = 200
+FLUENT = f"{NODE_IP}:24225"
 # What docs/deploying.md says that a user of the plugin needs.
 ACCESS = [manifests.rule("pods", "get list"), manifests.rule("pods/exec", "get create")]
 
@@ -31,7 +32,7 @@ class Release:
     def __init__(self, cluster, folder, values, namespace):
         self.cluster, self.folder, self.namespace = cluster, folder, namespace
         self.values = {"image": {"repository": REPOSITORY, "pullPolicy": "Never"}, **values}
-        self.user = None
+        self.user = self.kubeconfig(ACCESS)
 
     def helm(self, *args):
         command = [program("helm"), *args, "-n", self.namespace]
@@ -51,12 +52,12 @@ class Release:
             pod["metadata"]["name"] for pod in self.cluster.get(self.namespace, "pods")["items"]
         }
 
-    def command(self, *args, rules=ACCESS):
-        if rules is not ACCESS or not self.user:
-            token = self.cluster.token(self.namespace, rules, cluster_wide=False)
-            user = self.cluster.kubeconfig(token=token)
-            self.user = user if rules is ACCESS else self.user
-        flags = ["--kubeconfig", self.user if rules is ACCESS else user]
+    def kubeconfig(self, rules):
+        token = self.cluster.token(self.namespace, rules, cluster_wide=False)
+        return self.cluster.kubeconfig(token=token)
+
+    def command(self, *args, user=None):
+        flags = ["--kubeconfig", user or self.user]
         return [*self.cluster.prefix, "kubectl", "afterpod", *args, *flags]
 
     @property
@@ -64,8 +65,8 @@ class Release:
         path = f"{self.folder}{os.pathsep}{os.environ['PATH']}"
         return environment(PATH=path, AFTERPOD_RELEASE=self.namespace, TERM="xterm-256color")
 
-    def ask(self, *args, code=0, rules=ACCESS):
-        done = run(*self.command(*args, rules=rules), env=self.env, check=False, timeout=300)
+    def ask(self, *args, code=0, user=None):
+        done = run(*self.command(*args, user=user), env=self.env, check=False, timeout=300)
         assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         assert "command terminated" not in done.stderr
@@ -110,6 +111,7 @@ def releases(cluster, namespace, tmp_path):
         "central": {
             "storage": {"type": "hostPath", "hostPath": str(tmp_path / "central"), "node": NODE},
             "archiver": {"host": NODE_IP},
+            "emit": {"to": FLUENT},
         },
         "host-disks": {"shape": "per-node", "namespaces": [namespace]},
         "shared": {"shape": "per-node", "namespaces": [namespace], "storage": {"shared": True}},
@@ -143,6 +145,7 @@ def test_each_shape_explains_a_deleted_pod_and_loses_no_line_in_an_upgrade(
     cluster, namespace, releases, tmp_path
 ):
     check_an_oom_killed_job(cluster, namespace, releases)
+    check_the_input_role(cluster, namespace, tmp_path)
     releases.pop("api").helm("uninstall", "afterpod")  # it is blind while it restarts
     check_the_plugins_manners(namespace, releases["central"], releases["host-disks"])
     of_a_lost_node = tmp_path / f"shared/nodes/{namespace}/2020-01-01.lost-node.0001.logs.jsonl"
@@ -180,10 +183,18 @@ def check_an_oom_killed_job(cluster, namespace, releases):
     in_each(releases, check)
 
 
+def check_the_input_role(cluster, namespace, folder):
+    """An afterpod with no key stands where the user's Fluent would."""
+    flags = ["--no-cluster", "--listen", FLUENT, "--allow-unauthenticated"]
+    with cluster.daemon(folder / "fluent", *flags) as fluent:
+        eventually(lambda: fluent.records(namespace, kind="end", cause="oom-killed"), 120)
+    assert not fluent.records(kind="log")
+
+
 def check_the_plugins_manners(namespace, central, nodes):
     assert "job/train" in nodes.ask("why", "job/trian", code=1).stderr
     assert "loading the model" in nodes.ask("-n", namespace, "logs", "--grep", "the model").stdout
-    assert "`pods/exec`" in central.ask("ls", code=1, rules=ACCESS[:1]).stderr
+    assert "`pods/exec`" in central.ask("ls", code=1, user=central.kubeconfig(ACCESS[:1])).stderr
 
     ours, theirs = pty.openpty()
     terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)

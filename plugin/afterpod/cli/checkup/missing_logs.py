@@ -11,6 +11,7 @@ from afterpod.archive.layout import Family
 from afterpod.archive.reading import FileReader
 from afterpod.cli.checkup.findings import Finding, failure, ok, warning
 from afterpod.query.completeness import READER_STARTED, UNPROVEN
+from afterpod.query.outcome import plural
 from afterpod.records import Exit, Gap, Pod, Record, Seal, decode_line
 from afterpod.sources.node.statuses import EXCLUDED
 
@@ -28,8 +29,8 @@ _CHECK_THE_READER = (
     "these pods, and what doctor says there; pods that came and went while it was down are lost"
 )
 _CHECK_THE_SENDER = (
-    "unless they printed nothing, see that Fluent runs on that node with afterpod's stanza (its "
-    "defaults miss short pods), or use --node-logs, which can tell silence from loss"
+    "unless they printed nothing, see that the sender on that node runs and gets through; Fluent "
+    "needs afterpod's stanza, since its defaults miss short pods"
 )
 
 
@@ -68,13 +69,13 @@ def missing_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
         # Fluent can send a pod's name alone. A node reader always knows the uid.
         and (has_seals or (run.namespace, run.pod) not in names)
     ]
-    period = f"in the last {times.duration_text(seconds)}"
+    period, pods = f"in the last {times.duration_text(seconds)}", plural(len(ran), "pod")
     if missing:
-        text = f"no log arrived for {len(missing)} of the {len(ran)} pods that ran {period}"
+        text = f"no log arrived for {len(missing)} of the {pods} that ran {period}"
         text += f": {_examples(missing)}"
         yield failure(text, _CHECK_THE_READER) if has_seals else warning(text, _CHECK_THE_SENDER)
     elif ran:
-        yield ok(f"no log is missing of the {len(ran)} pods in which a container ended {period}")
+        yield ok(f"no log is missing of the {pods} in which a container ended {period}")
     else:
         yield ok(f"no container ended {period}, leaving aside the last minute")
     for reason, count in Counter(gap.reason for gap in gaps).most_common():

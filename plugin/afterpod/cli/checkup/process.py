@@ -36,5 +36,8 @@ def process(settings: RunSettings) -> Iterator[Finding]:
     for problem in report:
         mend = "remove that cause, and it recovers by itself"
         if problem.startswith("cannot send to"):
-            mend = "check that the receiver runs at --emit-to, with the same shared key and TLS"
+            mend = (
+                "check that the receiver runs with the same shared key and TLS, that its name "
+                "resolves, and that no firewall or NetworkPolicy is in the way"
+            )
         yield failure(problem, mend)

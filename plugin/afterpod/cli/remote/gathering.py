@@ -25,6 +25,8 @@ log = logging.getLogger("afterpod")
 
 # Each is a kubectl here and a connection through the API server.
 NODES_AT_ONCE = 8
+# A request travels in a URL, and proxies before the API server can refuse one over 8 KB or so.
+PODS_A_REQUEST = 40
 
 Outcome = queue.SimpleQueue[AfterpodError | None]
 
@@ -126,8 +128,8 @@ class Gathering:
 
     def _fetch(self, pods: list[Wanted]) -> None:
         by_node: dict[str, list[Wanted]] = defaultdict(list)
-        for pod in set(pods) - self._fetched:
-            by_node[pod.node].append(pod)
+        for wanted in set(pods) - self._fetched:
+            by_node[wanted.node].append(wanted)
         self._fetched.update(pods)
         if not by_node:
             return
@@ -136,9 +138,10 @@ class Gathering:
         for node in sorted(by_node.keys() - readers.keys()):
             log.warning("the logs on node %s are left out: no node reader is there now", node)
         self.from_nodes(
-            (readers[node], messages.SendPods(readers[node].archive, its, self._follow))
+            (pod, messages.SendPods(pod.archive, its[at : at + PODS_A_REQUEST], self._follow))
             for node, its in by_node.items()
-            if node in readers
+            if (pod := readers.get(node))
+            for at in range(0, len(its), PODS_A_REQUEST)
         )
 
 

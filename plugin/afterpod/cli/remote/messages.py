@@ -44,7 +44,7 @@ class SendEvents(msgspec.Struct, tag=True):
 Request = RunVerb | SendHistory | SendPods | SendEvents
 
 
-class Wanted(msgspec.Struct, frozen=True):
+class Wanted(msgspec.Struct, frozen=True, array_like=True):
     node: str
     namespace: str
     name: str
