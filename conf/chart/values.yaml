@@ -74,6 +74,9 @@ nodes:
   hostPath: /var/lib/afterpod-node
   # The folder that has `pods` in it. Files are held by hard links, so it must be on their disk.
   logFolder: /var/log
+  # Lets the node reader see that containerd restarted while it was down itself, which can cut a log
+  # unnoticed (docs/node-logs.md). Off, since uid 0 could then signal the host's processes.
+  hostPID: false
   # How many nodes start their new reader at once in an upgrade.
   maxSurge: 10%
   resources:

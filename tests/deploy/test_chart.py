@@ -104,6 +104,12 @@ def test_a_node_reader_is_never_stopped_before_its_successor_is_ready():
     assert "hostPort" not in str(daemons)
 
 
+@pytest.mark.parametrize("nodes", [{}, {"hostPID": True}])
+def test_the_hosts_processes_are_seen_only_on_request(nodes):
+    pod = named(rendered({"nodes": nodes}), "DaemonSet", "afterpod-node")["spec"]["template"]
+    assert pod["spec"].get("hostPID") == nodes.get("hostPID")
+
+
 def test_only_the_cluster_writer_may_watch_events_in_the_per_node_shape():
     objects = rendered(VARIANTS["per-node"])
     (rule,) = named(objects, "ClusterRole", "afterpod.afterpod-node")["rules"]

@@ -9,6 +9,7 @@ import os
 import pty
 import subprocess
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -99,6 +100,14 @@ def local_volume(cluster, folder, namespace, mode):
 
 
 @pytest.fixture
+def their_fluent(cluster, tmp_path):
+    """For the input role, an afterpod with no key stands where the user's Fluent would."""
+    flags = ["--no-cluster", "--listen", FLUENT, "--allow-unauthenticated"]
+    with cluster.daemon(tmp_path / "fluent", *flags) as daemon:
+        yield daemon
+
+
+@pytest.fixture
 def releases(cluster, namespace, tmp_path):
     (tmp_path / "build").mkdir()
     image = build_image("Dockerfile", f"{REPOSITORY}:{__version__}", tmp_path / "build")
@@ -142,17 +151,19 @@ def in_each(releases, check):
 
 @pytest.mark.timeout(1500)
 def test_each_shape_explains_a_deleted_pod_and_loses_no_line_in_an_upgrade(
-    cluster, namespace, releases, tmp_path
+    cluster, namespace, their_fluent, releases, tmp_path
 ):
+    installed = time.monotonic()
     check_an_oom_killed_job(cluster, namespace, releases)
-    check_the_input_role(cluster, namespace, tmp_path)
+    eventually(lambda: their_fluent.records(namespace, kind="end", cause="oom-killed"), 120)
+    assert not their_fluent.records(kind="log")
     releases.pop("api").helm("uninstall", "afterpod")  # it is blind while it restarts
     check_the_plugins_manners(namespace, releases["central"], releases["host-disks"])
     of_a_lost_node = tmp_path / f"shared/nodes/{namespace}/2020-01-01.lost-node.0001.logs.jsonl"
     of_a_lost_node.touch()
     check_an_upgrade_during_churn(cluster, namespace, releases)
     eventually(lambda: not of_a_lost_node.exists(), 60, "the new reader to expire it")
-    check_doctor_and_purge(namespace, releases)
+    check_doctor_and_purge(namespace, releases, time.monotonic() - installed)
     check_that_uninstalling_keeps_the_data(cluster, namespace, releases, tmp_path)
     manifest = (REPO / "conf" / "afterpod.yaml").read_text()
     manifest = manifest.replace('namespace: "afterpod"', f"namespace: {namespace}")
@@ -181,14 +192,6 @@ def check_an_oom_killed_job(cluster, namespace, releases):
         assert why["last_lines"]["lines"] == ["loading the model"]
 
     in_each(releases, check)
-
-
-def check_the_input_role(cluster, namespace, folder):
-    """An afterpod with no key stands where the user's Fluent would."""
-    flags = ["--no-cluster", "--listen", FLUENT, "--allow-unauthenticated"]
-    with cluster.daemon(folder / "fluent", *flags) as fluent:
-        eventually(lambda: fluent.records(namespace, kind="end", cause="oom-killed"), 120)
-    assert not fluent.records(kind="log")
 
 
 def check_the_plugins_manners(namespace, central, nodes):
@@ -256,9 +259,10 @@ def check_an_upgrade_during_churn(cluster, namespace, releases):
     in_each(releases, check)
 
 
-def check_doctor_and_purge(namespace, releases):
+def check_doctor_and_purge(namespace, releases, seconds):
     def check(release):
-        report = release.ask("doctor").stdout
+        # No further back, where other tests' pods ended.
+        report = release.ask("doctor", "--last", f"{seconds:.0f}s").stdout
         assert "can be held in /var/log/afterpod-held" in report
         assert "may list and watch pods, events, jobs" in report
         release.ask("purge", "job/train", "-n", namespace)

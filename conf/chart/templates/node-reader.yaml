@@ -29,6 +29,9 @@ spec:
     spec:
       serviceAccountName: {{ include "afterpod.name" . }}-node
       {{- include "afterpod.placement" (list . $nodes) | nindent 6 }}
+      {{- if $nodes.hostPID }}
+      hostPID: true
+      {{- end }}
       securityContext:
         # Only a file's owner may make a hard link to it. That takes no capability.
         runAsUser: 0

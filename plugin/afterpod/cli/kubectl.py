@@ -1,6 +1,5 @@
 """`kubectl afterpod`: plain afterpod on a local archive, and otherwise on the cluster's."""
 
-import logging
 import os
 import shlex
 import signal
@@ -8,7 +7,7 @@ import sys
 
 import click
 
-from afterpod.cli.main import _PrintableFormatter, afterpod
+from afterpod.cli.main import afterpod
 from afterpod.cli.remote import arguments
 from afterpod.cli.remote.calling import Caller
 from afterpod.cli.remote.release import find_release
@@ -38,9 +37,8 @@ def _run(words: list[str]) -> int:
         afterpod.epilog = _HELP
         afterpod(words, prog_name=NAME)
     _ = given.values  # a mistake is reported before the cluster is asked
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter())
-    logging.getLogger("afterpod").addHandler(handler)
+    assert afterpod.callback
+    afterpod.callback()  # sets up the log, as before any verb
     release = find_release(given.for_kubectl, given.release)
     chosen = [f"{arguments.RELEASE_FLAG}={given.release}"] if given.release else []
     variables = given.variables if given.verb in READERS else {}
