@@ -22,7 +22,6 @@ from afterpod.outputs.clearml.options import ClearmlSettings
 from afterpod.outputs.clearml.reporting import report_to_clearml
 from afterpod.outputs.emit.emitting import emit
 from afterpod.outputs.emit.options import EmitSettings
-from afterpod.process import until_signalled as until_signalled
 from afterpod.records import Record
 from afterpod.security import SecuritySettings
 from afterpod.settings import setting

@@ -74,7 +74,7 @@ def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
         taken.append(settings)
 
     monkeypatch.setattr(run_verb.pipeline, "run", take)
-    monkeypatch.setattr(run_verb.pipeline, "until_signalled", lambda job: job)
+    monkeypatch.setattr(run_verb, "until_signalled", lambda job: job)
     pods = [pod["spec"] for pod in workloads(objects) if "args" in pod["spec"]["containers"][0]]
     for pod in pods:
         (container,) = pod["containers"]

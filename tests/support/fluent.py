@@ -1,7 +1,6 @@
 """Runs a real Fluent Bit or fluentd from PATH, inside the test cluster or outside."""
 
 import shutil
-import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 
 from support import REPO
 from support.cluster import signal_inside
-from support.product import environment, eventually
+from support.product import Background, environment, eventually
 
 _READY = {"fluent-bit": "[sp] stream processor started", "fluentd": "worker is now running"}
 
@@ -29,10 +28,10 @@ def shipped(name, replacements=None):
     return text
 
 
-class Fluent:
+class Fluent(Background):
     """`program` is fluent-bit or fluentd, and `config` is text. Mark the test with `needs`.
 
-    As a context manager it starts, and always stops.
+    As a context manager it starts, and is always killed: `stop` lets it flush, which takes seconds.
     """
 
     def __init__(self, program, config, folder, *, suffix=".conf", cluster=None, env=None):
@@ -67,18 +66,6 @@ class Fluent:
 
     def send_signal(self, number):
         self._signal(self.process, number)
-
-    def kill(self):
-        self.send_signal(signal.SIGKILL)
-        self.process.wait()
-
-    def stop(self):
-        """Lets it flush, which takes seconds. Leaving the `with` block does not."""
-        self.send_signal(signal.SIGTERM)
-        assert self.process.wait(60) == 0, self.log
-
-    def __enter__(self):
-        return self.start()
 
     def __exit__(self, failure, *_):
         if failure:

@@ -68,7 +68,26 @@ def records(archive, namespace="*", **wanted):
     return found
 
 
-class Daemon:
+class Background:
+    """Needs `start`, `process` and `log`."""
+
+    def send_signal(self, number):
+        self.process.send_signal(number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+    def stop(self):
+        self.send_signal(signal.SIGTERM)
+        assert self.process.wait(60) == 0, self.log
+        assert "Traceback" not in self.log, self.log
+
+    def __enter__(self):
+        return self.start()
+
+
+class Daemon(Background):
     """`afterpod run` in the background. As a context manager it starts, and always stops."""
 
     def __init__(self, archive, *args, env=None, command=AFTERPOD):
@@ -89,23 +108,8 @@ class Daemon:
         assert until in self.log, self.log
         return self
 
-    def send_signal(self, number):
-        self.process.send_signal(number)
-
-    def kill(self):
-        self.send_signal(signal.SIGKILL)
-        self.process.wait()
-
-    def stop(self):
-        self.send_signal(signal.SIGTERM)
-        assert self.process.wait(60) == 0, self.log
-        assert "Traceback" not in self.log, self.log
-
     def records(self, namespace="*", **wanted):
         return records(self.archive, namespace, **wanted)
-
-    def __enter__(self):
-        return self.start()
 
     def __exit__(self, failure, *_):
         if failure:

@@ -7,8 +7,9 @@ and scans the rest of the file.
 
 import os
 import re
+import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +22,8 @@ BLOCK_BYTES = 256 << 10
 # Enough of a block's end to tell that the index was made for this very file.
 ENDING_BYTES = 32
 
+# A line's checksum, offset and length fit in this.
+_HEAD_BYTES = 52
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
 
@@ -115,23 +118,43 @@ def describe(offset: int, data: bytes) -> Block:
     return block.closed()
 
 
+def _decoded(line: bytes) -> Block:
+    head, tab, keys = line.partition(b"\t")
+    _, *numbers, first, last = head.decode().split(" ")
+    offset, length, at, size, ending = map(int, numbers)
+    return Block(offset, length, at, size, ending, first, last, tab + keys)
+
+
+def _is_in_file(block: Block, descriptor: int) -> bool:
+    size = min(block.size, ENDING_BYTES)
+    return zlib.crc32(os.pread(descriptor, size, block.at + block.size - size)) == block.ending
+
+
 def parse(index: bytes, descriptor: int) -> list[Block]:
     """The blocks that can be trusted for this open file. They cover it from its start, unbroken."""
     blocks: list[Block] = []
     offset = 0
     for line in index.split(b"\n")[:-1]:
-        body = line[9:]
-        if line[:8] != b"%08x" % zlib.crc32(body):
+        if line[:8] != b"%08x" % zlib.crc32(line[9:]) or (block := _decoded(line)).offset != offset:
             break
-        keys_at = body.index(b"\t")
-        *numbers, first, last = body[:keys_at].decode().split(" ")
-        start, length, at, size, ending = map(int, numbers)
-        if start != offset:
-            break
-        blocks.append(Block(start, length, at, size, ending, first, last, body[keys_at:]))
-        offset += length
-    if blocks:
-        end, size = blocks[-1].at + blocks[-1].size, min(blocks[-1].size, ENDING_BYTES)
-        if zlib.crc32(os.pread(descriptor, size, end - size)) != blocks[-1].ending:
-            return []
-    return blocks
+        blocks.append(block)
+        offset += block.length
+    return blocks if blocks and _is_in_file(blocks[-1], descriptor) else []
+
+
+def parse_some(index: bytes, descriptor: int, narrow: Callable[[bytes], bytes]) -> list[Block]:
+    """At least the blocks whose lines `narrow` keeps, and the last, where the index ends.
+
+    Decoding every line would take most of a lookup's time. All are still checked, since damage
+    can hide a key.
+    """
+    *lines, rest = index.split(b"\n")
+    heads = [line[:_HEAD_BYTES].split(b" ", 3) for line in lines]
+    sums = struct.pack(f">{len(lines)}I", *[zlib.crc32(line[9:]) for line in lines])
+    if lines and sums.hex().encode() == b"".join([head[0] for head in heads]):
+        last = _decoded(lines[-1])
+        is_unbroken = sum([int(head[2]) for head in heads]) == last.offset + last.length
+        if is_unbroken and _is_in_file(last, descriptor):
+            earlier = index[: len(index) - len(rest) - len(lines[-1]) - 1]
+            return [*map(_decoded, narrow(earlier).split(b"\n")[:-1]), last]
+    return parse(index, descriptor)

@@ -23,9 +23,13 @@ class DamagedFileError(AfterpodError):
 
 
 class FileReader:
-    """Raises FileNotFoundError if the file has expired. It may be compressed meanwhile."""
+    """Raises FileNotFoundError if the file has expired. It may be compressed meanwhile.
 
-    def __init__(self, file: File) -> None:
+    With `narrow`, its `blocks` can be only some: see `index.parse_some`.
+    """
+
+    def __init__(self, file: File, narrow: Callable[[bytes], bytes] | None = None) -> None:
+        self._narrow = narrow
         try:
             self.file, self._stream = file, file.path.open("rb")
         except FileNotFoundError:
@@ -41,7 +45,10 @@ class FileReader:
     @cached_property
     def blocks(self) -> list[Block]:
         try:
-            return index.parse(self.file.index_path.read_bytes(), self._stream.fileno())
+            text, descriptor = self.file.index_path.read_bytes(), self._stream.fileno()
+            if self._narrow:
+                return index.parse_some(text, descriptor, self._narrow)
+            return index.parse(text, descriptor)
         except OSError:
             return []
 

@@ -15,9 +15,8 @@ from afterpod.archive.index import Block
 from afterpod.archive.layout import Family, File
 from afterpod.archive.reading import DamagedFileError
 from afterpod.errors import AfterpodError
-from afterpod.query.keys import Keys
+from afterpod.query.keys import Keys, reader_for
 from afterpod.query.options import Scope
-from afterpod.query.sifting import SiftingReader
 from afterpod.records import Gap, Record, decode_line
 
 log = logging.getLogger("afterpod")
@@ -137,7 +136,7 @@ class Archives:
             return (keys is None or keys.in_block(block)) and (wanted is None or wanted(block))
 
         for file, start, _ in extents if keys is None or keys else ():
-            with self.tolerating(file.path), SiftingReader(file, keys) as reader:
+            with self.tolerating(file.path), reader_for(file, keys) as reader:
                 for offset, data in reader.read(is_wanted, start):
                     for number, line in enumerate(self.narrowed(file, data, keys).splitlines()):
                         record = self._decoded(file, line)

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Self
 
 from afterpod.archive.index import Block, keys_of
+from afterpod.archive.layout import File
+from afterpod.archive.reading import FileReader
 from afterpod.records import Record
 
 # Past this many, one pass over everything is quicker than a search for each.
@@ -65,3 +67,7 @@ class Keys:
         if not self.exact.isdisjoint(keys):
             return True
         return self.part is not None and any(self.part in key for key in keys)
+
+
+def reader_for(file: File, keys: Keys | None) -> FileReader:
+    return FileReader(file, keys.narrow if keys and keys.are_few else None)

@@ -15,8 +15,7 @@ from afterpod.archive.index import Block
 from afterpod.archive.layout import File
 from afterpod.archive.reading import DamagedFileError, FileReader
 from afterpod.query.archives import Archives, Extent, Searched
-from afterpod.query.keys import Keys
-from afterpod.query.sifting import SiftingReader
+from afterpod.query.keys import Keys, reader_for
 from afterpod.records import Log
 
 # macOS allows a process 256.
@@ -67,7 +66,7 @@ class Spans:
         if file not in self._readers:
             if len(self._readers) >= MAX_OPEN_FILES:
                 self._readers.popitem(last=False)[1].__exit__()
-            self._readers[file] = SiftingReader(file, self._keys)
+            self._readers[file] = reader_for(file, self._keys)
         self._readers.move_to_end(file)
         return self._readers[file]
 
