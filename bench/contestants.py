@@ -30,7 +30,7 @@ FLUENT_BIT_KUBERNETES = """[FILTER]
  Name kubernetes
  Match kube.*
  Kube_URL {api}
- Kube_Token_File /dev/null
+ Kube_Token_File {token}
  Kube_Tag_Prefix kube{dotted}.containers.
  Annotations Off
  Buffer_Size 0
@@ -41,7 +41,7 @@ FLUENT_BIT_BY_NAMESPACE = """[FILTER]
  Rule $kubernetes['namespace_name'] . $kubernetes['namespace_name'] false
  Emitter_Mem_Buf_Limit 4G
 """
-FLUENT_BIT_FILES = "[OUTPUT]\n Name file\n Match *\n Path {out}\n Format plain\n"
+FLUENT_BIT_FILES = "[OUTPUT]\n Name file\n Match {match}\n Path {out}\n Format plain\n"
 FLUENTD = """<source>
   @type forward
   bind 127.0.0.1

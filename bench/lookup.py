@@ -75,7 +75,7 @@ def chunks_of(origin, start, seconds, count, texts, chance):
     for at in range(0, count, CHUNK_LINES):
         messages = chance.choices(texts, k=CHUNK_LINES)
         yield encode_columns(
-            origin, Columns(stamps[at : at + CHUNK_LINES], [b"stdout"] * CHUNK_LINES, messages)
+            origin, Columns(stamps[at : at + CHUNK_LINES], ["stdout"] * CHUNK_LINES, messages)
         )
 
 

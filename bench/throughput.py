@@ -91,8 +91,18 @@ def _fluent_bit(*sections):
         config = "".join([start.FLUENT_BIT_SERVICE, *sections, start.FLUENT_BIT_FILES])
         var_log = folder / "log"
         dotted = str(var_log).replace("/", ".")
+        # So that a line which the filters failed to place never arrives, and the run fails.
+        match = "team-*" if start.FLUENT_BIT_BY_NAMESPACE in sections else "*"
+        (token := folder / "token").write_text("any")
         return start.fluent_bit(
-            folder, config, port=port, api=api.url, var_log=var_log, dotted=dotted
+            folder,
+            config,
+            match=match,
+            port=port,
+            api=api.url,
+            token=token,
+            var_log=var_log,
+            dotted=dotted,
         )
 
     return begin

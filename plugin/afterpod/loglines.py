@@ -18,6 +18,7 @@ MAX_LINE_CHARACTERS = 1 << 20
 REDACTED = "[redacted]"
 
 _encode = msgspec.json.Encoder()
+_STREAM_BYTES = {"stdout": b"stdout", "stderr": b"stderr"}
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -47,9 +48,12 @@ class Line(NamedTuple):
 class Columns(NamedTuple):
     """Whole lines with nothing added. Times are ASCII as `times.to_text` writes it."""
 
-    times: Sequence[bytes]
-    streams: Sequence[bytes]  # b"stdout" or b"stderr"
-    messages: Sequence[str]
+    times: list[bytes]
+    streams: list[str]  # stdout or stderr
+    messages: list[str]
+
+    def each(self) -> list[Line]:
+        return list(map(Line, map(bytes.decode, self.times), self.messages, self.streams))
 
 
 class Encoded(NamedTuple):
@@ -140,12 +144,10 @@ def _shared_fields(origin: Origin) -> bytes:
 
 
 @lru_cache(maxsize=8192)
-def _middles(origin: Origin) -> dict[bytes, bytes]:
-    """For each stream, all that stands between a line's time and its message."""
-    return {
-        stream: b'%b,"stream":"%b","message":' % (_shared_fields(origin), stream)
-        for stream in (b"stdout", b"stderr")
-    }
+def _head(origin: Origin, stream: str) -> bytes:
+    """A record up to its message, as a template for its time."""
+    shared = _shared_fields(origin).replace(b"%", b"%%")
+    return b'{"time":"%%b%b,"stream":"%b","message":' % (shared, stream.encode())
 
 
 def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) -> Encoded:
@@ -157,22 +159,22 @@ def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) ->
 def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDACTION) -> Encoded:
     """`columns` must hold at least one line."""
     times, streams, messages = columns
-    # JSON never holds a raw newline, so one call encodes them all and one splits them again.
-    encoded = _encode.encode_lines(messages)
+    encoded, count = _encode.encode_lines(messages), len(messages)
     is_long = len(encoded) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS
     if redact or is_long:
-        lines = map(Line, map(bytes.decode, times), messages, map(bytes.decode, streams))
-        return encode_each(origin, list(lines), redact)
-    count = len(messages)
-    middles = _middles(origin)
-    parts = [b"", b"", b"", b'}\n{"time":"'] * count
-    parts[0::4] = times
-    parts[1::4] = [middles[stream] for stream in streams]
-    parts[2::4] = encoded.split(b"\n")[:-1]
-    parts[0] = b'{"time":"' + parts[0]
-    parts[-1] = b"}\n"
+        return encode_each(origin, columns.each(), redact)
+    if streams.count(streams[0]) == count:
+        head, values = _head(origin, streams[0]), times
+    else:
+        head, values = _head(origin, "%b"), [b""] * 2 * count
+        values[0::2], values[1::2] = times, [_STREAM_BYTES[stream] for stream in streams]
+    # JSON never holds a raw newline, so each one is where a record ends and the next begins.
+    texts = memoryview(encoded.replace(b"%", b"%%"))[:-1]
+    template = b"".join([head, texts, b"}\n"]).replace(b"\n", b"}\n" + head, count - 1)
     ordered = sorted(times)  # they nearly are already, so this beats min and max
-    return Encoded(origin, b"".join(parts), count, ordered[0].decode(), ordered[-1].decode())
+    return Encoded(
+        origin, template % tuple(values), count, ordered[0].decode(), ordered[-1].decode()
+    )
 
 
 def encode_each(origin: Origin, lines: Sequence[Line], redact: Redactor = NO_REDACTION) -> Encoded:

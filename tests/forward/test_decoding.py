@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 
 from afterpod.forward import fast, tolerant
 from afterpod.forward.framing import Framer, entry_slices, open_message, zstd
-from afterpod.loglines import MAX_LINE_CHARACTERS, NO_REDACTION, Origin, encode, origin_of_path
+from afterpod.loglines import (
+    MAX_LINE_CHARACTERS,
+    NO_REDACTION,
+    Columns,
+    Origin,
+    encode,
+    origin_of_path,
+)
 from support.sender import NEW_YEAR, UID, entry, event_time, message, pod_tag
 
 ID = "ab" * 32
@@ -53,7 +60,8 @@ def one(tag, record):
 
 
 stamps = st.builds(event_time, st.integers(0, 2**32 - 3), st.integers(0, 10**9 - 1))
-texts = st.binary(max_size=40) | st.text(max_size=40).map(str.encode)
+# The last are what the fast path's template gives a meaning.
+texts = st.binary(max_size=40) | (st.text(max_size=40) | st.text('%b"\\n\n}')).map(str.encode)
 
 
 @settings(deadline=None, derandomize=True, max_examples=300)
@@ -253,3 +261,10 @@ def test_a_record_nested_too_deeply_is_kept_as_text_without_its_annotations():
 def test_message_mode_takes_every_form_of_time(time, wanted):
     (found,) = archived(pack([pod_tag(), time, {"log": "x"}]))
     assert found["time"] == f"2026-01-01T00:00:{wanted}"
+
+
+@pytest.mark.parametrize("streams", [["stdout", "stdout"], ["stdout", "stderr"]])
+def test_a_percent_sign_in_a_name_or_a_line_stays_text(streams):
+    origin = Origin("ml", "train", workload="job/%b", cluster="100%")
+    columns = Columns([b"2026-01-01T00:00:00.000000000Z"] * 2, streams, ["50%", "%b %d\n%"])
+    assert encode(origin, columns, NO_REDACTION) == encode(origin, columns.each(), NO_REDACTION)

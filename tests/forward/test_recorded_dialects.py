@@ -98,7 +98,9 @@ def test_framing_does_not_depend_on_how_the_bytes_arrive(name):
     whole = list(Framer().feed(data + b"\x93\xa3tag"))
     framer = Framer()
     assert [m for at in range(len(data)) for m in framer.feed(data[at : at + 1])] == whole
-    assert b"".join(whole) == data
+    encoded = [bytes([0x90 + len(frame)]) + b"".join(frame) for frame in whole]
+    assert b"".join(encoded) == data
+    assert [frame for each in encoded for frame in Framer().feed(each)] == whole
     assert framer.buffered == 0
 
 

@@ -13,7 +13,7 @@ from afterpod.filtering import piping
 from afterpod.filtering.enriching import Enricher
 from afterpod.filtering.facts import Facts
 from afterpod.filtering.relaying import MESSAGE_BYTES, Relay
-from afterpod.forward.framing import open_message
+from afterpod.forward.framing import Framer, open_message
 from afterpod.history.history import History, Policy
 from afterpod.outputs.emit.client import ForwardClient
 from afterpod.security import SecuritySettings
@@ -149,7 +149,8 @@ def test_a_line_over_the_limit_passes_and_the_next_is_enriched(monkeypatch):
 
 
 def test_forward_chunks_that_grow_are_split_and_keep_their_times():
-    async def relay(frame):
+    async def relay(data):
+        [frame] = Framer().feed(data)
         client = ForwardClient(Address.parse(fluent.address), SecuritySettings())
         enricher = Enricher(Facts(HISTORY, "msgpack"))
         assert await Relay(enricher, client, "enriched").handle(open_message(frame)) is None

@@ -46,7 +46,8 @@ class Block(NamedTuple):
 
 
 def _key_bytes(key: str) -> bytes:
-    return _CONTROL.sub("?", key).encode(errors="backslashreplace")
+    plain = key if key.isprintable() else _CONTROL.sub("?", key)
+    return plain.encode(errors="backslashreplace")
 
 
 class Keyed(msgspec.Struct, gc=False):

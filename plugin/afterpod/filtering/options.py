@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from afterpod.errors import UsageError
 from afterpod.forward.outgoing import TAG_PREFIX
@@ -54,6 +55,7 @@ class FilterSettings:
         "TIME",
         duration,
     )
+    archive: Path | None = setting(None, "Ignored: the filter keeps no archive.", "DIR", Path)
     security: SecuritySettings = field(default_factory=SecuritySettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     scope: ScopeSettings = field(default_factory=ScopeSettings)

@@ -7,6 +7,7 @@ Work is done a column at a time, and by compiled code where it can be.
 import re
 import struct
 from functools import lru_cache
+from itertools import groupby
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgpack
@@ -39,7 +40,6 @@ _decode_clean = msgspec.msgpack.Decoder(Annotated[list[_Entry[str]], _NOT_EMPTY]
 _decode_any_text = msgspec.msgpack.Decoder(Annotated[list[_Entry[Raw]], _NOT_EMPTY]).decode
 _encode_json = msgspec.json.Encoder().encode
 
-_STREAMS = {"stdout": b"stdout", "stderr": b"stderr"}
 # An EventTime, alone or with empty metadata.
 _STAMP = re.compile(rb"(\xd7\0).{8}()|(\x92\xd7\0).{8}(\x80|\xdf\0\0\0\0)", re.DOTALL)
 _TIME_WIDTH = len("2026-01-01T00:00:00.000000000Z\n")
@@ -52,11 +52,9 @@ def decode(tag: str, entries: memoryview, count: int) -> tuple[Origin, Columns] 
         stamps, lines, messages = _entries(array_header, array_header + entries)
         times = _times(stamps)
         origin = origin_of_path(tag) or _origin([line.kubernetes for line in lines])
-        streams = [_STREAMS[line.stream] for line in lines]
     except (ValueError, TypeError, RecursionError):
         return None
-    # Docker's lines keep their newline.
-    return origin, Columns(times, streams, [text.removesuffix("\n") for text in messages])
+    return origin, Columns(times, [line.stream for line in lines], messages)
 
 
 def _entries(array_header: bytes, packed: bytes) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
@@ -65,7 +63,8 @@ def _entries(array_header: bytes, packed: bytes) -> tuple[list[Raw], list[_Line[
     try:
         entries = _decode_clean(packed)
         lines = [entry.line for entry in entries]
-        messages = [line.log for line in lines]
+        # Docker's lines keep their newline.
+        messages = [line.log.removesuffix("\n") for line in lines]
     except ValueError:  # bad UTF-8, or fluentd's `bin`
         entries = _decode_any_text(packed)
         lines = [entry.line for entry in entries]
@@ -78,13 +77,12 @@ def _texts(packed: bytes) -> list[str]:
     types = set(map(type, texts))
     if types not in ({str}, {bytes}):
         raise ValueError("not text")
-    return texts if str in types else list(map(as_text, texts))
+    return [text.removesuffix("\n") for text in (texts if str in types else map(as_text, texts))]
 
 
 def _times(stamps: list[Raw]) -> list[bytes]:
     seconds, fractions = _numbers(stamps)
-    blanks = {second: _blank_time(second) for second in set(seconds)}
-    text = bytearray().join([blanks[second] for second in seconds])
+    text = bytearray().join([_blank_time(second) * len([*run]) for second, run in groupby(seconds)])
     # With a 1 before it every fraction has the same width, so its digits can be copied by place.
     digits = _encode_json([fraction + SECOND for fraction in fractions])
     if digits[1::11] != b"1" * len(stamps):

@@ -5,6 +5,7 @@ import io
 import sys
 import zlib
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgpack
@@ -29,6 +30,9 @@ MAX_NESTING = 1024
 _LOGS = 0  # of Fluent Bit's `fluent_signal`; the others are metrics and traces
 _ARRAY = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _NIL = 0xC0
+_PART_COUNTS = range(2, 5)
+# Up to this size, a guess that the bytes are one whole message costs little when it is wrong.
+_SMALL_BYTES = 8 << 10
 # The size of the header of each kind of str and bin.
 _TEXT_HEADER = dict.fromkeys(range(0xA0, 0xC0), 1) | {
     0xC4: 2, 0xC5: 3, 0xC6: 5, 0xD9: 2, 0xDA: 3, 0xDB: 5,
@@ -36,6 +40,8 @@ _TEXT_HEADER = dict.fromkeys(range(0xA0, 0xC0), 1) | {
 
 _pack_as_text = msgpack.Packer(use_bin_type=False).pack
 _split_array = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+
+Frame = list[memoryview]  # a message's parts, each still encoded
 
 
 class ProtocolError(Exception):
@@ -52,53 +58,83 @@ def _too_large(what: str) -> ProtocolError:
 
 
 class Framer:
-    """Takes bytes as they come, and gives back whole messages, still encoded."""
+    """Takes bytes as they come, and gives back whole messages, cut into their parts."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
         self._scanner: Any = None
-        self._scanned = 0
+        self._start = 0  # of the message, as the scanner counts
+        self._part_count = 0
+        self._cuts: list[int] = []  # where its header ends, and then each part
         self.buffered = 0
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    def feed(self, data: bytes) -> Iterator[Frame]:
+        if not self.buffered and (frame := _as_one_message(data)):
+            yield frame
+            return
         if self._scanner is None:
             # A small first buffer: the default is 1 MiB, for each connection.
             self._scanner = msgpack.Unpacker(read_size=4096, max_buffer_size=2 * MAX_MESSAGE_BYTES)
-            self._scanned = 0
         self._scanner.feed(data)
         start = 0
         while start < len(data):
-            if not self.buffered and data[start] not in _ARRAY and data[start] != _NIL:
-                raise ProtocolError("not-forward", "what it sent is not the Forward protocol")
-            length = self._scan()
-            end = len(data) if length is None else start + length - self.buffered
+            if not self.buffered:
+                if data[start] == _NIL:  # a heartbeat
+                    self._scanner.skip()
+                    start += 1
+                    continue
+                if data[start] not in _ARRAY:
+                    raise ProtocolError("not-forward", "what it sent is not the Forward protocol")
+                self._start = self._scanner.tell()
+            is_whole = self._scan()
+            end = start + self._cuts[-1] - self.buffered if is_whole else len(data)
             self._pieces.append(data[start:end])
             self.buffered += end - start
             self._check_size()
-            if length is None:
+            if not is_whole:
                 return
-            message, self._pieces, self.buffered, start = b"".join(self._pieces), [], 0, end
-            if message[0] != _NIL:  # a heartbeat
-                yield message
+            start = end
+            yield self._take()
         self._scanner = None  # its buffer never shrinks
 
-    def _scan(self) -> int | None:
+    def _scan(self) -> bool:
         try:
-            self._scanner.skip()
+            if not self._cuts:
+                self._part_count = self._scanner.read_array_header()
+                self._cuts.append(self._scanner.tell() - self._start)
+            if self._part_count not in _PART_COUNTS:
+                raise ProtocolError("not-forward", "a message does not have 2 to 4 parts")
+            while len(self._cuts) <= self._part_count:
+                self._scanner.skip()
+                self._cuts.append(self._scanner.tell() - self._start)
         except msgpack.OutOfData:
-            return None
+            return False
         except msgpack.StackError:
             limit = f"a message is nested deeper than the limit of {MAX_NESTING}"
             raise ProtocolError("nested-too-deeply", limit) from None
         except ValueError:
             raise ProtocolError("not-forward", "what it sent is not msgpack") from None
-        end: int = self._scanner.tell()
-        length, self._scanned = end - self._scanned, end
-        return length
+        return True
+
+    def _take(self) -> Frame:
+        message, cuts = memoryview(b"".join(self._pieces)), self._cuts
+        self._pieces, self._cuts, self.buffered = [], [], 0
+        return [message[start:end] for start, end in pairwise(cuts)]
 
     def _check_size(self) -> None:
         if self.buffered > MAX_MESSAGE_BYTES or _declared_size(self._pieces[0]) > MAX_MESSAGE_BYTES:
             raise _too_large("a message")
+
+
+def _as_one_message(data: bytes) -> Frame | None:
+    """A small chunk usually comes alone and whole, and needs no scanner."""
+    if len(data) > _SMALL_BYTES:
+        return None
+    try:
+        parts = _split_array(data)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return [memoryview(part) for part in parts] if len(parts) in _PART_COUNTS else None
 
 
 def _declared_size(start: bytes) -> int:
@@ -122,15 +158,14 @@ class Message(NamedTuple):
     compression: bytes | None
 
 
-def _text_content(raw: msgspec.Raw) -> memoryview | None:
-    view = memoryview(raw)
-    header = _TEXT_HEADER.get(view[0])
-    return None if header is None else view[header:]
+def _text_content(part: memoryview) -> memoryview | None:
+    header = _TEXT_HEADER.get(part[0])
+    return None if header is None else part[header:]
 
 
-def _options(raw: msgspec.Raw) -> dict[Any, Any]:
+def _options(part: memoryview) -> dict[Any, Any]:
     try:
-        options = msgpack.unpackb(raw, raw=True, strict_map_key=False)
+        options = msgpack.unpackb(part, raw=True, strict_map_key=False)
     except (ValueError, TypeError):
         options = False
     if options is not None and not isinstance(options, dict):
@@ -138,19 +173,15 @@ def _options(raw: msgspec.Raw) -> dict[Any, Any]:
     return options or {}
 
 
-def open_message(frame: bytes) -> Message:
-    try:
-        parts = _split_array(frame)
-    except (msgspec.DecodeError, RecursionError):
-        raise ProtocolError("nested-too-deeply", "a message is nested too deeply") from None
-    tag = _text_content(parts[0]) if 2 <= len(parts) <= 4 else None
+def open_message(parts: Frame) -> Message:
+    tag = _text_content(parts[0])
     if tag is None or bytes(tag) == b"PING":
         problem = "it expects a handshake" if tag else "a message does not start with a tag"
         raise ProtocolError("not-forward", problem)
     if len(tag) > MAX_TAG_BYTES:
         raise ProtocolError("tag-too-long", f"a tag is over the limit of {MAX_TAG_BYTES} bytes")
 
-    second = memoryview(parts[1])
+    second = parts[1]
     count: int | None = None
     options_at = 2
     if (entries := _text_content(parts[1])) is not None:  # PackedForward
@@ -178,9 +209,9 @@ def open_message(frame: bytes) -> Message:
     )
 
 
-def _is_message_mode(parts: list[msgspec.Raw]) -> bool:
+def _is_message_mode(parts: Frame) -> bool:
     """Whether an array in second place is `[time, metadata]` rather than a list of entries."""
-    second = memoryview(parts[1])
+    second = parts[1]
     return len(parts) > 2 and second[0] == 0x92 and second[1] in (0xD7, 0xC7, 0xCE)
 
 

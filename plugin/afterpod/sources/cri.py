@@ -14,8 +14,7 @@ FIRST_LINE = re.compile(rb"\d{4}-\d\d-\d\dT\S+ (stdout|stderr) [FP]\b")
 
 _LINE = re.compile(rb"(\S+) (stdout|stderr) ([FP])[^ ]*(?: (.*))?", re.DOTALL)
 # What containerd writes on a node in UTC. Only the zeros at the end of the time are missing.
-_USUAL_HEADER = re.compile(r"\n([^ ]{21,29})Z (std...) ([FP]) ")
-_STREAMS = {"stdout": b"stdout", "stderr": b"stderr"}
+_USUAL_HEADER = re.compile(r"\n([^ ]{21,29})Z (stdout|stderr) ([FP]) ")
 _TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
@@ -62,7 +61,7 @@ class CriParser:
         return [Line(time.decode(), as_text(bytes(text)), stream.decode(), True)] if text else []
 
     def _joined(
-        self, data: bytes, stamps: list[bytes], streams: list[bytes], marks: str, texts: list[str]
+        self, data: bytes, stamps: list[bytes], streams: list[str], marks: str, texts: list[str]
     ) -> Columns | list[Line]:
         self.last_time = stamps[-1].decode()
         pieces: list[int] = []
@@ -70,14 +69,15 @@ class CriParser:
         at = 0
         # Only the pieces, and the lines up to their ends, take a step here.
         while at < len(marks) and (self._unfinished or (at := marks.find("P", at)) >= 0):
-            if marks[at] == "P" or streams[at] in self._unfinished:
+            stream = streams[at].encode()
+            if marks[at] == "P" or stream in self._unfinished:
                 raw = raw or data.split(b"\n")
-                began, text = self._unfinished.setdefault(streams[at], (stamps[at], bytearray()))
+                began, text = self._unfinished.setdefault(stream, (stamps[at], bytearray()))
                 text += raw[at].split(b" ", 3)[3]
                 if marks[at] == "P":
                     pieces.append(at)
                 else:
-                    del self._unfinished[streams[at]]
+                    del self._unfinished[stream]
                     stamps[at], texts[at] = began, as_text(bytes(text))
             at += 1
         for at in reversed(pieces):
@@ -104,16 +104,13 @@ class CriParser:
         return Line(time.decode(), as_text(bytes(text)), stream.decode(), partial)
 
 
-def _usual_lines(data: bytes) -> tuple[list[bytes], list[bytes], str, list[str]] | None:
+def _usual_lines(data: bytes) -> tuple[list[bytes], list[str], str, list[str]] | None:
     """Their times, streams, marks and texts, or None if any line is unusual."""
     parts = _USUAL_HEADER.split(as_text(b"\n" + data.removesuffix(b"\n")))
     texts = parts[4::4]
     if parts[0] or "\n" in "".join(texts) or not (stamps := _full_times(parts[1::4])):
         return None
-    try:
-        return stamps, list(map(_STREAMS.__getitem__, parts[2::4])), "".join(parts[3::4]), texts
-    except KeyError:
-        return None
+    return stamps, parts[2::4], "".join(parts[3::4]), texts
 
 
 def _full_times(trimmed: list[str]) -> list[bytes] | None:

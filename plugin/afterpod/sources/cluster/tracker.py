@@ -99,10 +99,16 @@ class Tracker:
 
     def identify(self, origin: Origin) -> Origin:
         """The origin with what is known of its pod now."""
-        if self.history.policy.cluster:
-            origin = replace(origin, cluster=self.history.policy.cluster)
-        known = self.history.identities
-        return known.complete(origin) or known.without_doubt(origin)
+        known = self.recognize(origin)
+        return known or self.history.identities.without_doubt(self._in_cluster(origin))
+
+    def recognize(self, origin: Origin) -> Origin | None:
+        """As `identify`, but None for a container that the watch has not told of."""
+        return self.history.identities.complete(self._in_cluster(origin))
+
+    def _in_cluster(self, origin: Origin) -> Origin:
+        cluster = self.history.policy.cluster
+        return replace(origin, cluster=cluster) if cluster else origin
 
     def is_worth_waiting_for(self, origin: Origin) -> bool:
         return bool(

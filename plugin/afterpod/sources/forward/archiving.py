@@ -60,9 +60,11 @@ class Archiver:
         for origin, lines in decoded:
             if batch.pieces:
                 await asyncio.sleep(0)  # a huge chunk must not hold up the other senders
-            printed = lines.times[0].decode() if isinstance(lines, Columns) else lines[0].time
-            await self._tracker.wait_for_pod(origin, printed)
-            batch.add_lines(encode(self._tracker.identify(origin), lines, self._redact))
+            if not (known := self._tracker.recognize(origin)):
+                printed = lines.times[0].decode() if isinstance(lines, Columns) else lines[0].time
+                await self._tracker.wait_for_pod(origin, printed)
+                known = self._tracker.identify(origin)
+            batch.add_lines(encode(known, lines, self._redact))
 
     async def _add_relayed(self, batch: Batch, message: Message, kind: str, folder: str) -> None:
         """`batch` follows the records into the queue, so its commit covers every first copy."""

@@ -176,15 +176,17 @@ class ForwardServer:
                 connection.has_overdraft = True
             has_room = connection.has_overdraft or self._unfinished < UNFINISHED_BYTES
             is_granted = connection.counted > 0 and has_room
-            connection.read_at_most(READ_BYTES if is_granted else FIRST_READ_BYTES)
-            # Counted before it is read, or all connections would be granted the same room.
-            self._account(connection, connection.counted + READ_BYTES * is_granted)
+            if is_granted:
+                connection.read_at_most(READ_BYTES)
+                # Counted before it is read, or all connections would be granted the same room.
+                self._account(connection, connection.counted + READ_BYTES)
             connection.reading_since = time.monotonic()
             data, early = early or await reader.read(READ_BYTES), b""
             connection.reading_since = None
             if not data:
                 break
-            connection.read_at_most(FIRST_READ_BYTES)
+            if is_granted:
+                connection.read_at_most(FIRST_READ_BYTES)
             for frame in connection.framer.feed(data):
                 message = open_message(frame)
                 connection.asks_for_acks = bool(message.ack)

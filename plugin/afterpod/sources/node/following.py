@@ -283,7 +283,4 @@ def _why_lost(segment: Segment) -> Flaw:
 
 
 def _each(lines: Lines) -> list[Line]:
-    if not isinstance(lines, Columns):
-        return lines
-    stamps, streams = map(bytes.decode, lines.times), map(bytes.decode, lines.streams)
-    return list(map(Line, stamps, lines.messages, streams))
+    return lines.each() if isinstance(lines, Columns) else lines
