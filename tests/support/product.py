@@ -1,8 +1,11 @@
 """Runs afterpod as a user would, and reads an archive without afterpod's own code."""
 
+import contextlib
 import gzip
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -52,10 +55,22 @@ def eventually(probe, timeout=30, what=None):
     return result
 
 
+def _ports():
+    """This worker's own, and below those that the kernel gives to outgoing connections."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 25000 + worker % 15 * 500
+    return itertools.cycle(random.SystemRandom().sample(range(first, first + 500), 500))
+
+
+_PORTS = _ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 500):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def records(archive, namespace="*", **wanted):
