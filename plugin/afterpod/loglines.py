@@ -45,7 +45,7 @@ class Line(NamedTuple):
     metadata: dict[str, Any] | None = None
 
 
-class Columns(NamedTuple):
+class Columns(msgspec.Struct, gc=False):
     """Whole lines with nothing added. Times are ASCII as `times.to_text` writes it."""
 
     times: list[bytes]
@@ -56,7 +56,7 @@ class Columns(NamedTuple):
         return list(map(Line, map(bytes.decode, self.times), self.messages, self.streams))
 
 
-class Encoded(NamedTuple):
+class Encoded(msgspec.Struct, gc=False):
     origin: Origin
     data: bytes
     records: int
@@ -158,7 +158,7 @@ def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) ->
 
 def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDACTION) -> Encoded:
     """`columns` must hold at least one line."""
-    times, streams, messages = columns
+    times, streams, messages = columns.times, columns.streams, columns.messages
     encoded, count = _encode.encode_lines(messages), len(messages)
     is_long = len(encoded) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS
     if redact or is_long:

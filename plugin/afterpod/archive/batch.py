@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+
+import msgspec
 
 from afterpod.archive.index import keys_of
 from afterpod.archive.layout import Stream
@@ -11,7 +12,7 @@ from afterpod.loglines import Encoded, Origin
 from afterpod.records import Record, encode_lines, folder_of
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     """Whole lines for one stream, with what the index needs to know of them."""
 
     stream: Stream

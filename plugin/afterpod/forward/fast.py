@@ -16,7 +16,7 @@ from msgspec import Raw
 
 from afterpod.forward.tolerant import FIRST_GROUP_MARKER, origin_of_map, unpack
 from afterpod.loglines import Columns, Origin, as_text, origin_of_path
-from afterpod.times import SECOND, second_text
+from afterpod.times import second_text
 
 Text = TypeVar("Text", str, Raw)
 
@@ -38,12 +38,10 @@ class _Entry(msgspec.Struct, Generic[Text], array_like=True, forbid_unknown_fiel
 _NOT_EMPTY = msgspec.Meta(min_length=1)
 _decode_clean = msgspec.msgpack.Decoder(Annotated[list[_Entry[str]], _NOT_EMPTY]).decode
 _decode_any_text = msgspec.msgpack.Decoder(Annotated[list[_Entry[Raw]], _NOT_EMPTY]).decode
-_encode_json = msgspec.json.Encoder().encode
 
 # An EventTime, alone or with empty metadata.
 _STAMP = re.compile(rb"(\xd7\0).{8}()|(\x92\xd7\0).{8}(\x80|\xdf\0\0\0\0)", re.DOTALL)
 _TIME_WIDTH = len("2026-01-01T00:00:00.000000000Z\n")
-_FRACTION_AT = len("2026-01-01T00:00:00.")
 
 
 def decode(tag: str, entries: memoryview, count: int) -> tuple[Origin, Columns] | None:
@@ -82,14 +80,11 @@ def _texts(packed: bytes) -> list[str]:
 
 def _times(stamps: list[Raw]) -> list[bytes]:
     seconds, fractions = _numbers(stamps)
-    text = bytearray().join([_blank_time(second) * len([*run]) for second, run in groupby(seconds)])
-    # With a 1 before it every fraction has the same width, so its digits can be copied by place.
-    digits = _encode_json([fraction + SECOND for fraction in fractions])
-    if digits[1::11] != b"1" * len(stamps):
+    template = b"".join([_time_in(second) * len([*run]) for second, run in groupby(seconds)])
+    text = template % fractions
+    if len(text) != _TIME_WIDTH * len(stamps):
         raise ValueError("a fraction of more than a second")
-    for place in range(9):
-        text[_FRACTION_AT + place :: _TIME_WIDTH] = digits[2 + place :: 11]
-    return bytes(text).splitlines()
+    return text.splitlines()
 
 
 def _numbers(stamps: list[Raw]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -112,10 +107,10 @@ def _layout(before: int, width: int, count: int) -> struct.Struct:
 
 
 @lru_cache(maxsize=4096)
-def _blank_time(second: int) -> bytes:
+def _time_in(second: int) -> bytes:
     if second >= FIRST_GROUP_MARKER:
         raise ValueError("not a line's time")
-    return f"{second_text(second)}.000000000Z\n".encode()
+    return f"{second_text(second)}.%09dZ\n".encode()
 
 
 def _origin(maps: list[Raw]) -> Origin:

@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import msgspec
@@ -148,7 +148,7 @@ def _declared_size(start: bytes) -> int:
     return tag + (int.from_bytes(entries[1:]) if is_sized else 0)
 
 
-class Message(NamedTuple):
+class Message(msgspec.Struct, gc=False):
     tag: str
     chunk: bytes | None  # the id that the sender wants acknowledged
     ack: bytes  # the reply, or nothing
