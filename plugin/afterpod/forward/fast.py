@@ -44,10 +44,13 @@ _STAMP = re.compile(rb"(\xd7\0).{8}()|(\x92\xd7\0).{8}(\x80|\xdf\0\0\0\0)", re.D
 _TIME_WIDTH = len("2026-01-01T00:00:00.000000000Z\n")
 
 
-def decode(tag: str, entries: memoryview, count: int) -> tuple[Origin, Columns] | None:
+def decode(
+    tag: str, entries: memoryview, count: int, array: memoryview | None = None
+) -> tuple[Origin, Columns] | None:
+    """`array` is the entries with their header, where that is at hand. It saves a copy."""
     array_header = b"\xdd" + count.to_bytes(4)
     try:
-        stamps, lines, messages = _entries(array_header, array_header + entries)
+        stamps, lines, messages = _entries(array_header, array or array_header + entries)
         times = _times(stamps)
         origin = origin_of_path(tag) or _origin([line.kubernetes for line in lines])
     except (ValueError, TypeError, RecursionError):
@@ -55,7 +58,9 @@ def decode(tag: str, entries: memoryview, count: int) -> tuple[Origin, Columns] 
     return origin, Columns(times, [line.stream for line in lines], messages)
 
 
-def _entries(array_header: bytes, packed: bytes) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
+def _entries(
+    array_header: bytes, packed: bytes | memoryview
+) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
     entries: list[_Entry[Any]]
     lines: list[_Line[Any]]
     try:

@@ -154,6 +154,7 @@ class Message(msgspec.Struct, gc=False):
     ack: bytes  # the reply, or nothing
     is_logs: bool
     entries: memoryview  # one after the other, with no array header
+    array: memoryview | None  # the same with their header, if they came with one
     count_hint: int | None
     compression: bytes | None
 
@@ -183,13 +184,13 @@ def open_message(parts: Frame) -> Message:
 
     second = parts[1]
     count: int | None = None
-    options_at = 2
+    array, options_at = None, 2
     if (entries := _text_content(parts[1])) is not None:  # PackedForward
         pass
     elif second[0] in _ARRAY and not _is_message_mode(parts):  # Forward
         header = {0xDC: 3, 0xDD: 5}.get(second[0], 1)
         count = int.from_bytes(second[1:header]) if header > 1 else second[0] & 0x0F
-        entries = second[header:]
+        array, entries = second, second[header:]
     elif len(parts) > 2:  # Message
         entries, count, options_at = memoryview(b"".join([b"\x92", second, parts[2]])), 1, 3
     else:
@@ -204,6 +205,7 @@ def open_message(parts: Frame) -> Message:
         ack=b"" if chunk is None else _pack_as_text({"ack": chunk}),
         is_logs=options.get(b"fluent_signal", _LOGS) == _LOGS,
         entries=entries,
+        array=array,
         count_hint=size if count is None and isinstance(size, int) else count,
         compression=compression if is_compressed else None,
     )

@@ -21,7 +21,8 @@ Decoded = Iterator[tuple[Origin, Columns | list[Line]]]
 
 def _decode(message: Message) -> Decoded:
     for entries, count in entry_slices(message):
-        if decoded := fast.decode(message.tag, entries, count):
+        array = message.array if entries is message.entries else None
+        if decoded := fast.decode(message.tag, entries, count, array):
             yield decoded
         else:
             yield from tolerant.decode(message.tag, entries, time.time_ns())

@@ -9,7 +9,6 @@ import stat
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
 from afterpod import metrics
 from afterpod.errors import AfterpodError
@@ -19,6 +18,7 @@ from afterpod.settings import Address
 from afterpod.sources.forward.admission import Admission
 from afterpod.sources.forward.connection import FIRST_READ_BYTES, READ_BYTES, Connection
 from afterpod.sources.forward.options import ListenSettings
+from afterpod.sources.forward.reader import PieceReader
 
 # Past this much in unfinished messages, one connection at a time may read on.
 UNFINISHED_BYTES = 16 << 20
@@ -30,6 +30,8 @@ STALL_SECONDS = 30
 ACK_SECONDS = 60
 # Descriptors left for the archive, the watches and the rest.
 RESERVED_DESCRIPTORS = 256
+# Fluent Bit opens a connection for each file, all at once.
+BACKLOG = 1024
 SWEEP_SECONDS = 5
 # On the way out, a sender that asks for no acks is read until it is quiet, since it will not
 # send again what is left in the socket. The limit outlasts a wait for an unknown pod.
@@ -74,18 +76,20 @@ class ForwardServer:
                 ) from None
 
     async def _listen_on(self, address: Address) -> None:
-        options: dict[str, Any] = {"limit": FIRST_READ_BYTES, "backlog": 1024}
+        def protocol() -> asyncio.Protocol:
+            return asyncio.StreamReaderProtocol(PieceReader(), self._serve)
+
+        loop = asyncio.get_running_loop()
         if address.path is not None:
             bound = _bind_unix(Path(address.path))
             self._listeners.append(
-                await asyncio.start_unix_server(self._serve, sock=bound, **options)
+                await loop.create_unix_server(protocol, sock=bound, backlog=BACKLOG)
             )
             return
         self._listeners.append(
-            await asyncio.start_server(self._serve, address.host, address.port, **options)
+            await loop.create_server(protocol, address.host, address.port, backlog=BACKLOG)
         )
         try:
-            loop = asyncio.get_running_loop()
             udp, _ = await loop.create_datagram_endpoint(_Heartbeats, (address.host, address.port))
             self._listeners.append(udp)
         except OSError as error:

@@ -1,0 +1,56 @@
+"""A stream reader that hands on each piece as it came. asyncio's own copies every byte twice."""
+
+import asyncio
+from collections import deque
+from typing import Any
+
+
+class PieceReader(asyncio.StreamReader):
+    """Only `read` works. While nobody waits in it, one more piece at most is taken in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pieces: deque[bytes] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+        self._socket: Any = None
+        self._is_held = False
+
+    def set_transport(self, transport: asyncio.BaseTransport) -> None:
+        self._socket = transport
+
+    def feed_data(self, data: Any) -> None:
+        self._pieces.append(bytes(data))
+        if not self._wake() and not self._is_held:
+            self._is_held = True
+            self._socket.pause_reading()
+
+    def feed_eof(self) -> None:
+        super().feed_eof()
+        self._wake()
+
+    def set_exception(self, exc: Exception) -> None:
+        super().set_exception(exc)
+        self._wake()
+
+    def _wake(self) -> bool:
+        if not self._arrival or self._arrival.done():
+            return False
+        self._arrival.set_result(None)
+        return True
+
+    async def read(self, n: int = -1) -> bytes:
+        while not self._pieces:
+            if error := self.exception():
+                raise error
+            if self.at_eof():
+                return b""
+            if self._is_held:
+                self._is_held = False
+                self._socket.resume_reading()
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        piece = self._pieces.popleft()
+        if 0 < n < len(piece):
+            self._pieces.appendleft(piece[n:])
+            return piece[:n]
+        return piece
