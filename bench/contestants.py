@@ -58,6 +58,7 @@ FLUENTD = """<source>
     @type memory
     flush_mode interval
     flush_interval 1
+    flush_thread_burst_interval 0
     total_limit_size 4G
   </buffer>
 </match>

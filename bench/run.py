@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import platform
 import shutil
 import subprocess
 import tempfile
@@ -54,7 +55,9 @@ def machine():
         for peer in ("fluent-bit", "fluentd")
         if shutil.which(peer)
     ]
-    return ", ".join([f"{os.cpu_count()} cores of {model}", *versions])
+    return ", ".join(
+        [f"{os.cpu_count()} cores of {model}", f"Python {platform.python_version()}", *versions]
+    )
 
 
 def main():

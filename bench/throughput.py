@@ -11,38 +11,45 @@ from measuring import free_port, measure, send, sync_milliseconds
 
 CONNECTIONS = 4
 HEADER = (
-    "| Program | Lines per CPU-second | afterpod's lead | with start-up "
+    "| Program | Lines per CPU-second | Slowest to fastest run | Ratio of CPU time | with start-up "
     "| Wall s | Peak MiB | Written MB |\n"
-    "|---|--:|--:|--:|--:|--:|--:|"
+    "|---|--:|--:|--:|--:|--:|--:|--:|"
 )
+PEERS = {"Fluent Bit": "fluent-bit", "fluentd": "fluentd"}
+
+
+def _is_here(name):
+    return all(shutil.which(program) for said, program in PEERS.items() if said in name)
 
 
 def table(bench, entrants):
     """The first entrant is what the others are compared with. Each row is its median run."""
+    costs = {name: [] for name in entrants if _is_here(name)}
+    for _ in range(bench.runs):  # in rounds, so that a slow spell of the machine hits them all
+        for name, its in costs.items():
+            with bench.folder() as folder:
+                its.append(entrants[name](folder))
     print(HEADER)
     ours = None
-    for name, enter in entrants.items():
-        needs = {"Fluent Bit": "fluent-bit", "fluentd": "fluentd"}
-        if missing := [
-            program for said, program in needs.items() if said in name and not shutil.which(program)
-        ]:
-            print(f"| {name} | {missing[0]} is not on PATH | | | | | |")
+    for name in entrants:
+        if name not in costs:
+            print(f"| {name} | not on PATH | | | | | | |")
             continue
-        costs = []
-        for _ in range(bench.runs):
-            with bench.folder() as folder:
-                costs.append(enter(folder))
-        cost = sorted(costs, key=lambda each: each.cpu)[len(costs) // 2]
+        runs = sorted(costs[name], key=lambda each: each.cpu)
+        cost = runs[len(runs) // 2]
         ours = ours or cost
-        lead = (cost.cpu / cost.lines) / (ours.cpu / ours.lines)
-        whole = ((cost.cpu + cost.cpu_to_start) / cost.lines) / (
-            (ours.cpu + ours.cpu_to_start) / ours.lines
-        )
+        usual, slowest, fastest = (_thousands(c.lines / c.cpu) for c in (cost, runs[-1], runs[0]))
+        ratio = (cost.cpu / cost.lines) / (ours.cpu / ours.lines)
+        whole = ratio * (1 + cost.cpu_to_start / cost.cpu) / (1 + ours.cpu_to_start / ours.cpu)
         print(
-            f"| {name} | {round(cost.lines / cost.cpu, -3):,.0f} | {lead:.2f} | {whole:.2f} "
+            f"| {name} | {usual} | {slowest} to {fastest} | {ratio:.2f} | {whole:.2f} "
             f"| {cost.wall:.1f} | {cost.peak_mib:.0f} | {cost.written / 1e6:,.0f} |",
             flush=True,
         )
+
+
+def _thousands(rate):
+    return f"{round(rate, -3):,.0f}"
 
 
 def over_forward(load, receiver, chunks=None, connections=CONNECTIONS):
@@ -194,15 +201,26 @@ def scale(bench):
         "Ten times the pods": over_forward(replace(usual, pods=500), afterpod_listening),
         "Onto an archive of ten times the lines": onto_a_large_archive,
     }
-    table(replace(bench, runs=1), entrants)
+    table(replace(bench, runs=min(bench.runs, 3)), entrants)
 
 
 def small_chunks(bench):
     """500 connections that send 10-line chunks, and wait for each ack"""
-    print("| Namespaces | Lines a second | Peak MiB | One sync of this disk |\n|--:|--:|--:|--:|")
+    print("| Namespaces | Lines a second | Slowest to fastest run | Peak MiB | One sync |")
+    print("|--:|--:|--:|--:|--:|")
     for namespaces in (5, 100):
         load = Load(bench.lines, pods=500, namespaces=namespaces, chunk_lines=10)
-        with bench.folder() as folder:
-            cost = over_forward(load, afterpod_listening, connections=500)(folder)
-            rate, sync = round(cost.lines / cost.wall, -3), sync_milliseconds(folder)
-        print(f"| {namespaces} | {rate:,.0f} | {cost.peak_mib:.0f} | {sync:.2f} ms |", flush=True)
+        enter, runs = over_forward(load, afterpod_listening, list(load.chunks()), 500), []
+        for _ in range(bench.runs):
+            with bench.folder() as folder:
+                runs.append((enter(folder), sync_milliseconds(folder)))
+        runs.sort(key=lambda each: each[0].wall)
+        cost, sync = runs[len(runs) // 2]
+        usual, slowest, fastest = (
+            _thousands(each.lines / each.wall) for each in (cost, runs[-1][0], runs[0][0])
+        )
+        print(
+            f"| {namespaces} | {usual} | {slowest} to {fastest} | {cost.peak_mib:.0f} "
+            f"| {sync:.2f} ms |",
+            flush=True,
+        )
