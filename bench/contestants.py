@@ -59,6 +59,7 @@ FLUENTD = """<source>
     flush_mode interval
     flush_interval 1
     flush_thread_burst_interval 0
+    queued_chunks_limit_size 100
     total_limit_size 4G
   </buffer>
 </match>

@@ -1,4 +1,7 @@
-"""Runs afterpod and its peers in turn on the same input, and prints Markdown. Needs Linux."""
+"""Runs afterpod and its peers in turn on the same input, and prints Markdown.
+
+It needs Linux, and 5 GB of memory.
+"""
 
 import argparse
 import contextlib

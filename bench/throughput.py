@@ -188,16 +188,16 @@ def dirty(bench):
 def scale(bench):
     """Ten times the lines, the pods, or the archive"""
     usual, tenfold = Load(bench.lines), Load(10 * bench.lines)
+    # Made beforehand, or the sender would compete for the processor in some rows only.
+    send_tenfold = over_forward(tenfold, afterpod_listening, list(tenfold.chunks("tenfold")))
 
     def onto_a_large_archive(folder):
-        over_forward(tenfold, afterpod_listening, tenfold.chunks("earlier"))(folder)
+        send_tenfold(folder)
         return over_forward(usual, afterpod_listening)(folder)
 
     entrants = {
         "The usual load": over_forward(usual, afterpod_listening),
-        "Ten times the lines": lambda folder: over_forward(
-            tenfold, afterpod_listening, tenfold.chunks()
-        )(folder),
+        "Ten times the lines": send_tenfold,
         "Ten times the pods": over_forward(replace(usual, pods=500), afterpod_listening),
         "Onto an archive of ten times the lines": onto_a_large_archive,
     }
