@@ -8,21 +8,19 @@ from typing import Any
 class PieceReader(asyncio.StreamReader):
     """Only `read` works. While nobody waits in it, one more piece at most is taken in."""
 
+    _transport: asyncio.Transport  # asyncio sets it, and newer versions again when TLS starts
+
     def __init__(self) -> None:
         super().__init__()
         self._pieces: deque[bytes] = deque()
         self._arrival: asyncio.Future[None] | None = None
-        self._socket: Any = None
-        self._is_held = False
-
-    def set_transport(self, transport: asyncio.BaseTransport) -> None:
-        self._socket = transport
+        self._held: asyncio.Transport | None = None
 
     def feed_data(self, data: Any) -> None:
         self._pieces.append(bytes(data))
-        if not self._wake() and not self._is_held:
-            self._is_held = True
-            self._socket.pause_reading()
+        if not self._wake() and not self._held:
+            self._held = self._transport
+            self._held.pause_reading()
 
     def feed_eof(self) -> None:
         super().feed_eof()
@@ -44,9 +42,10 @@ class PieceReader(asyncio.StreamReader):
                 raise error
             if self.at_eof():
                 return b""
-            if self._is_held:
-                self._is_held = False
-                self._socket.resume_reading()
+            if held := self._held:
+                self._held = None
+                held.resume_reading()
+                continue
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
         piece = self._pieces.popleft()
