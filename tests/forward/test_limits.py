@@ -1,5 +1,6 @@
 """Past a limit comes a refusal that names it, and other senders go on."""
 
+import asyncio
 import contextlib
 import gzip
 import sys
@@ -9,7 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import pytest
 
-from support.product import afterpod, eventually
+from afterpod.security import SecuritySettings
+from afterpod.settings import Address
+from afterpod.sources.forward import server
+from afterpod.sources.forward.options import ListenSettings
+from support.product import afterpod, eventually, free_port
 from support.sender import Receiver, Sender, message, pod_tag
 
 
@@ -71,6 +76,43 @@ def test_connections_and_idle_time_are_limited(tmp_path):
         assert "limit of 2 connections" in receiver.log
         assert receiver.drops("stalled") == 1
         receiver.deliver(pod_tag(), ["there is room again"])
+
+
+def test_the_rest_of_a_refused_message_is_never_read_as_a_new_one(monkeypatch):
+    monkeypatch.setattr(server, "ACK_SECONDS", 0.5)
+    monkeypatch.setattr(server, "SWEEP_SECONDS", 0.05)
+    printed = message("forged", ["by a container"])
+    cut = message("cut", [printed])
+    tags = []
+
+    async def stall_and_recover():
+        is_stalled, has_room = asyncio.Event(), asyncio.Event()
+
+        async def handle(received):
+            tags.append(received.tag)
+            if received.tag == "waits":
+                is_stalled.set()
+                await has_room.wait()
+            return asyncio.get_running_loop().create_future()
+
+        address = Address("127.0.0.1", free_port())
+        listener = server.ForwardServer(ListenSettings((address,)), SecuritySettings(), handle)
+        await listener.listen()
+        serving = asyncio.create_task(listener.run())
+        reader, writer = await asyncio.open_connection(address.host, address.port)
+        at = cut.index(printed)
+        writer.write(message("unacknowledged", ["a"], "id") + message("waits", ["b"]) + cut[:at])
+        await is_stalled.wait()
+        writer.write(cut[at:])
+        with contextlib.suppress(ConnectionResetError):
+            await reader.read()
+        has_room.set()
+        serving.cancel()
+        await asyncio.wait([serving])
+        writer.close()
+
+    asyncio.run(stall_and_recover())
+    assert tags == ["unacknowledged", "waits"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")

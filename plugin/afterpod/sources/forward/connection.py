@@ -20,6 +20,7 @@ class Connection:
         self.framer = Framer()
         self.counted = 0  # its share of the unfinished bytes
         self.has_overdraft = False
+        self.is_refused = False
         self.reading_since: float | None = None
         self.asks_for_acks = False  # in its latest message
         self.unacknowledged = 0

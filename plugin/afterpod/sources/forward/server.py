@@ -139,6 +139,7 @@ class ForwardServer:
     def _refuse(self, connection: Connection, reason: str, why: str) -> None:
         metrics.dropped(reason, f"closed the connection from {connection.peer}: {why}")
         connection.framer = Framer()
+        connection.is_refused = True
         connection.writer.transport.abort()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -187,7 +188,8 @@ class ForwardServer:
             connection.reading_since = time.monotonic()
             data, early = early or await reader.read(READ_BYTES), b""
             connection.reading_since = None
-            if not data:
+            # What was read ahead of a refusal can begin anywhere, even within a container's line.
+            if not data or connection.is_refused:
                 break
             if is_granted:
                 connection.read_at_most(FIRST_READ_BYTES)
