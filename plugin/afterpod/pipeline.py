@@ -22,6 +22,7 @@ from afterpod.outputs.clearml.options import ClearmlSettings
 from afterpod.outputs.clearml.reporting import report_to_clearml
 from afterpod.outputs.emit.emitting import emit
 from afterpod.outputs.emit.options import EmitSettings
+from afterpod.outputs.emit.senders import sender_for
 from afterpod.records import Record
 from afterpod.security import SecuritySettings
 from afterpod.settings import setting
@@ -80,6 +81,10 @@ async def run(settings: RunSettings) -> None:
     if not settings.node_logs.node_logs:
         await _connect_and_serve(settings, None)
         return
+    if settings.emit.emit_to:
+        # A bad key or certificate must show before holding makes us ready: an upgrade then
+        # stops the reader that works.
+        sender_for(settings.emit, settings.security).close()
     node_logs = NodeLogs(settings.node_logs, settings.writer, settings.scope)
     await until_first_ends([node_logs.hold(), _connect_and_serve(settings, node_logs)])
 

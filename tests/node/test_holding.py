@@ -175,3 +175,17 @@ def test_a_holding_folder_that_another_user_made_does_not_stop_it(node):
         run.remove()
         assert eventually(lambda: run.verdicts(daemon), what="the seal") == ["seal"]
         assert daemon.log.count("cannot link") == 1
+
+
+@pytest.mark.parametrize("flag", ["--shared-key-file", "--emit-tls-ca"])
+def test_a_successor_that_could_not_send_fails_before_it_says_that_it_holds(node, tmp_path, flag):
+    """Once it is ready, a DaemonSet stops the working reader, and so on through every node."""
+    new = node.daemon("--emit-to", f"127.0.0.1:{free_port()}", flag, tmp_path / "missing")
+    with node.daemon():
+        new.start(until="afterpod: ")
+        try:
+            assert "holding the log files" not in new.log
+            assert new.process.wait(30) == 1
+        finally:
+            new.kill()
+    assert f"cannot read {tmp_path / 'missing'}" in new.log
