@@ -20,7 +20,7 @@ logs: node-reader
 
 # Only these namespaces, with a Role in each in place of the ClusterRole. Empty means all.
 namespaces: []
-# Only pods and Jobs with these labels, as for `kubectl -l`.
+# Only pods and Jobs with these labels, as for `kubectl -l`. Lines that Fluent sends are all kept.
 selector: ""
 # A name for the `cluster` field of records.
 clusterName: ""
@@ -37,6 +37,7 @@ storage:
   hostPath: /var/lib/afterpod
   node: ""
   # Per-node shape only: the node readers write to this claim too, which must be ReadWriteMany.
+  # Then `size` must cover archiver.maxSize, and nodes.maxSize for each node seen within maxAge.
   shared: false
   # Give the archiver its folder in an init container that runs as root. Needed on a claim whose
   # driver ignores fsGroup, such as most NFS. A hostPath always gets it.
