@@ -284,6 +284,7 @@ spec:
             - {name: logs, mountPath: "/var/log"}
             - {name: host, mountPath: /archive}
             - {name: settings, mountPath: /etc/afterpod, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
             - {name: key, mountPath: /etc/afterpod-key, readOnly: true}
       volumes:
         - name: logs
@@ -292,6 +293,8 @@ spec:
           hostPath: {path: "/var/lib/afterpod-node/afterpod.afterpod", type: DirectoryOrCreate}
         - name: settings
           configMap: {name: afterpod-node}
+        - name: tmp
+          emptyDir: {}
         - name: key
           secret: {secretName: afterpod-key, defaultMode: 256}  # 0400
 ---

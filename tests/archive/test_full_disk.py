@@ -10,7 +10,7 @@ import pytest
 from support.product import afterpod, eventually
 from support.replay import SCENARIOS
 from support.sender import Receiver, Sender, message, pod_tag
-from support.writing import backdate, lines, opened
+from support.writing import backdate, ending, lines, opened
 
 LINE = "x" * 1000
 
@@ -115,3 +115,17 @@ def test_an_import_onto_a_full_disk_fails_and_can_be_repeated(small_disk):
     assert "cannot write" in failed.stderr
     (small_disk / "filler").unlink()
     assert "1 end" in afterpod(*command).stdout
+
+
+def test_on_a_shared_disk_the_logs_of_a_node_that_is_gone_make_room(small_disk):
+    root = small_disk / "archive"
+    for name, count in (("gone", 3000), ("running", 1000)):
+        with opened(root, name) as writer:
+            writer.commit([lines(name, [LINE] * count), ending(name)])
+    flags = "--min-free", "4Mi", "--expire-absent-writers"
+    with opened(root, "running"), on(small_disk, *flags) as receiver:
+        receiver.deliver(pod_tag(), ["new"])
+    assert (len(receiver.messages("gone")), len(receiver.messages("running"))) == (0, 1000)
+    assert len(receiver.records(kind="end")) == 2
+    (gap,) = receiver.records(kind="gap")
+    assert (gap["namespace"], gap["reason"], gap["pods"]) == ("gone", "min-free", ["train"])

@@ -61,6 +61,7 @@ spec:
             - {name: logs, mountPath: {{ quote $nodes.logFolder }}}
             - {name: host, mountPath: {{ ternary "/state" "/archive" $shared }}}
             - {name: settings, mountPath: /etc/afterpod, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
             {{- if $shared }}
             - {name: archive, mountPath: /archive}
             {{- end }}
@@ -75,6 +76,8 @@ spec:
           hostPath: {path: "{{ $nodes.hostPath }}/{{ include "afterpod.uniqueName" . }}", type: DirectoryOrCreate}
         - name: settings
           configMap: {name: {{ include "afterpod.name" . }}-node}
+        - name: tmp
+          emptyDir: {}
         {{- if $shared }}
         - name: archive
           persistentVolumeClaim: {claimName: {{ include "afterpod.claim" . }}}

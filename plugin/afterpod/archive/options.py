@@ -84,7 +84,7 @@ class RetentionSettings:
     )
     plain_days: int = setting(2, "Days of logs left uncompressed, today included.", "N", int)
     expire_absent_writers: bool = setting(
-        False, "Apply --max-age to the files of writers that are not running, too."
+        False, "Apply --max-age and --min-free to the files of writers that are not running, too."
     )
 
     @property

@@ -90,8 +90,8 @@ def make_plan(writer: Writer) -> Plan:
         plan.free += stored.size
         plan.used -= stored.size * (stored.file.writer == writer.name)
 
+    others = _of_absent_writers(writer, everyones) if limits.expire_absent_writers else []
     if limits.max_age:
-        others = _of_absent_writers(writer, everyones) if limits.expire_absent_writers else []
         for stored in (*own, *others):
             if time.time() - stored.written > limits.max_age:
                 doom(stored, "max-age")
@@ -114,6 +114,7 @@ def make_plan(writer: Writer) -> Plan:
         evict("max-size", logs, lambda: plan.used > goal)
         evict("max-size", events, lambda: plan.used > goal)
     if plan.free < plan.floor * (1 + FREE_MARGIN / 2):
+        logs += [stored for stored in others if stored.file.family == "logs"]
         evict("min-free", logs, lambda: plan.free < plan.floor * (1 + FREE_MARGIN))
         # Endings are small and precious: they go only if that really frees the disk.
         if plan.free + sum(s.size for s in own if s not in plan.doomed) / 2 > plan.floor:

@@ -112,6 +112,8 @@ def _in_every_archive(caller: Caller, given: Arguments) -> int:
         if code not in (0, 1, None):  # a mistake in the command, or an interrupt
             return code or 1
         codes.append(code)
+    if readers and release.logs_kept_on != "shared-volume":
+        log.warning("any node that is not named above has no reader pod, and was not visited")
     return int(any(code != 0 for code in codes))
 
 
