@@ -16,6 +16,8 @@ from afterpod.records import OTHER, is_namespace
 # Longer lines are split and marked `partial`, so that readers need bounded memory for a record.
 MAX_LINE_CHARACTERS = 1 << 20
 REDACTED = "[redacted]"
+# Enough of a container id to be unique, and no more than a link's cut name keeps.
+ID_PREFIX = 12
 
 _encode = msgspec.json.Encoder()
 _STREAM_BYTES = {"stdout": b"stdout", "stderr": b"stderr"}

@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from afterpod import health, metrics
-from afterpod.archive.batch import Batch
 from afterpod.archive.committer import Committer
 from afterpod.archive.opening import with_archive
 from afterpod.archive.options import RetentionSettings, WriterSettings, writer_of_node
@@ -23,7 +22,6 @@ from afterpod.outputs.clearml.reporting import report_to_clearml
 from afterpod.outputs.emit.emitting import emit
 from afterpod.outputs.emit.options import EmitSettings
 from afterpod.outputs.emit.senders import sender_for
-from afterpod.records import Record
 from afterpod.security import SecuritySettings
 from afterpod.settings import setting
 from afterpod.sources.apilogs.following import follow_api_logs
@@ -105,11 +103,6 @@ async def _connect_and_serve(settings: RunSettings, node_logs: NodeLogs | None) 
 async def _serve(
     settings: RunSettings, api: Api | None, node_logs: NodeLogs | None, committer: Committer
 ) -> None:
-    def deliver(records: list[Record], positions: Mapping[str, bytes | None]) -> None:
-        batch = Batch(positions=dict(positions))
-        batch.add_records(records)
-        committer.submit(batch, essential=True)
-
     policy = policy_of(settings.scope, settings.workloads, settings.writer)
     if affordable := settings.retention.max_size // BUDGET_FOR_EACH_GONE:
         policy = replace(policy, remembered_gone=min(affordable, REMEMBERED_GONE))
@@ -119,7 +112,7 @@ async def _serve(
         settings.scope.namespace,
         History(policy, committer.writer.positions),
         committer.writer.positions("watch/"),
-        deliver,
+        committer.submit_records,
         lambda: committer.room(essential=True),
     )
     intake = Intake(committer, tracker, policy.redact, settings.scope, settings.cluster.node)
@@ -140,7 +133,7 @@ async def _serve(
     if settings.emit.emit_to:
         jobs.append(emit(settings.emit, settings.security, committer))
     if settings.clearml.clearml:
-        jobs.append(report_to_clearml(settings.clearml, committer))
+        jobs.append(report_to_clearml(committer))
 
     async def announce() -> None:
         await tracker.started.wait()

@@ -12,6 +12,11 @@ import msgspec
 CLUSTER = "_cluster"  # stands in for the namespace of what belongs to none
 OTHER = "_other"  # and of what names no valid one
 
+# The reasons of gaps that a log reader writes and a query acts on.
+READER_STARTED = "reader-started"
+UNPROVEN = "unproven"  # it does not say that something is missing
+EXCLUDED = "excluded"
+
 Cause = Literal[
     "succeeded",
     "error",

@@ -68,6 +68,13 @@ def duration(text: str) -> float:
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
 
 
+def regular_expression(text: str, flags: int = 0) -> re.Pattern[str]:
+    try:
+        return re.compile(text, flags)
+    except re.error as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+
+
 def namespace_name(text: str) -> str:
     if folder_of(text) != text:
         raise ValueError(

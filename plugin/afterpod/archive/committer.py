@@ -6,7 +6,7 @@ order, while their sources wait for room and so push back on their senders.
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from afterpod import metrics
@@ -70,8 +70,10 @@ class Committer:
         self._last_done = self._done
         return self._done
 
-    def submit_records(self, records: Iterable[Record]) -> asyncio.Future[None]:
-        batch = Batch()
+    def submit_records(
+        self, records: Iterable[Record], positions: Mapping[str, bytes | None] | None = None
+    ) -> asyncio.Future[None]:
+        batch = Batch(positions=dict(positions or {}))
         batch.add_records(records)
         return self.submit(batch, essential=True)
 

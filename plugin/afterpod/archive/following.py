@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Iterable, Mapping
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -25,6 +25,10 @@ class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
     number: int = 0
     offset: int = 0
     purges: int = 0  # how many of the file's purges `offset` allows for
+
+    @classmethod
+    def restored(cls, saved: bytes | None) -> Self:
+        return msgspec.msgpack.decode(saved, type=cls) if saved else cls()
 
     @property
     def place(self) -> tuple[str, int]:
@@ -76,9 +80,7 @@ class Follower:
     def cursor(self, stream: Stream) -> Cursor:
         if stream not in self._cursors:
             saved = self._saved.pop(cursor_key(self.name, stream), None)
-            self._cursors[stream] = (
-                msgspec.msgpack.decode(saved, type=Cursor) if saved else Cursor()
-            )
+            self._cursors[stream] = Cursor.restored(saved)
         return self._cursors[stream]
 
     def _note(self, streams: Iterable[Stream]) -> None:

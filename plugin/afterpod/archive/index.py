@@ -40,6 +40,9 @@ class Block(NamedTuple):
     def has(self, key: str) -> bool:
         return b"\t%b\t" % _key_bytes(key) in self.keys
 
+    def each_key(self) -> list[str]:
+        return self.keys.decode(errors="replace").split("\t")[1:-1]
+
     def encode(self) -> bytes:
         body = " ".join(map(str, self[:-1])).encode() + self.keys
         return b"%08x %b\n" % (zlib.crc32(body), body)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from afterpod.archive.chunks import KEY_BYTES, REMEMBERED_CHUNKS
 from afterpod.archive.layout import HIDDEN, WRITER_NAME
-from afterpod.settings import duration, setting, size
+from afterpod.settings import duration, regular_expression, setting, size
 
 IMPORT_WRITER = "import"
 LARGEST_FILE_BYTES = 64 << 20
@@ -38,10 +38,7 @@ def _group(text: str) -> int:
 
 
 def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        pattern = re.compile(text)
-    except re.error as error:
-        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+    pattern = regular_expression(text)
     if pattern.match(""):
         raise ValueError(f"{text!r} matches empty text, so it would match everywhere")
     return pattern

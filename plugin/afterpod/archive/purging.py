@@ -11,6 +11,7 @@ import msgspec
 from afterpod.archive import cuts, disk, index, layout, retention, rewriting
 from afterpod.archive.layout import File
 from afterpod.archive.reading import DamagedFileError, FileReader
+from afterpod.loglines import ID_PREFIX
 
 
 class _Owned(index.Keyed, gc=False):
@@ -22,9 +23,6 @@ class _Owned(index.Keyed, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Owned).decode
-
-# A link's cut name keeps at least this much of a container id.
-_ID_PREFIX = 12
 
 
 class Removal(NamedTuple):
@@ -62,10 +60,10 @@ class Subject:
             self.keys.update(filter(None, (record.uid, record.static_uid)))
             self.pod_names.add(record.pod)
             ids = [record.container_id, *(container.get("id") for container in record.containers)]
-            self.container_ids.update(str(each)[:_ID_PREFIX] for each in ids if each)
+            self.container_ids.update(str(each)[:ID_PREFIX] for each in ids if each)
 
     def may_be_in(self, block: index.Block) -> bool:
-        keys = set(block.keys.decode().split("\t")[1:-1])
+        keys = set(block.each_key())
         return not (keys.isdisjoint(self.keys) and keys.isdisjoint(self.pod_names))
 
     def owns(self, line: bytes) -> bool:
@@ -76,7 +74,7 @@ class Subject:
         record.pods = None  # a gap that lists it concerns other pods too
         if not self.keys.isdisjoint(index.keys_of(record)):
             return True
-        return (record.container_id or "")[:_ID_PREFIX] in self.container_ids
+        return (record.container_id or "")[:ID_PREFIX] in self.container_ids
 
 
 def _lines(file: File, wanted: Callable[[index.Block], bool] | None = None) -> Iterator[bytes]:

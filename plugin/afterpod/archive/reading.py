@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from afterpod.archive import index
@@ -14,6 +15,7 @@ from afterpod.archive.layout import File
 from afterpod.errors import AfterpodError
 
 _INFLATE_BYTES = 32 << 10
+_LAST_LINE_BYTES = 4096
 # A file that someone gzipped by hand is one huge member. That is left unindexed, and scanned.
 _LONGEST_MEMBER_BYTES = 16 << 20
 
@@ -57,6 +59,16 @@ class FileReader:
         """How many of the bytes on disk the index covers."""
         return self.blocks[-1].at + self.blocks[-1].size if self.blocks else 0
 
+    @property
+    def indexed_length(self) -> int:
+        """The same, in the plain text."""
+        return self.blocks[-1].offset + self.blocks[-1].length if self.blocks else 0
+
+    def all_blocks(self) -> Iterator[Block]:
+        """Those of the index, and then the rest of the file, described as it is read."""
+        yield from self.blocks
+        yield from (index.describe(offset, data) for offset, data in self.read_unindexed())
+
     def read_block(self, block: Block) -> bytes:
         data = os.pread(self._stream.fileno(), block.size, block.at)
         try:
@@ -84,7 +96,7 @@ class FileReader:
         return self._scan(0, 0, 0)
 
     def read_unindexed(self, start: int = 0) -> Iterator[tuple[int, bytes]]:
-        offset = self.blocks[-1].offset + self.blocks[-1].length if self.blocks else 0
+        offset = self.indexed_length
         return self._scan(self.indexed_size, offset, max(start, offset))
 
     def _scan(self, at: int, offset: int, start: int) -> Iterator[tuple[int, bytes]]:
@@ -134,3 +146,13 @@ class FileReader:
 
     def _damaged(self, error: Exception) -> DamagedFileError:
         return DamagedFileError(f"{self.file.path} is damaged: {error}")
+
+
+def end_of_last_line(path: Path, size: int) -> int:
+    with path.open("rb") as stream:
+        while size:
+            start = max(size - _LAST_LINE_BYTES, 0)
+            if at := os.pread(stream.fileno(), size - start, start).rfind(b"\n") + 1:
+                return start + at
+            size = start
+    return 0

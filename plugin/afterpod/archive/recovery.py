@@ -9,11 +9,10 @@ import msgspec
 
 from afterpod.archive import disk
 from afterpod.archive.layout import File
+from afterpod.archive.reading import end_of_last_line
 from afterpod.archive.state import Append, Intent
 
 log = logging.getLogger("afterpod")
-
-_SEARCH_BYTES = 1 << 16
 
 
 class _Found(enum.Enum):
@@ -73,14 +72,8 @@ def undo(root: Path, intent: Intent) -> None:
 
 def trim(file: File) -> None:
     """Removes a torn last line, which no commit can have finished, and an empty file."""
-    with file.path.open("rb") as stream:
-        size = whole = stream.seek(0, os.SEEK_END)
-        while whole:
-            start = max(whole - _SEARCH_BYTES, 0)
-            newline = os.pread(stream.fileno(), whole - start, start).rfind(b"\n")
-            whole = start + newline + 1
-            if newline >= 0:
-                break
+    size = file.path.stat().st_size
+    whole = end_of_last_line(file.path, size)
     if whole < size:
         log.warning("cut an unfinished line of %d bytes from %s", size - whole, file.path)
         disk.cut(file.path, whole)

@@ -10,13 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from afterpod import metrics, times
 from afterpod.archive import disk, index, layout
 from afterpod.archive.following import CURSORS, Cursor, cursor_key
 from afterpod.archive.layout import File
-from afterpod.archive.options import IMPORT_WRITER
+from afterpod.archive.options import IMPORT_WRITER, RetentionSettings
 from afterpod.archive.reading import DamagedFileError, FileReader
 from afterpod.archive.writer import Writer
 from afterpod.records import Gap
@@ -70,12 +68,12 @@ def _stored(files: Iterable[File]) -> list[Stored]:
     return found
 
 
-def disk_room(writer: Writer) -> tuple[int, int]:
+def disk_room(folder: Path, limits: RetentionSettings) -> tuple[int, int]:
     """Free bytes, and how many must stay free."""
-    usage = shutil.disk_usage(writer.root)
+    usage = shutil.disk_usage(folder)
     metrics.FREE_BYTES.set(usage.free)
     default = min(DEFAULT_MIN_FREE, int(usage.total * SMALL_DISK_SHARE))
-    return usage.free, default if writer.retention.min_free is None else writer.retention.min_free
+    return usage.free, default if limits.min_free is None else limits.min_free
 
 
 def make_plan(writer: Writer) -> Plan:
@@ -83,7 +81,11 @@ def make_plan(writer: Writer) -> Plan:
     everyones = list(layout.files(writer.root))
     own = _stored(file for file in everyones if file.writer == writer.name)
     state = writer.settings.state_folder
-    plan = Plan({}, sum(s.size for s in own) + sum(map(_size, state.glob("*"))), *disk_room(writer))
+    plan = Plan(
+        {},
+        sum(s.size for s in own) + sum(map(_size, state.glob("*"))),
+        *disk_room(writer.root, limits),
+    )
 
     def doom(stored: Stored, reason: str) -> None:
         plan.doomed[stored] = reason
@@ -167,10 +169,10 @@ def gaps_of(writer: Writer, plan: Plan, cursors: dict[str, bytes]) -> list[Gap]:
                 (file.stream, reason, f"were deleted to keep within --{reason}"), []
             ).extend(blocks)
         for name, families in writer.followers.items() if is_followed else ():
-            saved = cursors.get(cursor_key(name, file.stream))
-            cursor = msgspec.msgpack.decode(saved, type=Cursor) if saved else Cursor()
+            cursor = Cursor.restored(cursors.get(cursor_key(name, file.stream)))
             if file.family in families and cursor.place <= file.place:
-                unsent = [b for b in blocks if b.offset + b.length > cursor.offset_in(file)]
+                sent = cursor.offset_in(file)
+                unsent = [b for b in blocks if b.offset + b.length > sent]
                 what = f"were deleted by --{reason} before the output `{name}` had sent them"
                 lost.setdefault((file.stream, "unsent", what), []).extend(unsent)
     return [_gap(*why, blocks) for why, blocks in lost.items() if blocks]
@@ -179,14 +181,13 @@ def gaps_of(writer: Writer, plan: Plan, cursors: dict[str, bytes]) -> list[Gap]:
 def _blocks(file: File) -> list[index.Block]:
     blocks: list[index.Block] = []
     with contextlib.suppress(FileNotFoundError, DamagedFileError), FileReader(file) as reader:
-        blocks += reader.blocks
-        blocks.extend(index.describe(offset, data) for offset, data in reader.read_unindexed())
+        blocks.extend(reader.all_blocks())
     return blocks
 
 
 def _gap(stream: layout.Stream, reason: str, what: str, blocks: list[index.Block]) -> Gap:
     first, last = min(block.first for block in blocks), max(block.last for block in blocks)
-    keys = {key for block in blocks for key in block.keys.decode().split("\t")}
+    keys = {key for block in blocks for key in block.each_key()}
     records = "log lines" if stream.family == "logs" else "Events and endings"
     message = f"{records} of {stream.folder} from {first[:19]}Z to {last[:19]}Z {what}"
     metrics.dropped(reason, message)

@@ -64,7 +64,7 @@ class Upkeep:
                 await asyncio.sleep(DISK_CHECK_SECONDS)
 
     def _is_due(self, due: float) -> bool:
-        free, floor = retention.disk_room(self._writer)
+        free, floor = retention.disk_room(self._writer.root, self._limits)
         is_failing = "archive" in metrics.problems
         return time.monotonic() > due or self._is_short or free < floor or is_failing
 
@@ -99,7 +99,8 @@ class Upkeep:
         is_first = True
         while True:
             try:
-                await in_daemon_thread(self._remove_drafts if is_first else lambda: None)
+                if is_first:
+                    await in_daemon_thread(self._remove_drafts)
                 await in_daemon_thread(self._tidy)
             except OSError as error:
                 metrics.warn(

@@ -17,7 +17,7 @@ from afterpod.query.outcome import plural
 from afterpod.query.searching import Search
 from afterpod.query.targets import Target
 from afterpod.records import Log
-from afterpod.settings import setting
+from afterpod.settings import regular_expression, setting
 
 log = logging.getLogger("afterpod")
 
@@ -47,9 +47,9 @@ class LogSettings:
                 raise UsageError("-C and -i need --grep")
             return None
         try:
-            pattern = re.compile(self.grep, re.IGNORECASE if self.ignore_case else 0)
-        except re.error as error:
-            raise UsageError(f"{self.grep!r} is not a regular expression: {error}") from None
+            pattern = regular_expression(self.grep, re.IGNORECASE if self.ignore_case else 0)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
         return Search(pattern, self.context_lines)
 
 

@@ -47,7 +47,7 @@ class History:
     def __init__(self, policy: Policy, saved: Saved = lambda _: {}) -> None:
         self.policy = policy
         self.identities = Identities()
-        self._changes: Changes = {}
+        self._changes = Changes()
         self.stories = Table("pod", Story, self._changes, saved)
         self._jobs = Jobs(self._changes, saved, policy.remembered_gone)
         # Each Event's namespace and count.
@@ -62,9 +62,7 @@ class History:
             self._index(uid, self.stories[uid], now=0)
 
     def take_changes(self) -> Mapping[str, bytes | None]:
-        changes = self._changes.copy()
-        self._changes.clear()
-        return changes
+        return self._changes.take()
 
     def observe(self, seen: Object, now: float, deleted: bool = False) -> list[Record]:
         """Raises ValueError, with nothing changed, for an object that cannot be read."""

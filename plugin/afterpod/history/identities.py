@@ -8,10 +8,8 @@ from msgspec.structs import replace
 
 from afterpod import times
 from afterpod.history.story import Story
-from afterpod.loglines import Origin
+from afterpod.loglines import ID_PREFIX, Origin
 
-# Enough of a container id to be unique, and no more than a link's cut name keeps.
-ID_PREFIX = 12
 # A controller can report on a pod for this long after it is gone.
 LATE_EVENT_SECONDS = 60
 

@@ -7,12 +7,19 @@ from typing import Generic, TypeVar
 import msgspec
 
 T = TypeVar("T")
-# None deletes its key.
-Changes = dict[str, bytes | None]
 # The committed changes whose keys start with a prefix.
 Saved = Callable[[str], Mapping[str, bytes]]
 
 _encode = msgspec.msgpack.Encoder().encode
+
+
+class Changes(dict[str, bytes | None]):
+    """What has yet to be committed. None deletes its key."""
+
+    def take(self) -> dict[str, bytes | None]:
+        taken = dict(self)
+        self.clear()
+        return taken
 
 
 class Table(Generic[T]):

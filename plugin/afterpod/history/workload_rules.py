@@ -13,6 +13,7 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from afterpod.history.objects import Metadata, ObjectReference
+from afterpod.settings import regular_expression
 
 # The longest name that Kubernetes allows. An annotation can be 256 KiB.
 MAX_VALUE_CHARS = 253
@@ -84,13 +85,6 @@ def _number(text: str | None) -> int | None:
     return int(text) if text and _NUMBER.fullmatch(text) else None
 
 
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
-
-
 def _place(text: str) -> Reader:
     place, _, key = text.partition(":")
     if place == "label" and key:
@@ -111,7 +105,7 @@ def _source(key: str, text: str) -> Reader:
     read = _place(place)
     if not has_pattern:
         return read
-    compiled = _pattern(pattern)
+    compiled = regular_expression(pattern)
     group = min(compiled.groups, 1)
 
     def read_part(pod: Metadata, owner: ObjectReference | None) -> str | None:
@@ -146,7 +140,7 @@ def rule_from(row: Mapping[str, object]) -> Rule:
             if key != "owner":
                 sources[key] = _sources(key, given)
             elif isinstance(given, str):
-                owner = _pattern(given)
+                owner = regular_expression(given)
             else:
                 raise ValueError("it must be one pattern, such as example.com/Experiment")
         except ValueError as error:

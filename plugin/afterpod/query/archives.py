@@ -13,7 +13,7 @@ from typing import NamedTuple
 from afterpod.archive import layout
 from afterpod.archive.index import Block
 from afterpod.archive.layout import Family, File
-from afterpod.archive.reading import DamagedFileError
+from afterpod.archive.reading import DamagedFileError, end_of_last_line
 from afterpod.errors import AfterpodError
 from afterpod.query.keys import Keys, reader_for
 from afterpod.query.options import Scope
@@ -23,7 +23,6 @@ log = logging.getLogger("afterpod")
 
 DEFAULT_ROOT = Path("archive")
 WHOLE = sys.maxsize
-_LAST_LINE_BYTES = 4096
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z")
 
 
@@ -196,7 +195,7 @@ class Growth:
                     continue
                 if not mark or mark.inode != status.st_ino:
                     start, purges = _after_purges(file, start, purges)
-                end = WHOLE if file.compressed else _end_of_last_line(file.path, status.st_size)
+                end = WHOLE if file.compressed else end_of_last_line(file.path, status.st_size)
                 self._marks[plain] = _Mark(end, status.st_ino, purges)
                 if end > start:
                     added.append(Extent(file, start, end))
@@ -212,13 +211,3 @@ def _after_purges(file: File, offset: int, purges: int) -> tuple[int, int]:
             made = cuts.read(file)
             return cuts.moved(offset, made[purges:]), len(made)
     return offset, purges
-
-
-def _end_of_last_line(path: Path, size: int) -> int:
-    with path.open("rb") as stream:
-        while size:
-            start = max(size - _LAST_LINE_BYTES, 0)
-            if at := os.pread(stream.fileno(), size - start, start).rfind(b"\n") + 1:
-                return start + at
-            size = start
-    return 0

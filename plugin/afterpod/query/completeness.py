@@ -9,12 +9,10 @@ from afterpod.query.archives import Archives
 from afterpod.query.catalog import Catalog
 from afterpod.query.lines import Selection, in_any_order
 from afterpod.query.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
-from afterpod.records import Event, Gap, Seal
+from afterpod.records import READER_STARTED, UNPROVEN, Event, Gap, Seal
 
 Status = Literal["complete", "incomplete", "unverified", "none"]
 
-READER_STARTED = "reader-started"
-UNPROVEN = "unproven"
 NOT_ABOUT_LINES = frozenset({"pod-vanished", "watch-expired", "state-lost", READER_STARTED})
 # Anyone in a namespace can write an Event with any count. This is a month of a crash loop.
 MAX_STARTS = 10_000

@@ -117,7 +117,7 @@ def describe(pod: ArchivedPod, logs: completeness.Completeness, failed_first: bo
         pod=pod.name,
         uid=pod.uid,
         cause=pod.cause,
-        trouble=pod.verdict.cause if pod.is_troubled else None,
+        trouble=pod.trouble,
         message=message_of(pod),
         logs=logs.status,
         logs_detail=logs.detail,

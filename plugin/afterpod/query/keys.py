@@ -12,10 +12,6 @@ from afterpod.records import Record
 FEW_KEYS = 16
 
 
-def keys_in(block: Block) -> list[str]:
-    return block.keys.decode(errors="replace").split("\t")[1:-1]
-
-
 class Keys:
     """The keys of the index, or with `part`, any key that contains it."""
 
@@ -43,7 +39,7 @@ class Keys:
             return True
         if len(self.exact) <= FEW_KEYS:
             return any(map(block.keys.__contains__, self._tabbed))
-        return not self.exact.isdisjoint(keys_in(block))
+        return not self.exact.isdisjoint(block.each_key())
 
     def covers(self, other: "Keys") -> bool:
         return self.exact >= other.exact and other.part in (None, self.part)

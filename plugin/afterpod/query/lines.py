@@ -13,7 +13,7 @@ from afterpod.archive.index import Block
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.catalog import Catalog
 from afterpod.query.copies import Copies, container_of
-from afterpod.query.keys import Keys, keys_in
+from afterpod.query.keys import Keys
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.query.spans import Spans
 from afterpod.records import Container, Log, folder_of
@@ -182,7 +182,7 @@ def last_lines(
         by_name[pod.name].append(pod)
 
     def is_needed(block: Block) -> bool:
-        pods = [pod for key in keys_in(block) for pod in by_name.get(key, ())]
+        pods = [pod for key in block.each_key() for pod in by_name.get(key, ())]
         return not pods or any(_may_lack(pod, block, floors, selection.container) for pod in pods)
 
     with selection.spans(extents) as spans:

@@ -97,7 +97,7 @@ def _pod_row(pod: ArchivedPod) -> Row:
         index=pod.index,
         phase=pod.phase,
         cause=pod.cause,
-        trouble=pod.verdict.cause if pod.is_troubled else None,
+        trouble=pod.trouble,
         message=message_of(pod),
         restarts=sum(c.restart or 0 for state in pod.states[-1:] for c in state.containers),
         created=pod.created,

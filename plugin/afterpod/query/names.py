@@ -5,13 +5,11 @@ import difflib
 import re
 from collections import defaultdict
 
-from afterpod.archive import index
 from afterpod.archive.layout import FAMILIES
 from afterpod.archive.reading import FileReader
 from afterpod.errors import AfterpodError
 from afterpod.query.archives import Archives
 from afterpod.query.finding import find
-from afterpod.query.keys import keys_in
 from afterpod.query.options import Scope
 from afterpod.query.runs import Run
 from afterpod.query.targets import Target
@@ -27,8 +25,7 @@ def known_names(archives: Archives) -> dict[str, set[str]]:
     names = defaultdict(set)
     for file in (file for family in FAMILIES for file in archives.files(family)):
         with archives.tolerating(file.path), FileReader(file) as reader:
-            unindexed = (index.describe(*piece) for piece in reader.read_unindexed())
-            for key in {key for block in (*reader.blocks, *unindexed) for key in keys_in(block)}:
+            for key in {key for block in reader.all_blocks() for key in block.each_key()}:
                 if key and not _UID.fullmatch(key):
                     names[key].add(file.folder)
     return names

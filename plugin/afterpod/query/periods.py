@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from afterpod.query.archives import Archives
 from afterpod.query.catalog import Catalog
 from afterpod.query.finding import missing_jobs
-from afterpod.query.keys import Keys, keys_in
+from afterpod.query.keys import Keys
 from afterpod.query.spans import Spans
 from afterpod.records import Log, Record
 
@@ -81,7 +81,7 @@ def _a_line_of_each_pod(archives: Archives, known: set[str | None]) -> list[Log]
     found: list[Log] = []
     with Spans(archives, archives.extents("logs"), None) as spans:
         for span in spans.found:
-            keys = keys_in(span.block)
+            keys = span.block.each_key()
             if scope.overlaps(span.block.first, span.block.last) and not known.issuperset(keys):
                 lines = [x for x in spans.read(span) if x.pod and scope.overlaps(x.time, x.time)]
                 firsts = {(x.pod, x.uid, x.container_id): x for x in reversed(lines)}.values()

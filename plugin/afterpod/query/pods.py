@@ -166,6 +166,10 @@ class ArchivedPod:
         return self.is_live and self.verdict.cause not in (None, "succeeded", "deleted")
 
     @property
+    def trouble(self) -> Cause | None:
+        return self.verdict.cause if self.is_troubled else None
+
+    @property
     def deleted_by(self) -> str | None:
         """Kubelet sends a last delete for every pod, so only the first request counts."""
         asked = [

@@ -109,7 +109,7 @@ class Spans:
                     yield Span(extent, block)
             return
         at = reader.indexed_size
-        offset = reader.blocks[-1].offset + reader.blocks[-1].length if reader.blocks else 0
+        offset = reader.indexed_length
         for size, _, data in reader.members(at) if self._has_members(reader) else ():
             if block := describe(offset, data):
                 yield Span(extent, block._replace(at=at, size=size))

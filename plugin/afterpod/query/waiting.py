@@ -16,7 +16,7 @@ from afterpod.query.outcome import outcome_of
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.runs import Run, still_active
 from afterpod.query.targets import Target
-from afterpod.records import CLUSTER, Event, Gap, Seal
+from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Seal
 
 # A job that was submitted just before `wait` takes a moment to reach the archive. Until then an
 # older run of its name would pass for it.
@@ -69,9 +69,7 @@ class Waiter:
             if self._needs_seals:
                 records = (each.record for each in self._archives.records(added_to_cluster))
                 self._starts += [
-                    r
-                    for r in records
-                    if isinstance(r, Gap) and r.reason == completeness.READER_STARTED
+                    r for r in records if isinstance(r, Gap) and r.reason == READER_STARTED
                 ]
             added += added_to_cluster
             has_news = self._keys is None or any(self._archives.records(added, self._keys))

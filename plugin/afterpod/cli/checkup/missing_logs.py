@@ -6,14 +6,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from afterpod import times
-from afterpod.archive import index, layout
+from afterpod.archive import layout
 from afterpod.archive.layout import Family
 from afterpod.archive.reading import FileReader
 from afterpod.cli.checkup.findings import Finding, failure, ok, warning
-from afterpod.query.completeness import READER_STARTED, UNPROVEN
 from afterpod.query.outcome import plural
-from afterpod.records import Exit, Gap, Pod, Record, Seal, decode_line
-from afterpod.sources.node.statuses import EXCLUDED
+from afterpod.records import (
+    EXCLUDED,
+    READER_STARTED,
+    UNPROVEN,
+    Exit,
+    Gap,
+    Pod,
+    Record,
+    Seal,
+    decode_line,
+)
 
 DEFAULT_SECONDS = 86400.0
 # The lines of a run that ended more recently than this may still be on their way.
@@ -126,7 +134,6 @@ def _names_in_logs(archives: Sequence[Path], folders: set[str]) -> set[tuple[str
     """Each pod name and uid that has lines, with its namespace. The index has most of them."""
     names: set[tuple[str, str | None]] = set()
     for reader in _readers(archives, "logs", folders):
-        unindexed = (index.describe(*piece) for piece in reader.read_unindexed())
-        for block in (*reader.blocks, *unindexed):
-            names.update((reader.file.folder, key) for key in block.keys.decode().split("\t"))
+        for block in reader.all_blocks():
+            names.update((reader.file.folder, key) for key in block.each_key())
     return names

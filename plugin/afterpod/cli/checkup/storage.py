@@ -9,7 +9,6 @@ from pathlib import Path
 
 from afterpod import times
 from afterpod.archive import disk, layout, retention
-from afterpod.archive.writer import Writer
 from afterpod.cli.checkup.findings import Finding, failure, ok, skipped, warning
 from afterpod.errors import AfterpodError
 from afterpod.pipeline import RunSettings
@@ -69,18 +68,17 @@ def _give_to_us(path: Path) -> str:
 
 def budget(settings: RunSettings) -> Iterator[Finding]:
     root, limits = settings.writer.archive, settings.retention
-    writer = Writer(settings.writer, limits)
-    writer.root = nearest_existing(root)
-    if not writer.root.is_dir():
+    on_disk = nearest_existing(root)
+    if not on_disk.is_dir():
         yield skipped("there is no folder to measure")
         return
-    free, floor = retention.disk_room(writer)
-    files = list(layout.files(root, writer=writer.name)) if root.is_dir() else []
+    free, floor = retention.disk_room(on_disk, limits)
+    files = list(layout.files(root, writer=settings.writer.writer)) if root.is_dir() else []
     used = 0
     for file in files:
         with contextlib.suppress(FileNotFoundError):
             used += file.path.stat().st_size
-    whole = size_text(shutil.disk_usage(writer.root).total)
+    whole = size_text(shutil.disk_usage(on_disk).total)
     room = f"{size_text(free)} of the disk's {whole} is free"
     if free < floor:
         yield failure(

@@ -8,7 +8,7 @@ from prometheus_client import Counter
 from afterpod import metrics
 from afterpod.archive.committer import Committer
 from afterpod.archive.following import Follower
-from afterpod.outputs.clearml.options import Account, ClearmlSettings
+from afterpod.outputs.clearml.options import Account
 from afterpod.outputs.clearml.reports import WORKLOAD_PREFIX, Report, Reports
 from afterpod.outputs.clearml.server import Server, ServerError, UnknownTaskError
 from afterpod.records import decode_line
@@ -21,7 +21,7 @@ REPORTS = Counter("afterpod_clearml_reports", "Endings appended to a ClearML tas
 _MARK = f'"workload":"{WORKLOAD_PREFIX}'.encode()
 
 
-async def report_to_clearml(_: ClearmlSettings, committer: Committer) -> None:
+async def report_to_clearml(committer: Committer) -> None:
     server = Server(Account.from_environment(os.environ))
     follower = Follower(committer, NAME, ["events"])
     reports = Reports(committer.writer.positions)

@@ -33,15 +33,13 @@ class Reports:
     """`take_changes` is to be committed with the cursor, and handed back as `saved`."""
 
     def __init__(self, saved: Saved) -> None:
-        self._changes: Changes = {}
+        self._changes = Changes()
         self._notes = Table("clearml", Notes, self._changes, saved)
         self._order: Recent[None] = Recent(MAX_PODS)
         self._order.update(dict.fromkeys(self._notes.uids()))
 
     def take_changes(self) -> Mapping[str, bytes | None]:
-        changes = self._changes.copy()
-        self._changes.clear()
-        return changes
+        return self._changes.take()
 
     def observe(self, record: Record) -> Report | None:
         # The run, not the pod: in the agent's job mode some Warnings are about the Job.

@@ -10,7 +10,7 @@ from afterpod import times
 from afterpod.archive.batch import Batch
 from afterpod.history.story import Story
 from afterpod.loglines import Origin
-from afterpod.records import CLUSTER, Exit, Gap, Pod, Record
+from afterpod.records import CLUSTER, EXCLUDED, READER_STARTED, Exit, Gap, Pod, Record
 from afterpod.sources.apilogs.options import ApiLogSettings
 from afterpod.sources.apilogs.reader import RUNS, Reader, key_of, origin_fields
 from afterpod.sources.apilogs.runs import Run
@@ -18,7 +18,6 @@ from afterpod.sources.apilogs.slots import Slots
 from afterpod.sources.intake import Intake
 from afterpod.sources.node.choosing import Choice, excluded_streams
 from afterpod.sources.node.options import NodeLogSettings
-from afterpod.sources.node.statuses import EXCLUDED
 
 # For each pod that exists: by container, the newest run that has had a reader.
 PODS = "api-pod/"
@@ -74,7 +73,7 @@ class _Readers:
             node=self._intake.node,
             cluster=self._history.policy.cluster,
             message="began to read logs through the API: pods that were gone by then have none",
-            reason="reader-started",
+            reason=READER_STARTED,
             to=started,
         )
         self._intake.committer.submit_records([gap])

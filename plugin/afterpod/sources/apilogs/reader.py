@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from afterpod import metrics, times
 from afterpod.archive.batch import Batch
 from afterpod.loglines import Line, Origin, as_text, encode_each
-from afterpod.records import Gap, Record, Seal
+from afterpod.records import UNPROVEN, Gap, Record, Seal
 from afterpod.sources.apilogs.lines import Piece, Seeker, Splitter
 from afterpod.sources.apilogs.requests import OtherRunError, Response
 from afterpod.sources.apilogs.runs import Doubt, Run
@@ -270,7 +270,7 @@ class Reader:
         return Seal(**self._fields(), message=message, lines=self.run.records)
 
     def _gap(self, doubt: Doubt) -> Gap:
-        run, is_loss = self.run, doubt.reason != "unproven"
+        run, is_loss = self.run, doubt.reason != UNPROVEN
         state = "is incomplete" if is_loss else "cannot be shown to be whole"
         message = f"{self._name}, {state}: {doubt.because}"
         if is_loss:

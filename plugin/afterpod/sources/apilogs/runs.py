@@ -13,6 +13,7 @@ from afterpod import times
 from afterpod.history import signs
 from afterpod.history.story import Story
 from afterpod.loglines import Origin
+from afterpod.records import UNPROVEN
 from afterpod.sources.apilogs.lines import Mark, Piece
 
 # Kubelet rotates at 10 MiB unless told otherwise. Nobody is known to go below this.
@@ -119,13 +120,13 @@ class Run(msgspec.Struct, omit_defaults=True, gc=False):
                 "log-gone", f"the API no longer served it when afterpod came to read {part}"
             )
         if self.finished is None:
-            return Doubt("unproven", "the run was not seen to end")
+            return Doubt(UNPROVEN, "the run was not seen to end")
         if self.last and times.seconds_between(self.finished, self.last.time) > LAST_LINE_SECONDS:
-            return Doubt("unproven", "it has lines from after the run's end")
+            return Doubt(UNPROVEN, "it has lines from after the run's end")
         if self.was_rotated:
-            return Doubt("unproven", "kubelet rotated it, and the API can skip lines at a rotation")
+            return Doubt(UNPROVEN, "kubelet rotated it, and the API can skip lines at a rotation")
         if self.could_have_rotated and not has_same_start:
-            return Doubt("unproven", "it is long enough for kubelet to have rotated it")
+            return Doubt(UNPROVEN, "it is long enough for kubelet to have rotated it")
         if not self._has_its_start():
-            return Doubt("unproven", "kubelet may have rotated it before afterpod first asked")
+            return Doubt(UNPROVEN, "kubelet may have rotated it before afterpod first asked")
         return None

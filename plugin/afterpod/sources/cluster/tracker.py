@@ -34,7 +34,7 @@ POSITION_SECONDS = 300
 # Endings that fall due within this share a commit.
 SHORTEST_SLEEP_SECONDS = 0.05
 
-Deliver = Callable[[list[Record], Mapping[str, bytes | None]], None]
+Deliver = Callable[[list[Record], Mapping[str, bytes | None]], object]
 
 
 class Position(msgspec.Struct, array_like=True):

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from afterpod.archive.batch import Batch
 from afterpod.history.story import Story
 from afterpod.loglines import Origin
+from afterpod.records import EXCLUDED, UNPROVEN
 from afterpod.sources.intake import Intake
 from afterpod.sources.node import statuses
 from afterpod.sources.node.choosing import Choice
 from afterpod.sources.node.finding import Finder
-from afterpod.sources.node.proof import UNPROVEN, Flaw
+from afterpod.sources.node.proof import Flaw
 from afterpod.sources.node.runs import Run
 
 ACCOUNTS = "node/pod/"
@@ -108,7 +109,7 @@ class Accounts:
                     continue
                 flaw = Flaw(UNPROVEN, f"its lines are under an earlier uid, {run.progress.uid}")
             elif excluded:
-                flaw = Flaw(statuses.EXCLUDED, excluded)
+                flaw = Flaw(EXCLUDED, excluded)
             else:
                 flaw = Flaw("run-missed", "its file was gone before afterpod saw it")
             batch.add_records([statuses.gap(self._tracker, replace(origin, restart=restart), flaw)])

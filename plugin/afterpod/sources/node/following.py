@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from afterpod.archive.batch import Batch
 from afterpod.history.story import Story
 from afterpod.loglines import Columns, Line, encode
+from afterpod.records import EXCLUDED
 from afterpod.sources.intake import Intake
 from afterpod.sources.node import proof, runtime, statuses
 from afterpod.sources.node.accounts import Accounts
@@ -144,12 +145,12 @@ class Follower:
             self._skip("the pod's fluentbit.io/exclude annotation leaves it out")
         elif self._excluded and not self._progress.has_gap:
             message = f"the pod's fluentbit.io/exclude annotation leaves out {min(self._excluded)}"
-            self._report(Flaw(statuses.EXCLUDED, message))
+            self._report(Flaw(EXCLUDED, message))
 
     def _skip(self, why: str) -> None:
         if not self._progress.is_skipped:
             self._progress.is_skipped = True
-            self._report(Flaw(statuses.EXCLUDED, why))
+            self._report(Flaw(EXCLUDED, why))
             self._context.accounts.note_settled(self._run, self._origin, self._batch)
 
     def _enter(self, segment: Segment) -> None:

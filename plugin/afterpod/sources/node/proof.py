@@ -5,11 +5,9 @@ Each function gives the flaw that stands in the way, or None. Times are seconds 
 
 from typing import NamedTuple
 
+from afterpod.records import UNPROVEN
 from afterpod.sources.node.options import NodeLogSettings
 from afterpod.sources.node.runs import NOTHING, OLDEST_OF, Facts
-
-# The one reason for a gap that does not say that something is missing.
-UNPROVEN = "unproven"
 
 # A process closes its output a moment before the runtime notes that it has exited.
 CLOSE_BEFORE_FINISH_SECONDS = 1

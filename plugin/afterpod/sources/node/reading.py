@@ -7,7 +7,7 @@ from functools import partial
 
 from afterpod import metrics, times
 from afterpod.archive.batch import Batch
-from afterpod.records import CLUSTER, Exit, Gap, Pod, Record
+from afterpod.records import CLUSTER, READER_STARTED, Exit, Gap, Pod, Record
 from afterpod.sources.node import notifying as on
 from afterpod.sources.node import statuses
 from afterpod.sources.node.accounts import folder_of
@@ -101,7 +101,7 @@ class Reader:
             node=self._context.accounts.node,
             cluster=self._context.intake.scope.cluster,
             message="began to read a node's logs: runs that came and went before were not read",
-            reason="reader-started",
+            reason=READER_STARTED,
             to=self._started,
         )
         self._batch.add_records([started])

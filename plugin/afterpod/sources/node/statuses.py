@@ -5,11 +5,9 @@ from typing import Any
 from afterpod import metrics, times
 from afterpod.history.story import Story
 from afterpod.loglines import Origin
-from afterpod.records import Gap, Seal
+from afterpod.records import EXCLUDED, UNPROVEN, Gap, Seal
 from afterpod.sources.cluster.tracker import Tracker
-from afterpod.sources.node.proof import UNPROVEN, Flaw, Status
-
-EXCLUDED = "excluded"
+from afterpod.sources.node.proof import Flaw, Status
 
 
 def seconds(text: str | None) -> float | None:
