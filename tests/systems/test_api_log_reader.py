@@ -18,6 +18,8 @@ from afterpod.sources.apilogs.options import ApiLogSettings
 from afterpod.sources.apilogs.runs import Run
 from afterpod.sources.apilogs.slots import Slots
 from afterpod.sources.cluster.api import ApiError
+from afterpod.sources.node import choosing
+from afterpod.sources.node.options import NodeLogSettings
 
 UNREACHABLE, DENIED = ApiError(500, "error dialing backend"), ApiError(404, "no such pod")
 
@@ -112,3 +114,10 @@ def test_a_reader_announces_itself_again_before_retention_deletes_the_record(mon
     first, second = asyncio.run(asyncio.wait_for(first_two(), 60))
     assert (second.reason, second.to) == ("reader-started", first.to)
     assert second.time > first.time
+
+
+def test_pods_are_chosen_where_there_is_no_proc_as_on_macos(monkeypatch, tmp_path):
+    monkeypatch.setattr(choosing, "_MOUNTS", tmp_path / "absent")
+    choice = choosing.Choice(NodeLogSettings(exclude_pods=("ml/web",)), ())
+    assert choice.wants(Origin("ml", "train", "a-uid"))
+    assert not choice.wants(Origin("ml", "web", "another"))

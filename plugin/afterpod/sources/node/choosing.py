@@ -12,6 +12,7 @@ from afterpod.sources.node.options import NodeLogSettings
 
 STREAMS = ("stdout", "stderr")
 
+_MOUNTS = Path("/proc/self/mountinfo")
 # Kubelet mounts these two from the pod's own folder.
 _OWN_POD = re.compile(
     r"/pods/([0-9a-f-]{32,36})/(?:etc-hosts /etc/hosts|containers/\S+ /dev/termination-log) "
@@ -36,7 +37,8 @@ class Choice:
     """What a folder's name alone decides, so that such files are not even held."""
 
     def __init__(self, settings: NodeLogSettings, namespaces: tuple[str, ...]) -> None:
-        self.own_uid = pod_uid_in(Path("/proc/self/mountinfo").read_text(errors="replace"))
+        # --api-logs also runs on macOS, which has no /proc and is in no pod.
+        self.own_uid = pod_uid_in(_MOUNTS.read_text(errors="replace")) if _MOUNTS.exists() else None
         self._settings, self._namespaces = settings, namespaces
 
     def wants(self, origin: Origin) -> bool:
