@@ -22,13 +22,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import afterpod
-from afterpod import times
-from afterpod.archive import layout, rewriting
-from afterpod.archive.batch import Batch
-from afterpod.archive.options import RetentionSettings, WriterSettings
-from afterpod.archive.writer import Writer, claim
+from afterpod.archive import layout
+from afterpod.archive.maintain import rewriter
+from afterpod.archive.write.batch import Batch
+from afterpod.archive.write.writer import Writer, claim
+from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
 from afterpod.loglines import Columns, Origin, encode_columns
 from afterpod.records import Seal, decode_line
+from afterpod.runtime import times
 
 AFTERPOD = [sys.executable, "-m", "afterpod"]
 RECORDING = Path(afterpod.__file__).parent / "demo/oom-killed/watch.jsonl.gz"
@@ -125,7 +126,7 @@ def compress(root):
     writer, name = open_writer(root)
     for file in list(layout.files(root)):
         if file.family == "logs":
-            rewriting.compress(writer, file)
+            rewriter.compress(writer, file)
     writer.close()
     os.close(name)
 

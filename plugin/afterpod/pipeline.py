@@ -7,14 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from afterpod import health, metrics
-from afterpod.archive.committer import Committer
-from afterpod.archive.opening import with_archive
-from afterpod.archive.options import RetentionSettings, WriterSettings, writer_of_node
-from afterpod.archive.upkeep import Upkeep
-from afterpod.errors import UsageError
-from afterpod.health import HealthSettings
-from afterpod.history.history import BUDGET_FOR_EACH_GONE, REMEMBERED_GONE, History, Policy
+from afterpod.archive.maintain.upkeep import Upkeep
+from afterpod.archive.write.committer import Committer
+from afterpod.archive.write.lifecycle import with_archive
+from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings, writer_of_node
+from afterpod.history.pod_history import BUDGET_FOR_EACH_GONE, REMEMBERED_GONE, History, Policy
 from afterpod.history.workloads import Workloads, WorkloadSettings
 from afterpod.loglines import Redactor
 from afterpod.outputs.clearml.options import ClearmlSettings
@@ -22,21 +19,24 @@ from afterpod.outputs.clearml.reporting import report_to_clearml
 from afterpod.outputs.emit.emitting import emit
 from afterpod.outputs.emit.options import EmitSettings
 from afterpod.outputs.emit.senders import sender_for
-from afterpod.security import SecuritySettings
-from afterpod.settings import setting
-from afterpod.sources.apilogs.following import follow_api_logs
-from afterpod.sources.apilogs.options import ApiLogSettings
-from afterpod.sources.cluster.api import Api, find_api
-from afterpod.sources.cluster.options import ClusterSettings, ScopeSettings
+from afterpod.runtime import health, metrics
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.health import HealthSettings
+from afterpod.runtime.settings import setting
+from afterpod.runtime.tasks import in_daemon_thread, until_first_ends
+from afterpod.sources.apilogs.api_settings import ApiLogSettings
+from afterpod.sources.apilogs.api_source import follow_api_logs
 from afterpod.sources.cluster.tracker import Tracker
-from afterpod.sources.files.importing import Importer, Outcome
-from afterpod.sources.forward.archiving import Archiver
-from afterpod.sources.forward.options import DEFAULT_ADDRESS, ListenSettings
-from afterpod.sources.forward.server import ForwardServer
+from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.forward.handler import Archiver
+from afterpod.sources.imports.importer import Importer, ImportResult
 from afterpod.sources.intake import Intake
-from afterpod.sources.node.options import NodeLogSettings
-from afterpod.sources.node.source import NodeLogs
-from afterpod.tasks import in_daemon_thread, until_first_ends
+from afterpod.sources.node.node_settings import NodeLogSettings
+from afterpod.sources.node.node_source import NodeLogs
+from afterpod.transport.forward_server import ForwardServer
+from afterpod.transport.kube_api import Api, ClusterSettings, find_api
+from afterpod.transport.listen_settings import DEFAULT_ADDRESS, ListenSettings
+from afterpod.transport.security import SecuritySettings
 
 log = logging.getLogger("afterpod")
 
@@ -154,8 +154,8 @@ async def import_files(
     scope: ScopeSettings,
     workloads: WorkloadSettings,
     progress: Callable[[int, int], None] = lambda *_: None,
-) -> Outcome:
-    outcome = Outcome()
+) -> ImportResult:
+    outcome = ImportResult()
 
     async def work(committer: Committer) -> None:
         policy = replace(policy_of(scope, workloads, writer), remembered_gone=None)

@@ -11,7 +11,7 @@ from collections import Counter
 
 import pytest
 
-from afterpod.archive.chunks import KEY_BYTES, REMEMBERED_CHUNKS, SeenChunks
+from afterpod.archive.write.seen_chunks import KEY_BYTES, REMEMBERED_CHUNKS, SeenChunks
 from support.product import eventually
 from support.sender import IS_LONG, Receiver, Sender, pod_tag
 from support.writing import lines, opened

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from afterpod.archive import layout, rewriting
-from afterpod.archive.chunks import chunk_key
-from afterpod.archive.reading import FileReader
-from afterpod.archive.verifying import verify
+from afterpod.archive import layout
+from afterpod.archive.maintain import rewriter
+from afterpod.archive.maintain.verifier import verify
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.write.seen_chunks import chunk_key
 from support.faults import FaultyDisk, PowerCut
 from support.product import records
 from support.writing import lines, opened
@@ -36,7 +37,7 @@ def work(writer, acknowledged, attempt=lambda step: step()):
         acknowledged.add(number)
     for file in list(layout.files(writer.root)):
         if file.number == 1:
-            attempt(lambda: rewriting.compress(writer, file))  # noqa: B023
+            attempt(lambda: rewriter.compress(writer, file))  # noqa: B023
 
 
 def check(root):

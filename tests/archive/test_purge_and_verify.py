@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from afterpod.archive import layout, rewriting
-from afterpod.archive.committer import Committer
-from afterpod.archive.following import Follower
+from afterpod.archive import layout
+from afterpod.archive.maintain import rewriter
+from afterpod.archive.output_cursor import OutputReader
+from afterpod.archive.write.committer import Committer
 from support.product import afterpod, records
 from support.replay import SCENARIOS
 from support.sender import Receiver, pod_tag
@@ -24,7 +25,7 @@ def archive(tmp_path):
         writer.commit([lines("job-backoff", ["a bystander"], "other")])
         for file in layout.files(root):
             if (file.family, file.number) == ("logs", 1):
-                rewriting.compress(writer, file)
+                rewriter.compress(writer, file)
     return root
 
 
@@ -91,7 +92,7 @@ def test_a_follower_keeps_its_place_through_a_purge_and_compression(tmp_path):
     async def take(writer):
         committer = Committer(writer)
         committing = asyncio.create_task(committer.run())
-        follower = Follower(committer, "out", ["logs"])
+        follower = OutputReader(committer, "out", ["logs"])
         portion = await asyncio.wait_for(follower.next(), 30)
         await follower.advance(portion)
         committing.cancel()
@@ -103,7 +104,7 @@ def test_a_follower_keeps_its_place_through_a_purge_and_compression(tmp_path):
         writer.commit([lines("team", ["z"], "doomed"), lines("team", ["unsent"])])
     afterpod("purge", "--archive", tmp_path, "doomed")
     with opened(tmp_path) as writer:
-        rewriting.compress(writer, next(layout.files(tmp_path)))
+        rewriter.compress(writer, next(layout.files(tmp_path)))
         assert asyncio.run(take(writer)) == ["unsent"]
 
 

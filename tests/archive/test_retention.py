@@ -5,11 +5,12 @@ import subprocess
 
 import pytest
 
-from afterpod import times
-from afterpod.archive import layout, retention
-from afterpod.archive.committer import Committer
-from afterpod.archive.following import Follower
-from afterpod.archive.reading import FileReader
+from afterpod.archive import layout
+from afterpod.archive.maintain import retention
+from afterpod.archive.output_cursor import OutputReader
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.write.committer import Committer
+from afterpod.runtime import times
 from support.product import eventually, records
 from support.sender import Receiver, pod_tag
 from support.writing import backdate, disk_use, ending, lines, opened
@@ -120,7 +121,7 @@ def test_what_expires_before_a_follower_sent_it_leaves_a_gap(tmp_path):
     async def send_one_namespace(writer):
         committer = Committer(writer)
         committing = asyncio.create_task(committer.run())
-        follower = Follower(committer, "out", ["logs"])
+        follower = OutputReader(committer, "out", ["logs"])
         await follower.advance(await follower.next())
         committing.cancel()
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from afterpod import settings
 from afterpod.archive.layout import WRITER_NAME
-from afterpod.archive.options import writer_of_node
+from afterpod.archive.write.writer_settings import writer_of_node
 from afterpod.cli.main import VERBS
+from afterpod.runtime import settings
 from support import REPO
 from support.product import Daemon, afterpod, free_port, records
 from support.replay import SCENARIOS

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from afterpod import times
+from afterpod.runtime import times
 from support import manifests
 from support.node import Node
 from support.product import AFTERPOD, Daemon, afterpod, environment, eventually, free_port

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from prometheus_client import REGISTRY
 
-import afterpod.metrics  # noqa: F401
+import afterpod.runtime.metrics  # noqa: F401
 from support import REPO
 from support.deploy import CHART, program, run
 

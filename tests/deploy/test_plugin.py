@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from afterpod.cli.remote import arguments
+from afterpod.remote import arguments
 from support import REPO
 from support.product import afterpod, environment
 

@@ -3,7 +3,7 @@
 import json
 from contextlib import ExitStack
 
-from afterpod import times
+from afterpod.runtime import times
 from support import manifests
 from support.node import Node, numbered
 from support.product import afterpod, eventually, free_port, records

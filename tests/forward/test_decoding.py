@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afterpod.forward import fast, tolerant
+from afterpod.forward import fast_decoder, tolerant_decoder
 from afterpod.forward.framing import Framer, entry_slices, open_message, zstd
 from afterpod.loglines import (
     MAX_LINE_CHARACTERS,
@@ -49,8 +49,10 @@ def archived(data):
     for frame in Framer().feed(data):
         opened = open_message(frame)
         for entries, count in entry_slices(opened):
-            quick = fast.decode(opened.tag, entries, count)
-            found += as_records([quick] if quick else tolerant.decode(opened.tag, entries, 0))
+            quick = fast_decoder.decode(opened.tag, entries, count)
+            found += as_records(
+                [quick] if quick else tolerant_decoder.decode(opened.tag, entries, 0)
+            )
     return found
 
 
@@ -85,8 +87,8 @@ def test_the_fast_and_the_tolerant_path_agree(lines, sender, extra, has_header, 
         ])
         for time, text, stream in lines
     )  # fmt: skip
-    origin, columns = fast.decode(tag, memoryview(entries), len(lines))
-    ((same_origin, each),) = tolerant.decode(tag, memoryview(entries), 0)
+    origin, columns = fast_decoder.decode(tag, memoryview(entries), len(lines))
+    ((same_origin, each),) = tolerant_decoder.decode(tag, memoryview(entries), 0)
     assert encode(origin, columns, NO_REDACTION) == encode(same_origin, each, NO_REDACTION)
     assert [record["message"] for record in as_records([(origin, columns)])] == [
         text.decode(errors="backslashreplace").removesuffix("\n") for _, text, _ in lines

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import pytest
 
-from afterpod.security import SecuritySettings
-from afterpod.settings import Address
-from afterpod.sources.forward import server
-from afterpod.sources.forward.options import ListenSettings
+from afterpod.runtime.settings import Address
+from afterpod.transport import forward_server
+from afterpod.transport.listen_settings import ListenSettings
+from afterpod.transport.security import SecuritySettings
 from support.product import afterpod, eventually, free_port
 from support.sender import Receiver, Sender, message, pod_tag
 
@@ -79,8 +79,8 @@ def test_connections_and_idle_time_are_limited(tmp_path):
 
 
 def test_the_rest_of_a_refused_message_is_never_read_as_a_new_one(monkeypatch):
-    monkeypatch.setattr(server, "ACK_SECONDS", 0.5)
-    monkeypatch.setattr(server, "SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr(forward_server, "ACK_SECONDS", 0.5)
+    monkeypatch.setattr(forward_server, "SWEEP_SECONDS", 0.05)
     printed = message("forged", ["by a container"])
     cut = message("cut", [printed])
     tags = []
@@ -96,7 +96,9 @@ def test_the_rest_of_a_refused_message_is_never_read_as_a_new_one(monkeypatch):
             return asyncio.get_running_loop().create_future()
 
         address = Address("127.0.0.1", free_port())
-        listener = server.ForwardServer(ListenSettings((address,)), SecuritySettings(), handle)
+        listener = forward_server.ForwardServer(
+            ListenSettings((address,)), SecuritySettings(), handle
+        )
         await listener.listen()
         serving = asyncio.create_task(listener.run())
         reader, writer = await asyncio.open_connection(address.host, address.port)

@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from afterpod import pipeline
-from afterpod.archive.options import WriterSettings
+from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
-from afterpod.sources.cluster.options import ScopeSettings
+from afterpod.sources.cluster.watch_settings import ScopeSettings
 from support.product import afterpod, records
 from support.replay import CAUSES, SCENARIOS, watch_lines
 from support.sender import UID

@@ -2,14 +2,14 @@
 
 import pytest
 
-from afterpod.sources.node.choosing import excluded_streams
-from afterpod.sources.node.options import NodeLogSettings
-from afterpod.sources.node.proof import LastFile, Status, flaw_at_end, flaw_before
-from afterpod.sources.node.runs import Closing, Facts
+from afterpod.sources.node.container_filter import excluded_streams
+from afterpod.sources.node.container_run import Closing, FileHistory
+from afterpod.sources.node.node_settings import NodeLogSettings
+from afterpod.sources.node.proof import LastFile, RunStatus, flaw_at_end, flaw_before
 
 SETTINGS = NodeLogSettings()
-FINISHED = Status(started=10, finished=100)
-FORCE_DELETED = Status(started=10, deleted=98)
+FINISHED = RunStatus(started=10, finished=100)
+FORCE_DELETED = RunStatus(started=10, deleted=98)
 MIB = 1 << 20
 
 
@@ -22,7 +22,7 @@ def last_file(*closes, found_closed=None, modified=50, size=9, live=True, writer
         if isinstance(close, tuple):
             closing.note_writer(close[0])
         closing.note_closed(close[1] if isinstance(close, tuple) else close, size, witnessed=True)
-    known = Facts(1, "mark", "first", closing=closing, **facts)
+    known = FileHistory(1, "mark", "first", closing=closing, **facts)
     return LastFile(known, size, modified, live, live, writer)
 
 
@@ -87,8 +87,8 @@ def test_unproven(case):
     ],
 )
 def test_a_file_must_be_known_to_follow_the_one_before(follows, previous, first_line, reason):
-    before = previous and Facts(1, previous, "first")
-    flaw = flaw_before(Facts(2, "new", follows), before, first_line, FINISHED, SETTINGS)
+    before = previous and FileHistory(1, previous, "first")
+    flaw = flaw_before(FileHistory(2, "new", follows), before, first_line, FINISHED, SETTINGS)
     assert (flaw and flaw.reason) == reason
 
 
@@ -103,7 +103,7 @@ def test_a_file_must_be_known_to_follow_the_one_before(follows, previous, first_
     ],
 )
 def test_what_two_processes_saw_is_judged_together(saved, later, is_sealed):
-    facts = Facts(1, "mark", "first", closing=saved.continued_by(later))
+    facts = FileHistory(1, "mark", "first", closing=saved.continued_by(later))
     flaw = flaw_at_end(LastFile(facts, 9, 50, True, True, False), FINISHED, SETTINGS)
     assert (flaw is None) == is_sealed
 

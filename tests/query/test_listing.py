@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from afterpod import times
 from afterpod.query import periods
+from afterpod.runtime import times
 from support.scenes import Scene, ask, owner
 from support.writing import lines
 

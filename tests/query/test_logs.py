@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from afterpod.query import lines as ordering
+from afterpod.query.logs import merge as ordering
 from support.product import AFTERPOD, afterpod, environment
 from support.scenes import Background, Scene, ask, owner, replica
 from support.writing import lines

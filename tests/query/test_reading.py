@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from afterpod.archive.reading import FileReader
+from afterpod.archive.read.file_reader import FileReader
 from support.product import afterpod, environment
 from support.scenes import Scene, ask, compress
 

@@ -4,14 +4,13 @@ import subprocess
 
 import pytest
 
-from afterpod.query import waiting
 from support.product import AFTERPOD
 from support.scenes import Background, Scene, owner, replica
 
 
 @pytest.fixture(autouse=True)
 def _no_job_is_on_its_way(monkeypatch):
-    monkeypatch.setattr(waiting, "ARRIVAL_SECONDS", 0)
+    monkeypatch.setattr("afterpod.query.waiter.ARRIVAL_SECONDS", 0)
 
 
 def test_it_starts_before_the_archive_exists_and_tells_events_as_they_come(tmp_path):

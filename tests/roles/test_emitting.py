@@ -7,7 +7,7 @@ from datetime import datetime
 
 import pytest
 
-from afterpod.archive.batch import Batch
+from afterpod.archive.write.batch import Batch
 from afterpod.loglines import MAX_LINE_CHARACTERS
 from afterpod.records import Seal
 from support import writing

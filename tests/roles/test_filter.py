@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afterpod.filtering import piping
-from afterpod.filtering.enriching import Enricher
-from afterpod.filtering.facts import Facts
-from afterpod.filtering.relaying import MESSAGE_BYTES, Relay
+from afterpod.filter import stdio
+from afterpod.filter.enricher import Enricher
+from afterpod.filter.pod_metadata import PodMetadata
+from afterpod.filter.relay import MESSAGE_BYTES, Relay
 from afterpod.forward.framing import Framer, open_message
-from afterpod.history.history import History, Policy
-from afterpod.outputs.emit.client import ForwardClient
-from afterpod.security import SecuritySettings
-from afterpod.settings import Address
+from afterpod.history.pod_history import History, Policy
+from afterpod.runtime.settings import Address
+from afterpod.transport.forward_client import ForwardClient
+from afterpod.transport.security import SecuritySettings
 from support.product import AFTERPOD, afterpod, environment, eventually, free_port
 from support.receiver import StrictReceiver
 from support.replay import observe, replay, watch_lines
@@ -32,8 +32,8 @@ for scenario in ("oom-killed", "job-backoff", "liveness-kill", "name-reuse"):
 
 
 def through(format, *pieces, history=HISTORY):
-    records = piping.JsonLines if format == "json" else piping.PackedMaps
-    stream = records(Enricher(Facts(history, format)))
+    records = stdio.JsonLines if format == "json" else stdio.PackedMaps
+    stream = records(Enricher(PodMetadata(history, format)))
     return b"".join(map(stream.feed, [*filter(None, pieces), b""]))
 
 
@@ -61,7 +61,7 @@ def test_a_line_gets_its_workload_and_its_pods_latest_warning():
 
 def test_the_map_follows_the_watch():
     history = History(Policy())
-    facts = Facts(history, "json")
+    facts = PodMetadata(history, "json")
     enricher, phases = Enricher(facts), []
     for line in watch_lines("oom-killed"):
         facts.forget(observe(history, line))
@@ -142,7 +142,7 @@ def test_records_keep_their_order_however_the_bytes_come(format):
 
 
 def test_a_line_over_the_limit_passes_and_the_next_is_enriched(monkeypatch):
-    monkeypatch.setattr(piping, "MAX_RECORD_BYTES", 200)
+    monkeypatch.setattr(stdio, "MAX_RECORD_BYTES", 200)
     known = json.dumps({"tag": TAG}).encode() + b"\n"
     pieces = [b"x" * 300, b"y", b"z\n" + known[:9], known[9:]]
     assert through("json", *pieces) == b"x" * 300 + b"yz\n" + through("json", known)
@@ -152,7 +152,7 @@ def test_forward_chunks_that_grow_are_split_and_keep_their_times():
     async def relay(data):
         [frame] = Framer().feed(data)
         client = ForwardClient(Address.parse(fluent.address), SecuritySettings())
-        enricher = Enricher(Facts(HISTORY, "msgpack"))
+        enricher = Enricher(PodMetadata(HISTORY, "msgpack"))
         assert await Relay(enricher, client, "enriched").handle(open_message(frame)) is None
         client.close()
 

@@ -7,12 +7,12 @@ import ssl
 import msgpack
 import pytest
 
-from afterpod.errors import UsageError
 from afterpod.forward import handshake
 from afterpod.forward.framing import Framer, ProtocolError, open_message
-from afterpod.security import SecuritySettings
-from afterpod.settings import Address
-from afterpod.sources.forward.admission import Admission
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import Address
+from afterpod.transport.admission import Admission
+from afterpod.transport.security import SecuritySettings
 from support import RECORDINGS
 from support.credentials import (
     KEY,

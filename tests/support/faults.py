@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from afterpod.archive import disk
-from afterpod.archive.state import State
+from afterpod.archive.write.state import State
 
 
 class PowerCut(BaseException):

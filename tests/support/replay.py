@@ -6,8 +6,8 @@ import math
 
 import msgspec
 
-from afterpod.history.history import History, Policy
 from afterpod.history.objects import TYPES
+from afterpod.history.pod_history import History, Policy
 from support import RECORDINGS
 
 SCENARIOS = RECORDINGS / "cluster"

@@ -12,13 +12,14 @@ import uuid
 import pytest
 from click.testing import CliRunner
 
-from afterpod import times
-from afterpod.archive import layout, rewriting
-from afterpod.archive.batch import Batch
+from afterpod.archive import layout
+from afterpod.archive.maintain import rewriter
+from afterpod.archive.write.batch import Batch
 from afterpod.cli.main import afterpod
-from afterpod.history.history import History, Policy
+from afterpod.history.pod_history import History, Policy
 from afterpod.loglines import Line, Origin, encode_each
 from afterpod.records import CLUSTER, Audit, Gap, Seal
+from afterpod.runtime import times
 from support.product import AFTERPOD, environment, eventually
 from support.replay import observe
 from support.writing import opened
@@ -47,7 +48,7 @@ def compress(root):
     with opened(root) as writer:
         for file in list(layout.files(root)):
             if file.family == "logs":
-                rewriting.compress(writer, file)
+                rewriter.compress(writer, file)
     assert not list(root.glob("*/*.logs.jsonl"))
 
 

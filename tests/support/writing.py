@@ -3,9 +3,9 @@
 import contextlib
 import os
 
-from afterpod.archive.batch import Batch
-from afterpod.archive.options import RetentionSettings, WriterSettings
-from afterpod.archive.writer import Writer, claim
+from afterpod.archive.write.batch import Batch
+from afterpod.archive.write.writer import Writer, claim
+from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
 from afterpod.loglines import Line, Origin, encode_each
 from afterpod.records import End
 

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from afterpod import times
 from afterpod.loglines import MAX_LINE_CHARACTERS, Origin
-from afterpod.sources.apilogs.lines import Mark, Seeker, Splitter
-from afterpod.sources.apilogs.runs import Run
+from afterpod.runtime import times
+from afterpod.sources.apilogs.line_splitter import Mark, Seeker, Splitter
+from afterpod.sources.apilogs.run_progress import RunProgress
 
 START = "2026-01-01T00:00:00.000000000Z"
 
@@ -82,7 +82,7 @@ def test_the_error_for_a_removed_container_is_no_part_of_its_log(last_line):
     assert splitter.unfinished() == ((START, 1, last_line, True) if last_line else None)
 
 
-READ_PROMPTLY = Run(
+READ_PROMPTLY = RunProgress(
     Origin("ml"),
     "id",
     started=at(0),

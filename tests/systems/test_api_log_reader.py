@@ -10,24 +10,24 @@ from types import SimpleNamespace
 
 import pytest
 
-from afterpod import times
-from afterpod.history.history import History, Policy
+from afterpod.history.pod_history import History, Policy
 from afterpod.loglines import NO_REDACTION, Origin
-from afterpod.sources.apilogs import following, reader
-from afterpod.sources.apilogs.options import ApiLogSettings
-from afterpod.sources.apilogs.runs import Run
-from afterpod.sources.apilogs.slots import Slots
-from afterpod.sources.cluster.api import ApiError
-from afterpod.sources.node import choosing
-from afterpod.sources.node.options import NodeLogSettings
+from afterpod.runtime import times
+from afterpod.sources.apilogs import api_source, run_reader
+from afterpod.sources.apilogs.api_settings import ApiLogSettings
+from afterpod.sources.apilogs.run_progress import RunProgress
+from afterpod.sources.apilogs.stream_slots import Slots
+from afterpod.sources.node import container_filter
+from afterpod.sources.node.node_settings import NodeLogSettings
+from afterpod.transport.kube_api import ApiError
 
 UNREACHABLE, DENIED = ApiError(500, "error dialing backend"), ApiError(404, "no such pod")
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(reader, "STATUS_LAG_SECONDS", 0)
-    monkeypatch.setattr(reader.Backoff, "next", lambda _: 0.01)
+    monkeypatch.setattr(run_reader, "STATUS_LAG_SECONDS", 0)
+    monkeypatch.setattr(run_reader.Backoff, "next", lambda _: 0.01)
 
 
 def read(*responses, is_running=False):
@@ -36,7 +36,7 @@ def read(*responses, is_running=False):
     A run that `is_running` ends, a minute later, after the first. Returns the lines and the rest.
     """
     started, script, batches = times.now(), list(responses), []
-    run = Run(Origin("ml", "train", "uid", container="main", restart=0), "id", started)
+    run = RunProgress(Origin("ml", "train", "uid", container="main", restart=0), "id", started)
     run.may_restart = False
 
     def end():
@@ -58,7 +58,7 @@ def read(*responses, is_running=False):
         committer=SimpleNamespace(room=lambda: asyncio.sleep(0), submit=batches.append),
         redact=NO_REDACTION,
     )
-    asyncio.run(asyncio.wait_for(reader.Reader(run, intake, Slots(10)).read(), 60))
+    asyncio.run(asyncio.wait_for(run_reader.RunReader(run, intake, Slots(10)).read(), 60))
     data = b"".join(piece.data for batch in batches for piece in batch.pieces)
     records = [json.loads(line) for line in data.splitlines()]
     lines = "".join(r["message"] for r in records if r["kind"] == "log")
@@ -96,7 +96,7 @@ def test_a_kubelet_that_denies_the_log_while_it_restarts_is_asked_again():
 
 
 def test_a_reader_announces_itself_again_before_retention_deletes_the_record(monkeypatch):
-    monkeypatch.setattr(following, "ANNOUNCE_SECONDS", 0.01)
+    monkeypatch.setattr(api_source, "ANNOUNCE_SECONDS", 0.01)
 
     async def first_two():
         written = asyncio.Queue()
@@ -106,7 +106,7 @@ def test_a_reader_announces_itself_again_before_retention_deletes_the_record(mon
             committer=SimpleNamespace(writer=writer, submit_records=written.put_nowait),
             node=None,
         )
-        task = asyncio.create_task(following.follow_api_logs(ApiLogSettings(), intake))
+        task = asyncio.create_task(api_source.follow_api_logs(ApiLogSettings(), intake))
         gaps = await written.get() + await written.get()
         task.cancel()
         return gaps
@@ -117,7 +117,7 @@ def test_a_reader_announces_itself_again_before_retention_deletes_the_record(mon
 
 
 def test_pods_are_chosen_where_there_is_no_proc_as_on_macos(monkeypatch, tmp_path):
-    monkeypatch.setattr(choosing, "_MOUNTS", tmp_path / "absent")
-    choice = choosing.Choice(NodeLogSettings(exclude_pods=("ml/web",)), ())
+    monkeypatch.setattr(container_filter, "_MOUNTS", tmp_path / "absent")
+    choice = container_filter.Choice(NodeLogSettings(exclude_pods=("ml/web",)), ())
     assert choice.wants(Origin("ml", "train", "a-uid"))
     assert not choice.wants(Origin("ml", "web", "another"))

@@ -7,9 +7,9 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from afterpod import metrics
 from afterpod.archive import layout
 from afterpod.archive.layout import File
+from afterpod.runtime import metrics
 
 FILE_MODE = 0o640
 # Setgid, so that files take the group that an admin gives the folder.

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
-from afterpod.errors import AfterpodError
 from afterpod.records import folder_of
+from afterpod.runtime.errors import AfterpodError
 
 FORMAT = 1
 HIDDEN = ".afterpod"

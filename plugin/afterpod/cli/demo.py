@@ -10,23 +10,25 @@ from pathlib import Path
 import click
 from fluent.sender import EventTime, FluentSender
 
-from afterpod import pipeline, times
+from afterpod import pipeline
 from afterpod.archive import layout
-from afterpod.archive.options import RetentionSettings, WriterSettings
-from afterpod.archive.reading import FileReader
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
 from afterpod.cli.flags import takes
-from afterpod.cli.importing import counted
-from afterpod.cli.terminal import printable
+from afterpod.cli.import_ import counted
 from afterpod.cli.why import explain
-from afterpod.errors import AfterpodError
 from afterpod.history.workloads import WorkloadSettings
-from afterpod.query.options import Scope
+from afterpod.query.scope import Scope
 from afterpod.query.targets import Target
 from afterpod.records import End, Record, decode_line
-from afterpod.settings import Address
-from afterpod.sources.cluster.options import ClusterSettings, ScopeSettings
-from afterpod.sources.forward.options import ListenSettings
-from afterpod.tasks import until_first_ends
+from afterpod.render.terminal import printable
+from afterpod.runtime import times
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import Address
+from afterpod.runtime.tasks import until_first_ends
+from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.transport.kube_api import ClusterSettings
+from afterpod.transport.listen_settings import ListenSettings
 
 RECORDINGS = Path(__file__).parents[1] / "demo"
 WAIT_SECONDS = 30

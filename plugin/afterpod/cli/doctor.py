@@ -5,16 +5,16 @@ from pathlib import Path
 
 import click
 
-from afterpod.cli.checkup import findings, storage
-from afterpod.cli.checkup.access import Access
-from afterpod.cli.checkup.findings import Finding
-from afterpod.cli.checkup.holding import holding
-from afterpod.cli.checkup.missing_logs import DEFAULT_SECONDS, missing_logs
-from afterpod.cli.checkup.process import process
 from afterpod.cli.flags import takes
-from afterpod.errors import AfterpodError
+from afterpod.doctor import findings, storage
+from afterpod.doctor.cluster_access import Access
+from afterpod.doctor.findings import Finding
+from afterpod.doctor.missing_logs import DEFAULT_SECONDS, missing_logs
+from afterpod.doctor.node_files import holding
+from afterpod.doctor.writer_health import process
 from afterpod.pipeline import RunSettings
-from afterpod.settings import duration, setting
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import duration, setting
 
 CHECKS = ("cluster", "permissions", "archive", "disk", "holding", "process", "logs")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from afterpod.settings import Option
+from afterpod.runtime.settings import Option
 
 Verb = Callable[..., None]
 

@@ -8,12 +8,12 @@ import sys
 import click
 
 from afterpod.cli.main import afterpod
-from afterpod.cli.remote import arguments
-from afterpod.cli.remote.calling import Caller
-from afterpod.cli.remote.release import find_release
-from afterpod.cli.remote.routing import READERS, REMOTE_VERBS, route
-from afterpod.cli.terminal import printable
-from afterpod.errors import AfterpodError, UsageError
+from afterpod.remote import arguments
+from afterpod.remote.exec_client import Caller
+from afterpod.remote.release import find_release
+from afterpod.remote.router import READERS, REMOTE_VERBS, route
+from afterpod.render.terminal import printable
+from afterpod.runtime.errors import AfterpodError, UsageError
 
 NAME = "kubectl afterpod"
 

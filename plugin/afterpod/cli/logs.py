@@ -5,19 +5,19 @@ import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from afterpod.cli.asking import as_json, reading_verb, write
-from afterpod.cli.tables import paint
-from afterpod.errors import UsageError
+from afterpod.cli.query_flags import as_json, reading_verb, write
 from afterpod.query.archives import Archives
-from afterpod.query.completeness import losses
-from afterpod.query.following import LogRequest, containers_of
-from afterpod.query.joining import stream_of
-from afterpod.query.options import Scope, count
-from afterpod.query.outcome import plural
-from afterpod.query.searching import Search
+from afterpod.query.logs.completeness import losses
+from afterpod.query.logs.grep import Search
+from afterpod.query.logs.partial_lines import stream_of
+from afterpod.query.logs.request import LogRequest, containers_of
+from afterpod.query.scope import Scope, count
 from afterpod.query.targets import Target
+from afterpod.query.why.workload_verdict import plural
 from afterpod.records import Log
-from afterpod.settings import regular_expression, setting
+from afterpod.render.tables import paint
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import regular_expression, setting
 
 log = logging.getLogger("afterpod")
 

@@ -2,15 +2,15 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
-from afterpod import times
-from afterpod.cli.asking import as_json, reading_verb, write
-from afterpod.cli.tables import Cell, Styled, age, colour_of, paint, table
+from afterpod.cli.query_flags import as_json, reading_verb, write
 from afterpod.query import listing
 from afterpod.query.archives import Archives
 from afterpod.query.listing import Row
-from afterpod.query.options import Scope
+from afterpod.query.scope import Scope
 from afterpod.query.targets import Target
-from afterpod.settings import setting
+from afterpod.render.tables import Cell, Styled, age, colour_of, paint, table
+from afterpod.runtime import times
+from afterpod.runtime.settings import setting
 
 log = logging.getLogger("afterpod")
 

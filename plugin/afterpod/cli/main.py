@@ -9,14 +9,14 @@ import sys
 import click
 
 from afterpod import __version__
-from afterpod.cli.terminal import printable
-from afterpod.errors import AfterpodError, UsageError
+from afterpod.render.terminal import printable
+from afterpod.runtime.errors import AfterpodError, UsageError
 
 # Each module has a click command named `command`.
 VERBS = {
     "run": "run",
-    "filter": "filtering",
-    "import": "importing",
+    "filter": "filter",
+    "import": "import_",
     "why": "why",
     "logs": "logs",
     "events": "events",

@@ -1,11 +1,11 @@
 import click
 from click.core import ParameterSource
 
-from afterpod.archive import purging
+from afterpod.archive.maintain import purger
 from afterpod.cli.flags import takes
 from afterpod.cli.scope import FileScope
-from afterpod.cli.terminal import printable
-from afterpod.errors import UsageError
+from afterpod.render.terminal import printable
+from afterpod.runtime.errors import UsageError
 
 
 @click.command()
@@ -34,10 +34,10 @@ def command(scope: FileScope, target: str | None, dry_run: bool) -> None:
     total = 0
     for folder in scope.folders():
         if target or scope.selector:
-            subject = purging.Subject(target, scope.selector.matches if scope.selector else None)
-            removals = purging.purge_subject(scope.archive, folder, subject, dry_run)
+            subject = purger.Subject(target, scope.selector.matches if scope.selector else None)
+            removals = purger.purge_subject(scope.archive, folder, subject, dry_run)
         else:
-            removals = purging.purge_namespace(scope.archive, folder, dry_run)
+            removals = purger.purge_namespace(scope.archive, folder, dry_run)
         for file, count in removals:
             total += count
             click.echo(printable(f"{file.path}: {count:,} records"))

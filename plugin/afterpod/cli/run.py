@@ -4,7 +4,7 @@ import click
 
 from afterpod import pipeline
 from afterpod.cli.flags import takes
-from afterpod.process import until_signalled
+from afterpod.runtime.process import until_signalled
 
 
 @click.command()

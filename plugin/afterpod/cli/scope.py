@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from afterpod.archive import layout
-from afterpod.errors import AfterpodError
 from afterpod.history.selector import Selector
-from afterpod.settings import namespace_name, setting
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import namespace_name, setting
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@ import sys
 
 import click
 
-from afterpod.archive import layout, verifying
+from afterpod.archive import layout
+from afterpod.archive.maintain import verifier
 from afterpod.cli.flags import takes
 from afterpod.cli.scope import FileScope
-from afterpod.cli.terminal import printable
+from afterpod.render.terminal import printable
 
 
 @click.command()
@@ -19,11 +20,11 @@ def command(scope: FileScope) -> None:
     index_problem = None
     for file in layout.files(scope.archive, scope.folders()):
         try:
-            found = verifying.verify(file, reindex=index_problem is None)
+            found = verifier.verify(file, reindex=index_problem is None)
         except FileNotFoundError:
             continue  # it has expired meanwhile
         except OSError as error:
-            found = verifying.Findings(faults=[f"{file.path}: {error.strerror}"])
+            found = verifier.Findings(faults=[f"{file.path}: {error.strerror}"])
         files, records, faults = files + 1, records + found.records, faults + len(found.faults)
         reindexed += found.was_reindexed
         index_problem = index_problem or found.index_problem

@@ -9,17 +9,17 @@ from typing import TextIO
 import click
 
 from afterpod.cli import events
-from afterpod.cli.asking import reading_verb, write
-from afterpod.cli.terminal import printable
+from afterpod.cli.query_flags import reading_verb, write
 from afterpod.cli.why import rendered
 from afterpod.query import names
 from afterpod.query.archives import Archives
-from afterpod.query.options import Scope
-from afterpod.query.outcome import outcome_of
+from afterpod.query.scope import Scope
 from afterpod.query.targets import Target
-from afterpod.query.waiting import Waiter
+from afterpod.query.waiter import Waiter
+from afterpod.query.why.workload_verdict import judge_workload
 from afterpod.records import Event
-from afterpod.settings import duration, setting
+from afterpod.render.terminal import printable
+from afterpod.runtime.settings import duration, setting
 
 log = logging.getLogger("afterpod")
 
@@ -85,5 +85,5 @@ def command(settings: WaitSettings, scope: Scope, target: Target, output: str, g
     if reason == "never-archived":
         log.error("the logs of %s can never be proven whole: %s", target, detail)
         sys.exit(1)
-    if reason == "ended" and run and outcome_of(run).cause != "succeeded":
+    if reason == "ended" and run and judge_workload(run).cause != "succeeded":
         sys.exit(1)

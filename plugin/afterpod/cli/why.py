@@ -1,22 +1,22 @@
-from afterpod.cli.asking import as_json, reading_verb, write
-from afterpod.cli.explaining import as_text
+from afterpod.cli.query_flags import as_json, reading_verb, write
 from afterpod.query import names
-from afterpod.query.answer import answer
 from afterpod.query.archives import Archives
-from afterpod.query.finding import find
-from afterpod.query.options import Scope
-from afterpod.query.runs import Run, still_active
+from afterpod.query.lookup import find
+from afterpod.query.scope import Scope
 from afterpod.query.targets import Target
-from afterpod.query.timeline import across_pods
+from afterpod.query.why.answer import answer
+from afterpod.query.why.timeline import across_pods
+from afterpod.query.workload_runs import WorkloadRun, still_active
+from afterpod.render.why_text import as_text
 
 
-def rendered(archives: Archives, run: Run, others: list[Run], output: str) -> str:
+def rendered(archives: Archives, run: WorkloadRun, others: list[WorkloadRun], output: str) -> str:
     told = answer(archives, run, others)
     if output == "json":
         return as_json(told, indent=2)
     folded = across_pods(told.timeline, run, told.focus)
     if output == "html":
-        from afterpod.cli.report import as_html  # only now, to keep the others quick
+        from afterpod.render.why_html import as_html  # only now, to keep the others quick
 
         return as_html(archives, run, told, folded)
     return as_text(told, folded)

@@ -12,7 +12,7 @@ import msgpack
 import msgspec
 
 from afterpod.loglines import as_text
-from afterpod.settings import size_text
+from afterpod.runtime.settings import size_text
 
 if sys.version_info >= (3, 14):
     from compression import zstd

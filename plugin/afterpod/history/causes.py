@@ -7,11 +7,11 @@ its evidence shows. What the reasons mean is in `signs`.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from afterpod import times
-from afterpod.history import sentences, signs
+from afterpod.history import messages, reasons
 from afterpod.history.evidence import Evidence
-from afterpod.history.sentences import after, code, quoted, subject
+from afterpod.history.messages import after, code, quoted, subject
 from afterpod.records import Cause, Container, Exit
+from afterpod.runtime import times
 
 
 class Verdict(NamedTuple):
@@ -37,12 +37,12 @@ def _how_it_ended(evidence: Evidence, run: Exit, spec: Container) -> tuple[Cause
         return "probe-failed", f"was killed for failing a probe{ending}{quoted(probe.message)}"
     if evidence.stop and not evidence.ended_before_stop(run):
         return evidence.stop.cause, f"ended{ending} when the pod {evidence.stop.phrase}"
-    if run.reason in signs.START_FAILURES:
+    if run.reason in reasons.START_FAILURES:
         return "start-error", f"could not start{quoted(run.termination_message)}"
-    if run.reason in signs.LOST_TRACK:
+    if run.reason in reasons.LOST_TRACK:
         return "unknown", "is gone, and the runtime has no record of how it ended"
     if run.reason == "OOMKilled":
-        killed = sentences.out_of_memory(spec)
+        killed = messages.out_of_memory(spec)
         if run.exit_code == 137:
             return "oom-killed", killed + ending
         if run.exit_code == 0:
@@ -60,7 +60,7 @@ def _how_it_ended(evidence: Evidence, run: Exit, spec: Container) -> tuple[Cause
     if run.exit_code == 137:
         by = " by kubelet" if evidence.events_during(run, "Killing") else ""
         return "killed", f"was killed{by}{ending}, and nothing says why"
-    return "error", sentences.exited(run)
+    return "error", messages.exited(run)
 
 
 def _main_runs(evidence: Evidence) -> list[Exit | None]:
@@ -77,7 +77,7 @@ def _not_admitted(evidence: Evidence) -> Verdict | None:
     for pod in evidence.pods:
         if pod.phase == "Failed" and pod.reason and not evidence.has_started():
             is_rejected = (pod.status_message or "").startswith("Pod was rejected")
-            if is_rejected or pod.reason not in signs.STATUS_REASONS:
+            if is_rejected or pod.reason not in reasons.STATUS_REASONS:
                 message = f"kubelet on {pod.node} refused the pod ({pod.reason})"
                 return Verdict("not-admitted", message + quoted(pod.status_message), pod.time)
     return None
@@ -129,10 +129,10 @@ def _stuck_containers(evidence: Evidence) -> Iterator[Verdict]:
     for now in pods[-1].containers:
         # The reason flickers back to ContainerCreating between tries, and at deletion.
         troubles = [
-            (pod, then, signs.WAITING_REASONS[then.reason])
+            (pod, then, reasons.WAITING_REASONS[then.reason])
             for pod in pods
             for then in pod.containers
-            if (then.name, then.id) == (now.name, now.id) and then.reason in signs.WAITING_REASONS
+            if (then.name, then.id) == (now.name, now.id) and then.reason in reasons.WAITING_REASONS
         ]
         if not troubles or now.state == "running" or now.type == "ephemeral":
             continue
@@ -172,7 +172,7 @@ def _stuck_by_events(evidence: Evidence) -> Verdict | None:
     asked = evidence.stop.time if evidence.stop else None
     verdict = None
     for event in evidence.events:
-        meaning = signs.meaning_of(event, signs.STUCK_EVENTS)
+        meaning = reasons.meaning_of(event, reasons.STUCK_EVENTS)
         # Tearing a pod down makes its mounts and pulls fail.
         if (
             meaning
@@ -186,7 +186,7 @@ def _stuck_by_events(evidence: Evidence) -> Verdict | None:
             verdict = Verdict(
                 meaning.cause, message, event.first_time or event.time, event.container
             )
-        elif verdict and event.reason in signs.PROGRESS_EVENTS:
+        elif verdict and event.reason in reasons.PROGRESS_EVENTS:
             is_pulled = event.reason == "Pulled" and verdict.cause == "image-pull"
             if verdict.container is None or (is_pulled and verdict.container == event.container):
                 verdict = None
@@ -221,7 +221,7 @@ def _by_phase_alone(evidence: Evidence) -> Verdict:
         return Verdict(
             "unknown", f"the pod failed, and no container's status says why{said}", pod.time
         )
-    return Verdict(None, sentences.pod_state(pod), pod.time)
+    return Verdict(None, messages.pod_state(pod), pod.time)
 
 
 RULES: tuple[Callable[[Evidence], Verdict | None], ...] = (
@@ -242,7 +242,7 @@ def judge(evidence: Evidence) -> Verdict:
         message = "the pod vanished while afterpod was not watching"
         seen = verdict.message if verdict.cause else f"it was {evidence.last.phase}"
         return Verdict("unknown", f"{message}; when last seen, {seen}", evidence.last.time)
-    was_cut_short = stop and not any(map(signs.is_over, evidence.pods[: stop.position]))
+    was_cut_short = stop and not any(map(reasons.is_over, evidence.pods[: stop.position]))
     if stop and was_cut_short and verdict.cause not in (stop.cause, "succeeded", "not-admitted"):
         age = times.seconds_between(
             evidence.first.created or verdict.time, stop.time or evidence.pods[stop.position].time

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from afterpod import times
-from afterpod.history import signs
-from afterpod.history.sentences import quoted
+from afterpod.history import reasons
+from afterpod.history.messages import quoted
 from afterpod.records import Cause, Container, Event, Exit, Job, Pod, Record
+from afterpod.runtime import times
 
 # Two components' whole-second stamps for one moment can be this far apart.
 SAME_MOMENT_SECONDS = 2
@@ -84,9 +84,9 @@ class Evidence:
     @cached_property
     def stop(self) -> Stop | None:
         for position, pod in enumerate(self.pods):
-            if signs.is_stopped(pod):
+            if reasons.is_stopped(pod):
                 return self._stop_shown_by(pod, position)
-            if signs.is_over(pod) and (stop := self._eviction_without_status(position)):
+            if reasons.is_over(pod) and (stop := self._eviction_without_status(position)):
                 return stop
         return None
 
@@ -95,7 +95,7 @@ class Evidence:
         for event in self.events_of("Evicted"):
             when = _second(event.first_time or event.time)
             if any(when <= (run.finished or "") for run in self.runs.values()):
-                meaning = signs.STATUS_REASONS["Evicted"]
+                meaning = reasons.STATUS_REASONS["Evicted"]
                 phrase = meaning.phrase + quoted(event.message)
                 return Stop(meaning.cause, phrase, when, position, False)
         return None
@@ -104,9 +104,9 @@ class Evidence:
         announced = [
             (event, meaning)
             for event in self.events
-            if (meaning := signs.meaning_of(event, signs.STOP_EVENTS))
+            if (meaning := reasons.meaning_of(event, reasons.STOP_EVENTS))
         ]
-        if meaning := signs.STATUS_REASONS.get(pod.reason or ""):
+        if meaning := reasons.STATUS_REASONS.get(pod.reason or ""):
             told_at = [
                 e.first_time or e.time for e, said in announced if said.cause == meaning.cause
             ]
@@ -114,12 +114,12 @@ class Evidence:
             phrase = meaning.phrase + quoted(pod.status_message)
             return Stop(meaning.cause, phrase, when and _second(when), position, False)
         asked = pod.deletion_time or pod.time
-        if meaning := signs.DISRUPTIONS.get(pod.disruption or ""):
+        if meaning := reasons.DISRUPTIONS.get(pod.disruption or ""):
             told = next((e.message for e, said in announced if said.cause == meaning.cause), None)
             if pod.disruption == "TerminationByKubelet" and "shutdown" in (
                 pod.disruption_message or ""
             ):
-                meaning = signs.STATUS_REASONS["NodeShutdown"]
+                meaning = reasons.STATUS_REASONS["NodeShutdown"]
             phrase = meaning.phrase + quoted(told or pod.disruption_message)
             if self.events_of("NodeNotReady") and meaning.cause == "evicted":
                 phrase += "; the node was not ready"
@@ -176,7 +176,7 @@ class Evidence:
         if run.finished == stop.time:
             # Within that second, only these cannot be an answer to SIGTERM.
             is_oom_kill = (run.reason, run.exit_code) == ("OOMKilled", 137)
-            return is_oom_kill or run.reason in signs.START_FAILURES
+            return is_oom_kill or run.reason in reasons.START_FAILURES
         # The API server moves a deletion's time forward when it drops the grace period to 0.
         is_near = times.seconds_between(run.finished, stop.time) <= KUBELET_REPORT_SECONDS
         was_told_to = self.events_during(run, "Killing") or (run.exit_code == 143 and is_near)
@@ -195,7 +195,7 @@ class Evidence:
             probes = [
                 event
                 for event in (killing, *self.events_during(run, "Unhealthy"))
-                if signs.FAILED_PROBE.search(event.message)
+                if reasons.FAILED_PROBE.search(event.message)
                 and (event.first_time or event.time) <= killing.time
             ]
             # A startup probe often fails for a while and then passes, so it must be recent.

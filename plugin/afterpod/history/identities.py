@@ -6,9 +6,9 @@ from collections import Counter
 import msgspec
 from msgspec.structs import replace
 
-from afterpod import times
-from afterpod.history.story import Story
+from afterpod.history.tracked_pod import TrackedPod
 from afterpod.loglines import ID_PREFIX, Origin
+from afterpod.runtime import times
 
 # A controller can report on a pod for this long after it is gone.
 LATE_EVENT_SECONDS = 60
@@ -35,7 +35,7 @@ class Identities:
         self._by_name: dict[tuple[str, str], tuple[str, ...]] = {}
         self._by_alias: dict[str, tuple[str, str | None, int | None]] = {}
 
-    def learn(self, uid: str, story: Story) -> None:
+    def learn(self, uid: str, story: TrackedPod) -> None:
         self.forget(uid)
         first, last = story.first, story.last
         aliases: dict[str, tuple[str, str | None, int | None]] = {

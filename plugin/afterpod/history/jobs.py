@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from afterpod.history import translate
 from afterpod.history.objects import JobObject, version_of
-from afterpod.history.tables import Changes, Recent, Saved, Table
+from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.history.workloads import Membership
 from afterpod.records import Job
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from afterpod import times
 from afterpod.history.objects import (
     ContainerSpec,
     ContainerStatus,
@@ -17,9 +16,10 @@ from afterpod.history.objects import (
     PodObject,
     StateDetail,
 )
-from afterpod.history.refusals import without_private_values
+from afterpod.history.private_values import without_private_values
 from afterpod.history.workloads import Membership
 from afterpod.records import CLUSTER, Container, Event, Exit, Job, Pod, Reference
+from afterpod.runtime import times
 
 # Every other annotation is dropped: last-applied-configuration, for one, holds the environment.
 KEPT_ANNOTATIONS = re.compile(r"fluentbit\.io/exclude.*|kubectl\.kubernetes\.io/default-container")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from afterpod.history.objects import Metadata, ObjectReference
-from afterpod.settings import regular_expression
+from afterpod.runtime.settings import regular_expression
 
 # The longest name that Kubernetes allows. An annotation can be 256 KiB.
 MAX_VALUE_CHARS = 253

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from afterpod.history.objects import JobObject, Metadata, ObjectReference
 from afterpod.history.workload_rules import Membership, Rule, parse_rule, rule_from
-from afterpod.settings import setting
+from afterpod.runtime.settings import setting
 
 __all__ = ["KIND_ALIASES", "Membership", "WorkloadSettings", "Workloads"]
 

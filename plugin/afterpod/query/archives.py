@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from afterpod.archive import layout
-from afterpod.archive.index import Block
 from afterpod.archive.layout import Family, File
-from afterpod.archive.reading import DamagedFileError, end_of_last_line
-from afterpod.errors import AfterpodError
+from afterpod.archive.read.file_reader import DamagedFileError, end_of_last_line
+from afterpod.archive.read.index import Block
 from afterpod.query.keys import Keys, reader_for
-from afterpod.query.options import Scope
+from afterpod.query.scope import Scope
 from afterpod.records import Gap, Record, decode_line
+from afterpod.runtime.errors import AfterpodError
 
 log = logging.getLogger("afterpod")
 
@@ -206,8 +206,10 @@ def _after_purges(file: File, offset: int, purges: int) -> tuple[int, int]:
     """Where the offset is now, and how many purges that allows for."""
     with contextlib.suppress(OSError, ValueError):  # as with the index, a reader can do without
         if file.cuts_path.exists():
-            from afterpod.archive import cuts  # only now: it brings in the writer's metrics
+            from afterpod.archive.read import (
+                purged_ranges,  # only now: it brings in the writer's metrics
+            )
 
-            made = cuts.read(file)
-            return cuts.moved(offset, made[purges:]), len(made)
+            made = purged_ranges.read(file)
+            return purged_ranges.moved(offset, made[purges:]), len(made)
     return offset, purges

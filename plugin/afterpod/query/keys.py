@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Self
 
-from afterpod.archive.index import Block, keys_of
 from afterpod.archive.layout import File
-from afterpod.archive.reading import FileReader
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.read.index import Block, keys_of
 from afterpod.records import Record
 
 # Past this many, one pass over everything is quicker than a search for each.

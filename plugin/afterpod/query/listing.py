@@ -1,27 +1,27 @@
 """What `ls` and `events` list."""
 
 from afterpod.query import names
-from afterpod.query.answer import node_events
 from afterpod.query.archives import Archives
-from afterpod.query.catalog import Catalog, number_attempts, once_each
 from afterpod.query.keys import Keys
-from afterpod.query.options import Scope
-from afterpod.query.outcome import is_refusal, message_of, outcome_of
 from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
-from afterpod.query.runs import Run
+from afterpod.query.record_set import RecordSet, number_attempts, once_each
+from afterpod.query.scope import Scope
 from afterpod.query.targets import Target
+from afterpod.query.why.answer import node_events
+from afterpod.query.why.workload_verdict import is_refusal, judge_workload, message_of
+from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import CLUSTER, Audit, Cause, Event, Part, Record
 
 # They try one made-up name after another, and report it on the pod's owner.
 _CONTROLLERS = ("system:serviceaccount:kube-system:", "system:kube-controller-manager")
 
 
-def catalog_of_period(archives: Archives, with_lines: bool = True) -> Catalog:
+def catalog_of_period(archives: Archives, with_lines: bool = True) -> RecordSet:
     return Period(archives, with_lines).catalog()
 
 
-def picked_pods(archives: Archives, catalog: Catalog) -> list[ArchivedPod]:
+def picked_pods(archives: Archives, catalog: RecordSet) -> list[ArchivedPod]:
     pods = catalog.by_creation(catalog.pods)
     runs: dict[object, list[ArchivedPod]] = {}
     for pod in pods:
@@ -105,10 +105,10 @@ def _pod_row(pod: ArchivedPod) -> Row:
     )
 
 
-def _refused_runs(catalog: Catalog) -> list[Run]:
+def _refused_runs(catalog: RecordSet) -> list[WorkloadRun]:
     """What has no pod to list would otherwise be missing from the morning's view."""
     have_pods = {(pod.namespace, pod.workload_uid or pod.workload) for pod in catalog.pods}
-    runs: dict[object, Run] = {}
+    runs: dict[object, WorkloadRun] = {}
     for record in catalog.loose:
         if isinstance(record, Audit) and (record.user or "").startswith(_CONTROLLERS):
             continue
@@ -117,15 +117,17 @@ def _refused_runs(catalog: Catalog) -> list[Run]:
             # A pod can be refused for its very name, so that is not parsed.
             kind, _, rest = name.partition("/") if record.workload else ("", "", name)
             target = Target(rest, kind) if kind and rest else Target(name)
-            new = Run(target, catalog, record.namespace, record.cluster, record.workload_uid)
+            new = WorkloadRun(
+                target, catalog, record.namespace, record.cluster, record.workload_uid
+            )
             new.is_pod = record.workload is None
             key = record.cluster, record.namespace, record.workload_uid or name
             runs.setdefault(key, new).records.append(record)
     return [run for run in runs.values() if any(map(is_refusal, run.records))]
 
 
-def _run_row(run: Run) -> Row:
-    outcome = outcome_of(run)
+def _run_row(run: WorkloadRun) -> Row:
+    outcome = judge_workload(run)
     return Row(
         namespace=run.namespace,
         pod=run.target.name if run.is_pod else None,
@@ -139,7 +141,9 @@ def _run_row(run: Run) -> Row:
     )
 
 
-def _rows_of(scope: Scope, pods: list[ArchivedPod], empty: list[Run], failed: bool) -> list[Row]:
+def _rows_of(
+    scope: Scope, pods: list[ArchivedPod], empty: list[WorkloadRun], failed: bool
+) -> list[Row]:
     if failed:
         pods = [pod for pod in pods if (pod.has_failed and not pod.was_rolled) or pod.is_troubled]
     found = [_pod_row(pod) for pod in pods if scope.overlaps(pod.created, pod.last_active)]

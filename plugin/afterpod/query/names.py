@@ -6,13 +6,13 @@ import re
 from collections import defaultdict
 
 from afterpod.archive.layout import FAMILIES
-from afterpod.archive.reading import FileReader
-from afterpod.errors import AfterpodError
+from afterpod.archive.read.file_reader import FileReader
 from afterpod.query.archives import Archives
-from afterpod.query.finding import find
-from afterpod.query.options import Scope
-from afterpod.query.runs import Run
+from afterpod.query.lookup import find
+from afterpod.query.scope import Scope
 from afterpod.query.targets import Target
+from afterpod.query.workload_runs import WorkloadRun
+from afterpod.runtime.errors import AfterpodError
 
 MAX_SUGGESTIONS = 5
 # difflib takes about 20 µs for a name.
@@ -45,7 +45,7 @@ def _near(target: Target, names: dict[str, set[str]]) -> list[str]:
     return [f"{name} (in {_some(sorted(names[name]))})" for name in found[:MAX_SUGGESTIONS]]
 
 
-def _what_there_is(runs: list[Run]) -> str:
+def _what_there_is(runs: list[WorkloadRun]) -> str:
     pods = runs[-1].pods
     facts: dict[str, set[object]] = {
         "clusters": {run.cluster for run in runs},
@@ -85,7 +85,7 @@ def no_match(archives: Archives, target: Target) -> AfterpodError:
     return AfterpodError("\n".join(lines))
 
 
-def require(archives: Archives, target: Target) -> list[Run]:
+def require(archives: Archives, target: Target) -> list[WorkloadRun]:
     if runs := find(archives, target).runs:
         return runs
     raise no_match(archives, target)

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from afterpod.query.archives import Archives
-from afterpod.query.catalog import Catalog
-from afterpod.query.finding import missing_jobs
 from afterpod.query.keys import Keys
-from afterpod.query.spans import Spans
+from afterpod.query.logs.spans import Spans
+from afterpod.query.lookup import missing_jobs
+from afterpod.query.record_set import RecordSet
 from afterpod.records import Log, Record
 
 # A pod's records take about 30 kB once they are decoded and judged.
@@ -63,12 +63,12 @@ class Period:
                 part = set()
         yield part
 
-    def catalog(self, names: Iterable[str] | None = None) -> Catalog:
+    def catalog(self, names: Iterable[str] | None = None) -> RecordSet:
         """With all their records, also those from outside the period."""
         keys = Keys(self._names if names is None else names)
         seen = list(self._archives.records(self._extents, keys))
         of_jobs = self._archives.records(self._extents, missing_jobs(seen))
-        catalog = Catalog([*seen, *(each for each in of_jobs if not each.record.pod)])
+        catalog = RecordSet([*seen, *(each for each in of_jobs if not each.record.pod)])
         for name in sorted(keys.exact & self._lines.keys()):
             for line in self._lines[name]:
                 catalog.learn_from_line(line)

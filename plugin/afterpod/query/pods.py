@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from afterpod import times
-from afterpod.history import signs
+from afterpod.history import reasons
 from afterpod.history.causes import Verdict, judge
 from afterpod.history.evidence import Evidence
-from afterpod.query.options import Scope
+from afterpod.query.scope import Scope
 from afterpod.records import Audit, Cause, Container, End, Exit, Job, Pod, Record, Reference
+from afterpod.runtime import times
 
 # A node's clock and the API server's can differ, and the latter's stamps are cut to the second.
 CLOCK_SLACK_SECONDS = 2
@@ -108,7 +108,7 @@ class ArchivedPod:
     @cached_property
     def ended(self) -> str | None:
         """When it reached its last phase or was deleted."""
-        over = next(filter(signs.is_over, self.states), self.end)
+        over = next(filter(reasons.is_over, self.states), self.end)
         return over.time if over else None
 
     @property

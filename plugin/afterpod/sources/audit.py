@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 from msgspec import field
 
-from afterpod import metrics, times
 from afterpod.forward.framing import each_entry
-from afterpod.forward.tolerant import open_entry, plain
-from afterpod.history.history import History
+from afterpod.forward.tolerant_decoder import open_entry, plain
 from afterpod.history.identities import Identity
 from afterpod.history.objects import Metadata, ObjectReference
-from afterpod.history.refusals import without_private_values
+from afterpod.history.pod_history import History
+from afterpod.history.private_values import without_private_values
 from afterpod.records import CLUSTER, Audit, Record, Reference
+from afterpod.runtime import metrics, times
 from afterpod.sources.cluster.tracker import Tracker
 
 API_GROUP = "audit.k8s.io/"

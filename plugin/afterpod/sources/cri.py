@@ -7,8 +7,8 @@ block goes line by line. A property test keeps the two in agreement.
 import re
 from operator import itemgetter
 
-from afterpod import times
 from afterpod.loglines import MAX_LINE_CHARACTERS, Columns, Line, as_text
+from afterpod.runtime import times
 
 FIRST_LINE = re.compile(rb"\d{4}-\d\d-\d\dT\S+ (stdout|stderr) [FP]\b")
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from afterpod.archive.committer import Committer
+from afterpod.archive.write.committer import Committer
 from afterpod.loglines import Redactor
-from afterpod.sources.cluster.options import ScopeSettings
 from afterpod.sources.cluster.tracker import Tracker
+from afterpod.sources.cluster.watch_settings import ScopeSettings
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""How `kubectl afterpod` reaches the archives in a cluster."""
+"""Holds one module path that released kubectl plugins run."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
-from afterpod.errors import UsageError
-from afterpod.settings import setting
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import setting
 
 _REQUIRED = ("CLEARML_API_HOST", "CLEARML_API_ACCESS_KEY", "CLEARML_API_SECRET_KEY")
 

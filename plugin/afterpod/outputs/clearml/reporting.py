@@ -5,14 +5,14 @@ import os
 
 from prometheus_client import Counter
 
-from afterpod import metrics
-from afterpod.archive.committer import Committer
-from afterpod.archive.following import Follower
+from afterpod.archive.output_cursor import OutputReader
+from afterpod.archive.write.committer import Committer
 from afterpod.outputs.clearml.options import Account
 from afterpod.outputs.clearml.reports import WORKLOAD_PREFIX, Report, Reports
 from afterpod.outputs.clearml.server import Server, ServerError, UnknownTaskError
 from afterpod.records import decode_line
-from afterpod.tasks import Backoff, in_daemon_thread
+from afterpod.runtime import metrics
+from afterpod.runtime.tasks import Backoff, in_daemon_thread
 
 NAME = "clearml"
 LONGEST_PAUSE_SECONDS = 60
@@ -23,7 +23,7 @@ _MARK = f'"workload":"{WORKLOAD_PREFIX}'.encode()
 
 async def report_to_clearml(committer: Committer) -> None:
     server = Server(Account.from_environment(os.environ))
-    follower = Follower(committer, NAME, ["events"])
+    follower = OutputReader(committer, NAME, ["events"])
     reports = Reports(committer.writer.positions)
     while True:
         portion = await follower.next()

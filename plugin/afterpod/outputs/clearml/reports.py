@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from afterpod import times
-from afterpod.history import sentences
-from afterpod.history.tables import Changes, Recent, Saved, Table
+from afterpod.history import messages
+from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.records import Container, End, Event, Exit, Record
+from afterpod.runtime import times
 
 WORKLOAD_PREFIX = "clearml/"
 # An Event that comes after its pod's `end` would otherwise be remembered for ever.
@@ -74,14 +74,12 @@ def _exit_text(run: Exit) -> str:
     if run.exit_code is None:
         return f"ended with no known exit code ({run.reason})"
     restarts = f", in its run {run.restart + 1}" if run.restart else ""
-    return f"{run.reason or 'ended'}, {sentences.exited(run)}{restarts}"
+    return f"{run.reason or 'ended'}, {messages.exited(run)}{restarts}"
 
 
 def _warning_text(event: Event) -> str:
     repeats = f" ({event.count} times)" if event.count > 1 else ""
-    return (
-        f"Warning at {event.time[:19]}Z, {event.reason}{repeats}{sentences.quoted(event.message)}"
-    )
+    return f"Warning at {event.time[:19]}Z, {event.reason}{repeats}{messages.quoted(event.message)}"
 
 
 def _status(container: Container, notes: Notes) -> str:
@@ -98,7 +96,7 @@ def _text(end: End, notes: Notes) -> str:
     node = f" on node {end.node}" if end.node else ""
     lines = [
         f"Pod {end.namespace}/{end.pod}{node} ended ({end.cause}): {end.message}",
-        *(f"{sentences.subject(each)}: {_status(each, notes)}" for each in end.containers),
+        *(f"{messages.subject(each)}: {_status(each, notes)}" for each in end.containers),
         *([f"{notes.left_out} older Warnings are left out"] if notes.left_out else []),
         *notes.warnings.values(),
         f"For its log and all its Events: afterpod why {end.uid}",

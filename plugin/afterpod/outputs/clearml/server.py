@@ -8,7 +8,7 @@ import urllib3
 from msgspec import field
 
 from afterpod import __version__
-from afterpod.history.sentences import quoted
+from afterpod.history.messages import quoted
 from afterpod.outputs.clearml.options import Account
 
 TIMEOUT = urllib3.Timeout(connect=10, read=30)

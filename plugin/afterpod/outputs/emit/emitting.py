@@ -4,16 +4,16 @@ import asyncio
 
 from prometheus_client import Counter
 
-from afterpod import metrics
-from afterpod.archive.committer import Committer
-from afterpod.archive.following import Follower, Portion
 from afterpod.archive.layout import Family, Stream
-from afterpod.forward.outgoing import Run, runs_of
-from afterpod.outputs.emit.client import SendError
+from afterpod.archive.output_cursor import OutputReader, Portion
+from afterpod.archive.write.committer import Committer
+from afterpod.forward.record_encoder import EntryGroup, runs_of
 from afterpod.outputs.emit.options import EmitSettings
 from afterpod.outputs.emit.senders import Sender, sender_for
-from afterpod.security import SecuritySettings
-from afterpod.tasks import Backoff
+from afterpod.runtime import metrics
+from afterpod.runtime.tasks import Backoff
+from afterpod.transport.forward_client import SendError
+from afterpod.transport.security import SecuritySettings
 
 NAME = "emit"
 EMITTED = Counter("afterpod_emitted_records", "Records sent on with --emit-to")
@@ -25,7 +25,7 @@ async def emit(settings: EmitSettings, security: SecuritySettings, committer: Co
     """Until cancelled."""
     kinds = settings.emit_kinds
     families: set[Family] = {"logs" if kind == "log" else "events" for kind in kinds}
-    follower = Follower(committer, NAME, sorted(families))
+    follower = OutputReader(committer, NAME, sorted(families))
     sender = sender_for(settings, security)
 
     async def pass_on(portion: Portion) -> None:
@@ -52,7 +52,7 @@ async def emit(settings: EmitSettings, security: SecuritySettings, committer: Co
         sender.close()
 
 
-async def _until_sent(sender: Sender, runs: list[Run], settings: EmitSettings) -> None:
+async def _until_sent(sender: Sender, runs: list[EntryGroup], settings: EmitSettings) -> None:
     backoff = Backoff(longest=5)
     count = sum(len(run.records) for run in runs)
     while True:

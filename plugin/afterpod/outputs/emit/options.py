@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from afterpod.errors import UsageError
 from afterpod.records import KINDS
-from afterpod.settings import Address, setting
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import Address, setting
 
 STDOUT = "-"
 

@@ -8,21 +8,21 @@ from typing import Protocol
 import msgpack
 from fluent.sender import FluentSender
 
-from afterpod.errors import UsageError
-from afterpod.forward.outgoing import Run, message_of
-from afterpod.outputs.emit.client import ForwardClient, SendError
+from afterpod.forward.record_encoder import EntryGroup, message_of
 from afterpod.outputs.emit.options import STDOUT, EmitSettings
 from afterpod.records import encode_lines
-from afterpod.security import SecuritySettings, describe
-from afterpod.settings import Address
-from afterpod.tasks import in_daemon_thread
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import Address
+from afterpod.runtime.tasks import in_daemon_thread
+from afterpod.transport.forward_client import ForwardClient, SendError
+from afterpod.transport.security import SecuritySettings, describe
 
 # A pipe has no tags, so each printed record carries its own. `tag` is taken, by unplaced lines.
 TAG_KEY = "fluent_tag"
 
 
 class Sender(Protocol):
-    async def send(self, runs: list[Run]) -> None:
+    async def send(self, runs: list[EntryGroup]) -> None:
         """On failure it leaves in `runs` only what must go again."""
 
     def close(self) -> None: ...
@@ -39,7 +39,7 @@ class _Acknowledged:
     def __init__(self, address: Address, security: SecuritySettings) -> None:
         self._client = ForwardClient(address, security)
 
-    async def send(self, runs: list[Run]) -> None:
+    async def send(self, runs: list[EntryGroup]) -> None:
         try:
             await self._client.send(list(map(message_of, runs)))
         except SendError as error:
@@ -64,10 +64,10 @@ class _BestEffort:
         host = f"unix://{address.path}" if address.path else address.host
         self._logger = FluentSender("", host, address.port, forward_packet_error=False)
 
-    async def send(self, runs: list[Run]) -> None:
+    async def send(self, runs: list[EntryGroup]) -> None:
         await in_daemon_thread(lambda: self._send(runs))
 
-    def _send(self, runs: list[Run]) -> None:
+    def _send(self, runs: list[EntryGroup]) -> None:
         for whole, run in enumerate(runs):
             for done, (stamp, record) in enumerate(zip(run.stamps, run.records, strict=True)):
                 if not self._logger.emit_with_time(run.tag, msgpack.ExtType(0, stamp), record):
@@ -82,7 +82,7 @@ class _BestEffort:
 class _Printing:
     """Raises BrokenPipeError when the reader has gone, which ends the run."""
 
-    async def send(self, runs: list[Run]) -> None:
+    async def send(self, runs: list[EntryGroup]) -> None:
         lines = encode_lines(list(_tagged(runs)))
         await in_daemon_thread(lambda: print_all(lines))
 
@@ -90,7 +90,7 @@ class _Printing:
         """Nothing is buffered."""
 
 
-def _tagged(runs: list[Run]) -> Iterator[dict[str, object]]:
+def _tagged(runs: list[EntryGroup]) -> Iterator[dict[str, object]]:
     return ({**record, TAG_KEY: run.tag} for run in runs for record in run.records)
 
 

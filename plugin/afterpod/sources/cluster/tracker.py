@@ -10,14 +10,13 @@ from collections.abc import Awaitable, Callable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from afterpod import metrics, times
-from afterpod.history.history import SETTLE_SECONDS, History
+from afterpod.history.pod_history import SETTLE_SECONDS, History
 from afterpod.loglines import Origin
 from afterpod.records import CLUSTER, Gap, Record
-from afterpod.sources.cluster.api import Api
-from afterpod.sources.cluster.options import ClusterSettings
-from afterpod.sources.cluster.watching import EVENTS, JOBS, PODS, Update, Watch, updates
-from afterpod.tasks import in_daemon_thread, until_first_ends, wait_for
+from afterpod.runtime import metrics, times
+from afterpod.runtime.tasks import in_daemon_thread, until_first_ends, wait_for
+from afterpod.sources.cluster.list_watch import EVENTS, JOBS, PODS, Update, Watch, updates
+from afterpod.transport.kube_api import Api, ClusterSettings
 
 # Updates read ahead of the loop, for each watch. The server drops a watcher that reads slowly.
 READ_AHEAD = 16

@@ -6,8 +6,8 @@ Each function gives the flaw that stands in the way, or None. Times are seconds 
 from typing import NamedTuple
 
 from afterpod.records import UNPROVEN
-from afterpod.sources.node.options import NodeLogSettings
-from afterpod.sources.node.runs import NOTHING, OLDEST_OF, Facts
+from afterpod.sources.node.container_run import NOTHING, OLDEST_OF, FileHistory
+from afterpod.sources.node.node_settings import NodeLogSettings
 
 # A process closes its output a moment before the runtime notes that it has exited.
 CLOSE_BEFORE_FINISH_SECONDS = 1
@@ -28,7 +28,7 @@ class Flaw(NamedTuple):
     message: str
 
 
-class Status(NamedTuple):
+class RunStatus(NamedTuple):
     """What the cluster has said of a run."""
 
     started: float | None = None
@@ -39,7 +39,7 @@ class Status(NamedTuple):
 
 
 class LastFile(NamedTuple):
-    facts: Facts
+    facts: FileHistory
     size: int
     modified: float
     is_live: bool
@@ -48,10 +48,10 @@ class LastFile(NamedTuple):
 
 
 def flaw_before(
-    segment: Facts,
-    previous: Facts | None,
+    segment: FileHistory,
+    previous: FileHistory | None,
     first_line: float | None,
-    status: Status,
+    status: RunStatus,
     settings: NodeLogSettings,
 ) -> Flaw | None:
     """Whether a file may be missing between these two."""
@@ -73,7 +73,7 @@ def flaw_before(
     return Flaw("rotated-away", "kubelet removed rotated files while afterpod was not watching")
 
 
-def flaw_at_end(last: LastFile, status: Status, settings: NodeLogSettings) -> Flaw | None:
+def flaw_at_end(last: LastFile, status: RunStatus, settings: NodeLogSettings) -> Flaw | None:
     doubt = _doubt_of_successor(last, settings) or _doubt_of_closing(last, status)
     return Flaw(UNPROVEN, doubt) if doubt else None
 
@@ -88,7 +88,7 @@ def _doubt_of_successor(last: LastFile, settings: NodeLogSettings) -> str | None
     return None
 
 
-def _doubt_of_closing(last: LastFile, status: Status) -> str | None:
+def _doubt_of_closing(last: LastFile, status: RunStatus) -> str | None:
     """A file also closes when containerd stops, and what a container prints then can be lost.
 
     When containerd is back it opens the file once more, even that of a container that has exited.

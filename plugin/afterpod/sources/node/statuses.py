@@ -2,30 +2,30 @@
 
 from typing import Any
 
-from afterpod import metrics, times
-from afterpod.history.story import Story
+from afterpod.history.tracked_pod import TrackedPod
 from afterpod.loglines import Origin
 from afterpod.records import EXCLUDED, UNPROVEN, Gap, Seal
+from afterpod.runtime import metrics, times
 from afterpod.sources.cluster.tracker import Tracker
-from afterpod.sources.node.proof import Flaw, Status
+from afterpod.sources.node.proof import Flaw, RunStatus
 
 
 def seconds(text: str | None) -> float | None:
     return times.from_text(text) / times.SECOND if text else None
 
 
-def finish_of(story: Story, origin: Origin) -> str | None:
+def finish_of(story: TrackedPod, origin: Origin) -> str | None:
     run = origin.container, origin.restart
     return next((e.finished for e in story.exits if (e.container, e.restart) == run), None)
 
 
-def status_of(story: Story | None, origin: Origin, finished: str | None) -> Status:
+def status_of(story: TrackedPod | None, origin: Origin, finished: str | None) -> RunStatus:
     if story is None:
-        return Status(finished=seconds(finished))
+        return RunStatus(finished=seconds(finished))
     run = origin.container, origin.restart
     starts = [e.started for e in story.exits if (e.container, e.restart) == run]
     starts += [c.started for c in story.last.containers if (c.name, c.restart) == run]
-    return Status(
+    return RunStatus(
         started=seconds(next(filter(None, starts), None)),
         finished=seconds(finished),
         deleted=seconds(story.last.deletion_time),
@@ -35,7 +35,7 @@ def status_of(story: Story | None, origin: Origin, finished: str | None) -> Stat
     )
 
 
-def ended_runs(story: Story, or_running: bool = False) -> dict[str, int]:
+def ended_runs(story: TrackedPod, or_running: bool = False) -> dict[str, int]:
     """How many runs of each container are over."""
     counts: dict[str, int] = {}
     for container in story.last.containers:

@@ -1,0 +1,1 @@
+"""What happens to closed files: retention, compression, verify and purge."""

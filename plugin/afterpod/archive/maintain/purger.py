@@ -1,0 +1,146 @@
+"""Removes a namespace's or a workload's records for good, also beside a running writer."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from afterpod.archive import disk, layout
+from afterpod.archive.layout import File
+from afterpod.archive.maintain import retention, rewriter
+from afterpod.archive.read import index, purged_ranges
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.loglines import ID_PREFIX
+
+
+class _Owned(index.Keyed, gc=False):
+    kind: str = ""
+    container_id: str | None = None
+    static_uid: str | None = None
+    labels: dict[str, str] | None = None
+    containers: list[dict[str, object]] = msgspec.field(default_factory=list)
+
+
+_decode = msgspec.json.Decoder(_Owned).decode
+
+
+class Removal(NamedTuple):
+    file: File
+    records: int
+
+
+@dataclass
+class Subject:
+    """A target and labels, and all that turns out to belong to them in one namespace."""
+
+    target: str | None
+    has_labels: Callable[[dict[str, str] | None], bool] | None
+    keys: set[str] = field(default_factory=set)  # uids, and the target itself
+    pod_names: set[str] = field(default_factory=set)
+    container_ids: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.target = self.target and self.target.lower().removeprefix("pod/")
+        if self.target and not self.has_labels:
+            self.keys.add(self.target)
+
+    def learn(self, record: _Owned) -> None:
+        """Lines written before their pod was known carry no workload, only one of these ids."""
+        keys = index.keys_of(record)
+        is_named = not self.target or self.target in keys or not self.keys.isdisjoint(keys)
+        has_labels = not self.has_labels or (
+            record.labels is not None and self.has_labels(record.labels)
+        )
+        if record.kind == "job" and record.object and is_named and has_labels:
+            self.keys.add(record.object.uid or "")
+        if record.pod and (
+            record.uid in self.keys or (is_named and has_labels and not record.object)
+        ):
+            self.keys.update(filter(None, (record.uid, record.static_uid)))
+            self.pod_names.add(record.pod)
+            ids = [record.container_id, *(container.get("id") for container in record.containers)]
+            self.container_ids.update(str(each)[:ID_PREFIX] for each in ids if each)
+
+    def may_be_in(self, block: index.Block) -> bool:
+        keys = set(block.each_key())
+        return not (keys.isdisjoint(self.keys) and keys.isdisjoint(self.pod_names))
+
+    def owns(self, line: bytes) -> bool:
+        try:
+            record = _decode(line)
+        except ValueError:
+            return False
+        record.pods = None  # a gap that lists it concerns other pods too
+        if not self.keys.isdisjoint(index.keys_of(record)):
+            return True
+        return (record.container_id or "")[:ID_PREFIX] in self.container_ids
+
+
+def _lines(file: File, wanted: Callable[[index.Block], bool] | None = None) -> Iterator[bytes]:
+    with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
+        for _, data in reader.read(wanted):
+            yield from data.split(b"\n")[:-1]
+
+
+def purge_namespace(root: Path, folder: str, dry_run: bool) -> Iterator[Removal]:
+    for file in layout.files_in(root, folder):
+        with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
+            count = 0
+            with contextlib.suppress(DamagedFileError):
+                for _, data in reader.read():
+                    count += data.count(b"\n")
+            if not dry_run:
+                with disk.commit_lock(file):
+                    retention.remove(file)
+            yield Removal(reader.file, count)
+    with contextlib.suppress(OSError):  # it has files of others', or a writer is at it again
+        # A folder that an admin gave to a team stays, or new files would go to the wrong readers.
+        if not dry_run and (root / folder).stat().st_gid == root.stat().st_gid:
+            (root / folder).rmdir()
+            layout.index_folder(root, folder).rmdir()
+
+
+def purge_subject(root: Path, folder: str, subject: Subject, dry_run: bool) -> Iterator[Removal]:
+    files = layout.files_in(root, folder)
+    for file in files:
+        for line in _lines(file) if file.family == "events" else ():
+            with contextlib.suppress(ValueError):
+                subject.learn(_decode(line))
+    for file in files:
+        owned = (line for line in _lines(file, subject.may_be_in) if subject.owns(line))
+        if dry_run and (count := sum(1 for _ in owned)):
+            yield Removal(file, count)
+        elif not dry_run and next(owned, None):
+            with disk.commit_lock(file), contextlib.suppress(FileNotFoundError):
+                yield _rewrite_without(file, subject)
+
+
+def _rewrite_without(file: File, subject: Subject) -> Removal:
+    removed: purged_ranges.Ranges = []
+    count = 0
+
+    def kept(offset: int, data: bytes) -> bytes:
+        nonlocal count
+        lines = []
+        for line in data.split(b"\n")[:-1]:
+            start, offset = offset, offset + len(line) + 1
+            if not subject.owns(line):
+                lines.append(line + b"\n")
+                continue
+            count += 1
+            joins_last = removed and removed[-1][1] == start
+            removed.append((removed.pop()[0] if joins_last else start, offset))
+        return b"".join(lines)
+
+    with FileReader(file) as reader:
+        file = reader.file
+        with rewriter.drafted(reader, file, (kept(*piece) for piece in reader.read())) as blocks:
+            if blocks:
+                purged_ranges.add(file, removed)
+                rewriter.swap_in(file, blocks)
+            else:
+                retention.remove(file)
+    return Removal(file, count)

@@ -1,0 +1,232 @@
+"""Chooses which files go, by age, budget and free disk, and says what was lost. It blocks."""
+
+import contextlib
+import heapq
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from afterpod.archive import disk, layout
+from afterpod.archive.layout import File
+from afterpod.archive.output_cursor import CURSORS, Cursor, cursor_key
+from afterpod.archive.read import index
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.write.writer import Writer
+from afterpod.archive.write.writer_settings import IMPORT_WRITER, RetentionSettings
+from afterpod.records import Gap
+from afterpod.runtime import metrics, times
+
+# Expiry starts at the first share of --max-size and goes down to the second, so that what is
+# written meanwhile still fits.
+EXPIRE_AT, EXPIRE_TO = 0.9, 0.8
+# Within this share of the budget, Events and endings outlive all logs.
+EVENTS_SHARE = 0.5
+DEFAULT_MIN_FREE = 1 << 30
+SMALL_DISK_SHARE = 0.05
+# Freed beyond --min-free, as a share of it, for the same reason.
+FREE_MARGIN = 0.25
+
+_NOT_A_POD_NAME = re.compile(r".*/.*|[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}|")
+
+
+class Stored(NamedTuple):
+    file: File
+    size: int  # with its index
+    written: float
+
+
+@dataclass
+class Plan:
+    doomed: dict[Stored, str] = field(default_factory=dict)  # with the setting that decided it
+    used: int = 0  # after they are gone
+    free: int = 0
+    floor: int = 0
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _stored(files: Iterable[File]) -> list[Stored]:
+    found = []
+    for file in files:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            status = file.path.stat()
+            # Copying an archive resets modification times, but not the names.
+            end_of_day = times.from_text(f"{file.day}T23:59:59Z") / times.SECOND
+            found.append(
+                Stored(
+                    file, status.st_size + _size(file.index_path), min(status.st_mtime, end_of_day)
+                )
+            )
+    return found
+
+
+def disk_room(folder: Path, limits: RetentionSettings) -> tuple[int, int]:
+    """Free bytes, and how many must stay free."""
+    usage = shutil.disk_usage(folder)
+    metrics.FREE_BYTES.set(usage.free)
+    default = min(DEFAULT_MIN_FREE, int(usage.total * SMALL_DISK_SHARE))
+    return usage.free, default if limits.min_free is None else limits.min_free
+
+
+def make_plan(writer: Writer) -> Plan:
+    limits = writer.retention
+    everyones = list(layout.files(writer.root))
+    own = _stored(file for file in everyones if file.writer == writer.name)
+    state = writer.settings.state_folder
+    plan = Plan(
+        {},
+        sum(s.size for s in own) + sum(map(_size, state.glob("*"))),
+        *disk_room(writer.root, limits),
+    )
+
+    def doom(stored: Stored, reason: str) -> None:
+        plan.doomed[stored] = reason
+        plan.free += stored.size
+        plan.used -= stored.size * (stored.file.writer == writer.name)
+
+    others = _of_absent_writers(writer, everyones) if limits.expire_absent_writers else []
+    if limits.max_age:
+        for stored in (*own, *others):
+            if time.time() - stored.written > limits.max_age:
+                doom(stored, "max-age")
+
+    def evict(reason: str, among: Iterable[Stored], is_needed: Callable[[], bool]) -> None:
+        victims = _fairest_order([s for s in among if s not in plan.doomed])
+        while is_needed() and (victim := next(victims, None)):
+            doom(victim, reason)
+
+    logs = [stored for stored in own if stored.file.family == "logs"]
+    events = [stored for stored in own if stored.file.family == "events"]
+    if 0 < limits.max_size * EXPIRE_AT < plan.used:
+        goal = limits.max_size * EXPIRE_TO
+        # Only a flood of Events goes before logs do, or it would push out everyone's logs.
+        excess = (
+            sum(s.size for s in events if s not in plan.doomed) - limits.max_size * EVENTS_SHARE
+        )
+        without_excess = max(plan.used - excess, goal)
+        evict("max-size", events, lambda: plan.used > without_excess)
+        evict("max-size", logs, lambda: plan.used > goal)
+        evict("max-size", events, lambda: plan.used > goal)
+    if plan.free < plan.floor * (1 + FREE_MARGIN / 2):
+        logs += [stored for stored in others if stored.file.family == "logs"]
+        evict("min-free", logs, lambda: plan.free < plan.floor * (1 + FREE_MARGIN))
+        # Endings are small and precious: they go only if that really frees the disk.
+        if plan.free + sum(s.size for s in own if s not in plan.doomed) / 2 > plan.floor:
+            evict("min-free", events, lambda: plan.free < plan.floor)
+    return plan
+
+
+def _fairest_order(files: list[Stored]) -> Iterator[Stored]:
+    """Always the oldest of the namespace that has the most."""
+    queues: dict[str, list[Stored]] = {}
+    for stored in sorted(files, key=lambda s: s.file.place, reverse=True):
+        queues.setdefault(stored.file.folder, []).append(stored)
+    largest = [(-sum(stored.size for stored in queue), folder) for folder, queue in queues.items()]
+    heapq.heapify(largest)
+    while largest:
+        size, folder = heapq.heappop(largest)
+        yield (stored := queues[folder].pop())
+        if queues[folder]:
+            heapq.heappush(largest, (size + stored.size, folder))
+
+
+def _of_absent_writers(writer: Writer, files: list[File]) -> list[Stored]:
+    others = {file.writer for file in files} - {writer.name, IMPORT_WRITER}
+    absent = {name for name in others if not disk.is_running(writer.root, name)}
+    return _stored(file for file in files if file.writer in absent)
+
+
+def close_doomed(writer: Writer, plan: Plan) -> None:
+    """So that no line is added to a file after its gap was worked out."""
+    with writer.at_rest():
+        for stored in plan.doomed:
+            current = writer.open_files.get(stored.file.stream)
+            if current and current.file == stored.file:
+                writer.close_file(stored.file.stream)
+
+
+def gaps_of(writer: Writer, plan: Plan, cursors: dict[str, bytes]) -> list[Gap]:
+    """One for each stream and reason. Age alone is no gap, unless a follower had yet to send it."""
+    lost: dict[tuple[layout.Stream, str, str], list[index.Block]] = {}
+    for stored, reason in plan.doomed.items():
+        file = stored.file
+        is_followed = file.writer == writer.name and any(
+            file.family in f for f in writer.followers.values()
+        )
+        if reason == "max-age" and not is_followed:
+            continue
+        blocks = _blocks(file)
+        if reason != "max-age":
+            lost.setdefault(
+                (file.stream, reason, f"were deleted to keep within --{reason}"), []
+            ).extend(blocks)
+        for name, families in writer.followers.items() if is_followed else ():
+            cursor = Cursor.restored(cursors.get(cursor_key(name, file.stream)))
+            if file.family in families and cursor.place <= file.place:
+                sent = cursor.offset_in(file)
+                unsent = [b for b in blocks if b.offset + b.length > sent]
+                what = f"were deleted by --{reason} before the output `{name}` had sent them"
+                lost.setdefault((file.stream, "unsent", what), []).extend(unsent)
+    return [_gap(*why, blocks) for why, blocks in lost.items() if blocks]
+
+
+def _blocks(file: File) -> list[index.Block]:
+    blocks: list[index.Block] = []
+    with contextlib.suppress(FileNotFoundError, DamagedFileError), FileReader(file) as reader:
+        blocks.extend(reader.all_blocks())
+    return blocks
+
+
+def _gap(stream: layout.Stream, reason: str, what: str, blocks: list[index.Block]) -> Gap:
+    first, last = min(block.first for block in blocks), max(block.last for block in blocks)
+    keys = {key for block in blocks for key in block.each_key()}
+    records = "log lines" if stream.family == "logs" else "Events and endings"
+    message = f"{records} of {stream.folder} from {first[:19]}Z to {last[:19]}Z {what}"
+    metrics.dropped(reason, message)
+    return Gap(
+        time=times.now(),
+        namespace=stream.folder,
+        message=message,
+        reason=reason,
+        from_=first,
+        to=last,
+        files=stream.family,
+        pods=sorted(key for key in keys if not _NOT_A_POD_NAME.fullmatch(key)) or None,
+    )
+
+
+def remove(file: File) -> None:
+    for path in (file.path, file.twin.path, file.index_path, file.twin.index_path, file.cuts_path):
+        path.unlink(missing_ok=True)
+
+
+def carry_out(writer: Writer, plan: Plan) -> None:
+    for stored in plan.doomed:
+        with writer.at_rest():
+            remove(stored.file)
+
+
+def prepare(writer: Writer) -> tuple[Plan, list[Gap]]:
+    plan = make_plan(writer)
+    if not plan.doomed:
+        return plan, []
+    close_doomed(writer, plan)
+    with contextlib.suppress(OSError):
+        writer.settle()
+    return plan, gaps_of(writer, plan, writer.positions(CURSORS))
+
+
+def expire_unopened(writer: Writer) -> None:
+    """Makes room on a disk too full to open the state on. The gaps are committed afterwards."""
+    plan = make_plan(writer)
+    writer.notices += gaps_of(writer, plan, {})
+    carry_out(writer, plan)

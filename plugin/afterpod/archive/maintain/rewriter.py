@@ -1,0 +1,89 @@
+"""Makes a new version of a closed file, with its index, and swaps it in."""
+
+import contextlib
+import gzip
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+
+from afterpod.archive import disk
+from afterpod.archive.layout import File
+from afterpod.archive.read import index
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.read.index import Block
+from afterpod.archive.write.open_file import write_index
+from afterpod.archive.write.writer import Writer
+
+# Level 6 takes twice the time for a tenth less.
+GZIP_LEVEL = 4
+
+
+@contextlib.contextmanager
+def drafted(source: FileReader, target: File, pieces: Iterable[bytes]) -> Iterator[list[Block]]:
+    """Writes and syncs the draft of `target`, which is removed again unless `swap_in` takes it."""
+    draft = disk.draft_of(target.path)
+    blocks: list[Block] = []
+    try:
+        with open(disk.create(draft, os.O_TRUNC), "wb") as out:
+            offset = 0
+            for data in filter(None, pieces):
+                stored = gzip.compress(data, GZIP_LEVEL, mtime=0) if target.compressed else data
+                ending = zlib.crc32(stored[-index.ENDING_BYTES :])
+                blocks.append(
+                    index.describe(offset, data)._replace(
+                        at=out.tell(), size=len(stored), ending=ending
+                    )
+                )
+                out.write(stored)
+                offset += len(data)
+            out.flush()
+            with contextlib.suppress(PermissionError):  # root may purge for the writer's user
+                os.fchown(out.fileno(), source.status.st_uid, source.status.st_gid)
+            os.utime(out.fileno(), ns=(source.status.st_atime_ns, source.status.st_mtime_ns))
+            os.fsync(out.fileno())
+        yield blocks
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def swap_in(target: File, blocks: list[Block]) -> None:
+    """To be called with its writer's commit lock held."""
+    target.index_path.unlink(missing_ok=True)
+    disk.draft_of(target.path).replace(target.path)
+    disk.sync_folder(target.path.parent)
+    for other in (target.twin.path, target.twin.index_path):
+        other.unlink(missing_ok=True)
+    disk.sync_folder(target.path.parent)
+    with contextlib.suppress(OSError):  # the file is whole without it
+        write_index(target, blocks)
+
+
+def compress(writer: Writer, file: File) -> None:
+    with FileReader(file) as source:
+        if source.file.compressed:
+            return
+        with (
+            drafted(source, file.twin, (data for _, data in source.read())) as blocks,
+            writer.at_rest(),
+        ):
+            now = file.path.stat()
+            # A purge may have come between. And a torn last line, however it got there, must stay.
+            size = sum(block.length for block in blocks)
+            if blocks and (now.st_ino, now.st_size) == (source.status.st_ino, size):
+                swap_in(file.twin, blocks)
+
+
+def rebuild_index(reader: FileReader, keep: Iterable[Block] = ()) -> list[Block]:
+    """The blocks of the whole file, reading only what comes after those to `keep`."""
+    blocks = list(keep)
+    at, offset = (
+        (blocks[-1].at + blocks[-1].size, blocks[-1].offset + blocks[-1].length)
+        if blocks
+        else (0, 0)
+    )
+    for size, ending, data in reader.members(at):
+        blocks.append(
+            index.describe(offset, data)._replace(at=at, size=size, ending=zlib.crc32(ending))
+        )
+        at, offset = at + size, offset + len(data)
+    return blocks

@@ -1,0 +1,117 @@
+"""Checks that every line of a file is a record in its place, and rebuilds the file's index."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from afterpod.archive import disk, layout
+from afterpod.archive.layout import File
+from afterpod.archive.maintain import rewriter
+from afterpod.archive.read import index
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.write.open_file import write_index
+from afterpod.records import decode_line, folder_of
+from afterpod.runtime import times
+
+# Past this many in one file, they are only counted.
+LISTED_FAULTS = 5
+
+
+@dataclass
+class Findings:
+    records: int = 0
+    faults: list[str] = field(default_factory=list)
+    was_reindexed: bool = False
+    index_problem: str | None = None
+
+
+def _fault_in(line: bytes, file: File) -> str | None:
+    try:
+        line.decode()
+        record = decode_line(line)
+        if times.normalized(record.time) != record.time:
+            return "its time does not have nine digits and a Z"
+    except (ValueError, RecursionError) as error:
+        return f"not a record: {error}"
+    if folder_of(record.namespace) != file.folder or (record.kind == "log") != (
+        file.family == "logs"
+    ):
+        return "a record in the wrong file"
+    return None
+
+
+def verify(file: File, reindex: bool) -> Findings:
+    """Raises FileNotFoundError if the file has expired."""
+    findings, bad_lines, length = Findings(), 0, 0
+    with FileReader(file) as reader:
+        file, path = reader.file, reader.file.path
+        try:
+            # Not by the index, which could hide damage.
+            for _, data in reader.scan_all():
+                length += len(data)
+                for line in data.split(b"\n")[:-1]:
+                    findings.records += 1
+                    if fault := _fault_in(line, file):
+                        bad_lines += 1
+                        findings.faults += [f"{path}:{findings.records}: {fault}"] * (
+                            bad_lines <= LISTED_FAULTS
+                        )
+        except DamagedFileError as error:
+            findings.faults.append(str(error))
+            return findings
+        findings.records -= bad_lines
+        if bad_lines > LISTED_FAULTS:
+            findings.faults.append(f"{path}: {bad_lines - LISTED_FAULTS} more such lines")
+        if not file.compressed and length < reader.status.st_size and _still_ends_at(reader):
+            findings.faults.append(f"{path}: its last line is unfinished")
+        if reindex:
+            try:
+                findings.was_reindexed = _reindex(reader)
+            except OSError as error:
+                findings.index_problem = error.strerror
+    return findings
+
+
+def _still_ends_at(reader: FileReader) -> bool:
+    """Whether it is the same once a commit that may be under way has finished."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a read-only copy has no writer
+            stack.enter_context(disk.commit_lock(reader.file))
+        now = reader.file.path.stat()
+    return (now.st_ino, now.st_size) == (reader.status.st_ino, reader.status.st_size)
+
+
+def _is_sound(reader: FileReader) -> bool:
+    for block in reader.blocks:
+        data = reader.read_block(block)
+        actual = index.describe(block.offset, data)
+        has_keys = set(actual.keys.split(b"\t")) <= set(block.keys.split(b"\t"))
+        if not (
+            has_keys
+            and data.endswith(b"\n")
+            and (actual.first, actual.last) == (block.first, block.last)
+        ):
+            return False
+    return True
+
+
+def _is_open(file: File) -> bool:
+    siblings = layout.files(file.root, [file.folder], file.writer)
+    is_newest = not any(other.stream == file.stream and other > file for other in siblings)
+    return is_newest and not file.compressed and disk.is_running(file.root, file.writer)
+
+
+def _reindex(reader: FileReader) -> bool:
+    file = reader.file
+    try:
+        is_sound = _is_sound(reader)
+    except DamagedFileError:  # the file itself has just been read whole, so it is the index
+        is_sound = False
+    # A writer appends to the index of its open file. If that is spoilt, it is mended once closed.
+    if is_sound and (reader.indexed_size >= reader.status.st_size or _is_open(file)):
+        return False
+    blocks = rewriter.rebuild_index(reader, keep=reader.blocks if is_sound else ())
+    with disk.commit_lock(file):
+        if file.path.stat().st_ino != reader.status.st_ino:
+            return False
+        write_index(file, blocks)
+    return bool(blocks)

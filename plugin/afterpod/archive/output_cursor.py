@@ -1,0 +1,174 @@
+"""Reads a writer's committed records in order, from a cursor that survives restarts."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Iterable, Mapping
+from hashlib import blake2b
+from typing import NamedTuple, Self
+
+import msgspec
+
+from afterpod.archive import layout
+from afterpod.archive.layout import Family, File, Stream
+from afterpod.archive.read import purged_ranges
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.write.batch import Batch
+from afterpod.archive.write.committer import Committer
+from afterpod.runtime import metrics
+from afterpod.runtime.tasks import Backoff
+
+PORTION_BYTES = 1 << 20
+CURSORS = "cursor/"
+
+
+class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
+    day: str = ""
+    number: int = 0
+    offset: int = 0
+    purges: int = 0  # how many of the file's purges `offset` allows for
+
+    @classmethod
+    def restored(cls, saved: bytes | None) -> Self:
+        return msgspec.msgpack.decode(saved, type=cls) if saved else cls()
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.day, self.number
+
+    def offset_in(self, file: File) -> int:
+        """Where reading goes on in a file that is not before the cursor."""
+        return (
+            purged_ranges.moved(self.offset, purged_ranges.read(file)[self.purges :])
+            if file.place == self.place
+            else 0
+        )
+
+
+class Portion(NamedTuple):
+    """Whole lines. A record's `file_id` and offset are the same each time that it is read."""
+
+    stream: Stream
+    file_id: str
+    offset: int
+    data: bytes
+    end: Cursor
+
+
+def cursor_key(follower: str, stream: Stream) -> str:
+    return f"{CURSORS}{follower}/{stream.folder}/{stream.family}"
+
+
+class OutputReader:
+    """A new follower starts at the oldest record. Streams take turns, `events` first."""
+
+    def __init__(self, committer: Committer, name: str, families: Iterable[Family]) -> None:
+        self.name = name
+        self.families = tuple(families)
+        self._committer = committer
+        self._writer = committer.writer
+        self._saved = self._writer.positions(f"{CURSORS}{name}/")
+        self._cursors: dict[Stream, Cursor] = {}
+        self._behind: dict[Stream, None] = {}  # in turn
+        self._grew = asyncio.Event()
+        self._note(
+            Stream(folder, family)
+            for folder in layout.folders(self._writer.root)
+            for family in self.families
+        )
+        committer.listeners.append(self._note)
+        self._writer.followers[name] = self.families
+
+    def cursor(self, stream: Stream) -> Cursor:
+        if stream not in self._cursors:
+            saved = self._saved.pop(cursor_key(self.name, stream), None)
+            self._cursors[stream] = Cursor.restored(saved)
+        return self._cursors[stream]
+
+    def _note(self, streams: Iterable[Stream]) -> None:
+        self._behind |= dict.fromkeys(
+            stream for stream in streams if stream.family in self.families
+        )
+        self._grew.set()
+
+    async def next(self) -> Portion:
+        """Waits for records past the cursor. Until `advance`, they would be given again."""
+        backoff = Backoff()
+        while True:
+            while not self._behind:
+                self._grew.clear()
+                await self._grew.wait()
+            stream = next(
+                (s for s in self._behind if s.family == "events"), next(iter(self._behind))
+            )
+            del self._behind[stream]
+            try:
+                portion = await asyncio.to_thread(self._read, stream, self.cursor(stream))
+            except OSError as error:
+                metrics.failing(f"{self.name} reading", f"cannot read the archive: {error}")
+                self._note([stream])
+                await asyncio.sleep(backoff.next())
+                continue
+            metrics.working(f"{self.name} reading")
+            if portion:
+                self._note([stream])
+                return portion
+
+    async def backlog(self, stream: Stream) -> AsyncIterator[Portion]:
+        """What one stream holds by now, out of turn. Each portion must be passed with `advance`."""
+        newest = self._writer.open_files.get(stream)
+        goal = Cursor(*newest.file.place, newest.size) if newest else None
+        while goal is None or self.cursor(stream) < goal:
+            try:
+                portion = await asyncio.to_thread(self._read, stream, self.cursor(stream))
+            except OSError:
+                return  # `next` reports it, and tries again
+            if not portion:
+                return
+            yield portion
+
+    def advance(
+        self, portion: Portion, positions: Mapping[str, bytes | None] | None = None, unread: int = 0
+    ) -> asyncio.Future[None]:
+        """Moves past the portion, but for its last `unread` bytes. The future is the commit's."""
+        cursor = msgspec.structs.replace(portion.end, offset=portion.end.offset - unread)
+        self._cursors[portion.stream] = cursor
+        moved = {cursor_key(self.name, portion.stream): msgspec.msgpack.encode(cursor)}
+        return self._committer.submit(
+            Batch(positions={**moved, **(positions or {})}), essential=True
+        )
+
+    def _read(self, stream: Stream, cursor: Cursor) -> Portion | None:
+        with self._writer.at_rest():
+            current = self._writer.open_files.get(stream)
+            if current and current.file.place == cursor.place:
+                files = [current.file]
+            else:
+                files = list(layout.files(self._writer.root, [stream.folder], self._writer.name))
+            for file in files:
+                is_ahead = file.stream == stream and file.place >= cursor.place
+                if is_ahead and (portion := self._read_file(file, cursor)):
+                    return portion
+        return None
+
+    def _read_file(self, file: File, cursor: Cursor) -> Portion | None:
+        start, purges, data = cursor.offset_in(file), len(purged_ranges.read(file)), b""
+        try:
+            with FileReader(file) as reader:
+                for _, lines in reader.read(start=start):
+                    data += lines
+                    if len(data) >= PORTION_BYTES:
+                        break
+                first_line = next(reader.read())[1].partition(b"\n")[0] if data else b""
+        except FileNotFoundError:
+            return None
+        except DamagedFileError as error:
+            metrics.dropped("damaged-file", f"{self.name} skips the rest of a file: {error}")
+            first_line = secrets.token_bytes(8)
+        if not data:
+            return None
+        # With its first line, since a name can come again in an archive restored from a backup.
+        identity = repr((file.stream, file.place, purges)).encode() + first_line
+        file_id = blake2b(identity, digest_size=8).hexdigest()
+        return Portion(
+            file.stream, file_id, start, data, Cursor(*file.place, start + len(data), purges)
+        )

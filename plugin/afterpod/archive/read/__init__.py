@@ -1,0 +1,1 @@
+"""Reads one archive file, through its index where it has one."""

@@ -1,0 +1,1 @@
+"""The commit: batches in, synced files and the writer's state out."""

@@ -1,0 +1,110 @@
+"""Opens an archive for writing: waits for the writer's name, recovers, and runs the committer."""
+
+import asyncio
+import errno
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from afterpod.archive.maintain import retention
+from afterpod.archive.write.committer import Committer, describe_failure
+from afterpod.archive.write.writer import Writer, claim
+from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
+from afterpod.runtime import metrics
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.tasks import Backoff, until_first_ends
+
+T = TypeVar("T")
+
+log = logging.getLogger("afterpod")
+
+CLAIM_SECONDS = 0.1
+# Within Kubernetes' default grace period. What is left was never acknowledged.
+DRAIN_SECONDS = 10
+# A full or failing disk may recover. Anything else, such as a permission, needs the admin.
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, None)
+
+
+async def _despite_the_disk(step: Callable[[], T], make_room: Callable[[], object] | None) -> T:
+    backoff = Backoff(longest=2)
+    while True:
+        try:
+            result = step()
+        except OSError as error:
+            if error.errno not in _PASSING or make_room is None:
+                raise AfterpodError(f"cannot write {error.filename}: {error.strerror}") from None
+            metrics.failing("archive", describe_failure(error))
+            try:
+                make_room()
+            except OSError as also:
+                metrics.warn("retention", f"cannot expire files: {also}")
+            await asyncio.sleep(backoff.next())
+        else:
+            metrics.working("archive")
+            return result
+
+
+async def with_archive(
+    settings: WriterSettings,
+    limits: RetentionSettings | None,
+    work: Callable[[Committer], Awaitable[None]],
+) -> None:
+    """With no `limits` nothing expires, and a failing disk is an error instead of a wait."""
+    writer = Writer(settings, limits or RetentionSettings(max_size=0))
+    has_said = False
+    while (
+        name := await _despite_the_disk(lambda: claim(settings), (lambda: None) if limits else None)
+    ) is None:
+        if not has_said:
+            log.warning(
+                "another afterpod writes %s as %r: waiting for it to exit (see --writer)",
+                settings.archive,
+                settings.writer,
+            )
+        has_said = True
+        await asyncio.sleep(CLAIM_SECONDS)
+    try:
+        await _despite_the_disk(
+            writer.open, (lambda: retention.expire_unopened(writer)) if limits else None
+        )
+        try:
+            await _commit_during(Committer(writer), work, is_patient=limits is not None)
+        finally:
+            writer.close()
+    finally:
+        os.close(name)
+
+
+async def _commit_during(
+    committer: Committer, work: Callable[[Committer], Awaitable[None]], is_patient: bool
+) -> None:
+    if committer.writer.notices:
+        committer.submit_records(committer.writer.notices)
+
+    async def work_and_drain() -> None:
+        try:
+            await work(committer)
+        finally:
+            try:
+                await asyncio.wait_for(committer.drained(), DRAIN_SECONDS if is_patient else 0.1)
+            except TimeoutError:
+                log.warning("stopping with records uncommitted: none of them was acknowledged")
+
+    async def give_up_on_failure() -> None:
+        await committer.disk_failed.wait()
+        raise AfterpodError(metrics.problems["archive"].partition(";")[0])
+
+    # A task apart, so that it still commits while the work is being cancelled.
+    committing = asyncio.create_task(committer.run())
+
+    async def committer_dies() -> None:
+        await asyncio.shield(committing)
+
+    try:
+        await until_first_ends(
+            [work_and_drain(), committer_dies(), *([] if is_patient else [give_up_on_failure()])]
+        )
+    finally:
+        committing.cancel()
+        await asyncio.wait([committing])

@@ -1,0 +1,81 @@
+"""The file that a stream is being appended to, and its growing index."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+
+from afterpod.archive import disk
+from afterpod.archive.layout import File
+from afterpod.archive.read.index import BLOCK_BYTES, Block, OpenBlock
+from afterpod.archive.write.batch import EncodedRecords
+from afterpod.runtime import metrics
+
+
+def write_index(file: File, blocks: Sequence[Block]) -> None:
+    """Whoever may read a namespace's folder may read its index, and nobody else."""
+    disk.make_folder(file.index_path.parent, disk.PASSAGE_MODE)
+    with open(disk.create(file.index_path, os.O_TRUNC, like=file.path.parent), "wb") as index:
+        index.write(b"".join(block.encode() for block in blocks))
+
+
+class OpenFile:
+    """It holds no descriptor between commits, so the number of namespaces has no limit."""
+
+    def __init__(self, file: File, group: int | None) -> None:
+        self.file = file
+        self.path, self._index_path = file.path, file.index_path
+        disk.make_folder(self.path.parent, group=group)
+        for stale in (file.index_path, file.cuts_path):
+            stale.unlink(missing_ok=True)
+        descriptor = disk.create(self.path)
+        try:
+            self.inode = os.fstat(descriptor).st_ino
+        finally:
+            os.close(descriptor)
+        self.size = 0
+        self.indexed_at = time.monotonic()
+        self._block = OpenBlock(0)
+
+    def is_as_we_left_it(self) -> bool:
+        """Not so after a purge, an expiry, or someone's `rm`."""
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            return False
+        return (status.st_ino, status.st_size) == (self.inode, self.size)
+
+    def committed(self, pieces: Sequence[EncodedRecords]) -> None:
+        full = []
+        for piece in pieces:
+            self.size += len(piece.data)
+            self._block.add(piece.data, piece.keys, piece.first, piece.last)
+            if self._block.length >= BLOCK_BYTES:
+                full.append(self._block.closed())
+                self._block = OpenBlock(self.size)
+        self._append_to_index(full)
+
+    def index_the_rest(self) -> None:
+        if self._block.length and self.is_as_we_left_it():
+            block, self._block = self._block.closed(), OpenBlock(self.size)
+            self._append_to_index([block])
+
+    def _append_to_index(self, blocks: list[Block]) -> None:
+        if not blocks:
+            return
+        self.indexed_at = time.monotonic()
+        try:
+            if blocks[0].offset == 0:
+                write_index(self.file, blocks)
+                return
+            descriptor = os.open(self._index_path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+            try:
+                os.write(descriptor, b"".join(block.encode() for block in blocks))
+            finally:
+                os.close(descriptor)
+        except FileNotFoundError:
+            pass  # it is made afresh once the file is closed
+        except OSError as error:
+            metrics.warn("index", f"cannot write the index, so lookups will be slower: {error}")
+            with contextlib.suppress(OSError):
+                self._index_path.unlink()

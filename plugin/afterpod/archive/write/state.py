@@ -1,0 +1,178 @@
+"""A writer's private SQLite file: its sources' positions, and the commit that is under way.
+
+A commit's intent is stored before its lines are appended. It takes effect with the next
+transaction, or at recovery if the lines turn out to be whole. So one sync of this file serves a
+commit, and recovery knows exactly which bytes may be unacknowledged.
+"""
+
+import contextlib
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from afterpod.archive.write.seen_chunks import KEY_BYTES
+from afterpod.runtime.errors import AfterpodError
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS positions (key TEXT PRIMARY KEY, value BLOB NOT NULL, crc INTEGER);
+CREATE TABLE IF NOT EXISTS chunks (total INTEGER PRIMARY KEY, keys BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS intent (key TEXT, value BLOB NOT NULL, crc INTEGER);
+"""
+# Exclusive locking spares WAL its shared memory, which fails on a full disk and is unsafe on NFS.
+_PRAGMAS = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = FULL;
+PRAGMA secure_delete = FAST;
+PRAGMA wal_autocheckpoint = 128;
+PRAGMA journal_size_limit = 1048576;
+"""
+# Every other error is the file's own.
+_DISK_ERRORS = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_READONLY,
+)
+
+
+class Append(msgspec.Struct, array_like=True, gc=False):
+    folder: str
+    name: str
+    inode: int
+    start: int
+    end: int
+
+
+class Intent(msgspec.Struct, array_like=True, gc=False):
+    appends: list[Append]
+    positions: dict[str, bytes | None]
+    chunks: bytes
+
+
+class DamagedStateError(AfterpodError):
+    """The next start begins a new one."""
+
+
+def _row(key: str, value: bytes) -> tuple[str, bytes, int]:
+    """SQLite checks its own structure, but not what is in it."""
+    return key, value, zlib.crc32(value, zlib.crc32(key.encode()))
+
+
+class State:
+    """Raises OSError where the disk fails, and DamagedStateError where the file is no good."""
+
+    def __init__(self, path: Path, remembered_chunks: int) -> None:
+        self._path = path
+        self._remembered_chunks = remembered_chunks
+        self._fulfilled: Intent | None = None
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        with self._errors():
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            try:
+                self._db.executescript(_PRAGMAS + _SCHEMA)
+                self._check()
+            except BaseException:
+                self._db.close()
+                raise
+
+    def _check(self) -> None:
+        if (found := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(found)
+        for row in self._db.execute(
+            "SELECT key, value, crc FROM positions UNION ALL SELECT key, value, crc FROM intent"
+        ):
+            if (type(row[0]), type(row[1])) != (str, bytes) or row != _row(*row[:2]):
+                raise sqlite3.DatabaseError("a checksum is wrong")
+        odd = f"SELECT total FROM chunks WHERE typeof(keys) != 'blob' OR length(keys) % {KEY_BYTES}"
+        if self._db.execute(odd).fetchone():
+            raise sqlite3.DatabaseError("its chunk ids are garbled")
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.DatabaseError, ValueError) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_ERRORS:
+                raise OSError(None, str(error), str(self._path)) from None
+            raise DamagedStateError(f"{self._path} is damaged: {error}") from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def unfinished(self) -> Intent | None:
+        with self._errors():
+            row = self._db.execute("SELECT value FROM intent").fetchone()
+            return msgspec.msgpack.decode(row[0], type=Intent) if row else None
+
+    def positions(self, prefix: str) -> Iterator[tuple[str, bytes]]:
+        newer = self._fulfilled.positions if self._fulfilled else {}
+        query = (
+            "SELECT key, value FROM positions WHERE key >= ?1 AND key < ?1 || x'7f' ORDER BY rowid"
+        )
+        with self._errors():
+            yield from (row for row in self._db.execute(query, (prefix,)) if row[0] not in newer)
+        for key, value in newer.items():
+            if key.startswith(prefix) and value is not None:
+                yield key, value
+
+    def chunks(self) -> Iterator[bytes]:
+        with self._errors():
+            yield from (
+                row[0] for row in self._db.execute("SELECT keys FROM chunks ORDER BY total")
+            )
+        if self._fulfilled:
+            yield self._fulfilled.chunks
+
+    def fulfil(self, intent: Intent) -> None:
+        """Notes, in memory, that the stored intent's lines are all synced."""
+        self._fulfilled = intent
+
+    @property
+    def is_settled(self) -> bool:
+        return self._fulfilled is None
+
+    def store(self, intent: Intent | None) -> None:
+        """Applies the stored intent if it was fulfilled, and puts this one in its place."""
+        with self._errors():
+            try:
+                self._db.execute("BEGIN")
+                if self._fulfilled:
+                    self._apply(self._fulfilled)
+                self._db.execute("DELETE FROM intent")
+                if intent and intent.appends:
+                    encoded = msgspec.msgpack.encode(intent)
+                    self._db.execute("INSERT INTO intent VALUES (?, ?, ?)", _row("", encoded))
+                elif intent:
+                    self._apply(intent)
+                self._db.execute("COMMIT")
+            finally:
+                if self._db.in_transaction:
+                    self._db.execute("ROLLBACK")
+        self._fulfilled = None
+
+    def _apply(self, intent: Intent) -> None:
+        changes = intent.positions.items()
+        self._db.executemany(
+            "INSERT INTO positions VALUES (?1, ?2, ?3) "
+            "ON CONFLICT (key) DO UPDATE SET value = ?2, crc = ?3",
+            [_row(key, value) for key, value in changes if value is not None],
+        )
+        self._db.executemany(
+            "DELETE FROM positions WHERE key = ?",
+            [(key,) for key, value in changes if value is None],
+        )
+        if intent.chunks:
+            total = self._db.execute("SELECT max(total) FROM chunks").fetchone()[0] or 0
+            total += len(intent.chunks) // KEY_BYTES
+            self._db.execute("INSERT INTO chunks VALUES (?, ?)", (total, intent.chunks))
+            self._db.execute(
+                "DELETE FROM chunks WHERE total <= ?", (total - self._remembered_chunks,)
+            )

@@ -1,0 +1,77 @@
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from afterpod import pipeline
+from afterpod.archive.write.writer_settings import IMPORT_WRITER, WriterSettings
+from afterpod.cli.flags import takes
+from afterpod.history.workloads import WorkloadSettings
+from afterpod.render.terminal import printable
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import size_text
+from afterpod.sources.cluster.watch_settings import ScopeSettings
+
+# How often a log file, which cannot redraw a bar, gets a line of progress.
+PROGRESS_LINE_SECONDS = 2
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    if sys.stderr.isatty():
+        columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("importing", total=None)
+            yield lambda count, total: bar.update(task, advance=count, total=total)
+        return
+    done, said_at = 0, time.monotonic()
+
+    def say(count: int, total: int) -> None:
+        nonlocal done, said_at
+        done += count
+        if time.monotonic() - said_at > PROGRESS_LINE_SECONDS:
+            said_at = time.monotonic()
+            click.echo(f"afterpod: read {size_text(done)} of {size_text(total)}", err=True)
+
+    yield say
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()) if count)
+
+
+@click.command()
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
+@takes(WriterSettings(writer=IMPORT_WRITER), ScopeSettings, WorkloadSettings)
+def command(
+    writer: WriterSettings,
+    scope: ScopeSettings,
+    workloads: WorkloadSettings,
+    paths: tuple[Path, ...],
+) -> None:
+    """Archive saved watch streams, kubectl output and log files.
+
+    A PATH is a file or a folder, of: watch streams; `kubectl get -o json` or `-o yaml` output of
+    pods, Events and Jobs; CRI or Docker log files. Any may be gzipped. What an earlier import took
+    is not added again.
+    """
+    with _progress() as progress:
+        outcome = asyncio.run(pipeline.import_files(paths, writer, scope, workloads, progress))
+    if others := counted(outcome.other_kinds):
+        outcome.notes.append(f"left out what is no pod, Event or Job: {others}")
+    for remark in (*outcome.notes, *outcome.errors):
+        click.echo(f"afterpod: {printable(remark)}", err=True)
+    if not outcome.usable_files and not outcome.errors and not all(map(Path.is_file, paths)):
+        raise AfterpodError("found nothing to import")
+    added = counted(outcome.added)
+    click.echo(printable(f"added to {writer.archive}: {added}" if added else "nothing new to add"))
+    if outcome.errors:
+        sys.exit(1)

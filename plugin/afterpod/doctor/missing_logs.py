@@ -1,0 +1,139 @@
+"""Whether pods ran whose logs never arrived."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from afterpod.archive import layout
+from afterpod.archive.layout import Family
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.doctor.findings import Finding, failure, ok, warning
+from afterpod.query.why.workload_verdict import plural
+from afterpod.records import (
+    EXCLUDED,
+    READER_STARTED,
+    UNPROVEN,
+    Exit,
+    Gap,
+    Pod,
+    Record,
+    Seal,
+    decode_line,
+)
+from afterpod.runtime import times
+
+DEFAULT_SECONDS = 86400.0
+# The lines of a run that ended more recently than this may still be on their way.
+IN_TRANSIT_SECONDS = 60
+EXAMPLES = 3
+# Gaps of these reasons are the budget at work, which the disk check reports.
+_EXPIRY = ("max-size", "min-free")
+# With these a node reader says that it knows of the run, and has lost nothing.
+_NO_LOSS = (EXCLUDED, UNPROVEN)
+
+_CHECK_THE_READER = (
+    "see that a node reader runs on that node and tolerates its taints, that it does not exclude "
+    "these pods, and what doctor says there; pods that came and went while it was down are lost"
+)
+_CHECK_THE_SENDER = (
+    "unless they printed nothing, see that the sender on that node runs and gets through; Fluent "
+    "needs afterpod's stanza, since its defaults miss short pods"
+)
+
+
+def missing_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
+    now = times.now()
+    since, until = times.shifted(now, -seconds), times.shifted(now, -IN_TRANSIT_SECONDS)
+    ran: dict[str | None, Exit] = {}
+    accounted_for: set[str | None] = set()
+    exempt: set[str | None] = set()
+    expired: set[str | None] = set()
+    gaps: list[Gap] = []
+    has_seals = False
+    for record in _records(archives, since):
+        if isinstance(record, Exit) and since <= record.time <= until:
+            ran[record.uid] = record
+        elif isinstance(record, Seal) or (
+            isinstance(record, Gap) and record.reason in (READER_STARTED, *_NO_LOSS)
+        ):
+            has_seals = True
+            accounted_for.add(record.uid)
+        elif isinstance(record, Pod) and _is_exempt(record):
+            exempt.add(record.uid)
+        elif isinstance(record, Gap) and record.reason in _EXPIRY:
+            expired.update(record.pods or ())
+        elif isinstance(record, Gap) and record.time >= since:
+            gaps.append(record)
+
+    ran = {uid: run for uid, run in ran.items() if uid not in exempt}
+    unsealed = [run for uid, run in ran.items() if uid not in accounted_for]
+    names = _names_in_logs(archives, {run.namespace for run in unsealed})
+    missing = [
+        run
+        for run in unsealed
+        if run.pod not in expired
+        and (run.namespace, run.uid) not in names
+        # Fluent can send a pod's name alone. A node reader always knows the uid.
+        and (has_seals or (run.namespace, run.pod) not in names)
+    ]
+    period, pods = f"in the last {times.duration_text(seconds)}", plural(len(ran), "pod")
+    if missing:
+        text = f"no log arrived for {len(missing)} of the {pods} that ran {period}"
+        text += f": {_examples(missing)}"
+        yield failure(text, _CHECK_THE_READER) if has_seals else warning(text, _CHECK_THE_SENDER)
+    elif ran:
+        yield ok(f"no log is missing of the {pods} in which a container ended {period}")
+    else:
+        yield ok(f"no container ended {period}, leaving aside the last minute")
+    for reason, count in Counter(gap.reason for gap in gaps).most_common():
+        latest = max((gap for gap in gaps if gap.reason == reason), key=lambda gap: gap.time)
+        yield warning(
+            f"`{reason}` gaps {period}: {count}. The latest: {latest.message}",
+            "what is missed stays missed; docs/troubleshooting.md says how to prevent each kind",
+        )
+
+
+def _is_exempt(pod: Pod) -> bool:
+    was_over_when_first_seen = bool(pod.created) and pod.phase in ("Succeeded", "Failed")
+    is_excluded = (pod.annotations or {}).get("fluentbit.io/exclude") == "true"
+    # A static pod's lines can bear another uid.
+    return was_over_when_first_seen or is_excluded or bool(pod.static_uid)
+
+
+def _examples(missing: list[Exit]) -> str:
+    nodes = Counter(run.node or "an unknown node" for run in missing)
+    parts = []
+    for node, count in nodes.most_common(EXAMPLES):
+        example = next(run for run in reversed(missing) if (run.node or node) == node)
+        parts.append(f"{count} on {node}, such as {example.namespace}/{example.pod}")
+    if len(nodes) > EXAMPLES:
+        parts.append(f"the rest on {len(nodes) - EXAMPLES} more nodes")
+    return "; ".join(parts)
+
+
+def _readers(
+    archives: Sequence[Path], family: Family, folders: Iterable[str] | None, first_day: str = ""
+) -> Iterator[FileReader]:
+    for root in filter(Path.is_dir, archives):
+        for file in layout.files(root, folders):
+            if file.family == family and file.day >= first_day:
+                with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
+                    yield reader
+
+
+def _records(archives: Sequence[Path], since: str) -> Iterator[Record]:
+    for reader in _readers(archives, "events", None, since[:10]):
+        for _, data in reader.read():
+            for line in data.split(b"\n"):
+                with contextlib.suppress(ValueError):  # `verify` reports those
+                    yield decode_line(line)
+
+
+def _names_in_logs(archives: Sequence[Path], folders: set[str]) -> set[tuple[str, str | None]]:
+    """Each pod name and uid that has lines, with its namespace. The index has most of them."""
+    names: set[tuple[str, str | None]] = set()
+    for reader in _readers(archives, "logs", folders):
+        for block in reader.all_blocks():
+            names.update((reader.file.folder, key) for key in block.each_key())
+    return names

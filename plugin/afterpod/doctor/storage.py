@@ -1,0 +1,113 @@
+"""Whether the archive can be written, and whether its budget fits its disk."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from afterpod.archive import disk, layout
+from afterpod.archive.maintain import retention
+from afterpod.doctor.findings import Finding, failure, ok, skipped, warning
+from afterpod.pipeline import RunSettings
+from afterpod.runtime import times
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import size_text
+
+# Expiry removes whole files, so it ends a little under its goal.
+NEARLY = 0.9
+
+
+def nearest_existing(path: Path) -> Path:
+    """`run` makes the rest."""
+    return next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+
+
+def folder(settings: RunSettings) -> Iterator[Finding]:
+    root = settings.writer.archive
+    if problem := _try_writing(root) or _try_writing(settings.writer.state_folder):
+        yield problem
+        return
+    if not root.exists():
+        yield ok(f"{root} does not exist yet, and can be made")
+        return
+    try:
+        layout.check_format(root)
+    except AfterpodError as error:
+        yield failure(str(error), "install a newer afterpod, or choose another --archive")
+        return
+    names = layout.folders(root)
+    inner = [root / layout.HIDDEN, *(root / name for name in names)]
+    if closed := [path for path in inner if path.exists() and not os.access(path, os.W_OK)]:
+        yield failure(f"cannot write in {closed[0]}", _give_to_us(root))
+    else:
+        yield ok(f"{root} can be written and synced, and has {len(names)} folders of records")
+
+
+def _try_writing(wanted: Path) -> Finding | None:
+    path = nearest_existing(wanted)
+    if not path.is_dir():
+        return failure(f"{path} is not a folder", "move it away, or choose another folder")
+    try:
+        with tempfile.TemporaryFile(dir=path, prefix=".doctor-", buffering=0) as file:
+            file.write(b"\n")
+            disk.sync(file.fileno())
+    except PermissionError as error:
+        mend = _give_to_us(path) if path == wanted else f"make {wanted}, and {_give_to_us(wanted)}"
+        return failure(f"cannot write in {path}: {error.strerror}", mend)
+    except OSError as error:
+        mend = "mount a writable disk with free space there, or choose another folder"
+        return failure(f"cannot write in {path}: {error.strerror}", mend)
+    return None
+
+
+def _give_to_us(path: Path) -> str:
+    chown = f"chown -R {os.geteuid()}:{os.getegid()} {path}"
+    return f"run `{chown}` as root (with the chart, set storage.chown=true)"
+
+
+def budget(settings: RunSettings) -> Iterator[Finding]:
+    root, limits = settings.writer.archive, settings.retention
+    on_disk = nearest_existing(root)
+    if not on_disk.is_dir():
+        yield skipped("there is no folder to measure")
+        return
+    free, floor = retention.disk_room(on_disk, limits)
+    files = list(layout.files(root, writer=settings.writer.writer)) if root.is_dir() else []
+    used = 0
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):
+            used += file.path.stat().st_size
+    whole = size_text(shutil.disk_usage(on_disk).total)
+    room = f"{size_text(free)} of the disk's {whole} is free"
+    if free < floor:
+        yield failure(
+            f"{room}, under --min-free {size_text(floor)}: logs expire early, or senders wait",
+            "free some space or grow the volume; `afterpod purge` removes what you name",
+        )
+        return
+    if limits.max_size > used + free - floor:
+        yield warning(
+            f"--max-size {size_text(limits.max_size)} does not fit, since {room}: "
+            "logs will expire before the budget is reached",
+            f"grow the volume, or lower --max-size to {max((used + free - floor) >> 20, 4)}Mi",
+        )
+        return
+    allowed = f"of {size_text(limits.max_size)}" if limits.max_size else "with no limit"
+    text = f"{size_text(used)} used {allowed}; {room}"
+    oldest = min((file.day for file in files if file.family == "logs"), default=None)
+    text += f"; logs go back to {oldest}" if oldest else ""
+    is_full = 0 < limits.max_size * retention.EXPIRE_TO * NEARLY < used
+    # A sender's own copy is meant to be short-lived.
+    if is_full and oldest and not settings.emit.emit_to and _is_young(oldest, limits.max_age):
+        yield warning(
+            f"{text}, so --max-size and not --max-age decides how long they are kept",
+            "raise --max-size, or lower --plain-days to compress sooner",
+        )
+    else:
+        yield ok(text)
+
+
+def _is_young(day: str, max_age: float) -> bool:
+    return not max_age or times.seconds_between(f"{day}T00:00:00Z", times.now()) < max_age

@@ -1,0 +1,167 @@
+"""Adds the `afterpod` map to an encoded record, and leaves the rest of its bytes alone."""
+
+from collections.abc import Callable, Container
+from functools import lru_cache
+from typing import Any
+
+import msgpack
+import msgspec
+from msgspec import Raw
+from prometheus_client import Counter
+
+from afterpod.filter.pod_metadata import PodMetadata
+from afterpod.forward import tolerant_decoder
+from afterpod.forward.framing import each_entry
+from afterpod.forward.tolerant_decoder import Pairs
+from afterpod.loglines import Origin, as_text, origin_of_path, unplaced
+from afterpod.outputs.emit.senders import TAG_KEY
+from afterpod.runtime import times
+
+FILTERED = Counter("afterpod_filtered_records", "Records that passed the filter", ["outcome"])
+
+KEY = "afterpod"
+TIME_KEY = "fluent_time"
+
+_CLUES = (TAG_KEY, "tag", "path", "tailed_path", "filepath", "file", "kubernetes")
+# Of a record's clues together. Larger ones are read anew each time.
+_MAX_CACHED_BYTES = 16 << 10
+_UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
+_MAP_HEADER = {0xDE: 3, 0xDF: 5} | dict.fromkeys(range(0x80, 0x90), 1)
+_PACKED_KEY: bytes = msgpack.packb(KEY)
+_json_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_packed_fields = msgspec.msgpack.Decoder(dict[Any, Raw]).decode
+
+Fields = dict[str, Raw]
+
+
+def _from_json(value: bytes | Raw) -> Any:
+    """As `tolerant.unpack` would give it."""
+    return tolerant_decoder.unpack(msgspec.msgpack.encode(msgspec.json.decode(value)))
+
+
+@lru_cache(maxsize=2048)
+def _origin(clues: tuple[tuple[str, bytes], ...], unpack: Callable[[bytes], Any]) -> Origin:
+    found = {key: unpack(value) for key, value in clues}
+    tag = found.pop(TAG_KEY, b"")
+    # fluentd overwrites TAG_KEY. A plain `tag` may be the container's, so it counts as a path does.
+    pairs = Pairs(
+        (b"path" if key == "tag" else key.encode(), value) for key, value in found.items()
+    )
+    tag = as_text(tag) if isinstance(tag, bytes) else ""
+    if not (origin_of_path(tag) or tolerant_decoder.origin_of_map(found.get("kubernetes"))):
+        paths = (origin_of_path(as_text(path)) for _, path in pairs if isinstance(path, bytes))
+        if len({(path.namespace, path.pod) for path in paths if path}) > 1:
+            return unplaced(tag)  # the container printed one of them, and nothing says which
+    return tolerant_decoder.SentRecord(tag, pairs).origin
+
+
+def _displaced(keys: Container[Any]) -> str:
+    """Where a key of our name moves. A container may have printed it, so it cannot stay."""
+    name = f"_{KEY}"
+    while name in keys or name.encode() in keys:
+        name = f"_{name}"
+    return name
+
+
+def _fields_of_map(record: bytes) -> Fields:
+    """fluentd sends some keys as `bin`."""
+    return {as_text(k) if type(k) is bytes else k: v for k, v in _packed_fields(record).items()}
+
+
+def _extended(record: bytes, facts: bytes) -> bytes:
+    header = _MAP_HEADER[record[0]]
+    count = 1 + (int.from_bytes(record[1:header]) if header > 1 else record[0] & 0x0F)
+    body = record[header:]
+    if _PACKED_KEY[1:] in body:
+        parts = list(map(bytes, each_entry(memoryview(body))))
+        keys = list(map(tolerant_decoder.unpack, parts[0::2]))
+        displaced = msgpack.packb(_displaced(keys))
+        for at, key in enumerate(keys):
+            if key == _PACKED_KEY[1:]:
+                parts[2 * at] = displaced
+        body = b"".join(parts)
+    new_header = (0x80 + count).to_bytes() if count < 16 else b"\xdf" + count.to_bytes(4)
+    return b"".join([new_header, body, _PACKED_KEY, facts])
+
+
+class Enricher:
+    """Each method gives back unchanged what it cannot read or place."""
+
+    def __init__(self, facts: PodMetadata) -> None:
+        self._facts = facts
+        self._counts = {"enriched": 0, "unchanged": 0}
+
+    def report(self) -> None:
+        """Once for many records, since a metric takes a lock."""
+        for outcome, count in self._counts.items():
+            FILTERED.labels(outcome).inc(count)
+            self._counts[outcome] = 0
+
+    def json_line(self, line: bytes) -> bytes:
+        try:
+            fields = _json_fields(line)
+            facts = self._about(fields, _from_json, None)
+        except _UNREADABLE:
+            facts = None
+        self._counts["enriched" if facts else "unchanged"] += 1
+        if not facts:
+            return line
+        end = line.rindex(b"}")
+        start = line[:end]
+        if KEY in fields:
+            displaced = _displaced(fields)
+            moved = {displaced if key == KEY else key: value for key, value in fields.items()}
+            start = msgspec.json.encode(moved)[:-1]
+        return b'%b,"%b":%b%b' % (start, KEY.encode(), facts, line[end:])
+
+    def packed_map(self, record: bytes, facts: bytes | None = None, stamp: bytes = b"") -> bytes:
+        """With `facts` from `about_tag`, the record need not say where it is from."""
+        try:
+            if record[0] in _MAP_HEADER:
+                if facts is None:
+                    facts = self._about(_fields_of_map(record), tolerant_decoder.unpack, stamp)
+                if facts:
+                    record = _extended(record, facts)
+                    self._counts["enriched"] += 1
+                    return record
+        except _UNREADABLE:
+            pass
+        self._counts["unchanged"] += 1
+        return record
+
+    def about_tag(self, tag: str, stamp: bytes) -> bytes | None:
+        """None if the tag names no pod, and no bytes if it names one that is not known."""
+        if not (origin := origin_of_path(tag)):
+            return None
+        return self._facts.about(origin, lambda: _time_of_stamp(stamp)) or b""
+
+    def _about(
+        self, fields: Fields, unpack: Callable[[Any], Any], stamp: bytes | None
+    ) -> bytes | None:
+        if stamp:  # it came with a real tag, so this key can only be the container's
+            fields.pop(TAG_KEY, None)
+        clues = tuple((key, bytes(fields[key])) for key in _CLUES if key in fields)
+        is_small = sum(len(value) for _, value in clues) <= _MAX_CACHED_BYTES
+        origin = (_origin if is_small else _origin.__wrapped__)(clues, unpack)
+        return self._facts.about(
+            origin, lambda: _time_of_stamp(stamp) if stamp else _time_in(fields, unpack)
+        )
+
+
+def _time_of_stamp(stamp: bytes) -> str | None:
+    try:
+        return times.to_text(tolerant_decoder.entry_time(tolerant_decoder.unpack(stamp)) or 0)
+    except _UNREADABLE:
+        return None
+
+
+def _time_in(fields: Fields, unpack: Callable[[Any], Any]) -> str | None:
+    """A record that has no time is taken to be new."""
+    if not (raw := fields.get(TIME_KEY) or fields.get("time")):
+        return times.now()
+    try:
+        if isinstance(time := unpack(raw), bytes):
+            return times.normalized(as_text(time))
+        return times.to_text(tolerant_decoder.entry_time(time) or 0)
+    except _UNREADABLE:
+        return None

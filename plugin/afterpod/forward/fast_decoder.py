@@ -1,0 +1,127 @@
+"""The fast way through a chunk: one typed decode, for plain container lines from one container.
+
+Anything else gives None and goes to `tolerant`, which must give the same records for these.
+Work is done a column at a time, and by compiled code where it can be.
+"""
+
+import re
+import struct
+from functools import lru_cache
+from itertools import groupby
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import msgpack
+import msgspec
+from msgspec import Raw
+
+from afterpod.forward.tolerant_decoder import FIRST_GROUP_MARKER, origin_of_map, unpack
+from afterpod.loglines import Columns, Origin, as_text, origin_of_path
+from afterpod.runtime.times import second_text
+
+Text = TypeVar("Text", str, Raw)
+
+
+class _Line(msgspec.Struct, Generic[Text], kw_only=True, forbid_unknown_fields=True, gc=False):
+    # In Fluent Bit's order, which is the one that msgspec tries first.
+    time: str = ""
+    stream: Literal["stdout", "stderr"]
+    p: str = msgspec.field(default="", name="_p")
+    log: Text
+    kubernetes: Raw = Raw()
+
+
+class _Entry(msgspec.Struct, Generic[Text], array_like=True, forbid_unknown_fields=True, gc=False):
+    time: Raw
+    line: _Line[Text]
+
+
+_NOT_EMPTY = msgspec.Meta(min_length=1)
+_decode_clean = msgspec.msgpack.Decoder(Annotated[list[_Entry[str]], _NOT_EMPTY]).decode
+_decode_any_text = msgspec.msgpack.Decoder(Annotated[list[_Entry[Raw]], _NOT_EMPTY]).decode
+
+# An EventTime, alone or with empty metadata.
+_STAMP = re.compile(rb"(\xd7\0).{8}()|(\x92\xd7\0).{8}(\x80|\xdf\0\0\0\0)", re.DOTALL)
+_TIME_WIDTH = len("2026-01-01T00:00:00.000000000Z\n")
+
+
+def decode(
+    tag: str, entries: memoryview, count: int, array: memoryview | None = None
+) -> tuple[Origin, Columns] | None:
+    """`array` is the entries with their header, where that is at hand. It saves a copy."""
+    array_header = b"\xdd" + count.to_bytes(4)
+    try:
+        stamps, lines, messages = _entries(array_header, array or array_header + entries)
+        times = _times(stamps)
+        origin = origin_of_path(tag) or _origin([line.kubernetes for line in lines])
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return origin, Columns(times, [line.stream for line in lines], messages)
+
+
+def _entries(
+    array_header: bytes, packed: bytes | memoryview
+) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
+    entries: list[_Entry[Any]]
+    lines: list[_Line[Any]]
+    try:
+        entries = _decode_clean(packed)
+        lines = [entry.line for entry in entries]
+        # Docker's lines keep their newline.
+        messages = [line.log.removesuffix("\n") for line in lines]
+    except ValueError:  # bad UTF-8, or fluentd's `bin`
+        entries = _decode_any_text(packed)
+        lines = [entry.line for entry in entries]
+        messages = _texts(b"".join([array_header, *[line.log for line in lines]]))
+    return [entry.time for entry in entries], lines, messages
+
+
+def _texts(packed: bytes) -> list[str]:
+    texts: list[Any] = msgpack.unpackb(packed, unicode_errors="backslashreplace")
+    types = set(map(type, texts))
+    if types not in ({str}, {bytes}):
+        raise ValueError("not text")
+    return [text.removesuffix("\n") for text in (texts if str in types else map(as_text, texts))]
+
+
+def _times(stamps: list[Raw]) -> list[bytes]:
+    seconds, fractions = _numbers(stamps)
+    template = b"".join([_time_in(second) * len([*run]) for second, run in groupby(seconds)])
+    text = template % fractions
+    if len(text) != _TIME_WIDTH * len(stamps):
+        raise ValueError("a fraction of more than a second")
+    return text.splitlines()
+
+
+def _numbers(stamps: list[Raw]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Seconds and nanoseconds, if every stamp is packed just as the first is."""
+    packed, width, count = b"".join(stamps), len(stamps[0]), len(stamps)
+    form = _STAMP.fullmatch(packed, 0, width)
+    if not form or len(packed) != width * count:
+        raise ValueError("not EventTime")
+    before = len(form[1] or form[3])
+    for place in (*range(before), *range(before + 8, width)):
+        if packed[place::width] != packed[place : place + 1] * count:
+            raise ValueError("not all alike")
+    numbers = _layout(before, width, count).unpack(packed)
+    return numbers[0::2], numbers[1::2]
+
+
+@lru_cache(maxsize=16)
+def _layout(before: int, width: int, count: int) -> struct.Struct:
+    return struct.Struct(">" + f"{before}x2I{width - before - 8}x" * count)
+
+
+@lru_cache(maxsize=4096)
+def _time_in(second: int) -> bytes:
+    if second >= FIRST_GROUP_MARKER:
+        raise ValueError("not a line's time")
+    return f"{second_text(second)}.%09dZ\n".encode()
+
+
+def _origin(maps: list[Raw]) -> Origin:
+    if maps.count(maps[0]) != len(maps):
+        raise ValueError("several pods")
+    origin = origin_of_map(unpack(maps[0])) if maps[0] else None
+    if origin is None:
+        raise ValueError("no pod")
+    return origin

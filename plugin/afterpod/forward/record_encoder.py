@@ -1,0 +1,140 @@
+"""Archived lines as Forward entries, under `afterpod.<kind>.<namespace>` and with their origin.
+
+An origin is `writer:file:start:end`: the bytes that the record takes in its writer's file. It is
+the same each time that the record is sent, whatever is sent with it.
+"""
+
+import re
+import struct
+from collections import deque
+from collections.abc import Collection, Iterator
+from hashlib import blake2b
+from itertools import accumulate, groupby, repeat
+from operator import itemgetter, setitem
+from typing import Any, NamedTuple
+
+import msgpack
+import msgspec
+from msgspec.msgpack import Ext
+
+from afterpod.forward.tolerant_decoder import FIRST_GROUP_MARKER
+from afterpod.runtime import times
+
+TAG_PREFIX = "afterpod"
+# Fluent Bit's parser stops at 32 levels in some builds, and would refuse the chunk for ever.
+MAX_SENT_DEPTH = 24
+
+_TAG = re.compile(rf"{TAG_PREFIX}\.([a-z]+)\.([a-z0-9_-]+)")
+_SECOND, _FRACTION = itemgetter(slice(19)), itemgetter(slice(20, 29))
+_TIMES = re.compile(r"(?:\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z\n)*+", re.ASCII)
+_decode_lines = msgspec.json.Decoder(dict[str, Any]).decode_lines
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class EntryGroup(NamedTuple):
+    """Neighbouring records of one kind."""
+
+    tag: str
+    stamps: list[bytes]  # each the 8 bytes of an EventTime
+    records: list[dict[str, Any]]
+
+
+def kind_and_folder(tag: str) -> tuple[str, str] | None:
+    match = _TAG.fullmatch(tag)
+    return (match[1], match[2]) if match else None
+
+
+def seconds_of(texts: list[str]) -> dict[str, int]:
+    """Each distinct second. Raises ValueError unless all are times as the archive writes them."""
+    joined = "\n".join([*texts, ""])
+    if len(joined) != 31 * len(texts) or not _TIMES.fullmatch(joined):
+        raise ValueError("a time is not UTC with nine digits")
+    return {text: times.from_text(f"{text}Z") // times.SECOND for text in set(map(_SECOND, texts))}
+
+
+def _stamps(texts: list[str]) -> list[bytes]:
+    seconds = {k: min(max(v, 0), FIRST_GROUP_MARKER - 1) for k, v in seconds_of(texts).items()}
+    wholes = map(seconds.__getitem__, map(_SECOND, texts))
+    return list(map(struct.Struct(">II").pack, wholes, map(int, map(_FRACTION, texts))))
+
+
+def _read(data: bytes, source: str, offset: int) -> tuple[list[bytes], list[dict[str, Any]]]:
+    """Raises ValueError, TypeError, KeyError or RecursionError if any line is not a record."""
+    records = _decode_lines(data)
+    lengths = map(len, data.splitlines(keepends=True))
+    bounds = list(accumulate(lengths, initial=offset))
+    if len(bounds) != len(records) + 1 or set(map(type, map(itemgetter("kind"), records))) != {str}:
+        raise ValueError("not a record on each line")
+    origins = map(f"{source}:%d:%d".__mod__, zip(bounds, bounds[1:], strict=False))  # noqa: RUF007
+    deque(map(setitem, records, repeat("origin"), origins), maxlen=0)
+    for key in ("fields", "metadata"):
+        for record in records if f'"{key}":'.encode() in data else ():
+            if key in record:
+                record[key] = _sendable(record[key], MAX_SENT_DEPTH)
+    return _stamps(list(map(itemgetter("time"), records))), records
+
+
+def _sendable(value: Any, levels: int) -> Any:
+    """What is too deep or too large for the receiver goes as JSON text."""
+    if isinstance(value, dict) and levels:
+        return {key: _sendable(item, levels - 1) for key, item in value.items()}
+    if isinstance(value, list) and levels:
+        return [_sendable(item, levels - 1) for item in value]
+    is_huge = isinstance(value, int) and not -(1 << 63) <= value < 1 << 64
+    is_too_deep = isinstance(value, dict | list)
+    return msgspec.json.encode(value).decode() if is_huge or is_too_deep else value
+
+
+def runs_of(
+    data: bytes, folder: str, source: str, offset: int, kinds: Collection[str]
+) -> tuple[list[EntryGroup], int]:
+    """The wanted records in `data`, which lies at `offset` in the file `writer:file`, in order.
+
+    Also how many lines were no records, as after damage to the file.
+    """
+    unreadable = 0
+    try:
+        stamps, records = _read(data, source, offset)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        stamps, records = [], []
+        for line in data.split(b"\n")[:-1]:
+            try:
+                stamp, record = _read(line + b"\n", source, offset)
+                stamps += stamp
+                records += record
+            except (ValueError, TypeError, KeyError, RecursionError):
+                unreadable += 1
+            offset += len(line) + 1
+    runs = [
+        EntryGroup(f"{TAG_PREFIX}.{kind}.{folder}", stamps[part], records[part])
+        for kind, part in stretches(list(map(itemgetter("kind"), records)))
+        if kind in kinds
+    ]
+    return runs, unreadable
+
+
+def stretches(values: list[str]) -> Iterator[tuple[str, slice]]:
+    """Where each value is repeated, in order."""
+    start = 0
+    for value, same in groupby(values):
+        end = start + len(list(same))
+        yield value, slice(start, end)
+        start = end
+
+
+def chunk_id(*parts: object) -> str:
+    """The same for the same content, so that a receiver can tell a repeat."""
+    return blake2b(repr(parts).encode(), digest_size=12).hexdigest()
+
+
+def packed_forward(tag: str, entries: bytes | memoryview, count: int, chunk: str) -> bytes:
+    return _pack((tag, entries, {"size": count, "chunk": chunk}))
+
+
+def message_of(run: EntryGroup) -> tuple[str, bytes]:
+    """Its chunk id, and a message of `[time, record]` entries: fluentd 1.16 takes no others."""
+    count = len(run.records)
+    array = _pack(list(zip(map(Ext, repeat(0), run.stamps), run.records, strict=True)))
+    entries = memoryview(array)[len(msgpack.Packer().pack_array_header(count)) :]
+    chunk = chunk_id(run.records[0]["origin"], run.records[-1]["origin"], count)
+    return chunk, packed_forward(run.tag, entries, count, chunk)

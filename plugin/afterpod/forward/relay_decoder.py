@@ -1,0 +1,110 @@
+"""Reads another afterpod's records from Forward entries, and takes only those that check out."""
+
+import re
+from operator import attrgetter
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from afterpod.forward import tolerant_decoder
+from afterpod.forward.framing import each_entry
+from afterpod.forward.record_encoder import seconds_of
+from afterpod.loglines import MAX_LINE_CHARACTERS
+from afterpod.records import KINDS, Log, Part, folder_of
+from afterpod.runtime import times
+
+_ORIGINS = re.compile(r"(?:[0-9a-f]{1,32}:[0-9a-f]{1,32}:[0-9]{1,15}:[0-9]{1,15}\n)*+")
+_TIME_KEYS = frozenset(["time", "first_time", "deletion_time", "disruption_time"]) | {
+    "created",
+    "started",
+    "finished",
+    "from",
+    "to",
+}
+# Fluent puts these on a container's line, beside any keys that the container printed.
+_MARKS_OF_A_LINE = frozenset(["log", "stream", "logtag", "_p", "kubernetes"])
+
+# Each kind with two more fields. `via` lists the writers that had the record before, and is
+# archived with it so that it can never come round to one of them again. `origin` is not archived.
+_ADDED = [("via", tuple[str, ...], ()), ("origin", str, "")]
+# A line's fields go in the order that `loglines` writes them, with the text after the names.
+_LOG_FIELDS = sorted(
+    msgspec.structs.fields(Log), key=lambda field: field.name in ("message", "fields", "metadata")
+)
+_SentLog: Any = msgspec.defstruct(
+    "SentLog",
+    [(field.name, field.type, field.default) for field in _LOG_FIELDS] + _ADDED,
+    bases=(Part,),
+    kw_only=True,
+    forbid_unknown_fields=True,
+)
+_SENT: dict[str, Any] = {
+    name: msgspec.defstruct(f"Sent{kind.__name__}", _ADDED, bases=(kind,), kw_only=True)
+    for name, kind in KINDS.items()
+} | {"log": _SentLog}
+_LOG_KEYS = frozenset(_SentLog.__struct_encode_fields__)
+_LOG_ENTRIES: Any = list[tuple[msgspec.Raw, _SentLog]]
+_decode_logs = msgspec.msgpack.Decoder(Annotated[_LOG_ENTRIES, msgspec.Meta(min_length=1)]).decode
+
+
+class Received(NamedTuple):
+    records: list[Any]  # each a `Record` with `via` and `origin`
+    strays: list[memoryview]  # the entries that are no such records
+
+
+def decode(kind: str, folder: str, entries: memoryview, count: int) -> Received:
+    """`kind` and `folder` are the tag's, and a record has to agree with them."""
+    if kind == "log" and (lines := _plain_lines(folder, entries, count)):
+        return Received(lines, [])
+    received = Received([], [])
+    for entry in each_entry(entries):
+        try:
+            time, _, pairs = tolerant_decoder.open_entry(entry)
+            if time is not None:
+                received.records.append(_record(kind, folder, time, tolerant_decoder.plain(pairs)))
+        except (ValueError, TypeError, KeyError, RecursionError):
+            received.strays.append(entry)
+    return received
+
+
+def _plain_lines(folder: str, entries: memoryview, count: int) -> list[Any] | None:
+    """The fast way, with no Python step per line. None leaves it all to the careful one."""
+    try:
+        lines = [line for _, line in _decode_logs(b"\xdd" + count.to_bytes(4) + entries)]
+        _check("log", folder, lines)
+    except (ValueError, RecursionError):
+        return None
+    has_maps = any(map(attrgetter("fields"), lines)) or any(map(attrgetter("metadata"), lines))
+    return None if has_maps else lines
+
+
+def _record(kind: str, folder: str, time: int, fields: dict[str, Any]) -> Any:
+    fields.setdefault("time", times.to_text(time))  # Fluent's parsers take it out
+    if kind != "log":
+        if not _MARKS_OF_A_LINE.isdisjoint(fields):
+            raise ValueError("it is a container's line")
+    elif added := {key: fields.pop(key) for key in list(fields) if key not in _LOG_KEYS}:
+        added.pop("kubernetes", None)  # its annotations can hold secrets
+        fields["fields"] = (added | fields.get("fields", {})) or None
+    for part in (fields, *(fields.get("containers") or ())):
+        for key in _TIME_KEYS.intersection(part):
+            part[key] = times.normalized(part[key])
+    record = msgspec.convert(fields, _SENT[kind])
+    _check(kind, folder, [record])
+    return record
+
+
+def _check(kind: str, folder: str, records: list[Any]) -> None:
+    seconds_of(list(map(attrgetter("time"), records)))
+    origins = "\n".join([*map(attrgetter("origin"), records), ""])
+    if (
+        set(map(attrgetter("kind"), records)) != {kind}
+        or set(map(folder_of, set(map(attrgetter("namespace"), records)))) != {folder}
+        or origins.count("\n") != len(records)
+        or not _ORIGINS.fullmatch(origins)
+        or (
+            kind == "log"
+            and max(map(len, map(attrgetter("message"), records))) > MAX_LINE_CHARACTERS
+        )
+    ):
+        raise ValueError("it does not agree with its tag, or has no origin")

@@ -1,0 +1,270 @@
+"""Takes Kubernetes objects as they are seen, and gives the records that are new.
+
+All it knows is in a few tables. `take_changes` gives their changes, to be committed with the
+records; handing those back after a restart continues exactly where the commit left off.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from afterpod.history import messages, translate
+from afterpod.history.identities import Identities, Identity
+from afterpod.history.jobs import Jobs
+from afterpod.history.objects import EventObject, JobObject, Object, PodObject, version_of
+from afterpod.history.selector import Selector
+from afterpod.history.stores import Changes, Recent, Saved, Table
+from afterpod.history.tracked_pod import TrackedPod
+from afterpod.history.workloads import Membership, Workloads
+from afterpod.loglines import NO_REDACTION, Redactor
+from afterpod.records import CLUSTER, Event, Gap, Job, Pod, Record
+from afterpod.runtime import times
+
+R = TypeVar("R", bound=Record)
+
+# The three watches are not in step. An `end` waits this long for its Job's condition and its last
+# Events, and an Event for its pod.
+SETTLE_SECONDS = 2.5
+# Past this many, Events no longer wait for their pods.
+MAX_HELD_EVENTS = 5000
+# Deleted pods and Jobs that are remembered, for late lines and Events.
+REMEMBERED_GONE = 10_000
+# Of --max-size, for each of those: ten times what it takes in the state.
+BUDGET_FOR_EACH_GONE = 50_000
+
+
+@dataclass(frozen=True)
+class Policy:
+    cluster: str | None = None
+    workloads: Workloads = field(default_factory=Workloads)
+    selector: Selector = field(default_factory=Selector)
+    redact: Redactor = NO_REDACTION
+    # None forgets nothing, as an import must, or importing twice would repeat records.
+    remembered_gone: int | None = REMEMBERED_GONE
+
+
+class History:
+    def __init__(self, policy: Policy, saved: Saved = lambda _: {}) -> None:
+        self.policy = policy
+        self.identities = Identities()
+        self._changes = Changes()
+        self.stories = Table("pod", TrackedPod, self._changes, saved)
+        self._jobs = Jobs(self._changes, saved, policy.remembered_gone)
+        # Each Event's namespace and count.
+        self._counts = Table("event", tuple[str, int], self._changes, saved)
+        # Events that wait for their pod, by its uid.
+        self._held = Table("held", list[Event], self._changes, saved)
+        self._held_count = sum(len(self._held[uid]) for uid in self._held.uids())
+        self._due = dict.fromkeys(self._held.uids(), 0.0)  # in order of time
+        self._gone_pods: Recent[None] = Recent(policy.remembered_gone)
+        self._owners: Recent[Membership] = Recent(policy.remembered_gone)
+        for uid in self.stories.uids():
+            self._index(uid, self.stories[uid], now=0)
+
+    def take_changes(self) -> Mapping[str, bytes | None]:
+        return self._changes.take()
+
+    def observe(self, seen: Object, now: float, deleted: bool = False) -> list[Record]:
+        """Raises ValueError, with nothing changed, for an object that cannot be read."""
+        if not seen.metadata.uid:
+            raise ValueError(f"{seen.metadata.name or 'an object'} has no metadata.uid")
+        if isinstance(seen, PodObject):
+            return self._published(self._observe_pod(seen, now, deleted))
+        if isinstance(seen, JobObject):
+            if not self.policy.selector.matches(seen.metadata.labels):
+                return []
+            membership = self.policy.workloads.of_job(seen)
+            return self._published(self._jobs.observe(seen, membership, deleted))
+        records = self._observe_event(seen, now)
+        if deleted and self.policy.remembered_gone:
+            self._counts.discard(seen.metadata.uid)
+        return self._published(records)
+
+    @property
+    def next_due(self) -> float | None:
+        return next(iter(self._due.values()), None)
+
+    def postpone(self, now: float) -> None:
+        """Gives what is waiting a full settling time from now."""
+        self._due = dict.fromkeys(self._due, now + SETTLE_SECONDS)
+
+    def settle(self, now: float) -> list[Record]:
+        """The records that have waited long enough."""
+        records: list[Record] = []
+        for uid, due in list(self._due.items()):
+            if due > now:
+                break
+            del self._due[uid]
+            records += self._release_events(uid)
+            story = self.stories.get(uid)
+            if story and story.awaits_end:
+                records.append(story.finish(self.job_records(story)))
+                self._save(uid, story, now)
+        return self._published(records)
+
+    def after_listing(
+        self,
+        kind: type[Object],
+        namespace: str | None,
+        listed: Collection[str],
+        since: str,
+        now: float,
+    ) -> list[Record]:
+        """Accounts for what is missing from a full list, and was last heard of at `since`."""
+
+        def is_missing(uid: str, its_namespace: str) -> bool:
+            return uid not in listed and namespace in (None, its_namespace)
+
+        records: list[Record] = []
+        time = times.to_text(int(now * times.SECOND))
+        if kind is PodObject:
+            for pod in list(self.identities.by_uid.values()):
+                if not pod.gone and is_missing(pod.uid, pod.namespace):
+                    records += self._vanish(pod.uid, since, time, now)
+        elif kind is JobObject:
+            records += self._jobs.after_listing(is_missing, time)
+        else:
+            for uid in self._counts.uids():
+                if is_missing(uid, self._counts[uid][0]):
+                    self._counts.discard(uid)
+        return self._published(records)
+
+    def job_records(self, story: TrackedPod) -> list[Job]:
+        return [job for owner in story.first.owners or () for job in self._jobs.records(owner.uid)]
+
+    def _published(self, records: Iterable[Record]) -> list[Record]:
+        known = self.identities.by_uid
+        wanted = [r for r in records if not (r.uid in known and known[r.uid].ignored)]
+        for record in wanted:
+            record.cluster = self.policy.cluster
+        return wanted
+
+    def _save(self, uid: str, story: TrackedPod, now: float) -> None:
+        self.stories[uid] = story
+        self._index(uid, story, now)
+
+    def _index(self, uid: str, story: TrackedPod, now: float) -> None:
+        self.identities.learn(uid, story)
+        for owner in story.first.owners or ():
+            if owner.uid and story.first.workload:
+                self._owners.add(
+                    owner.uid, Membership(story.first.workload, story.first.workload_uid)
+                )
+        if story.awaits_end:
+            self._due.setdefault(uid, now + SETTLE_SECONDS)
+        elif story.last.gone and (oldest := self._gone_pods.add(uid, None)):
+            self.stories.discard(oldest)
+            self.identities.forget(oldest)
+
+    def _observe_pod(self, pod: PodObject, now: float, deleted: bool) -> list[Record]:
+        uid, version = pod.metadata.uid, version_of(pod.metadata)
+        state = translate.pod_record(pod, deleted)
+        story = self.stories.get(uid)
+        records: list[Record] = [state]
+        if story is None:
+            translate.add_first_sight(state, pod, self.policy.workloads.of_pod(pod.metadata))
+            state.message = messages.pod_state(state)
+            story = TrackedPod([state], ignored=not self.policy.selector.matches(state.labels))
+        # A restored etcd starts its versions over, so an old version alone does not make it stale.
+        elif (
+            story.last.gone
+            or (version < story.version and state.time <= story.last.time)
+            or not story.add_state(state)
+        ):
+            return []
+        story.version = version
+        if state.unscheduled:
+            state.cluster_load = {
+                p.lower(): self.identities.phases[p] for p in ("Running", "Pending", "Failed")
+            }
+        if uid in self._held:
+            self._due.pop(uid, None)
+            records += self._release_events(uid, story)
+        shown = list(translate.exit_records(pod, state))
+        for run in shown:
+            run.termination_message = run.termination_message and self.policy.redact.text(
+                run.termination_message
+            )
+        records += story.add_exits(shown, self.job_records(story) if shown else [])
+        self._save(uid, story, now)
+        return records
+
+    def _vanish(self, uid: str, since: str, time: str, now: float) -> list[Record]:
+        story = self.stories[uid]
+        had_ended = story.end is not None or story.awaits_end
+        last = story.last
+        state = Pod(
+            time=time,
+            namespace=last.namespace,
+            pod=last.pod,
+            uid=uid,
+            node=last.node,
+            message="",
+            phase=last.phase,
+            deleting=last.deleting,
+            gone=True,
+            vanished=True,
+            containers=last.containers,
+        )
+        story.add_state(state)
+        self._save(uid, story, now)
+        if had_ended:
+            return [state]
+        message = f"pod {last.pod} went while afterpod was not watching: its last status is missing"
+        gap = Gap(
+            time=time,
+            namespace=last.namespace,
+            message=message,
+            reason="pod-vanished",
+            from_=since,
+            to=time,
+        )
+        return [state, _with_identity(gap, self.identities.by_uid[uid])]
+
+    def _observe_event(self, seen: EventObject, now: float) -> list[Record]:
+        event = translate.event_record(seen)
+        if event.count <= (self._counts.get(event.event_uid) or ("", 0))[1]:
+            return []
+        event.message = self.policy.redact.text(event.message)  # a failed probe's output is in it
+        self._counts[event.event_uid] = seen.metadata.namespace, event.count
+        if event.pod is None:
+            if event.namespace != CLUSTER:
+                event.workload, event.workload_uid, *_ = self._workload_of(seen)
+            return [event]
+        if event.uid is None and (
+            named := self.identities.named(event.namespace, event.pod, event.time)
+        ):
+            event.uid = named.uid
+        uid = event.uid and self.identities.current_uid(event.uid)
+        if uid and (story := self.stories.get(uid)):
+            story.add_event(_with_identity(event, self.identities.by_uid[uid]))
+            self.stories[uid] = story
+        elif uid and (self._held_count < MAX_HELD_EVENTS or not self.policy.remembered_gone):
+            self._held[uid] = [*(self._held.get(uid) or ()), event]
+            self._held_count += 1
+            self._due.setdefault(uid, now + SETTLE_SECONDS)
+            return []
+        return [event]
+
+    def _workload_of(self, event: EventObject) -> Membership:
+        subject = translate.subject_of(event)
+        for job in self._jobs.records(subject.uid):
+            return Membership(job.workload, job.workload_uid)
+        return self._owners.get(subject.uid or "") or self.policy.workloads.of_object(subject)
+
+    def _release_events(self, uid: str, story: TrackedPod | None = None) -> list[Event]:
+        events = self._held.get(uid) or []
+        self._held.discard(uid)
+        self._held_count -= len(events)
+        if story:
+            for event in events:
+                event.node = event.node or story.last.node
+                event.workload, event.workload_uid = story.first.workload, story.first.workload_uid
+                story.add_event(event)
+        return events
+
+
+def _with_identity(record: R, identity: Identity) -> R:
+    record.pod, record.uid, record.node = identity.pod, identity.uid, identity.node or record.node
+    record.workload, record.workload_uid = identity.workload, identity.workload_uid
+    return record

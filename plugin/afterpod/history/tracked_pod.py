@@ -1,0 +1,163 @@
+"""What is remembered of one pod: the few of its records that its verdict can rest on."""
+
+import msgspec
+from msgspec.structs import replace
+
+from afterpod.history import messages, reasons
+from afterpod.history.causes import judge, judge_run
+from afterpod.history.evidence import Evidence
+from afterpod.history.translate import STATUS_UNKNOWN
+from afterpod.records import End, Event, Exit, Job, Pod, Record
+from afterpod.runtime import times
+
+# Fluent can be several runs behind in a crash loop.
+MAX_CONTAINER_IDS = 32
+# The run that is down, and the failed one before a run that is up again.
+RUNS_PER_CONTAINER = 2
+# Kubelet gives even a force-deleted pod 2 s, and the deletion's time is cut to the second.
+LINES_AFTER_DELETION_SECONDS = 3.25
+
+
+def _what_matters(pod: Pod) -> tuple[object, ...]:
+    containers = [(c.name, c.state, c.id, c.restart, c.reason) for c in pod.containers]
+    return (
+        pod.phase,
+        pod.node,
+        pod.reason,
+        pod.unscheduled,
+        pod.disruption,
+        pod.deleting,
+        pod.gone,
+        containers,
+    )
+
+
+def _shows_trouble(pod: Pod) -> bool:
+    return any(container.reason in reasons.WAITING_REASONS for container in pod.containers)
+
+
+class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
+    pods: list[Pod]
+    version: int = 0  # the newest resourceVersion seen
+    exits: list[Exit] = []
+    events: list[Event] = []
+    runs: dict[str, tuple[str, int]] = {}  # container id to container and restart
+    warning: Event | None = None  # the latest
+    end: End | None = None
+    ignored: bool = False  # its labels do not match the selector
+
+    @property
+    def first(self) -> Pod:
+        return self.pods[0]
+
+    @property
+    def last(self) -> Pod:
+        return self.pods[-1]
+
+    @property
+    def awaits_end(self) -> bool:
+        return self.end is None and reasons.is_over(self.last)
+
+    def evidence(self, jobs: list[Job]) -> Evidence:
+        records: list[Record] = [*self.pods, *self.exits, *self.events, *jobs]
+        return Evidence(records)
+
+    def add_state(self, pod: Pod) -> bool:
+        """Whether it differs from the last in a way that deserves a record."""
+        if _what_matters(pod) == _what_matters(self.last):
+            return False
+        pod.time = max(pod.time, self.last.time)
+        pod.deletion_time = self.last.deletion_time or pod.deletion_time
+        pod.workload, pod.workload_uid = self.first.workload, self.first.workload_uid
+        pod.message = messages.pod_state(pod)
+        pods = [*self.pods, pod]
+        stop = next((at for at, each in enumerate(pods) if reasons.is_stopped(each)), len(pods))
+        trouble = max(
+            (at for at, each in enumerate(pods[:stop]) if _shows_trouble(each)), default=0
+        )
+        keep = {0, trouble, stop - 1, stop, len(pods) - 1}
+        self.pods = [each for at, each in enumerate(pods) if at in keep]
+        return True
+
+    def add_exits(self, shown: list[Exit], jobs: list[Job]) -> list[Exit]:
+        """Judges and returns those that are new."""
+        for container in self.last.containers:
+            if container.id:
+                self.runs.setdefault(container.id, (container.name, container.restart or 0))
+        new = []
+        for run in shown:
+            if self._is_new(run):
+                self.exits.append(run)
+                new.append(run)
+                if run.container_id:
+                    self.runs[run.container_id] = run.container, run.restart
+        self.runs = dict(list(self.runs.items())[-MAX_CONTAINER_IDS:])
+        if not new:
+            return []
+        evidence = self.evidence(jobs)
+        for run in new:
+            run.cause, run.message, *_ = judge_run(evidence, run)
+            oldest = run.restart - RUNS_PER_CONTAINER
+            self.exits = [
+                e for e in self.exits if e.container != run.container or e.restart > oldest
+            ]
+        return new
+
+    def _is_new(self, run: Exit) -> bool:
+        if run.reason == STATUS_UNKNOWN and (run.container, run.restart) not in self.runs.values():
+            return False  # it never ran
+        return not any(
+            known.container == run.container
+            and (
+                known.restart >= run.restart
+                or (run.container_id and known.container_id == run.container_id)
+            )
+            for known in self.exits
+        )
+
+    def add_event(self, event: Event) -> None:
+        if event.type == "Warning" and event.time >= (self.warning or event).time:
+            self.warning = event
+        if not reasons.is_evidence(event):
+            return
+        # Without the fields that repeat the pod's, since tens of thousands of these are in memory.
+        brief = replace(
+            event, pod=None, uid=None, node=None, workload=None, workload_uid=None, source=None
+        )
+        # The last two of a kind: the one about the run that is down, and the one about the stop.
+        same = [known for known in self.events if _kind(known) == _kind(brief)]
+        self.events = [known for known in self.events if not any(known is old for old in same[:-1])]
+        self.events.append(brief)
+
+    def finish(self, jobs: list[Job]) -> End:
+        verdict = judge(self.evidence(jobs))
+        last = self.last
+        over = next(pod for pod in self.pods if reasons.is_over(pod))
+        moments = [over.time, *(run.time for run in self.exits)]
+        if any(container.state == "running" for container in last.containers):
+            moments.append(times.shifted(last.time, LINES_AFTER_DELETION_SECONDS))
+        specs = {spec.name: spec for spec in self.first.containers}
+        self.end = End(
+            # Just after everything else in that second, Events with their fractions included.
+            time=max(times.shifted(max(moments), 1e-9), times.shifted(over.time, 0.999999999)),
+            namespace=last.namespace,
+            pod=last.pod,
+            uid=last.uid,
+            node=last.node,
+            workload=last.workload,
+            workload_uid=last.workload_uid,
+            message=verdict.message,
+            phase=last.phase,
+            cause=verdict.cause or "unknown",
+            containers=[
+                replace(now, image=spec.image, requests=spec.requests, limits=spec.limits)
+                for now in last.containers
+                for spec in [specs.get(now.name, now)]
+            ],
+            labels=self.first.labels,
+        )
+        return self.end
+
+
+def _kind(event: Event) -> tuple[object, ...]:
+    return event.reason, event.container, event.message[:12]

@@ -1,0 +1,1 @@
+"""Finds, orders and filters log lines, and says whether they are complete."""

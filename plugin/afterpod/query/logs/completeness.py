@@ -1,0 +1,144 @@
+"""Whether a pod's logs are whole. Only seals, and the lines that they count, prove it."""
+
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from afterpod.history import reasons
+from afterpod.query.archives import Archives
+from afterpod.query.logs.merge import Selection, in_any_order
+from afterpod.query.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
+from afterpod.query.record_set import RecordSet
+from afterpod.records import READER_STARTED, UNPROVEN, Event, Gap, Seal
+from afterpod.runtime import times
+
+Status = Literal["complete", "incomplete", "unverified", "none"]
+
+NOT_ABOUT_LINES = frozenset({"pod-vanished", "watch-expired", "state-lost", READER_STARTED})
+# Anyone in a namespace can write an Event with any count. This is a month of a crash loop.
+MAX_STARTS = 10_000
+
+_Counts = Counter[tuple[str | None, str | None, int | None]]  # by uid, container and restart
+
+
+class Completeness(NamedTuple):
+    status: Status
+    detail: str
+    is_final: bool = False  # waiting will not change it
+
+
+def _seals(pod: ArchivedPod) -> dict[ContainerRun, Seal]:
+    return {(r.container, r.restart): r for r in pod.records if isinstance(r, Seal)}
+
+
+def _runs_in_events(pod: ArchivedPod) -> set[ContainerRun]:
+    """A pod that is deleted by force may never get the status that shows its last run."""
+    if len(pod.uids) > 1:  # a static pod's Events count on from its earlier lives
+        return set()
+    return {
+        (record.container, min(record.count, MAX_STARTS) - 1)
+        for record in pod.records
+        if isinstance(record, Event) and record.reason == "Started"
+        if record.container and record.uid and record.count > 0
+        if not record.message.startswith("(combined")  # which counts several containers
+    }
+
+
+def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
+    """All that can have printed something. A restart count implies the runs before it."""
+    known = {*pod.container_ids.values(), *pod.exits, *_seals(pod)}
+    known |= {(name, restart or 0) for name, restart in pod.line_runs if name}
+    known |= {(c.name, c.restart or 0) for c in (pod.end.containers if pod.end else ()) if c.id}
+    known |= {(c.name, c.restart - 1) for s in pod.states for c in s.containers if c.restart}
+    known |= _runs_in_events(pod)
+    implied = {(name, earlier) for name, restart in known for earlier in range(restart + 1)}
+    return implied - {run for run, e in pod.exits.items() if e.reason in reasons.START_FAILURES}
+
+
+def _gaps(pod: ArchivedPod, catalog: RecordSet) -> list[Gap]:
+    last = times.shifted(pod.last_active, TRAILING_SECONDS) if pod.last_active else "9"
+    own = [record for record in pod.records if isinstance(record, Gap) and not record.pods]
+    shared = [
+        gap
+        for gap in catalog.shared_gaps.get((pod.namespace, pod.name), ())
+        if (gap.from_ or "0") <= last and (gap.to or "9") >= pod.created
+    ]
+    return [g for g in (*own, *shared) if g.reason not in NOT_ABOUT_LINES and g.files != "events"]
+
+
+def lasting_gap(pod: ArchivedPod, catalog: RecordSet) -> Gap | None:
+    """One that rules out `complete`, whatever comes later."""
+    for gap in _gaps(pod, catalog):
+        is_sealed_anyway = gap.reason == UNPROVEN and (gap.container, gap.restart) in _seals(pod)
+        if not gap.pods and not is_sealed_anyway:
+            return gap
+    return None
+
+
+def losses(pods: list[ArchivedPod], catalog: RecordSet) -> list[Gap]:
+    return [gap for pod in pods for gap in _gaps(pod, catalog) if gap.reason != UNPROVEN]
+
+
+def _run_name(run: ContainerRun) -> str:
+    return f"container {run[0]}" + (f" (run {run[1] + 1})" if run[1] else "")
+
+
+def _count_lines(selection: Selection) -> _Counts:
+    counts: _Counts = Counter()
+    for lines in in_any_order(selection):
+        counts.update((line.uid, line.container, line.restart) for line in lines)
+    return counts
+
+
+def check(
+    archives: Archives, catalog: RecordSet, pods: list[ArchivedPod]
+) -> dict[ArchivedPod, Completeness]:
+    # A container can start and be removed between two statuses, so `none` needs a look as well.
+    to_count = [pod for pod in pods if _seals(pod) or not runs_of(pod)]
+    counts = _count_lines(Selection(archives, catalog, to_count))
+    with_lines = {uid for uid, _, _ in counts}
+    return {pod: _judge(pod, _gaps(pod, catalog), counts, pod.uid in with_lines) for pod in pods}
+
+
+def _judge(pod: ArchivedPod, gaps: list[Gap], counts: _Counts, has_lines: bool) -> Completeness:
+    runs, seals = runs_of(pod), _seals(pod)
+    unsealed = sorted(runs - seals.keys())
+    short = [(run, seal) for run, seal in seals.items() if counts[pod.uid, *run] < seal.lines]
+    # Where files were deleted, another archive may still hold all the lines.
+    is_all_here = not unsealed and not short and bool(seals or not has_lines)
+    for gap in gaps:
+        if gap.reason != UNPROVEN and not (gap.pods and is_all_here):
+            return Completeness("incomplete", gap.message, is_final=True)
+    for run, seal in short:
+        here = counts[pod.uid, *run]
+        detail = f"{_run_name(run)} wrote {seal.lines:,} log records, and {here:,} are here"
+        return Completeness("incomplete", detail)
+    for gap in gaps:
+        if gap.reason == UNPROVEN and (gap.container, gap.restart) not in seals:
+            return Completeness("unverified", gap.message, is_final=True)
+    doubt = _doubt_about_runs(pod, runs)
+    if not runs and not has_lines and not doubt:
+        return Completeness(
+            "none", "no container ever ran" if pod.ended else "no container has run"
+        )
+    if pod.is_live:
+        return Completeness("unverified", "the pod has not ended")
+    if not seals and (runs or has_lines):
+        return Completeness("unverified", "no seal proves that every line is here")
+    if unsealed:
+        return Completeness("unverified", f"{_run_name(unsealed[0])} has no seal")
+    if doubt:
+        return Completeness("unverified", doubt, is_final=pod.is_watched)
+    lines = sum(seal.lines for seal in seals.values())
+    return Completeness("complete", f"every run is sealed, and all {lines:,} log records are here")
+
+
+def _doubt_about_runs(pod: ArchivedPod, runs: set[ContainerRun]) -> str | None:
+    if not pod.is_watched:
+        return "without the pod's status, nothing says which containers it ran"
+    if not pod.states or not pod.states[-1].vanished or reasons.is_over(pod.states[-2:][0]):
+        return None
+    ran = {name for name, _ in runs}
+    can_restart = not pod.first or pod.first.restart_policy != "Never"
+    if can_restart or any(c.name not in ran or c.type == "sidecar" for c in pod.containers):
+        return "the pod went while afterpod was not watching, and may have had further runs"
+    return None

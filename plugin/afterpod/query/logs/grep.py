@@ -1,0 +1,57 @@
+"""`--grep`: searches lines as they looked on the screen, with context from the same container."""
+
+import re
+from collections import deque
+from collections.abc import Hashable
+
+from afterpod.query.logs.duplicates import container_of
+from afterpod.records import Log
+
+# Colours and cursor moves (CSI), titles and links (OSC), and the two-character escapes.
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+
+
+def without_escapes(text: str) -> str:
+    return _ESCAPES.sub("", text) if "\x1b" in text else text
+
+
+class _Context:
+    def __init__(self, lines: int) -> None:
+        self.before: deque[Log] = deque(maxlen=lines)
+        self.after = 0
+        self.has_skipped = True
+
+
+class Search:
+    def __init__(self, pattern: re.Pattern[str], context: int) -> None:
+        self._search = pattern.search
+        self._lines = context
+        self._contexts: dict[Hashable, _Context] = {}
+        self.has_matched = False
+
+    def _matches(self, line: Log) -> bool:
+        return self._search(without_escapes(line.message).removesuffix("\r")) is not None
+
+    def filter(self, lines: list[Log]) -> list[Log | None]:
+        """None stands where lines were left out between two matches' contexts."""
+        kept: list[Log | None] = []
+        if not self._lines:
+            kept += [line for line in lines if self._matches(line)]
+            self.has_matched |= bool(kept)
+            return kept
+        for line in lines:
+            container = container_of(line)
+            if not (context := self._contexts.get(container)):
+                context = self._contexts[container] = _Context(self._lines)
+            if self._matches(line):
+                kept += [None] * (context.has_skipped and self.has_matched)
+                kept += [*context.before, line]
+                context.before.clear()
+                context.after, context.has_skipped, self.has_matched = self._lines, False, True
+            elif context.after:
+                context.after -= 1
+                kept.append(line)
+            else:
+                context.has_skipped |= len(context.before) == self._lines
+                context.before.append(line)
+        return kept

@@ -1,0 +1,77 @@
+"""Joins `partial` records into the lines that the container printed."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from msgspec.structs import replace
+
+from afterpod.query.archives import Extent
+from afterpod.query.logs.duplicates import container_of
+from afterpod.query.logs.merge import Selection, last_lines
+from afterpod.query.pods import ArchivedPod
+from afterpod.records import Log
+
+# A line that never ends, such as a progress bar, is given in pieces of this size.
+MAX_JOINED_CHARACTERS = 8 << 20
+
+
+def stream_of(line: Log) -> Hashable:
+    return container_of(line), line.restart, line.stream
+
+
+class Joiner:
+    """A joined line has the time of its last piece. One that never ended stays `partial`."""
+
+    def __init__(self, pods: Iterable[ArchivedPod] = ()) -> None:
+        self._pieces: dict[Hashable, list[Log]] = {}
+        self._sizes: dict[Hashable, int] = {}
+        self._exits = {(pod.uid, *run): e.time for pod in pods for run, e in pod.exits.items()}
+
+    def add(self, lines: list[Log]) -> list[Log]:
+        if not self._pieces and not any(line.partial for line in lines):
+            return lines
+        whole: list[Log] = []
+        for line in lines:
+            stream = stream_of(line)
+            if self._pieces:
+                over = [key for key in self._pieces if key != stream and self._is_over(key, line)]
+                whole += map(self._take, over)
+            if not line.partial and stream not in self._pieces:
+                whole.append(line)
+                continue
+            self._pieces.setdefault(stream, []).append(line)
+            self._sizes[stream] = self._sizes.get(stream, 0) + len(line.message)
+            if not line.partial or self._sizes[stream] > MAX_JOINED_CHARACTERS:
+                whole.append(self._take(stream))
+        return whole
+
+    def _is_over(self, stream: Hashable, line: Log) -> bool:
+        """Last words must not wait behind what came after their container died."""
+        piece = self._pieces[stream][-1]
+        if container_of(piece) == container_of(line) and (piece.restart or 0) < (line.restart or 0):
+            return True
+        exited = self._exits.get((piece.uid, piece.container or "", piece.restart or 0))
+        return exited is not None and exited < line.time
+
+    def _take(self, stream: Hashable) -> Log:
+        pieces = self._pieces.pop(stream)
+        del self._sizes[stream]
+        message = "".join(piece.message for piece in pieces)
+        return replace(pieces[0], time=pieces[-1].time, message=message, partial=pieces[-1].partial)
+
+    def unfinished(self) -> list[Log]:
+        return sorted(map(self._take, list(self._pieces)), key=lambda line: line.time)
+
+
+def tail(selection: Selection, count: int, extents: Iterable[Extent] | None = None) -> list[Log]:
+    """The last `count` whole lines of each container."""
+    joiner = Joiner(selection.pods)
+    lines = [*joiner.add(last_lines(selection, count, extents)), *joiner.unfinished()]
+    left: dict[Hashable, int] = defaultdict(lambda: count)
+    kept = []
+    for line in reversed(lines):
+        if left[container_of(line)]:
+            left[container_of(line)] -= 1
+            kept.append(line)
+    kept.reverse()
+    return sorted(kept, key=lambda line: line.time)

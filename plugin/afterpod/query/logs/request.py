@@ -1,0 +1,164 @@
+"""`logs`: which lines a request means, from the past and then as they arrive."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from afterpod.query import listing, names
+from afterpod.query.archives import Archives, Extent, Growth
+from afterpod.query.keys import Keys
+from afterpod.query.logs import completeness
+from afterpod.query.logs.duplicates import Copies
+from afterpod.query.logs.merge import Selection, in_order
+from afterpod.query.logs.partial_lines import Joiner, tail
+from afterpod.query.logs.spans import Spans
+from afterpod.query.lookup import find
+from afterpod.query.pods import ArchivedPod
+from afterpod.query.targets import Target
+from afterpod.query.workload_runs import WorkloadRun
+from afterpod.records import Log
+from afterpod.runtime.errors import AfterpodError, UsageError
+
+POLL_SECONDS = 0.2
+# In a large archive a look at all files takes a while. This share of the time is spent on it.
+BUSY_SHARE = 0.2
+# How far one archive can be ahead of another before lines show twice. It takes about 40 MB.
+REMEMBERED_LINES = 100_000
+
+
+def polls() -> Iterator[None]:
+    while True:
+        began = time.process_time()
+        yield
+        time.sleep(max(POLL_SECONDS, (time.process_time() - began) / BUSY_SHARE))
+
+
+def containers_of(pod: ArchivedPod) -> set[str | None]:
+    """Those that have printed, or still can."""
+    ran = {name for name, _ in (*completeness.runs_of(pod), *pod.line_runs)}
+    return ran | {container.name for container in pod.containers if pod.is_live}
+
+
+@dataclass
+class LogRequest:
+    archives: Archives
+    target: Target | None
+    container: str | None = None
+    previous: bool = False
+
+    def __post_init__(self) -> None:
+        self.left_out: list[WorkloadRun] = []
+        self.is_pod = False
+        self.namespace = ""  # of the newest run
+        self._keys: Keys | None = None
+        self._events = Growth(self.archives, "events")
+        self._events.advance()
+        self.selection = self._select()
+        if self.target and not self._keys:
+            raise names.no_match(self.archives, self.target)
+        known = {c.name for pod in self.selection.pods for c in pod.containers}
+        known |= {name for pod in self.selection.pods for name in containers_of(pod) if name}
+        if self.container and known and self.container not in known:
+            raise AfterpodError(
+                f"there is no container {self.container}: choose from {', '.join(sorted(known))}"
+            )
+        if self.previous:
+            self.selection.runs = self._previous_runs()
+
+    def _select(self) -> Selection:
+        scope = self.archives.scope
+        everything = Selection(
+            self.archives, container=self.container, since=scope.since, until=scope.until
+        )
+        if self.target is None:
+            if not scope.picks_pods:
+                return everything
+            catalog = listing.catalog_of_period(self.archives)
+            pods = listing.picked_pods(self.archives, catalog)
+            return replace(everything, catalog=catalog, pods=pods)
+        found = find(self.archives, self.target)
+        if not found.runs:
+            return everything if self._keys is None else self.selection
+        self._keys, newest = found.keys, found.runs[-1]
+        self.is_pod, self.namespace = newest.is_pod, newest.namespace
+        runs = found.runs if newest.is_pod else [newest]
+        self.left_out = [run for run in found.runs if run not in runs]
+        pods = [pod for run in runs for pod in run.pods]
+        is_named = newest.title == f"pod/{self.target.name}" and not scope.picks_pods
+        any_named = self.target.name if is_named else None
+        return replace(everything, catalog=newest.catalog, pods=pods, any_named=any_named)
+
+    def _previous_runs(self) -> set[tuple[str | None, str, int]]:
+        if self.selection.catalog is None:
+            raise UsageError("--previous needs a TARGET")
+        runs = set()
+        for pod in self.selection.pods:
+            waiting = {
+                c.name for s in pod.states[-1:] for c in s.containers if c.state == "waiting"
+            }
+            for name, latest in dict(sorted(completeness.runs_of(pod))).items():
+                # As in kubectl: while a container waits to restart, the run that has just ended.
+                restart = latest - (name not in waiting)
+                if restart >= 0 and self.container in (None, name):
+                    runs.add((pod.uid, name, restart))
+        if not runs:
+            raise AfterpodError("no container was restarted, so there is no previous run")
+        return runs
+
+    def past(self, count: int | None) -> Iterator[list[Log]]:
+        if count is not None:
+            yield tail(self.selection, count)
+            return
+        joiner = Joiner(self.selection.pods)
+        yield from map(joiner.add, in_order(self.selection))
+        yield joiner.unfinished()
+
+    def following(self, count: int | None) -> Iterator[list[Log]]:
+        """Never ends. Lines that arrive together are in time order."""
+        logs, joiner = Growth(self.archives, "logs"), Joiner(self.selection.pods)
+        sources = {(file.root, file.writer) for file in self.archives.files("logs")}
+        if len(sources) > 1 or len(self.archives.roots) > 1:
+            self.selection.copies = Copies(REMEMBERED_LINES)
+        scout = Growth(self.archives, "logs")
+        if count is not None:
+            yield tail(self.selection, count, logs.advance())
+        for _ in polls():
+            # A pod's first lines can be in the archive before anything says whose they are.
+            if newcomers := self._take_in_new_pods(scout):
+                yield from map(joiner.add, in_order(newcomers, logs.so_far))
+            has_grown = False
+            for lines in in_order(self.selection, logs.advance()):
+                has_grown |= bool(lines)
+                yield joiner.add(lines)
+            if not has_grown:
+                yield joiner.unfinished()
+
+    def _has_lines_of_new_pods(self, scout: Growth) -> bool:
+        """Where no writer watches the cluster, nothing else tells of a workload's new pod."""
+        pods = self.selection.pods
+        if self.target is None or self.is_pod or any(pod.is_watched for pod in pods):
+            return False
+        is_first, added = not scout.so_far, scout.advance()
+        if is_first:
+            return True
+        keys = self.target.keys
+        with Spans(self.archives, added, keys) as spans:
+            lines = (line for span in spans.found for line in spans.read(span))
+            owners = {(x.namespace, x.pod, x.uid) for x in lines if x.workload in keys.exact}
+        return not owners.issubset(pod.key for pod in pods)
+
+    def _take_in_new_pods(self, scout: Growth) -> Selection | None:
+        added: list[Extent] = self._events.advance()
+        before = self.selection
+        if before.catalog is None or not (
+            self._has_lines_of_new_pods(scout) or any(self.archives.records(added, self._keys))
+        ):
+            return None
+        after = self._select()
+        assert after.catalog
+        # The pods of a run that has been replaced may have last words on their way.
+        had = {pod.key for pod in before.pods}
+        pods = list(dict.fromkeys([*(p for p in after.catalog.pods if p.key in had), *after.pods]))
+        self.selection = replace(after, pods=pods, runs=before.runs, copies=before.copies)
+        new = [pod for pod in pods if pod.key not in had and not before.any_named]
+        return replace(self.selection, pods=new) if new else None

@@ -1,0 +1,164 @@
+"""The stretches of log files that can hold the lines that are asked for, to read in any order."""
+
+import contextlib
+import itertools
+import os
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple, Self
+
+import msgspec
+
+from afterpod.archive.layout import File
+from afterpod.archive.read import index
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.read.index import Block
+from afterpod.query.archives import Archives, Extent, Searched
+from afterpod.query.keys import Keys, reader_for
+from afterpod.records import Log
+
+# macOS allows a process 256.
+MAX_OPEN_FILES = 32
+
+_LOG = msgspec.json.Decoder(Log)
+
+
+class Span(NamedTuple):
+    extent: Extent
+    block: Block
+    is_spooled: bool = False
+
+    @property
+    def source(self) -> object:
+        return self.extent.file.root, self.extent.file.writer
+
+
+def _new_spool() -> IO[bytes]:
+    import tempfile  # only now, to keep lookups quick
+
+    return tempfile.TemporaryFile(buffering=0)
+
+
+class Spans:
+    """`found` is in file order."""
+
+    def __init__(self, archives: Archives, extents: Iterable[Extent], keys: Keys | None) -> None:
+        self._archives = archives
+        self._keys = keys
+        self._readers: OrderedDict[File, FileReader] = OrderedDict()
+        self._spool: IO[bytes] | None = None
+        self.found: list[Span] = []
+        for extent in extents if keys is None or keys else ():
+            with archives.tolerating(extent.file.path):
+                self._search(extent)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for reader in self._readers.values():
+            reader.__exit__()
+        if self._spool:
+            self._spool.close()
+
+    def _reader(self, file: File) -> FileReader:
+        if file not in self._readers:
+            if len(self._readers) >= MAX_OPEN_FILES:
+                self._readers.popitem(last=False)[1].__exit__()
+            self._readers[file] = reader_for(file, self._keys)
+        self._readers.move_to_end(file)
+        return self._readers[file]
+
+    def _search(self, extent: Extent) -> None:
+        reader, keys = self._reader(extent.file), self._keys
+        extent = extent._replace(file=reader.file)
+        version = reader.status.st_ino, reader.status.st_size
+        is_whole = extent == Extent(extent.file)
+        before = self._archives.searched.get(extent.file)
+        if keys and is_whole and before and before.version == version and before.keys.covers(keys):
+            self.found += [Span(extent, block) for block in before.blocks if keys.in_block(block)]
+            return
+        start = len(self.found)
+        self.found.extend(self._spans_of(reader, extent))  # it keeps those before any damage
+        if keys and is_whole and not self._spool:
+            blocks = [span.block for span in self.found[start:]]
+            self._archives.searched[extent.file] = Searched(version, keys, blocks)
+
+    def _spans_of(self, reader: FileReader, extent: Extent) -> Iterator[Span]:
+        indexed = (Span(extent, block) for block in reader.blocks)
+        for span in itertools.chain(indexed, self._unindexed(reader, extent)):
+            block = span.block
+            if block.offset >= extent.end:
+                return
+            if block.offset + block.length > extent.start and (
+                self._keys is None or self._keys.in_block(block)
+            ):
+                yield span
+
+    def _unindexed(self, reader: FileReader, extent: Extent) -> Iterator[Span]:
+        def describe(offset: int, data: bytes) -> Block | None:
+            lines = self._archives.narrowed(reader.file, data, self._keys)
+            if not lines:
+                return None
+            return index.describe(offset, lines)._replace(length=len(data), size=len(data))
+
+        if not reader.file.compressed:
+            for offset, data in reader.read_unindexed(extent.start):
+                if block := describe(offset, data):
+                    yield Span(extent, block)
+            return
+        at = reader.indexed_size
+        offset = reader.indexed_length
+        for size, _, data in reader.members(at) if self._has_members(reader) else ():
+            if block := describe(offset, data):
+                yield Span(extent, block._replace(at=at, size=size))
+            at, offset = at + size, offset + len(data)
+        # What someone gzipped by hand cannot be entered midway, so the useful parts are set aside.
+        for start, data in reader.read_unindexed(offset) if at < reader.status.st_size else ():
+            if block := describe(start, data):
+                self._spool = self._spool or _new_spool()
+                packed, place = zlib.compress(data, 1), self._spool.tell()
+                self._spool.write(packed)
+                yield Span(extent, block._replace(at=place, size=len(packed)), is_spooled=True)
+
+    def _has_members(self, reader: FileReader) -> bool:
+        """A file of one member is only read in pieces, which also saves all before any damage."""
+        with contextlib.suppress(DamagedFileError):
+            first = next(reader.members(reader.indexed_size), None)
+            return first is not None and len(first[2]) <= 8 * index.BLOCK_BYTES
+        return False
+
+    def _text(self, span: Span) -> bytes:
+        block = span.block
+        if span.is_spooled and self._spool:
+            return zlib.decompress(os.pread(self._spool.fileno(), block.size, block.at))
+        reader = self._reader(span.extent.file)
+        if reader.file == span.extent.file:
+            return reader.read_block(block)
+        data = b""  # it was compressed meanwhile
+        for _, piece in reader.read(start=block.offset):
+            data += piece
+            if len(data) >= block.length:
+                break
+        return data[: block.length]
+
+    def read(self, span: Span) -> list[Log]:
+        """At least the lines that have the keys."""
+        (file, start, end), offset = span.extent, span.block.offset
+        data = b""
+        with self._archives.tolerating(file.path):
+            try:
+                data = self._text(span)[max(start - offset, 0) : end - offset]
+            except FileNotFoundError:
+                self._archives.warn(f"{file.path} expired while it was being read")
+        data = self._archives.narrowed(file, data, self._keys)
+        try:
+            return _LOG.decode_lines(data)
+        except ValueError:
+            self._archives.note_bad_lines(file)
+        lines = []
+        for line in data.splitlines():
+            with contextlib.suppress(ValueError):
+                lines.append(_LOG.decode(line))
+        return lines

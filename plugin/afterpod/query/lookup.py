@@ -1,0 +1,97 @@
+"""From a target to all the records that bear on it."""
+
+from dataclasses import dataclass
+
+from afterpod.archive.read.index import Block
+from afterpod.query.archives import Archives, Seen
+from afterpod.query.keys import Keys
+from afterpod.query.logs.spans import Spans
+from afterpod.query.record_set import RecordSet, number_attempts
+from afterpod.query.targets import Target
+from afterpod.query.workload_runs import WorkloadRun, runs_in
+from afterpod.records import Job, Pod, Record
+
+
+@dataclass
+class Found:
+    runs: list[WorkloadRun]  # oldest first
+    keys: Keys  # a new record that has none of these changes nothing
+
+
+def _leads(record: Record, target: Target, keys: Keys) -> list[str | None]:
+    """The keys of further records. A pod's name also finds those that came without its uid."""
+    if isinstance(record, Pod):
+        is_owned = any(owner.uid in keys.exact for owner in record.owners or ())
+        is_wanted = is_owned or record.pod in keys.exact or target.is_subject_of(record)
+        return [record.pod, record.static_uid] if is_wanted else []
+    if not target.is_subject_of(record):
+        return []
+    return [record.object.uid if isinstance(record, Job) else record.pod]
+
+
+def _load(archives: Archives, target: Target) -> tuple[RecordSet, Keys]:
+    """From an owner to its Jobs, from those to their pods, and from those to their Jobs."""
+    keys, extents = target.keys, archives.extents("events")
+    while True:
+        seen = list(archives.records(extents, keys))
+        folders = {each.file.folder for each in seen}
+        extents = [extent for extent in extents if extent.file.folder in folders]
+        wider = keys.including(key for each in seen for key in _leads(each.record, target, keys))
+        if wider.exact == keys.exact:
+            break
+        keys = wider
+    jobs = missing_jobs(seen)
+    seen += [each for each in archives.records(extents, jobs) if not each.record.pod]
+    return RecordSet(seen), keys.including(jobs.exact)
+
+
+def missing_jobs(seen: list[Seen]) -> Keys:
+    """Only a pod's Job says why it deleted the pod."""
+    pods = (each.record for each in seen if isinstance(each.record, Pod))
+    owners = {owner.uid for pod in pods for owner in pod.owners or () if owner.kind == "Job"}
+    return Keys(owners - {each.record.object.uid for each in seen if isinstance(each.record, Job)})
+
+
+def _add_pods_with_only_lines(archives: Archives, catalog: RecordSet, target: Target) -> None:
+    known = [pod for pod in catalog.pods if pod.is_watched]
+    if known and not any(pod.name == str(target) for pod in known):
+        return
+
+    def is_accounted_for(block: Block) -> bool:
+        # Two pods cannot bear a name at once.
+        return any(
+            pod.created <= block.first and block.last <= (pod.ended or block.last)
+            for pod in known
+            if any(map(block.has, pod.uids))
+        )
+
+    keys = target.keys.including(pod.name for pod in catalog.pods if not pod.is_watched)
+    with Spans(archives, archives.extents("logs"), keys) as spans:
+        for span in spans.found:
+            lines = [] if is_accounted_for(span.block) else spans.read(span)
+            for ordered in (lines, lines[::-1]):  # the last and the first of each run
+                runs = {(x.pod, x.uid, x.container, x.restart, x.container_id): x for x in ordered}
+                for line in runs.values():
+                    is_wanted = keys.match(line) and archives.scope.cluster in (None, line.cluster)
+                    if line.pod and is_wanted:
+                        catalog.learn_from_line(line)
+
+
+def find(archives: Archives, target: Target) -> Found:
+    """All runs that began by `--until`, each with the pods that the scope picks."""
+    catalog, keys = _load(archives, target)
+    _add_pods_with_only_lines(archives, catalog, target)
+    scope = archives.scope
+    picked = []
+    for run in runs_in(catalog, target):
+        everyone = catalog.by_creation(run.pods)
+        number_attempts(everyone)
+        run.pods = [
+            p for p in everyone if p.is_picked_by(scope) and scope.overlaps(p.created, None)
+        ]
+        run.is_narrowed = len(run.pods) < len(everyone)
+        is_kept = not everyone and not scope.picks_pods and scope.overlaps(run.began, None)
+        if run.pods or is_kept:
+            picked.append(run)
+    names = (key for run in picked for pod in run.pods for key in (pod.name, *pod.uids))
+    return Found(sorted(picked, key=lambda run: run.rank), keys.including(names))

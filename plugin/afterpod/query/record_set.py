@@ -1,0 +1,170 @@
+"""Sorts records into pods: each record once, and none under a namesake."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+
+from afterpod.query.archives import Seen
+from afterpod.query.pods import ArchivedPod, ContainerRun
+from afterpod.records import Audit, End, Event, Exit, Gap, Job, Log, Pod, Record, Seal
+
+_PHASES = {"Pending": 0, "Running": 1}
+
+
+def _identity(record: Record) -> Hashable:
+    """What two writers' records of one fact have in common."""
+    match record:
+        case Event():
+            return record.event_uid, record.count
+        case Pod():
+            states = tuple((c.state, c.id, c.reason) for c in record.containers)
+            return record.uid, record.time, record.message, states, record.created
+        case Exit() | Seal():
+            return record.uid, record.container, record.restart
+        case End():
+            return record.uid
+        case Job():
+            when = None if record.condition == "Deleted" else record.time
+            return record.object.uid, record.condition, record.status, when
+        case Audit() if record.audit_id:
+            return record.audit_id, record.time
+        case Gap():
+            return record.time, record.uid, record.container, record.restart, record.message
+    return record.time, record.uid, record.pod, record.message
+
+
+def once_each(seen: Iterable[Seen]) -> list[Record]:
+    found: dict[Hashable, Record] = {}
+    repeats: Counter[Hashable] = Counter()
+    for file, _, _, record in seen:
+        identity: Hashable = record.kind, record.namespace, _identity(record)
+        if isinstance(record, Pod):  # one writer can see a pod go back to an earlier state
+            repeats[file.root, file.writer, identity] += 1
+            identity = identity, repeats[file.root, file.writer, identity]
+        found.setdefault(identity, record)
+    return list(found.values())
+
+
+def _in_order(records: list[Record]) -> list[Record]:
+    """Several writers' views of a pod, as one history."""
+    states = [record for record in records if isinstance(record, Pod)]
+    if sum(state.created is not None for state in states) < 2:
+        states.sort(key=lambda state: state.time)
+    else:
+        states.sort(key=lambda s: (s.time, s.gone, s.deleting, _PHASES.get(s.phase, 2)))
+    if any(state.gone and not state.vanished for state in states):
+        states = [state for state in states if not state.vanished]
+    slots = iter(states)
+    merged = (next(slots, None) if isinstance(record, Pod) else record for record in records)
+    return [record for record in merged if record]
+
+
+class RecordSet:
+    def __init__(self, seen: Iterable[Seen]) -> None:
+        self.records = once_each(seen)
+        self.pods: list[ArchivedPod] = []
+        self.jobs: dict[str | None, list[Job]] = defaultdict(list)
+        self.loose: list[Record] = []  # about no pod, or about none that is known
+        self.shared_gaps: dict[tuple[str, str], list[Gap]] = defaultdict(list)  # by pod name
+        self._order = {id(record): number for number, record in enumerate(self.records)}
+        self._by_uid: dict[tuple[str, str | None], ArchivedPod] = {}
+        self._by_name: dict[tuple[str, str], list[ArchivedPod]] = defaultdict(list)
+        for record in self.records:
+            if isinstance(record, Pod) and record.uid:
+                pod = self._by_uid.get((record.namespace, record.uid)) or self._add_pod(record)
+                if record.static_uid:
+                    self._by_uid.setdefault((record.namespace, record.static_uid), pod)
+            elif isinstance(record, Job):
+                self.jobs[record.object.uid].append(record)
+        nameless = [record for record in self.records if not self._place_by_uid(record)]
+        for pod in self.pods:
+            pod.records = _in_order(pod.records)
+            pod.jobs = [job for owner in pod.owners for job in self.jobs.get(owner.uid, ())]
+            pod.attempt = pod.first.attempt if pod.first else None
+        for record in nameless:
+            self._place_by_name(record)
+
+    def order_of(self, record: Record | None) -> int:
+        return self._order.get(id(record), 0)
+
+    def _add_pod(self, record: Record) -> ArchivedPod:
+        pod = ArchivedPod(record.namespace, record.pod or "", record.uid, record.cluster)
+        self.pods.append(pod)
+        self._by_name[pod.namespace, pod.name].append(pod)
+        if pod.uid:
+            self._by_uid[pod.namespace, pod.uid] = pod
+        return pod
+
+    def _place_by_uid(self, record: Record) -> bool:
+        if not (record.uid and record.pod):
+            return False
+        pod = self._by_uid.get((record.namespace, record.uid)) or self._add_pod(record)
+        pod.records.append(record)
+        pod.learn_from(record)
+        return True
+
+    def _place_by_name(self, record: Record) -> None:
+        is_refusal = isinstance(record, Audit) and record.verb == "create"
+        if record.pod and not is_refusal and (pod := self._bearer(record, record.pod)):
+            pod.records.append(record)
+            return
+        self.loose.append(record)
+        if isinstance(record, Gap):
+            for name in record.pods or ():
+                self.shared_gaps[record.namespace, name].append(record)
+
+    def _bearer(self, record: Record, name: str) -> ArchivedPod | None:
+        """The pod that had the name at the time. Two cannot have it at once."""
+        bearers = [
+            pod
+            for pod in self._by_name.get((record.namespace, name), ())
+            if pod.uid and record.cluster in (None, pod.cluster) and pod.existed_at(record.time)
+        ]
+        if len(bearers) > 1:
+            # Creation is cut to the second, so in that second it could be either's.
+            bearers = [pod for pod in bearers if pod.created <= record.time]
+            bearers.sort(key=lambda pod: pod.created)
+            if len(bearers) > 1 and bearers[-1].created[:19] == record.time[:19]:
+                is_delete = isinstance(record, Audit)
+                return bearers[-2] if is_delete else None
+        return bearers[-1] if bearers else None
+
+    def owner_of(self, line: Log) -> ArchivedPod | None:
+        """Fills in the run of a line that came with only a container id."""
+        if line.container_id and (found := self._by_container_id(line, line.container_id)):
+            pod, (line.container, line.restart) = found
+            return pod
+        if line.uid:
+            return self._by_uid.get((line.namespace, line.uid))
+        if line.pod and (bearer := self._bearer(line, line.pod)):
+            return bearer
+        namesakes = self._by_name.get((line.namespace, line.pod or ""), ())
+        return next((p for p in namesakes if not p.uid and p.cluster == line.cluster), None)
+
+    def _by_container_id(self, line: Log, cut: str) -> tuple[ArchivedPod, ContainerRun] | None:
+        for pod in self._by_name.get((line.namespace, line.pod or ""), ()):
+            for whole, run in pod.container_ids.items():
+                if whole.startswith(cut):
+                    return pod, run
+        return None
+
+    def learn_from_line(self, line: Log) -> None:
+        """Adds a pod that has logs and nothing else."""
+        pod = self.owner_of(line) or self._add_pod(line)
+        pod.learn_from(line)
+        pod.line_runs.add((line.container, line.restart))
+        pod.line_times = [min([line.time, *pod.line_times]), max([line.time, *pod.line_times])]
+
+    def by_creation(self, pods: Iterable[ArchivedPod]) -> list[ArchivedPod]:
+        return sorted(
+            pods, key=lambda pod: (pod.created, self.order_of(next(iter(pod.records), None)))
+        )
+
+
+def number_attempts(pods: list[ArchivedPod]) -> None:
+    """Where a controller reuses names and does not count. `pods` are oldest first."""
+    names = [(pod.cluster, pod.namespace, pod.name) for pod in pods]
+    if len(set(names)) < len(names) and all(pod.attempt is None for pod in pods):
+        bearers: Counter[Hashable] = Counter()
+        for pod, name in zip(pods, names, strict=True):
+            pod.attempt = bearers[name]
+            bearers[name] += 1

@@ -1,0 +1,239 @@
+"""`wait`: watches the archive until a target has ended, or until its logs are proven whole."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from afterpod.query.archives import Archives, Growth
+from afterpod.query.keys import Keys
+from afterpod.query.logs import completeness
+from afterpod.query.logs.request import polls
+from afterpod.query.lookup import find
+from afterpod.query.pods import ArchivedPod
+from afterpod.query.targets import Target
+from afterpod.query.why.answer import node_events
+from afterpod.query.why.workload_verdict import judge_workload
+from afterpod.query.workload_runs import WorkloadRun, still_active
+from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Seal
+from afterpod.runtime import times
+
+# A job that was submitted just before `wait` takes a moment to reach the archive. Until then an
+# older run of its name would pass for it.
+ARRIVAL_SECONDS = 3
+# The watch of Jobs can be ahead of the watch of pods, and an `end` comes within 5 s.
+LATE_PODS_SECONDS = 10
+# Lines can follow their seal to a central archive, and change nothing in the `events` files.
+RECHECK_SECONDS = 1
+# A seal in the files of this many days shows that a reader is at work.
+SEAL_DAYS = 7
+
+
+class Ending(NamedTuple):
+    reason: Literal["ended", "archived", "never-archived", "timeout"]
+    run: WorkloadRun | None
+    others: list[WorkloadRun]
+    detail: str = ""
+
+
+class Waiter:
+    def __init__(
+        self, archives: Archives, target: Target, needs_seals: bool, settle_seconds: float
+    ) -> None:
+        self._archives = archives
+        self._target = target
+        self._needs_seals = needs_seals
+        self._settle_seconds = settle_seconds
+        self._keys: Keys | None = None
+        self._place: tuple[str | None, str] | None = None
+        self._told: set[tuple[str, int]] = set()
+        self._run: WorkloadRun | None = None
+        self._others: list[WorkloadRun] = []
+        self._live: set[object] = set()  # the runs that were seen unfinished
+        self._began = time.monotonic()
+        self._finished_at: float | None = None
+        self._lacking = ""
+        self._starts: list[Gap] = []  # of the sources that seal
+        self._sealed_places: set[tuple[str | None, str | None]] = set()
+        self._has_untold = False
+
+    @property
+    def has_told(self) -> bool:
+        return bool(self._told)
+
+    def wait(self, timeout: float | None, tell: Callable[[Event], None]) -> Ending:
+        growth, checked = Growth(self._archives, "events"), 0.0
+        of_cluster = Growth(self._archives, "events", [CLUSTER])
+        for _ in polls():
+            added, added_to_cluster = growth.advance(), of_cluster.advance()
+            if self._needs_seals:
+                records = (each.record for each in self._archives.records(added_to_cluster))
+                self._starts += [
+                    r for r in records if isinstance(r, Gap) and r.reason == READER_STARTED
+                ]
+            added += added_to_cluster
+            has_news = self._keys is None or any(self._archives.records(added, self._keys))
+            if has_news:
+                self._look()
+            now = time.monotonic()
+            is_last = timeout is not None and now - self._began >= timeout
+            if self._run and (has_news or is_last or now - checked > RECHECK_SECONDS):
+                checked = now
+                if ending := self._check(self._run, now, is_last, tell):
+                    return ending
+            if is_last:
+                break
+        return Ending("timeout", self._run, self._others, self._lacking)
+
+    def _look(self) -> None:
+        found = find(self._archives, self._target)
+        nodes = (f"node/{pod.node}" for run in found.runs[-1:] for pod in run.pods if pod.node)
+        self._keys, self._has_untold = found.keys.including(nodes), True
+        runs = still_active(found.runs, self._archives.scope.since)
+        # Once it is seen at work, a namesake in another namespace must not take its place.
+        here = [run for run in runs if self._place in (None, (run.cluster, run.namespace))]
+        here = [replace(run, pods=run.pods[-1:]) if run.is_pod else run for run in here]
+        if self._place is None:
+            newest = {(run.cluster, run.namespace): run for run in here}.values()
+            here = [run for run in newest if judge_workload(run).cause is None] or here
+        before, self._run = self._run, max(here, key=lambda run: run.rank, default=None)
+        self._others = [run for run in found.runs if self._run and not _is_same(run, self._run)]
+        if not (before and self._run and _identity(before) == _identity(self._run)):
+            self._finished_at = None
+
+    def _tell_events(self, run: WorkloadRun, tell: Callable[[Event], None]) -> None:
+        records = [*run.records, *(record for pod in run.pods for record in pod.records)]
+        events = [
+            r for r in (*records, *node_events(self._archives, run.pods)) if isinstance(r, Event)
+        ]
+        latest = {event.event_uid: event for event in sorted(events, key=lambda e: e.count)}
+        for event in sorted(latest.values(), key=lambda e: (e.time[:19], run.catalog.order_of(e))):
+            if (event.event_uid, event.count) not in self._told:
+                self._told.add((event.event_uid, event.count))
+                tell(event)
+
+    def _check(
+        self, run: WorkloadRun, now: float, is_last: bool, tell: Callable[[Event], None]
+    ) -> Ending | None:
+        outcome = judge_workload(run)
+        if outcome.cause is None:
+            self._place, self._finished_at = (run.cluster, run.namespace), None
+            self._live.add(_identity(run)[0])
+        elif self._finished_at is None:
+            self._finished_at = now
+        may_be_old = _identity(run)[0] not in self._live and outcome.cause is not None
+        if may_be_old and now - self._began < ARRIVAL_SECONDS and not is_last:
+            return None
+        if self._has_untold:
+            self._has_untold = False
+            self._tell_events(run, tell)
+        has_ended = outcome.cause is not None and (
+            is_last or self._has_settled(run, now, outcome.may_resume)
+        )
+        if outcome.cause == "never-created" and outcome.may_resume and _is_being_retried(run):
+            has_ended = False
+        if not self._needs_seals:
+            return Ending("ended", run, self._others) if has_ended else None
+        return self._check_seals(run, has_ended)
+
+    def _quiet_seconds(self, run: WorkloadRun, now: float) -> float:
+        quiet = now - (self._finished_at or now)
+        if _identity(run)[0] in self._live:
+            return quiet
+        # It had ended before `wait` began, so only the cluster's clock says how long ago.
+        last = max(
+            [*(pod.ended or pod.created for pod in run.pods), *(r.time for r in run.records)]
+        )
+        return max(quiet, times.seconds_between(last, times.now()))
+
+    def _has_settled(self, run: WorkloadRun, now: float, may_resume: bool) -> bool:
+        """Whether the last evidence is in, and a controller has had its chance to try again."""
+        quiet = self._quiet_seconds(run, now)
+        if may_resume and quiet < self._settle_seconds:
+            return False
+        has_all_ends = all(pod.end or not pod.is_watched for pod in run.pods)
+        is_refused = not run.pods and judge_workload(run).cause == "never-created"
+        return (has_all_ends and bool(run.pods)) or is_refused or quiet >= LATE_PODS_SECONDS
+
+    def _is_sealed_there(self, pod: ArchivedPod) -> bool:
+        """A reader can outlive the record of its start, which expires like any other."""
+        place = pod.cluster, pod.node
+        if place not in self._sealed_places and any(
+            seal.node in (None, pod.node) and seal.cluster == pod.cluster
+            for seal in _newest_seals(self._archives)
+        ):
+            self._sealed_places.add(place)
+        return place in self._sealed_places
+
+    def _check_seals(self, run: WorkloadRun, has_ended: bool) -> Ending | None:
+        def never(pod: ArchivedPod, detail: str) -> Ending:
+            return Ending("never-archived", run, self._others, f"pod {pod.name}: {detail}")
+
+        knows_sources = not any(
+            CLUSTER in (p.name, p.parent.name) for p in self._archives.unreadable
+        )
+        for pod in run.pods:
+            if gap := completeness.lasting_gap(pod, run.catalog):
+                return never(pod, gap.message)
+            reason = _why_no_seal_can_come(pod, self._starts) if knows_sources else None
+            if reason and (_starts_for(pod, self._starts) or not self._is_sealed_there(pod)):
+                return never(pod, reason)
+        if not has_ended:
+            return None
+        if run.unseen_pods or not (
+            run.pods or judge_workload(run).cause in ("never-created", "deleted")
+        ):
+            self._lacking = f"afterpod never saw {next(iter(run.unseen_pods), 'its pods')}"
+            is_hopeless = self._quiet_seconds(run, time.monotonic()) >= LATE_PODS_SECONDS
+            return (
+                Ending("never-archived", run, self._others, self._lacking) if is_hopeless else None
+            )
+        logs = completeness.check(self._archives, run.catalog, run.pods)
+        lacking = {p: told for p, told in logs.items() if told.status not in ("complete", "none")}
+        for pod, told in lacking.items():
+            self._lacking = f"pod {pod.name}: {told.detail}"
+            if told.is_final:
+                return never(pod, told.detail)
+        return None if lacking else Ending("archived", run, self._others)
+
+
+def _identity(run: WorkloadRun) -> tuple[object, object]:
+    """Which run it is, and how far it has come."""
+    last = run.pods[-1].key if run.pods else None
+    return (run.cluster, run.namespace, last if run.is_pod else run.uid), last
+
+
+def _is_same(one: WorkloadRun, other: WorkloadRun) -> bool:
+    return (one.cluster, one.namespace, one.uid) == (other.cluster, other.namespace, other.uid)
+
+
+def _is_being_retried(run: WorkloadRun) -> bool:
+    """A controller that reports a refusal in an Event tries again."""
+    return any(isinstance(record, Event) for record in run.records)
+
+
+def _newest_seals(archives: Archives) -> Iterator[Seal]:
+    """Only of the latest days: all of a large archive would take long, and prove less."""
+    extents = archives.extents("events")
+    days = sorted({extent.file.day for extent in extents})[-SEAL_DAYS:]
+    records = archives.records(extent for extent in extents if extent.file.day in days)
+    return (each.record for each in records if isinstance(each.record, Seal))
+
+
+def _starts_for(pod: ArchivedPod, starts: list[Gap]) -> list[Gap]:
+    return [s for s in starts if s.node in (None, pod.node) and s.cluster in (None, pod.cluster)]
+
+
+def _why_no_seal_can_come(pod: ArchivedPod, starts: list[Gap]) -> str | None:
+    if not completeness.runs_of(pod) or any(isinstance(record, Seal) for record in pod.records):
+        return None
+    if not starts:
+        return "no afterpod with --node-logs or --api-logs has written here, and only those seal"
+    own = _starts_for(pod, starts)
+    if not own:
+        return None if pod.is_live else f"no afterpod reads the logs of node {pod.node}"
+    first = min(start.to or start.time for start in own)
+    gone = [state.time for state in pod.states if state.gone]
+    if gone and times.seconds_between(gone[0], first) > LATE_PODS_SECONDS:
+        return "it was gone before any afterpod with --node-logs or --api-logs started"
+    return None

@@ -1,0 +1,1 @@
+"""How `kubectl afterpod` reaches the archives in a cluster."""

@@ -1,0 +1,1 @@
+"""Turns the query service's answers into text, tables and HTML."""

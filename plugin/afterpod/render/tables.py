@@ -1,0 +1,73 @@
+"""Columns as kubectl lays them out, and colour. All text goes through `printable` here."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import click
+
+from afterpod.render.terminal import printable
+from afterpod.runtime import times
+
+GAP = "   "
+
+
+def wants_colour() -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or (
+        sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    )
+
+
+def paint(text: str, style: str | None) -> str:
+    """`style` is a colour, `bold` or `dim`."""
+    text = printable(text)
+    if not (style and text and wants_colour()):
+        return text
+    if style in ("bold", "dim"):
+        return click.style(text, bold=style == "bold" or None, dim=style == "dim" or None)
+    return click.style(text, fg=style)
+
+
+def colour_of(cause: str | None) -> str:
+    return {"succeeded": "green", None: "cyan", "deleted": "yellow"}.get(cause, "red")
+
+
+class Styled(NamedTuple):
+    text: str
+    style: str | None
+
+
+Cell = str | int | Styled | None
+
+
+def _styled(cell: Cell) -> Styled:
+    text, style = cell if isinstance(cell, Styled) else ("" if cell is None else str(cell), None)
+    return Styled(printable(" ".join(text.split())), style)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], blank: str = "-") -> list[str]:
+    """Leaves out the columns that are empty in every row, and the header if it has no names."""
+    cells = [[_styled(cell) for cell in row] for row in rows]
+    used = [at for at in range(len(header)) if any(row[at].text for row in cells)]
+    if any(header):
+        cells.insert(0, [Styled(name, "bold") for name in header])
+    widths = {at: max(len(row[at].text or blank) for row in cells) for at in used}
+    return [
+        GAP.join(
+            paint(text, row[at].style) + " " * (widths[at] - len(text))
+            for at in used
+            for text in [row[at].text or blank]
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def age(time: str, now: str) -> str:
+    return times.duration_text(times.seconds_between(time, now))
+
+
+def clock(time: str) -> str:
+    return f"{time[:10]} {time[11:19]}"

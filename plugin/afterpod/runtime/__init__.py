@@ -1,0 +1,1 @@
+"""What every part needs: settings, errors, metrics, health, background tasks and time."""

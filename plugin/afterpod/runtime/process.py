@@ -1,0 +1,40 @@
+"""What a long-running afterpod asks of its process: signals, open files, and the allocator."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import resource
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+from afterpod.runtime.tasks import until_first_ends
+
+# macOS refuses an unlimited number.
+MOST_DESCRIPTORS = 65536
+# The hot path makes many short-lived lists and no cycles.
+ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+# By default glibc hands each chunk's buffers back to the kernel, and faulting them in again takes
+# a fifth of the hot path. These are mallopt's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+_MALLOC_SETTINGS = {-1: 16 << 20, -3: 4 << 20}
+
+
+def _tune() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for parameter, value in _MALLOC_SETTINGS.items():
+            mallopt(parameter, value)
+
+
+async def until_signalled(job: Coroutine[Any, Any, object]) -> None:
+    """SIGTERM and SIGINT cancel the job, which drains on its way out."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    _tune()
+    await until_first_ends([stop.wait(), job])

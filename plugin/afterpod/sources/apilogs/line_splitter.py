@@ -1,0 +1,143 @@
+"""Cuts a log response into lines, and finds in it where the last response left off. No I/O.
+
+The API has no offsets, its `sinceTime` has whole seconds, and stdout and stderr are not quite in
+order of time. But the file's order is fixed, so a position is the last line taken: its `Mark`.
+"""
+
+import re
+import zlib
+from typing import NamedTuple
+
+import msgspec
+
+from afterpod.loglines import MAX_LINE_CHARACTERS
+from afterpod.runtime import times
+
+# The two streams are stamped apart, so a line can follow one that is this much newer.
+DISORDER_SECONDS = 1
+# Lines held while it is unsure whether the mark is still to come.
+MAX_HELD_BYTES = 4 << 20
+
+_STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)) ")
+_USUAL_STAMP_BYTES = 30
+# No piece is longer than a record may be.
+_PIECE_BYTES = MAX_LINE_CHARACTERS
+
+
+class Mark(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    time: str
+    place: int  # among neighbours of the same time
+    checksum: int
+
+
+class LinePart(NamedTuple):
+    """A line, or a part of a very long one. Every response cuts a line at the same bytes."""
+
+    time: str
+    place: int
+    text: bytes
+    partial: bool
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.time, self.place, zlib.crc32(self.text))
+
+
+class Splitter:
+    """For one response. `time` dates lines until one has a stamp."""
+
+    def __init__(self, time: str) -> None:
+        self._time, self._place = time, 0
+        self._rest = b""
+        self._is_mid_line = False
+
+    def feed(self, data: bytes) -> list[LinePart]:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        pieces: list[LinePart] = []
+        for line in lines:
+            while len(line) > _PIECE_BYTES:
+                line = self._cut(line, pieces)
+            pieces.append(self._piece(line, partial=False))
+        while len(self._rest) > _PIECE_BYTES:
+            self._rest = self._cut(self._rest, pieces)
+        return pieces
+
+    def drop_removal_notice(self, container_id: str) -> None:
+        """Each time that a following kubelet reaches the file's end, it asks the runtime whether
+        the container still runs. If it was removed, the error is the stream's ordinary end."""
+        before, notice, detail = self._rest.rpartition(b"rpc error: code = NotFound")
+        if notice and container_id.encode() in detail:
+            self._rest = before
+
+    @property
+    def complaint(self) -> str | None:
+        """Kubelet has already sent HTTP 200 when it meets an error, so it writes it in the body."""
+        if self._rest and not self._is_mid_line and not _STAMP.match(self._rest):
+            return self._rest[:300].decode(errors="replace")
+        return None
+
+    def unfinished(self) -> LinePart | None:
+        """The last line, if it had no newline. To be called once, at the end."""
+        return self._piece(self._rest, True) if self._rest and not self.complaint else None
+
+    def _cut(self, line: bytes, pieces: list[LinePart]) -> bytes:
+        end = _PIECE_BYTES
+        while end > _PIECE_BYTES - 3 and line[end] & 0xC0 == 0x80:  # inside a UTF-8 character
+            end -= 1
+        pieces.append(self._piece(line[:end], partial=True))
+        return line[end:]
+
+    def _piece(self, line: bytes, partial: bool) -> LinePart:
+        time = self._time
+        if not self._is_mid_line and (stamp := _STAMP.match(line)):
+            try:
+                time, line = _time_of(stamp[1], time), line[stamp.end() :]
+            except ValueError:
+                time = self._time
+        self._place = self._place + 1 if time == self._time else 1
+        self._time, self._is_mid_line = time, partial
+        return LinePart(time, self._place, line, partial)
+
+
+def _time_of(stamp: bytes, before: str) -> str:
+    """Raises ValueError. Parsing is slow, so it is left out within a second already parsed."""
+    text = stamp.decode()
+    is_usual = len(text) == _USUAL_STAMP_BYTES and text[-1] == "Z"
+    return text if is_usual and text[:19] == before[:19] else times.normalized(text)
+
+
+class Seeker:
+    """Drops a response's lines up to the mark. If the mark never comes, its file was rotated."""
+
+    def __init__(self, mark: Mark | None) -> None:
+        self._mark = mark
+        self.is_seeking = mark is not None
+        self.has_lost_mark = False
+        self._horizon = times.shifted(mark.time, DISORDER_SECONDS) if mark else ""
+        self._held: list[LinePart] = []
+        self._held_bytes = 0
+
+    @property
+    def since(self) -> str | None:
+        """For `sinceTime`."""
+        return f"{times.shifted(self._mark.time, -DISORDER_SECONDS)[:19]}Z" if self._mark else None
+
+    def new(self, pieces: list[LinePart]) -> list[LinePart]:
+        if not (self.is_seeking and self._mark):
+            return pieces
+        for at, piece in enumerate(pieces):
+            if piece.time == self._mark.time and piece.mark == self._mark:
+                self.is_seeking = False
+                return pieces[at + 1 :]
+            if piece.time > self._horizon or self._held_bytes > MAX_HELD_BYTES:
+                return self.give_up() + pieces[at:]
+            if piece.time > self._mark.time:
+                self._held.append(piece)
+                self._held_bytes += len(piece.text) + _USUAL_STAMP_BYTES
+        return []
+
+    def give_up(self) -> list[LinePart]:
+        """The lines that were newer than the mark."""
+        self.is_seeking, self.has_lost_mark = False, True
+        held, self._held = self._held, []
+        return held

@@ -1,0 +1,139 @@
+"""One request for a run's log, read by a thread of its own.
+
+The API knows a log only by pod name and by "current" or "previous". So once kubelet has chosen the
+file, the pod is looked up again, to see that the name and that word still mean the same run.
+"""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import msgspec
+import urllib3
+
+from afterpod.history.objects import ContainerStatus, PodObject
+from afterpod.runtime import times
+from afterpod.runtime.tasks import in_daemon_thread
+from afterpod.sources.apilogs.run_progress import RunProgress
+from afterpod.transport.kube_api import Api, ApiError
+
+# A quiet container and a dead connection look the same, so a silent stream is opened anew.
+FOLLOW_SILENCE_SECONDS = 120
+SILENCE_SECONDS = 30
+# For each stream. Beyond this the server waits, and with it kubelet's reading of the file.
+BUFFER_BYTES = 256 << 10
+
+
+class OtherRunError(Exception):
+    """`previous` says how to ask instead. None if the API no longer serves the run at all."""
+
+    def __init__(self, previous: bool | None) -> None:
+        self.previous = previous
+
+
+class _Pods(msgspec.Struct):
+    items: list[PodObject] | None = None
+
+
+def _served_id(status: ContainerStatus, previous: bool) -> str:
+    """As kubelet chooses. Empty where a deletion has wiped the status."""
+    if not previous and status.state.running:
+        chosen = status.container_id
+    else:
+        detail = (None if previous else status.state.terminated) or status.last_state.terminated
+        chosen = detail.container_id if detail else None
+    return (chosen or "").rpartition("://")[2]
+
+
+def _check_is_same_run(api: Api, run: RunProgress, previous: bool) -> None:
+    # A list, since the watch needs that permission anyway.
+    path = f"/api/v1/namespaces/{run.origin.namespace}/pods"
+    body = api.get(path, {"fieldSelector": f"metadata.name={run.origin.pod}"}, SILENCE_SECONDS)
+    try:
+        pods = msgspec.json.decode(body, type=_Pods).items or []
+    except ValueError as error:
+        raise ApiError(0, f"cannot read the pod: {error}") from None
+    for pod in pods:
+        if pod.metadata.uid != run.origin.uid:
+            raise OtherRunError(None)
+        for status in pod.status.all_containers:
+            is_other = _served_id(status, previous) not in ("", run.container_id)
+            if status.name == run.origin.container and is_other:
+                is_served = _served_id(status, not previous) == run.container_id
+                raise OtherRunError(not previous if is_served else None)
+
+
+class LogStream:
+    """A context manager. `grew` is set when there is more to `take`, and at the end."""
+
+    def __init__(
+        self,
+        api: Api,
+        run: RunProgress,
+        previous: bool,
+        query: Mapping[str, Any],
+        grew: asyncio.Event,
+    ) -> None:
+        self.follows = bool(query.get("follow"))
+        self.began: str | None = None
+        self.ended: str | None = None  # only if the server finished it
+        self._api, self._run, self._previous, self._query = api, run, previous, query
+        self._grew, self._loop = grew, asyncio.get_running_loop()
+        self._buffer = bytearray()
+        self._has_room = threading.Condition()
+        self._is_abandoned = False
+
+    def __enter__(self) -> Self:
+        self._reading = asyncio.create_task(in_daemon_thread(self._read))
+        self._reading.add_done_callback(lambda _: self._grew.set())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._reading.cancel() and not self._reading.cancelled():
+            self._reading.exception()  # no longer of interest
+        with self._has_room:
+            self._is_abandoned = True
+            self._has_room.notify()
+
+    def take(self) -> bytes | None:
+        """What has arrived, or None at the end. Raises ApiError and OtherRunError."""
+        is_over = self._reading.done()
+        with self._has_room:
+            data = bytes(self._buffer)
+            self._buffer.clear()
+            self._has_room.notify()
+        return self._reading.result() if is_over and not data else data
+
+    def _read(self) -> None:
+        origin = self._run.origin
+        path = f"/api/v1/namespaces/{origin.namespace}/pods/{origin.pod}/log"
+        query = {
+            "container": origin.container,
+            "timestamps": "true",
+            "previous": "true" if self._previous else None,
+            **self._query,
+        }
+        silence = FOLLOW_SILENCE_SECONDS if self.follows else SILENCE_SECONDS
+        with self._api.stream(path, query, silence) as body:
+            began = times.now()
+            _check_is_same_run(self._api, self._run, self._previous)
+            self.began = began
+            # Silence is no failure, and `Api` would answer it by loading the credentials again.
+            with contextlib.suppress(urllib3.exceptions.ReadTimeoutError):
+                self._pass_on(body)
+
+    def _pass_on(self, body: Iterator[bytes]) -> None:
+        for data in body:
+            with self._has_room:
+                while len(self._buffer) >= BUFFER_BYTES and not self._is_abandoned:
+                    self._has_room.wait()
+                if self._is_abandoned:
+                    return
+                was_empty = not self._buffer
+                self._buffer += data
+            if was_empty:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    self._loop.call_soon_threadsafe(self._grew.set)
+        self.ended = times.now()

@@ -1,0 +1,132 @@
+"""One container run's progress, and what that proves about its log. No I/O.
+
+The API serves only the newest segment of a log that kubelet has rotated, and never says that there
+was an older one. A stream that follows across a rotation can skip lines too. So a run is sealed
+only if it was read to its end, and a rotation is ruled out both before and after the first request.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+
+from afterpod.history import reasons
+from afterpod.history.tracked_pod import TrackedPod
+from afterpod.loglines import Origin
+from afterpod.records import UNPROVEN
+from afterpod.runtime import times
+from afterpod.sources.apilogs.line_splitter import LinePart, Mark
+
+# Kubelet rotates at 10 MiB unless told otherwise. Nobody is known to go below this.
+SMALLEST_ROTATION_BYTES = 1 << 20
+# What the file has on a line beside its text: a stamp, the stream, a flag and the newline.
+LINE_OVERHEAD_BYTES = 41
+# A run that is asked for within this time of its start, which is cut to the second, had no time
+# for a rotation, unless it was flooding its log.
+PROMPT_SECONDS = 4
+FLOOD_BYTES = SMALLEST_ROTATION_BYTES // 4
+# A first line this soon after that whole second shows the same, however late it is read.
+FIRST_LINE_SECONDS = 1.25
+# `finished` is cut to the second, and the runtime may drain the pipe for a moment after it.
+LAST_LINE_SECONDS = 3
+
+
+class Doubt(NamedTuple):
+    reason: str  # of the gap
+    because: str
+
+
+class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
+    """Committed with each of its batches."""
+
+    origin: Origin
+    container_id: str
+    # From the watch:
+    started: str | None = None
+    finished: str | None = None
+    has_ended: bool = False
+    is_replaced: bool = False  # by a later run
+    may_restart: bool = True
+    is_gone: bool = False
+    failed_to_start: bool = False
+    # From reading:
+    first_asked: str | None = None  # when the response began that gave, or would give, `first`
+    first: Mark | None = None
+    last: Mark | None = None
+    records: int = 0
+    file_bytes: int = 0
+    early_bytes: int = 0  # written before the first request, and soon after the start
+    was_rotated: bool = False
+    has_lost_last: bool = False  # `last` is still looked for, so that nothing can come twice
+
+    def learn(self, story: TrackedPod) -> None:
+        name, restart, pod = self.origin.container, self.origin.restart or 0, story.last
+        for container in pod.containers:
+            if container.name == name and container.id == self.container_id:
+                self.started = self.started or container.started
+            elif container.name == name and (container.restart or 0) > restart:
+                self.has_ended = self.is_replaced = True
+        for run in story.exits:
+            if (run.container, run.restart) == (name, restart):
+                self.started, self.finished = self.started or run.started, run.finished
+                self.has_ended, self.failed_to_start = True, run.reason in reasons.START_FAILURES
+        self.is_gone = pod.gone
+        self.has_ended |= reasons.is_over(pod)
+        is_sidecar = any(c.name == name and c.type == "sidecar" for c in pod.containers)
+        self.may_restart = not (pod.deleting or reasons.is_over(pod)) and (
+            is_sidecar or story.first.restart_policy != "Never"
+        )
+
+    def note(self, pieces: list[LinePart], records: int) -> None:
+        size = sum(len(piece.text) for piece in pieces) + len(pieces) * LINE_OVERHEAD_BYTES
+        self.first, self.last = self.first or pieces[0].mark, pieces[-1].mark
+        self.has_lost_last = False
+        self.records += records
+        self.file_bytes += size
+        if self.started and self.first_asked:
+            early = min(self.first_asked, times.shifted(self.started, PROMPT_SECONDS))
+            self.early_bytes += size if pieces[0].time <= early else 0
+
+    def is_covered_by(self, read_until: str | None) -> bool:
+        return read_until is not None and read_until >= (self.finished or "")
+
+    @property
+    def could_have_rotated(self) -> bool:
+        return self.file_bytes >= SMALLEST_ROTATION_BYTES
+
+    def _has_its_start(self) -> bool:
+        if not (self.started and self.first_asked) or self.early_bytes >= FLOOD_BYTES:
+            return False
+        limits = [
+            (self.first_asked, PROMPT_SECONDS),
+            (self.first and self.first.time, FIRST_LINE_SECONDS),
+            (self.finished, 1),
+        ]
+        return any(
+            moment and times.seconds_between(self.started, moment) <= limit
+            for moment, limit in limits
+        )
+
+    def doubt(self, read_until: str | None, has_same_start: bool) -> Doubt | None:
+        """For a run that can be read no further. None means that it may be sealed.
+
+        `read_until` is when its last response ended, if that was whole. `has_same_start` is whether
+        the file still began with the same line afterwards.
+        """
+        if self.failed_to_start and not self.records:
+            return None
+        if not self.is_covered_by(read_until):
+            part = "the end of it" if self.first_asked else "it"
+            return Doubt(
+                "log-gone", f"the API no longer served it when afterpod came to read {part}"
+            )
+        if self.finished is None:
+            return Doubt(UNPROVEN, "the run was not seen to end")
+        if self.last and times.seconds_between(self.finished, self.last.time) > LAST_LINE_SECONDS:
+            return Doubt(UNPROVEN, "it has lines from after the run's end")
+        if self.was_rotated:
+            return Doubt(UNPROVEN, "kubelet rotated it, and the API can skip lines at a rotation")
+        if self.could_have_rotated and not has_same_start:
+            return Doubt(UNPROVEN, "it is long enough for kubelet to have rotated it")
+        if not self._has_its_start():
+            return Doubt(UNPROVEN, "kubelet may have rotated it before afterpod first asked")
+        return None

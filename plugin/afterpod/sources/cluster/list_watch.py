@@ -1,0 +1,221 @@
+"""Lists and watches one resource for ever, as a generator of updates. It blocks."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from afterpod.history.objects import EventObject, JobObject, Metadata, Object, PodObject
+from afterpod.runtime import metrics
+from afterpod.runtime.tasks import Backoff
+from afterpod.transport.kube_api import Api, ApiError, ApiStatus
+
+T = TypeVar("T")
+
+# Small pages bound the memory of a list, and the time that the loop spends on one.
+PAGE_SIZE = 250
+# A whole page would keep the loop, and so the sockets and the filter, waiting for 60 ms.
+LISTED_AT_ONCE = 25
+# A watch that ends sooner than this with nothing to say was not really served.
+BRIEF_SECONDS = 1
+# A stale Event watch ends like that, rather than with 410.
+BRIEF_WATCHES_BEFORE_LISTING = 3
+GONE = 410
+
+
+class Resource(NamedTuple):
+    name: str
+    prefix: str
+    type: type[Object]
+
+
+PODS = Resource("pods", "/api/v1", PodObject)
+EVENTS = Resource("events", "/api/v1", EventObject)
+JOBS = Resource("jobs", "/apis/batch/v1", JobObject)
+
+
+@dataclass(frozen=True)
+class Watch:
+    resource: Resource
+    namespace: str | None = None
+    node: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "/".join(
+            filter(None, (self.resource.name, self.namespace, self.node and f"@{self.node}"))
+        )
+
+    @property
+    def path(self) -> str:
+        scope = f"/namespaces/{self.namespace}" if self.namespace else ""
+        return f"{self.resource.prefix}{scope}/{self.resource.name}"
+
+    @property
+    def query(self) -> dict[str, Any]:
+        return {"fieldSelector": self.node and f"spec.nodeName={self.node}"}
+
+    def advice(self, verb: str) -> str:
+        group = " (API group batch)" if self.resource is JOBS else ""
+        where = (
+            f"in namespace {self.namespace}"
+            if self.namespace
+            else "in all namespaces, or choose some with -n"
+        )
+        return f"grant the verb `{verb}` on the resource `{self.resource.name}`{group} {where}"
+
+
+class Update(NamedTuple):
+    objects: list[tuple[Object, bool]]  # each with whether it was deleted
+    version: str | None = None  # to resume from, once these are committed
+    listed: set[str] | None = None  # at the end of a list, all the uids in it
+    failed: bool = False
+
+
+class _ListMetadata(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    continue_: str | None = msgspec.field(default=None, name="continue")
+
+
+class _Page(msgspec.Struct):
+    metadata: _ListMetadata
+    items: list[msgspec.Raw] | None = None
+
+
+class _Line(msgspec.Struct, Generic[T]):
+    type: str
+    object: T
+
+
+class _Named(msgspec.Struct):
+    metadata: Metadata
+
+
+def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iterator[Update]:
+    backoff = Backoff()
+    brief_watches = 0
+    may_be_another_cluster = True
+    while True:
+        verb = "list"
+        try:
+            if version and may_be_another_cluster and _is_ahead(api, watch, version, timeout):
+                version = None
+            may_be_another_cluster = False
+            if not version:
+                for update in _list(api, watch, timeout):
+                    yield update
+                    version = update.version
+            verb = "watch"
+            started, resumed_from = time.monotonic(), version
+            for update in _watch(api, watch, version, timeout):
+                yield update
+                version = update.version or version
+            if version != resumed_from or time.monotonic() - started >= min(
+                BRIEF_SECONDS, timeout / 2
+            ):
+                brief_watches = 0
+                backoff.reset()
+                yield Update([], version)
+                continue
+            brief_watches += 1
+            if brief_watches % BRIEF_WATCHES_BEFORE_LISTING == 0:
+                version = None
+        except ApiError as error:
+            if error.status == GONE:
+                version = None
+            else:
+                may_be_another_cluster = True
+                problem = watch.advice(verb) if error.status == 403 else "trying again"
+                metrics.failing(
+                    f"the watch of {watch.name}", f"cannot {verb} {watch.name}: {error}; {problem}"
+                )
+                yield Update([], failed=True)
+        time.sleep(backoff.next())
+
+
+def _page(api: Api, watch: Watch, limit: int, after: str | None, timeout: float) -> _Page:
+    body = api.get(
+        watch.path, {**watch.query, "limit": limit, "continue": after}, _silence(timeout)
+    )
+    try:
+        return msgspec.json.decode(body, type=_Page)
+    except ValueError:
+        raise ApiError(0, f"{api.host} does not answer as a Kubernetes API server") from None
+
+
+def _silence(timeout: float) -> float:
+    return timeout + max(timeout / 4, 2)
+
+
+def _is_ahead(api: Api, watch: Watch, version: str, timeout: float) -> bool:
+    """A rebuilt or restored cluster accepts a version from its future, and then says nothing."""
+    current = _page(api, watch, 1, None, timeout).metadata.resource_version
+    return current.isdecimal() and version.isdecimal() and int(current) < int(version)
+
+
+def _list(api: Api, watch: Watch, timeout: float) -> Iterator[Update]:
+    listed: set[str] = set()
+    after = None
+    while True:
+        page = _page(api, watch, PAGE_SIZE, after, timeout)
+        items = page.items or []
+        for start in range(0, len(items), LISTED_AT_ONCE):
+            objects = [_decode(watch, item) for item in items[start : start + LISTED_AT_ONCE]]
+            listed.update(seen.metadata.uid for seen in objects if seen)
+            if any(objects):
+                yield Update([(seen, False) for seen in objects if seen])
+        if not (after := page.metadata.continue_):
+            yield Update([], page.metadata.resource_version, listed)
+            return
+
+
+def _watch(api: Api, watch: Watch, version: str | None, timeout: float) -> Iterator[Update]:
+    query = watch.query | {
+        "watch": "true",
+        "resourceVersion": version,
+        "allowWatchBookmarks": "true",
+        "timeoutSeconds": max(round(timeout), 1),
+    }
+    decode_line = msgspec.json.Decoder(_Line[msgspec.Raw]).decode
+    with api.stream(watch.path, query, _silence(timeout)) as body:
+        metrics.working(f"the watch of {watch.name}")
+        yield Update([])
+        for lines in _whole_lines(body):
+            objects: list[tuple[Object, bool]] = []
+            for text in lines:
+                try:
+                    line = decode_line(text)
+                except ValueError:
+                    raise ApiError(0, f"{api.host} sent a watch line that is not JSON") from None
+                if line.type == "ERROR":
+                    status = msgspec.json.decode(line.object, type=ApiStatus)
+                    yield Update(objects, version if objects else None)
+                    raise ApiError(status.code, status.message)
+                seen = _decode(watch, line.object)
+                with contextlib.suppress(ValueError):
+                    version = (
+                        seen or msgspec.json.decode(line.object, type=_Named)
+                    ).metadata.resource_version
+                if seen and line.type != "BOOKMARK":
+                    objects.append((seen, line.type == "DELETED"))
+            yield Update(objects, version)
+
+
+def _whole_lines(body: Iterable[bytes]) -> Iterator[list[bytes]]:
+    rest = b""
+    for data in body:
+        *lines, rest = (rest + data).split(b"\n")
+        if lines:
+            yield lines
+
+
+def _decode(watch: Watch, raw: msgspec.Raw) -> Object | None:
+    try:
+        seen: Object = msgspec.json.decode(raw, type=watch.resource.type)
+    except ValueError as error:
+        metrics.dropped("unreadable-object", f"skipped one of the {watch.resource.name}: {error}")
+        return None
+    return seen

@@ -1,0 +1,145 @@
+"""Archives the records of other afterpods, each once, and never our own."""
+
+import asyncio
+from collections import deque
+from itertools import chain, compress, repeat
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+from prometheus_client import Counter
+
+from afterpod.archive.layout import Stream
+from afterpod.archive.write.batch import Batch, EncodedRecords
+from afterpod.forward import relay_decoder
+from afterpod.forward.ranges import MAX_FILES, POSITIONS, Taken
+from afterpod.forward.record_encoder import stretches
+from afterpod.loglines import Origin
+from afterpod.records import Gap, encode_lines
+from afterpod.sources.intake import Intake
+
+RECEIVED = Counter("afterpod_received_records", "Records from an afterpod", ["outcome"])
+# A file's ranges take the room of several chunk ids, and share their part of a small budget.
+CHUNKS_PER_FILE = 10
+
+_RUN_FIELDS = ("pod", "uid", "node", "workload", "cluster", "container", "restart", "container_id")
+_run_of = attrgetter(*_RUN_FIELDS)
+
+
+def _set_on_all(records: list[Any], name: str, value: object) -> None:
+    deque(map(setattr, records, repeat(name), repeat(value)), maxlen=0)
+
+
+def _is_about_its_own_disk(gap: Gap) -> bool:
+    """Files that the sender deleted after sending them are no gap here."""
+    return gap.files is not None and gap.reason != "unsent"
+
+
+class Relayed:
+    def __init__(self, intake: Intake) -> None:
+        self._committer, self._tracker = intake.committer, intake.tracker
+        self._redact = intake.redact
+        writer = intake.committer.writer
+        self._own_id = writer.id
+        max_files = min(writer.retention.remembered_chunks // CHUNKS_PER_FILE, MAX_FILES)
+        self._taken = Taken(writer.positions(POSITIONS), max_files)
+
+    async def submit(self, kind: str, folder: str, entries: memoryview, count: int) -> bytes:
+        """Queues what is new for the next commit, and returns the entries that are no records."""
+        is_essential = kind != "log"
+        await self._committer.room(is_essential)
+        records, strays = relay_decoder.decode(kind, folder, entries, count)
+        if kind == "gap":
+            records = [gap for gap in records if not _is_about_its_own_disk(gap)]
+        if records and kind == "log":
+            await self._complete_lines(folder, records)
+        # No waiting from here on: what counts as taken must already be in the committer's queue.
+        if records := self._new_among(records):
+            self._hide_secrets(kind, records)
+            batch = Batch(positions=self._taken.take_changes())
+            if kind == "log":
+                batch.pieces.append(_piece_of(folder, records))
+            else:
+                batch.add_records(map(self._completed, records))
+            self._committer.submit(batch, is_essential)
+        return b"".join(strays)
+
+    def _new_among(self, records: list[Any]) -> list[Any]:
+        parts = ":".join(map(attrgetter("origin"), records)).split(":") if records else []
+        sources = list(map(":".join, zip(parts[0::4], parts[1::4], strict=True)))
+        starts, ends = list(map(int, parts[2::4])), list(map(int, parts[3::4]))
+        new: list[Any] = []
+        own = 0
+        for source, part in stretches(sources):
+            writer, its = source.partition(":")[0], records[part]
+            if writer == self._own_id:
+                own += len(its)
+                continue
+            its = list(compress(its, self._taken.take(source, starts[part], ends[part])))
+            if any(map(attrgetter("via"), its)):
+                own += sum(self._own_id in record.via for record in its)
+                its = [record for record in its if self._own_id not in record.via]
+                for record in its:
+                    record.via += (writer,)
+            else:
+                _set_on_all(its, "via", (writer,))
+            new += its
+        _set_on_all(new, "origin", "")
+        RECEIVED.labels("new").inc(len(new))
+        RECEIVED.labels("own").inc(own)
+        RECEIVED.labels("repeat").inc(len(records) - len(new) - own)
+        return new
+
+    async def _complete_lines(self, folder: str, lines: list[Any]) -> None:
+        """The sender may have had no watch, or one that was behind."""
+        runs = list(map(_run_of, lines))
+        origins = {
+            run: Origin(folder, **dict(zip(_RUN_FIELDS, run, strict=True))) for run in set(runs)
+        }
+        here = self._tracker.history.policy.cluster
+        unknown = [o for o in origins.values() if not o.workload and o.cluster in (None, here)]
+        # Together, so that many strangers cost one wait.
+        await asyncio.gather(*map(self._tracker.wait_for_pod, unknown))
+        better = {
+            run: known for run in origins if (known := _run_of(self._identify(origins[run]))) != run
+        }
+        for line, run in zip(lines, runs, strict=True) if better else ():
+            if run in better:
+                for name, value in zip(_RUN_FIELDS, better[run], strict=True):
+                    setattr(line, name, value)
+
+    def _identify(self, origin: Origin) -> Origin:
+        """Adds what our watch knows, and keeps what the sender knew."""
+        known = self._tracker.identify(origin)
+        return msgspec.structs.replace(
+            known,
+            workload=origin.workload or known.workload,
+            cluster=origin.cluster or known.cluster,
+        )
+
+    def _completed(self, record: Any) -> Any:
+        origin = Origin(
+            record.namespace, record.pod, record.uid, record.node, record.workload, record.cluster
+        )
+        known = self._identify(origin)
+        record.uid, record.node = known.uid, known.node
+        record.workload, record.cluster = known.workload, known.cluster
+        if pod := self._tracker.history.identities.by_uid.get(record.uid):
+            record.workload_uid = record.workload_uid or pod.workload_uid
+        return record
+
+    def _hide_secrets(self, kind: str, records: list[Any]) -> None:
+        """In every `message`, since an Event's or an ending's can quote a container or a probe."""
+        others = {"log": ("fields", "metadata"), "exit": ("termination_message",)}
+        for name in ("message", *others.get(kind, ())) if self._redact else ():
+            for record in records:
+                setattr(record, name, self._redact.value(getattr(record, name)))
+
+
+def _piece_of(folder: str, lines: list[Any]) -> EncodedRecords:
+    keys = set(chain.from_iterable(set(map(attrgetter("pod", "uid", "workload"), lines))))
+    times = list(map(attrgetter("time"), lines))
+    data = encode_lines(lines)
+    return EncodedRecords(
+        Stream(folder, "logs"), data, len(lines), keys - {None, ""}, min(times), max(times)
+    )

@@ -1,0 +1,97 @@
+"""Turns a saved CRI or Docker log file into batches, leaving out what an earlier import took."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from hashlib import blake2b
+from pathlib import Path
+
+import msgspec
+
+from afterpod.archive.write.batch import Batch
+from afterpod.loglines import Origin, Redactor, encode, origin_of_path
+from afterpod.runtime import times
+from afterpod.sources.cri import CriParser
+from afterpod.sources.imports.input_formats import BadInputError, Form
+
+POSITIONS = "imported/"
+BLOCK_BYTES = 256 << 10
+# A position is only good between lines, so a batch waits for its pieces to end, up to this size.
+LONGEST_BATCH_BYTES = 8 << 20
+
+
+class _DockerLine(msgspec.Struct):
+    log: str
+    stream: str
+    time: str
+
+
+def origin_of_file(path: Path) -> Origin | None:
+    """A link under /var/log/containers leads to a path that says more than its own."""
+    found = [origin_of_path(each.as_posix()) for each in (path.absolute(), path.resolve())]
+    return max(filter(None, found), key=lambda origin: origin.uid is not None, default=None)
+
+
+def _as_cri(line: bytes) -> bytes:
+    try:
+        docker = msgspec.json.decode(line, type=_DockerLine)
+    except (ValueError, RecursionError):
+        return line
+    *whole, rest = docker.log.split("\n")
+    pieces = [("F", text) for text in whole] + [("P", rest)] * bool(rest)
+    return "".join(
+        f"{docker.time} {docker.stream} {mark} {text}\n" for mark, text in pieces
+    ).encode()
+
+
+def _blocks(lines: Iterator[bytes], taken: int) -> Iterator[tuple[bytes, int]]:
+    """Each with the offset of its end. A line that was cut short last time comes again, whole."""
+    block, offset = bytearray(), 0
+    for line in lines:
+        offset += len(line)
+        block += line if offset > taken else b""
+        if len(block) >= BLOCK_BYTES:
+            yield bytes(block), offset
+            block.clear()
+    yield bytes(block), offset
+
+
+def _until_damaged(lines: Iterator[bytes], damage: list[BadInputError]) -> Iterator[bytes]:
+    try:
+        yield from lines
+    except BadInputError as error:
+        damage.append(error)
+
+
+def batches(
+    origin: Origin,
+    form: Form,
+    lines: Iterator[bytes],
+    imported: Mapping[str, bytes],
+    redact: Redactor,
+) -> Iterator[Batch]:
+    """A file is known by its container and first line, so it may be renamed, gzipped or longer."""
+    lines = (line for line in lines if line.strip())
+    if form is Form.DOCKER:
+        lines = map(_as_cri, lines)
+    first = next(lines)
+    named = repr((origin.namespace, origin.pod, origin.container)).encode()
+    key = POSITIONS + blake2b(named + first, digest_size=16).hexdigest()
+    committed = int(imported.get(key, b"0"))
+    parser, batch = CriParser(times.now()), Batch()
+    damage: list[BadInputError] = []  # what came before it is still good
+    for block, offset in _blocks(
+        _until_damaged(itertools.chain([first], lines), damage), committed
+    ):
+        if block and (found := parser.feed(block)):
+            batch.add_lines(encode(origin, found, redact))
+        is_last = len(block) < BLOCK_BYTES
+        if parser.has_unfinished and not is_last and offset - committed < LONGEST_BATCH_BYTES:
+            continue
+        if unfinished := parser.flush():
+            batch.add_lines(encode(origin, unfinished, redact))
+        if offset > committed:
+            batch.positions[key] = b"%d" % offset
+            yield batch
+            batch, committed = Batch(), offset
+    if damage:
+        raise damage[0]

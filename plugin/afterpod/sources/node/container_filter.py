@@ -1,0 +1,72 @@
+"""Which containers' files are read."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from afterpod.loglines import Origin
+from afterpod.sources.node.node_settings import NodeLogSettings
+
+STREAMS = ("stdout", "stderr")
+
+_MOUNTS = Path("/proc/self/mountinfo")
+# Kubelet mounts these two from the pod's own folder.
+_OWN_POD = re.compile(
+    r"/pods/([0-9a-f-]{32,36})/(?:etc-hosts /etc/hosts|containers/\S+ /dev/termination-log) "
+)
+_TRUE = ("true", "on", "yes")
+
+
+def pod_uid_in(mountinfo: str) -> str | None:
+    found = _OWN_POD.search(mountinfo)
+    return found and found[1]
+
+
+def is_own_output(file: os.stat_result) -> bool:
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(file, os.fstat(descriptor)):
+                return True
+    return False
+
+
+class Choice:
+    """What a folder's name alone decides, so that such files are not even held."""
+
+    def __init__(self, settings: NodeLogSettings, namespaces: tuple[str, ...]) -> None:
+        # --api-logs also runs on macOS, which has no /proc and is in no pod.
+        self.own_uid = pod_uid_in(_MOUNTS.read_text(errors="replace")) if _MOUNTS.exists() else None
+        self._settings, self._namespaces = settings, namespaces
+
+    def wants(self, origin: Origin) -> bool:
+        return self.why_excluded(origin) is None
+
+    def why_excluded(self, origin: Origin) -> str | None:
+        def matches(pattern: str) -> bool:
+            names = origin.namespace, origin.pod or "", origin.container or ""
+            return all(map(fnmatchcase, names, pattern.split("/")))
+
+        if self._namespaces and origin.namespace not in self._namespaces:
+            return "--namespace leaves it out"
+        if origin.uid == self.own_uid:
+            return "it is afterpod's own output"
+        if any(map(matches, self._settings.exclude_pods)):
+            return "--exclude-pods leaves it out"
+        if self._settings.include_pods and not any(map(matches, self._settings.include_pods)):
+            return "--include-pods leaves it out"
+        return None
+
+
+def excluded_streams(annotations: Mapping[str, str], container: str) -> frozenset[str]:
+    """By `fluentbit.io/exclude[_STREAM][-CONTAINER]`, where the most specific one decides."""
+
+    def is_excluded(stream: str) -> bool:
+        for suffix in (f"_{stream}-{container}", f"-{container}", f"_{stream}", ""):
+            if (value := annotations.get(f"fluentbit.io/exclude{suffix}")) is not None:
+                return value.lower() in _TRUE
+        return False
+
+    return frozenset(filter(is_excluded, STREAMS))

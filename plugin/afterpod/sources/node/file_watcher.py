@@ -1,0 +1,255 @@
+"""Finds log files as they appear, holds them, and notes what happens to them. It reads no lines.
+
+An event only says where to look: what follows what is always decided from a folder's listing, so
+that a restart, a full event queue and a frozen process are all the same case.
+"""
+
+import errno
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from afterpod.loglines import Origin, origin_of_path
+from afterpod.runtime import metrics
+from afterpod.sources.node import inotify as on
+from afterpod.sources.node.container_run import ContainerRun, Segment
+from afterpod.sources.node.hold_folder import HoldFolder
+from afterpod.sources.node.log_files import LogFile, LogName, log_name, open_logs, subfolders
+
+PART = "the watch of the node's logs"
+
+_FOLDER_EVENTS = on.CREATE | on.DELETE | on.MOVED_FROM | on.MOVED_TO | on.ONLY_FOLDER
+# The opening between two closings also keeps the kernel from merging them into one event.
+_FILE_EVENTS = on.OPEN | on.CLOSE_WRITE
+
+
+class FileWatcher:
+    def __init__(self, pods: Path, hold: HoldFolder, wants: Callable[[Origin], bool]) -> None:
+        self.hold = hold
+        self.folders: dict[str, dict[int, ContainerRun]] = {}  # by container folder, then restart
+        self.changed: Callable[[ContainerRun], None] = lambda _: None
+        self.needs_rescan = True
+        self._pods, self._wants = pods, wants
+        self.events = on.Notifier()
+        self._watched_folders: dict[int, str] = {}
+        self._watched_files: dict[int, tuple[ContainerRun, Segment]] = {}
+        self._watches: dict[Segment, int] = {}
+
+    def runs(self) -> Iterator[ContainerRun]:
+        return (run for runs in list(self.folders.values()) for run in list(runs.values()))
+
+    def run_of(self, folder: str, restart: int) -> ContainerRun | None:
+        """A new one if need be, unless the folder is no container's."""
+        if restart not in self.folders.get(folder, ()):
+            if not (origin := origin_of_path(f"{folder}/{restart}.log")):
+                return None
+            self.folders.setdefault(folder, {})[restart] = ContainerRun(folder, origin)
+        return self.folders[folder][restart]
+
+    def adopt_held(self) -> None:
+        for folder, restart, segment in self.hold.left_behind():
+            run = self.run_of(folder, restart)
+            if run and segment.file and not run.segment_of(segment.file):
+                run.segments.append(segment)
+                self._watch_file(run, segment)
+            elif segment.file:  # a second link to it, which goes when the run is swept
+                segment.file.close()
+
+    def rescan(self) -> None:
+        self.needs_rescan = False
+        self._scan({*self._explore(""), *self.folders})
+        if not self.needs_rescan:
+            metrics.working(PART)
+
+    def catch_up(self) -> None:
+        """Takes in all that has happened so far."""
+        touched: set[str] = set()
+        for watch, mask, name in self.events.take_events():
+            if mask & on.OVERFLOW:
+                self._lose_track()
+                touched |= {*self._explore(""), *self.folders}
+            elif watch in self._watched_files:
+                self._file_event(*self._watched_files[watch], mask)
+            elif watch in self._watched_folders:
+                touched.update(self._folder_event(watch, mask, name))
+        self._scan(touched)
+
+    def live_path(self, run: ContainerRun) -> Path:
+        return self._pods / run.name
+
+    def look_again(self, run: ContainerRun) -> None:
+        self._scan({run.folder})
+
+    def let_go(self, segment: Segment) -> None:
+        if (watch := self._watches.pop(segment, None)) and self._watched_files.pop(watch, None):
+            self.events.unwatch(watch)
+        if segment.file:
+            segment.file.close()
+        segment.file = segment.link = None
+
+    def release(self, segment: Segment) -> None:
+        if segment.link:
+            self.hold.unlink(segment.link)
+        self.let_go(segment)
+
+    def drop(self, run: ContainerRun, segment: Segment) -> None:
+        """Gives it up unread, unless kubelet turns out to have it still, compressed."""
+        segment.facts.mark, segment.facts.was_dropped = segment.mark, True
+        self.release(segment)
+        self.look_again(run)
+
+    def forget_released(self) -> None:
+        """For a process that waits: keeps nothing open that the one that reads has let go."""
+        for run in self.runs():
+            released = [s for s in run.segments[:-1] if s.is_released and not s.is_listed]
+            for segment in released:
+                self.let_go(segment)
+                run.segments.remove(segment)
+            if run.unlisted_at and run.segments and all(s.is_released for s in run.segments):
+                self.forget(run)
+
+    def forget(self, run: ContainerRun) -> None:
+        for segment in run.segments:
+            self.let_go(segment)
+        del self.folders[run.folder][run.restart]
+        if not self.folders[run.folder]:
+            del self.folders[run.folder]
+
+    def _lose_track(self) -> None:
+        metrics.warn("inotify", "the inotify queue overflowed: looking at every log folder again")
+        for run, segment in self._watched_files.values():
+            run.is_followed = segment.facts.closing.witnessed = False
+            self._look_for_writer(segment)
+
+    def _explore(self, folder: str) -> Iterator[str]:
+        """Watches it and what is below it, and gives the containers' folders."""
+        depth = len(Path(folder).parts)
+        if depth == 2 and folder not in self.folders:  # an earlier process may have wanted it
+            origin = origin_of_path(f"{folder}/0.log")
+            if not origin or not self._wants(origin):
+                return
+        try:
+            events = _FOLDER_EVENTS | (on.DONT_FOLLOW if depth else 0)
+            self._watched_folders[self.events.watch(self._pods / folder, events)] = folder
+        except OSError as error:
+            if not depth or error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                self._fail(f"watch {self._pods / folder}", error)
+        if depth == 2:
+            yield folder
+            return
+        try:
+            names = subfolders(self._pods / folder)
+        except OSError as error:
+            self._fail(f"list {self._pods / folder}", error)
+            return
+        for name in names:
+            yield from self._explore(os.path.join(folder, name))
+
+    def _folder_event(self, watch: int, mask: int, name: str) -> Iterator[str]:
+        folder = self._watched_folders[watch]
+        if mask & on.IGNORED:
+            del self._watched_folders[watch]
+            self.needs_rescan |= not folder
+        elif "/" not in folder:
+            below = os.path.join(folder, name)
+            if mask & on.IS_FOLDER and mask & (on.CREATE | on.MOVED_TO):
+                yield from self._explore(below)
+            elif mask & on.MOVED_FROM:
+                yield from (each for each in self.folders if f"{each}/".startswith(f"{below}/"))
+        elif named := log_name(name):
+            yield folder
+            if named.is_live and not mask & on.IS_FOLDER:
+                self._live_name_event(folder, named.restart, mask)
+
+    def _live_name_event(self, folder: str, restart: int, mask: int) -> None:
+        if mask & on.CREATE:  # known even if it is gone before it can be opened
+            self.run_of(folder, restart)
+        if run := self.folders.get(folder, {}).get(restart):
+            if run.segments:
+                last = run.segments[-1].facts
+                last.is_last |= run.is_followed and bool(mask & on.DELETE)
+                last.is_rotated |= bool(mask & on.MOVED_FROM or (last.is_last and mask & on.CREATE))
+            run.is_followed = False
+
+    def _file_event(self, run: ContainerRun, segment: Segment, mask: int) -> None:
+        assert segment.file
+        closing = segment.facts.closing
+        if mask & on.CLOSE_WRITE:
+            closing.note_closed(time.time(), segment.file.stat().st_size, witnessed=True)
+        elif closing.closed is not None and segment.file.has_writer():
+            closing.note_writer(time.time())
+        else:
+            return
+        self.changed(run)
+
+    def _scan(self, folders: set[str]) -> None:
+        for folder in folders:
+            try:
+                found = open_logs(self._pods, folder)
+                for restart in {
+                    *(name.restart for name, _ in found),
+                    *self.folders.get(folder, ()),
+                }:
+                    run = self.run_of(folder, restart)
+                    assert run
+                    self._match(run, [each for each in found if each[0].restart == restart])
+                    self.changed(run)
+            except OSError as error:
+                self._fail(f"read {self._pods / folder}", error)
+
+    def _match(self, run: ContainerRun, listed: list[tuple[LogName, LogFile]]) -> None:
+        for known in run.segments:
+            known.is_listed, known.is_live, known.is_ours_alone = False, False, True
+        rotated = sum(not name.is_live for name, _ in listed)
+        for at, (name, file) in enumerate(listed):
+            if file.compressed and not file.head() and file.has_writer():
+                file.close()  # older kubelets rename it before they have flushed it
+                self.needs_rescan = True
+                continue
+            segment = run.segment_of(file) or run.add(
+                file, [later for _, later in listed[at + 1 :]], rotated
+            )
+            if not file.compressed:
+                run.note_size(segment, file.stat().st_size)
+            if segment.file or segment.facts.is_read:
+                file.close()
+            else:
+                segment.file, segment.facts.was_dropped = file, False
+                segment.facts.inode, segment.facts.compressed = file.inode, file.compressed
+                self.hold.link(run, segment)
+                self._watch_file(run, segment)
+            segment.is_listed, segment.is_live = True, name.is_live
+            segment.facts.is_rotated = not name.is_live
+            segment.is_ours_alone = segment.facts.inode != file.inode
+        if run.segments and run.segments[-1].is_live:
+            run.segments[-1].facts.is_last = False
+            run.is_followed = not self.needs_rescan
+        run.unlisted_at = None if listed else run.unlisted_at or time.time()
+
+    def _watch_file(self, run: ContainerRun, segment: Segment) -> None:
+        """By its inode, since it can outlive its folder."""
+        assert segment.file
+        # First, or a closing in between would be noted twice, as if the writer had come back.
+        self._look_for_writer(segment)
+        try:
+            self._watches[segment] = self.events.watch(segment.file.path, _FILE_EVENTS)
+            self._watched_files[self._watches[segment]] = run, segment
+        except OSError as error:
+            self._fail(f"watch {self._pods / run.name}", error)
+
+    def _look_for_writer(self, segment: Segment) -> None:
+        assert segment.file
+        has_writer = segment.file.has_writer()
+        if has_writer:
+            segment.facts.closing.note_writer(time.time())
+        elif has_writer is not None:
+            size = segment.file.stat().st_size
+            segment.facts.closing.note_closed(time.time(), size, witnessed=False)
+
+    def _fail(self, doing: str, error: OSError) -> None:
+        self.needs_rescan = True
+        problem = error.strerror
+        if error.errno == errno.ENOSPC:
+            problem = "raise the sysctl fs.inotify.max_user_watches"
+        metrics.failing(PART, f"cannot {doing}: {problem}; looking again every second")

@@ -1,0 +1,132 @@
+"""The folder of hard links that keeps log files through kubelet's cleanup and our own restarts.
+
+A link's name says all that was known when it was made, since the process may die before it can
+commit anything: `NAMESPACE_POD_UID/CONTAINER.RESTART.INODE.FOLLOWS[.gz]`.
+"""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import re
+from collections.abc import Iterator
+from hashlib import blake2b
+from pathlib import Path
+
+from afterpod.archive import disk
+from afterpod.archive.write.writer_settings import WriterSettings
+from afterpod.runtime import metrics, times
+from afterpod.sources.node.container_run import ContainerRun, FileHistory, Segment
+from afterpod.sources.node.log_files import LogFile, subfolders
+
+log = logging.getLogger("afterpod")
+
+DEFAULT_NAME = "afterpod-hold"
+
+_LINK = re.compile(r"([a-z0-9-]+)\.([0-9]+)\.[0-9]+\.([a-z0-9]+)(\.gz)?")
+_REMEDIES = {
+    errno.EXDEV: "put --hold-dir on the same mount as the log files",
+    errno.EROFS: "mount the logs' parent folder read-write",
+}
+
+
+class HoldFolder:
+    def __init__(self, parent: Path, writer: WriterSettings) -> None:
+        # One for each state, so that two archives on a node do not release each other's files.
+        state = blake2b(os.fsencode(writer.state_folder.resolve()), digest_size=4).hexdigest()
+        self.path = parent / f"{writer.writer}-{state}"
+        self._has_warned = False
+        try:
+            parent.mkdir(disk.PRIVATE_MODE, parents=True, exist_ok=True)
+            self.path.mkdir(disk.PRIVATE_MODE, exist_ok=True)
+        except OSError as error:
+            self._warn(error)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Tells a process that waits for the archive that the links are being looked after."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # there is no such folder
+                stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+            yield
+
+    def is_claimed(self) -> bool:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                return isinstance(error, BlockingIOError)
+        return False
+
+    def link(self, run: ContainerRun, segment: Segment) -> None:
+        """Where that fails, the segment's descriptor is all that holds it."""
+        assert segment.file
+        pod, container = run.folder.split("/")
+        facts = segment.facts
+        name = f"{container}.{run.restart}.{facts.inode}.{facts.follows}{'.gz' * facts.compressed}"
+        path = self.path / pod / name
+        try:
+            path.parent.mkdir(disk.PRIVATE_MODE, parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # by the other process of an upgrade
+                # Only when given a descriptor does Python use the call that follows /proc's link.
+                os.link(segment.file.path, path, src_dir_fd=segment.file.descriptor)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
+            if error.errno != errno.ENOENT:  # which means that kubelet has just removed it
+                self._warn(error)
+        else:
+            segment.link = path
+
+    def unlink(self, link: Path) -> None:
+        try:
+            link.unlink(missing_ok=True)
+        except OSError as error:
+            metrics.warn("release", f"cannot remove {link}: {error.strerror}")
+        with contextlib.suppress(OSError):
+            link.parent.rmdir()
+
+    def sweep(self, run: ContainerRun) -> None:
+        """Removes the run's links, with those that another process made."""
+        pod, container = run.folder.split("/")
+        with contextlib.suppress(OSError):  # links cannot be made there either
+            for link in list((self.path / pod).glob(f"{container}.{run.restart}.*")):
+                self.unlink(link)
+
+    def left_behind(self) -> Iterator[tuple[str, int, Segment]]:
+        """What earlier processes hold: each segment after its folder and run, oldest first."""
+        try:
+            pods = subfolders(self.path)
+        except OSError as error:  # another user's, so it can hold nothing of ours
+            self._warn(error)
+            return
+        for pod in pods:
+            found = []
+            for link in list((self.path / pod).glob("*")):
+                if not (named := _LINK.fullmatch(link.name)):
+                    continue
+                with contextlib.suppress(FileNotFoundError):
+                    file = LogFile.open(link, bool(named[4]))
+                    facts = FileHistory(file.inode, file.mark(), named[3], file.compressed)
+                    found.append((f"{pod}/{named[1]}", int(named[2]), Segment(facts, file, link)))
+            yield from sorted(found, key=lambda each: _age(each[2]))
+
+    def _warn(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "cannot link log files into %s (%s), so they are only held open: what kubelet "
+                "removes before it is archived is lost if afterpod stops. To mend that, %s",
+                self.path,
+                error.strerror,
+                _REMEDIES.get(error.errno or 0, "run as root, with a --hold-dir that has room"),
+            )
+
+
+def _age(segment: Segment) -> tuple[str, bool]:
+    assert segment.file
+    written = segment.file.first_time() or times.to_text(segment.file.stat().st_mtime_ns)
+    return written, segment.file.compressed

@@ -1,0 +1,177 @@
+"""Kubelet's log folders, and one open file from them. Nothing here follows a symbolic link."""
+
+import contextlib
+import fcntl
+import gzip
+import os
+import re
+import signal
+import stat
+import zlib
+from collections.abc import Iterator
+from hashlib import blake2b
+from pathlib import Path
+from typing import NamedTuple
+
+from afterpod.runtime import metrics, times
+
+# The first line has the time in nanoseconds, so this much of it tells a file from all others.
+HEAD_BYTES = 1024
+# Enough of a gzip file to give that much, whatever its header and tables take.
+_COMPRESSED_HEAD_BYTES = 8192
+# The runtime opens a file once and kubelet rotates it seconds apart, so a second look is enough.
+_LISTING_ATTEMPTS = 5
+
+_LOG_NAME = re.compile(r"(0|[1-9][0-9]{0,8})\.log(?:\.([0-9]{8}-[0-9]{6})(\.gz)?)?")
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+
+
+class DamagedFileError(Exception):
+    pass
+
+
+class LogName(NamedTuple):
+    """Sorts as kubelet wrote them."""
+
+    restart: int
+    is_live: bool  # not rotated
+    rotated: str
+    compressed: bool
+    text: str
+
+
+def log_name(text: str) -> LogName | None:
+    match = _LOG_NAME.fullmatch(text)
+    return match and LogName(int(match[1]), not match[2], match[2] or "", bool(match[3]), text)
+
+
+class LogFile:
+    def __init__(self, descriptor: int, compressed: bool) -> None:
+        self.descriptor = descriptor
+        self.compressed = compressed
+        self.inode = self.stat().st_ino
+        self._unzipped: gzip.GzipFile | None = None
+
+    @classmethod
+    def open(cls, name: str | Path, compressed: bool, folder: int | None = None) -> "LogFile":
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise FileNotFoundError(f"{name} is no longer a regular file")
+        return cls(descriptor, compressed)
+
+    @property
+    def path(self) -> str:
+        """Leads to this very file, whatever has become of its name."""
+        return f"/proc/self/fd/{self.descriptor}"
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def stat(self) -> os.stat_result:
+        return os.fstat(self.descriptor)
+
+    def head(self) -> bytes:
+        """The start of the first line, or nothing while that is still being written."""
+        data = os.pread(
+            self.descriptor, _COMPRESSED_HEAD_BYTES if self.compressed else HEAD_BYTES, 0
+        )
+        if self.compressed:
+            try:
+                data = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, HEAD_BYTES)
+            except zlib.error:
+                return b""
+        return data[: data.find(b"\n") + 1] or (data if len(data) == HEAD_BYTES else b"")
+
+    def mark(self) -> str:
+        """Stays the same through renaming and compression, and differs for a reused inode."""
+        head = self.head()
+        return blake2b(head, digest_size=8).hexdigest() if head else ""
+
+    def first_time(self) -> str | None:
+        try:
+            return times.normalized(self.head().partition(b" ")[0].decode())
+        except ValueError:
+            return None
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Offsets count uncompressed bytes. Gives nothing only at the end."""
+        if not self.compressed:
+            return os.pread(self.descriptor, size, offset)
+        try:
+            if self._unzipped is None:
+                os.lseek(self.descriptor, 0, os.SEEK_SET)
+                self._unzipped = gzip.GzipFile(
+                    fileobj=os.fdopen(self.descriptor, "rb", closefd=False)
+                )
+            self._unzipped.seek(offset)
+            return self._unzipped.read1(size)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            self._unzipped = None
+            raise DamagedFileError(str(error)) from None
+
+    def has_writer(self) -> bool | None:
+        """The kernel refuses a read lease while anyone can write. None if it will not say."""
+        try:
+            # An opener in this instant breaks the lease, and the default signal for that kills.
+            fcntl.fcntl(self.descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(self.descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except BlockingIOError:
+            return True
+        except OSError:  # not the file's owner, or a file system without leases
+            return None
+        fcntl.fcntl(self.descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        return False
+
+
+def subfolders(path: Path) -> list[str]:
+    try:
+        with os.scandir(path) as entries:
+            return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def open_logs(pods: Path, folder: str) -> list[tuple[LogName, LogFile]]:
+    """The files that a container's folder held at one moment, oldest first. Close them."""
+    for _ in range(_LISTING_ATTEMPTS):
+        with contextlib.ExitStack() as opened, _entered(pods, folder) as inside:
+            if inside is None:
+                return []
+            names, found = _log_names(inside, folder), []
+            with contextlib.suppress(FileNotFoundError):
+                for name in names:
+                    found.append((name, LogFile.open(name.text, name.compressed, inside)))
+                    opened.callback(found[-1][1].close)
+                if names == _log_names(inside, folder):
+                    opened.pop_all()
+                    return found
+    raise OSError(None, "it keeps changing")
+
+
+@contextlib.contextmanager
+def _entered(pods: Path, folder: str) -> Iterator[int | None]:
+    with contextlib.ExitStack() as opened:
+        inside: int | None
+        try:
+            opened.callback(os.close, inside := os.open(pods, _FOLDER))
+            for name in folder.split("/"):
+                inside = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=inside)
+                opened.callback(os.close, inside)
+        except (FileNotFoundError, NotADirectoryError):
+            inside = None
+        yield inside
+
+
+def _log_names(inside: int, folder: str) -> list[LogName]:
+    names = {}
+    with os.scandir(inside) as entries:
+        for entry in entries:
+            if not (name := log_name(entry.name)):
+                continue
+            if entry.is_file(follow_symlinks=False):
+                names[name.text] = name
+            else:
+                metrics.dropped("not-a-file", f"skipped {folder}/{name.text}: not a regular file")
+    # While kubelet compresses a file, both forms are there.
+    return sorted(n for n in names.values() if not (n.compressed and n.text[:-3] in names))

@@ -1,0 +1,1 @@
+"""Sockets, TLS and credentials, for both directions."""

@@ -1,0 +1,67 @@
+"""Decides who may send: TLS first, then the Forward handshake."""
+
+import asyncio
+import logging
+import secrets
+import ssl
+from collections.abc import Iterable
+
+from afterpod.forward import handshake
+from afterpod.forward.framing import ProtocolError
+from afterpod.forward.handshake import HANDSHAKE_SECONDS, MAX_HANDSHAKE_BYTES, RANDOM_BYTES
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import Address
+from afterpod.transport.security import SecuritySettings, describe
+
+log = logging.getLogger("afterpod")
+
+
+class Admission:
+    def __init__(self, security: SecuritySettings, addresses: Iterable[Address]) -> None:
+        self._key, self._users = security.listening_key(), security.users()
+        self._tls = security.listening_tls()
+        exposed = next((address for address in addresses if not address.is_local), None)
+        if not exposed or self._key or security.tls_client_ca or security.allow_unauthenticated:
+            return
+        risk = f"anyone who can reach {exposed} can send records"
+        if not self._tls:
+            raise UsageError(
+                f"{risk}: give --shared-key-file or --tls-cert, or else --allow-unauthenticated"
+            )
+        log.warning("%s: TLS alone checks no sender; see --shared-key-file, --tls-client-ca", risk)
+
+    async def admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
+        """Gives what came after the handshake. Raises ProtocolError, or OSError if it hung up.
+
+        To be awaited before anything else on a connection, or its first bytes would bypass TLS.
+        """
+        if not (self._tls or self._key):
+            return b""
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                if self._tls and isinstance(writer.get_extra_info("peername"), tuple):
+                    await writer.start_tls(self._tls.context())
+                return await self._challenge(self._key, reader, writer) if self._key else b""
+        except TimeoutError:
+            why = f"it did not finish the handshake in {HANDSHAKE_SECONDS}s"
+            raise ProtocolError("handshake-failed", why) from None
+        except ssl.SSLError as error:
+            raise ProtocolError("tls-failed", describe(error)) from None
+
+    async def _challenge(
+        self, key: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> bytes:
+        nonce, salt = secrets.token_bytes(RANDOM_BYTES), secrets.token_bytes(RANDOM_BYTES)
+        challenge = handshake.Challenge(key, self._users, nonce, salt)
+        writer.write(challenge.helo())
+        received = b""
+        try:
+            while (reply := handshake.first_reply(received)) is None:
+                if not (data := await reader.read(MAX_HANDSHAKE_BYTES)):
+                    raise ConnectionResetError  # as port probes and fluentd's heartbeats do
+                received += data
+            writer.write(challenge.pong(reply[0]))
+        except ProtocolError as error:
+            writer.write(handshake.refusal(error))
+            raise
+        return reply[1]

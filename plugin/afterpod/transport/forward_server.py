@@ -1,0 +1,236 @@
+"""Listens for Forward connections, and acknowledges each message once its handler is done."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import socket
+import stat
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from afterpod.forward.framing import Framer, Message, ProtocolError, open_message
+from afterpod.runtime import metrics
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import Address
+from afterpod.transport.admission import Admission
+from afterpod.transport.connection import FIRST_READ_BYTES, READ_BYTES, Connection
+from afterpod.transport.listen_settings import ListenSettings
+from afterpod.transport.security import SecuritySettings
+from afterpod.transport.socket_reader import SocketReader
+
+# Past this much in unfinished messages, one connection at a time may read on.
+UNFINISHED_BYTES = 16 << 20
+# A message this small is never made to wait for that.
+SMALL_MESSAGE_BYTES = 32 << 10
+# A sender that stops in mid-message holds memory that others may need.
+STALL_SECONDS = 30
+# Fluent Bit waits for an ack for ever, and tries again only once the connection closes.
+ACK_SECONDS = 60
+# Descriptors left for the archive, the watches and the rest.
+RESERVED_DESCRIPTORS = 256
+# Fluent Bit opens a connection for each file, all at once.
+BACKLOG = 1024
+SWEEP_SECONDS = 5
+# On the way out, a sender that asks for no acks is read until it is quiet, since it will not
+# send again what is left in the socket. The limit outlasts a wait for an unknown pod.
+QUIET_SECONDS, DRAIN_SECONDS = 0.2, 4
+
+# Takes a message, waiting while there is no room. The future, if any, says when to acknowledge.
+Handler = Callable[[Message], Awaitable[asyncio.Future[None] | None]]
+
+
+class _Heartbeats(asyncio.DatagramProtocol):
+    """fluentd's `heartbeat_type udp` wants its one byte back."""
+
+    def connection_made(self, transport: asyncio.DatagramTransport) -> None:  # type: ignore[override]
+        self._transport = transport
+
+    def datagram_received(self, data: bytes, sender: tuple[str, int]) -> None:
+        if data == b"\0":
+            self._transport.sendto(data, sender)
+
+
+class ForwardServer:
+    def __init__(
+        self, settings: ListenSettings, security: SecuritySettings, handle: Handler
+    ) -> None:
+        self._admission = Admission(security, settings.listen)
+        self._settings = settings
+        self._handle = handle
+        self._listeners: list[asyncio.Server | asyncio.BaseTransport] = []
+        self._connections: dict[Connection, asyncio.Task[None]] = {}
+        self._max_connections = min(settings.max_connections, _descriptors_for_connections())
+        self._unfinished = 0
+        self._overdraft = asyncio.Lock()
+
+    async def listen(self) -> None:
+        for address in self._settings.listen:
+            try:
+                await self._listen_on(address)
+            except OSError as error:
+                reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+                raise AfterpodError(
+                    f"cannot listen on {address}: {reason}; choose another address with --listen"
+                ) from None
+
+    async def _listen_on(self, address: Address) -> None:
+        def protocol() -> asyncio.Protocol:
+            return asyncio.StreamReaderProtocol(SocketReader(), self._serve)
+
+        loop = asyncio.get_running_loop()
+        if address.path is not None:
+            bound = _bind_unix(Path(address.path))
+            self._listeners.append(
+                await loop.create_unix_server(protocol, sock=bound, backlog=BACKLOG)
+            )
+            return
+        self._listeners.append(
+            await loop.create_server(protocol, address.host, address.port, backlog=BACKLOG)
+        )
+        try:
+            udp, _ = await loop.create_datagram_endpoint(_Heartbeats, (address.host, address.port))
+            self._listeners.append(udp)
+        except OSError as error:
+            metrics.warn("heartbeat", f"no UDP heartbeats on {address}: {error}")
+
+    async def run(self) -> None:
+        """Serves until cancelled, and then takes what was already sent, and acknowledges it."""
+        try:
+            while True:
+                await asyncio.sleep(
+                    min(SWEEP_SECONDS, self._settings.idle_timeout or SWEEP_SECONDS)
+                )
+                self._close_the_overdue()
+        finally:
+            for listener in self._listeners:
+                listener.close()
+            await self._read_until_quiet()
+            for task in self._connections.values():
+                task.cancel()
+            await asyncio.gather(*self._connections.values(), return_exceptions=True)
+
+    async def _read_until_quiet(self) -> None:
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while self._connections and (since := time.monotonic()) < deadline:
+            await asyncio.sleep(QUIET_SECONDS)
+            if not any(each.sent_without_acks(since) for each in self._connections):
+                return
+
+    def _close_the_overdue(self) -> None:
+        now = time.monotonic()
+        for connection in self._connections:
+            silent = now - (connection.reading_since or now)
+            if connection.unacknowledged:
+                if now - connection.acknowledged_at > ACK_SECONDS:
+                    self._refuse(
+                        connection, "ack-overdue", f"no commit in {ACK_SECONDS}s; it will retry"
+                    )
+            elif connection.framer.buffered and silent > min(
+                STALL_SECONDS, self._settings.idle_timeout or STALL_SECONDS
+            ):
+                self._refuse(
+                    connection, "stalled", f"it was silent in mid-message for {silent:.0f}s"
+                )
+            elif 0 < self._settings.idle_timeout < silent:
+                connection.writer.close()
+
+    def _refuse(self, connection: Connection, reason: str, why: str) -> None:
+        metrics.dropped(reason, f"closed the connection from {connection.peer}: {why}")
+        connection.framer = Framer()
+        connection.is_refused = True
+        connection.writer.transport.abort()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection = Connection(writer)
+        if len(self._connections) >= self._max_connections:
+            limit = f"the limit of {self._max_connections} connections is reached"
+            self._refuse(
+                connection, "too-many-connections", f"{limit} (--max-connections, ulimit -n)"
+            )
+            return
+        task = asyncio.current_task()
+        assert task
+        self._connections[connection] = task
+        patience = ACK_SECONDS
+        try:
+            early = await self._admission.admit(reader, writer)
+            await self._read_messages(connection, reader, early)
+        except ProtocolError as error:
+            metrics.dropped(error.reason, f"closed the connection from {connection.peer}: {error}")
+        except OSError:
+            pass  # it sends again what was not acknowledged
+        except asyncio.CancelledError:
+            patience = SWEEP_SECONDS
+        finally:
+            self._account(connection, 0)
+            with contextlib.suppress(asyncio.CancelledError):
+                if connection.unacknowledged and connection.last_commit:
+                    await asyncio.wait([connection.last_commit], timeout=patience)
+            del self._connections[connection]
+            writer.close()
+
+    async def _read_messages(
+        self, connection: Connection, reader: asyncio.StreamReader, early: bytes
+    ) -> None:
+        while True:
+            is_large = connection.counted > SMALL_MESSAGE_BYTES
+            if is_large and self._unfinished > UNFINISHED_BYTES and not connection.has_overdraft:
+                await self._overdraft.acquire()
+                connection.has_overdraft = True
+            has_room = connection.has_overdraft or self._unfinished < UNFINISHED_BYTES
+            is_granted = connection.counted > 0 and has_room
+            if is_granted:
+                connection.read_at_most(READ_BYTES)
+                # Counted before it is read, or all connections would be granted the same room.
+                self._account(connection, connection.counted + READ_BYTES)
+            connection.reading_since = time.monotonic()
+            data, early = early or await reader.read(READ_BYTES), b""
+            connection.reading_since = None
+            # What was read ahead of a refusal can begin anywhere, even within a container's line.
+            if not data or connection.is_refused:
+                break
+            if is_granted:
+                connection.read_at_most(FIRST_READ_BYTES)
+            for frame in connection.framer.feed(data):
+                message = open_message(frame)
+                connection.asks_for_acks = bool(message.ack)
+                done = await self._handle(message)
+                if message.ack:
+                    connection.acknowledge_after(done, message.ack)
+                self._account(connection, 0)
+                del frame, message  # or an idle connection would keep its last chunk
+            del data
+            self._account(connection, connection.framer.buffered)
+        if connection.framer.buffered:
+            raise ProtocolError("cut-short", "it hung up in mid-message")
+
+    def _account(self, connection: Connection, unfinished: int) -> None:
+        self._unfinished += unfinished - connection.counted
+        connection.counted = unfinished
+        if connection.has_overdraft and not unfinished:
+            connection.has_overdraft = False
+            self._overdraft.release()
+
+
+def _descriptors_for_connections() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (
+        1 << 30 if soft == resource.RLIM_INFINITY else max(soft - RESERVED_DESCRIPTORS, soft // 4)
+    )
+
+
+def _bind_unix(path: Path) -> socket.socket:
+    """Takes over a socket file that was left behind, but never one that is in use."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+            if stat.S_ISSOCK(path.stat().st_mode) and probe.connect_ex(str(path)):
+                path.unlink()
+        listener.bind(str(path))
+        path.chmod(0o660)
+    except OSError:
+        listener.close()
+        raise
+    return listener
