@@ -14,11 +14,8 @@ from afterpod.archive.write.writer_settings import RetentionSettings, WriterSett
 from afterpod.history.pod_history import BUDGET_FOR_EACH_GONE, REMEMBERED_GONE, History, Policy
 from afterpod.history.workloads import Workloads, WorkloadSettings
 from afterpod.loglines import Redactor
-from afterpod.outputs.clearml.options import ClearmlSettings
-from afterpod.outputs.clearml.reporting import report_to_clearml
-from afterpod.outputs.emit.emitting import emit
-from afterpod.outputs.emit.options import EmitSettings
-from afterpod.outputs.emit.senders import sender_for
+from afterpod.outputs.driver import run_output
+from afterpod.outputs.registry import OutputSettings, enabled_outputs
 from afterpod.runtime import health, metrics
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.health import HealthSettings
@@ -44,14 +41,12 @@ Job = Coroutine[Any, Any, object]
 
 
 @dataclass(frozen=True)
-class RunSettings:
+class RunSettings(OutputSettings):
     writer: WriterSettings = field(default_factory=WriterSettings)
     writer_from_node: bool = setting(False, "Name this writer after --node.")
     listen: ListenSettings = field(default_factory=ListenSettings)
     node_logs: NodeLogSettings = field(default_factory=NodeLogSettings)
     api_logs: ApiLogSettings = field(default_factory=ApiLogSettings)
-    emit: EmitSettings = field(default_factory=EmitSettings)
-    clearml: ClearmlSettings = field(default_factory=ClearmlSettings)
     security: SecuritySettings = field(default_factory=SecuritySettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     scope: ScopeSettings = field(default_factory=ScopeSettings)
@@ -74,15 +69,15 @@ def policy_of(scope: ScopeSettings, workloads: WorkloadSettings, writer: WriterS
 
 
 async def run(settings: RunSettings) -> None:
-    """Until cancelled."""
+    """Run the sources, the archive and the outputs until cancelled."""
     health.serve(settings.health)
     if not settings.node_logs.node_logs:
         await _connect_and_serve(settings, None)
         return
-    if settings.emit.emit_to:
-        # A bad key or certificate must show before holding makes us ready: an upgrade then
-        # stops the reader that works.
-        sender_for(settings.emit, settings.security).close()
+    # Check the outputs' keys and certificates first. Holding the node's files makes this process
+    # ready, and a rolling upgrade then stops the old one that works.
+    for output in enabled_outputs(settings, settings.security):
+        output.close()
     node_logs = NodeLogs(settings.node_logs, settings.writer, settings.scope)
     await until_first_ends([node_logs.hold(), _connect_and_serve(settings, node_logs)])
 
@@ -104,8 +99,8 @@ async def _serve(
     settings: RunSettings, api: Api | None, node_logs: NodeLogs | None, committer: Committer
 ) -> None:
     policy = policy_of(settings.scope, settings.workloads, settings.writer)
-    if affordable := settings.retention.max_size // BUDGET_FOR_EACH_GONE:
-        policy = replace(policy, remembered_gone=min(affordable, REMEMBERED_GONE))
+    if budgeted := settings.retention.max_size // BUDGET_FOR_EACH_GONE:
+        policy = replace(policy, remembered_gone=min(budgeted, REMEMBERED_GONE))
     tracker = Tracker(
         api,
         settings.cluster,
@@ -116,10 +111,12 @@ async def _serve(
         lambda: committer.room(essential=True),
     )
     intake = Intake(committer, tracker, policy.redact, settings.scope, settings.cluster.node)
+    outputs = list(enabled_outputs(settings, settings.security))
     jobs: list[Job] = []
     listen = settings.listen
-    # In the other roles the usual port may be Fluent's own.
-    if not (listen.listen or node_logs or settings.api_logs.api_logs or settings.emit.emit_to):
+    # Only a plain archiver listens by default: in the other roles Fluent may use that port itself.
+    has_other_role = node_logs or settings.api_logs.api_logs or settings.emit.emit_to
+    if not (listen.listen or has_other_role):
         listen = replace(listen, listen=(DEFAULT_ADDRESS,))
     upkeep = Upkeep(committer)
     if listen.listen:
@@ -130,21 +127,18 @@ async def _serve(
         jobs.append(node_logs.read(intake))
     if settings.api_logs.api_logs:
         jobs.append(follow_api_logs(settings.api_logs, intake, settings.node_logs))
-    if settings.emit.emit_to:
-        jobs.append(emit(settings.emit, settings.security, committer))
-    if settings.clearml.clearml:
-        jobs.append(report_to_clearml(committer))
+    jobs += [run_output(output, committer) for output in outputs]
 
     async def announce() -> None:
         await tracker.started.wait()
-        doing = [f"writing {settings.writer.archive}"]
-        doing += [f"listening on {address}" for address in listen.listen]
-        doing += [f"watching {api.host}"] if api else []
+        activities = [f"writing {settings.writer.archive}"]
+        activities += [f"listening on {address}" for address in listen.listen]
+        activities += [f"watching {api.host}"] if api else []
         metrics.ready.set()
-        log.info("ready: %s", ", ".join(doing))
+        log.info("ready: %s", ", ".join(activities))
         await asyncio.Event().wait()
 
-    # Upkeep comes last, so that it knows the followers before it expires anything.
+    # Upkeep starts last, so that the outputs are registered before it expires anything.
     await until_first_ends([*jobs, tracker.run(), announce(), upkeep.run()])
 
 
@@ -155,12 +149,12 @@ async def import_files(
     workloads: WorkloadSettings,
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> ImportResult:
-    outcome = ImportResult()
+    result = ImportResult()
 
     async def work(committer: Committer) -> None:
         policy = replace(policy_of(scope, workloads, writer), remembered_gone=None)
         history = History(policy, committer.writer.positions)
-        await Importer(committer, history, scope.namespace, progress, outcome).run(paths)
+        await Importer(committer, history, scope.namespace, progress, result).run(paths)
 
     await with_archive(writer, None, work)
-    return outcome
+    return result

@@ -25,7 +25,7 @@ class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
     day: str = ""
     number: int = 0
     offset: int = 0
-    purges: int = 0  # how many of the file's purges `offset` allows for
+    purges: int = 0  # how many of the file's purges `offset` already accounts for
 
     @classmethod
     def restored(cls, saved: bytes | None) -> Self:
@@ -36,7 +36,7 @@ class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
         return self.day, self.number
 
     def offset_in(self, file: File) -> int:
-        """Where reading goes on in a file that is not before the cursor."""
+        """Return the offset at which to resume in `file`, which must not be before the cursor."""
         return (
             purged_ranges.moved(self.offset, purged_ranges.read(file)[self.purges :])
             if file.place == self.place
@@ -45,7 +45,7 @@ class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
 
 
 class Portion(NamedTuple):
-    """Whole lines. A record's `file_id` and offset are the same each time that it is read."""
+    """About PORTION_BYTES of whole lines. A record has the same `file_id` and offset each time."""
 
     stream: Stream
     file_id: str
@@ -54,12 +54,12 @@ class Portion(NamedTuple):
     end: Cursor
 
 
-def cursor_key(follower: str, stream: Stream) -> str:
-    return f"{CURSORS}{follower}/{stream.folder}/{stream.family}"
+def cursor_key(output: str, stream: Stream) -> str:
+    return f"{CURSORS}{output}/{stream.folder}/{stream.family}"
 
 
 class OutputReader:
-    """A new follower starts at the oldest record. Streams take turns, `events` first."""
+    """Reads for one output, round-robin and `events` first. A new one starts at the oldest file."""
 
     def __init__(self, committer: Committer, name: str, families: Iterable[Family]) -> None:
         self.name = name
@@ -68,14 +68,14 @@ class OutputReader:
         self._writer = committer.writer
         self._saved = self._writer.positions(f"{CURSORS}{name}/")
         self._cursors: dict[Stream, Cursor] = {}
-        self._behind: dict[Stream, None] = {}  # in turn
+        self._behind: dict[Stream, None] = {}  # an ordered set of streams with unread records
         self._grew = asyncio.Event()
-        self._note(
+        self._mark_behind(
             Stream(folder, family)
             for folder in layout.folders(self._writer.root)
             for family in self.families
         )
-        committer.listeners.append(self._note)
+        committer.listeners.append(self._mark_behind)
         self._writer.followers[name] = self.families
 
     def cursor(self, stream: Stream) -> Cursor:
@@ -84,14 +84,14 @@ class OutputReader:
             self._cursors[stream] = Cursor.restored(saved)
         return self._cursors[stream]
 
-    def _note(self, streams: Iterable[Stream]) -> None:
+    def _mark_behind(self, streams: Iterable[Stream]) -> None:
         self._behind |= dict.fromkeys(
             stream for stream in streams if stream.family in self.families
         )
         self._grew.set()
 
     async def next(self) -> Portion:
-        """Waits for records past the cursor. Until `advance`, they would be given again."""
+        """Wait for records past the cursor. They are returned again until `advance` is called."""
         backoff = Backoff()
         while True:
             while not self._behind:
@@ -105,16 +105,16 @@ class OutputReader:
                 portion = await asyncio.to_thread(self._read, stream, self.cursor(stream))
             except OSError as error:
                 metrics.failing(f"{self.name} reading", f"cannot read the archive: {error}")
-                self._note([stream])
+                self._mark_behind([stream])
                 await asyncio.sleep(backoff.next())
                 continue
             metrics.working(f"{self.name} reading")
             if portion:
-                self._note([stream])
+                self._mark_behind([stream])
                 return portion
 
     async def backlog(self, stream: Stream) -> AsyncIterator[Portion]:
-        """What one stream holds by now, out of turn. Each portion must be passed with `advance`."""
+        """Yield what one stream holds so far. The caller must `advance` past each portion."""
         newest = self._writer.open_files.get(stream)
         goal = Cursor(*newest.file.place, newest.size) if newest else None
         while goal is None or self.cursor(stream) < goal:
@@ -129,7 +129,7 @@ class OutputReader:
     def advance(
         self, portion: Portion, positions: Mapping[str, bytes | None] | None = None, unread: int = 0
     ) -> asyncio.Future[None]:
-        """Moves past the portion, but for its last `unread` bytes. The future is the commit's."""
+        """Move past the portion, except its last `unread` bytes. Returns the commit's future."""
         cursor = msgspec.structs.replace(portion.end, offset=portion.end.offset - unread)
         self._cursors[portion.stream] = cursor
         moved = {cursor_key(self.name, portion.stream): msgspec.msgpack.encode(cursor)}
@@ -166,7 +166,7 @@ class OutputReader:
             first_line = secrets.token_bytes(8)
         if not data:
             return None
-        # With its first line, since a name can come again in an archive restored from a backup.
+        # The first line is included, since a restored backup can reuse a file name.
         identity = repr((file.stream, file.place, purges)).encode() + first_line
         file_id = blake2b(identity, digest_size=8).hexdigest()
         return Portion(

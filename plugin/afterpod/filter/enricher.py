@@ -12,9 +12,9 @@ from prometheus_client import Counter
 from afterpod.filter.pod_metadata import PodMetadata
 from afterpod.forward import tolerant_decoder
 from afterpod.forward.framing import each_entry
+from afterpod.forward.record_encoder import TAG_KEY
 from afterpod.forward.tolerant_decoder import Pairs
 from afterpod.loglines import Origin, as_text, origin_of_path, unplaced
-from afterpod.outputs.emit.senders import TAG_KEY
 from afterpod.runtime import times
 
 FILTERED = Counter("afterpod_filtered_records", "Records that passed the filter", ["outcome"])

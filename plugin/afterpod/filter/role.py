@@ -12,7 +12,7 @@ from afterpod.filter.stdio import filter_stdin
 from afterpod.history.pod_history import History, Policy
 from afterpod.runtime import health, metrics
 from afterpod.runtime.errors import AfterpodError
-from afterpod.runtime.tasks import Backoff, in_daemon_thread, until_first_ends, wait_for
+from afterpod.runtime.tasks import Backoff, in_daemon_thread, retry, until_first_ends, wait_for
 from afterpod.sources.cluster.tracker import Tracker
 from afterpod.transport.forward_client import ForwardClient
 from afterpod.transport.forward_server import ForwardServer
@@ -92,16 +92,14 @@ async def run(settings: FilterSettings, policy: Policy) -> None:
 
 
 async def _find_api(settings: ClusterSettings) -> Api | None:
-    """A filter that exits takes the user's logs with it, so a broken kubeconfig is waited out."""
-    backoff = Backoff(first=1)
-    while True:
-        try:
-            api = await in_daemon_thread(lambda: find_api(settings))
-            break
-        except AfterpodError as error:
-            metrics.failing("cluster", f"{error}; records pass unchanged meanwhile")
-            await asyncio.sleep(backoff.next())
-    metrics.working("cluster")
+    """Find the API server. A bad kubeconfig is retried, since exiting would lose logs."""
+    api = await retry(
+        "cluster",
+        lambda: in_daemon_thread(lambda: find_api(settings)),
+        AfterpodError,
+        Backoff(first=1),
+        "{error}; records pass unchanged meanwhile",
+    )
     if api is None and not settings.no_cluster:
         log.warning("no kubeconfig found, so records pass unchanged")
     return api

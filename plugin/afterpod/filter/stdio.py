@@ -9,8 +9,8 @@ from functools import partial
 import msgpack
 
 from afterpod.filter.enricher import Enricher
-from afterpod.outputs.emit.senders import print_all
 from afterpod.runtime import metrics
+from afterpod.runtime.process import write_stdout
 from afterpod.runtime.settings import size_text
 from afterpod.runtime.tasks import in_daemon_thread
 
@@ -86,7 +86,7 @@ class PackedMaps:
 
 
 def _print_and_read(output: bytes) -> bytes:
-    print_all(output)
+    write_stdout(output)
     while True:
         try:
             return os.read(0, READ_BYTES)
@@ -105,7 +105,7 @@ async def filter_stdin(enricher: Enricher, format: str, start: Awaitable[None]) 
         while data := await in_daemon_thread(partial(_print_and_read, output)):
             output = records.feed(data)
             enricher.report()
-        await in_daemon_thread(partial(print_all, records.feed(b"")))
+        await in_daemon_thread(partial(write_stdout, records.feed(b"")))
 
     pumping = asyncio.create_task(pump())
     try:

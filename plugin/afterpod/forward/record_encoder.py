@@ -21,6 +21,8 @@ from afterpod.forward.tolerant_decoder import FIRST_GROUP_MARKER
 from afterpod.runtime import times
 
 TAG_PREFIX = "afterpod"
+# A pipe has no tags, so each record carries its own. Lines with no known pod already use `tag`.
+TAG_KEY = "fluent_tag"
 # Fluent Bit's parser stops at 32 levels in some builds, and would refuse the chunk for ever.
 MAX_SENT_DEPTH = 24
 
@@ -85,7 +87,7 @@ def _sendable(value: Any, levels: int) -> Any:
     return msgspec.json.encode(value).decode() if is_huge or is_too_deep else value
 
 
-def runs_of(
+def entry_groups(
     data: bytes, folder: str, source: str, offset: int, kinds: Collection[str]
 ) -> tuple[list[EntryGroup], int]:
     """The wanted records in `data`, which lies at `offset` in the file `writer:file`, in order.

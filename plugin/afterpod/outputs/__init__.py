@@ -1,1 +1,1 @@
-"""The ways out."""
+"""Outputs send archived records elsewhere: one driver, and one file for each destination."""

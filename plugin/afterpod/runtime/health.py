@@ -1,9 +1,12 @@
-"""Serves /metrics, /healthz and /readyz."""
+"""Serves /metrics, /healthz and /readyz, and reads another process's /healthz."""
 
+import http.client
+import json
 import socket
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -11,8 +14,15 @@ from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import Address, setting
 
-# While these fail, lines cannot be taken. A watch or an output that fails leaves the rest working.
+# While one of these fails, no lines are accepted. A failing watch or output affects only itself.
 VITAL_PARTS = ("archive", "space")
+_JSON = "application/json"
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Problem(NamedTuple):
+    part: str | None  # None from an older release, which reports only text
+    message: str
 
 
 def _host_and_port(text: str) -> Address:
@@ -34,14 +44,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
         problems = metrics.problems.copy()
-        is_healthy = not any(part in problems for part in VITAL_PARTS)
+        status = 503 if any(part in problems for part in VITAL_PARTS) else 200
         report = "".join(f"{problem}\n" for problem in problems.values()) or "ok\n"
         if path == "/metrics":
             self._reply(200, generate_latest(), CONTENT_TYPE_LATEST)
         elif path == "/readyz" and not metrics.ready.is_set():
             self._reply(503, b"starting\n")
+        elif self.path == "/healthz?format=json":
+            self._reply(status, json.dumps({"problems": problems}).encode(), _JSON)
         elif path in ("/healthz", "/readyz"):
-            self._reply(200 if is_healthy else 503, report.encode(errors="backslashreplace"))
+            self._reply(status, report.encode(errors="backslashreplace"))
         else:
             self._reply(404, b"try /metrics, /healthz or /readyz\n")
 
@@ -55,10 +67,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, *_: object) -> None:
-        """Probes would fill the log."""
+        """Log no requests, since probes would fill the log."""
 
 
 def serve(settings: HealthSettings) -> None:
+    """Start the HTTP server in a background thread, if --metrics is set."""
     if not (address := settings.metrics):
         return
 
@@ -66,10 +79,29 @@ def serve(settings: HealthSettings) -> None:
         address_family = socket.AF_INET6 if address and ":" in address.host else socket.AF_INET
 
         def handle_error(self, *_: object) -> None:
-            """A scraper that hangs up is no news."""
+            """Ignore a client that disconnects."""
 
     try:
         server = Server((address.host, address.port), _Handler)
     except OSError as error:
         raise AfterpodError(f"cannot serve metrics on {address}: {error.strerror}") from None
     threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
+
+
+def fetch_problems(address: Address, timeout: float) -> list[Problem]:
+    """Ask the process with this --metrics address what is failing.
+
+    Raises OSError or http.client.HTTPException.
+    """
+    host = _LOOPBACK_OF.get(address.host, address.host)
+    connection = http.client.HTTPConnection(host, address.port, timeout=timeout)
+    try:
+        connection.request("GET", "/healthz?format=json")
+        response = connection.getresponse()
+        body = response.read().decode(errors="replace")
+    finally:
+        connection.close()
+    try:
+        return [Problem(*item) for item in json.loads(body)["problems"].items()]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return [Problem(None, line) for line in body.splitlines() if line != "ok"]

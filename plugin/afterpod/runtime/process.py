@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import ctypes
 import gc
+import os
 import resource
+import select
 import signal
 from collections.abc import Coroutine
 from typing import Any
@@ -38,3 +40,13 @@ async def until_signalled(job: Coroutine[Any, Any, object]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     _tune()
     await until_first_ends([stop.wait(), job])
+
+
+def write_stdout(data: bytes) -> None:
+    """Write all of `data`. Bypasses `sys.stdout`, whose lock no daemon thread may hold at exit."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(1, rest) :]
+        except BlockingIOError:  # Ruby's pipes are non-blocking
+            select.select([], [1], [])

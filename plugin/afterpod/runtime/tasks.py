@@ -4,19 +4,23 @@ import asyncio
 import contextlib
 import random
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
+
+from afterpod.runtime import metrics
 
 T = TypeVar("T")
 
 
 class Backoff:
+    """Exponentially growing delays between attempts."""
+
     def __init__(self, first: float = 0.2, longest: float = 15) -> None:
         self._first = self._next = first
         self._longest = longest
 
     def next(self) -> float:
-        """Seconds to wait, with jitter so that a thousand nodes do not return together."""
+        """Return the seconds to wait, with jitter so that many nodes do not retry together."""
         delay, self._next = self._next, min(self._next * 2, self._longest)
         return delay * random.uniform(0.75, 1)
 
@@ -24,8 +28,27 @@ class Backoff:
         self._next = self._first
 
 
+async def retry(
+    part: str,
+    attempt: Callable[[], Awaitable[T]],
+    errors: type[Exception],
+    backoff: Backoff,
+    message: str = "{error}",
+) -> T:
+    """Call `attempt` until it stops raising `errors`, and report `part` as failing meanwhile."""
+    while True:
+        try:
+            result = await attempt()
+        except errors as error:
+            metrics.failing(part, message.format(error=error))
+            await asyncio.sleep(backoff.next())
+        else:
+            metrics.working(part)
+            return result
+
+
 async def wait_for(event: asyncio.Event, timeout: float | None) -> bool:
-    """Whether the event was set in time."""
+    """Wait for the event, and return whether it was set in time."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             await event.wait()
@@ -52,7 +75,7 @@ async def in_daemon_thread(work: Callable[[], T]) -> T:
 
 
 async def until_first_ends(jobs: Iterable[Coroutine[Any, Any, object]]) -> None:
-    """Runs the jobs together. When one ends the rest are cancelled, and its error is raised."""
+    """Run the jobs concurrently. When one ends, cancel the rest and raise its error, if any."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

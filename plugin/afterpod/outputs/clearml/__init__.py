@@ -1,1 +1,0 @@
-"""Reports failed pods to their ClearML tasks."""

@@ -1,1 +1,0 @@
-"""Sends the archive on to Fluent or another afterpod."""

@@ -1,0 +1,25 @@
+"""The list of outputs. To add one, add its settings and its constructor here."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from afterpod.outputs.clearml import Account, ClearmlOutput, ClearmlSettings
+from afterpod.outputs.driver import Output
+from afterpod.outputs.emit import EmitOutput, EmitSettings
+from afterpod.transport.security import SecuritySettings
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    emit: EmitSettings = field(default_factory=EmitSettings)
+    clearml: ClearmlSettings = field(default_factory=ClearmlSettings)
+
+
+def enabled_outputs(settings: OutputSettings, security: SecuritySettings) -> Iterator[Output[Any]]:
+    """Create the outputs that are turned on. Raises AfterpodError if one is misconfigured."""
+    if settings.emit.emit_to:
+        yield EmitOutput(settings.emit, security)
+    if settings.clearml.clearml:
+        yield ClearmlOutput(Account.from_environment(os.environ))
