@@ -1,21 +1,27 @@
-"""The record kinds: the one vocabulary that all parts share. docs/format.md describes them.
+"""The record kinds, and `KINDS`, the table of how each is treated. docs/format.md describes them.
 
 Times are the text of `times.to_text`, so they compare as strings. A field at its default is left
 out of the JSON.
 """
 
 import re
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Hashable
+from operator import attrgetter
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-CLUSTER = "_cluster"  # stands in for the namespace of what belongs to none
-OTHER = "_other"  # and of what names no valid one
+CLUSTER = "_cluster"  # the `namespace` of cluster-scoped records
+OTHER = "_other"  # the `namespace` of log lines that name no valid one
 
-# The reasons of gaps that a log reader writes and a query acts on.
+# The reasons of gaps that one module writes and another acts on.
 READER_STARTED = "reader-started"
-UNPROVEN = "unproven"  # it does not say that something is missing
+UNPROVEN = "unproven"  # completeness is unknown: it does not mean that lines are missing
 EXCLUDED = "excluded"
+UNSENT = "unsent"
+
+# The two sets of files in a namespace's folder: log lines, and all other records.
+Family = Literal["logs", "events"]
 
 Cause = Literal[
     "succeeded",
@@ -46,12 +52,12 @@ def is_namespace(name: str) -> bool:
 
 
 def folder_of(namespace: str) -> str:
-    """The only way from a name that someone sent to a name on disk."""
+    """The folder for a namespace. Input reaches a path only through this check."""
     return namespace if namespace == CLUSTER or is_namespace(namespace) else OTHER
 
 
 class Part(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
-    """A map inside a record."""
+    """The base of records and of the maps inside them."""
 
 
 class Reference(Part, kw_only=True):
@@ -96,7 +102,7 @@ class Record(Part, kw_only=True):
 
 
 class Log(Record, kw_only=True):
-    """The hot path writes these as bytes, in `loglines`; the class serves readers."""
+    """A log line. The class is for reading: `loglines` writes these directly as bytes."""
 
     KIND = "log"
     container: str | None = None
@@ -205,25 +211,107 @@ class Gap(Record, kw_only=True):
     to: str | None = None
     container: str | None = None
     restart: int | None = None
-    files: Literal["logs", "events"] | None = None  # which ones, where files were deleted
-    pods: list[str] | None = None  # where it concerns several
+    files: Family | None = None  # set if the gap is due to deleted files
+    pods: list[str] | None = None  # pod names, if it concerns several
 
 
-KINDS: dict[str, type[Record]] = {
-    kind.KIND: kind for kind in (Log, Event, Pod, Exit, End, Job, Audit, Seal, Gap)
+class Kind(NamedTuple):
+    """How the writer, the outputs, the relay and the queries treat one kind of record.
+
+    Every kind is indexed alike, by whichever fields of `index.IndexedFields` it has.
+    """
+
+    type: type[Record]
+    # What two writers' records of one fact have in common, so that a query shows the fact once.
+    identity: Callable[[Any], Hashable]
+    family: Family = "events"
+    sent_by_default: bool = True  # without --emit-kinds
+    # It says how complete a log is, so the receiver must get the log's lines first.
+    sent_after_logs: bool = False
+    # The rest is for records that arrive from another afterpod.
+    time_fields: tuple[str, ...] = ()  # besides `time`, also in `containers`: these are normalised
+    quoting_fields: tuple[str, ...] = ()  # besides `message`: --redact applies to these
+    is_accepted: Callable[[Any], bool] | None = None  # None accepts all
+
+
+def _pod_identity(pod: Pod) -> Hashable:
+    states = tuple((c.state, c.id, c.reason) for c in pod.containers)
+    return pod.uid, pod.time, pod.message, states, pod.created
+
+
+def _job_identity(job: Job) -> Hashable:
+    """A deletion is dated when it is seen, which differs between writers."""
+    when = None if job.condition == "Deleted" else job.time
+    return job.object.uid, job.condition, job.status, when
+
+
+def _audit_identity(audit: Audit) -> Hashable:
+    return (audit.audit_id, audit.time) if audit.audit_id else _SAME_MESSAGE(audit)
+
+
+def _concerns_receiver(gap: Gap) -> bool:
+    """Files that the sender deleted after it had sent them are no gap for the receiver."""
+    return gap.files is None or gap.reason == UNSENT
+
+
+_SAME_MESSAGE = attrgetter("time", "uid", "pod", "message")
+_SAME_CONTAINER_RUN = attrgetter("uid", "container", "restart")
+_RUN_TIMES = ("started", "finished")
+
+# To add a kind, write its class above and its row here.
+KINDS: dict[str, Kind] = {
+    kind.type.KIND: kind
+    for kind in (
+        Kind(
+            Log,
+            _SAME_MESSAGE,
+            family="logs",
+            sent_by_default=False,
+            quoting_fields=("fields", "metadata"),
+        ),
+        Kind(Event, attrgetter("event_uid", "count"), time_fields=("first_time",)),
+        Kind(
+            Pod,
+            _pod_identity,
+            time_fields=("created", "deletion_time", "disruption_time", *_RUN_TIMES),
+        ),
+        Kind(
+            Exit,
+            _SAME_CONTAINER_RUN,
+            time_fields=_RUN_TIMES,
+            quoting_fields=("termination_message",),
+        ),
+        Kind(End, attrgetter("uid"), time_fields=_RUN_TIMES),
+        Kind(Job, _job_identity),
+        Kind(Audit, _audit_identity),
+        Kind(Seal, _SAME_CONTAINER_RUN, sent_after_logs=True),
+        Kind(
+            Gap,
+            attrgetter("time", "uid", "container", "restart", "message"),
+            sent_after_logs=True,
+            time_fields=("from", "to"),
+            is_accepted=_concerns_receiver,
+        ),
+    )
 }
+_LATER_KIND = Kind(Record, _SAME_MESSAGE)
 
 
-class _Kind(msgspec.Struct):
+def kind_of(record: Record) -> Kind:
+    """The record's row of `KINDS`, or the defaults for a kind from a later version."""
+    return KINDS.get(record.kind, _LATER_KIND)
+
+
+class _KindField(msgspec.Struct):
     kind: str
 
 
-_decode_kind = msgspec.json.Decoder(_Kind).decode
-_DECODERS = {name: msgspec.json.Decoder(kind) for name, kind in KINDS.items()}
+_decode_kind = msgspec.json.Decoder(_KindField).decode
+_DECODERS = {name: msgspec.json.Decoder(kind.type) for name, kind in KINDS.items()}
 _decode_common_fields = msgspec.json.Decoder(Record)
 encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def decode_line(line: bytes) -> Record:
-    """Raises ValueError. A kind from a later version gives a plain `Record`."""
+    """Decode one line, or raise ValueError. A kind from a later version gives a plain `Record`."""
     return _DECODERS.get(_decode_kind(line).kind, _decode_common_fields).decode(line)

@@ -128,5 +128,4 @@ def test_on_a_shared_disk_the_logs_of_a_node_that_is_gone_make_room(small_disk):
     assert (len(receiver.messages("gone")), len(receiver.messages("running"))) == (0, 1000)
     assert len(receiver.records(kind="end")) == 2
     (gap,) = receiver.records(kind="gap")
-    assert (gap["namespace"], gap["reason"]) == ("gone", "min-free")
-    assert "train" in gap["pods"]
+    assert (gap["namespace"], gap["reason"], gap["pods"]) == ("gone", "min-free", ["train"])

@@ -4,15 +4,15 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple, cast
+from typing import NamedTuple, cast
 
+from afterpod.records import Family as Family
 from afterpod.records import folder_of
 from afterpod.runtime.errors import AfterpodError
 
 FORMAT = 1
 HIDDEN = ".afterpod"
 
-Family = Literal["logs", "events"]
 FAMILIES: tuple[Family, ...] = ("events", "logs")
 
 WRITER_NAME = re.compile(r"[a-z0-9-]{1,100}")

@@ -14,13 +14,6 @@ from afterpod.records import KINDS, Log, Part, folder_of
 from afterpod.runtime import times
 
 _ORIGINS = re.compile(r"(?:[0-9a-f]{1,32}:[0-9a-f]{1,32}:[0-9]{1,15}:[0-9]{1,15}\n)*+")
-_TIME_KEYS = frozenset(["time", "first_time", "deletion_time", "disruption_time"]) | {
-    "created",
-    "started",
-    "finished",
-    "from",
-    "to",
-}
 # Fluent puts these on a container's line, beside any keys that the container printed.
 _MARKS_OF_A_LINE = frozenset(["log", "stream", "logtag", "_p", "kubernetes"])
 
@@ -39,7 +32,7 @@ _SentLog: Any = msgspec.defstruct(
     forbid_unknown_fields=True,
 )
 _SENT: dict[str, Any] = {
-    name: msgspec.defstruct(f"Sent{kind.__name__}", _ADDED, bases=(kind,), kw_only=True)
+    name: msgspec.defstruct(f"Sent{kind.type.__name__}", _ADDED, bases=(kind.type,), kw_only=True)
     for name, kind in KINDS.items()
 } | {"log": _SentLog}
 _LOG_KEYS = frozenset(_SentLog.__struct_encode_fields__)
@@ -87,7 +80,7 @@ def _record(kind: str, folder: str, time: int, fields: dict[str, Any]) -> Any:
         added.pop("kubernetes", None)  # its annotations can hold secrets
         fields["fields"] = (added | fields.get("fields", {})) or None
     for part in (fields, *(fields.get("containers") or ())):
-        for key in _TIME_KEYS.intersection(part):
+        for key in {"time", *KINDS[kind].time_fields}.intersection(part):
             part[key] = times.normalized(part[key])
     record = msgspec.convert(fields, _SENT[kind])
     _check(kind, folder, [record])

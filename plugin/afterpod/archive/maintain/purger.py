@@ -16,7 +16,7 @@ from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.loglines import ID_PREFIX
 
 
-class _Owned(index.Keyed, gc=False):
+class _Owned(index.IndexedFields, gc=False):
     kind: str = ""
     container_id: str | None = None
     static_uid: str | None = None

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +16,7 @@ from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.writer import Writer
 from afterpod.archive.write.writer_settings import IMPORT_WRITER, RetentionSettings
-from afterpod.records import Gap
+from afterpod.records import UNSENT, Gap
 from afterpod.runtime import metrics, times
 
 # Expiry starts at the first share of --max-size and goes down to the second, so that what is
@@ -29,8 +28,6 @@ DEFAULT_MIN_FREE = 1 << 30
 SMALL_DISK_SHARE = 0.05
 # Freed beyond --min-free, as a share of it, for the same reason.
 FREE_MARGIN = 0.25
-
-_NOT_A_POD_NAME = re.compile(r".*/.*|[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}|")
 
 
 class Stored(NamedTuple):
@@ -175,7 +172,7 @@ def gaps_of(writer: Writer, plan: Plan, cursors: dict[str, bytes]) -> list[Gap]:
                 sent = cursor.offset_in(file)
                 unsent = [b for b in blocks if b.offset + b.length > sent]
                 what = f"were deleted by --{reason} before the output `{name}` had sent them"
-                lost.setdefault((file.stream, "unsent", what), []).extend(unsent)
+                lost.setdefault((file.stream, UNSENT, what), []).extend(unsent)
     return [_gap(*why, blocks) for why, blocks in lost.items() if blocks]
 
 
@@ -188,7 +185,7 @@ def _blocks(file: File) -> list[index.Block]:
 
 def _gap(stream: layout.Stream, reason: str, what: str, blocks: list[index.Block]) -> Gap:
     first, last = min(block.first for block in blocks), max(block.last for block in blocks)
-    keys = {key for block in blocks for key in block.each_key()}
+    pods = {pod for block in blocks for pod in block.each_key("pod")}
     records = "log lines" if stream.family == "logs" else "Events and endings"
     message = f"{records} of {stream.folder} from {first[:19]}Z to {last[:19]}Z {what}"
     metrics.dropped(reason, message)
@@ -200,7 +197,7 @@ def _gap(stream: layout.Stream, reason: str, what: str, blocks: list[index.Block
         from_=first,
         to=last,
         files=stream.family,
-        pods=sorted(key for key in keys if not _NOT_A_POD_NAME.fullmatch(key)) or None,
+        pods=sorted(pods) or None,
     )
 
 

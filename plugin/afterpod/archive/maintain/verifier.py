@@ -9,7 +9,7 @@ from afterpod.archive.maintain import rewriter
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.open_file import write_index
-from afterpod.records import decode_line, folder_of
+from afterpod.records import decode_line, folder_of, kind_of
 from afterpod.runtime import times
 
 # Past this many in one file, they are only counted.
@@ -32,9 +32,7 @@ def _fault_in(line: bytes, file: File) -> str | None:
             return "its time does not have nine digits and a Z"
     except (ValueError, RecursionError) as error:
         return f"not a record: {error}"
-    if folder_of(record.namespace) != file.folder or (record.kind == "log") != (
-        file.family == "logs"
-    ):
+    if folder_of(record.namespace) != file.folder or kind_of(record).family != file.family:
         return "a record in the wrong file"
     return None
 

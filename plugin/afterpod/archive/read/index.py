@@ -1,8 +1,8 @@
-"""The index of one file: for each block of it, the times and names inside.
+"""The index of one file: for each block of it, the range of times and the keys of its records.
 
 A line of the index is `checksum offset length at size ending first last`, then its keys between
-tabs. It is only ever appended to and never synced, since a reader takes the lines that check out
-and scans the rest of the file.
+tabs: pod names, an empty key, uids, an empty key, workloads. The index is only appended to and
+never synced, since a reader uses the lines whose checksum is right and scans the rest of the file.
 """
 
 import os
@@ -10,7 +10,8 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from itertools import accumulate, chain
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -25,6 +26,12 @@ ENDING_BYTES = 32
 # A line's checksum, offset and length fit in this.
 _HEAD_BYTES = 52
 _CONTROL = re.compile(r"[\x00-\x1f]")
+_UID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+
+# A "workload" key is `kind/name` in lower case, of a workload or of any other object but a pod.
+KeyType = Literal["pod", "uid", "workload"]
+_KEY_TYPES: tuple[KeyType, ...] = ("pod", "uid", "workload")
+Key = tuple[KeyType, str]
 
 
 class Block(NamedTuple):
@@ -40,8 +47,19 @@ class Block(NamedTuple):
     def has(self, key: str) -> bool:
         return b"\t%b\t" % _key_bytes(key) in self.keys
 
-    def each_key(self) -> list[str]:
-        return self.keys.decode(errors="replace").split("\t")[1:-1]
+    def each_key(self, *types: KeyType) -> list[str]:
+        """The keys of these types, or by default all."""
+        texts = self.keys.decode(errors="replace").split("\t")[1:-1]
+        if not types:
+            return list(filter(None, texts))
+        if texts.count("") < len(_KEY_TYPES) - 1:
+            return [text for text in texts if text and _guess_type(text) in types]
+        sections = accumulate(not text for text in texts)
+        return [
+            text
+            for section, text in zip(sections, texts, strict=True)
+            if text and _KEY_TYPES[section] in types
+        ]
 
     def encode(self) -> bytes:
         body = " ".join(map(str, self[:-1])).encode() + self.keys
@@ -53,8 +71,13 @@ def _key_bytes(key: str) -> bytes:
     return plain.encode(errors="backslashreplace")
 
 
-class Keyed(msgspec.Struct, gc=False):
-    """The fields that a record is found by."""
+def _guess_type(text: str) -> KeyType:
+    """Tell a key's type by its form, for the first release's indexes, which mix all types."""
+    return "workload" if "/" in text else "uid" if _UID.fullmatch(text) else "pod"
+
+
+class IndexedFields(msgspec.Struct, gc=False):
+    """The fields by which a record of any kind is found."""
 
     time: str
     pod: str | None = None
@@ -66,14 +89,28 @@ class Keyed(msgspec.Struct, gc=False):
     pods: list[str] | None = None
 
 
-def keys_of(record: Record | Origin | Keyed) -> set[str]:
-    """Pod names, uids, workloads, and `kind/name` in lower case for objects and owners."""
-    keys = {record.pod, record.uid, record.workload, getattr(record, "workload_uid", None)}
-    keys.update(getattr(record, "pods", None) or ())
+def _texts_by_type(record: Record | Origin | IndexedFields) -> tuple[list[str | None], ...]:
+    """In the order of `_KEY_TYPES`."""
+    pods = [record.pod, *(getattr(record, "pods", None) or ())]
+    uids = [record.uid, getattr(record, "workload_uid", None)]
+    workloads = [record.workload]
     for named in (getattr(record, "object", None), *(getattr(record, "owners", None) or ())):
         if named and named.kind != "Pod":
-            keys |= {f"{named.kind}/{named.name}".lower(), named.uid}
-    return {key for key in keys if key}
+            uids.append(named.uid)
+            workloads.append(f"{named.kind}/{named.name}".lower())
+    return pods, uids, workloads
+
+
+def typed_keys_of(record: Record | Origin | IndexedFields) -> set[Key]:
+    """The keys under which a record is indexed."""
+    by_type = zip(_KEY_TYPES, _texts_by_type(record), strict=True)
+    return {(key_type, text) for key_type, texts in by_type for text in texts if text}
+
+
+def keys_of(record: Record | Origin | IndexedFields) -> set[str]:
+    """The texts of a record's keys, for lookups: what a user asks for can be of any type."""
+    pods, uids, workloads = _texts_by_type(record)
+    return set(filter(None, pods + uids + workloads))
 
 
 class OpenBlock:
@@ -82,42 +119,45 @@ class OpenBlock:
     def __init__(self, offset: int) -> None:
         self.offset = offset
         self.length = 0
-        self.keys: set[str] = set()
+        self.keys: set[Key] = set()
         self.first, self.last = "9", "0"
         self._ending = b""
 
-    def add(self, data: bytes, keys: Iterable[str], first: str, last: str) -> None:
+    def add(self, data: bytes, keys: Iterable[Key], first: str, last: str) -> None:
         self.length += len(data)
         self.keys.update(keys)
         self.first, self.last = min(self.first, first), max(self.last, last)
         self._ending = data[-ENDING_BYTES:]
 
     def closed(self) -> Block:
-        keys = b"\t%b\t" % b"\t".join(map(_key_bytes, self.keys))
+        sections: dict[KeyType, list[bytes]] = {key_type: [b""] for key_type in _KEY_TYPES}
+        for key_type, text in self.keys:
+            sections[key_type].append(_key_bytes(text))
+        keys = b"\t".join(chain(*sections.values(), [b""]))
         place = self.offset, self.length
         return Block(*place, *place, zlib.crc32(self._ending), self.first, self.last, keys)
 
 
-_KEYED = msgspec.json.Decoder(Keyed)
+_DECODER = msgspec.json.Decoder(IndexedFields)
 
 
-def keyed_lines(data: bytes) -> list[Keyed]:
+def _indexed_fields(data: bytes) -> list[IndexedFields]:
     """Leaves out the lines that are no records; `verify` reports those."""
     try:
-        return _KEYED.decode_lines(data)
+        return _DECODER.decode_lines(data)
     except ValueError:
         lines = data.split(b"\n")[:-1]
-        return [keyed for line in lines for keyed in keyed_lines(line)] if len(lines) > 1 else []
+        return [one for line in lines for one in _indexed_fields(line)] if len(lines) > 1 else []
 
 
 def describe(offset: int, data: bytes) -> Block:
     """The block for whole lines that were read back."""
-    records = keyed_lines(data)
+    records = _indexed_fields(data)
     distinct = {(r.pod, r.uid, r.workload): r for r in records}.values()
     rich = [r for r in records if r.workload_uid or r.object or r.owners or r.pods]
     times = [r.time for r in records if r.time.isprintable() and " " not in r.time]
     block = OpenBlock(offset)
-    keys = {key for record in (*distinct, *rich) for key in keys_of(record)}
+    keys = {key for record in (*distinct, *rich) for key in typed_keys_of(record)}
     block.add(data, keys, min(times, default="0"), max(times, default="9"))
     return block.closed()
 

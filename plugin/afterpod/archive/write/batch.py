@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import attrgetter
 
 import msgspec
 
 from afterpod.archive.layout import Stream
-from afterpod.archive.read.index import keys_of
+from afterpod.archive.read.index import Key, typed_keys_of
 from afterpod.loglines import Encoded, Origin
-from afterpod.records import Record, encode_lines, folder_of
+from afterpod.records import Log, Record, encode_lines, folder_of, kind_of
 
 
 class EncodedRecords(msgspec.Struct, gc=False):
@@ -18,14 +19,14 @@ class EncodedRecords(msgspec.Struct, gc=False):
     stream: Stream
     data: bytes
     records: int
-    keys: Iterable[str]
+    keys: Iterable[Key]
     first: str
     last: str
 
 
 @lru_cache(maxsize=8192)
-def _destination(origin: Origin) -> tuple[Stream, frozenset[str]]:
-    return Stream(folder_of(origin.namespace), "logs"), frozenset(keys_of(origin))
+def _destination(origin: Origin) -> tuple[Stream, frozenset[Key]]:
+    return Stream(folder_of(origin.namespace), "logs"), frozenset(typed_keys_of(origin))
 
 
 @dataclass(slots=True)
@@ -45,13 +46,20 @@ class Batch:
 
     def add_records(self, records: Iterable[Record]) -> None:
         for record in records:
-            stream = Stream(
-                folder_of(record.namespace), "logs" if record.kind == "log" else "events"
-            )
+            stream = Stream(folder_of(record.namespace), kind_of(record).family)
             data = encode_lines([record])
             self.pieces.append(
-                EncodedRecords(stream, data, 1, keys_of(record), record.time, record.time)
+                EncodedRecords(stream, data, 1, typed_keys_of(record), record.time, record.time)
             )
+
+    def add_log_records(self, folder: str, lines: list[Log]) -> None:
+        """Like `add_records` for at least one line of one folder, with no Python step per line."""
+        pods = set(map(attrgetter("pod", "uid", "workload"), lines))
+        origins = (Origin(folder, pod, uid, workload=workload) for pod, uid, workload in pods)
+        keys = {key for origin in origins for key in _destination(origin)[1]}
+        times = list(map(attrgetter("time"), lines))
+        stream, data = Stream(folder, "logs"), encode_lines(lines)
+        self.pieces.append(EncodedRecords(stream, data, len(lines), keys, min(times), max(times)))
 
     @property
     def size(self) -> int:

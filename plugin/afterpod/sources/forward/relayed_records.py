@@ -2,20 +2,19 @@
 
 import asyncio
 from collections import deque
-from itertools import chain, compress, repeat
+from itertools import compress, repeat
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 from prometheus_client import Counter
 
-from afterpod.archive.layout import Stream
-from afterpod.archive.write.batch import Batch, EncodedRecords
+from afterpod.archive.write.batch import Batch
 from afterpod.forward import relay_decoder
 from afterpod.forward.ranges import MAX_FILES, POSITIONS, Taken
 from afterpod.forward.record_encoder import stretches
 from afterpod.loglines import Origin
-from afterpod.records import Gap, encode_lines
+from afterpod.records import KINDS
 from afterpod.sources.intake import Intake
 
 RECEIVED = Counter("afterpod_received_records", "Records from an afterpod", ["outcome"])
@@ -30,11 +29,6 @@ def _set_on_all(records: list[Any], name: str, value: object) -> None:
     deque(map(setattr, records, repeat(name), repeat(value)), maxlen=0)
 
 
-def _is_about_its_own_disk(gap: Gap) -> bool:
-    """Files that the sender deleted after sending them are no gap here."""
-    return gap.files is not None and gap.reason != "unsent"
-
-
 class Relayed:
     def __init__(self, intake: Intake) -> None:
         self._committer, self._tracker = intake.committer, intake.tracker
@@ -46,11 +40,11 @@ class Relayed:
 
     async def submit(self, kind: str, folder: str, entries: memoryview, count: int) -> bytes:
         """Queues what is new for the next commit, and returns the entries that are no records."""
-        is_essential = kind != "log"
+        is_essential = KINDS[kind].family != "logs"
         await self._committer.room(is_essential)
         records, strays = relay_decoder.decode(kind, folder, entries, count)
-        if kind == "gap":
-            records = [gap for gap in records if not _is_about_its_own_disk(gap)]
+        if is_accepted := KINDS[kind].is_accepted:
+            records = list(filter(is_accepted, records))
         if records and kind == "log":
             await self._complete_lines(folder, records)
         # No waiting from here on: what counts as taken must already be in the committer's queue.
@@ -58,7 +52,7 @@ class Relayed:
             self._hide_secrets(kind, records)
             batch = Batch(positions=self._taken.take_changes())
             if kind == "log":
-                batch.pieces.append(_piece_of(folder, records))
+                batch.add_log_records(folder, records)
             else:
                 batch.add_records(map(self._completed, records))
             self._committer.submit(batch, is_essential)
@@ -130,16 +124,6 @@ class Relayed:
 
     def _hide_secrets(self, kind: str, records: list[Any]) -> None:
         """In every `message`, since an Event's or an ending's can quote a container or a probe."""
-        others = {"log": ("fields", "metadata"), "exit": ("termination_message",)}
-        for name in ("message", *others.get(kind, ())) if self._redact else ():
+        for name in ("message", *KINDS[kind].quoting_fields) if self._redact else ():
             for record in records:
                 setattr(record, name, self._redact.value(getattr(record, name)))
-
-
-def _piece_of(folder: str, lines: list[Any]) -> EncodedRecords:
-    keys = set(chain.from_iterable(set(map(attrgetter("pod", "uid", "workload"), lines))))
-    times = list(map(attrgetter("time"), lines))
-    data = encode_lines(lines)
-    return EncodedRecords(
-        Stream(folder, "logs"), data, len(lines), keys - {None, ""}, min(times), max(times)
-    )
