@@ -21,10 +21,10 @@ from afterpod.runtime.errors import UsageError
 from afterpod.runtime.health import HealthSettings
 from afterpod.runtime.settings import setting
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends
-from afterpod.sources.apilogs.api_settings import ApiLogSettings
-from afterpod.sources.apilogs.api_source import follow_api_logs
+from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
 from afterpod.sources.cluster.tracker import Tracker
 from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
 from afterpod.sources.forward.handler import Archiver
 from afterpod.sources.imports.importer import Importer, ImportResult
 from afterpod.sources.intake import Intake
@@ -47,6 +47,7 @@ class RunSettings(OutputSettings):
     listen: ListenSettings = field(default_factory=ListenSettings)
     node_logs: NodeLogSettings = field(default_factory=NodeLogSettings)
     api_logs: ApiLogSettings = field(default_factory=ApiLogSettings)
+    containers: ContainerFilterSettings = field(default_factory=ContainerFilterSettings)
     security: SecuritySettings = field(default_factory=SecuritySettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     scope: ScopeSettings = field(default_factory=ScopeSettings)
@@ -78,7 +79,8 @@ async def run(settings: RunSettings) -> None:
     # ready, and a rolling upgrade then stops the old one that works.
     for output in enabled_outputs(settings, settings.security):
         output.close()
-    node_logs = NodeLogs(settings.node_logs, settings.writer, settings.scope)
+    containers = ContainerFilter(settings.containers, settings.scope.namespace)
+    node_logs = NodeLogs(settings.node_logs, settings.writer, containers)
     await until_first_ends([node_logs.hold(), _connect_and_serve(settings, node_logs)])
 
 
@@ -126,7 +128,7 @@ async def _serve(
     if node_logs:
         jobs.append(node_logs.read(intake))
     if settings.api_logs.api_logs:
-        jobs.append(follow_api_logs(settings.api_logs, intake, settings.node_logs))
+        jobs.append(ApiLogs(settings.api_logs, intake, ContainerFilter(settings.containers)).run())
     jobs += [run_output(output, committer) for output in outputs]
 
     async def announce() -> None:

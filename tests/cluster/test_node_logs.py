@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import pytest
 
-from afterpod.sources.node.container_filter import pod_uid_in
+from afterpod.sources.container_filter import pod_uid_in
 from support import manifests
 from support.cluster import NODE
 from support.node import messages, verdicts

@@ -33,7 +33,7 @@ def encoded(found):
 def test_blocks_give_the_same_as_single_lines_also_through_a_restart(blocks):
     quick, slow = CriParser(START), CriParser(START)
     for block in blocks:
-        quick = CriParser(quick.last_time, quick.pieces)
+        quick = CriParser(quick.last_time, quick.partial_lines)
         one_by_one = [line for text in block if text for line in slow._line(text)]
         assert encoded(quick.feed(b"\n".join(block) + b"\n")) == encoded(one_by_one)
     assert quick.flush() == slow.flush()

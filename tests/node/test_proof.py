@@ -2,8 +2,8 @@
 
 import pytest
 
-from afterpod.sources.node.container_filter import excluded_streams
-from afterpod.sources.node.container_run import Closing, FileHistory
+from afterpod.sources.container_filter import excluded_streams
+from afterpod.sources.node.container_run import CloseHistory, FileHistory
 from afterpod.sources.node.node_settings import NodeLogSettings
 from afterpod.sources.node.proof import LastFile, RunStatus, flaw_at_end, flaw_before
 
@@ -13,16 +13,16 @@ FORCE_DELETED = RunStatus(started=10, deleted=98)
 MIB = 1 << 20
 
 
-def last_file(*closes, found_closed=None, modified=50, size=9, live=True, writer=False, **facts):
+def last_file(*closes, found_closed=None, modified=50, size=9, live=True, writer=False, **history):
     """Each of `closes` is when the writer left, or a pair of when it came back and left."""
-    closing = Closing()
+    closing = CloseHistory()
     if found_closed:
-        closing.note_closed(found_closed, size, witnessed=False)
+        closing.note_closed(found_closed, size, observed=False)
     for close in closes:
         if isinstance(close, tuple):
             closing.note_writer(close[0])
-        closing.note_closed(close[1] if isinstance(close, tuple) else close, size, witnessed=True)
-    known = FileHistory(1, "mark", "first", closing=closing, **facts)
+        closing.note_closed(close[1] if isinstance(close, tuple) else close, size, observed=True)
+    known = FileHistory(1, "mark", "first", closing=closing, **history)
     return LastFile(known, size, modified, live, live, writer)
 
 
@@ -95,16 +95,16 @@ def test_a_file_must_be_known_to_follow_the_one_before(follows, previous, first_
 @pytest.mark.parametrize(
     ("saved", "later", "is_sealed"),
     [
-        (Closing(100.4, True, 9), Closing(200, False, 9), True),
-        (Closing(100.4, True, 9), Closing(100.5, True, 9), True),
-        (Closing(100.1, True, 9), Closing(104, True, 9), False),
-        (Closing(90, True, 9), Closing(200, False, 9), False),
-        (Closing(90, True, 5), Closing(200, False, 9), False),
+        (CloseHistory(100.4, True, 9), CloseHistory(200, False, 9), True),
+        (CloseHistory(100.4, True, 9), CloseHistory(100.5, True, 9), True),
+        (CloseHistory(100.1, True, 9), CloseHistory(104, True, 9), False),
+        (CloseHistory(90, True, 9), CloseHistory(200, False, 9), False),
+        (CloseHistory(90, True, 5), CloseHistory(200, False, 9), False),
     ],
 )
 def test_what_two_processes_saw_is_judged_together(saved, later, is_sealed):
-    facts = FileHistory(1, "mark", "first", closing=saved.continued_by(later))
-    flaw = flaw_at_end(LastFile(facts, 9, 50, True, True, False), FINISHED, SETTINGS)
+    history = FileHistory(1, "mark", "first", closing=saved.merged_with(later))
+    flaw = flaw_at_end(LastFile(history, 9, 50, True, True, False), FINISHED, SETTINGS)
     assert (flaw is None) == is_sealed
 
 

@@ -13,12 +13,10 @@ import pytest
 from afterpod.history.pod_history import History, Policy
 from afterpod.loglines import NO_REDACTION, Origin
 from afterpod.runtime import times
-from afterpod.sources.apilogs import api_source, run_reader
-from afterpod.sources.apilogs.api_settings import ApiLogSettings
+from afterpod.sources.apilogs import run_reader
+from afterpod.sources.apilogs.log_stream import StreamSlots
 from afterpod.sources.apilogs.run_progress import RunProgress
-from afterpod.sources.apilogs.stream_slots import Slots
-from afterpod.sources.node import container_filter
-from afterpod.sources.node.node_settings import NodeLogSettings
+from afterpod.sources.ledger import Ledger
 from afterpod.transport.kube_api import ApiError
 
 UNREACHABLE, DENIED = ApiError(500, "error dialing backend"), ApiError(404, "no such pod")
@@ -55,11 +53,17 @@ def read(*responses, is_running=False):
     api = SimpleNamespace(stream=stream, get=lambda *_: b"{}")
     intake = SimpleNamespace(
         tracker=SimpleNamespace(api=api, history=History(Policy())),
-        committer=SimpleNamespace(room=lambda: asyncio.sleep(0), submit=batches.append),
+        committer=SimpleNamespace(
+            room=lambda: asyncio.sleep(0),
+            submit=batches.append,
+            writer=SimpleNamespace(positions=lambda _: {}),
+        ),
+        node=None,
         redact=NO_REDACTION,
     )
-    asyncio.run(asyncio.wait_for(run_reader.RunReader(run, intake, Slots(10)).read(), 60))
-    data = b"".join(piece.data for batch in batches for piece in batch.pieces)
+    reader = run_reader.RunReader(run, intake, Ledger(intake, "", "the API"), StreamSlots(10))
+    asyncio.run(asyncio.wait_for(reader.read(), 60))
+    data = b"".join(part.data for batch in batches for part in batch.pieces)
     records = [json.loads(line) for line in data.splitlines()]
     lines = "".join(r["message"] for r in records if r["kind"] == "log")
     return lines, [r.get("reason", r["kind"]) for r in records if r["kind"] != "log"]
@@ -93,31 +97,3 @@ def test_a_rotation_to_an_empty_file_has_one_gap():
 
 def test_a_kubelet_that_denies_the_log_while_it_restarts_is_asked_again():
     assert read("a", DENIED, "abc", is_running=True) == ("abc", ["seal"])
-
-
-def test_a_reader_announces_itself_again_before_retention_deletes_the_record(monkeypatch):
-    monkeypatch.setattr(api_source, "ANNOUNCE_SECONDS", 0.01)
-
-    async def first_two():
-        written = asyncio.Queue()
-        writer = SimpleNamespace(positions=lambda _: {})
-        intake = SimpleNamespace(
-            tracker=SimpleNamespace(history=History(Policy()), listeners=[]),
-            committer=SimpleNamespace(writer=writer, submit_records=written.put_nowait),
-            node=None,
-        )
-        task = asyncio.create_task(api_source.follow_api_logs(ApiLogSettings(), intake))
-        gaps = await written.get() + await written.get()
-        task.cancel()
-        return gaps
-
-    first, second = asyncio.run(asyncio.wait_for(first_two(), 60))
-    assert (second.reason, second.to) == ("reader-started", first.to)
-    assert second.time > first.time
-
-
-def test_pods_are_chosen_where_there_is_no_proc_as_on_macos(monkeypatch, tmp_path):
-    monkeypatch.setattr(container_filter, "_MOUNTS", tmp_path / "absent")
-    choice = container_filter.Choice(NodeLogSettings(exclude_pods=("ml/web",)), ())
-    assert choice.wants(Origin("ml", "train", "a-uid"))
-    assert not choice.wants(Origin("ml", "web", "another"))

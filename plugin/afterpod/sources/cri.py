@@ -4,6 +4,7 @@ A block of usual lines is taken apart a column at a time, with no Python step pe
 block goes line by line. A property test keeps the two in agreement.
 """
 
+import codecs
 import re
 from operator import itemgetter
 
@@ -17,23 +18,24 @@ _LINE = re.compile(rb"(\S+) (stdout|stderr) ([FP])[^ ]*(?: (.*))?", re.DOTALL)
 _USUAL_HEADER = re.compile(r"\n([^ ]{21,29})Z (stdout|stderr) ([FP]) ")
 _TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 # For each stream, when its unfinished line began and the text so far.
-Pieces = dict[bytes, tuple[bytes, bytes]]
+PartialLines = dict[bytes, tuple[bytes, bytes]]
 
 
 class CriParser:
     """Joins pieces for each stream, as bytes, since the runtime can split a character."""
 
-    def __init__(self, fallback_time: str, pieces: Pieces | None = None) -> None:
+    def __init__(self, fallback_time: str, partial_lines: PartialLines | None = None) -> None:
         self.last_time = fallback_time  # dates a line that has no time of its own
         self._unfinished = {
-            stream: (time, bytearray(text)) for stream, (time, text) in (pieces or {}).items()
+            stream: (time, bytearray(text))
+            for stream, (time, text) in (partial_lines or {}).items()
         }
 
     @property
-    def pieces(self) -> Pieces:
+    def partial_lines(self) -> PartialLines:
         """All that another parser needs to go on from here."""
         return {stream: (time, bytes(text)) for stream, (time, text) in self._unfinished.items()}
 
@@ -52,35 +54,36 @@ class CriParser:
         """The unfinished lines as they stand, marked `partial`."""
         return [self._finish(stream, partial=True) for stream in list(self._unfinished)]
 
-    def take_piece(self, stream: bytes) -> list[Line]:
+    def take_partial(self, stream: bytes) -> list[Line]:
         """The stream's unfinished line so far, but for half a character, since more may come."""
-        time, text = self._unfinished.pop(stream)
-        if cut := _CUT_CHARACTER.search(bytes(text[-3:])):
-            self._unfinished[stream] = self.last_time.encode(), bytearray(cut[0])
-            del text[-len(cut[0]) :]
-        return [Line(time.decode(), as_text(bytes(text)), stream.decode(), True)] if text else []
+        time, data = self._unfinished.pop(stream)
+        decoder = _Utf8Decoder("backslashreplace")
+        text = decoder.decode(data)
+        if split_character := decoder.getstate()[0]:
+            self._unfinished[stream] = self.last_time.encode(), bytearray(split_character)
+        return [Line(time.decode(), text, stream.decode(), True)] if text else []
 
     def _joined(
-        self, data: bytes, stamps: list[bytes], streams: list[str], marks: str, texts: list[str]
+        self, data: bytes, stamps: list[bytes], streams: list[str], tags: str, texts: list[str]
     ) -> Columns | list[Line]:
         self.last_time = stamps[-1].decode()
-        pieces: list[int] = []
+        partial_lines: list[int] = []
         raw: list[bytes] = []
         at = 0
         # Only the pieces, and the lines up to their ends, take a step here.
-        while at < len(marks) and (self._unfinished or (at := marks.find("P", at)) >= 0):
+        while at < len(tags) and (self._unfinished or (at := tags.find("P", at)) >= 0):
             stream = streams[at].encode()
-            if marks[at] == "P" or stream in self._unfinished:
+            if tags[at] == "P" or stream in self._unfinished:
                 raw = raw or data.split(b"\n")
                 began, text = self._unfinished.setdefault(stream, (stamps[at], bytearray()))
                 text += raw[at].split(b" ", 3)[3]
-                if marks[at] == "P":
-                    pieces.append(at)
+                if tags[at] == "P":
+                    partial_lines.append(at)
                 else:
                     del self._unfinished[stream]
                     stamps[at], texts[at] = began, as_text(bytes(text))
             at += 1
-        for at in reversed(pieces):
+        for at in reversed(partial_lines):
             del stamps[at], streams[at], texts[at]
         return Columns(stamps, streams, texts) if texts else []
 
@@ -92,12 +95,12 @@ class CriParser:
             match = None
         if not match:
             return [Line(self.last_time, as_text(raw), fields={"unreadable": "not a CRI log line"})]
-        _, stream, mark, text = match.groups(b"")
+        _, stream, tag, text = match.groups(b"")
         _, so_far = self._unfinished.setdefault(stream, (self.last_time.encode(), bytearray()))
         so_far += text
-        if mark == b"F":
+        if tag == b"F":
             return [self._finish(stream, partial=False)]
-        return self.take_piece(stream) if len(so_far) >= MAX_LINE_CHARACTERS else []
+        return self.take_partial(stream) if len(so_far) >= MAX_LINE_CHARACTERS else []
 
     def _finish(self, stream: bytes, partial: bool) -> Line:
         time, text = self._unfinished.pop(stream)

@@ -21,10 +21,10 @@ MAX_HELD_BYTES = 4 << 20
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)) ")
 _USUAL_STAMP_BYTES = 30
 # No piece is longer than a record may be.
-_PIECE_BYTES = MAX_LINE_CHARACTERS
+_PART_BYTES = MAX_LINE_CHARACTERS
 
 
-class Mark(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class LinePosition(msgspec.Struct, array_like=True, frozen=True, gc=False):
     time: str
     place: int  # among neighbours of the same time
     checksum: int
@@ -39,11 +39,11 @@ class LinePart(NamedTuple):
     partial: bool
 
     @property
-    def mark(self) -> Mark:
-        return Mark(self.time, self.place, zlib.crc32(self.text))
+    def position(self) -> LinePosition:
+        return LinePosition(self.time, self.place, zlib.crc32(self.text))
 
 
-class Splitter:
+class LineSplitter:
     """For one response. `time` dates lines until one has a stamp."""
 
     def __init__(self, time: str) -> None:
@@ -53,14 +53,14 @@ class Splitter:
 
     def feed(self, data: bytes) -> list[LinePart]:
         *lines, self._rest = (self._rest + data).split(b"\n")
-        pieces: list[LinePart] = []
+        parts: list[LinePart] = []
         for line in lines:
-            while len(line) > _PIECE_BYTES:
-                line = self._cut(line, pieces)
-            pieces.append(self._piece(line, partial=False))
-        while len(self._rest) > _PIECE_BYTES:
-            self._rest = self._cut(self._rest, pieces)
-        return pieces
+            while len(line) > _PART_BYTES:
+                line = self._cut(line, parts)
+            parts.append(self._part(line, partial=False))
+        while len(self._rest) > _PART_BYTES:
+            self._rest = self._cut(self._rest, parts)
+        return parts
 
     def drop_removal_notice(self, container_id: str) -> None:
         """Each time that a following kubelet reaches the file's end, it asks the runtime whether
@@ -70,7 +70,7 @@ class Splitter:
             self._rest = before
 
     @property
-    def complaint(self) -> str | None:
+    def error_text(self) -> str | None:
         """Kubelet has already sent HTTP 200 when it meets an error, so it writes it in the body."""
         if self._rest and not self._is_mid_line and not _STAMP.match(self._rest):
             return self._rest[:300].decode(errors="replace")
@@ -78,16 +78,16 @@ class Splitter:
 
     def unfinished(self) -> LinePart | None:
         """The last line, if it had no newline. To be called once, at the end."""
-        return self._piece(self._rest, True) if self._rest and not self.complaint else None
+        return self._part(self._rest, True) if self._rest and not self.error_text else None
 
-    def _cut(self, line: bytes, pieces: list[LinePart]) -> bytes:
-        end = _PIECE_BYTES
-        while end > _PIECE_BYTES - 3 and line[end] & 0xC0 == 0x80:  # inside a UTF-8 character
+    def _cut(self, line: bytes, parts: list[LinePart]) -> bytes:
+        end = _PART_BYTES
+        while end > _PART_BYTES - 3 and line[end] & 0xC0 == 0x80:  # inside a UTF-8 character
             end -= 1
-        pieces.append(self._piece(line[:end], partial=True))
+        parts.append(self._part(line[:end], partial=True))
         return line[end:]
 
-    def _piece(self, line: bytes, partial: bool) -> LinePart:
+    def _part(self, line: bytes, partial: bool) -> LinePart:
         time = self._time
         if not self._is_mid_line and (stamp := _STAMP.match(line)):
             try:
@@ -106,38 +106,40 @@ def _time_of(stamp: bytes, before: str) -> str:
     return text if is_usual and text[:19] == before[:19] else times.normalized(text)
 
 
-class Seeker:
+class ResumeSeeker:
     """Drops a response's lines up to the mark. If the mark never comes, its file was rotated."""
 
-    def __init__(self, mark: Mark | None) -> None:
-        self._mark = mark
-        self.is_seeking = mark is not None
-        self.has_lost_mark = False
-        self._horizon = times.shifted(mark.time, DISORDER_SECONDS) if mark else ""
+    def __init__(self, position: LinePosition | None) -> None:
+        self._position = position
+        self.is_seeking = position is not None
+        self.has_lost_position = False
+        self._horizon = times.shifted(position.time, DISORDER_SECONDS) if position else ""
         self._held: list[LinePart] = []
         self._held_bytes = 0
 
     @property
     def since(self) -> str | None:
         """For `sinceTime`."""
-        return f"{times.shifted(self._mark.time, -DISORDER_SECONDS)[:19]}Z" if self._mark else None
+        if not self._position:
+            return None
+        return f"{times.shifted(self._position.time, -DISORDER_SECONDS)[:19]}Z"
 
-    def new(self, pieces: list[LinePart]) -> list[LinePart]:
-        if not (self.is_seeking and self._mark):
-            return pieces
-        for at, piece in enumerate(pieces):
-            if piece.time == self._mark.time and piece.mark == self._mark:
+    def new(self, parts: list[LinePart]) -> list[LinePart]:
+        if not (self.is_seeking and self._position):
+            return parts
+        for at, part in enumerate(parts):
+            if part.time == self._position.time and part.position == self._position:
                 self.is_seeking = False
-                return pieces[at + 1 :]
-            if piece.time > self._horizon or self._held_bytes > MAX_HELD_BYTES:
-                return self.give_up() + pieces[at:]
-            if piece.time > self._mark.time:
-                self._held.append(piece)
-                self._held_bytes += len(piece.text) + _USUAL_STAMP_BYTES
+                return parts[at + 1 :]
+            if part.time > self._horizon or self._held_bytes > MAX_HELD_BYTES:
+                return self.give_up() + parts[at:]
+            if part.time > self._position.time:
+                self._held.append(part)
+                self._held_bytes += len(part.text) + _USUAL_STAMP_BYTES
         return []
 
     def give_up(self) -> list[LinePart]:
         """The lines that were newer than the mark."""
-        self.is_seeking, self.has_lost_mark = False, True
+        self.is_seeking, self.has_lost_position = False, True
         held, self._held = self._held, []
         return held

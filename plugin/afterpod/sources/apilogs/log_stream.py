@@ -7,14 +7,15 @@ file, the pod is looked up again, to see that the name and that word still mean 
 import asyncio
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, Self
 
 import msgspec
 import urllib3
+from prometheus_client import Gauge
 
 from afterpod.history.objects import ContainerStatus, PodObject
-from afterpod.runtime import times
+from afterpod.runtime import metrics, times
 from afterpod.runtime.tasks import in_daemon_thread
 from afterpod.sources.apilogs.run_progress import RunProgress
 from afterpod.transport.kube_api import Api, ApiError
@@ -24,6 +25,8 @@ FOLLOW_SILENCE_SECONDS = 120
 SILENCE_SECONDS = 30
 # For each stream. Beyond this the server waits, and with it kubelet's reading of the file.
 BUFFER_BYTES = 256 << 10
+
+OPEN = Gauge("afterpod_api_log_streams", "Log requests that are open")
 
 
 class OtherRunError(Exception):
@@ -74,20 +77,20 @@ class LogStream:
         run: RunProgress,
         previous: bool,
         query: Mapping[str, Any],
-        grew: asyncio.Event,
+        has_data: asyncio.Event,
     ) -> None:
         self.follows = bool(query.get("follow"))
         self.began: str | None = None
         self.ended: str | None = None  # only if the server finished it
         self._api, self._run, self._previous, self._query = api, run, previous, query
-        self._grew, self._loop = grew, asyncio.get_running_loop()
+        self._has_data, self._loop = has_data, asyncio.get_running_loop()
         self._buffer = bytearray()
         self._has_room = threading.Condition()
         self._is_abandoned = False
 
     def __enter__(self) -> Self:
         self._reading = asyncio.create_task(in_daemon_thread(self._read))
-        self._reading.add_done_callback(lambda _: self._grew.set())
+        self._reading.add_done_callback(lambda _: self._has_data.set())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -122,9 +125,9 @@ class LogStream:
             self.began = began
             # Silence is no failure, and `Api` would answer it by loading the credentials again.
             with contextlib.suppress(urllib3.exceptions.ReadTimeoutError):
-                self._pass_on(body)
+                self._fill_buffer(body)
 
-    def _pass_on(self, body: Iterator[bytes]) -> None:
+    def _fill_buffer(self, body: Iterator[bytes]) -> None:
         for data in body:
             with self._has_room:
                 while len(self._buffer) >= BUFFER_BYTES and not self._is_abandoned:
@@ -135,5 +138,35 @@ class LogStream:
                 self._buffer += data
             if was_empty:
                 with contextlib.suppress(RuntimeError):  # the loop has closed
-                    self._loop.call_soon_threadsafe(self._grew.set)
+                    self._loop.call_soon_threadsafe(self._has_data.set)
         self.ended = times.now()
+
+
+class StreamSlots:
+    """Most may follow a log. The rest are kept for short reads, so that no container starves."""
+
+    def __init__(self, count: int) -> None:
+        spare = min(max(count // 8, 2), count - 1) or 1
+        self._count, self._max_followers, self._followers = count, count - spare, 0
+        self._all = asyncio.Semaphore(count)
+        # Turns leave room for the last read of a run that has ended, which cannot wait.
+        self._turns = asyncio.Semaphore(max(spare // 2, 1))
+
+    @contextlib.asynccontextmanager
+    async def take(self, may_follow: bool, is_young: bool, is_urgent: bool) -> AsyncIterator[bool]:
+        """Gives whether to follow. Servers that run for weeks leave half to the new pods."""
+        limit = self._max_followers if is_young else (self._max_followers + 1) // 2
+        follows = may_follow and self._followers < limit
+        if may_follow and not follows:
+            metrics.warn(
+                "api-log-streams",
+                f"too many containers for --api-log-streams {self._count}: some are read in turns, "
+                "and lose their last lines if they are deleted at once; raise it, or use -n or -l",
+            )
+        self._followers += follows
+        try:
+            async with contextlib.nullcontext() if follows or is_urgent else self._turns, self._all:
+                with OPEN.track_inprogress():
+                    yield follows
+        finally:
+            self._followers -= follows

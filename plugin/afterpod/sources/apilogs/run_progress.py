@@ -5,8 +5,6 @@ was an older one. A stream that follows across a rotation can skip lines too. So
 only if it was read to its end, and a rotation is ruled out both before and after the first request.
 """
 
-from typing import NamedTuple
-
 import msgspec
 
 from afterpod.history import reasons
@@ -14,7 +12,8 @@ from afterpod.history.tracked_pod import TrackedPod
 from afterpod.loglines import Origin
 from afterpod.records import UNPROVEN
 from afterpod.runtime import times
-from afterpod.sources.apilogs.line_splitter import LinePart, Mark
+from afterpod.sources.apilogs.line_splitter import LinePart, LinePosition
+from afterpod.sources.ledger import Flaw
 
 # Kubelet rotates at 10 MiB unless told otherwise. Nobody is known to go below this.
 SMALLEST_ROTATION_BYTES = 1 << 20
@@ -28,11 +27,6 @@ FLOOD_BYTES = SMALLEST_ROTATION_BYTES // 4
 FIRST_LINE_SECONDS = 1.25
 # `finished` is cut to the second, and the runtime may drain the pipe for a moment after it.
 LAST_LINE_SECONDS = 3
-
-
-class Doubt(NamedTuple):
-    reason: str  # of the gap
-    because: str
 
 
 class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
@@ -50,22 +44,22 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
     failed_to_start: bool = False
     # From reading:
     first_asked: str | None = None  # when the response began that gave, or would give, `first`
-    first: Mark | None = None
-    last: Mark | None = None
+    first: LinePosition | None = None
+    last: LinePosition | None = None
     records: int = 0
     file_bytes: int = 0
     early_bytes: int = 0  # written before the first request, and soon after the start
     was_rotated: bool = False
     has_lost_last: bool = False  # `last` is still looked for, so that nothing can come twice
 
-    def learn(self, story: TrackedPod) -> None:
-        name, restart, pod = self.origin.container, self.origin.restart or 0, story.last
+    def update_from(self, tracked: TrackedPod) -> None:
+        name, restart, pod = self.origin.container, self.origin.restart or 0, tracked.last
         for container in pod.containers:
             if container.name == name and container.id == self.container_id:
                 self.started = self.started or container.started
             elif container.name == name and (container.restart or 0) > restart:
                 self.has_ended = self.is_replaced = True
-        for run in story.exits:
+        for run in tracked.exits:
             if (run.container, run.restart) == (name, restart):
                 self.started, self.finished = self.started or run.started, run.finished
                 self.has_ended, self.failed_to_start = True, run.reason in reasons.START_FAILURES
@@ -73,18 +67,18 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
         self.has_ended |= reasons.is_over(pod)
         is_sidecar = any(c.name == name and c.type == "sidecar" for c in pod.containers)
         self.may_restart = not (pod.deleting or reasons.is_over(pod)) and (
-            is_sidecar or story.first.restart_policy != "Never"
+            is_sidecar or tracked.first.restart_policy != "Never"
         )
 
-    def note(self, pieces: list[LinePart], records: int) -> None:
-        size = sum(len(piece.text) for piece in pieces) + len(pieces) * LINE_OVERHEAD_BYTES
-        self.first, self.last = self.first or pieces[0].mark, pieces[-1].mark
+    def add_parts(self, parts: list[LinePart], records: int) -> None:
+        size = sum(len(part.text) for part in parts) + len(parts) * LINE_OVERHEAD_BYTES
+        self.first, self.last = self.first or parts[0].position, parts[-1].position
         self.has_lost_last = False
         self.records += records
         self.file_bytes += size
         if self.started and self.first_asked:
             early = min(self.first_asked, times.shifted(self.started, PROMPT_SECONDS))
-            self.early_bytes += size if pieces[0].time <= early else 0
+            self.early_bytes += size if parts[0].time <= early else 0
 
     def is_covered_by(self, read_until: str | None) -> bool:
         return read_until is not None and read_until >= (self.finished or "")
@@ -106,7 +100,7 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
             for moment, limit in limits
         )
 
-    def doubt(self, read_until: str | None, has_same_start: bool) -> Doubt | None:
+    def flaw(self, read_until: str | None, has_same_start: bool) -> Flaw | None:
         """For a run that can be read no further. None means that it may be sealed.
 
         `read_until` is when its last response ended, if that was whole. `has_same_start` is whether
@@ -116,17 +110,17 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
             return None
         if not self.is_covered_by(read_until):
             part = "the end of it" if self.first_asked else "it"
-            return Doubt(
+            return Flaw(
                 "log-gone", f"the API no longer served it when afterpod came to read {part}"
             )
         if self.finished is None:
-            return Doubt(UNPROVEN, "the run was not seen to end")
+            return Flaw(UNPROVEN, "the run was not seen to end")
         if self.last and times.seconds_between(self.finished, self.last.time) > LAST_LINE_SECONDS:
-            return Doubt(UNPROVEN, "it has lines from after the run's end")
+            return Flaw(UNPROVEN, "it has lines from after the run's end")
         if self.was_rotated:
-            return Doubt(UNPROVEN, "kubelet rotated it, and the API can skip lines at a rotation")
+            return Flaw(UNPROVEN, "kubelet rotated it, and the API can skip lines at a rotation")
         if self.could_have_rotated and not has_same_start:
-            return Doubt(UNPROVEN, "it is long enough for kubelet to have rotated it")
+            return Flaw(UNPROVEN, "it is long enough for kubelet to have rotated it")
         if not self._has_its_start():
-            return Doubt(UNPROVEN, "kubelet may have rotated it before afterpod first asked")
+            return Flaw(UNPROVEN, "kubelet may have rotated it before afterpod first asked")
         return None

@@ -6,18 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict
 
 from afterpod.archive.write.batch import Batch
-from afterpod.loglines import Line, Origin, as_text, encode_each
-from afterpod.records import UNPROVEN, Gap, Record, Seal
+from afterpod.loglines import Line, as_text, encode_each
+from afterpod.records import UNPROVEN, Gap, Record
 from afterpod.runtime import metrics, times
 from afterpod.runtime.tasks import Backoff, wait_for
-from afterpod.sources.apilogs.line_splitter import LinePart, Seeker, Splitter
-from afterpod.sources.apilogs.log_stream import LogStream, OtherRunError
-from afterpod.sources.apilogs.run_progress import Doubt, RunProgress
-from afterpod.sources.apilogs.stream_slots import Slots
+from afterpod.sources.apilogs.line_splitter import LinePart, LineSplitter, ResumeSeeker
+from afterpod.sources.apilogs.log_stream import LogStream, OtherRunError, StreamSlots
+from afterpod.sources.apilogs.run_progress import RunProgress
 from afterpod.sources.intake import Intake
+from afterpod.sources.ledger import Flaw, Ledger
 from afterpod.transport.kube_api import ApiError
 
 PART = "--api-logs"
@@ -27,7 +26,7 @@ SILENCE_AFTER_END_SECONDS = 5
 # But a force-deleted pod is gone from the API while its containers still have their grace.
 SILENCE_AFTER_DELETION_SECONDS = 35
 # A kubelet that has just restarted denies, for a moment, logs that it has.
-MOST_DENIALS = 4
+MAX_UNAVAILABLE_REPLIES = 4
 # Time for kubelet's view of a restart to reach the API server.
 STATUS_LAG_SECONDS = 2
 YOUNG_SECONDS = 600
@@ -38,7 +37,7 @@ GATHER_SECONDS = 0.02
 LASTING_SECONDS = 5
 
 
-class _DeniedError(Exception):
+class _UnavailableError(Exception):
     """The API says that it does not have this log, which may pass."""
 
 
@@ -46,33 +45,37 @@ def key_of(run: RunProgress) -> str:
     return f"{RUNS}{run.origin.uid}/{run.origin.container}/{run.origin.restart}"
 
 
-def origin_fields(origin: Origin) -> dict[str, Any]:
-    return {name: value for name, value in asdict(origin).items() if value is not None}
-
-
 class RunReader:
-    def __init__(self, run: RunProgress, intake: Intake, slots: Slots) -> None:
+    def __init__(
+        self, run: RunProgress, intake: Intake, ledger: Ledger, slots: StreamSlots
+    ) -> None:
         assert intake.tracker.api
         self.run = run
         self.wake = asyncio.Event()  # for news from the watch, and from a response
         self._intake, self._api, self._slots = intake, intake.tracker.api, slots
+        self._ledger = ledger
         self._previous = False
         self._read_until: str | None = None  # when the last response ended, if it was whole
         self._unfinished: LinePart | None = None  # the next response has it again, perhaps longer
-        self._has_missed_mark = False
+        self._has_missed_position = False
 
     async def read(self) -> None:
         await self._read_all()
         has_same_start = self.run.could_have_rotated and await self._has_same_start()
         await self._intake.committer.room()
         batch = self._batch([self._unfinished] if self._unfinished else [])
-        doubt = self.run.doubt(self._read_until, has_same_start)
-        batch.add_records([self._gap(doubt) if doubt else self._seal()])
+        flaw = self.run.flaw(self._read_until, has_same_start)
+        if flaw:
+            batch.add_records([self._gap(flaw)])
+        else:
+            batch.add_records(
+                [self._ledger.seal(self.run.origin, self.run.records, self._end_time)]
+            )
         batch.positions[key_of(self.run)] = None
         self._intake.committer.submit(batch)
 
     async def _read_all(self) -> None:
-        backoff, denials, has_asked_again = Backoff(1, LONGEST_PAUSE_SECONDS), 0, False
+        backoff, unavailable, has_asked_again = Backoff(1, LONGEST_PAUSE_SECONDS), 0, False
         while not self.run.is_gone:
             had_ended, began = self.run.has_ended, time.monotonic()
             self._previous |= self.run.is_replaced
@@ -89,23 +92,23 @@ class RunReader:
                 if other.previous and not self._previous:
                     self._previous = True
                     continue
-            except _DeniedError as denial:
-                denials += had_ended
+            except _UnavailableError as error:
+                unavailable += had_ended
                 is_read = self.run.is_covered_by(self._read_until)
-                if had_ended and (is_read or denials >= MOST_DENIALS):
+                if had_ended and (is_read or unavailable >= MAX_UNAVAILABLE_REPLIES):
                     return
                 if self.run.started and self._read_until is None:
-                    metrics.warn("api-log-denied", f"cannot read {self._name}: {denial}")
+                    metrics.warn("api-log-denied", f"cannot read {self._name}: {error}")
             except ApiError as error:
                 if error.status >= 500:  # kubelet is out of reach, which may have cut the last one
                     self._read_until = None
-                self._complain(error)
+                self._report_error(error)
             if time.monotonic() - began > LASTING_SECONDS:
                 backoff.reset()
             if self.run.has_ended != had_ended or await self._pause(backoff.next()):
                 backoff.reset()
 
-    def _complain(self, error: ApiError) -> None:
+    def _report_error(self, error: ApiError) -> None:
         problem = f"cannot read {self._name}: {error}"
         if error.status == 403:
             metrics.failing(PART, f"{problem}; allow the verb get on the resource pods/log")
@@ -140,32 +143,32 @@ class RunReader:
         is_urgent = run.has_ended or (is_young and run.first_asked is None)
         async with self._slots.take(not run.has_ended, is_young, is_urgent) as follows:
             had_ended = run.has_ended
-            seeker, splitter = Seeker(run.last), Splitter(run.started or times.now())
+            seeker, splitter = ResumeSeeker(run.last), LineSplitter(run.started or times.now())
             query = {"follow": "true" if follows else None, "sinceTime": seeker.since}
             with self._request(query) as response:
                 while (data := await self._next(response)) is not None:
-                    if pieces := seeker.new(splitter.feed(data)):
-                        self._note_answer(response)
-                    if not await self._take(pieces, seeker):
+                    if parts := seeker.new(splitter.feed(data)):
+                        self._note_response(response)
+                    if not await self._take(parts, seeker):
                         return False
         if follows:
             splitter.drop_removal_notice(run.container_id)
-        if complaint := splitter.complaint:
-            raise _DeniedError(complaint)
+        if error_text := splitter.error_text:
+            raise _UnavailableError(error_text)
         if response.ended and seeker.is_seeking and not await self._take(seeker.give_up(), seeker):
             return False
         if not seeker.is_seeking:
             self._unfinished = splitter.unfinished() or self._unfinished
         was_read = run.is_covered_by(self._read_until)
         if not (run.finished and was_read):
-            self._note_answer(response)
+            self._note_response(response)
         if response.ended and had_ended:
             self._read_until = max(response.ended, run.finished or "")  # whatever the clocks say
         elif response.ended and follows:
             self._read_until = response.ended
         return had_ended and was_read and response.ended is not None
 
-    def _note_answer(self, response: LogStream) -> None:
+    def _note_response(self, response: LogStream) -> None:
         if response.began:
             metrics.working(PART)
             # With no line to find again, a rotation between two responses would not show.
@@ -185,7 +188,7 @@ class RunReader:
                 data = response.take()
             except ApiError as error:
                 if error.status in (400, 404):
-                    raise _DeniedError(str(error)) from None
+                    raise _UnavailableError(str(error)) from None
                 raise
             if data != b"":
                 return data
@@ -196,57 +199,57 @@ class RunReader:
             if not await wait_for(self.wake, deadline and deadline - time.monotonic()):
                 return None
 
-    async def _take(self, pieces: list[LinePart], seeker: Seeker) -> bool:
+    async def _take(self, parts: list[LinePart], seeker: ResumeSeeker) -> bool:
         """False if the response is not to be trusted."""
         gaps: list[Record] = []
-        if seeker.has_lost_mark:
+        if seeker.has_lost_position:
             # Kubelet may be serving the next run, of which the API server has yet to hear. And a
             # response with no newer line may only have been cut short.
-            is_doubtful = self.run.may_restart if pieces else not self.run.has_lost_last
-            if is_doubtful and not self._has_missed_mark:
-                self._has_missed_mark = True
+            is_doubtful = self.run.may_restart if parts else not self.run.has_lost_last
+            if is_doubtful and not self._has_missed_position:
+                self._has_missed_position = True
                 await asyncio.sleep(STATUS_LAG_SECONDS)
                 return False
-            seeker.has_lost_mark = False
-            gaps = self._note_rotation(pieces)
-        self._has_missed_mark &= seeker.is_seeking
-        if pieces or gaps:
+            seeker.has_lost_position = False
+            gaps = self._note_rotation(parts)
+        self._has_missed_position &= seeker.is_seeking
+        if parts or gaps:
             await self._intake.committer.room()
             self._read_until = self._unfinished = None
-            batch = self._batch(pieces)
+            batch = self._batch(parts)
             batch.add_records(gaps)
             self._intake.committer.submit(batch)
         return True
 
-    def _note_rotation(self, pieces: list[LinePart]) -> list[Record]:
+    def _note_rotation(self, parts: list[LinePart]) -> list[Record]:
         run = self.run
         is_known, run.has_lost_last, run.was_rotated = run.has_lost_last, True, True
         if is_known or (run.finished and run.is_covered_by(self._read_until)):
             return []  # it has its gap, or a stream had carried it to its end
-        gap = self._gap(Doubt("log-rotated", "kubelet rotated it while afterpod was not following"))
-        gap.to = pieces[0].time if pieces else gap.to
+        gap = self._gap(Flaw("log-rotated", "kubelet rotated it while afterpod was not following"))
+        gap.to = parts[0].time if parts else gap.to
         return [gap]
 
-    def _batch(self, pieces: list[LinePart]) -> Batch:
+    def _batch(self, parts: list[LinePart]) -> Batch:
         batch = Batch()
-        if pieces:
-            lines = [Line(each.time, as_text(each.text), None, each.partial) for each in pieces]
+        if parts:
+            lines = [Line(each.time, as_text(each.text), None, each.partial) for each in parts]
             encoded = encode_each(self.run.origin, lines, self._intake.redact)
             batch.add_lines(encoded)
-            self.run.note(pieces, encoded.records)
+            self.run.add_parts(parts, encoded.records)
         batch.positions[key_of(self.run)] = msgspec.msgpack.encode(self.run)
         return batch
 
     async def _has_same_start(self) -> bool:
-        splitter = Splitter(self.run.started or times.now())
+        splitter = LineSplitter(self.run.started or times.now())
         self._previous |= self.run.is_replaced
         try:
             async with self._slots.take(may_follow=False, is_young=False, is_urgent=True):
                 with self._request({}) as response:
                     while (data := await self._next(response)) is not None:
-                        if pieces := splitter.feed(data):
-                            return pieces[0].mark == self.run.first
-        except (ApiError, OtherRunError, _DeniedError):
+                        if parts := splitter.feed(data):
+                            return parts[0].position == self.run.first
+        except (ApiError, OtherRunError, _UnavailableError):
             pass
         return False
 
@@ -255,30 +258,12 @@ class RunReader:
         origin = self.run.origin
         return f"the log of {origin.namespace}/{origin.pod}, container {origin.container}"
 
-    def _fields(self) -> dict[str, Any]:
-        origin = self.run.origin
-        pod = self._intake.tracker.history.identities.by_uid.get(origin.uid or "")
-        return {
-            **origin_fields(origin),
-            "workload_uid": pod.workload_uid if pod else None,
-            "time": max(self.run.finished or "", self.run.last.time if self.run.last else "")
-            or times.now(),
-        }
+    @property
+    def _end_time(self) -> str:
+        run = self.run
+        return max(run.finished or "", run.last.time if run.last else "") or times.now()
 
-    def _seal(self) -> Seal:
-        message = f"the log of container {self.run.origin.container} was read to its end"
-        return Seal(**self._fields(), message=message, lines=self.run.records)
-
-    def _gap(self, doubt: Doubt) -> Gap:
-        run, is_loss = self.run, doubt.reason != UNPROVEN
-        state = "is incomplete" if is_loss else "cannot be shown to be whole"
-        message = f"{self._name}, {state}: {doubt.because}"
-        if is_loss:
-            metrics.dropped(doubt.reason, message)
-        return Gap(
-            **self._fields(),
-            message=message,
-            reason=doubt.reason,
-            from_=run.last.time if run.last and is_loss else run.started,
-            to=run.finished or times.now(),
-        )
+    def _gap(self, flaw: Flaw) -> Gap:
+        run = self.run
+        since = run.last.time if run.last and flaw.reason != UNPROVEN else run.started
+        return self._ledger.gap(run.origin, flaw, since, run.finished, self._end_time)

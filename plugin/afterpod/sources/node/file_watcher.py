@@ -12,16 +12,18 @@ from pathlib import Path
 
 from afterpod.loglines import Origin, origin_of_path
 from afterpod.runtime import metrics
-from afterpod.sources.node import inotify as on
+from afterpod.sources.node import inotify
 from afterpod.sources.node.container_run import ContainerRun, Segment
 from afterpod.sources.node.hold_folder import HoldFolder
 from afterpod.sources.node.log_files import LogFile, LogName, log_name, open_logs, subfolders
 
 PART = "the watch of the node's logs"
 
-_FOLDER_EVENTS = on.CREATE | on.DELETE | on.MOVED_FROM | on.MOVED_TO | on.ONLY_FOLDER
+_FOLDER_EVENTS = (
+    inotify.CREATE | inotify.DELETE | inotify.MOVED_FROM | inotify.MOVED_TO | inotify.ONLY_FOLDER
+)
 # The opening between two closings also keeps the kernel from merging them into one event.
-_FILE_EVENTS = on.OPEN | on.CLOSE_WRITE
+_FILE_EVENTS = inotify.OPEN | inotify.CLOSE_WRITE
 
 
 class FileWatcher:
@@ -31,7 +33,7 @@ class FileWatcher:
         self.changed: Callable[[ContainerRun], None] = lambda _: None
         self.needs_rescan = True
         self._pods, self._wants = pods, wants
-        self.events = on.Notifier()
+        self.events = inotify.Inotify()
         self._watched_folders: dict[int, str] = {}
         self._watched_files: dict[int, tuple[ContainerRun, Segment]] = {}
         self._watches: dict[Segment, int] = {}
@@ -48,7 +50,7 @@ class FileWatcher:
         return self.folders[folder][restart]
 
     def adopt_held(self) -> None:
-        for folder, restart, segment in self.hold.left_behind():
+        for folder, restart, segment in self.hold.existing_links():
             run = self.run_of(folder, restart)
             if run and segment.file and not run.segment_of(segment.file):
                 run.segments.append(segment)
@@ -58,17 +60,17 @@ class FileWatcher:
 
     def rescan(self) -> None:
         self.needs_rescan = False
-        self._scan({*self._explore(""), *self.folders})
+        self._scan({*self._watch_tree(""), *self.folders})
         if not self.needs_rescan:
             metrics.working(PART)
 
-    def catch_up(self) -> None:
+    def process_events(self) -> None:
         """Takes in all that has happened so far."""
         touched: set[str] = set()
         for watch, mask, name in self.events.take_events():
-            if mask & on.OVERFLOW:
-                self._lose_track()
-                touched |= {*self._explore(""), *self.folders}
+            if mask & inotify.OVERFLOW:
+                self._on_overflow()
+                touched |= {*self._watch_tree(""), *self.folders}
             elif watch in self._watched_files:
                 self._file_event(*self._watched_files[watch], mask)
             elif watch in self._watched_folders:
@@ -78,10 +80,10 @@ class FileWatcher:
     def live_path(self, run: ContainerRun) -> Path:
         return self._pods / run.name
 
-    def look_again(self, run: ContainerRun) -> None:
+    def rescan_folder(self, run: ContainerRun) -> None:
         self._scan({run.folder})
 
-    def let_go(self, segment: Segment) -> None:
+    def close_segment(self, segment: Segment) -> None:
         if (watch := self._watches.pop(segment, None)) and self._watched_files.pop(watch, None):
             self.events.unwatch(watch)
         if segment.file:
@@ -91,38 +93,38 @@ class FileWatcher:
     def release(self, segment: Segment) -> None:
         if segment.link:
             self.hold.unlink(segment.link)
-        self.let_go(segment)
+        self.close_segment(segment)
 
     def drop(self, run: ContainerRun, segment: Segment) -> None:
         """Gives it up unread, unless kubelet turns out to have it still, compressed."""
-        segment.facts.mark, segment.facts.was_dropped = segment.mark, True
+        segment.history.fingerprint, segment.history.was_dropped = segment.fingerprint, True
         self.release(segment)
-        self.look_again(run)
+        self.rescan_folder(run)
 
     def forget_released(self) -> None:
         """For a process that waits: keeps nothing open that the one that reads has let go."""
         for run in self.runs():
             released = [s for s in run.segments[:-1] if s.is_released and not s.is_listed]
             for segment in released:
-                self.let_go(segment)
+                self.close_segment(segment)
                 run.segments.remove(segment)
             if run.unlisted_at and run.segments and all(s.is_released for s in run.segments):
                 self.forget(run)
 
     def forget(self, run: ContainerRun) -> None:
         for segment in run.segments:
-            self.let_go(segment)
+            self.close_segment(segment)
         del self.folders[run.folder][run.restart]
         if not self.folders[run.folder]:
             del self.folders[run.folder]
 
-    def _lose_track(self) -> None:
+    def _on_overflow(self) -> None:
         metrics.warn("inotify", "the inotify queue overflowed: looking at every log folder again")
         for run, segment in self._watched_files.values():
-            run.is_followed = segment.facts.closing.witnessed = False
+            run.is_followed = segment.history.closing.observed = False
             self._look_for_writer(segment)
 
-    def _explore(self, folder: str) -> Iterator[str]:
+    def _watch_tree(self, folder: str) -> Iterator[str]:
         """Watches it and what is below it, and gives the containers' folders."""
         depth = len(Path(folder).parts)
         if depth == 2 and folder not in self.folders:  # an earlier process may have wanted it
@@ -130,7 +132,7 @@ class FileWatcher:
             if not origin or not self._wants(origin):
                 return
         try:
-            events = _FOLDER_EVENTS | (on.DONT_FOLLOW if depth else 0)
+            events = _FOLDER_EVENTS | (inotify.DONT_FOLLOW if depth else 0)
             self._watched_folders[self.events.watch(self._pods / folder, events)] = folder
         except OSError as error:
             if not depth or error.errno not in (errno.ENOENT, errno.ENOTDIR):
@@ -144,39 +146,41 @@ class FileWatcher:
             self._fail(f"list {self._pods / folder}", error)
             return
         for name in names:
-            yield from self._explore(os.path.join(folder, name))
+            yield from self._watch_tree(os.path.join(folder, name))
 
     def _folder_event(self, watch: int, mask: int, name: str) -> Iterator[str]:
         folder = self._watched_folders[watch]
-        if mask & on.IGNORED:
+        if mask & inotify.IGNORED:
             del self._watched_folders[watch]
             self.needs_rescan |= not folder
         elif "/" not in folder:
             below = os.path.join(folder, name)
-            if mask & on.IS_FOLDER and mask & (on.CREATE | on.MOVED_TO):
-                yield from self._explore(below)
-            elif mask & on.MOVED_FROM:
+            if mask & inotify.IS_FOLDER and mask & (inotify.CREATE | inotify.MOVED_TO):
+                yield from self._watch_tree(below)
+            elif mask & inotify.MOVED_FROM:
                 yield from (each for each in self.folders if f"{each}/".startswith(f"{below}/"))
         elif named := log_name(name):
             yield folder
-            if named.is_live and not mask & on.IS_FOLDER:
+            if named.is_live and not mask & inotify.IS_FOLDER:
                 self._live_name_event(folder, named.restart, mask)
 
     def _live_name_event(self, folder: str, restart: int, mask: int) -> None:
-        if mask & on.CREATE:  # known even if it is gone before it can be opened
+        if mask & inotify.CREATE:  # known even if it is gone before it can be opened
             self.run_of(folder, restart)
         if run := self.folders.get(folder, {}).get(restart):
             if run.segments:
-                last = run.segments[-1].facts
-                last.is_last |= run.is_followed and bool(mask & on.DELETE)
-                last.is_rotated |= bool(mask & on.MOVED_FROM or (last.is_last and mask & on.CREATE))
+                last = run.segments[-1].history
+                last.is_last |= run.is_followed and bool(mask & inotify.DELETE)
+                last.is_rotated |= bool(
+                    mask & inotify.MOVED_FROM or (last.is_last and mask & inotify.CREATE)
+                )
             run.is_followed = False
 
     def _file_event(self, run: ContainerRun, segment: Segment, mask: int) -> None:
         assert segment.file
-        closing = segment.facts.closing
-        if mask & on.CLOSE_WRITE:
-            closing.note_closed(time.time(), segment.file.stat().st_size, witnessed=True)
+        closing = segment.history.closing
+        if mask & inotify.CLOSE_WRITE:
+            closing.note_closed(time.time(), segment.file.stat().st_size, observed=True)
         elif closing.closed is not None and segment.file.has_writer():
             closing.note_writer(time.time())
         else:
@@ -200,7 +204,7 @@ class FileWatcher:
 
     def _match(self, run: ContainerRun, listed: list[tuple[LogName, LogFile]]) -> None:
         for known in run.segments:
-            known.is_listed, known.is_live, known.is_ours_alone = False, False, True
+            known.is_listed, known.is_live, known.is_only_copy = False, False, True
         rotated = sum(not name.is_live for name, _ in listed)
         for at, (name, file) in enumerate(listed):
             if file.compressed and not file.head() and file.has_writer():
@@ -212,18 +216,18 @@ class FileWatcher:
             )
             if not file.compressed:
                 run.note_size(segment, file.stat().st_size)
-            if segment.file or segment.facts.is_read:
+            if segment.file or segment.history.is_read:
                 file.close()
             else:
-                segment.file, segment.facts.was_dropped = file, False
-                segment.facts.inode, segment.facts.compressed = file.inode, file.compressed
+                segment.file, segment.history.was_dropped = file, False
+                segment.history.inode, segment.history.compressed = file.inode, file.compressed
                 self.hold.link(run, segment)
                 self._watch_file(run, segment)
             segment.is_listed, segment.is_live = True, name.is_live
-            segment.facts.is_rotated = not name.is_live
-            segment.is_ours_alone = segment.facts.inode != file.inode
+            segment.history.is_rotated = not name.is_live
+            segment.is_only_copy = segment.history.inode != file.inode
         if run.segments and run.segments[-1].is_live:
-            run.segments[-1].facts.is_last = False
+            run.segments[-1].history.is_last = False
             run.is_followed = not self.needs_rescan
         run.unlisted_at = None if listed else run.unlisted_at or time.time()
 
@@ -242,10 +246,10 @@ class FileWatcher:
         assert segment.file
         has_writer = segment.file.has_writer()
         if has_writer:
-            segment.facts.closing.note_writer(time.time())
+            segment.history.closing.note_writer(time.time())
         elif has_writer is not None:
             size = segment.file.stat().st_size
-            segment.facts.closing.note_closed(time.time(), size, witnessed=False)
+            segment.history.closing.note_closed(time.time(), size, observed=False)
 
     def _fail(self, doing: str, error: OSError) -> None:
         self.needs_rescan = True

@@ -25,7 +25,7 @@ log = logging.getLogger("afterpod")
 DEFAULT_NAME = "afterpod-hold"
 
 _LINK = re.compile(r"([a-z0-9-]+)\.([0-9]+)\.[0-9]+\.([a-z0-9]+)(\.gz)?")
-_REMEDIES = {
+_FIXES = {
     errno.EXDEV: "put --hold-dir on the same mount as the log files",
     errno.EROFS: "mount the logs' parent folder read-write",
 }
@@ -65,9 +65,9 @@ class HoldFolder:
         """Where that fails, the segment's descriptor is all that holds it."""
         assert segment.file
         pod, container = run.folder.split("/")
-        facts = segment.facts
-        name = f"{container}.{run.restart}.{facts.inode}.{facts.follows}{'.gz' * facts.compressed}"
-        path = self.path / pod / name
+        history = segment.history
+        name = f"{container}.{run.restart}.{history.inode}.{history.follows}"
+        path = self.path / pod / (name + ".gz" * history.compressed)
         try:
             path.parent.mkdir(disk.PRIVATE_MODE, parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):  # by the other process of an upgrade
@@ -96,7 +96,7 @@ class HoldFolder:
             for link in list((self.path / pod).glob(f"{container}.{run.restart}.*")):
                 self.unlink(link)
 
-    def left_behind(self) -> Iterator[tuple[str, int, Segment]]:
+    def existing_links(self) -> Iterator[tuple[str, int, Segment]]:
         """What earlier processes hold: each segment after its folder and run, oldest first."""
         try:
             pods = subfolders(self.path)
@@ -110,9 +110,9 @@ class HoldFolder:
                     continue
                 with contextlib.suppress(FileNotFoundError):
                     file = LogFile.open(link, bool(named[4]))
-                    facts = FileHistory(file.inode, file.mark(), named[3], file.compressed)
-                    found.append((f"{pod}/{named[1]}", int(named[2]), Segment(facts, file, link)))
-            yield from sorted(found, key=lambda each: _age(each[2]))
+                    history = FileHistory(file.inode, file.fingerprint(), named[3], file.compressed)
+                    found.append((f"{pod}/{named[1]}", int(named[2]), Segment(history, file, link)))
+            yield from sorted(found, key=lambda each: _sort_key(each[2]))
 
     def _warn(self, error: OSError) -> None:
         if not self._has_warned:
@@ -122,11 +122,11 @@ class HoldFolder:
                 "removes before it is archived is lost if afterpod stops. To mend that, %s",
                 self.path,
                 error.strerror,
-                _REMEDIES.get(error.errno or 0, "run as root, with a --hold-dir that has room"),
+                _FIXES.get(error.errno or 0, "run as root, with a --hold-dir that has room"),
             )
 
 
-def _age(segment: Segment) -> tuple[str, bool]:
+def _sort_key(segment: Segment) -> tuple[str, bool]:
     assert segment.file
     written = segment.file.first_time() or times.to_text(segment.file.stat().st_mtime_ns)
     return written, segment.file.compressed

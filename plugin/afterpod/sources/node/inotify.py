@@ -24,7 +24,7 @@ IS_FOLDER = 0x4000_0000
 ONCE = 0x8000_0000
 
 
-class Notifier:
+class Inotify:
     def __init__(self) -> None:
         from inotify_simple import INotify
 

@@ -6,13 +6,13 @@ import time
 from afterpod.loglines import Columns, Line
 from afterpod.runtime import times
 from afterpod.sources.cri import CriParser
-from afterpod.sources.node.container_run import Progress
+from afterpod.sources.node.container_run import FileProgress
 from afterpod.sources.node.log_files import LogFile
 
 # One turn of one container. Small enough to stay in the processor's cache, and to be fair.
 BLOCK_BYTES = 128 << 10
 # The pieces of a long line come at once. Those that wait this long are of one that may never end.
-PIECE_SECONDS = 2
+PARTIAL_LINE_SECONDS = 2
 
 _HEADER = re.compile(rb"(\S{1,64} (?:stdout|stderr)) [FP]\S{0,64} ")
 
@@ -20,9 +20,9 @@ Lines = Columns | list[Line]
 
 
 class LineReader:
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: FileProgress) -> None:
         self._progress = progress
-        self._parser = CriParser(progress.last_time or times.now(), progress.pieces)
+        self._parser = CriParser(progress.last_time or times.now(), progress.partial_lines)
         self._rest = b""  # read, but short of its newline
         self._waiting: dict[tuple[bytes, bytes], float] = {}  # since when, by stream and start
         self.is_at_end = False
@@ -47,30 +47,31 @@ class LineReader:
             return self._feed(header + data[:end])
         return self._take_rest() if len(data) >= BLOCK_BYTES else []
 
-    def leave_file(self) -> Lines:
+    def finish_file(self) -> Lines:
         """Gives what there is of a last line that has no newline."""
         lines = self._take_rest() if self._rest else []
         self._progress.offset, self._progress.header = 0, b""
         return lines
 
-    def overdue_pieces(self) -> list[Line]:
+    def overdue_partial_lines(self) -> list[Line]:
         now, lines = time.monotonic(), []
         self._waiting = {
             (stream, start): self._waiting.get((stream, start), now)
-            for stream, (start, _) in self._progress.pieces.items()
+            for stream, (start, _) in self._progress.partial_lines.items()
         }
         for (stream, start), since in self._waiting.items():
             # In a backlog the rest may be in the next block, however long that takes to come.
-            if now - since >= PIECE_SECONDS and (
+            if now - since >= PARTIAL_LINE_SECONDS and (
                 self.is_at_end
-                or times.seconds_between(start.decode(), self._parser.last_time) >= PIECE_SECONDS
+                or times.seconds_between(start.decode(), self._parser.last_time)
+                >= PARTIAL_LINE_SECONDS
             ):
-                lines += self._parser.take_piece(stream)
-                self._progress.pieces = self._parser.pieces
+                lines += self._parser.take_partial(stream)
+                self._progress.partial_lines = self._parser.partial_lines
         return lines
 
-    def last_words(self) -> list[Line]:
-        self._progress.pieces = {}
+    def flush(self) -> list[Line]:
+        self._progress.partial_lines = {}
         return self._parser.flush()
 
     def _take_rest(self) -> Lines:
@@ -85,6 +86,6 @@ class LineReader:
 
     def _feed(self, data: bytes) -> Lines:
         lines = self._parser.feed(data)
-        self._progress.pieces = self._parser.pieces
+        self._progress.partial_lines = self._parser.partial_lines
         self._progress.last_time = self._parser.last_time
         return lines

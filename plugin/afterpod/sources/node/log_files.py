@@ -83,7 +83,7 @@ class LogFile:
                 return b""
         return data[: data.find(b"\n") + 1] or (data if len(data) == HEAD_BYTES else b"")
 
-    def mark(self) -> str:
+    def fingerprint(self) -> str:
         """Stays the same through renaming and compression, and differs for a reused inode."""
         head = self.head()
         return blake2b(head, digest_size=8).hexdigest() if head else ""
@@ -135,7 +135,7 @@ def subfolders(path: Path) -> list[str]:
 def open_logs(pods: Path, folder: str) -> list[tuple[LogName, LogFile]]:
     """The files that a container's folder held at one moment, oldest first. Close them."""
     for _ in range(_LISTING_ATTEMPTS):
-        with contextlib.ExitStack() as opened, _entered(pods, folder) as inside:
+        with contextlib.ExitStack() as opened, _open_folder(pods, folder) as inside:
             if inside is None:
                 return []
             names, found = _log_names(inside, folder), []
@@ -150,7 +150,7 @@ def open_logs(pods: Path, folder: str) -> list[tuple[LogName, LogFile]]:
 
 
 @contextlib.contextmanager
-def _entered(pods: Path, folder: str) -> Iterator[int | None]:
+def _open_folder(pods: Path, folder: str) -> Iterator[int | None]:
     with contextlib.ExitStack() as opened:
         inside: int | None
         try:

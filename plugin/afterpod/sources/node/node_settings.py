@@ -1,18 +1,9 @@
 """Where a node's log files are, which of them to read, and how much to hold."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from afterpod.runtime.settings import setting, size
-
-_PATTERN = re.compile(r"[a-z0-9.*?!\[\]-]+(/[a-z0-9.*?!\[\]-]+){0,2}")
-
-
-def _pattern(text: str) -> str:
-    if not _PATTERN.fullmatch(text):
-        raise ValueError(f"{text!r} is not NAMESPACE[/POD[/CONTAINER]], such as 'team-*/train-*'")
-    return text
 
 
 def _file_count(text: str) -> int:
@@ -37,12 +28,6 @@ class NodeLogSettings:
         "Most bytes to hold after kubelet has removed them; 0 for no limit. [default: 2Gi]",
         "SIZE",
         size,
-    )
-    include_pods: tuple[str, ...] = setting(
-        (), "Read only the files of NAMESPACE[/POD[/CONTAINER]]; * is a wildcard.", "GLOB", _pattern
-    )
-    exclude_pods: tuple[str, ...] = setting(
-        (), "Do not read the files of NAMESPACE[/POD[/CONTAINER]].", "GLOB", _pattern
     )
     rotation_size: int = setting(
         1 << 20, "Kubelet's containerLogMaxSize, or anything less. [default: 1Mi]", "SIZE", size

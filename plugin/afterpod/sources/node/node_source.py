@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import os
+import resource
 import sys
+
+from prometheus_client import Gauge
 
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.tasks import until_first_ends
-from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.container_filter import ContainerFilter
 from afterpod.sources.intake import Intake
-from afterpod.sources.node.container_filter import Choice
-from afterpod.sources.node.expected_runs import Accounts
-from afterpod.sources.node.file_tailer import Context
+from afterpod.sources.node.container_run import ContainerRun, Segment
+from afterpod.sources.node.expected_runs import ExpectedRuns
+from afterpod.sources.node.file_tailer import TailContext
 from afterpod.sources.node.file_watcher import FileWatcher
-from afterpod.sources.node.hold_budget import keep_within
 from afterpod.sources.node.hold_folder import DEFAULT_NAME, HoldFolder
 from afterpod.sources.node.node_settings import NodeLogSettings
 from afterpod.sources.node.scheduler import TailScheduler
@@ -25,10 +27,13 @@ log = logging.getLogger("afterpod")
 # How often the budget is checked, and folders that cannot be watched are listed.
 UPKEEP_SECONDS = 1
 
+HELD_BYTES = Gauge("afterpod_held_bytes", "Log files that kubelet has removed and afterpod holds")
+HELD_FILES = Gauge("afterpod_held_files", "Log files that afterpod has open")
+
 
 class NodeLogs:
     def __init__(
-        self, settings: NodeLogSettings, writer: WriterSettings, scope: ScopeSettings
+        self, settings: NodeLogSettings, writer: WriterSettings, container_filter: ContainerFilter
     ) -> None:
         assert settings.node_logs
         if sys.platform != "linux":
@@ -42,37 +47,63 @@ class NodeLogs:
         if parent.is_relative_to(pods):
             raise UsageError(f"--hold-dir must be outside {pods}, or kubelet will delete it")
         self._settings = settings
-        self._choice = Choice(settings, scope.namespace)
-        self._finder = FileWatcher(pods, HoldFolder(parent, writer), self._choice.wants)
+        self._filter = container_filter
+        self._watcher = FileWatcher(pods, HoldFolder(parent, writer), self._filter.wants)
         self._is_reading = False
-        self._finder.adopt_held()
-        self._finder.rescan()
+        self._watcher.adopt_held()
+        self._watcher.rescan()
 
     async def hold(self) -> None:
         """Runs from the very start, also while another process still has the archive."""
         log.info("holding the log files of %s", self._pods)
         metrics.ready.set()
-        await until_first_ends([self._keep_finding(), self._keep_up()])
+        await until_first_ends([self._watch_files(), self._maintain()])
 
     async def read(self, intake: Intake) -> None:
-        with self._finder.hold.claimed():
+        with self._watcher.hold.claimed():
             self._is_reading = True
-            accounts = Accounts(self._finder, self._choice, intake)
-            context = Context(self._settings, intake, self._finder, self._choice, accounts)
+            expected_runs = ExpectedRuns(self._watcher, self._filter, intake)
+            context = TailContext(
+                self._settings, intake, self._watcher, self._filter, expected_runs
+            )
             await TailScheduler(context).run()
 
-    async def _keep_finding(self) -> None:
+    async def _watch_files(self) -> None:
         while True:
-            await self._finder.events.wait()
-            self._finder.catch_up()
+            await self._watcher.events.wait()
+            self._watcher.process_events()
 
-    async def _keep_up(self) -> None:
-        finder = self._finder
+    async def _maintain(self) -> None:
+        watcher = self._watcher
         while True:
             await asyncio.sleep(UPKEEP_SECONDS)
-            if finder.needs_rescan:
-                finder.rescan()
+            if watcher.needs_rescan:
+                watcher.rescan()
             if not self._is_reading:
-                finder.forget_released()
-            if self._is_reading or not finder.hold.is_claimed():
-                keep_within(self._settings.max_held, finder)
+                watcher.forget_released()
+            if self._is_reading or not watcher.hold.is_claimed():
+                _enforce_budget(self._settings.max_held, watcher)
+
+
+def _enforce_budget(budget: int, watcher: FileWatcher) -> None:
+    """Lets go of the oldest files of whichever run holds most. The reader then writes the gaps."""
+    held: dict[ContainerRun, list[tuple[Segment, int]]] = {}
+    files = 0
+    for run in watcher.runs():
+        for segment in run.segments:
+            files += segment.file is not None
+            if segment.file and segment.is_only_copy and not segment.history.is_read:
+                held.setdefault(run, []).append((segment, segment.file.stat().st_size))
+    sizes = {run: sum(size for _, size in segments) for run, segments in held.items()}
+    total = sum(sizes.values())
+    # The other half is for the archive and for sockets.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+    while sizes and (0 < budget < total or files > most_files):
+        run = max(sizes, key=sizes.__getitem__)
+        segment, size = held[run].pop(0)
+        watcher.drop(run, segment)
+        total, files, sizes[run] = total - size, files - 1, sizes[run] - size
+        if not held[run]:
+            del sizes[run]
+    HELD_BYTES.set(total)
+    HELD_FILES.set(files)

@@ -6,6 +6,7 @@ Each function gives the flaw that stands in the way, or None. Times are seconds 
 from typing import NamedTuple
 
 from afterpod.records import UNPROVEN
+from afterpod.sources.ledger import Flaw
 from afterpod.sources.node.container_run import NOTHING, OLDEST_OF, FileHistory
 from afterpod.sources.node.node_settings import NodeLogSettings
 
@@ -23,11 +24,6 @@ CLOSE_BEFORE_DELETION_SECONDS = 5
 FIRST_LINE_SECONDS = 2
 
 
-class Flaw(NamedTuple):
-    reason: str
-    message: str
-
-
 class RunStatus(NamedTuple):
     """What the cluster has said of a run."""
 
@@ -39,7 +35,7 @@ class RunStatus(NamedTuple):
 
 
 class LastFile(NamedTuple):
-    facts: FileHistory
+    history: FileHistory
     size: int
     modified: float
     is_live: bool
@@ -55,7 +51,7 @@ def flaw_before(
     settings: NodeLogSettings,
 ) -> Flaw | None:
     """Whether a file may be missing between these two."""
-    if segment.follows == (previous.mark if previous else NOTHING):
+    if segment.follows == (previous.fingerprint if previous else NOTHING):
         return None
     if previous and previous.is_last:
         return Flaw(UNPROVEN, "its file was removed, and another was made under the same name")
@@ -74,35 +70,35 @@ def flaw_before(
 
 
 def flaw_at_end(last: LastFile, status: RunStatus, settings: NodeLogSettings) -> Flaw | None:
-    doubt = _doubt_of_successor(last, settings) or _doubt_of_closing(last, status)
-    return Flaw(UNPROVEN, doubt) if doubt else None
+    problem = _check_successor(last, settings) or _check_closing(last, status)
+    return Flaw(UNPROVEN, problem) if problem else None
 
 
-def _doubt_of_successor(last: LastFile, settings: NodeLogSettings) -> str | None:
+def _check_successor(last: LastFile, settings: NodeLogSettings) -> str | None:
     if last.is_live:
         return None
-    if last.is_listed or last.facts.is_rotated:
+    if last.is_listed or last.history.is_rotated:
         return "its last file was rotated, and no later one was seen"
-    if not last.facts.is_last and last.size >= settings.rotation_size:
+    if not last.history.is_last and last.size >= settings.rotation_size:
         return "its file was large enough to rotate, and went while afterpod was not watching"
     return None
 
 
-def _doubt_of_closing(last: LastFile, status: RunStatus) -> str | None:
+def _check_closing(last: LastFile, status: RunStatus) -> str | None:
     """A file also closes when containerd stops, and what a container prints then can be lost.
 
     When containerd is back it opens the file once more, even that of a container that has exited.
     """
-    closing, finished = last.facts.closing, status.finished
-    witnessed = closing.closed if closing.witnessed and closing.size == last.size else None
-    if last.has_writer is None and witnessed is None:
+    closing, finished = last.history.closing, status.finished
+    observed = closing.closed if closing.observed and closing.size == last.size else None
+    if last.has_writer is None and observed is None:
         return "afterpod may not ask whether its file has a writer, and did not see it close"
     if finished is None:
-        if witnessed is None:
+        if observed is None:
             return "afterpod saw neither its file close nor a status that says when it finished"
-        if closing.in_vain:
+        if closing.reopened_without_writing:
             return "the runtime may have been down when it finished"
-        if status.deleted and witnessed < status.deleted - CLOSE_BEFORE_DELETION_SECONDS:
+        if status.deleted and observed < status.deleted - CLOSE_BEFORE_DELETION_SECONDS:
             return "its file closed while the container was still running"
         return None
     if max(closing.reopened or 0, status.runtime_started or 0) >= finished:
@@ -114,6 +110,6 @@ def _doubt_of_closing(last: LastFile, status: RunStatus) -> str | None:
     was_written_to_the_end = (
         -WRITE_BEFORE_FINISH_SECONDS <= last.modified - finished <= WRITE_AFTER_FINISH_SECONDS
     )
-    if witnessed is None and not was_written_to_the_end:
+    if observed is None and not was_written_to_the_end:
         return "afterpod did not see its file close, and its last line is not from its last second"
     return None

@@ -4,13 +4,17 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from afterpod.loglines import Origin
-from afterpod.sources.node.node_settings import NodeLogSettings
+from afterpod.runtime.settings import setting
 
 STREAMS = ("stdout", "stderr")
+# Reasons for an `excluded` gap that the readers find out later.
+OWN_OUTPUT = "it is afterpod's own output"
+ANNOTATED = "it is excluded by the pod's fluentbit.io/exclude annotation"
 
 _MOUNTS = Path("/proc/self/mountinfo")
 # Kubelet mounts these two from the pod's own folder.
@@ -18,6 +22,23 @@ _OWN_POD = re.compile(
     r"/pods/([0-9a-f-]{32,36})/(?:etc-hosts /etc/hosts|containers/\S+ /dev/termination-log) "
 )
 _TRUE = ("true", "on", "yes")
+_PATTERN = re.compile(r"[a-z0-9.*?!\[\]-]+(/[a-z0-9.*?!\[\]-]+){0,2}")
+
+
+def _pattern(text: str) -> str:
+    if not _PATTERN.fullmatch(text):
+        raise ValueError(f"{text!r} is not NAMESPACE[/POD[/CONTAINER]], such as 'team-*/train-*'")
+    return text
+
+
+@dataclass(frozen=True)
+class ContainerFilterSettings:
+    include_pods: tuple[str, ...] = setting(
+        (), "Read only the logs of NAMESPACE[/POD[/CONTAINER]]; * is a wildcard.", "GLOB", _pattern
+    )
+    exclude_pods: tuple[str, ...] = setting(
+        (), "Do not read the logs of NAMESPACE[/POD[/CONTAINER]].", "GLOB", _pattern
+    )
 
 
 def pod_uid_in(mountinfo: str) -> str | None:
@@ -33,10 +54,10 @@ def is_own_output(file: os.stat_result) -> bool:
     return False
 
 
-class Choice:
+class ContainerFilter:
     """What a folder's name alone decides, so that such files are not even held."""
 
-    def __init__(self, settings: NodeLogSettings, namespaces: tuple[str, ...]) -> None:
+    def __init__(self, settings: ContainerFilterSettings, namespaces: tuple[str, ...] = ()) -> None:
         # --api-logs also runs on macOS, which has no /proc and is in no pod.
         self.own_uid = pod_uid_in(_MOUNTS.read_text(errors="replace")) if _MOUNTS.exists() else None
         self._settings, self._namespaces = settings, namespaces
@@ -50,13 +71,13 @@ class Choice:
             return all(map(fnmatchcase, names, pattern.split("/")))
 
         if self._namespaces and origin.namespace not in self._namespaces:
-            return "--namespace leaves it out"
+            return "it is excluded by --namespace"
         if origin.uid == self.own_uid:
-            return "it is afterpod's own output"
+            return OWN_OUTPUT
         if any(map(matches, self._settings.exclude_pods)):
-            return "--exclude-pods leaves it out"
+            return "it is excluded by --exclude-pods"
         if self._settings.include_pods and not any(map(matches, self._settings.include_pods)):
-            return "--include-pods leaves it out"
+            return "it is excluded by --include-pods"
         return None
 
 

@@ -1,0 +1,105 @@
+"""The bookkeeping that both log readers share, and the state that release 70b3225 left for it."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from prometheus_client import REGISTRY
+
+from afterpod.archive.write.batch import Batch
+from afterpod.history.pod_history import History, Policy
+from afterpod.loglines import Origin
+from afterpod.records import Pod
+from afterpod.sources import container_filter
+from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
+from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
+from afterpod.sources.ledger import Flaw, Ledger
+
+ORIGIN = Origin("ml", "train", "uid", container="main", restart=0)
+
+
+def intake_of(state=None, max_age=0, **committer):
+    def positions(prefix):
+        return {key: value for key, value in (state or {}).items() if key.startswith(prefix)}
+
+    writer = SimpleNamespace(positions=positions, retention=SimpleNamespace(max_age=max_age))
+    return SimpleNamespace(
+        tracker=SimpleNamespace(history=History(Policy()), listeners=[], api=object()),
+        committer=SimpleNamespace(writer=writer, **committer),
+        scope=SimpleNamespace(cluster=None),
+        node=None,
+    )
+
+
+def api_logs(intake):
+    return ApiLogs(ApiLogSettings(), intake, ContainerFilter(ContainerFilterSettings()))
+
+
+def drops(reason):
+    return REGISTRY.get_sample_value("afterpod_drops_total", {"reason": reason}) or 0
+
+
+def test_a_reader_announces_itself_again_before_retention_deletes_the_record():
+    async def first_two():
+        written = asyncio.Queue()
+        intake = intake_of(max_age=0.02, submit_records=written.put_nowait)
+        task = asyncio.create_task(api_logs(intake).run())
+        gaps = await written.get() + await written.get()
+        task.cancel()
+        return gaps
+
+    first, second = asyncio.run(asyncio.wait_for(first_two(), 60))
+    assert (second.reason, second.to) == ("reader-started", first.to)
+    assert second.time > first.time
+
+
+@pytest.mark.parametrize(
+    ("prefix", "folder", "two_runs", "four_runs"),
+    [
+        ("api-pod/", None, {"main": 1}, {"main": 3}),
+        ("node/pod/", "ml_train_uid", ["ml_train_uid", {"main": 2}], ["ml_train_uid", {"main": 4}]),
+    ],
+)
+def test_accounts_keep_their_released_format(prefix, folder, two_runs, four_runs):
+    key, batch = f"{prefix}uid", Batch()
+    ledger = Ledger(intake_of({key: msgspec.msgpack.encode(two_runs)}), prefix, "logs")
+    assert list(ledger.account_for(ORIGIN, 2, batch, folder)) == []
+    assert batch.positions == {}
+    assert list(ledger.account_for(ORIGIN, 4, batch, folder)) == [2, 3]
+    assert msgspec.msgpack.decode(batch.positions[key]) == four_runs
+    ledger.close_account("uid", batch)
+    assert batch.positions == {key: None}
+
+
+def test_each_run_that_the_api_no_longer_serves_is_a_gap_and_a_drop():
+    pod = Pod(time="2026-01-01T00:00:00Z", namespace="ml", pod="train", message="", phase="Running")
+    tracked = SimpleNamespace(first=pod, last=pod, exits=[], runs={"id": ("main", 3)})
+    intake, batch = intake_of({"api-pod/uid": msgspec.msgpack.encode({"main": 0})}), Batch()
+
+    async def see_run_3():
+        api_logs(intake)._start_new_runs("uid", tracked, batch)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+
+    before = drops("log-gone")
+    asyncio.run(see_run_3())
+    gaps = [json.loads(each.data) for each in batch.pieces]
+    assert [(gap["restart"], gap["reason"]) for gap in gaps] == [(1, "log-gone"), (2, "log-gone")]
+    assert drops("log-gone") == before + 2
+    assert set(batch.positions) == {"api-pod/uid", "api-run/uid/main/3"}
+
+
+@pytest.mark.parametrize(("reason", "count"), [("run-missed", 1), ("unproven", 0), ("excluded", 0)])
+def test_only_a_loss_counts_as_a_drop(reason, count):
+    before = drops(reason)
+    Ledger(intake_of(), "", "logs").gap(ORIGIN, Flaw(reason, "why"))
+    assert drops(reason) == before + count
+
+
+def test_pods_are_chosen_where_there_is_no_proc_as_on_macos(monkeypatch, tmp_path):
+    monkeypatch.setattr(container_filter, "_MOUNTS", tmp_path / "absent")
+    chosen = ContainerFilter(ContainerFilterSettings(exclude_pods=("ml/web",)))
+    assert chosen.wants(Origin("ml", "train", "a-uid"))
+    assert not chosen.wants(Origin("ml", "web", "another"))
