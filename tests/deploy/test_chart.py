@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from afterpod import __version__
-from afterpod.cli import run as run_verb
+from afterpod.cli import daemons
 from support import REPO, fluent
 from support.deploy import CHART, program, rendered, run, template
 from support.product import Daemon, eventually, free_port
@@ -73,8 +73,8 @@ def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
     async def take(settings):
         taken.append(settings)
 
-    monkeypatch.setattr(run_verb.pipeline, "run", take)
-    monkeypatch.setattr(run_verb, "until_signalled", lambda job: job)
+    monkeypatch.setattr(daemons.pipeline, "run", take)
+    monkeypatch.setattr(daemons, "until_signalled", lambda job: job)
     pods = [pod["spec"] for pod in workloads(objects) if "args" in pod["spec"]["containers"][0]]
     for pod in pods:
         (container,) = pod["containers"]
@@ -83,7 +83,7 @@ def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
         path = tmp_path / "run.yaml"
         path.write_text(config["data"]["run.yaml"])
         flags = [*container["args"][1:], f"--config={path}"]
-        run_verb.command.main(flags, standalone_mode=False)
+        daemons.run.main(flags, standalone_mode=False)
 
         mounts = [m["mountPath"] for m in container["volumeMounts"] if m["name"] in volumes]
         for wanted in re.findall(r"(?:: |=)(/\S+)", " ".join([path.read_text(), *flags[:-1]])):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from afterpod.doctor.missing_logs import check_logs
 from afterpod.runtime import times
 from support import manifests
 from support.node import Node
@@ -16,8 +17,8 @@ from support.product import AFTERPOD, Daemon, afterpod, environment, eventually,
 
 def report_of(text):
     """Lines such as `FAIL disk ...`, each with its advice."""
-    lines = re.sub(r"\n +To mend it:", " To mend it:", text).splitlines()
-    assert all("To mend it: " in line for line in lines if line.startswith(("FAIL", "warn")))
+    lines = re.sub(r"\n +Fix:", " Fix:", text).splitlines()
+    assert all("Fix: " in line for line in lines if line.startswith(("FAIL", "warn")))
     return [" ".join(line.split()) for line in lines]
 
 
@@ -138,6 +139,21 @@ def test_pods_that_ran_and_left_no_log_are_named_with_their_node(tmp_path):
 
     write(tmp_path / "_nodes", "logs", record("log", "lost"))
     assert line(doctor(tmp_path, "--no-cluster", "--logs-in", tmp_path / "_nodes"), "ok logs")
+
+
+@pytest.mark.parametrize(
+    ("annotations", "level"),
+    [
+        ({"fluentbit.io/exclude": "true"}, "ok"),
+        ({"fluentbit.io/exclude-main": "On"}, "ok"),
+        ({"fluentbit.io/exclude_stdout": "true"}, "warn"),
+        ({"fluentbit.io/exclude": "true", "fluentbit.io/exclude-main": "false"}, "warn"),
+    ],
+)
+def test_excluded_containers_are_those_that_the_readers_exclude(tmp_path, annotations, level):
+    pod = record("pod", "p", phase="Running", annotations=annotations)
+    write(tmp_path, "events", pod, record("exit", "p"))
+    assert [finding.level for finding in check_logs([tmp_path], 3600)] == [level]
 
 
 def test_each_missing_permission_is_named(cluster, namespace, tmp_path):

@@ -264,7 +264,7 @@ def check_doctor_and_purge(namespace, releases, seconds):
         # No further back, where other tests' pods ended.
         report = release.ask("doctor", "--last", f"{seconds:.0f}s").stdout
         assert "can be held in /var/log/afterpod-held" in report
-        assert "may list and watch pods, events, jobs" in report
+        assert "may list and watch jobs, pods, events" in report
         release.ask("purge", "job/train", "-n", namespace)
         release.ask("logs", "-n", namespace, "--grep", "the model", code=1)
 

@@ -12,6 +12,7 @@ from afterpod import pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.imports.input_formats import read_lines
 from support.product import afterpod, records
 from support.replay import CAUSES, SCENARIOS, watch_lines
 from support.sender import UID
@@ -105,6 +106,13 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, form, way):
     assert records(tmp_path / "b") == found
     assert found[-1].get("cause") == "oom-killed" or found[-1]["message"] == "café\rx"
     assert run_import(tmp_path / "a", other).added.total() == 0
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_lines_and_characters_that_span_read_blocks_stay_whole(tmp_path, way):
+    text = "short\n" + "é😀" * 50_000 + "\n" + "😀\n" * 30_000
+    lines = read_lines(saved(tmp_path, "long", SAVED[way](text)))
+    assert list(lines) == text.encode().splitlines(keepends=True)
 
 
 def test_a_list_as_the_api_gives_it_has_no_kind_in_its_items(tmp_path):

@@ -1,1 +1,1 @@
-"""The verbs, and how their answers are shown."""
+"""The command line: each verb parses its flags, makes one call and sets the exit code."""

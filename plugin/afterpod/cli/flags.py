@@ -29,40 +29,63 @@ class _Parsed(click.ParamType[Any]):
             self.fail(str(error), param, ctx)
 
 
-def _flag(field: dataclasses.Field[Any], default: Any) -> Callable[[Verb], Verb]:
+class _TopicOption(click.Option):
+    def __init__(self, *args: Any, topic: str | None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.topic = topic
+
+
+class GroupedCommand(click.Command):
+    """A command whose --help lists its flags by topic, after those that have none."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        topics: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for param in self.get_params(ctx):
+            if row := param.get_help_record(ctx):
+                topics.setdefault(getattr(param, "topic", None) or "Options", []).append(row)
+        for topic, rows in topics.items():
+            with formatter.section(topic):
+                formatter.write_dl(rows)
+
+
+def _flag(field: dataclasses.Field[Any], default: Any, topic: str | None) -> Callable[[Verb], Verb]:
     option: Option = field.metadata["option"]
     names = [f"--{field.name.replace('_', '-')}", *filter(None, [option.short]), field.name]
-    variable = f"AFTERPOD_{field.name.upper()}"
+    flag = functools.partial(
+        click.option, *names, cls=_TopicOption, topic=topic, envvar=f"AFTERPOD_{field.name.upper()}"
+    )
     if default is False:
-        return click.option(*names, is_flag=True, envvar=variable, help=option.help)
-    is_plain = isinstance(default, str | int | Path) and "[default" not in option.help
-    return click.option(
-        *names,
+        return flag(is_flag=True, help=option.help)
+    shows_default = isinstance(default, str | int | Path) and "[default" not in option.help
+    return flag(
         type=_Parsed(option.parse),
         multiple=default == (),
-        envvar=variable,
         metavar=option.metavar,
-        help=f"{option.help} [default: {default}]" if is_plain else option.help,
+        help=f"{option.help} [default: {default}]" if shows_default else option.help,
     )
 
 
 def takes(*defaults: Any) -> Callable[[Verb], Verb]:
-    """Gives the verb, as its first arguments, each of these settings with what the user chose.
+    """Add flags for these settings, and pass the verb the user's values as its first arguments.
 
-    Each is a dataclass of `setting` fields, or of such dataclasses; as a class or an instance.
+    Each is a dataclass of `setting` and `section` fields, given as a class or an instance.
     """
     instances = [each() if isinstance(each, type) else each for each in defaults]
 
-    def add_flags(verb: Verb, settings: Any) -> Verb:
+    def add_flags(verb: Verb, settings: Any, outer_topic: str | None = None) -> Verb:
         for field in reversed(dataclasses.fields(settings)):
             default = getattr(settings, field.name)
-            verb = _flag(field, default)(verb) if field.metadata else add_flags(verb, default)
+            topic = field.metadata.get("topic") or outer_topic
+            if "option" in field.metadata:
+                verb = _flag(field, default, topic)(verb)
+            else:
+                verb = add_flags(verb, default, topic)
         return verb
 
     def chosen(settings: Any, values: dict[str, Any]) -> Any:
         given = {
             field.name: values.pop(field.name)
-            if field.metadata
+            if "option" in field.metadata
             else chosen(getattr(settings, field.name), values)
             for field in dataclasses.fields(settings)
         }
@@ -86,7 +109,7 @@ def takes(*defaults: Any) -> Callable[[Verb], Verb]:
 def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
     if path is None:
         return
-    import yaml  # only now, to keep readers quick
+    import yaml  # imported late, so that verbs start quickly
 
     try:
         # Every value as text, so that it is read just as a flag's would be.
@@ -110,7 +133,7 @@ def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> N
                 raise click.BadParameter(f"{path}: {key} takes one value")
             ctx.default_map[option.name or ""] = texts if option.multiple else texts[0]
         else:
-            _check_some_verb_takes(ctx.find_root(), path, key)
+            _check_key_is_known(ctx.find_root(), path, key)
 
 
 def _options_of(command: click.Command | None) -> dict[str, click.Option]:
@@ -120,8 +143,8 @@ def _options_of(command: click.Command | None) -> dict[str, click.Option]:
     return {name[2:]: option for option in options for name in option.opts if name.startswith("--")}
 
 
-def _check_some_verb_takes(root: click.Context, path: Path, key: str) -> None:
-    """One file can serve all verbs, but a misspelt limit must not pass unnoticed."""
+def _check_key_is_known(root: click.Context, path: Path, key: str) -> None:
+    """Reject a key that no verb takes. One file can serve all verbs, but a typo must be noticed."""
     assert isinstance(root.command, click.Group)
     known: set[str] = set()
     for verb in root.command.list_commands(root):
@@ -140,5 +163,5 @@ _config_flag = click.option(
     is_eager=True,
     expose_value=False,
     callback=_load_config,
-    help="A YAML file of settings, named as the flags are.",
+    help="A YAML file of settings, with the flags' names as keys.",
 )

@@ -1,3 +1,5 @@
+"""`import`, with its progress display."""
+
 import asyncio
 import contextlib
 import sys
@@ -18,7 +20,7 @@ from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import size_text
 from afterpod.sources.cluster.watch_settings import ScopeSettings
 
-# How often a log file, which cannot redraw a bar, gets a line of progress.
+# How often progress is printed when stderr is not a terminal, and so cannot show a bar.
 PROGRESS_LINE_SECONDS = 2
 
 
@@ -30,19 +32,19 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
             task = bar.add_task("importing", total=None)
             yield lambda count, total: bar.update(task, advance=count, total=total)
         return
-    done, said_at = 0, time.monotonic()
+    done, printed_at = 0, time.monotonic()
 
-    def say(count: int, total: int) -> None:
-        nonlocal done, said_at
+    def report(count: int, total: int) -> None:
+        nonlocal done, printed_at
         done += count
-        if time.monotonic() - said_at > PROGRESS_LINE_SECONDS:
-            said_at = time.monotonic()
+        if time.monotonic() - printed_at > PROGRESS_LINE_SECONDS:
+            printed_at = time.monotonic()
             click.echo(f"afterpod: read {size_text(done)} of {size_text(total)}", err=True)
 
-    yield say
+    yield report
 
 
-def counted(counts: Mapping[str, int]) -> str:
+def counts_text(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()) if count)
 
 
@@ -60,18 +62,18 @@ def command(
     """Archive saved watch streams, kubectl output and log files.
 
     A PATH is a file or a folder, of: watch streams; `kubectl get -o json` or `-o yaml` output of
-    pods, Events and Jobs; CRI or Docker log files. Any may be gzipped. What an earlier import took
-    is not added again.
+    pods, Events and Jobs; CRI or Docker log files. Any may be gzipped. Records from an earlier
+    import are not added again.
     """
     with _progress() as progress:
-        outcome = asyncio.run(pipeline.import_files(paths, writer, scope, workloads, progress))
-    if others := counted(outcome.other_kinds):
-        outcome.notes.append(f"left out what is no pod, Event or Job: {others}")
-    for remark in (*outcome.notes, *outcome.errors):
-        click.echo(f"afterpod: {printable(remark)}", err=True)
-    if not outcome.usable_files and not outcome.errors and not all(map(Path.is_file, paths)):
+        result = asyncio.run(pipeline.import_files(paths, writer, scope, workloads, progress))
+    if others := counts_text(result.other_kinds):
+        result.notes.append(f"skipped objects that are not pods, Events or Jobs: {others}")
+    for message in (*result.notes, *result.errors):
+        click.echo(f"afterpod: {printable(message)}", err=True)
+    if not result.usable_files and not result.errors and not all(map(Path.is_file, paths)):
         raise AfterpodError("found nothing to import")
-    added = counted(outcome.added)
+    added = counts_text(result.added)
     click.echo(printable(f"added to {writer.archive}: {added}" if added else "nothing new to add"))
-    if outcome.errors:
+    if result.errors:
         sys.exit(1)

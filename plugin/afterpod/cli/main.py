@@ -1,10 +1,11 @@
-"""The `afterpod` command. A verb's module is imported only when it runs, to keep readers quick."""
+"""The `afterpod` command. A verb's module is imported only when it runs, for a quick start."""
 
-import importlib
 import logging
 import os
+import pkgutil
 import signal
 import sys
+from typing import NoReturn
 
 import click
 
@@ -12,20 +13,20 @@ from afterpod import __version__
 from afterpod.render.terminal import printable
 from afterpod.runtime.errors import AfterpodError, UsageError
 
-# Each module has a click command named `command`.
+# Each verb's click command, as MODULE:NAME in this package.
 VERBS = {
-    "run": "run",
-    "filter": "filter",
-    "import": "import_",
-    "why": "why",
-    "logs": "logs",
-    "events": "events",
-    "ls": "ls",
-    "wait": "wait",
-    "demo": "demo",
-    "doctor": "doctor",
-    "verify": "verify",
-    "purge": "purge",
+    "run": "daemons:run",
+    "filter": "daemons:filter_",
+    "import": "import_:command",
+    "why": "why:command",
+    "logs": "logs:command",
+    "events": "events:command",
+    "ls": "ls:command",
+    "wait": "wait:command",
+    "demo": "demo:command",
+    "doctor": "doctor:command",
+    "verify": "maintenance:verify",
+    "purge": "maintenance:purge",
 }
 
 
@@ -36,7 +37,7 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in VERBS:
             return None
-        command: click.Command = importlib.import_module(f"afterpod.cli.{VERBS[cmd_name]}").command
+        command: click.Command = pkgutil.resolve_name(f"afterpod.cli.{VERBS[cmd_name]}")
         command.name = cmd_name
         return command
 
@@ -49,14 +50,16 @@ class _Verbs(click.Group):
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
         except (AfterpodError, OSError) as error:
-            is_about_a_file = isinstance(error, OSError) and error.filename
-            text = (
-                f"{error.filename}: {error.strerror}"
-                if isinstance(error, OSError) and is_about_a_file
-                else str(error)
-            )
-            click.echo(f"afterpod: {printable(text, keep_newlines=True)}", err=True)
-            sys.exit(2 if isinstance(error, UsageError) else 1)
+            exit_with(error)
+
+
+def exit_with(error: AfterpodError | OSError) -> NoReturn:
+    """Print the error, and exit with 2 for a usage error or 1 for any other."""
+    text = str(error)
+    if isinstance(error, OSError) and error.filename:
+        text = f"{error.filename}: {error.strerror}"
+    click.echo(f"afterpod: {printable(text, keep_newlines=True)}", err=True)
+    sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -1,1 +1,1 @@
-"""The checks of `afterpod doctor`. Each yields findings, and leaves nothing behind."""
+"""The checks of `afterpod doctor`. Each yields findings, and changes nothing."""

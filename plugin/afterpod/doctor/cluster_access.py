@@ -1,4 +1,4 @@
-"""Whether the API server answers, and grants what `run` will ask of it."""
+"""Checks that the API server answers, and allows the requests that `run` makes."""
 
 from collections.abc import Iterator
 
@@ -7,13 +7,13 @@ import msgspec
 from afterpod.doctor.findings import Finding, failure, ok, skipped, warning
 from afterpod.pipeline import RunSettings
 from afterpod.runtime.errors import AfterpodError
-from afterpod.sources.cluster.list_watch import EVENTS, JOBS, PODS, Watch
+from afterpod.sources.cluster.list_watch import Watch, watches
 from afterpod.transport.kube_api import CONNECT_SECONDS, Api, ApiError, find_api
 
 UNAUTHORIZED, FORBIDDEN, NOT_FOUND = 401, 403, 404
 
-_NAME_A_CLUSTER = "name a working kubeconfig with --kubeconfig, or pass --no-cluster"
-_REACH_IT = "check the server's address, and any proxy, firewall or NetworkPolicy on the way"
+_FIX_KUBECONFIG = "name a working kubeconfig with --kubeconfig, or pass --no-cluster"
+_FIX_NETWORK = "check the server's address, and any proxy, firewall or NetworkPolicy on the way"
 
 
 class _Version(msgspec.Struct, rename="camel"):
@@ -24,67 +24,65 @@ class _Page(msgspec.Struct):
     items: list[msgspec.Raw] | None = None
 
 
-class Access:
-    """Permissions are tried only once the connection has been shown to work."""
+class ClusterAccess:
+    """The two cluster checks. Permissions are checked only if the connection check passed."""
 
     def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
         self._api: Api | None = None
 
-    def connection(self) -> Iterator[Finding]:
+    def check_connection(self) -> Iterator[Finding]:
         if self._settings.cluster.no_cluster:
             yield skipped("--no-cluster is set")
             return
         try:
             api = find_api(self._settings.cluster)
         except AfterpodError as error:
-            yield failure(str(error), _NAME_A_CLUSTER)
+            yield failure(str(error), _FIX_KUBECONFIG)
             return
         if api is None:
             problem = "no kubeconfig was found, so there would be no Events or endings"
-            yield failure(problem, _NAME_A_CLUSTER)
+            yield failure(problem, _FIX_KUBECONFIG)
             return
         try:
             version = msgspec.json.decode(api.get("/version", {}, CONNECT_SECONDS), type=_Version)
         except ApiError as error:
             is_refused = error.status in (UNAUTHORIZED, FORBIDDEN)
-            yield failure(str(error), f"renew {api.credentials}" if is_refused else _REACH_IT)
+            yield failure(str(error), f"renew {api.credentials}" if is_refused else _FIX_NETWORK)
         except ValueError:
-            yield failure(f"{api.host} does not answer as a Kubernetes API server", _REACH_IT)
+            yield failure(f"{api.host} does not answer as a Kubernetes API server", _FIX_NETWORK)
         else:
             self._api = api
-            yield ok(f"Kubernetes {version.git_version} at {api.host}, by {api.credentials}")
+            yield ok(f"Kubernetes {version.git_version} at {api.host}, using {api.credentials}")
 
-    def permissions(self) -> Iterator[Finding]:
+    def check_permissions(self) -> Iterator[Finding]:
         if not (api := self._api):
-            yield skipped("there is no connection to try them on")
+            yield skipped("there is no connection to the cluster")
             return
         node, namespaces = self._settings.cluster.node, self._settings.scope.namespace
-        resources = (PODS,) if node else (PODS, EVENTS, JOBS)
-        problems: list[Finding] = []
-        for namespace in dict.fromkeys(namespaces) or [None]:
-            for resource in resources:
-                problems += _try_watch(api, Watch(resource, namespace, node))
-            if self._settings.api_logs.api_logs:
+        needed = watches(namespaces, node)
+        problems = [problem for watch in needed for problem in _try_watch(api, watch)]
+        if self._settings.api_logs.api_logs:
+            for namespace in dict.fromkeys(watch.namespace for watch in needed):
                 problems += _try_logs(api, namespace)
         yield from problems
         if not any(problem.level == "FAIL" for problem in problems):
-            names = ", ".join(resource.name for resource in resources)
+            names = ", ".join(dict.fromkeys(watch.resource.name for watch in needed))
             yield ok(f"may list and watch {names} in {', '.join(namespaces) or 'all namespaces'}")
 
 
 def _try_watch(api: Api, watch: Watch) -> Iterator[Finding]:
-    """The requests themselves, since asking for a review would need the verb `create`."""
+    """Make the real requests, since a SelfSubjectAccessReview would need the verb `create`."""
     for verb, query in (("list", {"limit": 1}), ("watch", {"watch": "true", "timeoutSeconds": 1})):
         try:
             with api.stream(watch.path, watch.query | query, CONNECT_SECONDS) as body:
                 page = b"".join(body) if verb == "list" else None
         except ApiError as error:
-            mend = watch.advice(verb) if error.status == FORBIDDEN else _REACH_IT
-            yield failure(f"cannot {verb} {watch.name}: {error}", mend)
+            fix = watch.rbac_fix(verb) if error.status == FORBIDDEN else _FIX_NETWORK
+            yield failure(f"cannot {verb} {watch.name}: {error}", fix)
             continue
-        is_all_of_a_node = watch.node and not watch.namespace
-        if is_all_of_a_node and page and not msgspec.json.decode(page, type=_Page).items:
+        covers_whole_node = watch.node and not watch.namespace
+        if covers_whole_node and page and not msgspec.json.decode(page, type=_Page).items:
             yield warning(
                 f"no pod is on a node named {watch.node}",
                 "give --node the name that `kubectl get nodes` shows",
@@ -92,7 +90,7 @@ def _try_watch(api: Api, watch: Watch) -> Iterator[Finding]:
 
 
 def _try_logs(api: Api, namespace: str | None) -> Iterator[Finding]:
-    """Permission is checked before existence, so the pod need not exist."""
+    """Request the log of a pod that does not exist: the server checks permission first."""
     path = f"/api/v1/namespaces/{namespace or 'default'}/pods/afterpod-doctor/log"
     try:
         api.get(path, {"limitBytes": 1}, CONNECT_SECONDS)
@@ -100,5 +98,5 @@ def _try_logs(api: Api, namespace: str | None) -> Iterator[Finding]:
         if error.status != NOT_FOUND:
             where = f"namespace {namespace}" if namespace else "all namespaces"
             grant = f"grant the verb `get` on the resource `pods/log` in {where}"
-            mend = grant if error.status == FORBIDDEN else _REACH_IT
-            yield failure(f"cannot get logs for --api-logs: {error}", mend)
+            fix = grant if error.status == FORBIDDEN else _FIX_NETWORK
+            yield failure(f"cannot get logs for --api-logs: {error}", fix)

@@ -1,4 +1,4 @@
-"""What a check has to say, and how that is shown."""
+"""The result of a check, and how it is printed."""
 
 import os
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _NAME_WIDTH = 12
 class Finding(NamedTuple):
     level: Literal["ok", "skip", "warn", "FAIL"]
     text: str
-    mend: str = ""
+    fix: str = ""
 
 
 def ok(text: str) -> Finding:
@@ -26,22 +26,22 @@ def skipped(text: str) -> Finding:
     return Finding("skip", text)
 
 
-def warning(text: str, mend: str) -> Finding:
-    return Finding("warn", text, mend)
+def warning(text: str, fix: str) -> Finding:
+    return Finding("warn", text, fix)
 
 
-def failure(text: str, mend: str) -> Finding:
-    return Finding("FAIL", text, mend)
+def failure(text: str, fix: str) -> Finding:
+    return Finding("FAIL", text, fix)
 
 
 def show(check: str, findings: Iterable[Finding]) -> bool:
-    """Prints each as it comes, and says whether all passed."""
+    """Print each finding as it arrives, and return whether none failed."""
     has_passed = True
     colours = False if os.environ.get("NO_COLOR") else None
-    for level, text, mend in findings:
+    for level, text, fix in findings:
         mark = click.style(f"{level:<5}", fg=_COLOURS[level])
         click.echo(f"{mark}{check:<{_NAME_WIDTH}} {printable(text)}", color=colours)
-        if mend:
-            click.echo(f"{'':<{5 + _NAME_WIDTH}} To mend it: {printable(mend)}")
+        if fix:
+            click.echo(f"{'':<{5 + _NAME_WIDTH}} Fix: {printable(fix)}")
         has_passed &= level != "FAIL"
     return has_passed

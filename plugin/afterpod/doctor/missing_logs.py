@@ -1,8 +1,8 @@
-"""Whether pods ran whose logs never arrived."""
+"""Checks for pods that ran but whose logs never arrived."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from afterpod.archive import layout
@@ -22,30 +22,32 @@ from afterpod.records import (
     decode_line,
 )
 from afterpod.runtime import times
+from afterpod.sources.node.container_filter import STREAMS, excluded_streams
 
 DEFAULT_SECONDS = 86400.0
 # The lines of a run that ended more recently than this may still be on their way.
 IN_TRANSIT_SECONDS = 60
 EXAMPLES = 3
-# Gaps of these reasons are the budget at work, which the disk check reports.
+# These gaps come from the size limits, which the disk check reports.
 _EXPIRY = ("max-size", "min-free")
-# With these a node reader says that it knows of the run, and has lost nothing.
+# These gaps mean that a node reader saw the container run, and knows of no lost line.
 _NO_LOSS = (EXCLUDED, UNPROVEN)
 
 _CHECK_THE_READER = (
-    "see that a node reader runs on that node and tolerates its taints, that it does not exclude "
+    "check that a node reader runs on that node and tolerates its taints, that it does not exclude "
     "these pods, and what doctor says there; pods that came and went while it was down are lost"
 )
 _CHECK_THE_SENDER = (
-    "unless they printed nothing, see that the sender on that node runs and gets through; Fluent "
-    "needs afterpod's stanza, since its defaults miss short pods"
+    "unless they printed nothing, check that the sender on that node runs and can connect; "
+    "Fluent needs afterpod's stanza, since its defaults miss short pods"
 )
 
 
-def missing_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
+def check_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
     now = times.now()
     since, until = times.shifted(now, -seconds), times.shifted(now, -IN_TRANSIT_SECONDS)
-    ran: dict[str | None, Exit] = {}
+    exits: list[Exit] = []
+    annotations: dict[str | None, dict[str, str]] = defaultdict(dict)
     accounted_for: set[str | None] = set()
     exempt: set[str | None] = set()
     expired: set[str | None] = set()
@@ -53,20 +55,26 @@ def missing_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
     has_seals = False
     for record in _records(archives, since):
         if isinstance(record, Exit) and since <= record.time <= until:
-            ran[record.uid] = record
+            exits.append(record)
         elif isinstance(record, Seal) or (
             isinstance(record, Gap) and record.reason in (READER_STARTED, *_NO_LOSS)
         ):
             has_seals = True
             accounted_for.add(record.uid)
-        elif isinstance(record, Pod) and _is_exempt(record):
-            exempt.add(record.uid)
+        elif isinstance(record, Pod):
+            annotations[record.uid].update(record.annotations or {})
+            if _is_exempt(record):
+                exempt.add(record.uid)
         elif isinstance(record, Gap) and record.reason in _EXPIRY:
             expired.update(record.pods or ())
         elif isinstance(record, Gap) and record.time >= since:
             gaps.append(record)
 
-    ran = {uid: run for uid, run in ran.items() if uid not in exempt}
+    ran = {
+        run.uid: run
+        for run in exits
+        if run.uid not in exempt and not _is_excluded(run, annotations[run.uid])
+    }
     unsealed = [run for uid, run in ran.items() if uid not in accounted_for]
     names = _names_in_logs(archives, {run.namespace for run in unsealed})
     missing = [
@@ -85,20 +93,23 @@ def missing_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
     elif ran:
         yield ok(f"no log is missing of the {pods} in which a container ended {period}")
     else:
-        yield ok(f"no container ended {period}, leaving aside the last minute")
+        yield ok(f"no container ended {period}, not counting the last minute")
     for reason, count in Counter(gap.reason for gap in gaps).most_common():
         latest = max((gap for gap in gaps if gap.reason == reason), key=lambda gap: gap.time)
         yield warning(
             f"`{reason}` gaps {period}: {count}. The latest: {latest.message}",
-            "what is missed stays missed; docs/troubleshooting.md says how to prevent each kind",
+            "the missing data is lost; docs/troubleshooting.md says how to prevent each kind",
         )
 
 
 def _is_exempt(pod: Pod) -> bool:
+    """Whether the pod ended before afterpod saw it, or is static and logs under another uid."""
     was_over_when_first_seen = bool(pod.created) and pod.phase in ("Succeeded", "Failed")
-    is_excluded = (pod.annotations or {}).get("fluentbit.io/exclude") == "true"
-    # A static pod's lines can bear another uid.
-    return was_over_when_first_seen or is_excluded or bool(pod.static_uid)
+    return was_over_when_first_seen or bool(pod.static_uid)
+
+
+def _is_excluded(run: Exit, annotations: Mapping[str, str]) -> bool:
+    return excluded_streams(annotations, run.container or "") == set(STREAMS)
 
 
 def _examples(missing: list[Exit]) -> str:
@@ -131,7 +142,7 @@ def _records(archives: Sequence[Path], since: str) -> Iterator[Record]:
 
 
 def _names_in_logs(archives: Sequence[Path], folders: set[str]) -> set[tuple[str, str | None]]:
-    """Each pod name and uid that has lines, with its namespace. The index has most of them."""
+    """List each pod name and uid that has log lines, with its namespace, mostly from the index."""
     names: set[tuple[str, str | None]] = set()
     for reader in _readers(archives, "logs", folders):
         for block in reader.all_blocks():

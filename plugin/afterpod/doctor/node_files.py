@@ -1,4 +1,4 @@
-"""Whether the node's log files can be read, and held by hard links."""
+"""Checks that the node's log files can be read, and held with hard links."""
 
 import contextlib
 import errno
@@ -17,14 +17,14 @@ from afterpod.sources.node.hold_folder import DEFAULT_NAME
 NEARLY_FULL = 0.5
 
 _AS_ROOT = "run as root, which owns the log files; it needs no capability"
-_REMEDIES = {
+_FIXES = {
     errno.EXDEV: "mount the log files and --hold-dir as one volume, on the same disk",
     errno.EROFS: "mount the log files' parent folder read-write",
     errno.ENOSPC: "free some space on that disk",
 }
 
 
-def holding(settings: RunSettings) -> Iterator[Finding]:
+def check_holding(settings: RunSettings) -> Iterator[Finding]:
     options = settings.node_logs
     if not options.node_logs:
         yield skipped("--node-logs is not set")
@@ -35,17 +35,17 @@ def holding(settings: RunSettings) -> Iterator[Finding]:
         os.scandir(pods).close()
     except OSError as error:
         is_denied = isinstance(error, PermissionError)
-        mend = _AS_ROOT if is_denied else "give --node-logs kubelet's folder, usually /var/log/pods"
-        yield failure(f"cannot read {pods}: {error.strerror}", mend)
+        fix = _AS_ROOT if is_denied else "give --node-logs kubelet's folder, usually /var/log/pods"
+        yield failure(f"cannot read {pods}: {error.strerror}", fix)
         return
     if hold.is_relative_to(pods):
         yield failure(f"kubelet would delete {hold}", f"choose a --hold-dir outside {pods}")
         return
     yield _try_linking(pods, hold)
-    if 0 < options.max_held * NEARLY_FULL < (held := _held_alone(hold)):
+    if 0 < options.max_held * NEARLY_FULL < (held := _held_bytes(hold)):
         yield warning(
             f"{size_text(held)} is held of --max-held {size_text(options.max_held)}",
-            "the reader is behind or stopped: mend the failures above, or give it more CPU",
+            "the reader is behind or stopped: fix the failures above, or give it more CPU",
         )
 
 
@@ -64,7 +64,7 @@ def _try_linking(pods: Path, hold: Path) -> Finding:
         except OSError as error:
             return failure(
                 f"cannot link log files into {hold}: {error.strerror}; a restart can lose lines",
-                _REMEDIES.get(error.errno or 0, _AS_ROOT),
+                _FIXES.get(error.errno or 0, _AS_ROOT),
             )
         return ok(f"the files of {pods} can be held in {hold}")
     return warning(
@@ -73,8 +73,8 @@ def _try_linking(pods: Path, hold: Path) -> Finding:
     )
 
 
-def _held_alone(hold: Path) -> int:
-    """The bytes that kubelet has already removed."""
+def _held_bytes(hold: Path) -> int:
+    """Count the bytes of held files that kubelet has already removed."""
     total = 0
     for folder, _, names in os.walk(hold):
         for name in names:

@@ -1,4 +1,4 @@
-"""Whether the archive can be written, and whether its budget fits its disk."""
+"""Checks that the archive can be written, and that its size limit fits its disk."""
 
 import contextlib
 import os
@@ -15,22 +15,22 @@ from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import size_text
 
-# Expiry removes whole files, so it ends a little under its goal.
-NEARLY = 0.9
+# Expiry removes whole files, so it ends a little under its target.
+NEARLY_FULL = 0.9
 
 
 def nearest_existing(path: Path) -> Path:
-    """`run` makes the rest."""
+    """Return the path or its nearest existing parent. `run` creates the missing folders."""
     return next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
 
 
-def folder(settings: RunSettings) -> Iterator[Finding]:
+def check_archive(settings: RunSettings) -> Iterator[Finding]:
     root = settings.writer.archive
     if problem := _try_writing(root) or _try_writing(settings.writer.state_folder):
         yield problem
         return
     if not root.exists():
-        yield ok(f"{root} does not exist yet, and can be made")
+        yield ok(f"{root} does not exist yet, and can be created")
         return
     try:
         layout.check_format(root)
@@ -39,8 +39,8 @@ def folder(settings: RunSettings) -> Iterator[Finding]:
         return
     names = layout.folders(root)
     inner = [root / layout.HIDDEN, *(root / name for name in names)]
-    if closed := [path for path in inner if path.exists() and not os.access(path, os.W_OK)]:
-        yield failure(f"cannot write in {closed[0]}", _give_to_us(root))
+    if read_only := [path for path in inner if path.exists() and not os.access(path, os.W_OK)]:
+        yield failure(f"cannot write in {read_only[0]}", _chown_fix(root))
     else:
         yield ok(f"{root} can be written and synced, and has {len(names)} folders of records")
 
@@ -54,20 +54,20 @@ def _try_writing(wanted: Path) -> Finding | None:
             file.write(b"\n")
             disk.sync(file.fileno())
     except PermissionError as error:
-        mend = _give_to_us(path) if path == wanted else f"make {wanted}, and {_give_to_us(wanted)}"
-        return failure(f"cannot write in {path}: {error.strerror}", mend)
+        fix = _chown_fix(path) if path == wanted else f"create {wanted}, and {_chown_fix(wanted)}"
+        return failure(f"cannot write in {path}: {error.strerror}", fix)
     except OSError as error:
-        mend = "mount a writable disk with free space there, or choose another folder"
-        return failure(f"cannot write in {path}: {error.strerror}", mend)
+        fix = "mount a writable disk with free space there, or choose another folder"
+        return failure(f"cannot write in {path}: {error.strerror}", fix)
     return None
 
 
-def _give_to_us(path: Path) -> str:
+def _chown_fix(path: Path) -> str:
     chown = f"chown -R {os.geteuid()}:{os.getegid()} {path}"
     return f"run `{chown}` as root (with the chart, set storage.chown=true)"
 
 
-def budget(settings: RunSettings) -> Iterator[Finding]:
+def check_disk(settings: RunSettings) -> Iterator[Finding]:
     root, limits = settings.writer.archive, settings.retention
     on_disk = nearest_existing(root)
     if not on_disk.is_dir():
@@ -90,7 +90,7 @@ def budget(settings: RunSettings) -> Iterator[Finding]:
     if limits.max_size > used + free - floor:
         yield warning(
             f"--max-size {size_text(limits.max_size)} does not fit, since {room}: "
-            "logs will expire before the budget is reached",
+            "logs will expire before that size is reached",
             f"grow the volume, or lower --max-size to {max((used + free - floor) >> 20, 4)}Mi",
         )
         return
@@ -98,9 +98,14 @@ def budget(settings: RunSettings) -> Iterator[Finding]:
     text = f"{size_text(used)} used {allowed}; {room}"
     oldest = min((file.day for file in files if file.family == "logs"), default=None)
     text += f"; logs go back to {oldest}" if oldest else ""
-    is_full = 0 < limits.max_size * retention.EXPIRE_TO * NEARLY < used
+    is_full = 0 < limits.max_size * retention.EXPIRE_TO * NEARLY_FULL < used
     # A sender's own copy is meant to be short-lived.
-    if is_full and oldest and not settings.emit.emit_to and _is_young(oldest, limits.max_age):
+    if (
+        is_full
+        and oldest
+        and not settings.emit.emit_to
+        and _is_within_max_age(oldest, limits.max_age)
+    ):
         yield warning(
             f"{text}, so --max-size and not --max-age decides how long they are kept",
             "raise --max-size, or lower --plain-days to compress sooner",
@@ -109,5 +114,5 @@ def budget(settings: RunSettings) -> Iterator[Finding]:
         yield ok(text)
 
 
-def _is_young(day: str, max_age: float) -> bool:
+def _is_within_max_age(day: str, max_age: float) -> bool:
     return not max_age or times.seconds_between(f"{day}T00:00:00Z", times.now()) < max_age

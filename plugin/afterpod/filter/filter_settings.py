@@ -1,14 +1,14 @@
 """The settings of `afterpod filter`."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from afterpod.forward.record_encoder import TAG_PREFIX
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.health import HealthSettings
-from afterpod.runtime.settings import Address, duration, setting
+from afterpod.runtime.settings import Address, duration, section, setting
 from afterpod.sources.audit import is_audit_tag
 from afterpod.sources.cluster.watch_settings import ScopeSettings
 from afterpod.transport.kube_api import ClusterSettings
@@ -45,7 +45,7 @@ def _reaches(target: Address, own: Address) -> bool:
 @dataclass(frozen=True)
 class FilterSettings:
     format: str = setting("json", "Of the records on stdin and stdout.", "json|msgpack", _format)
-    listen: ListenSettings = field(default_factory=ListenSettings)
+    listen: ListenSettings = section(ListenSettings, "Forward input")
     emit_to: Address | None = setting(
         None, "With --listen, send the records on to here.", "HOST:PORT|unix:PATH", Address.parse
     )
@@ -57,11 +57,11 @@ class FilterSettings:
         duration,
     )
     archive: Path | None = setting(None, "Ignored: the filter keeps no archive.", "DIR", Path)
-    security: SecuritySettings = field(default_factory=SecuritySettings)
-    cluster: ClusterSettings = field(default_factory=ClusterSettings)
-    scope: ScopeSettings = field(default_factory=ScopeSettings)
-    workloads: WorkloadSettings = field(default_factory=WorkloadSettings)
-    health: HealthSettings = field(default_factory=HealthSettings)
+    security: SecuritySettings = section(SecuritySettings, "Forward authentication and TLS")
+    cluster: ClusterSettings = section(ClusterSettings, "Cluster")
+    scope: ScopeSettings = section(ScopeSettings, "Pods and workloads")
+    workloads: WorkloadSettings = section(WorkloadSettings, "Pods and workloads")
+    health: HealthSettings = section(HealthSettings, "Monitoring")
 
     def __post_init__(self) -> None:
         if bool(self.listen.listen) != bool(self.emit_to):

@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from afterpod.outputs.clearml import Account, ClearmlOutput, ClearmlSettings
 from afterpod.outputs.driver import Output
 from afterpod.outputs.emit import EmitOutput, EmitSettings
+from afterpod.runtime.settings import section
 from afterpod.transport.security import SecuritySettings
 
 
 @dataclass(frozen=True)
 class OutputSettings:
-    emit: EmitSettings = field(default_factory=EmitSettings)
-    clearml: ClearmlSettings = field(default_factory=ClearmlSettings)
+    emit: EmitSettings = section(EmitSettings, "Forward output")
+    clearml: ClearmlSettings = section(ClearmlSettings, "ClearML output")
 
 
 def enabled_outputs(settings: OutputSettings, security: SecuritySettings) -> Iterator[Output[Any]]:

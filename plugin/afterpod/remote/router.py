@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import click
 
 from afterpod.doctor import findings
-from afterpod.doctor.missing_logs import DEFAULT_SECONDS, missing_logs
+from afterpod.doctor.missing_logs import DEFAULT_SECONDS, check_logs
 from afterpod.remote import protocol
 from afterpod.remote.arguments import Arguments
 from afterpod.remote.exec_client import Caller
@@ -159,4 +159,4 @@ def _missing_on_nodes(
     with gathering(caller) as copy:
         copy.from_archiver(protocol.SendEvents(caller.release.archiver.archive, since))
         copy.from_nodes((pod, protocol.SendEvents(pod.archive, since)) for pod in readers)
-        yield from missing_logs([copy.archive], seconds)
+        yield from check_logs([copy.archive], seconds)

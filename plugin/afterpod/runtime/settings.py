@@ -33,17 +33,24 @@ def setting(
     metavar: str | None = None,
     parse: Callable[[str], Any] = str,
     short: str | None = None,
+    topic: str | None = None,
 ) -> T:
-    """A False default makes a switch, and an empty tuple a flag that can be repeated.
+    """Declare a setting. A False default makes a switch, and an empty tuple a repeatable flag.
 
-    `parse` raises ValueError with a sentence for the user.
+    `parse` raises ValueError with a message for the user. `topic` is its heading in --help, for a
+    setting that is in no `section`.
     """
     option = Option(help, metavar, parse, short)
-    return dataclasses.field(default=default, metadata={"option": option})
+    return dataclasses.field(default=default, metadata={"option": option, "topic": topic})
+
+
+def section(settings: Callable[[], T], topic: str) -> T:
+    """Include another dataclass of settings, whose flags --help lists under `topic`."""
+    return dataclasses.field(default_factory=settings, metadata={"topic": topic})
 
 
 def size(text: str) -> int:
-    """As Kubernetes counts: 1G is 10^9 bytes, and 1Gi is 2^30."""
+    """Parse a size in bytes, with Kubernetes' units: 1G is 10^9 bytes, and 1Gi is 2^30."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         raise ValueError(f"{text!r} is not a size such as 500Mi or 20G")
@@ -61,7 +68,7 @@ def size_text(count: float) -> str:
 
 
 def duration(text: str) -> float:
-    """Seconds. Only zero may come without a unit, since 30 could be seconds or days."""
+    """Parse a duration in seconds. Only zero needs no unit, since 30 could be seconds or days."""
     parts = _DURATION_PART.findall(text)
     if text != "0" and (not parts or "".join(map("".join, parts)) != text):
         raise ValueError(f"{text!r} is not a duration such as 30s, 1h30m or 14d")
@@ -77,9 +84,7 @@ def regular_expression(text: str, flags: int = 0) -> re.Pattern[str]:
 
 def namespace_name(text: str) -> str:
     if folder_of(text) != text:
-        raise ValueError(
-            f"{text!r} is not a namespace: those have lower-case letters, digits and dashes"
-        )
+        raise ValueError(f"{text!r} is not a namespace: use lower-case letters, digits and dashes")
     return text
 
 

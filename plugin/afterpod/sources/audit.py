@@ -1,4 +1,4 @@
-"""The API server's audit log, which alone tells of a refused pod and of who deleted one.
+"""The API server's audit log, the only source for refused pods and for who deleted a pod.
 
 Only the fields declared here are read, so request and response bodies are never kept.
 """
@@ -33,15 +33,15 @@ _KINDS = {("", "pods"): "Pod", ("batch", "jobs"): "Job"}
 _DRY_RUN = re.compile(r"[?&]dryRun=")
 
 
-class _Part(msgspec.Struct, kw_only=True, rename="camel", gc=False):
+class _CamelCase(msgspec.Struct, kw_only=True, rename="camel", gc=False):
     pass
 
 
-class _User(_Part, kw_only=True):
+class _User(_CamelCase, kw_only=True):
     username: str = ""
 
 
-class _Target(_Part, kw_only=True):
+class _ObjectRef(_CamelCase, kw_only=True):
     api_group: str = ""
     resource: str = ""
     subresource: str = ""
@@ -49,21 +49,21 @@ class _Target(_Part, kw_only=True):
     name: str = ""
 
 
-class _Details(_Part, kw_only=True):
+class _Details(_CamelCase, kw_only=True):
     kind: str = ""
     name: str = ""
     uid: str | None = None
 
 
-class _Response(_Part, kw_only=True):
+class _Response(_CamelCase, kw_only=True):
     code: int = 0
     reason: str | None = None
     message: str = ""
     details: _Details | None = None
 
 
-class Request(_Part, kw_only=True):
-    """One stage of one request."""
+class Request(_CamelCase, kw_only=True):
+    """An audit event: one stage of one request to the API server."""
 
     audit_id: str = field(name="auditID")
     verb: str
@@ -72,12 +72,12 @@ class Request(_Part, kw_only=True):
     request_uri: str = field(default="", name="requestURI")
     user: _User = field(default_factory=_User)
     impersonated_user: _User | None = None
-    object_ref: _Target = field(default_factory=_Target)
+    object_ref: _ObjectRef = field(default_factory=_ObjectRef)
     response_status: _Response | None = None
 
     @property
     def key(self) -> str:
-        """Not the id alone, since a client may choose that."""
+        """A key to find duplicates by. The audit id is not enough, since a client may choose it."""
         identity = f"{self.audit_id} {self.request_received_timestamp}"
         return blake2b(identity.encode(), digest_size=10).hexdigest()
 
@@ -86,7 +86,8 @@ class Request(_Part, kw_only=True):
         return (self.verb, self.object_ref.subresource) == ("create", "eviction")
 
     @property
-    def matters(self) -> bool:
+    def is_relevant(self) -> bool:
+        """Whether it is a refused creation or a successful deletion of a pod or Job."""
         target, response = self.object_ref, self.response_status
         if (
             (target.api_group, target.resource) not in _KINDS
@@ -107,7 +108,7 @@ class Request(_Part, kw_only=True):
 
 
 def read_request(content: Any) -> Request:
-    """Raises ValueError, which quotes nothing of the content."""
+    """Parse an audit event. Raises ValueError, which quotes none of the content."""
     request = msgspec.convert(content, Request)
     try:
         request.request_received_timestamp = times.normalized(request.request_received_timestamp)
@@ -117,7 +118,7 @@ def read_request(content: Any) -> Request:
 
 
 def record_of(request: Request, history: History) -> Audit | None:
-    """For a request that `matters`. None if its pod is outside the selector."""
+    """Make the record of a relevant request, or None if its pod is outside the selector."""
     target, response = request.object_ref, request.response_status or _Response()
     details, kind = response.details or _Details(), _KINDS[target.api_group, target.resource]
     if details.kind not in ("", kind, target.resource):  # such as the namespace that is missing
@@ -154,8 +155,8 @@ def record_of(request: Request, history: History) -> Audit | None:
 
 def _refusal(response: _Response, kind: str) -> str:
     # At level Metadata, older servers log the code and the reason but not always the message.
-    said = without_private_values(response.message[: 2 * MAX_MESSAGE_CHARACTERS])
-    return said or f"the {kind} was refused with HTTP {response.code} ({response.reason or '?'})"
+    message = without_private_values(response.message[: 2 * MAX_MESSAGE_CHARACTERS])
+    return message or f"the {kind} was refused with HTTP {response.code} ({response.reason or '?'})"
 
 
 def _deletion(request: Request, kind: str, name: str) -> str:
@@ -169,10 +170,12 @@ def _deletion(request: Request, kind: str, name: str) -> str:
 
 
 def _deleted_pod(record: Audit, history: History) -> Identity | None:
-    """The log has no uid. So: the only pod of that name, if the watch saw it deleted just then."""
+    """Find the deleted pod by its name and deletion time, since the audit log has no uid."""
     pod = history.identities.named(record.namespace, record.pod or "", record.time)
-    asked = pod and history.stories[pod.uid].last.deletion_time
-    is_same = asked and abs(times.seconds_between(asked, record.time)) <= SAME_DELETION_SECONDS
+    deleted_at = pod and history.stories[pod.uid].last.deletion_time
+    is_same = (
+        deleted_at and abs(times.seconds_between(deleted_at, record.time)) <= SAME_DELETION_SECONDS
+    )
     return pod if is_same else None
 
 
@@ -181,7 +184,7 @@ def is_audit_tag(tag: str) -> bool:
 
 
 def _contents(entry: memoryview) -> Iterator[Any]:
-    """Fluent may send the line, its keys, or the list that the server's webhook posts."""
+    """Yield an entry's audit events. Fluent sends a raw line, a parsed one or a webhook's list."""
     time, _, pairs = open_entry(entry)
     if time is None:
         return
@@ -194,7 +197,10 @@ def _contents(entry: memoryview) -> Iterator[Any]:
 
 
 def audit_records(entries: memoryview, tracker: Tracker) -> list[Record]:
-    """What cannot be read is counted and not kept, since it could be a piece of a body."""
+    """Turn Forward entries into records.
+
+    An unreadable entry is counted and dropped, since it could be part of a request body.
+    """
     requests: dict[str, Request] = {}
     for entry in each_entry(entries):
         try:
@@ -204,7 +210,7 @@ def audit_records(entries: memoryview, tracker: Tracker) -> list[Record]:
             continue
         for content in contents:
             try:
-                if (request := read_request(content)).matters:
+                if (request := read_request(content)).is_relevant:
                     requests[request.key] = request
             except ValueError as error:
                 _count_unreadable(error)
@@ -213,4 +219,4 @@ def audit_records(entries: memoryview, tracker: Tracker) -> list[Record]:
 
 
 def _count_unreadable(error: Exception) -> None:
-    metrics.dropped("unreadable-audit", f"skipped an entry that is no audit event: {error}")
+    metrics.dropped("unreadable-audit", f"skipped an entry that is not an audit event: {error}")

@@ -18,7 +18,8 @@ from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import duration, setting
 
 CONNECT_SECONDS = 10
-# The client renews only some kinds of credential by itself, so all are loaded afresh this often.
+# The client renews only some kinds of credential by itself, so all are reloaded this often:
+# https://github.com/kubernetes-client/python-base/pull/250
 RELOAD_SECONDS = 60
 READ_BYTES = 1 << 16
 
@@ -27,7 +28,10 @@ READ_BYTES = 1 << 16
 class ClusterSettings:
     no_cluster: bool = setting(False, "Do not watch a cluster.")
     kubeconfig: Path | None = setting(
-        None, "[default: $KUBECONFIG, ~/.kube/config, or the pod's service account]", "FILE", Path
+        None,
+        "The kubeconfig. [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]",
+        "FILE",
+        Path,
     )
     context: str | None = setting(None, "The kubeconfig's context to use.", "NAME")
     node: str | None = setting(
@@ -35,14 +39,14 @@ class ClusterSettings:
     )
     watch_timeout: float = setting(
         60.0,
-        "Renew each watch this often, and give up one silent for longer. [default: 60s]",
+        "Renew each watch this often, and reconnect if one is silent for longer. [default: 60s]",
         "TIME",
         duration,
     )
 
 
 class ApiError(Exception):
-    """`status` is the HTTP code, or 0 where there was no answer."""
+    """A failed request. `status` is the HTTP code, or 0 if there was no response."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -54,8 +58,13 @@ class ApiStatus(msgspec.Struct):
     message: str = ""
 
 
-class _Complaints(logging.Handler):
-    """The client only logs the failure of an exec plugin, and goes on without credentials."""
+class _LoggedErrors(logging.Handler):
+    """Collects the errors that the client logs while it loads a kubeconfig.
+
+    It only logs the failure of an exec plugin, and continues without credentials. See
+    `_load_from_exec_plugin` in
+    https://github.com/kubernetes-client/python/blob/master/kubernetes/base/config/kube_config.py
+    """
 
     def __init__(self) -> None:
         super().__init__(logging.ERROR)
@@ -68,7 +77,7 @@ class _Complaints(logging.Handler):
 
 
 def find_api(settings: ClusterSettings) -> "Api | None":
-    """None if no cluster is configured. Raises AfterpodError if its configuration is broken."""
+    """Return the configured cluster's API, if any. Raises AfterpodError on a bad kubeconfig."""
     if settings.no_cluster:
         return None
     listed = os.environ.get("KUBECONFIG", "").split(os.pathsep)
@@ -98,19 +107,19 @@ class Api:
         from kubernetes.client import Configuration, rest
 
         configuration = Configuration()
-        complaints = _Complaints()
-        logging.getLogger().addHandler(complaints)
+        logged = _LoggedErrors()
+        logging.getLogger().addHandler(logged)
         try:
             if self._kubeconfig:
                 config.load_kube_config(self._kubeconfig, self._context, configuration, False)
             else:
                 config.load_incluster_config(configuration)
-        except Exception as error:  # malformed files raise all sorts
+        except Exception as error:  # malformed files raise many types
             raise AfterpodError(f"cannot use {self.credentials}: {_summary(error)}") from None
         finally:
-            logging.getLogger().removeHandler(complaints)
-        if complaints.messages:
-            raise AfterpodError(f"cannot use {self.credentials}: {complaints.messages[0].strip()}")
+            logging.getLogger().removeHandler(logged)
+        if logged.messages:
+            raise AfterpodError(f"cannot use {self.credentials}: {logged.messages[0].strip()}")
         self.host: str = configuration.host
         self._configuration = configuration
         self._pool: urllib3.PoolManager = rest.RESTClientObject(configuration).pool_manager
@@ -130,12 +139,12 @@ class Api:
 
     @contextlib.contextmanager
     def stream(
-        self, path: str, query: Mapping[str, Any], silence: float | None
+        self, path: str, query: Mapping[str, Any], read_timeout: float | None
     ) -> Iterator[Iterator[bytes]]:
-        """The body as it arrives. Raises ApiError, also after `silence` seconds with no byte."""
+        """GET a path, and yield the body as it arrives. Raises ApiError, also on a timeout."""
         pool, headers = self._session()
         timeout = urllib3.Timeout(
-            connect=min(CONNECT_SECONDS, silence or CONNECT_SECONDS), read=silence
+            connect=min(CONNECT_SECONDS, read_timeout or CONNECT_SECONDS), read=read_timeout
         )
         try:
             response = pool.request(
@@ -149,20 +158,20 @@ class Api:
             )
             try:
                 if response.status != 200:
-                    raise self._refusal(response.status, response.read(READ_BYTES))
+                    raise self._error_of(response.status, response.read(READ_BYTES))
                 yield iter(lambda: response.read1(READ_BYTES), b"")
             finally:
                 response.close()
                 response.release_conn()
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            self._expires = 0  # the pool's other connections may be as dead, or a certificate old
+            self._expires = 0  # other connections may be dead too, or a certificate expired
             raise ApiError(0, f"no answer from {self.host}: {error}") from None
 
-    def get(self, path: str, query: Mapping[str, Any], silence: float) -> bytes:
-        with self.stream(path, query, silence) as body:
+    def get(self, path: str, query: Mapping[str, Any], read_timeout: float) -> bytes:
+        with self.stream(path, query, read_timeout) as body:
             return b"".join(body)
 
-    def _refusal(self, status: int, body: bytes) -> ApiError:
+    def _error_of(self, status: int, body: bytes) -> ApiError:
         if status == 401:
             self._expires = 0
             return ApiError(
@@ -176,7 +185,7 @@ class Api:
 
 
 def _summary(error: Exception) -> str:
-    """Never a YAML error's own text, which quotes the file and so perhaps a token."""
+    """Describe a kubeconfig error. A YAML error's own text quotes the file, so perhaps a token."""
     if mark := getattr(error, "problem_mark", None):
         return f"it is not valid YAML (line {mark.line + 1})"
     if isinstance(error, TypeError | AttributeError | KeyError):

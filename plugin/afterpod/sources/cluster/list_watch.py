@@ -1,4 +1,8 @@
-"""Lists and watches one resource for ever, as a generator of updates. It blocks."""
+"""Lists and then watches one resource, as an endless blocking generator of updates.
+
+The Python client's own `Watch` is not used, since it hangs on a half-open connection:
+https://github.com/kubernetes-client/python/issues/1148
+"""
 
 import contextlib
 import time
@@ -17,11 +21,12 @@ T = TypeVar("T")
 
 # Small pages bound the memory of a list, and the time that the loop spends on one.
 PAGE_SIZE = 250
-# A whole page would keep the loop, and so the sockets and the filter, waiting for 60 ms.
-LISTED_AT_ONCE = 25
-# A watch that ends sooner than this with nothing to say was not really served.
+# Objects per update. A whole page would block the event loop, and so the sockets, for 60 ms.
+OBJECTS_PER_UPDATE = 25
+# A watch that ends sooner than this with no data has failed.
 BRIEF_SECONDS = 1
-# A stale Event watch ends like that, rather than with 410.
+# An Event watch from a stale resourceVersion ends that way, and not with 410 Gone:
+# https://github.com/kubernetes/kubernetes/issues/104171
 BRIEF_WATCHES_BEFORE_LISTING = 3
 GONE = 410
 
@@ -58,7 +63,8 @@ class Watch:
     def query(self) -> dict[str, Any]:
         return {"fieldSelector": self.node and f"spec.nodeName={self.node}"}
 
-    def advice(self, verb: str) -> str:
+    def rbac_fix(self, verb: str) -> str:
+        """Tell the user which permission to grant when `verb` is forbidden."""
         group = " (API group batch)" if self.resource is JOBS else ""
         where = (
             f"in namespace {self.namespace}"
@@ -66,6 +72,15 @@ class Watch:
             else "in all namespaces, or choose some with -n"
         )
         return f"grant the verb `{verb}` on the resource `{self.resource.name}`{group} {where}"
+
+
+def watches(namespaces: Iterable[str], node: str | None) -> list[Watch]:
+    """List the watches needed for these namespaces (none means all), or for one node's pods."""
+    return [
+        Watch(resource, namespace, node)
+        for namespace in dict.fromkeys(namespaces) or [None]
+        for resource in ((PODS,) if node else (JOBS, PODS, EVENTS))
+    ]
 
 
 class Update(NamedTuple):
@@ -85,12 +100,12 @@ class _Page(msgspec.Struct):
     items: list[msgspec.Raw] | None = None
 
 
-class _Line(msgspec.Struct, Generic[T]):
+class _WatchEvent(msgspec.Struct, Generic[T]):
     type: str
     object: T
 
 
-class _Named(msgspec.Struct):
+class _MetadataOnly(msgspec.Struct):
     metadata: Metadata
 
 
@@ -128,7 +143,7 @@ def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iter
                 version = None
             else:
                 may_be_another_cluster = True
-                problem = watch.advice(verb) if error.status == 403 else "trying again"
+                problem = watch.rbac_fix(verb) if error.status == 403 else "trying again"
                 metrics.failing(
                     f"the watch of {watch.name}", f"cannot {verb} {watch.name}: {error}; {problem}"
                 )
@@ -138,7 +153,7 @@ def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iter
 
 def _page(api: Api, watch: Watch, limit: int, after: str | None, timeout: float) -> _Page:
     body = api.get(
-        watch.path, {**watch.query, "limit": limit, "continue": after}, _silence(timeout)
+        watch.path, {**watch.query, "limit": limit, "continue": after}, _read_timeout(timeout)
     )
     try:
         return msgspec.json.decode(body, type=_Page)
@@ -146,12 +161,16 @@ def _page(api: Api, watch: Watch, limit: int, after: str | None, timeout: float)
         raise ApiError(0, f"{api.host} does not answer as a Kubernetes API server") from None
 
 
-def _silence(timeout: float) -> float:
+def _read_timeout(timeout: float) -> float:
     return timeout + max(timeout / 4, 2)
 
 
 def _is_ahead(api: Api, watch: Watch, version: str, timeout: float) -> bool:
-    """A rebuilt or restored cluster accepts a version from its future, and then says nothing."""
+    """Whether our resourceVersion is newer than the cluster's, as after a restore of etcd.
+
+    The server accepts such a watch and then sends nothing:
+    https://github.com/kubernetes/kubernetes/issues/107457
+    """
     current = _page(api, watch, 1, None, timeout).metadata.resource_version
     return current.isdecimal() and version.isdecimal() and int(current) < int(version)
 
@@ -162,8 +181,8 @@ def _list(api: Api, watch: Watch, timeout: float) -> Iterator[Update]:
     while True:
         page = _page(api, watch, PAGE_SIZE, after, timeout)
         items = page.items or []
-        for start in range(0, len(items), LISTED_AT_ONCE):
-            objects = [_decode(watch, item) for item in items[start : start + LISTED_AT_ONCE]]
+        for start in range(0, len(items), OBJECTS_PER_UPDATE):
+            objects = [_decode(watch, item) for item in items[start : start + OBJECTS_PER_UPDATE]]
             listed.update(seen.metadata.uid for seen in objects if seen)
             if any(objects):
                 yield Update([(seen, False) for seen in objects if seen])
@@ -179,8 +198,8 @@ def _watch(api: Api, watch: Watch, version: str | None, timeout: float) -> Itera
         "allowWatchBookmarks": "true",
         "timeoutSeconds": max(round(timeout), 1),
     }
-    decode_line = msgspec.json.Decoder(_Line[msgspec.Raw]).decode
-    with api.stream(watch.path, query, _silence(timeout)) as body:
+    decode_line = msgspec.json.Decoder(_WatchEvent[msgspec.Raw]).decode
+    with api.stream(watch.path, query, _read_timeout(timeout)) as body:
         metrics.working(f"the watch of {watch.name}")
         yield Update([])
         for lines in _whole_lines(body):
@@ -190,6 +209,8 @@ def _watch(api: Api, watch: Watch, version: str | None, timeout: float) -> Itera
                     line = decode_line(text)
                 except ValueError:
                     raise ApiError(0, f"{api.host} sent a watch line that is not JSON") from None
+                # Errors, 410 Gone included, arrive inside an HTTP 200 response:
+                # https://github.com/kubernetes/kubernetes/issues/35068
                 if line.type == "ERROR":
                     status = msgspec.json.decode(line.object, type=ApiStatus)
                     yield Update(objects, version if objects else None)
@@ -197,7 +218,7 @@ def _watch(api: Api, watch: Watch, version: str | None, timeout: float) -> Itera
                 seen = _decode(watch, line.object)
                 with contextlib.suppress(ValueError):
                     version = (
-                        seen or msgspec.json.decode(line.object, type=_Named)
+                        seen or msgspec.json.decode(line.object, type=_MetadataOnly)
                     ).metadata.resource_version
                 if seen and line.type != "BOOKMARK":
                     objects.append((seen, line.type == "DELETED"))

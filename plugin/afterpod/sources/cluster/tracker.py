@@ -1,4 +1,4 @@
-"""Feeds the watches to the pod history, and hands on its records with the positions they reach."""
+"""Feeds the watches to the pod history, and delivers its records with the watch positions."""
 
 import asyncio
 import contextlib
@@ -15,22 +15,22 @@ from afterpod.loglines import Origin
 from afterpod.records import CLUSTER, Gap, Record
 from afterpod.runtime import metrics, times
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends, wait_for
-from afterpod.sources.cluster.list_watch import EVENTS, JOBS, PODS, Update, Watch, updates
+from afterpod.sources.cluster.list_watch import EVENTS, JOBS, PODS, Update, Watch, updates, watches
 from afterpod.transport.kube_api import Api, ClusterSettings
 
 # Updates read ahead of the loop, for each watch. The server drops a watcher that reads slowly.
 READ_AHEAD = 16
 # A container prints before the status that names it arrives. Its first lines wait this long.
 IDENTITY_WAIT_SECONDS = 3
-# A watch that has run this long has heard of any container that printed this long ago.
-OLD_NEWS_SECONDS = 15
-# The containers that were waited for in vain, which are not waited for again.
-MAX_STRANGERS = 10_000
+# A watch that has run this long has reported any container that printed this long ago.
+BACKLOG_SECONDS = 15
+# Containers whose wait timed out are remembered, up to this many, and not waited for again.
+MAX_UNKNOWN_CONTAINERS = 10_000
 # The API server keeps Events for an hour by default, so a shorter absence loses none.
 EVENT_LIFETIME_SECONDS = 3300
 # An idle watch's position is committed this often, to date a later gap.
 POSITION_SECONDS = 300
-# Endings that fall due within this share a commit.
+# Endings that are due within this time share a commit.
 SHORTEST_SLEEP_SECONDS = 0.05
 
 Deliver = Callable[[list[Record], Mapping[str, bytes | None]], object]
@@ -42,7 +42,10 @@ class Position(msgspec.Struct, array_like=True):
 
 
 class Tracker:
-    """With no `api` it watches nothing, and knows only the pods that `history` remembers."""
+    """Runs the watches, and tells the log sources which pod a line belongs to.
+
+    With no `api` it watches nothing, and knows only the pods that `history` remembers.
+    """
 
     def __init__(
         self,
@@ -56,17 +59,12 @@ class Tracker:
     ) -> None:
         self.api = api
         self.history = history
-        # Called with each lot of new records, also those that a node's writer does not keep.
+        # Called with each batch of new records, also those that a node's writer does not keep.
         self.listeners: list[Callable[[list[Record]], None]] = []
         self.started = asyncio.Event()  # every watch has listed, resumed or failed once
         self._settings, self._namespaces = settings, namespaces
         self._deliver, self._room = deliver, room
-        resources = (PODS,) if settings.node else (JOBS, PODS, EVENTS)
-        self._watches = [
-            Watch(resource, namespace, settings.node)
-            for namespace in (dict.fromkeys(namespaces) or [None] if api else ())
-            for resource in resources
-        ]
+        self._watches = watches(namespaces, settings.node) if api else []
         self._positions = {
             watch: msgspec.msgpack.decode(saved[key], type=Position)
             for watch in self._watches
@@ -76,13 +74,13 @@ class Tracker:
         self._has_started = {watch: asyncio.Event() for watch in self._watches}
         self._started_at = math.inf
         self._failing: set[Watch] = set()
-        self._strangers: set[Origin] = set()
-        self._learned = asyncio.Event()
+        self._unknown_containers: set[Origin] = set()
+        self._pods_updated = asyncio.Event()
         self._has_due = asyncio.Event()
 
     async def run(self) -> None:
-        """When cancelled, it goes on until the endings that it has already seen are written."""
-        jobs = [self._settle(), *map(self._follow, self._watches)]
+        """Watch until cancelled, and then until the endings already seen are written."""
+        jobs = [self._settle(), *map(self._run_watch, self._watches)]
         watching = asyncio.create_task(until_first_ends(jobs))
         try:
             await asyncio.shield(watching)
@@ -97,12 +95,12 @@ class Tracker:
                 await asyncio.wait([watching])
 
     def identify(self, origin: Origin) -> Origin:
-        """The origin with what is known of its pod now."""
+        """Add what is known of its pod to the origin."""
         known = self.recognize(origin)
         return known or self.history.identities.without_doubt(self._in_cluster(origin))
 
     def recognize(self, origin: Origin) -> Origin | None:
-        """As `identify`, but None for a container that the watch has not told of."""
+        """Like `identify`, but return None for a container that the watch has not reported."""
         return self.history.identities.complete(self._in_cluster(origin))
 
     def _in_cluster(self, origin: Origin) -> Origin:
@@ -114,29 +112,29 @@ class Tracker:
             self._watches
             and (origin.uid or origin.container_id)
             and (not self._namespaces or origin.namespace in self._namespaces)
-            and origin not in self._strangers
+            and origin not in self._unknown_containers
             and not any(watch.resource is PODS for watch in self._failing)
             and self.history.identities.complete(origin) is None
         )
 
     async def wait_for_pod(self, origin: Origin, printed: str | None = None) -> None:
-        """Gives the watch a moment to catch up with a container that it has not heard of."""
-        if printed and self._is_old_news(printed):
+        """Wait briefly for the watch to report a container that is not yet known."""
+        if printed and self._is_backlog(printed):
             return
         deadline = time.monotonic() + IDENTITY_WAIT_SECONDS
         while self.is_worth_waiting_for(origin):
-            self._learned.clear()
+            self._pods_updated.clear()
             if (
-                not await wait_for(self._learned, deadline - time.monotonic())
+                not await wait_for(self._pods_updated, deadline - time.monotonic())
                 or time.monotonic() > deadline
             ):
-                if len(self._strangers) >= MAX_STRANGERS:
-                    self._strangers.clear()
-                self._strangers.add(origin)
+                if len(self._unknown_containers) >= MAX_UNKNOWN_CONTAINERS:
+                    self._unknown_containers.clear()
+                self._unknown_containers.add(origin)
 
-    def _is_old_news(self, printed: str) -> bool:
-        """A backlog from pods that came and went unseen must not wait once for each of them."""
-        long_ago = time.time() - OLD_NEWS_SECONDS
+    def _is_backlog(self, printed: str) -> bool:
+        """Whether the line is too old to wait for. A backlog must not wait for each unseen pod."""
+        long_ago = time.time() - BACKLOG_SECONDS
         return self._started_at < long_ago and printed < times.to_text(int(long_ago * times.SECOND))
 
     async def _settle(self) -> None:
@@ -157,14 +155,14 @@ class Tracker:
             await self._room()
             self._publish(self.history.settle(time.time()), {})
 
-    async def _follow(self, watch: Watch) -> None:
-        heard = time.monotonic()
-        metrics.WATCH_AGE.labels(watch.name).set_function(lambda: time.monotonic() - heard)
+    async def _run_watch(self, watch: Watch) -> None:
+        last_update = time.monotonic()
+        metrics.WATCH_AGE.labels(watch.name).set_function(lambda: time.monotonic() - last_update)
         if watch.resource is EVENTS:  # so that the first Events find their pods and Jobs
             for resource in (PODS, JOBS):
                 await self._has_started[Watch(resource, watch.namespace)].wait()
         queue: asyncio.Queue[Update] = asyncio.Queue()
-        places = threading.Semaphore(READ_AHEAD)
+        slots = threading.Semaphore(READ_AHEAD)
         loop = asyncio.get_running_loop()
         known = self._positions.get(watch)
 
@@ -173,23 +171,23 @@ class Tracker:
             for update in updates(
                 self.api, watch, known.version if known else None, self._settings.watch_timeout
             ):
-                places.acquire()
+                slots.acquire()
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(queue.put_nowait, update)
 
-        async def take() -> None:
-            nonlocal heard
+        async def consume() -> None:
+            nonlocal last_update
             while True:
                 update = await queue.get()
                 await self._room()
-                heard = heard if update.failed else time.monotonic()
-                self._take(watch, update)
-                places.release()
+                last_update = last_update if update.failed else time.monotonic()
+                self._apply(watch, update)
+                slots.release()
                 await asyncio.sleep(0)  # a long queue must not keep the sockets waiting
 
-        await until_first_ends([in_daemon_thread(read), take()])
+        await until_first_ends([in_daemon_thread(read), consume()])
 
-    def _take(self, watch: Watch, update: Update) -> None:
+    def _apply(self, watch: Watch, update: Update) -> None:
         now = time.time()
         records: list[Record] = []
         for seen, deleted in update.objects:
@@ -216,7 +214,7 @@ class Tracker:
         if not update.objects:
             self._has_started[watch].set()
         if watch.resource is PODS:
-            self._learned.set()
+            self._pods_updated.set()
 
     def _after_listing(self, watch: Watch, listed: set[str], now: float) -> list[Record]:
         before, until = self._positions.get(watch), times.now()
@@ -232,7 +230,7 @@ class Tracker:
         ):
             message = (
                 f"the watch of {watch.resource.name} could not resume: "
-                f"{watch.resource.name} that came and went meanwhile are missing"
+                f"{watch.resource.name} created and deleted in that time are missing"
             )
             gap = Gap(
                 time=until,

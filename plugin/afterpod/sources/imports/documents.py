@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import yaml
 
 from afterpod.loglines import as_text
-from afterpod.sources.imports.input_formats import BadInputError, Form
+from afterpod.sources.imports.input_formats import BadInputError, Format
 
 _SPACE = re.compile(r"\s*")
 _WATCH_TYPES = ("ADDED", "MODIFIED", "DELETED")
-_HALF_A_CHARACTER = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
+_LONE_SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 
 
 class Document(NamedTuple):
-    place: str  # for messages
+    location: str  # for messages
     api_version: str
     kind: str
     content: dict[str, Any]
@@ -25,7 +25,7 @@ class Document(NamedTuple):
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Leaves as text what JSON has as text."""
+    """A YAML loader that keeps timestamps as strings, as they are in JSON."""
 
 
 for _tag in ("timestamp", "value"):
@@ -33,18 +33,22 @@ for _tag in ("timestamp", "value"):
 
 
 def read_documents(
-    name: str, form: Form, lines: Iterator[bytes], report: Callable[[str], None]
+    name: str, file_format: Format, lines: Iterator[bytes], report: Callable[[str], None]
 ) -> Iterator[Document]:
-    """One bad line of a watch stream is reported, and the rest are still read."""
-    values = _yaml_values(name, lines) if form is Form.YAML else _json_values(name, lines, report)
-    for place, value in values:
-        yield from _unwrap(place, value)
+    """Yield a file's objects. A bad line of a watch stream is reported and skipped."""
+    values = (
+        _yaml_values(name, lines)
+        if file_format is Format.YAML
+        else _json_values(name, lines, report)
+    )
+    for location, value in values:
+        yield from _unwrap(location, value)
 
 
 def _json_text(data: bytes) -> str:
-    """An escape for half a surrogate pair cannot be written as UTF-8, so it is kept as text."""
+    """Decode JSON text, keeping the escape of a lone surrogate as text: UTF-8 cannot hold it."""
     text = data.decode(errors="replace")
-    return _HALF_A_CHARACTER.sub(lambda match: "\\" * bool(match[1]) + match[0], text)
+    return _LONE_SURROGATE.sub(lambda match: "\\" * bool(match[1]) + match[0], text)
 
 
 def _json_values(
@@ -65,7 +69,7 @@ def _json_values(
 
 
 def _indented_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    """`kubectl get --watch -o json` prints one indented object after the other."""
+    """Parse consecutive indented objects, as `kubectl get --watch -o json` prints them."""
     decoder, at = json.JSONDecoder(), 0
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
         try:
@@ -83,27 +87,27 @@ def _yaml_values(name: str, lines: Iterator[bytes]) -> Iterator[tuple[str, Any]]
             yield name, value
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        place = f"{name}:{mark.line + 1}" if mark else name
+        location = f"{name}:{mark.line + 1}" if mark else name
         problem = getattr(error, "problem", None) or getattr(error, "reason", "")
-        raise BadInputError(f"{place}: not valid YAML: {problem}") from None
+        raise BadInputError(f"{location}: not valid YAML: {problem}") from None
 
 
 def _unwrap(
-    place: str, value: Any, outer: tuple[str, str] = ("", ""), deleted: bool = False
+    location: str, value: Any, outer: tuple[str, str] = ("", ""), deleted: bool = False
 ) -> Iterator[Document]:
     if isinstance(value, list):
         for item in value:
-            yield from _unwrap(place, item, outer)
+            yield from _unwrap(location, item, outer)
     elif not isinstance(value, dict):
         return
     elif "kind" not in value and isinstance(value.get("object"), dict):
         if value.get("type") in _WATCH_TYPES:
-            yield from _unwrap(place, value["object"], deleted=value["type"] == "DELETED")
+            yield from _unwrap(location, value["object"], deleted=value["type"] == "DELETED")
     else:
         # The API's own lists name the kind once, as in PodList.
         api_version, kind = str(value.get("apiVersion", outer[0])), str(value.get("kind", outer[1]))
         if kind.endswith("List") and "items" in value:
-            yield Document(place, api_version, "List", {}, False)
-            yield from _unwrap(place, value["items"], (api_version, kind.removesuffix("List")))
+            yield Document(location, api_version, "List", {}, False)
+            yield from _unwrap(location, value["items"], (api_version, kind.removesuffix("List")))
         elif kind:
-            yield Document(place, api_version, kind, value, deleted)
+            yield Document(location, api_version, kind, value, deleted)

@@ -1,9 +1,7 @@
-"""Finds the files to import, and gives each as lines of UTF-8, however it was saved."""
+"""Finds the files to import, reads them as lines, and recognises their format."""
 
 import enum
 import gzip
-import io
-import json
 import os
 import re
 import zlib
@@ -11,16 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import webencodings
+
 from afterpod.runtime.errors import AfterpodError
 from afterpod.sources import cri
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _DOCKER_LINE = re.compile(rb'\s*\{.*"log"\s*:\s*".*"stream"\s*:|\s*\{.*"stream"\s*:.*"log"\s*:\s*"')
 _YAML_LINE = re.compile(rb"---|(- )?(apiVersion|kind|items|metadata|object|type|action|count):")
-_PROGRESS_LINES = 1000
+_READ_BYTES = 64 << 10
 
 
-class Form(enum.Enum):
+class Format(enum.Enum):
     CRI = enum.auto()
     DOCKER = enum.auto()
     JSON = enum.auto()
@@ -40,7 +40,7 @@ class BadInputError(AfterpodError):
 
 
 def find_inputs(paths: Iterable[Path], report: Callable[[str], None]) -> list[Input]:
-    """Each file once, however many links lead to it."""
+    """List the files at these paths, each once even if several links lead to it."""
     found: dict[Path, Input] = {}
     for named in paths:
         inside = [named]
@@ -62,37 +62,53 @@ def _oldest_segment_first(path: Path) -> tuple[object, ...]:
 
 
 def read_lines(path: Path, progress: Callable[[int], None] = lambda _: None) -> Iterator[bytes]:
-    """Each ends in one newline. `progress` gets the bytes read from disk since its last call."""
+    """Yield each line as UTF-8 with one newline. `progress` gets each count of bytes read."""
     try:
-        with path.open("rb") as raw:
-            source = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
-            encoding = json.detect_encoding(source.peek(4)[:4])
-            text = io.TextIOWrapper(source, encoding, "surrogateescape", newline="\n")
-            reported, ending = 0, None
-            for number, line in enumerate(text):
-                # By the first line, since a container can end a line with CR of its own.
-                ending = ending or ("\r\n" if line.endswith("\r\n") else "\n")
-                yield (
-                    line.removesuffix(ending).removesuffix("\n").encode(errors="surrogateescape")
-                    + b"\n"
-                )
-                if number % _PROGRESS_LINES == 0:
-                    progress(raw.tell() - reported)
-                    reported = raw.tell()
-            progress(raw.tell() - reported)
+        text, _ = webencodings.iter_decode(_blocks(path, progress), "utf-8", "surrogateescape")
+        ending = None
+        for line in _split_lines(text):
+            # The first line decides, since a container can end a line with a CR of its own.
+            ending = ending or ("\r\n" if line.endswith("\r\n") else "\n")
+            yield (
+                line.removesuffix(ending).removesuffix("\n").encode(errors="surrogateescape")
+                + b"\n"
+            )
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise BadInputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def form_of(path: Path) -> Form:
+def _blocks(path: Path, progress: Callable[[int], None]) -> Iterator[bytes]:
+    with path.open("rb") as raw:
+        source = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+        reported = 0
+        while block := source.read1(_READ_BYTES):
+            yield block
+            progress(raw.tell() - reported)
+            reported = raw.tell()
+        progress(raw.tell() - reported)
+
+
+def _split_lines(text: Iterable[str]) -> Iterator[str]:
+    unfinished: list[str] = []
+    for block in text:
+        *lines, rest = block.split("\n")
+        for line in lines:
+            yield "".join([*unfinished, line, "\n"])
+            unfinished.clear()
+        unfinished.append(rest)
+    if last := "".join(unfinished):
+        yield last
+
+
+def format_of(path: Path) -> Format:
     first = next((line for line in read_lines(path) if line.strip()[:1] not in b"#"), None)
     if first is None:
-        return Form.EMPTY
+        return Format.EMPTY
     if cri.FIRST_LINE.match(first):
-        return Form.CRI
+        return Format.CRI
     if b'"metadata"' not in first and _DOCKER_LINE.match(first):
-        return Form.DOCKER
+        return Format.DOCKER
     if first.lstrip().startswith((b"{", b"[")):
-        return Form.JSON
+        return Format.JSON
     is_yaml = path.name.removesuffix(".gz").endswith((".yaml", ".yml"))
-    return Form.YAML if is_yaml or _YAML_LINE.match(first) else Form.UNKNOWN
+    return Format.YAML if is_yaml or _YAML_LINE.match(first) else Format.UNKNOWN

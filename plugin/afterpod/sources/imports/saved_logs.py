@@ -1,4 +1,4 @@
-"""Turns a saved CRI or Docker log file into batches, leaving out what an earlier import took."""
+"""Turns a saved CRI or Docker log file into batches, skipping lines that were imported before."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -11,11 +11,11 @@ from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Origin, Redactor, encode, origin_of_path
 from afterpod.runtime import times
 from afterpod.sources.cri import CriParser
-from afterpod.sources.imports.input_formats import BadInputError, Form
+from afterpod.sources.imports.input_formats import BadInputError, Format
 
 POSITIONS = "imported/"
 BLOCK_BYTES = 256 << 10
-# A position is only good between lines, so a batch waits for its pieces to end, up to this size.
+# A position must be between whole lines, so a batch waits for partial lines, up to this size.
 LONGEST_BATCH_BYTES = 8 << 20
 
 
@@ -26,7 +26,7 @@ class _DockerLine(msgspec.Struct):
 
 
 def origin_of_file(path: Path) -> Origin | None:
-    """A link under /var/log/containers leads to a path that says more than its own."""
+    """Read the container from the path, or from a symlink's target if that has the pod's uid."""
     found = [origin_of_path(each.as_posix()) for each in (path.absolute(), path.resolve())]
     return max(filter(None, found), key=lambda origin: origin.uid is not None, default=None)
 
@@ -43,12 +43,15 @@ def _as_cri(line: bytes) -> bytes:
     ).encode()
 
 
-def _blocks(lines: Iterator[bytes], taken: int) -> Iterator[tuple[bytes, int]]:
-    """Each with the offset of its end. A line that was cut short last time comes again, whole."""
+def _blocks(lines: Iterator[bytes], imported_bytes: int) -> Iterator[tuple[bytes, int]]:
+    """Yield the lines past `imported_bytes` in blocks, each with its end offset.
+
+    A line that was cut short in the last import is yielded again, whole.
+    """
     block, offset = bytearray(), 0
     for line in lines:
         offset += len(line)
-        block += line if offset > taken else b""
+        block += line if offset > imported_bytes else b""
         if len(block) >= BLOCK_BYTES:
             yield bytes(block), offset
             block.clear()
@@ -64,14 +67,17 @@ def _until_damaged(lines: Iterator[bytes], damage: list[BadInputError]) -> Itera
 
 def batches(
     origin: Origin,
-    form: Form,
+    file_format: Format,
     lines: Iterator[bytes],
     imported: Mapping[str, bytes],
     redact: Redactor,
 ) -> Iterator[Batch]:
-    """A file is known by its container and first line, so it may be renamed, gzipped or longer."""
+    """Yield the file's new lines in batches.
+
+    A file is identified by its container and first line, so it may be renamed, gzipped or longer.
+    """
     lines = (line for line in lines if line.strip())
-    if form is Form.DOCKER:
+    if file_format is Format.DOCKER:
         lines = map(_as_cri, lines)
     first = next(lines)
     named = repr((origin.namespace, origin.pod, origin.container)).encode()

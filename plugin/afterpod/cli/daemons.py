@@ -1,18 +1,27 @@
+"""`run` and `filter`, the verbs that keep running until they are stopped."""
+
 import asyncio
 
 import click
 
 from afterpod import pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
-from afterpod.cli.flags import takes
+from afterpod.cli.flags import GroupedCommand, takes
 from afterpod.filter import role
 from afterpod.filter.filter_settings import FilterSettings
 from afterpod.runtime.process import until_signalled
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
+@takes(pipeline.RunSettings)
+def run(settings: pipeline.RunSettings) -> None:
+    """Archive container logs, Events and endings until stopped."""
+    asyncio.run(until_signalled(pipeline.run(settings)))
+
+
+@click.command(cls=GroupedCommand)
 @takes(FilterSettings)
-def command(settings: FilterSettings) -> None:
+def filter_(settings: FilterSettings) -> None:
     """Add each pod's workload and status to Fluent's records.
 
     It reads stdin and writes stdout, for fluentd's exec_filter. With --listen and --emit-to it
