@@ -1,6 +1,6 @@
-"""A stand-in API server with any number of running pods, made from a recorded one.
+"""A mock API server with any number of running pods, made from a recorded one.
 
-Like the real one, it hangs up on a watcher that falls too far behind.
+Like the real one, it disconnects a watcher that falls too far behind.
 """
 
 import contextlib

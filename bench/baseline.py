@@ -1,4 +1,4 @@
-"""The stated baseline: a plain msgpack-and-json Forward receiver, with no sync and no dedup."""
+"""The baseline: a plain msgpack-and-json Forward receiver, with no sync and no dedup."""
 
 import asyncio
 import json

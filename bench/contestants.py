@@ -67,7 +67,7 @@ FLUENTD = """<source>
 
 
 class Process:
-    """Started, and waited for until it says `ready`. Every one here is a single process."""
+    """A single-process program under test. Starting it waits until it prints `ready`."""
 
     def __init__(self, command, folder, ready):
         self.log = folder / f"{time.monotonic_ns()}.stderr"

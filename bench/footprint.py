@@ -1,4 +1,4 @@
-"""What afterpod costs beside its throughput: a large cluster, an idle node, and delay."""
+"""What afterpod costs apart from throughput: a large cluster, an idle node, and latency."""
 
 import itertools
 import socket
@@ -55,7 +55,7 @@ def large_cluster(bench):
 
 
 def _endless(chunks, has_ended, sent):
-    """The same chunks under ever new ids."""
+    """Repeat the same chunks, each time with new ids."""
     for turn in itertools.count():
         for chunk in chunks:
             if has_ended.is_set():
@@ -82,7 +82,7 @@ def idle(bench):
 
 
 def latency(bench):
-    """From a line's arrival to its being in the file, at 10,000 lines a second"""
+    """Latency from a line's arrival until it is in the file, at 10,000 lines a second"""
     load, port, sent_at, delays = (
         Load(10_000 * LATENCY_SECONDS, chunk_lines=100),
         free_port(),

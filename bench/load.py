@@ -1,4 +1,4 @@
-"""The input that every contestant gets: numbered lines, as Forward chunks or as a node's files."""
+"""The input that every program gets: numbered lines, as Forward chunks or as a node's files."""
 
 import hashlib
 import random
@@ -91,7 +91,7 @@ class Load:
         return START + seconds, fraction, stamp, text, self.dirty and number % 100 == 57
 
     def chunks(self, salt=""):
-        """As Fluent Bit sends them. It has joined the pieces already."""
+        """Build chunks as Fluent Bit sends them, with split lines already joined."""
         packer = msgpack.Packer(unicode_errors="surrogateescape")
         for number, (pod, lines) in enumerate(self._runs()):
             extra = {"kubernetes": pod.kubernetes_map} if self.with_map else {}

@@ -1,4 +1,4 @@
-"""Times the readers against zgrep, on an archive of 10 million lines and 20,000 pods.
+"""Times the query commands against zgrep, on an archive of 10 million lines and 20,000 pods.
 
     python bench/lookup.py [FOLDER]
 
@@ -51,7 +51,7 @@ def open_writer(root):
 
 
 def recorded_story():
-    """The records of one real pod, as text to be filled in."""
+    """The records of one real pod, as a text template."""
     with tempfile.TemporaryDirectory() as folder:
         argv = [*AFTERPOD, "import", "--archive", folder, RECORDING]
         subprocess.run(argv, check=True, capture_output=True)

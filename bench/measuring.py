@@ -1,4 +1,4 @@
-"""Sends a load, waits for its lines, checks each one, and takes the cost."""
+"""Sends a load, waits for its lines, checks each one, and measures the cost."""
 
 import os
 import re
@@ -28,7 +28,7 @@ def free_port():
 
 
 def send(port, chunks, connections):
-    """As Fluent Bit does, each connection waits for one ack before its next chunk."""
+    """Send the chunks. Like Fluent Bit, each connection waits for an ack before the next."""
     chunks = iter(chunks)
     with selectors.DefaultSelector() as waiting:
 
@@ -78,7 +78,7 @@ class Output:
         return self._blocks(self._read)
 
     def wait_for(self, count, marker=b"line="):
-        """When the last of them was written."""
+        """Wait for all lines, and return the time at which the last was written."""
         heard = time.monotonic()
         while count > 0:
             if found := sum(block.count(marker) for block in self.new_blocks()):
@@ -89,7 +89,7 @@ class Output:
         return max(path.stat().st_mtime for path in self._files())
 
     def check(self, count):
-        """Each numbered line exactly once. It gives the bytes written."""
+        """Check that each numbered line is there exactly once, and return the bytes written."""
         seen, size, found = bytearray(count), 0, 0
         for block in self._blocks(dict(self._start)):
             size += len(block)
@@ -108,7 +108,7 @@ def measure(processes, folder, lines, feed):
     feed()
     fed = time.time()
     wall = max(output.wait_for(lines), fed) - started
-    time.sleep(0.5)  # for the last sync, and whatever else it still owes
+    time.sleep(0.5)  # for the last sync, and any other pending work
     cpu = sum(process.cpu() for process in processes) - before
     peak = sum(process.peak_mib() for process in processes)
     return Cost(lines, cpu, sum(p.cpu_to_start for p in processes), wall, peak, output.check(lines))

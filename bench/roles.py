@@ -75,7 +75,7 @@ def json_line(number):
 
 
 def round_trip(process, line):
-    """Milliseconds, and whether it was enriched."""
+    """Return one record's latency in milliseconds, and whether it was enriched."""
     started = time.perf_counter()
     process.stdin.write(line)
     process.stdin.flush()

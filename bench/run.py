@@ -1,4 +1,4 @@
-"""Runs afterpod and its peers in turn on the same input, and prints Markdown.
+"""Runs afterpod, Fluent Bit and fluentd in turn on the same input, and prints Markdown.
 
 It needs Linux, and 5 GB of memory.
 """
@@ -66,7 +66,7 @@ def machine():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "jobs", nargs="*", metavar="JOB", help=f"of: {', '.join(JOBS)} (default: all)"
+        "jobs", nargs="*", metavar="JOB", help=f"any of: {', '.join(JOBS)} (default: all)"
     )
     parser.add_argument("--lines", type=int, default=1_000_000)
     parser.add_argument("--runs", type=int, default=3, help="the median run is shown")

@@ -35,7 +35,7 @@ def report(title, archiver, readers, meanwhile):
 
 
 def print_steadily(logs, texts):
-    """Line by line, which costs far more than the same lines in bulk."""
+    """Print one line at a time, which costs far more than the same lines in bulk."""
     began = time.monotonic()
     for number, text in enumerate(texts):
         time.sleep(max(began + number / LINES_A_SECOND - time.monotonic(), 0))
@@ -68,7 +68,7 @@ def main(root, stack):
     busy = f"{LINES_A_SECOND} lines a second on each of {NODES} nodes"
     report(busy, archiver, readers, lambda: print_steadily(logs, texts))
     output.wait_for(NODES * len(texts))
-    # One node's worth, since the others repeat its text and would flatter gzip.
+    # One node's worth, since the others repeat its text and would overstate the compression.
     own = b"".join(path.read_bytes() for path in (folder / "out").glob("*/*.logs.jsonl"))
     forms = "".join(texts), own, gzip.compress(own, GZIP_LEVEL)
     sizes = [len(data) / len(texts) for data in forms]

@@ -23,9 +23,9 @@ def _is_here(name):
 
 
 def table(bench, entrants):
-    """The first entrant is what the others are compared with. Each row is its median run."""
+    """Print each program's median run, compared with the first program's."""
     costs = {name: [] for name in entrants if _is_here(name)}
-    for _ in range(bench.runs):  # in rounds, so that a slow spell of the machine hits them all
+    for _ in range(bench.runs):  # in rounds, so that a slow period affects all programs equally
         for name, its in costs.items():
             with bench.folder() as folder:
                 its.append(entrants[name](folder))
@@ -98,7 +98,7 @@ def _fluent_bit(*sections):
         config = "".join([start.FLUENT_BIT_SERVICE, *sections, start.FLUENT_BIT_FILES])
         var_log = folder / "log"
         dotted = str(var_log).replace("/", ".")
-        # So that a line which the filters failed to place never arrives, and the run fails.
+        # A line that the filters could not enrich then never arrives, and the run fails.
         match = "team-*" if start.FLUENT_BIT_BY_NAMESPACE in sections else "*"
         (token := folder / "token").write_text("any")
         return start.fluent_bit(
@@ -142,7 +142,7 @@ def forward_with_map(bench):
 
 
 def forward(bench):
-    """Forward, as our stanza sends it, with no map"""
+    """Forward, as the supplied Fluent configuration sends it, with no map"""
     peers = {"fluentd, a file per tag": lambda folder, _, port: start.fluentd(folder, port, "tag")}
     _forward_table(bench, Load(bench.lines), peers)
 
@@ -159,7 +159,7 @@ def node_files(bench):
         "afterpod `--node-logs`": [afterpod_reading],
         "Fluent Bit: tail, kubernetes filter, a file per namespace": [_fluent_bit(*enriched)],
         "Fluent Bit: tail, a file per tag, no pod identity": [_fluent_bit(start.FLUENT_BIT_TAIL)],
-        "Fluent Bit with our stanza, and afterpod behind it: both": [
+        "Fluent Bit with the supplied configuration, plus afterpod": [
             afterpod_listening,
             our_stanza,
         ],

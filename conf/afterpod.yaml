@@ -210,7 +210,7 @@ metadata:
     app.kubernetes.io/instance: "afterpod"
     app.kubernetes.io/component: node-reader
 spec:
-  # No blind moment: the new reader holds files before the old one is stopped.
+  # The new reader holds files before the old one is stopped, so that no pod is missed.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
@@ -237,7 +237,7 @@ spec:
       tolerations:
       - operator: Exists
       securityContext:
-        # Only a file's owner may make a hard link to it. That takes no capability.
+        # Only a file's owner may make a hard link to it. That needs no capability.
         runAsUser: 0
         runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
@@ -268,7 +268,7 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
-          # Not /healthz, which fails on a full disk: a restart would not mend that, and would lose logs.
+          # Not /healthz, which fails on a full disk: a restart would not fix that, and would lose logs.
           livenessProbe:
             httpGet: {path: /metrics, port: metrics}
             periodSeconds: 20
@@ -364,14 +364,14 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
-          # Not /healthz, which fails on a full disk: a restart would not mend that, and would lose logs.
+          # Not /healthz, which fails on a full disk: a restart would not fix that, and would lose logs.
           livenessProbe:
             httpGet: {path: /metrics, port: metrics}
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6
           env:
-            # What `why` and the other readers read.
+            # The archive that `why` and the other query commands read.
             - name: AFTERPOD_ARCHIVE
               value: "/archive"
           ports:

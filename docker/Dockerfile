@@ -14,12 +14,12 @@ RUN sh docker/install
 FROM ${BASE}
 COPY --from=build /opt/afterpod /opt/afterpod
 ENV PATH=/opt/afterpod/bin:/usr/local/bin:/usr/bin:/bin AFTERPOD_ARCHIVE=/archive
-# A read-only root cannot keep bytecode, so what afterpod imports is compiled now, and nothing else.
+# A read-only root filesystem cannot cache bytecode, so compile the modules that afterpod imports.
 RUN afterpod --help >/dev/null \
     && python -c "import afterpod.remote.exec_server, kubernetes.client.rest, kubernetes.config" \
     && mkdir -m 2750 /archive && chown 65532:65532 /archive
 USER 65532:65532
-# Forward, and metrics.
+# The Forward port and the metrics port.
 EXPOSE 24224 9464
 ENTRYPOINT ["afterpod"]
 CMD ["run"]

@@ -4,5 +4,5 @@ description: Keeps the logs, Events and ending of Kubernetes pods after they are
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# A DaemonSet's maxSurge, which gives upgrades no blind moment, is stable from 1.25.
+# A DaemonSet's maxSurge, which lets readers overlap during an upgrade, is stable from 1.25.
 kubeVersion: ">=1.25.0-0"

@@ -7,12 +7,12 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# central:  one archiver keeps everything, so one grep sees the cluster.
+# central:  one archiver keeps everything, so one grep covers the cluster.
 # per-node: each node reader keeps its node's logs, and the archiver only Events and endings.
 shape: central
 
-# Where container logs come from. The per-node shape takes only the first.
-# node-reader: afterpod on each node. Only this one can prove a log complete.
+# Where container logs come from. The per-node shape supports only node-reader.
+# node-reader: afterpod on each node. It can confirm that a log is complete.
 # fluent-bit:  a Fluent Bit on each node, installed by this chart.
 # forward:     your own Fluent Bit or fluentd sends them to the archiver's Service.
 # api:         the archiver reads them from the API server, with no access to the nodes.
@@ -39,14 +39,14 @@ storage:
   # Per-node shape only: the node readers write to this claim too, which must be ReadWriteMany.
   # Then `size` must cover archiver.maxSize, and nodes.maxSize for each node seen within maxAge.
   shared: false
-  # Give the archiver its folder in an init container that runs as root. Needed on a claim whose
-  # driver ignores fsGroup, such as most NFS. A hostPath always gets it.
+  # Set the archive folder's owner in an init container that runs as root. Needed on a claim whose
+  # driver ignores fsGroup, such as most NFS. This is always done for a hostPath.
   chown: false
 
 archiver:
-  # Its budget on the volume. Keep it under storage.size.
+  # The archiver's size limit on the volume. Keep it under storage.size.
   maxSize: 45Gi
-  # Where the nodes send to, as HOST or [IPv6]. The Service's name if empty.
+  # The address that the nodes send to, as HOST or [IPv6]. The Service's name if empty.
   host: ""
   port: 24224
   service:
@@ -66,16 +66,16 @@ archiver:
 
 # The pod on each node: the node reader, or Fluent Bit.
 nodes:
-  # Each node reader's budget: its archive in the per-node shape, and otherwise the lines that
-  # wait there while the archiver is away.
+  # Each node reader's size limit: for its archive in the per-node shape, and otherwise for lines
+  # that are buffered while the archiver is down.
   maxSize: 5Gi
   # Central shape only: how long a node keeps its copy of a line, sent or not.
   maxAge: 3d
   # Its state, and its archive unless storage.shared, go in a folder for the release under this one.
   hostPath: /var/lib/afterpod-node
-  # The folder that has `pods` in it. Files are held by hard links, so it must be on their disk.
+  # The parent of the `pods` log folder. Files are held by hard links, so it must be on their disk.
   logFolder: /var/log
-  # Lets the node reader see that containerd restarted while it was down itself, which can cut a log
+  # Lets the node reader detect a containerd restart during its own downtime, which can cut a log
   # unnoticed (docs/node-logs.md). Off, since uid 0 could then signal the host's processes.
   hostPID: false
   # How many nodes start their new reader at once in an upgrade.
@@ -83,7 +83,7 @@ nodes:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
   nodeSelector: {kubernetes.io/os: linux}
-  # Every taint, nvidia.com/gpu among them: a node with no reader loses its logs.
+  # Tolerate every taint, including nvidia.com/gpu: a node with no reader loses its logs.
   tolerations:
     - operator: Exists
   affinity: {}
@@ -99,7 +99,7 @@ fluentBit:
     requests: {cpu: 30m, memory: 64Mi}
 
 # The key that senders must know. It is generated at the first install and then kept. Tools that
-# only render the chart, such as Argo CD, would make a new one each time: give them a Secret.
+# only render the chart, such as Argo CD, would generate a new one each time, so give them a Secret.
 sharedKey:
   existingSecret: ""  # with the key under `shared-key`
 
@@ -111,7 +111,7 @@ emit:
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers that may send logs, beside the chart's own pods. With `logs: forward` and
+  # NetworkPolicy peers that may send logs, besides the chart's own pods. With `logs: forward` and
   # none named here, anyone who has the key may.
   senders: []
   # Peers that may read metrics. Empty means all.

@@ -1,7 +1,7 @@
 # Sends container logs through afterpod, which adds each pod's workload and status.
-# filter.conf is the same in the classic format. Beside it, run:
+# filter.conf is the same in the classic format. Also run:
 #   afterpod filter --listen 127.0.0.1:24225 --emit-to 127.0.0.1:24224 --wait-for-watch 10s
-# docs/roles.md says what this guarantees.
+# docs/roles.md describes the guarantees.
 
 service:
   flush: 1
@@ -11,10 +11,10 @@ service:
 
 pipeline:
   inputs:
-    # Stands for your own input. output.yaml explains these settings.
+    # Replace with your own input. output.yaml explains these settings.
     - name: tail
       path: /var/log/pods/*/*/*.log
-      # The star becomes the path, which tells afterpod the pod.
+      # The * expands to the file's path, which identifies the pod.
       tag: kube.*
       multiline.parser: cri, docker
       refresh_interval: "0.100000000"
@@ -44,7 +44,7 @@ pipeline:
       net.io_timeout: 90s
       storage.total_limit_size: 5G
 
-    # Stands for your own output.
+    # Replace with your own output.
     - name: stdout
       match_regex: ^(enriched|afterpod)\.
       format: json_lines

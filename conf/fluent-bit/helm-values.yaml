@@ -11,7 +11,7 @@ afterpod:
   host: ""  # where `afterpod run` listens
   port: 24224
 
-# Helm replaces this value whole: if you have extra containers already, add this one to yours.
+# Helm replaces this whole value: if you have extra containers already, add this one to yours.
 extraContainers: |
   - name: afterpod-sender
     image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"

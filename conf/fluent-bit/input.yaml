@@ -1,7 +1,7 @@
-# Takes Events and endings from afterpod. input.conf is the same in the classic format.
-# Beside it, run:
+# Receives Events and endings from afterpod. input.conf is the same in the classic format.
+# Also run:
 #   afterpod run --emit-to 127.0.0.1:24224
-# docs/roles.md says what this guarantees.
+# docs/roles.md describes the guarantees.
 
 service:
   flush: 1
@@ -9,15 +9,15 @@ service:
 
 pipeline:
   inputs:
-    # The one stanza to add to a configuration that you have. Tags are afterpod.<kind>.<namespace>.
+    # Add only this section to an existing configuration. Tags are afterpod.<kind>.<namespace>.
     - name: forward
       listen: 127.0.0.1
       port: 24224
-      # afterpod moves on at the ack, and a memory buffer dies with the process.
+      # afterpod never resends after an ack, and a memory buffer is lost on exit.
       storage.type: filesystem
 
   outputs:
-    # Stands for your own output.
+    # Replace with your own output.
     - name: stdout
       match: afterpod.*
       format: json_lines

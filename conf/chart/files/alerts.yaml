@@ -8,12 +8,12 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} hears nothing on its watch of {{ $labels.watch }}"
+          summary: "{{ $labels.instance }} receives nothing on its watch of {{ $labels.watch }}"
           description: Endings are being missed. `afterpod doctor` checks connection and permissions.
 
       - alert: AfterpodDropping
-        # A reason's series begins at its first drop, which increase() alone would not see.
-        # Expiry by --max-size is the everyday work of a full archive.
+        # A reason's series appears at its first drop, which increase() alone would not see.
+        # Expiry by --max-size is normal for a full archive.
         expr: >-
           increase(afterpod_drops_total{reason!="max-size"}[15m]) > 0
           or (afterpod_drops_total{reason!="max-size"} > 0
@@ -28,11 +28,11 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} takes no logs: its disk is full or failing"
+          summary: "{{ $labels.instance }} accepts no logs: its disk is full or failing"
           description: Senders wait until their buffers fill. Free some space, or grow the volume.
 
       - alert: AfterpodDiskFilling
-        # Above 10 GiB the trend is mostly a young archive on its way to --max-size.
+        # Above 10 GiB the trend is usually a new archive growing towards --max-size.
         expr: >-
           predict_linear(afterpod_disk_free_bytes[1h], 6 * 3600) < 0
           and afterpod_disk_free_bytes < 10 * 1024 ^ 3
@@ -40,14 +40,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The disk of {{ $labels.instance }} will be full within six hours"
-          description: Logs will then expire before their time. Grow the volume, or lower --max-size.
+          description: Logs will then be deleted early. Grow the volume, or lower --max-size.
 
       - alert: AfterpodPartFailing
         expr: afterpod_failing{part!~"archive|space|the watch of .*"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has a part that cannot work: {{ $labels.part }}"
+          summary: "{{ $labels.instance }} has a failing component: {{ $labels.part }}"
           description: Its /healthz and its own log say why.
 
       - alert: AfterpodDown
@@ -57,4 +57,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} does not answer"
-          description: Pods that come and go meanwhile leave no trace.
+          description: Pods that are created and deleted meanwhile are not archived.

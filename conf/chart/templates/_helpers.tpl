@@ -4,7 +4,7 @@
 {{- $name | trunc 50 | trimSuffix "-" -}}
 {{- end }}
 
-{{/* For what lies outside the release's namespace: roles, and folders on the nodes. */}}
+{{/* For resources outside the release's namespace: roles, and folders on the nodes. */}}
 {{- define "afterpod.uniqueName" -}}
 {{ .Release.Namespace }}.{{ include "afterpod.name" . }}
 {{- end }}
@@ -43,7 +43,7 @@ annotations:
 {{- if eq .Values.shape "central" }}archiver{{ else if .Values.storage.shared }}shared-volume{{ else }}nodes{{ end -}}
 {{- end }}
 
-{{/* Not empty if the archiver takes logs over the network. */}}
+{{/* Not empty if the archiver receives logs over the network. */}}
 {{- define "afterpod.listens" -}}
 {{- if and (eq .Values.shape "central") (ne .Values.logs "api") }}yes{{ end -}}
 {{- end }}
@@ -102,7 +102,7 @@ readinessProbe:
   httpGet: {path: /readyz, port: metrics}
   periodSeconds: 5
   timeoutSeconds: 5
-# Not /healthz, which fails on a full disk: a restart would not mend that, and would lose logs.
+# Not /healthz, which fails on a full disk: a restart would not fix that, and would lose logs.
 livenessProbe:
   httpGet: {path: /metrics, port: metrics}
   periodSeconds: 20

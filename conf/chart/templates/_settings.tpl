@@ -1,4 +1,4 @@
-{{/* The config files of `afterpod run`. As variables, these settings would narrow `why` too. */}}
+{{/* The config files of `afterpod run`. As environment variables, they would affect `why` too. */}}
 
 {{- define "afterpod.commonSettings" -}}
 metrics: "0.0.0.0:{{ .Values.metrics.port }}"

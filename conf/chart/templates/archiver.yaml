@@ -42,7 +42,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       {{- if or $storage.chown (eq $storage.type "hostPath") }}
       initContainers:
-        # Kubelet makes a new folder for root alone.
+        # Kubelet creates a new hostPath folder that only root can write to.
         - name: own-folder
           {{- include "afterpod.image" . | nindent 10 }}
           command:
@@ -73,7 +73,7 @@ spec:
             - --archive=/archive{{ if $storage.shared }}/cluster{{ end }}
           {{- include "afterpod.container" (list . .Values.archiver) | nindent 10 }}
           env:
-            # What `why` and the other readers read.
+            # The archive that `why` and the other query commands read.
             - name: AFTERPOD_ARCHIVE
               value: {{ ternary "/archive/cluster\n/archive/nodes" "/archive" $storage.shared | quote }}
             {{- with .Values.archiver.env }}{{ toYaml . | nindent 12 }}{{ end }}

@@ -1,4 +1,4 @@
-{{- /* Values that the schema allows one by one, but that make no sense together. */ -}}
+{{- /* Values that the schema allows one by one, but that are invalid together. */ -}}
 {{- $storage := .Values.storage -}}
 {{- if and (eq .Values.shape "per-node") (ne .Values.logs "node-reader") -}}
 {{- fail "shape=per-node needs logs=node-reader" -}}

@@ -5,7 +5,7 @@ kind: Secret
 metadata:
   {{- include "afterpod.metadata" (list . "archiver" "-key") | nindent 2 }}
   annotations:
-    # Your own Fluent still gets in after a reinstall.
+    # Keep the key, so that your own Fluent can still connect after a reinstall.
     helm.sh/resource-policy: keep
 data:
   shared-key: {{ dig "data" "shared-key" (randAlphaNum 48 | b64enc) $installed | quote }}

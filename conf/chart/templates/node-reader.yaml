@@ -16,7 +16,7 @@ kind: DaemonSet
 metadata:
   {{- include "afterpod.metadata" (list . "node-reader" "-node") | nindent 2 }}
 spec:
-  # No blind moment: the new reader holds files before the old one is stopped.
+  # The new reader holds files before the old one is stopped, so that no pod is missed.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: {{ $nodes.maxSurge }}, maxUnavailable: 0}
@@ -33,11 +33,11 @@ spec:
       hostPID: true
       {{- end }}
       securityContext:
-        # Only a file's owner may make a hard link to it. That takes no capability.
+        # Only a file's owner may make a hard link to it. That needs no capability.
         runAsUser: 0
         runAsGroup: {{ int .Values.group }}
         {{- if $shared }}
-        # As the archiver has: only the first pod to mount a volume may get to set its group.
+        # The same as the archiver's: only the first pod to mount a volume may get to set its group.
         fsGroup: {{ int .Values.group }}
         fsGroupChangePolicy: OnRootMismatch
         {{- end }}
