@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from afterpod.outputs.registry import OutputSettings, enabled_outputs
 from afterpod.runtime import health, metrics
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.health import HealthSettings
-from afterpod.runtime.settings import setting
+from afterpod.runtime.settings import section, setting
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends
 from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
 from afterpod.sources.cluster.tracker import Tracker
@@ -42,18 +42,18 @@ Job = Coroutine[Any, Any, object]
 
 @dataclass(frozen=True)
 class RunSettings(OutputSettings):
-    writer: WriterSettings = field(default_factory=WriterSettings)
-    writer_from_node: bool = setting(False, "Name this writer after --node.")
-    listen: ListenSettings = field(default_factory=ListenSettings)
-    node_logs: NodeLogSettings = field(default_factory=NodeLogSettings)
-    api_logs: ApiLogSettings = field(default_factory=ApiLogSettings)
-    containers: ContainerFilterSettings = field(default_factory=ContainerFilterSettings)
-    security: SecuritySettings = field(default_factory=SecuritySettings)
-    cluster: ClusterSettings = field(default_factory=ClusterSettings)
-    scope: ScopeSettings = field(default_factory=ScopeSettings)
-    workloads: WorkloadSettings = field(default_factory=WorkloadSettings)
-    retention: RetentionSettings = field(default_factory=RetentionSettings)
-    health: HealthSettings = field(default_factory=HealthSettings)
+    writer: WriterSettings = section(WriterSettings, "Archive")
+    writer_from_node: bool = setting(False, "Name this writer after --node.", topic="Archive")
+    listen: ListenSettings = section(ListenSettings, "Forward input")
+    node_logs: NodeLogSettings = section(NodeLogSettings, "Node log files")
+    api_logs: ApiLogSettings = section(ApiLogSettings, "Logs from the API server")
+    containers: ContainerFilterSettings = section(ContainerFilterSettings, "Containers to read")
+    security: SecuritySettings = section(SecuritySettings, "Forward authentication and TLS")
+    cluster: ClusterSettings = section(ClusterSettings, "Cluster")
+    scope: ScopeSettings = section(ScopeSettings, "Pods and workloads")
+    workloads: WorkloadSettings = section(WorkloadSettings, "Pods and workloads")
+    retention: RetentionSettings = section(RetentionSettings, "Retention")
+    health: HealthSettings = section(HealthSettings, "Monitoring")
 
     def __post_init__(self) -> None:
         if self.node_logs.node_logs and self.api_logs.api_logs:

@@ -3,10 +3,12 @@
 import re
 
 import pytest
+from click.testing import CliRunner
 
 from afterpod.archive.layout import WRITER_NAME
 from afterpod.archive.write.writer_settings import writer_of_node
 from afterpod.cli.main import VERBS
+from afterpod.cli.main import afterpod as command_line
 from afterpod.runtime import settings
 from support import REPO
 from support.product import Daemon, afterpod, free_port, records
@@ -123,3 +125,25 @@ def test_every_verb_takes_the_common_flags_and_the_manual_has_all_of_its_own(ver
     assert {"--archive", "--namespace", "--selector", "--config"} <= flags
     manual = "".join(page.read_text() for page in (REPO / "docs").glob("*.md"))
     assert [flag for flag in flags - {"--help"} if flag not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("verb", "without_topic"),
+    [
+        ("run", ""),
+        ("doctor", "--last --logs-in --skip"),
+        ("filter", "--format --emit-to --tag-prefix --wait-for-watch --archive"),
+    ],
+)
+def test_help_lists_each_flag_once_under_its_topic(verb, without_topic):
+    shown = CliRunner().invoke(command_line, [verb, "--help"]).output
+    topics = {
+        topic: re.findall(r"^  (?:-\w, )?(--[a-z-]+)", rows, re.MULTILINE)
+        for topic, rows in re.findall(r"^(\w.*):\n((?:  .*\n)+)", shown, re.MULTILINE)
+    }
+    flags = [param.opts[0] for param in command_line.get_command(None, verb).params]
+    listed = [flag for rows in topics.values() for flag in rows]
+    assert sorted(listed) == sorted([*flags, "--help"])
+    assert topics["Options"] == [*without_topic.split(), "--config", "--help"]
+    assert "--kubeconfig" in topics["Cluster"]
+    assert "--listen" in topics["Forward input"]

@@ -22,7 +22,7 @@ from afterpod.records import (
     decode_line,
 )
 from afterpod.runtime import times
-from afterpod.sources.node.container_filter import STREAMS, excluded_streams
+from afterpod.sources.container_filter import STREAMS, excluded_streams
 
 DEFAULT_SECONDS = 86400.0
 # The lines of a run that ended more recently than this may still be on their way.
