@@ -1,4 +1,4 @@
-"""`kubectl afterpod`: plain afterpod on a local archive, and otherwise on the cluster's."""
+"""`kubectl afterpod`: runs a verb on a local archive if one is named, or else in the cluster."""
 
 import os
 import shlex
@@ -7,26 +7,25 @@ import sys
 
 import click
 
-from afterpod.cli.main import afterpod
+from afterpod.cli.main import afterpod, exit_with
 from afterpod.remote import arguments
-from afterpod.remote.exec_client import Caller
+from afterpod.remote.exec_client import ExecClient
 from afterpod.remote.release import find_release
-from afterpod.remote.router import READERS, REMOTE_VERBS, route
-from afterpod.render.terminal import printable
-from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.remote.router import QUERY_VERBS, REMOTE_VERBS, Invocation, route
+from afterpod.runtime.errors import AfterpodError
 
 NAME = "kubectl afterpod"
 
 _HELP = f"""\
 Without --archive or AFTERPOD_ARCHIVE, {", ".join(REMOTE_VERBS)} use the archive in the cluster,
 by `kubectl exec`. They then also take kubectl's {", ".join(arguments.KUBECTL_FLAGS)}, and
-{arguments.RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to say which afterpod is meant."""
+{arguments.RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to choose the installation."""
 
 
 def _is_local(given: arguments.Arguments) -> bool:
     if given.verb not in REMOTE_VERBS or given.flags & {"-h", "--help"}:
         return True
-    # A config file here can only be about an archive here.
+    # A local config file can only refer to a local archive.
     is_in_environment = os.environ.get("AFTERPOD_ARCHIVE") or os.environ.get("AFTERPOD_CONFIG")
     return bool(given.flags & {"--archive", "--config"} or is_in_environment)
 
@@ -36,14 +35,16 @@ def _run(words: list[str]) -> int:
     if _is_local(given):
         afterpod.epilog = _HELP
         afterpod(words, prog_name=NAME)
-    _ = given.values  # a mistake is reported before the cluster is asked
+    assert given.verb
+    # Parsed first, so that a usage error is reported before the cluster is contacted.
+    invocation = Invocation(given.verb, given.for_verb, given.values)
     assert afterpod.callback
     afterpod.callback()  # sets up the log, as before any verb
     release = find_release(given.for_kubectl, given.release)
     chosen = [f"{arguments.RELEASE_FLAG}={given.release}"] if given.release else []
-    variables = given.variables if given.verb in READERS else {}
+    variables = given.variables if given.verb in QUERY_VERBS else {}
     variables["AFTERPOD_INVOKED_AS"] = shlex.join([*NAME.split(), *given.for_kubectl, *chosen])
-    return route(Caller(release, variables), given)
+    return route(ExecClient(release, variables), invocation)
 
 
 def main() -> None:
@@ -57,5 +58,4 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (AfterpodError, OSError) as error:
-        click.echo(f"afterpod: {printable(str(error), keep_newlines=True)}", err=True)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        exit_with(error)

@@ -1,4 +1,4 @@
-"""Copies what one question needs from the archiver and the nodes into a temporary archive."""
+"""Copies what one query needs from the archiver and the nodes into a temporary archive."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from pathlib import Path
 from afterpod.archive.layout import File
 from afterpod.records import folder_of
 from afterpod.remote import protocol
-from afterpod.remote.exec_client import Caller, advice_on, without_remark
+from afterpod.remote.exec_client import ExecClient, permission_hint, without_exit_notice
 from afterpod.remote.protocol import CaughtUp, Fetch, Lines, Request, Wanted
 from afterpod.remote.release import Pod
 from afterpod.runtime import times
@@ -23,40 +23,42 @@ from afterpod.runtime.errors import AfterpodError
 
 log = logging.getLogger("afterpod")
 
-# Each is a kubectl here and a connection through the API server.
+# Each takes a kubectl process and a connection through the API server.
 NODES_AT_ONCE = 8
-# A request travels in a URL, and proxies before the API server can refuse one over 8 KB or so.
-PODS_A_REQUEST = 40
+# A request travels in a URL, and proxies in front of the API server can refuse one over 8 KB or so.
+PODS_PER_REQUEST = 40
 
-Outcome = queue.SimpleQueue[AfterpodError | None]
+ErrorQueue = queue.SimpleQueue[AfterpodError | None]
 
 
-class Gathering:
-    def __init__(self, caller: Caller, archive: Path, follow: bool) -> None:
+class LocalCopy:
+    """A temporary archive, filled by one thread for each stream from a pod."""
+
+    def __init__(self, client: ExecClient, archive: Path, follow: bool) -> None:
         self.archive = archive
-        self.breaks: Outcome = queue.SimpleQueue()  # of streams that were being followed
+        self.stream_errors: ErrorQueue = queue.SimpleQueue()  # errors that ended a followed stream
         self.has_history = False
-        self._caller, self._follow = caller, follow
+        self._client, self._follow = client, follow
         self._numbers = itertools.count(1)
-        self._places = threading.Semaphore(NODES_AT_ONCE)
+        self._slots = threading.Semaphore(NODES_AT_ONCE)
         self._fetched: set[Wanted] = set()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._threads: list[threading.Thread] = []
         self._is_closed = False
 
     def from_archiver(self, request: Request) -> None:
-        """Returns once the copy has caught up, with the logs that the archiver said it needs."""
+        """Copy from the archiver, and from the nodes that it names, until caught up."""
         if error := self._start(
-            self._caller.release.archiver, request, threading.Semaphore()
+            self._client.release.archiver, request, threading.Semaphore()
         ).get():
             raise error
 
     def from_nodes(self, requests: Iterable[tuple[Pod, Request]]) -> None:
-        outcomes = []
+        results = []
         for pod, request in requests:
-            outcomes.append((pod, self._start(pod, request, self._places)))
-        for pod, outcome in outcomes:
-            if error := outcome.get():
+            results.append((pod, self._start(pod, request, self._slots)))
+        for pod, result in results:
+            if error := result.get():
                 log.warning("the logs on node %s are left out: %s", pod.node, error)
 
     def close(self) -> None:
@@ -66,10 +68,10 @@ class Gathering:
         for thread in self._threads:
             thread.join()
 
-    def _start(self, pod: Pod, request: Request, places: threading.Semaphore) -> Outcome:
-        """Takes a place until the stream has caught up. The queue then gets None, or an error."""
-        places.acquire()
-        outcome: Outcome = queue.SimpleQueue()
+    def _start(self, pod: Pod, request: Request, slots: threading.Semaphore) -> ErrorQueue:
+        """Start a stream, holding a slot until it catches up. The queue gets None or an error."""
+        slots.acquire()
+        result: ErrorQueue = queue.SimpleQueue()
 
         def receive() -> None:
             has_caught_up = False
@@ -78,28 +80,28 @@ class Gathering:
                 for _ in self._receive(pod, request):
                     if not has_caught_up:
                         has_caught_up = True
-                        outcome.put(None)
-                        places.release()
+                        result.put(None)
+                        slots.release()
             except (AfterpodError, OSError, zlib.error) as reason:
                 error = AfterpodError(str(reason))
             finally:
                 if not has_caught_up:
-                    outcome.put(error)
-                    places.release()
+                    result.put(error)
+                    slots.release()
                 elif self._follow:
-                    self.breaks.put(error)
+                    self.stream_errors.put(error)
 
         thread = threading.Thread(target=receive, daemon=True)
         thread.start()
         self._threads.append(thread)
-        return outcome
+        return result
 
     def _receive(self, pod: Pod, request: Request) -> Iterator[None]:
-        """Yields each time that it has caught up."""
+        """Write a pod's stream to the copy, and yield each time that it has caught up."""
         writer, day = f"copy-{next(self._numbers)}", times.now()[:10]
         with (
             tempfile.TemporaryFile() as stderr,
-            self._caller.started(pod, request, subprocess.PIPE, stderr.fileno()) as process,
+            self._client.start(pod, request, subprocess.PIPE, stderr.fileno()) as process,
         ):
             assert process.stdout
             self._processes.append(process)
@@ -119,8 +121,8 @@ class Gathering:
                         yield
             has_failed = process.wait() != 0
             stderr.seek(0)
-            said = without_remark(stderr.read())
-            text = (said.decode(errors="replace") + advice_on(said, pod)).strip()
+            output = without_exit_notice(stderr.read())
+            text = (output.decode(errors="replace") + permission_hint(output, pod)).strip()
             if text and has_failed:
                 raise AfterpodError(f"{pod.name}: {text}")
             if text:
@@ -134,21 +136,21 @@ class Gathering:
         if not by_node:
             return
         only = next(iter(by_node)) if len(by_node) == 1 else None
-        readers = self._caller.release.node_readers(only)
+        readers = self._client.release.node_readers(only)
         for node in sorted(by_node.keys() - readers.keys()):
-            log.warning("the logs on node %s are left out: no node reader is there now", node)
+            log.warning("the logs on node %s are left out: it has no node reader", node)
         self.from_nodes(
-            (pod, protocol.SendPods(pod.archive, its[at : at + PODS_A_REQUEST], self._follow))
-            for node, its in by_node.items()
+            (pod, protocol.SendPods(pod.archive, on_node[at : at + PODS_PER_REQUEST], self._follow))
+            for node, on_node in by_node.items()
             if (pod := readers.get(node))
-            for at in range(0, len(its), PODS_A_REQUEST)
+            for at in range(0, len(on_node), PODS_PER_REQUEST)
         )
 
 
 @contextlib.contextmanager
-def gathering(caller: Caller, follow: bool = False) -> Iterator[Gathering]:
+def local_copy(client: ExecClient, follow: bool = False) -> Iterator[LocalCopy]:
     with (
         tempfile.TemporaryDirectory(prefix="afterpod-") as folder,
-        contextlib.closing(Gathering(caller, Path(folder), follow)) as copy,
+        contextlib.closing(LocalCopy(client, Path(folder), follow)) as copy,
     ):
         yield copy

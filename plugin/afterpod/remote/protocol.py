@@ -1,4 +1,8 @@
-"""What the plugin asks of a pod, as JSON in an argument, and the stream that comes back."""
+"""The kubectl plugin's requests to a pod (JSON in an argument), and the responses (MessagePack).
+
+The plugin and the pod may be of different releases. Class names are the tags on the wire, so do
+not rename the classes or their fields.
+"""
 
 from collections.abc import Iterator
 from typing import IO
@@ -14,7 +18,7 @@ LONGEST_MESSAGE_BYTES = 256 << 20
 
 
 class RunVerb(msgspec.Struct, tag=True):
-    """The answer is the verb's own output."""
+    """Run a verb. The response is the verb's own output."""
 
     words: list[str]
 
@@ -35,7 +39,7 @@ class SendPods(msgspec.Struct, tag=True):
 
 
 class SendEvents(msgspec.Struct, tag=True):
-    """All records but log lines, from this time on."""
+    """For any pod: all records but log lines, from this time on."""
 
     archive: str
     since: str
@@ -62,7 +66,7 @@ class Lines(msgspec.Struct, tag=True):
 
 
 class CaughtUp(msgspec.Struct, tag=True):
-    """Also tells a whole answer from one that was cut off."""
+    """All existing records have been sent. A response without this was cut off."""
 
 
 Message = Fetch | Lines | CaughtUp
@@ -76,7 +80,7 @@ def write(stream: IO[bytes], message: Message) -> None:
 
 
 def read(stream: IO[bytes]) -> Iterator[Message]:
-    """Until the stream ends, or breaks off."""
+    """Yield messages until the stream ends, even in the middle of one."""
     while len(header := stream.read(_LENGTH_BYTES)) == _LENGTH_BYTES:
         try:
             if (length := int.from_bytes(header)) > LONGEST_MESSAGE_BYTES:
@@ -86,5 +90,5 @@ def read(stream: IO[bytes]) -> Iterator[Message]:
             yield _decode(data)
         except ValueError:
             raise AfterpodError(
-                "the answer cannot be read: use the same version of afterpod as the cluster"
+                "the response cannot be read: use the same version of afterpod as the cluster"
             ) from None

@@ -9,7 +9,7 @@ import msgspec
 
 from afterpod.runtime.errors import AfterpodError, UsageError
 
-USUAL_NAMESPACE = "afterpod"
+DEFAULT_NAMESPACE = "afterpod"
 CONTAINER = "afterpod"
 _LABEL = "app.kubernetes.io/"
 
@@ -74,20 +74,20 @@ class Pod(msgspec.Struct):
         return self._own_status.ready
 
     @property
-    def trouble(self) -> str:
+    def not_running_message(self) -> str:
         reason = self._own_status.state.get("waiting", {}).get("reason") or self.status.phase
-        look = f"kubectl describe pod -n {self.metadata.namespace} {self.name}"
-        return f"{self.name} is not running ({reason}): see `{look}`"
+        describe = f"kubectl describe pod -n {self.metadata.namespace} {self.name}"
+        return f"{self.name} is not running ({reason}): see `{describe}`"
 
     @property
     def run_flags(self) -> list[str]:
-        """Those of its `afterpod run`."""
+        """The flags of its `afterpod run`."""
         args = next(each.args for each in self.spec.containers if each.name == CONTAINER)
         return [arg.replace("$(NODE)", self.node) for arg in args[1:]]
 
     @property
     def archive(self) -> str:
-        """The one that it writes."""
+        """The path of the archive that it writes."""
         flags = dict(flag.partition("=")[::2] for flag in self.run_flags)
         return flags.get("--archive", "/archive")
 
@@ -103,26 +103,26 @@ class Release:
 
     @property
     def logs_kept_on(self) -> str:
-        """archiver, shared-volume or nodes."""
+        """Where logs are stored: `archiver`, `shared-volume` or `nodes`."""
         return self.archiver.metadata.annotations.get("afterpod/logs-kept-on", "archiver")
 
     def node_readers(self, node: str | None = None) -> dict[str, Pod]:
-        """By node. Of the two that a node has during an upgrade, one that will stay."""
+        """Find the reader pod of each node. During an upgrade, prefer the one that will stay."""
         namespace, _, instance = self.archiver.release.partition("/")
         flags = ["--namespace", namespace]
         flags += [f"--field-selector=spec.nodeName={node}"] if node else []
         pods = _pods(self.kubectl, "node-reader", instance, flags)
-        return {pod.node: pod for pod in sorted(pods, key=_fitness) if pod.node}
+        return {pod.node: pod for pod in sorted(pods, key=_preference) if pod.node}
 
     def exec_in(self, pod: Pod, command: Sequence[str], *exec_flags: str) -> list[str]:
-        """The command line that runs `command` there."""
+        """Build the kubectl command line that runs `command` in the pod."""
         if not pod.is_running:
-            raise AfterpodError(pod.trouble)
+            raise AfterpodError(pod.not_running_message)
         where = ["--namespace", pod.metadata.namespace, pod.name, "--container", CONTAINER]
         return [*self.kubectl, "exec", "--quiet", *exec_flags, *where, "--", *command]
 
 
-def _fitness(pod: Pod) -> tuple[bool, bool]:
+def _preference(pod: Pod) -> tuple[bool, bool]:
     return pod.is_running, not pod.metadata.deletion_timestamp
 
 
@@ -137,32 +137,32 @@ def _pods(kubectl: Sequence[str], component: str, instance: str, flags: list[str
     done = subprocess.run(command, capture_output=True)
     if done.returncode:
         # Before its own error, kubectl logs each failed attempt.
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        error = _ForbiddenError if "(Forbidden)" in said else AfterpodError
-        raise error(f"kubectl cannot list afterpod's pods: {said}")
+        message = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        error = _ForbiddenError if "(Forbidden)" in message else AfterpodError
+        raise error(f"kubectl cannot list afterpod's pods: {message}")
     return msgspec.json.decode(done.stdout, type=_Pods).items
 
 
 def find_release(cluster_flags: Sequence[str], chosen: str | None) -> Release:
-    """`chosen` is NAMESPACE or NAMESPACE/NAME."""
+    """Find the installed afterpod. `chosen` is NAMESPACE or NAMESPACE/NAME."""
     if not (program := shutil.which("kubectl")):
         raise AfterpodError("kubectl is not on PATH; to read an archive here, give --archive")
     kubectl = [program, *cluster_flags]
     namespace, _, instance = (chosen or "").partition("/")
-    # The narrow places first: most users may not list the pods of all namespaces.
-    places = [["--namespace", namespace or USUAL_NAMESPACE]]
-    places += [] if namespace else [[], ["--all-namespaces"]]
+    # Try single namespaces first: most users may not list the pods of all namespaces.
+    scopes = [["--namespace", namespace or DEFAULT_NAMESPACE]]
+    scopes += [] if namespace else [[], ["--all-namespaces"]]
     refusal = ""
-    for place in places:
+    for scope in scopes:
         try:
-            pods = _pods(kubectl, "archiver", instance, place)
+            pods = _pods(kubectl, "archiver", instance, scope)
         except _ForbiddenError as error:
             refusal = refusal or f"\n{error}"
             continue
         if len(releases := sorted({pod.release for pod in pods})) > 1:
             raise UsageError(f"choose one of {', '.join(releases)} with --release")
         if pods:
-            return Release(kubectl, max(pods, key=_fitness))
+            return Release(kubectl, max(pods, key=_preference))
     raise AfterpodError(
         f"found no afterpod in {chosen or 'this cluster'}: name its namespace with --release, "
         f"or an archive on this machine with --archive{refusal}"
