@@ -14,8 +14,10 @@ from afterpod.loglines import Origin
 from afterpod.records import Pod
 from afterpod.sources import container_filter
 from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
+from afterpod.sources.apilogs.run_progress import RunProgress
 from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
 from afterpod.sources.ledger import Flaw, Ledger
+from afterpod.sources.node.container_run import SavedRun
 
 ORIGIN = Origin("ml", "train", "uid", container="main", restart=0)
 
@@ -71,6 +73,25 @@ def test_accounts_keep_their_released_format(prefix, folder, two_runs, four_runs
     assert msgspec.msgpack.decode(batch.positions[key]) == four_runs
     ledger.close_account("uid", batch)
     assert batch.positions == {key: None}
+
+
+def test_the_progress_of_a_run_keeps_its_released_field_names():
+    closing = {"closed": 2.0, "witnessed": True, "size": 9, "reopened": 1.0, "in_vain": True}
+    file = {"inode": 1, "mark": "m", "follows": "first", "closing": closing, "read_size": 9}
+    flags = "compressed is_rotated is_last was_dropped is_entered is_read"
+    file |= dict.fromkeys(flags.split(), True)
+    progress = {"offset": 9, "header": b"h", "pieces": {b"stdout": [b"t", b"x"]}, "lines": 1}
+    progress |= dict.fromkeys(["last_time", "uid", "finished", "settled_uid"], "x")
+    progress |= {"has_gap": True, "is_skipped": True, "is_settled": True, "late_lines": "missed"}
+    api = {"origin": msgspec.to_builtins(ORIGIN), "first": ["t", 1, 2], "last": ["t", 3, 4]}
+    api |= dict.fromkeys(["container_id", "started", "finished", "first_asked"], "x")
+    api |= {"may_restart": False, "records": 1, "file_bytes": 2, "early_bytes": 3}
+    flags = "has_ended is_replaced is_gone failed_to_start was_rotated has_lost_last"
+    api |= dict.fromkeys(flags.split(), True)
+    for kind, saved in (SavedRun, [progress, [file]]), (RunProgress, api):
+        encoded = msgspec.msgpack.encode(saved)
+        again = msgspec.msgpack.encode(msgspec.msgpack.decode(encoded, type=kind))
+        assert msgspec.msgpack.decode(again) == msgspec.msgpack.decode(encoded)
 
 
 def test_each_run_that_the_api_no_longer_serves_is_a_gap_and_a_drop():

@@ -1,4 +1,4 @@
-"""Which containers' files are read."""
+"""Decides which containers' logs are read, by flags and by annotations."""
 
 import contextlib
 import os
@@ -12,12 +12,12 @@ from afterpod.loglines import Origin
 from afterpod.runtime.settings import setting
 
 STREAMS = ("stdout", "stderr")
-# Reasons for an `excluded` gap that the readers find out later.
+# Messages of `excluded` gaps that both readers use.
 OWN_OUTPUT = "it is afterpod's own output"
 ANNOTATED = "it is excluded by the pod's fluentbit.io/exclude annotation"
 
 _MOUNTS = Path("/proc/self/mountinfo")
-# Kubelet mounts these two from the pod's own folder.
+# Kubelet mounts these two files from a folder named after the pod's uid.
 _OWN_POD = re.compile(
     r"/pods/([0-9a-f-]{32,36})/(?:etc-hosts /etc/hosts|containers/\S+ /dev/termination-log) "
 )
@@ -42,6 +42,7 @@ class ContainerFilterSettings:
 
 
 def pod_uid_in(mountinfo: str) -> str | None:
+    """Find the uid of the pod that this process runs in."""
     found = _OWN_POD.search(mountinfo)
     return found and found[1]
 
@@ -55,7 +56,7 @@ def is_own_output(file: os.stat_result) -> bool:
 
 
 class ContainerFilter:
-    """What a folder's name alone decides, so that such files are not even held."""
+    """Filters by name and uid alone, so that an excluded container's files are never opened."""
 
     def __init__(self, settings: ContainerFilterSettings, namespaces: tuple[str, ...] = ()) -> None:
         # --api-logs also runs on macOS, which has no /proc and is in no pod.
@@ -82,7 +83,7 @@ class ContainerFilter:
 
 
 def excluded_streams(annotations: Mapping[str, str], container: str) -> frozenset[str]:
-    """By `fluentbit.io/exclude[_STREAM][-CONTAINER]`, where the most specific one decides."""
+    """Apply `fluentbit.io/exclude[_STREAM][-CONTAINER]`. The most specific annotation wins."""
 
     def is_excluded(stream: str) -> bool:
         for suffix in (f"_{stream}-{container}", f"-{container}", f"_{stream}", ""):

@@ -1,7 +1,7 @@
-"""Reads the runtime's log format: `TIME STREAM F|P TEXT`, where P is a piece of a line.
+"""Parses the CRI log format: `TIME STREAM F|P TEXT`, where P tags a partial line.
 
-A block of usual lines is taken apart a column at a time, with no Python step per line. Any other
-block goes line by line. A property test keeps the two in agreement.
+A block of ordinary lines is parsed by column, with no Python step per line. Any other block is
+parsed line by line. A property test keeps the two in agreement.
 """
 
 import codecs
@@ -14,21 +14,24 @@ from afterpod.runtime import times
 FIRST_LINE = re.compile(rb"\d{4}-\d\d-\d\dT\S+ (stdout|stderr) [FP]\b")
 
 _LINE = re.compile(rb"(\S+) (stdout|stderr) ([FP])[^ ]*(?: (.*))?", re.DOTALL)
-# What containerd writes on a node in UTC. Only the zeros at the end of the time are missing.
+# What containerd writes on a node in UTC: RFC3339Nano, which omits trailing zeros.
 _USUAL_HEADER = re.compile(r"\n([^ ]{21,29})Z (stdout|stderr) ([FP]) ")
 _TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
-# For each stream, when its unfinished line began and the text so far.
+# For each stream, the start time and the text of its unfinished line.
 PartialLines = dict[bytes, tuple[bytes, bytes]]
 
 
 class CriParser:
-    """Joins pieces for each stream, as bytes, since the runtime can split a character."""
+    """Joins each stream's partial lines, as bytes, since containerd splits inside characters.
+
+    https://github.com/containerd/containerd/blob/1a39b9181946/internal/cri/io/logger.go
+    """
 
     def __init__(self, fallback_time: str, partial_lines: PartialLines | None = None) -> None:
-        self.last_time = fallback_time  # dates a line that has no time of its own
+        self.last_time = fallback_time  # for a line that has no time of its own
         self._unfinished = {
             stream: (time, bytearray(text))
             for stream, (time, text) in (partial_lines or {}).items()
@@ -36,7 +39,7 @@ class CriParser:
 
     @property
     def partial_lines(self) -> PartialLines:
-        """All that another parser needs to go on from here."""
+        """The state that another parser needs to continue from here."""
         return {stream: (time, bytes(text)) for stream, (time, text) in self._unfinished.items()}
 
     @property
@@ -44,18 +47,18 @@ class CriParser:
         return bool(self._unfinished)
 
     def feed(self, data: bytes) -> Columns | list[Line]:
-        """`data` is whole lines. An empty list means that none of them finished a line."""
+        """Parse whole lines of the file. The result is empty if they were all partial."""
         waiting = sum(len(text) for _, text in self._unfinished.values())
         if len(data) + waiting < MAX_LINE_CHARACTERS and (usual := _usual_lines(data)):
             return self._joined(data, *usual)
         return [line for text in data.split(b"\n") if text for line in self._line(text)]
 
     def flush(self) -> list[Line]:
-        """The unfinished lines as they stand, marked `partial`."""
+        """Remove and return the unfinished lines, marked `partial`."""
         return [self._finish(stream, partial=True) for stream in list(self._unfinished)]
 
     def take_partial(self, stream: bytes) -> list[Line]:
-        """The stream's unfinished line so far, but for half a character, since more may come."""
+        """Remove and return a stream's unfinished line. A split last character stays behind."""
         time, data = self._unfinished.pop(stream)
         decoder = _Utf8Decoder("backslashreplace")
         text = decoder.decode(data)
@@ -67,10 +70,10 @@ class CriParser:
         self, data: bytes, stamps: list[bytes], streams: list[str], tags: str, texts: list[str]
     ) -> Columns | list[Line]:
         self.last_time = stamps[-1].decode()
-        partial_lines: list[int] = []
+        partials: list[int] = []
         raw: list[bytes] = []
         at = 0
-        # Only the pieces, and the lines up to their ends, take a step here.
+        # Visit only the partial lines, and the lines up to those that complete them.
         while at < len(tags) and (self._unfinished or (at := tags.find("P", at)) >= 0):
             stream = streams[at].encode()
             if tags[at] == "P" or stream in self._unfinished:
@@ -78,12 +81,12 @@ class CriParser:
                 began, text = self._unfinished.setdefault(stream, (stamps[at], bytearray()))
                 text += raw[at].split(b" ", 3)[3]
                 if tags[at] == "P":
-                    partial_lines.append(at)
+                    partials.append(at)
                 else:
                     del self._unfinished[stream]
                     stamps[at], texts[at] = began, as_text(bytes(text))
             at += 1
-        for at in reversed(partial_lines):
+        for at in reversed(partials):
             del stamps[at], streams[at], texts[at]
         return Columns(stamps, streams, texts) if texts else []
 
@@ -108,7 +111,7 @@ class CriParser:
 
 
 def _usual_lines(data: bytes) -> tuple[list[bytes], list[str], str, list[str]] | None:
-    """Their times, streams, marks and texts, or None if any line is unusual."""
+    """Return the times, streams, tags and texts, or None if any line needs the slow path."""
     parts = _USUAL_HEADER.split(as_text(b"\n" + data.removesuffix(b"\n")))
     texts = parts[4::4]
     if parts[0] or "\n" in "".join(texts) or not (stamps := _full_times(parts[1::4])):

@@ -1,4 +1,4 @@
-"""What every source of log lines works with."""
+"""The shared parts that the pipeline hands to every source of log lines."""
 
 from dataclasses import dataclass
 

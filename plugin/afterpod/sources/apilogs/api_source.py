@@ -1,4 +1,4 @@
-"""Gives every container run that the watch shows a reader, exactly once, also across restarts."""
+"""`run --api-logs`: starts one reader for each container run, exactly once across restarts."""
 
 import asyncio
 import functools
@@ -36,10 +36,10 @@ class ApiLogSettings:
     api_logs: bool = setting(
         False, "Follow container logs through the API server, with no access to the nodes."
     )
-    # Each costs the API server and a kubelet a connection, and afterpod a thread.
+    # Each stream costs the API server and a kubelet a connection, and afterpod a thread.
     api_log_streams: int = setting(
         100,
-        "The most log requests open at once. Further containers are read in turns.",
+        "Maximum number of open log requests. Further containers are polled in turn.",
         "N",
         _stream_count,
     )
@@ -85,7 +85,7 @@ class ApiLogs:
             self._update(uid, has_changed=True)
 
     def _update(self, uid: str, has_changed: bool) -> None:
-        """With no await, so that the new runs are in the same commit as the watch's position."""
+        """Apply a pod's status. It never awaits, so new runs commit with the watch's position."""
         tracked, batch = self._history.stories.get(uid), Batch()
         is_gone = tracked is None or tracked.last.gone
         if tracked and not tracked.ignored and (has_changed or not is_gone):
@@ -126,7 +126,7 @@ class ApiLogs:
                     batch.positions[key_of(run)] = msgspec.msgpack.encode(run)
 
     def _why_excluded(self, origin: Origin, tracked: TrackedPod) -> str | None:
-        # Even if it names one stream, since the API does not tell the two apart.
+        # Excluding one stream excludes both, since the API does not tell them apart.
         if excluded_streams(tracked.first.annotations or {}, origin.container or ""):
             return ANNOTATED
         return self._filter.why_excluded(origin)

@@ -1,7 +1,7 @@
-"""Cuts a log response into lines, and finds in it where the last response left off. No I/O.
+"""Splits a log response into lines, and skips those that an earlier response had. No I/O.
 
-The API has no offsets, its `sinceTime` has whole seconds, and stdout and stderr are not quite in
-order of time. But the file's order is fixed, so a position is the last line taken: its `Mark`.
+The API has no offsets, `sinceTime` has whole seconds, and stdout and stderr are not strictly in
+time order. But the file's order is fixed, so the last line read serves as a position.
 """
 
 import re
@@ -13,41 +13,42 @@ import msgspec
 from afterpod.loglines import MAX_LINE_CHARACTERS
 from afterpod.runtime import times
 
-# The two streams are stamped apart, so a line can follow one that is this much newer.
+# containerd timestamps each stream separately, so a line can follow one that is this much newer.
+# https://github.com/containerd/containerd/blob/1a39b9181946/internal/cri/io/logger.go
 DISORDER_SECONDS = 1
-# Lines held while it is unsure whether the mark is still to come.
+# The limit on lines buffered while the position may still come.
 MAX_HELD_BYTES = 4 << 20
 
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)) ")
 _USUAL_STAMP_BYTES = 30
-# No piece is longer than a record may be.
+# No part is longer than a record may be.
 _PART_BYTES = MAX_LINE_CHARACTERS
 
 
 class LinePosition(msgspec.Struct, array_like=True, frozen=True, gc=False):
     time: str
-    place: int  # among neighbours of the same time
+    index: int  # among consecutive lines with the same time
     checksum: int
 
 
 class LinePart(NamedTuple):
-    """A line, or a part of a very long one. Every response cuts a line at the same bytes."""
+    """A line, or a part of a very long one. Every response splits a line at the same bytes."""
 
     time: str
-    place: int
+    index: int
     text: bytes
     partial: bool
 
     @property
     def position(self) -> LinePosition:
-        return LinePosition(self.time, self.place, zlib.crc32(self.text))
+        return LinePosition(self.time, self.index, zlib.crc32(self.text))
 
 
 class LineSplitter:
-    """For one response. `time` dates lines until one has a stamp."""
+    """Splits one response. Lines before the first timestamp get `time`."""
 
     def __init__(self, time: str) -> None:
-        self._time, self._place = time, 0
+        self._time, self._index = time, 0
         self._rest = b""
         self._is_mid_line = False
 
@@ -63,21 +64,27 @@ class LineSplitter:
         return parts
 
     def drop_removal_notice(self, container_id: str) -> None:
-        """Each time that a following kubelet reaches the file's end, it asks the runtime whether
-        the container still runs. If it was removed, the error is the stream's ordinary end."""
+        """Remove the error that ends a followed stream when its container has been removed.
+
+        Kubelet asks the runtime about the container at each end of file (`isContainerRunning`):
+        https://github.com/kubernetes/kubernetes/blob/1b6390e5207c/staging/src/k8s.io/cri-client/pkg/logs/logs.go
+        """
         before, notice, detail = self._rest.rpartition(b"rpc error: code = NotFound")
         if notice and container_id.encode() in detail:
             self._rest = before
 
     @property
     def error_text(self) -> str | None:
-        """Kubelet has already sent HTTP 200 when it meets an error, so it writes it in the body."""
+        """The error that kubelet wrote into the body, having already sent HTTP 200.
+
+        https://github.com/kubernetes/kubernetes/issues/142258
+        """
         if self._rest and not self._is_mid_line and not _STAMP.match(self._rest):
             return self._rest[:300].decode(errors="replace")
         return None
 
     def unfinished(self) -> LinePart | None:
-        """The last line, if it had no newline. To be called once, at the end."""
+        """Return the last line if it had no newline. Call it once, at the end."""
         return self._part(self._rest, True) if self._rest and not self.error_text else None
 
     def _cut(self, line: bytes, parts: list[LinePart]) -> bytes:
@@ -94,20 +101,20 @@ class LineSplitter:
                 time, line = _time_of(stamp[1], time), line[stamp.end() :]
             except ValueError:
                 time = self._time
-        self._place = self._place + 1 if time == self._time else 1
+        self._index = self._index + 1 if time == self._time else 1
         self._time, self._is_mid_line = time, partial
-        return LinePart(time, self._place, line, partial)
+        return LinePart(time, self._index, line, partial)
 
 
 def _time_of(stamp: bytes, before: str) -> str:
-    """Raises ValueError. Parsing is slow, so it is left out within a second already parsed."""
+    """Normalize a timestamp, or raise ValueError. For speed, each second is parsed only once."""
     text = stamp.decode()
     is_usual = len(text) == _USUAL_STAMP_BYTES and text[-1] == "Z"
     return text if is_usual and text[:19] == before[:19] else times.normalized(text)
 
 
 class ResumeSeeker:
-    """Drops a response's lines up to the mark. If the mark never comes, its file was rotated."""
+    """Skips a response's lines up to a position. If that never comes, the file was rotated."""
 
     def __init__(self, position: LinePosition | None) -> None:
         self._position = position
@@ -119,7 +126,7 @@ class ResumeSeeker:
 
     @property
     def since(self) -> str | None:
-        """For `sinceTime`."""
+        """The value for `sinceTime`."""
         if not self._position:
             return None
         return f"{times.shifted(self._position.time, -DISORDER_SECONDS)[:19]}Z"
@@ -139,7 +146,7 @@ class ResumeSeeker:
         return []
 
     def give_up(self) -> list[LinePart]:
-        """The lines that were newer than the mark."""
+        """Stop seeking, and return the buffered lines that are newer than the position."""
         self.is_seeking, self.has_lost_position = False, True
         held, self._held = self._held, []
         return held

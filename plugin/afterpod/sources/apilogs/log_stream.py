@@ -1,7 +1,7 @@
-"""One request for a run's log, read by a thread of its own.
+"""Log requests: one thread for each, and a limit on how many are open.
 
-The API knows a log only by pod name and by "current" or "previous". So once kubelet has chosen the
-file, the pod is looked up again, to see that the name and that word still mean the same run.
+The API addresses a log only by pod name and as current or previous. So after kubelet has opened the
+file, the pod is fetched again to check that the request still meant the same run.
 """
 
 import asyncio
@@ -20,17 +20,17 @@ from afterpod.runtime.tasks import in_daemon_thread
 from afterpod.sources.apilogs.run_progress import RunProgress
 from afterpod.transport.kube_api import Api, ApiError
 
-# A quiet container and a dead connection look the same, so a silent stream is opened anew.
+# A quiet container and a dead connection look the same, so a silent stream is reopened.
 FOLLOW_SILENCE_SECONDS = 120
 SILENCE_SECONDS = 30
-# For each stream. Beyond this the server waits, and with it kubelet's reading of the file.
+# Per stream. A full buffer blocks the server, and with it kubelet's reading of the file.
 BUFFER_BYTES = 256 << 10
 
 OPEN = Gauge("afterpod_api_log_streams", "Log requests that are open")
 
 
 class OtherRunError(Exception):
-    """`previous` says how to ask instead. None if the API no longer serves the run at all."""
+    """The request reached another run. Retry with `previous`, or give up if that is None."""
 
     def __init__(self, previous: bool | None) -> None:
         self.previous = previous
@@ -41,7 +41,11 @@ class _Pods(msgspec.Struct):
 
 
 def _served_id(status: ContainerStatus, previous: bool) -> str:
-    """As kubelet chooses. Empty where a deletion has wiped the status."""
+    """Return the id of the container whose log kubelet serves, or "" if the status has none.
+
+    This follows `validateContainerLogStatus`:
+    https://github.com/kubernetes/kubernetes/blob/001a80e975bb/pkg/kubelet/kubelet_pods.go
+    """
     if not previous and status.state.running:
         chosen = status.container_id
     else:
@@ -51,7 +55,7 @@ def _served_id(status: ContainerStatus, previous: bool) -> str:
 
 
 def _check_is_same_run(api: Api, run: RunProgress, previous: bool) -> None:
-    # A list, since the watch needs that permission anyway.
+    # Use list, not get: the watch needs that permission anyway.
     path = f"/api/v1/namespaces/{run.origin.namespace}/pods"
     body = api.get(path, {"fieldSelector": f"metadata.name={run.origin.pod}"}, SILENCE_SECONDS)
     try:
@@ -69,7 +73,7 @@ def _check_is_same_run(api: Api, run: RunProgress, previous: bool) -> None:
 
 
 class LogStream:
-    """A context manager. `grew` is set when there is more to `take`, and at the end."""
+    """One request, as a context manager. It sets `has_data` for new data and at the end."""
 
     def __init__(
         self,
@@ -95,13 +99,13 @@ class LogStream:
 
     def __exit__(self, *_: object) -> None:
         if not self._reading.cancel() and not self._reading.cancelled():
-            self._reading.exception()  # no longer of interest
+            self._reading.exception()  # so that asyncio does not log it as never retrieved
         with self._has_room:
             self._is_abandoned = True
             self._has_room.notify()
 
     def take(self) -> bytes | None:
-        """What has arrived, or None at the end. Raises ApiError and OtherRunError."""
+        """Return the buffered data, or None at the end. Raises ApiError and OtherRunError."""
         is_over = self._reading.done()
         with self._has_room:
             data = bytes(self._buffer)
@@ -123,7 +127,7 @@ class LogStream:
             began = times.now()
             _check_is_same_run(self._api, self._run, self._previous)
             self.began = began
-            # Silence is no failure, and `Api` would answer it by loading the credentials again.
+            # A timeout is not a failure here, and `Api` would reload the credentials for it.
             with contextlib.suppress(urllib3.exceptions.ReadTimeoutError):
                 self._fill_buffer(body)
 
@@ -143,24 +147,27 @@ class LogStream:
 
 
 class StreamSlots:
-    """Most may follow a log. The rest are kept for short reads, so that no container starves."""
+    """Shares a fixed number of requests among any number of containers.
+
+    Most slots may follow a log. The rest are kept for short reads, so that no container starves.
+    """
 
     def __init__(self, count: int) -> None:
         spare = min(max(count // 8, 2), count - 1) or 1
         self._count, self._max_followers, self._followers = count, count - spare, 0
         self._all = asyncio.Semaphore(count)
-        # Turns leave room for the last read of a run that has ended, which cannot wait.
+        # Polling leaves slots free for the final read of an ended run, which cannot wait.
         self._turns = asyncio.Semaphore(max(spare // 2, 1))
 
     @contextlib.asynccontextmanager
     async def take(self, may_follow: bool, is_young: bool, is_urgent: bool) -> AsyncIterator[bool]:
-        """Gives whether to follow. Servers that run for weeks leave half to the new pods."""
+        """Wait for a slot, and yield whether it may follow. Old pods get at most half of those."""
         limit = self._max_followers if is_young else (self._max_followers + 1) // 2
         follows = may_follow and self._followers < limit
         if may_follow and not follows:
             metrics.warn(
                 "api-log-streams",
-                f"too many containers for --api-log-streams {self._count}: some are read in turns, "
+                f"too many containers for --api-log-streams {self._count}: some are polled in turn "
                 "and lose their last lines if they are deleted at once; raise it, or use -n or -l",
             )
         self._followers += follows

@@ -1,8 +1,12 @@
-"""One container run's progress, and what that proves about its log. No I/O.
+"""How far a run has been read through the API, and whether that allows a seal. No I/O.
 
-The API serves only the newest segment of a log that kubelet has rotated, and never says that there
-was an older one. A stream that follows across a rotation can skip lines too. So a run is sealed
-only if it was read to its end, and a rotation is ruled out both before and after the first request.
+The API serves only the newest file of a rotated log, and does not say that there was an older one:
+https://github.com/kubernetes/kubernetes/issues/59902
+A followed stream can also skip lines, since `ReadLogs` switches files without draining the old one:
+https://github.com/kubernetes/kubernetes/blob/1b6390e5207c/staging/src/k8s.io/cri-client/pkg/logs/logs.go
+
+So a run is sealed only if it was read to its end, and a rotation is ruled out both before and after
+the first request.
 """
 
 import msgspec
@@ -15,22 +19,22 @@ from afterpod.runtime import times
 from afterpod.sources.apilogs.line_splitter import LinePart, LinePosition
 from afterpod.sources.ledger import Flaw
 
-# Kubelet rotates at 10 MiB unless told otherwise. Nobody is known to go below this.
+# Kubelet rotates at 10 MiB by default. No known configuration goes below this size.
 SMALLEST_ROTATION_BYTES = 1 << 20
-# What the file has on a line beside its text: a stamp, the stream, a flag and the newline.
+# The CRI overhead of a line: timestamp, stream, tag and newline.
 LINE_OVERHEAD_BYTES = 41
-# A run that is asked for within this time of its start, which is cut to the second, had no time
+# A run that is requested this soon after its start (truncated to seconds) had no time
 # for a rotation, unless it was flooding its log.
 PROMPT_SECONDS = 4
 FLOOD_BYTES = SMALLEST_ROTATION_BYTES // 4
-# A first line this soon after that whole second shows the same, however late it is read.
+# A first line this soon after the start also rules out a rotation, however late it is read.
 FIRST_LINE_SECONDS = 1.25
-# `finished` is cut to the second, and the runtime may drain the pipe for a moment after it.
+# `finished` is truncated to seconds, and the runtime drains the pipes after the exit.
 LAST_LINE_SECONDS = 3
 
 
 class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
-    """Committed with each of its batches."""
+    """Committed with each batch of the run's lines. The field names are stored: keep them."""
 
     origin: Origin
     container_id: str
@@ -50,7 +54,7 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
     file_bytes: int = 0
     early_bytes: int = 0  # written before the first request, and soon after the start
     was_rotated: bool = False
-    has_lost_last: bool = False  # `last` is still looked for, so that nothing can come twice
+    has_lost_last: bool = False  # `last` is still searched for, so that no line repeats
 
     def update_from(self, tracked: TrackedPod) -> None:
         name, restart, pod = self.origin.container, self.origin.restart or 0, tracked.last
@@ -101,18 +105,16 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
         )
 
     def flaw(self, read_until: str | None, has_same_start: bool) -> Flaw | None:
-        """For a run that can be read no further. None means that it may be sealed.
+        """Return what prevents a seal, or None, for a run that can be read no further.
 
-        `read_until` is when its last response ended, if that was whole. `has_same_start` is whether
-        the file still began with the same line afterwards.
+        `read_until` is when the last response ended, if it was complete. `has_same_start` is
+        whether the file still began with the same line afterwards.
         """
         if self.failed_to_start and not self.records:
             return None
         if not self.is_covered_by(read_until):
             part = "the end of it" if self.first_asked else "it"
-            return Flaw(
-                "log-gone", f"the API no longer served it when afterpod came to read {part}"
-            )
+            return Flaw("log-gone", f"the API stopped serving it before afterpod could read {part}")
         if self.finished is None:
             return Flaw(UNPROVEN, "the run was not seen to end")
         if self.last and times.seconds_between(self.finished, self.last.time) > LAST_LINE_SECONDS:
@@ -122,5 +124,5 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
         if self.could_have_rotated and not has_same_start:
             return Flaw(UNPROVEN, "it is long enough for kubelet to have rotated it")
         if not self._has_its_start():
-            return Flaw(UNPROVEN, "kubelet may have rotated it before afterpod first asked")
+            return Flaw(UNPROVEN, "kubelet may have rotated it before afterpod's first request")
         return None

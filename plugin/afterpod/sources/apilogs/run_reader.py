@@ -1,4 +1,4 @@
-"""Reads one container run until it can be sealed, or until the API has no more of it."""
+"""Reads one container run through the API, and ends with its seal or its gap."""
 
 import asyncio
 import time
@@ -21,24 +21,25 @@ from afterpod.transport.kube_api import ApiError
 
 PART = "--api-logs"
 RUNS = "api-run/"
-# Kubelet ends a stream within a second of the run. One that stays silent longer is dead.
+# Kubelet ends a stream within a second of the run's end. One that stays silent longer is dead.
 SILENCE_AFTER_END_SECONDS = 5
-# But a force-deleted pod is gone from the API while its containers still have their grace.
+# But a force-deleted pod leaves the API while its containers are still in their grace period.
 SILENCE_AFTER_DELETION_SECONDS = 35
-# A kubelet that has just restarted denies, for a moment, logs that it has.
+# A kubelet that has just restarted briefly reports existing logs as missing:
+# `GetKubeletContainerLogs` in https://github.com/kubernetes/kubernetes/blob/001a80e975bb/pkg/kubelet/kubelet_pods.go
 MAX_UNAVAILABLE_REPLIES = 4
 # Time for kubelet's view of a restart to reach the API server.
 STATUS_LAG_SECONDS = 2
 YOUNG_SECONDS = 600
 LONGEST_PAUSE_SECONDS = 15
-# Kubelet sends each line by itself. Waiting this long for more makes batches of them.
+# Kubelet sends each line separately. Waiting this long collects them into batches.
 GATHER_SECONDS = 0.02
-# A stream that lasted this long ended for a new reason, so the pauses start over.
+# A stream that lasted this long resets the backoff.
 LASTING_SECONDS = 5
 
 
 class _UnavailableError(Exception):
-    """The API says that it does not have this log, which may pass."""
+    """The API says that it does not have this log. That may be temporary."""
 
 
 def key_of(run: RunProgress) -> str:
@@ -51,12 +52,12 @@ class RunReader:
     ) -> None:
         assert intake.tracker.api
         self.run = run
-        self.wake = asyncio.Event()  # for news from the watch, and from a response
+        self.wake = asyncio.Event()  # set by pod updates and by new data
         self._intake, self._api, self._slots = intake, intake.tracker.api, slots
         self._ledger = ledger
         self._previous = False
-        self._read_until: str | None = None  # when the last response ended, if it was whole
-        self._unfinished: LinePart | None = None  # the next response has it again, perhaps longer
+        self._read_until: str | None = None  # when the last complete response ended
+        self._unfinished: LinePart | None = None  # the next response repeats it, perhaps longer
         self._has_missed_position = False
 
     async def read(self) -> None:
@@ -100,7 +101,7 @@ class RunReader:
                 if self.run.started and self._read_until is None:
                     metrics.warn("api-log-denied", f"cannot read {self._name}: {error}")
             except ApiError as error:
-                if error.status >= 500:  # kubelet is out of reach, which may have cut the last one
+                if error.status >= 500:  # kubelet is unreachable: the last response may be short
                     self._read_until = None
                 self._report_error(error)
             if time.monotonic() - began > LASTING_SECONDS:
@@ -112,11 +113,11 @@ class RunReader:
         problem = f"cannot read {self._name}: {error}"
         if error.status == 403:
             metrics.failing(PART, f"{problem}; allow the verb get on the resource pods/log")
-        else:  # often one node's trouble, while the other streams work
+        else:  # often only one node is affected, so the reader is not failing
             metrics.warn("api-log-error", f"{problem}; trying again")
 
     async def _pause(self, seconds: float) -> bool:
-        """Whether it was cut short by the run's start or end, or the pod's."""
+        """Sleep, and return True early if the run starts or ends, or its pod is deleted."""
 
         def stage() -> tuple[object, ...]:
             return self.run.started, self.run.has_ended, self.run.is_gone
@@ -128,15 +129,15 @@ class RunReader:
         return stage() != before
 
     async def _wait_for_end(self) -> None:
-        """The lookup was ahead of the watch, which has yet to say how the run ended."""
+        """Wait for the watch to report how the run ended, which a lookup has already seen."""
         while not self.run.has_ended:
             await self._pause(LONGEST_PAUSE_SECONDS)
 
     async def _read_once(self) -> bool:
-        """Whether it found that a run that is over has been read to its end.
+        """Make one request. Return True if the run has ended and was read to its end.
 
-        The API server ends a response in the ordinary way when its own connection to kubelet
-        breaks. So the end counts as found when a further response has nothing new.
+        The API server ends a response normally even when its connection to kubelet breaks. So the
+        end is confirmed only by a further response with nothing new.
         """
         run = self.run
         is_young = times.seconds_between(run.started or times.now(), times.now()) < YOUNG_SECONDS
@@ -163,7 +164,7 @@ class RunReader:
         if not (run.finished and was_read):
             self._note_response(response)
         if response.ended and had_ended:
-            self._read_until = max(response.ended, run.finished or "")  # whatever the clocks say
+            self._read_until = max(response.ended, run.finished or "")  # despite clock skew
         elif response.ended and follows:
             self._read_until = response.ended
         return had_ended and was_read and response.ended is not None
@@ -171,7 +172,7 @@ class RunReader:
     def _note_response(self, response: LogStream) -> None:
         if response.began:
             metrics.working(PART)
-            # With no line to find again, a rotation between two responses would not show.
+            # Until there is a line to resume from, a rotation between responses is invisible.
             if self.run.first is None:
                 self.run.first_asked = response.began
 
@@ -179,7 +180,7 @@ class RunReader:
         return LogStream(self._api, self.run, self._previous, query, self.wake)
 
     async def _next(self, response: LogStream) -> bytes | None:
-        """None at its end, or when it is given up."""
+        """Return the next data, or None when the response ends or stays silent for too long."""
         deadline = None
         await asyncio.sleep(GATHER_SECONDS)
         while True:
@@ -200,10 +201,10 @@ class RunReader:
                 return None
 
     async def _take(self, parts: list[LinePart], seeker: ResumeSeeker) -> bool:
-        """False if the response is not to be trusted."""
+        """Submit new lines. Return False if the response cannot be trusted and must be retried."""
         gaps: list[Record] = []
         if seeker.has_lost_position:
-            # Kubelet may be serving the next run, of which the API server has yet to hear. And a
+            # Kubelet may be serving the next run before the API server knows of it. And a
             # response with no newer line may only have been cut short.
             is_doubtful = self.run.may_restart if parts else not self.run.has_lost_last
             if is_doubtful and not self._has_missed_position:
@@ -225,7 +226,7 @@ class RunReader:
         run = self.run
         is_known, run.has_lost_last, run.was_rotated = run.has_lost_last, True, True
         if is_known or (run.finished and run.is_covered_by(self._read_until)):
-            return []  # it has its gap, or a stream had carried it to its end
+            return []  # already reported, or already read to its end
         gap = self._gap(Flaw("log-rotated", "kubelet rotated it while afterpod was not following"))
         gap.to = parts[0].time if parts else gap.to
         return [gap]

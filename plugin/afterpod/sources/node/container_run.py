@@ -1,7 +1,6 @@
-"""What is known of one container run: its files in order, and how far they have been read.
+"""One container run on a node: its files in order, and how far they have been read.
 
-The structs are committed with the lines. The classes around them add what lasts only as long as
-the process.
+The structs are committed with the lines. The dataclasses add what exists only in memory.
 """
 
 import time
@@ -14,12 +13,12 @@ import msgspec
 from afterpod.loglines import Origin
 from afterpod.sources.node.log_files import LogFile
 
-# What a segment follows, other than the mark of the one before it:
+# Values of `FileHistory.follows`, other than the previous file's fingerprint:
 NOTHING = "first"
 UNKNOWN = "unknown"
-OLDEST_OF = "oldestof"  # and the number of rotated files that the run had when it was first seen
+OLDEST_OF = "oldestof"  # plus the number of rotated files that the run had when first seen
 
-# Two processes that watch one file note its closing no further apart than this.
+# Two processes that watch one file see the same close at most this far apart.
 SAME_CLOSE_SECONDS = 1
 
 # Fields that have another name in the writer's state. The stored names must not change.
@@ -35,13 +34,13 @@ _STORED_AS = {
 
 
 class CloseHistory(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_AS):
-    """The comings and goings of a file's writer, in seconds since 1970."""
+    """When the runtime closed and reopened a file, as Unix times."""
 
-    closed: float | None = None  # it has had no writer since then, at the latest
-    observed: bool = False  # and that is when it closed
-    size: int | None = None  # at that time
-    reopened: float | None = None  # when a writer last came back
-    reopened_without_writing: bool = False  # and it left again without writing
+    closed: float | None = None  # it has had no writer since this time, or earlier
+    observed: bool = False  # the close itself was seen, so `closed` is exact
+    size: int | None = None  # when it closed
+    reopened: float | None = None  # when it was last reopened
+    reopened_without_writing: bool = False
 
     def note_closed(self, now: float, size: int, observed: bool) -> None:
         if self.closed is not None:
@@ -56,7 +55,7 @@ class CloseHistory(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_
             self.closed, self.observed, self.reopened = None, False, now
 
     def merged_with(self, later: "CloseHistory") -> "CloseHistory":
-        """Joins what an earlier process saw with what this one has. They may have overlapped."""
+        """Combine an earlier process's observations with this one's. They may overlap."""
         if later.reopened is not None:
             return later
         if self.closed is None:
@@ -81,10 +80,10 @@ class FileHistory(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_A
     closing: CloseHistory = msgspec.field(default_factory=CloseHistory)
     is_rotated: bool = False
     is_last: bool = False  # it was seen to be removed without having been rotated
-    was_dropped: bool = False  # to keep within the budget
-    is_started: bool = False  # what it follows has been checked
+    was_dropped: bool = False  # to stay within --max-held
+    is_started: bool = False  # reading has begun, and `follows` has been checked
     is_read: bool = False
-    read_size: int | None = None  # where it ended when it was read
+    read_size: int | None = None  # its size when it was read to the end
 
 
 @dataclass(eq=False)
@@ -95,12 +94,12 @@ class Segment:
     file: LogFile | None = None
     link: Path | None = None
     is_listed: bool = False  # kubelet still has it, perhaps compressed
-    is_live: bool = False  # and under the name that the runtime writes to
-    is_only_copy: bool = True  # only holding it keeps its bytes on the disk
+    is_live: bool = False  # kubelet has it under the name that the runtime writes to
+    is_only_copy: bool = True  # only afterpod's link or descriptor keeps it on disk
 
     @property
     def is_released(self) -> bool:
-        """By another process."""
+        """Whether another process has removed its hard link."""
         return self.link is not None and not self.link.exists()
 
     @property
@@ -118,23 +117,23 @@ class Segment:
             return True
         if self.fingerprint:
             return self.fingerprint == other.fingerprint
-        # It was empty. If it has been read or removed, it stayed so.
+        # The file was empty. If it has since been read or removed, it is still empty.
         return not self.history.is_last and not (self.history.is_read and other.fingerprint)
 
 
 class FileProgress(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_AS):
     offset: int = 0  # in the first segment that is not read
-    header: bytes = b""  # of a line in the file that was too long to take at once
-    partial_lines: dict[bytes, tuple[bytes, bytes]] = {}  # of unfinished lines
+    header: bytes = b""  # the CRI header of a line that is longer than a block
+    partial_lines: dict[bytes, tuple[bytes, bytes]] = {}  # by stream
     last_time: str | None = None
     lines: int = 0
-    uid: str | None = None  # the API's, once known
-    finished: str | None = None  # from the status, which soon forgets
+    uid: str | None = None  # the pod's uid in the API, once known
+    finished: str | None = None  # saved, since the status keeps only the last two runs
     has_gap: bool = False
     is_skipped: bool = False
     is_finalized: bool = False  # it has its seal or its gap, and nothing more to read
-    finalized_uid: str | None = None  # of the pod that this name last stood for
-    late_lines: Literal["after-seal", "missed"] | None = None  # that are still to get their gap
+    finalized_uid: str | None = None  # of the pod that this file name last belonged to
+    late_lines: Literal["after-seal", "missed"] | None = None  # a gap is still to be written
 
 
 class SavedRun(msgspec.Struct, array_like=True, gc=False):
@@ -148,9 +147,9 @@ class ContainerRun:
     origin: Origin
     segments: list[Segment] = field(default_factory=list)
     progress: FileProgress = field(default_factory=FileProgress)
-    # Every rename has been seen since its last segment was last found live.
+    # No rename has been missed since the last segment was last listed as live.
     is_followed: bool = False
-    unlisted_at: float | None = None  # when kubelet was found to have none of its files
+    unlisted_at: float | None = None  # when none of its files was found in kubelet's folder
 
     @property
     def restart(self) -> int:
@@ -169,7 +168,7 @@ class ContainerRun:
         return next((known for known in self.segments if known.is_same(history)), None)
 
     def add(self, file: LogFile, listed_after: list[LogFile], rotated: int) -> Segment:
-        """Places a file from a listing that is being gone through oldest first."""
+        """Insert a newly found file. Call it for a listing's files from oldest to newest."""
         segment, at = Segment(_history_of(file)), len(self.segments)
         if all(known.history.is_last and known.history.is_read for known in self.segments):
             segment.history.follows = f"{OLDEST_OF}{rotated}" if rotated else NOTHING
@@ -189,7 +188,7 @@ class ContainerRun:
         return None
 
     def note_size(self, segment: Segment, size: int) -> None:
-        """Takes the run up again if a file has grown since it was read to its end."""
+        """Reopen the run if a file has grown since it was read to its end."""
         history, progress = segment.history, self.progress
         if history.read_size is None:
             return
@@ -204,8 +203,18 @@ class ContainerRun:
             progress.is_finalized = False
         history.read_size = size if history.is_read else None
 
+    def start_over(self) -> None:
+        """Reset the run for a recreated static pod, which reuses its folder and counts from 0."""
+        self.segments = [s for s in self.segments if s.is_listed or not s.history.is_read]
+        self.progress.is_finalized = False
+        if not self.progress.is_skipped:
+            self.progress = FileProgress(finalized_uid=self.progress.finalized_uid)
+
     def was_taken_by_another(self, forgotten: float) -> bool:
-        """For a run with no saved state. The last to be forgotten left at the time `forgotten`."""
+        """Whether a run with no saved state was already archived by another process.
+
+        `forgotten` is when the files of the most recently pruned run disappeared.
+        """
         if self.unlisted_at is None:
             return False
         return all(
@@ -220,7 +229,7 @@ class ContainerRun:
         return msgspec.msgpack.encode(SavedRun(self.progress, history))
 
     def resume(self, encoded: bytes) -> list[Segment]:
-        """Takes up where an earlier process stopped. Gives the segments that it was done with."""
+        """Restore an earlier process's state, and return the segments that are no longer needed."""
         saved = msgspec.msgpack.decode(encoded, type=SavedRun)
         found, spare = self.segments, []
         self.progress, self.segments = saved.progress, [Segment(f) for f in saved.segments]
@@ -231,7 +240,7 @@ class ContainerRun:
             if known is None:
                 new.append(segment)
                 continue
-            spare += new  # older than one that is remembered
+            spare += new  # older than a segment in the saved state
             new = []
             if known.file:
                 spare.append(segment)

@@ -1,7 +1,6 @@
-"""Checks the runs that a pod's status counts against the files that were seen.
+"""Writes a gap for each run that a pod's status counts but whose files were never seen.
 
-An account says how many runs of each container have been seen or reported missing. It is kept
-from when a pod is first heard of until both it and its files are gone.
+A pod's account in the ledger is kept until both the pod and its files are gone.
 """
 
 import socket
@@ -21,7 +20,7 @@ from afterpod.sources.node.file_watcher import FileWatcher
 
 ACCOUNTS = "node/pod/"
 NODE = "node/name"
-# A watch that is behind can still bring news of a pod for about five minutes.
+# A lagging watch can still report a pod about five minutes late.
 UNKNOWN_POD_SECONDS = 600
 
 
@@ -37,7 +36,7 @@ class ExpectedRuns:
         self._watcher, self._filter, self._tracker = watcher, container_filter, intake.tracker
         self.ledger = Ledger(intake, ACCOUNTS, "a node's log files")
         self._awaited: dict[str, float] = {}  # since when each unknown pod has had no files
-        # Without --node it is a guess, until a pod whose files are here says where it runs.
+        # Without --node, the host name is used until `learn_node` finds the node's name.
         saved_node = intake.committer.writer.positions(NODE).get(NODE, b"").decode()
         self.ledger.node = intake.node or saved_node or None
         self._hostname = socket.gethostname().lower()
@@ -46,6 +45,7 @@ class ExpectedRuns:
         return node == (self.ledger.node or self._hostname)
 
     def learn_node(self, node: str | None, batch: Batch) -> None:
+        """Take this node's name from a pod whose files are here, unless it is already known."""
         if node and not self.ledger.node:
             self.ledger.node, batch.positions[NODE] = node, node.encode()
             self.check_all(batch)
@@ -69,10 +69,11 @@ class ExpectedRuns:
             self._count(folder_of(tracked), origin, count, batch, excluded)
 
     def note_finalized(self, run: ContainerRun, origin: Origin, batch: Batch) -> None:
-        """A run's number also shows how many came before it."""
+        """Account for a run and for the earlier runs that its restart count implies."""
         self._count(run.folder.partition("/")[0], origin, run.restart + 1, batch)
 
     def close_finished(self, batch: Batch) -> None:
+        """Close the accounts of pods that are gone and have no files left."""
         in_use = {folder.partition("/")[0] for folder in self._watcher.folders}
         for uid, account in list(self.ledger.accounts.items()):
             pod = self._tracker.history.identities.by_uid.get(uid)

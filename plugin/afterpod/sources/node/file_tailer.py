@@ -1,4 +1,4 @@
-"""Takes one run from its first byte to its seal or its gap, a step at a time."""
+"""Reads one container run's files, a block at a time, and ends with its seal or its gap."""
 
 import time
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from afterpod.sources.container_filter import (
 from afterpod.sources.intake import Intake
 from afterpod.sources.ledger import Flaw
 from afterpod.sources.node import proof, run_status
-from afterpod.sources.node.container_run import CloseHistory, ContainerRun, FileProgress, Segment
+from afterpod.sources.node.container_run import CloseHistory, ContainerRun, Segment
 from afterpod.sources.node.expected_runs import ExpectedRuns
 from afterpod.sources.node.file_watcher import FileWatcher
 from afterpod.sources.node.line_reader import PARTIAL_LINE_SECONDS, LineReader, Lines
@@ -29,20 +29,22 @@ from afterpod.sources.node.log_files import DamagedFileError, LogFile
 from afterpod.sources.node.node_settings import NodeLogSettings
 from afterpod.sources.node.proof import LastFile, RunStatus
 
-# The kernel reports a closing just before it counts the writer as gone.
+# inotify reports a close shortly before the kernel stops counting the writer.
 WRITER_SECONDS = 0.5
-# Where the kernel will not say, a rotated file that is quiet for this long has no writer.
+# Without file leases, a rotated file that is idle for this long counts as closed.
 QUIET_SECONDS = 5
-# A pod that the watch has not heard of, although its files are gone, is waited for this long.
+# How long to wait for the watch to report a pod whose files are already gone.
 STATUS_SECONDS = 15
-# Kubelet makes a static pod's mirror in the API before it starts the containers.
+# Kubelet creates a static pod's mirror pod before it starts the containers.
 MIRROR_SECONDS = 3
 
 IMMEDIATELY = 0.0
 
 _LATE_LINES = {
     "after-seal": Flaw("reappeared", "its file was written to again after it had been sealed"),
-    "missed": Flaw("reappeared", "a rotated file was written to again after the next was begun"),
+    "missed": Flaw(
+        "reappeared", "a rotated file was written to again after its successor was started"
+    ),
 }
 
 
@@ -58,7 +60,7 @@ class TailContext:
 class FileTailer:
     def __init__(self, run: ContainerRun, context: TailContext) -> None:
         if run.progress.is_finalized:
-            _start_over(run)
+            run.start_over()
         self._run, self._progress, self._context = run, run.progress, context
         self._tracker, self._ledger = context.intake.tracker, context.expected_runs.ledger
         self._reader = LineReader(run.progress)
@@ -75,7 +77,7 @@ class FileTailer:
         return self._reader.position
 
     def step(self, batch: Batch) -> float | None:
-        """Gives the seconds until the next step is due, or None if that takes some change."""
+        """Read one block. Return the seconds until the next step, or None to wait for a change."""
         self._batch = batch
         if not self._is_identified:
             if self._awaits_mirror():
@@ -102,10 +104,10 @@ class FileTailer:
         try:
             due = self._read(segment, segment.file, is_last=len(unread) == 1)
         except DamagedFileError as error:
-            if segment.file.has_writer():  # kubelet renames it before it has written the end
+            if segment.file.has_writer():  # kubelet is still compressing it: see log_files
                 return WRITER_SECONDS
             return self._abandon_segment(
-                segment, Flaw("damaged-file", f"a rotated file is bad: {error}")
+                segment, Flaw("damaged-file", f"a rotated file is damaged: {error}")
             )
         if not self._progress.partial_lines:
             return due
@@ -122,7 +124,7 @@ class FileTailer:
         return run_status.status_of(tracked, self._origin, self._progress.finished)
 
     def _awaits_mirror(self) -> bool:
-        """A static pod that is made again is at first known only as its deleted predecessor."""
+        """Whether to wait for a recreated static pod's new mirror pod to replace the old one."""
         identities, uid = self._tracker.history.identities, self._run.origin.uid or ""
         mirror = identities.by_uid.get(identities.current_uid(uid))
         return bool(
@@ -140,9 +142,7 @@ class FileTailer:
         tracked = self._tracker.history.stories.get(self._origin.uid or "")
         if any(s.file and is_own_output(s.file.stat()) for s in self._run.segments):
             self._skip(OWN_OUTPUT)
-        if why := self._context.container_filter.why_excluded(
-            self._run.origin
-        ):  # the flags have changed
+        if why := self._context.container_filter.why_excluded(self._run.origin):  # flags changed
             self._skip(why)
         if tracked is None:
             return
@@ -177,7 +177,7 @@ class FileTailer:
         previous = self._run.segments[at - 1].history if at else None
         first = segment.file.first_time() if segment.file else None
         finalized_uid, self._progress.finalized_uid = self._progress.finalized_uid, None
-        if finalized_uid == self._origin.uid:  # so a seal that it has no longer covers it
+        if finalized_uid == self._origin.uid:  # its earlier seal no longer covers the run
             self._report(Flaw("reappeared", "another file appeared after it seemed to have ended"))
         elif flaw := proof.flaw_before(
             segment.history,
@@ -197,10 +197,8 @@ class FileTailer:
             self._add(self._reader.finish_file())
             self._add(self._reader.flush())
             self._report(Flaw("truncated", "its file was truncated, perhaps by logrotate"))
-            segment.history.fingerprint, segment.history.closing = (
-                file.fingerprint(),
-                CloseHistory(),
-            )
+            segment.history.fingerprint = file.fingerprint()
+            segment.history.closing = CloseHistory()
         self._add(self._reader.read(file))
         if not self._reader.is_at_end:
             return IMMEDIATELY
@@ -245,7 +243,7 @@ class FileTailer:
                 return left
         if not is_closed:
             return QUIET_SECONDS
-        # What the kernel has queued meanwhile may change the picture.
+        # Pending inotify events may change the result.
         if self._context.watcher.events.has_events():
             self._context.watcher.process_events()
             return IMMEDIATELY
@@ -296,18 +294,10 @@ class FileTailer:
             self._progress.lines += encoded.records
 
 
-def _start_over(run: ContainerRun) -> None:
-    """A static pod that is made again has the same folder, and counts its runs from 0."""
-    run.segments = [s for s in run.segments if s.is_listed or not s.history.is_read]
-    run.progress.is_finalized = False
-    if not run.progress.is_skipped:
-        run.progress = FileProgress(finalized_uid=run.progress.finalized_uid)
-
-
 def _why_lost(segment: Segment) -> Flaw:
     if segment.history.was_dropped:
-        return Flaw("hold-budget", "a file was let go before it was archived, to keep --max-held")
-    return Flaw("file-lost", "a file that was not linked went while afterpod was down")
+        return Flaw("hold-budget", "a file was released unread, to stay within --max-held")
+    return Flaw("file-lost", "a file with no hard link was removed while afterpod was down")
 
 
 def _each(lines: Lines) -> list[Line]:

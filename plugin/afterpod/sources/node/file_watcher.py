@@ -1,7 +1,7 @@
-"""Finds log files as they appear, holds them, and notes what happens to them. It reads no lines.
+"""Finds log files as they appear, holds them, and records what happens to them.
 
-An event only says where to look: what follows what is always decided from a folder's listing, so
-that a restart, a full event queue and a frozen process are all the same case.
+An inotify event only says which folder to list. The order of files always comes from the listing,
+so a restart, a queue overflow and a frozen process need no special handling.
 """
 
 import errno
@@ -22,7 +22,7 @@ PART = "the watch of the node's logs"
 _FOLDER_EVENTS = (
     inotify.CREATE | inotify.DELETE | inotify.MOVED_FROM | inotify.MOVED_TO | inotify.ONLY_FOLDER
 )
-# The opening between two closings also keeps the kernel from merging them into one event.
+# Watching OPEN also keeps the kernel from merging two closes into one event.
 _FILE_EVENTS = inotify.OPEN | inotify.CLOSE_WRITE
 
 
@@ -42,7 +42,7 @@ class FileWatcher:
         return (run for runs in list(self.folders.values()) for run in list(runs.values()))
 
     def run_of(self, folder: str, restart: int) -> ContainerRun | None:
-        """A new one if need be, unless the folder is no container's."""
+        """Get or create a run. Return None if the folder is not a container's."""
         if restart not in self.folders.get(folder, ()):
             if not (origin := origin_of_path(f"{folder}/{restart}.log")):
                 return None
@@ -50,12 +50,13 @@ class FileWatcher:
         return self.folders[folder][restart]
 
     def adopt_held(self) -> None:
+        """Take over the files that earlier processes left in the hold folder."""
         for folder, restart, segment in self.hold.existing_links():
             run = self.run_of(folder, restart)
             if run and segment.file and not run.segment_of(segment.file):
                 run.segments.append(segment)
                 self._watch_file(run, segment)
-            elif segment.file:  # a second link to it, which goes when the run is swept
+            elif segment.file:  # a duplicate link, removed when the run is pruned
                 segment.file.close()
 
     def rescan(self) -> None:
@@ -65,7 +66,7 @@ class FileWatcher:
             metrics.working(PART)
 
     def process_events(self) -> None:
-        """Takes in all that has happened so far."""
+        """Apply all pending inotify events."""
         touched: set[str] = set()
         for watch, mask, name in self.events.take_events():
             if mask & inotify.OVERFLOW:
@@ -96,13 +97,13 @@ class FileWatcher:
         self.close_segment(segment)
 
     def drop(self, run: ContainerRun, segment: Segment) -> None:
-        """Gives it up unread, unless kubelet turns out to have it still, compressed."""
+        """Release a segment unread. It is opened again if kubelet still has a compressed copy."""
         segment.history.fingerprint, segment.history.was_dropped = segment.fingerprint, True
         self.release(segment)
         self.rescan_folder(run)
 
     def forget_released(self) -> None:
-        """For a process that waits: keeps nothing open that the one that reads has let go."""
+        """While waiting for the archive, close the files that the active process has released."""
         for run in self.runs():
             released = [s for s in run.segments[:-1] if s.is_released and not s.is_listed]
             for segment in released:
@@ -119,13 +120,13 @@ class FileWatcher:
             del self.folders[run.folder]
 
     def _on_overflow(self) -> None:
-        metrics.warn("inotify", "the inotify queue overflowed: looking at every log folder again")
+        metrics.warn("inotify", "the inotify queue overflowed: rescanning all log folders")
         for run, segment in self._watched_files.values():
             run.is_followed = segment.history.closing.observed = False
             self._look_for_writer(segment)
 
     def _watch_tree(self, folder: str) -> Iterator[str]:
-        """Watches it and what is below it, and gives the containers' folders."""
+        """Watch a folder and its subfolders, and yield the containers' folders."""
         depth = len(Path(folder).parts)
         if depth == 2 and folder not in self.folders:  # an earlier process may have wanted it
             origin = origin_of_path(f"{folder}/0.log")
@@ -208,7 +209,7 @@ class FileWatcher:
         rotated = sum(not name.is_live for name, _ in listed)
         for at, (name, file) in enumerate(listed):
             if file.compressed and not file.head() and file.has_writer():
-                file.close()  # older kubelets rename it before they have flushed it
+                file.close()  # kubelet is still compressing it: see log_files
                 self.needs_rescan = True
                 continue
             segment = run.segment_of(file) or run.add(
@@ -232,9 +233,9 @@ class FileWatcher:
         run.unlisted_at = None if listed else run.unlisted_at or time.time()
 
     def _watch_file(self, run: ContainerRun, segment: Segment) -> None:
-        """By its inode, since it can outlive its folder."""
+        """Watch a file by its descriptor, since it can outlive its folder."""
         assert segment.file
-        # First, or a closing in between would be noted twice, as if the writer had come back.
+        # Check first, or a close in between would be recorded twice and look like a reopening.
         self._look_for_writer(segment)
         try:
             self._watches[segment] = self.events.watch(segment.file.path, _FILE_EVENTS)
@@ -256,4 +257,4 @@ class FileWatcher:
         problem = error.strerror
         if error.errno == errno.ENOSPC:
             problem = "raise the sysctl fs.inotify.max_user_watches"
-        metrics.failing(PART, f"cannot {doing}: {problem}; looking again every second")
+        metrics.failing(PART, f"cannot {doing}: {problem}; retrying every second")

@@ -1,7 +1,7 @@
-"""The folder of hard links that keeps log files through kubelet's cleanup and our own restarts.
+"""The folder of hard links that keeps log files across kubelet's cleanup and afterpod's restarts.
 
-A link's name says all that was known when it was made, since the process may die before it can
-commit anything: `NAMESPACE_POD_UID/CONTAINER.RESTART.INODE.FOLLOWS[.gz]`.
+A link's name carries the file's place in its run, since the process may die before it commits
+anything: `NAMESPACE_POD_UID/CONTAINER.RESTART.INODE.FOLLOWS[.gz]`.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ _FIXES = {
 
 class HoldFolder:
     def __init__(self, parent: Path, writer: WriterSettings) -> None:
-        # One for each state, so that two archives on a node do not release each other's files.
+        # One folder per writer state, so that two archives do not release each other's files.
         state = blake2b(os.fsencode(writer.state_folder.resolve()), digest_size=4).hexdigest()
         self.path = parent / f"{writer.writer}-{state}"
         self._has_warned = False
@@ -45,7 +45,7 @@ class HoldFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Tells a process that waits for the archive that the links are being looked after."""
+        """Lock the folder, to tell a waiting process that this one manages the links."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # there is no such folder
                 stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
@@ -62,7 +62,7 @@ class HoldFolder:
         return False
 
     def link(self, run: ContainerRun, segment: Segment) -> None:
-        """Where that fails, the segment's descriptor is all that holds it."""
+        """Hard-link a segment. If that fails, only its open descriptor holds it."""
         assert segment.file
         pod, container = run.folder.split("/")
         history = segment.history
@@ -71,12 +71,12 @@ class HoldFolder:
         try:
             path.parent.mkdir(disk.PRIVATE_MODE, parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):  # by the other process of an upgrade
-                # Only when given a descriptor does Python use the call that follows /proc's link.
+                # Python calls linkat, which follows /proc's link, only if given a dir_fd.
                 os.link(segment.file.path, path, src_dir_fd=segment.file.descriptor)
         except OSError as error:
             with contextlib.suppress(OSError):
                 path.parent.rmdir()
-            if error.errno != errno.ENOENT:  # which means that kubelet has just removed it
+            if error.errno != errno.ENOENT:  # ENOENT: kubelet has just removed it
                 self._warn(error)
         else:
             segment.link = path
@@ -90,17 +90,17 @@ class HoldFolder:
             link.parent.rmdir()
 
     def sweep(self, run: ContainerRun) -> None:
-        """Removes the run's links, with those that another process made."""
+        """Remove all of a run's links, including those that another process made."""
         pod, container = run.folder.split("/")
         with contextlib.suppress(OSError):  # links cannot be made there either
             for link in list((self.path / pod).glob(f"{container}.{run.restart}.*")):
                 self.unlink(link)
 
     def existing_links(self) -> Iterator[tuple[str, int, Segment]]:
-        """What earlier processes hold: each segment after its folder and run, oldest first."""
+        """Yield the folder, restart count and segment of each link, oldest first."""
         try:
             pods = subfolders(self.path)
-        except OSError as error:  # another user's, so it can hold nothing of ours
+        except OSError as error:  # it belongs to another user, so it has none of our links
             self._warn(error)
             return
         for pod in pods:
@@ -119,7 +119,7 @@ class HoldFolder:
             self._has_warned = True
             log.warning(
                 "cannot link log files into %s (%s), so they are only held open: what kubelet "
-                "removes before it is archived is lost if afterpod stops. To mend that, %s",
+                "removes before it is archived is lost if afterpod stops. Fix: %s",
                 self.path,
                 error.strerror,
                 _FIXES.get(error.errno or 0, "run as root, with a --hold-dir that has room"),

@@ -1,4 +1,4 @@
-"""inotify, as far as it is used. The library is loaded late, since only Linux has it."""
+"""An asyncio wrapper for inotify. The library is imported late, since it needs Linux."""
 
 import asyncio
 import contextlib
@@ -41,14 +41,14 @@ class Inotify:
         return int(self._inotify.add_watch(os.fspath(path), events))
 
     def unwatch(self, watch: int) -> None:
-        with contextlib.suppress(OSError):  # it went with its file
+        with contextlib.suppress(OSError):  # the kernel removed it with its file
             self._inotify.rm_watch(watch)
 
     def has_events(self) -> bool:
         return bool(self._poll.poll(0))
 
     def take_events(self) -> list[tuple[int, int, str]]:
-        """Each is a watch, what happened, and to which name if it watches a folder."""
+        """Return each pending event's watch, mask and, for a folder's watch, file name."""
         return [(event.wd, event.mask, event.name) for event in self._inotify.read(timeout=0)]
 
     async def wait(self) -> None:

@@ -1,4 +1,4 @@
-"""Turns a run's files into lines, a block at a time, and keeps its `Progress` in step."""
+"""Turns a run's files into lines, a block at a time, and updates its `FileProgress`."""
 
 import re
 import time
@@ -9,9 +9,9 @@ from afterpod.sources.cri import CriParser
 from afterpod.sources.node.container_run import FileProgress
 from afterpod.sources.node.log_files import LogFile
 
-# One turn of one container. Small enough to stay in the processor's cache, and to be fair.
+# Read per container and turn. Small enough for the CPU cache, and for fairness.
 BLOCK_BYTES = 128 << 10
-# The pieces of a long line come at once. Those that wait this long are of one that may never end.
+# The parts of a long line arrive together. A line that takes longer may never end.
 PARTIAL_LINE_SECONDS = 2
 
 _HEADER = re.compile(rb"(\S{1,64} (?:stdout|stderr)) [FP]\S{0,64} ")
@@ -23,7 +23,7 @@ class LineReader:
     def __init__(self, progress: FileProgress) -> None:
         self._progress = progress
         self._parser = CriParser(progress.last_time or times.now(), progress.partial_lines)
-        self._rest = b""  # read, but short of its newline
+        self._rest = b""  # read, but with no newline yet
         self._waiting: dict[tuple[bytes, bytes], float] = {}  # since when, by stream and start
         self.is_at_end = False
 
@@ -48,19 +48,20 @@ class LineReader:
         return self._take_rest() if len(data) >= BLOCK_BYTES else []
 
     def finish_file(self) -> Lines:
-        """Gives what there is of a last line that has no newline."""
+        """Reset the offset for the next file, and return a last line that has no newline."""
         lines = self._take_rest() if self._rest else []
         self._progress.offset, self._progress.header = 0, b""
         return lines
 
     def overdue_partial_lines(self) -> list[Line]:
+        """Remove and return the partial lines that have waited too long for their end."""
         now, lines = time.monotonic(), []
         self._waiting = {
             (stream, start): self._waiting.get((stream, start), now)
             for stream, (start, _) in self._progress.partial_lines.items()
         }
         for (stream, start), since in self._waiting.items():
-            # In a backlog the rest may be in the next block, however long that takes to come.
+            # With a backlog the rest may be in the next block, so go by the log's own times.
             if now - since >= PARTIAL_LINE_SECONDS and (
                 self.is_at_end
                 or times.seconds_between(start.decode(), self._parser.last_time)
@@ -75,7 +76,7 @@ class LineReader:
         return self._parser.flush()
 
     def _take_rest(self) -> Lines:
-        """As a piece, with the same header kept for what follows."""
+        """Parse the buffered bytes as a partial line, and keep its header for the remainder."""
         data = self._progress.header + self._rest
         self._progress.offset += len(self._rest)
         self._rest = b""

@@ -1,4 +1,9 @@
-"""Kubelet's log folders, and one open file from them. Nothing here follows a symbolic link."""
+"""Lists and opens the files in kubelet's log folders, without following symbolic links.
+
+Kubelet rotates `0.log` by renaming it to `0.log.LOCALTIME`. Later it compresses that file, and it
+removes the oldest files first. Older versions rename the `.gz` into place before flushing it.
+https://github.com/kubernetes/kubernetes/blob/02dba361288b/pkg/kubelet/logs/container_log_manager.go
+"""
 
 import contextlib
 import fcntl
@@ -15,11 +20,11 @@ from typing import NamedTuple
 
 from afterpod.runtime import metrics, times
 
-# The first line has the time in nanoseconds, so this much of it tells a file from all others.
+# The first line starts with a time in nanoseconds, so this much of it identifies a file.
 HEAD_BYTES = 1024
-# Enough of a gzip file to give that much, whatever its header and tables take.
+# Enough of a gzip file to decompress HEAD_BYTES.
 _COMPRESSED_HEAD_BYTES = 8192
-# The runtime opens a file once and kubelet rotates it seconds apart, so a second look is enough.
+# Rotations are seconds apart, so a listing that changed is almost always stable on retry.
 _LISTING_ATTEMPTS = 5
 
 _LOG_NAME = re.compile(r"(0|[1-9][0-9]{0,8})\.log(?:\.([0-9]{8}-[0-9]{6})(\.gz)?)?")
@@ -31,7 +36,7 @@ class DamagedFileError(Exception):
 
 
 class LogName(NamedTuple):
-    """Sorts as kubelet wrote them."""
+    """A parsed file name. Names sort from oldest to newest."""
 
     restart: int
     is_live: bool  # not rotated
@@ -62,7 +67,7 @@ class LogFile:
 
     @property
     def path(self) -> str:
-        """Leads to this very file, whatever has become of its name."""
+        """A path to this file that stays valid when it is renamed or removed."""
         return f"/proc/self/fd/{self.descriptor}"
 
     def close(self) -> None:
@@ -72,7 +77,7 @@ class LogFile:
         return os.fstat(self.descriptor)
 
     def head(self) -> bytes:
-        """The start of the first line, or nothing while that is still being written."""
+        """Return the start of the first line, or nothing while it is still being written."""
         data = os.pread(
             self.descriptor, _COMPRESSED_HEAD_BYTES if self.compressed else HEAD_BYTES, 0
         )
@@ -84,7 +89,7 @@ class LogFile:
         return data[: data.find(b"\n") + 1] or (data if len(data) == HEAD_BYTES else b"")
 
     def fingerprint(self) -> str:
-        """Stays the same through renaming and compression, and differs for a reused inode."""
+        """Hash the first line, which survives rotation and compression, unlike name and inode."""
         head = self.head()
         return blake2b(head, digest_size=8).hexdigest() if head else ""
 
@@ -95,7 +100,7 @@ class LogFile:
             return None
 
     def read(self, offset: int, size: int) -> bytes:
-        """Offsets count uncompressed bytes. Gives nothing only at the end."""
+        """Read at an uncompressed offset. The result is empty only at the end of the file."""
         if not self.compressed:
             return os.pread(self.descriptor, size, offset)
         try:
@@ -111,9 +116,12 @@ class LogFile:
             raise DamagedFileError(str(error)) from None
 
     def has_writer(self) -> bool | None:
-        """The kernel refuses a read lease while anyone can write. None if it will not say."""
+        """Whether any process has it open for writing, or None if that cannot be checked.
+
+        The kernel refuses a read lease on such a file.
+        """
         try:
-            # An opener in this instant breaks the lease, and the default signal for that kills.
+            # A concurrent open breaks the lease, and the default signal, SIGIO, would kill us.
             fcntl.fcntl(self.descriptor, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(self.descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except BlockingIOError:
@@ -133,7 +141,7 @@ def subfolders(path: Path) -> list[str]:
 
 
 def open_logs(pods: Path, folder: str) -> list[tuple[LogName, LogFile]]:
-    """The files that a container's folder held at one moment, oldest first. Close them."""
+    """Open a consistent snapshot of a container's files, oldest first. The caller closes them."""
     for _ in range(_LISTING_ATTEMPTS):
         with contextlib.ExitStack() as opened, _open_folder(pods, folder) as inside:
             if inside is None:
@@ -173,5 +181,5 @@ def _log_names(inside: int, folder: str) -> list[LogName]:
                 names[name.text] = name
             else:
                 metrics.dropped("not-a-file", f"skipped {folder}/{name.text}: not a regular file")
-    # While kubelet compresses a file, both forms are there.
+    # While kubelet compresses a file, both forms exist.
     return sorted(n for n in names.values() if not (n.compressed and n.text[:-3] in names))

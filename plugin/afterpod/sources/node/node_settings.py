@@ -1,4 +1,4 @@
-"""Where a node's log files are, which of them to read, and how much to hold."""
+"""The settings of `run --node-logs`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,23 +15,23 @@ def _file_count(text: str) -> int:
 @dataclass(frozen=True)
 class NodeLogSettings:
     node_logs: Path | None = setting(
-        None, "Read and seal container logs from this folder, usually /var/log/pods.", "DIR", Path
+        None, "Read container logs from this folder, usually /var/log/pods.", "DIR", Path
     )
     hold_dir: Path | None = setting(
         None,
-        "Link log files here until they are archived. [default: afterpod-hold, beside --node-logs]",
+        "Hard-link log files here until archived. [default: afterpod-hold, beside --node-logs]",
         "DIR",
         Path,
     )
     max_held: int = setting(
         2 << 30,
-        "Most bytes to hold after kubelet has removed them; 0 for no limit. [default: 2Gi]",
+        "Limit on unread log files kept after kubelet removed them; 0 for none. [default: 2Gi]",
         "SIZE",
         size,
     )
     rotation_size: int = setting(
-        1 << 20, "Kubelet's containerLogMaxSize, or anything less. [default: 1Mi]", "SIZE", size
+        1 << 20, "Kubelet's containerLogMaxSize, or a lower bound. [default: 1Mi]", "SIZE", size
     )
     rotation_files: int = setting(
-        5, "Kubelet's containerLogMaxFiles, or anything less.", "N", _file_count
+        5, "Kubelet's containerLogMaxFiles, or a lower bound.", "N", _file_count
     )

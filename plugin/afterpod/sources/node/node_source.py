@@ -1,4 +1,7 @@
-"""`run --node-logs`: holds the node's log files from the start, and reads them when it may."""
+"""`run --node-logs`: holds a node's log files from startup, and reads them into the archive.
+
+To hold a file is to keep it open and hard-linked, so that its lines survive kubelet's cleanup.
+"""
 
 import asyncio
 import logging
@@ -54,7 +57,7 @@ class NodeLogs:
         self._watcher.rescan()
 
     async def hold(self) -> None:
-        """Runs from the very start, also while another process still has the archive."""
+        """Hold new files. This also runs while another process still has the archive's lock."""
         log.info("holding the log files of %s", self._pods)
         metrics.ready.set()
         await until_first_ends([self._watch_files(), self._maintain()])
@@ -86,7 +89,10 @@ class NodeLogs:
 
 
 def _enforce_budget(budget: int, watcher: FileWatcher) -> None:
-    """Lets go of the oldest files of whichever run holds most. The reader then writes the gaps."""
+    """Drop the oldest files of the run that holds most, so that the node's disk cannot fill.
+
+    The tailer writes a gap for each dropped file.
+    """
     held: dict[ContainerRun, list[tuple[Segment, int]]] = {}
     files = 0
     for run in watcher.runs():
@@ -96,9 +102,9 @@ def _enforce_budget(budget: int, watcher: FileWatcher) -> None:
                 held.setdefault(run, []).append((segment, segment.file.stat().st_size))
     sizes = {run: sum(size for _, size in segments) for run, segments in held.items()}
     total = sum(sizes.values())
-    # The other half is for the archive and for sockets.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
-    while sizes and (0 < budget < total or files > most_files):
+    # Leave half of the descriptors for the archive and for sockets.
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+    while sizes and (0 < budget < total or files > max_files):
         run = max(sizes, key=sizes.__getitem__)
         segment, size = held[run].pop(0)
         watcher.drop(run, segment)

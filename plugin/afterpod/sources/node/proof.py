@@ -1,6 +1,6 @@
 """Decides whether a run that was read to its end can be sealed. No I/O.
 
-Each function gives the flaw that stands in the way, or None. Times are seconds since 1970.
+Each check returns what prevents a seal, or None. Times are Unix times in seconds.
 """
 
 from typing import NamedTuple
@@ -10,13 +10,13 @@ from afterpod.sources.ledger import Flaw
 from afterpod.sources.node.container_run import NOTHING, OLDEST_OF, FileHistory
 from afterpod.sources.node.node_settings import NodeLogSettings
 
-# A process closes its output a moment before the runtime notes that it has exited.
+# A process closes its output shortly before the runtime records its exit.
 CLOSE_BEFORE_FINISH_SECONDS = 1
-# With only the last write to go by, the margin is kept smaller.
+# The margin is smaller when the last write is the only evidence.
 WRITE_BEFORE_FINISH_SECONDS = 0.5
-# Status times are cut to the second, and the runtime then still empties the container's pipes.
+# Status times are truncated to seconds, and the runtime drains the pipes after the exit.
 WRITE_AFTER_FINISH_SECONDS = 3
-# However busy the node, lines later than this are not those of the run that the status means.
+# Even on a busy node, lines later than this belong to another run than the status describes.
 DRAIN_SECONDS = 30
 # A container can exit by itself this long before a deletion that leaves no time to report it.
 CLOSE_BEFORE_DELETION_SECONDS = 5
@@ -25,13 +25,13 @@ FIRST_LINE_SECONDS = 2
 
 
 class RunStatus(NamedTuple):
-    """What the cluster has said of a run."""
+    """What the pod's status says about a run."""
 
     started: float | None = None
     finished: float | None = None
-    deleted: float | None = None  # when its pod's deletion was asked for
+    deleted: float | None = None  # when its pod's deletion was requested
     is_over: bool | None = None  # None if the pod is not known
-    runtime_started: float | None = None  # not from the cluster, and only where it is needed
+    runtime_started: float | None = None  # from /proc, and only set where it is needed
 
 
 class LastFile(NamedTuple):
@@ -50,11 +50,11 @@ def flaw_before(
     status: RunStatus,
     settings: NodeLogSettings,
 ) -> Flaw | None:
-    """Whether a file may be missing between these two."""
+    """Check that no file is missing between `previous` and `segment`."""
     if segment.follows == (previous.fingerprint if previous else NOTHING):
         return None
     if previous and previous.is_last:
-        return Flaw(UNPROVEN, "its file was removed, and another was made under the same name")
+        return Flaw(UNPROVEN, "its file was removed, and another was created with the same name")
     if not previous and segment.follows.startswith(OLDEST_OF):
         could_keep_more = int(segment.follows.removeprefix(OLDEST_OF)) < settings.rotation_files - 1
         is_early = (
@@ -70,6 +70,7 @@ def flaw_before(
 
 
 def flaw_at_end(last: LastFile, status: RunStatus, settings: NodeLogSettings) -> Flaw | None:
+    """Check that the run's last file is really its last, and that nothing was lost at its end."""
     problem = _check_successor(last, settings) or _check_closing(last, status)
     return Flaw(UNPROVEN, problem) if problem else None
 
@@ -80,19 +81,25 @@ def _check_successor(last: LastFile, settings: NodeLogSettings) -> str | None:
     if last.is_listed or last.history.is_rotated:
         return "its last file was rotated, and no later one was seen"
     if not last.history.is_last and last.size >= settings.rotation_size:
-        return "its file was large enough to rotate, and went while afterpod was not watching"
+        return (
+            "its file was large enough to rotate, and was removed while afterpod was not watching"
+        )
     return None
 
 
 def _check_closing(last: LastFile, status: RunStatus) -> str | None:
-    """A file also closes when containerd stops, and what a container prints then can be lost.
+    """Check that the file closed because the container exited.
 
-    When containerd is back it opens the file once more, even that of a container that has exited.
+    It also closes when containerd stops, and what a container prints then can be lost. After a
+    restart containerd reopens the file, even if the container has exited (`loadContainer`):
+    https://github.com/containerd/containerd/blob/0113d3eb4938/internal/cri/server/restart.go
     """
     closing, finished = last.history.closing, status.finished
     observed = closing.closed if closing.observed and closing.size == last.size else None
     if last.has_writer is None and observed is None:
-        return "afterpod may not ask whether its file has a writer, and did not see it close"
+        return (
+            "afterpod cannot check whether its file is open for writing, and did not see it close"
+        )
     if finished is None:
         if observed is None:
             return "afterpod saw neither its file close nor a status that says when it finished"

@@ -1,4 +1,4 @@
-"""What the pod history says of container runs, and the records that are written about them."""
+"""Collects the evidence about a run that `proof` needs from the pod's status and the runtime."""
 
 import contextlib
 import os
@@ -41,10 +41,14 @@ def status_of(tracked: TrackedPod | None, origin: Origin, finished: str | None) 
 
 
 def containerd_start_time() -> float | None:
-    """Seconds since 1970. None in a pod without `hostPID`, and with other runtimes."""
+    """Return the Unix time at which containerd last started.
+
+    The log folders do not show a restart that happened while afterpod was down. The result is None
+    in a pod without `hostPID`, and with other runtimes.
+    """
     ticks = []
     for process in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):  # it has just ended
+        with contextlib.suppress(OSError):  # the process has just exited
             _, found, rest = Path(f"/proc/{process}/stat").read_bytes().partition(b" (containerd) ")
             if found:
                 ticks.append(int(rest.split()[_START_TICKS]))

@@ -1,4 +1,4 @@
-"""Gives each run that has something to do a turn, and commits the lines with their offsets."""
+"""Steps each run's tailer in turn, and commits the lines together with their offsets."""
 
 import asyncio
 import contextlib
@@ -17,12 +17,12 @@ from afterpod.sources.node.file_tailer import IMMEDIATELY, FileTailer, TailConte
 RUNS = "node/run/"
 FORGOTTEN = "node/forgotten"
 
-# Once all is read, lines gather for this long, so that a trickle does not cost a sync each.
+# With no backlog, wait this long between batches, so that single lines do not cost an fsync each.
 GATHER_SECONDS = 0.05
 BATCH_BYTES = 2 << 20
 # The first lines wait this long for the list of pods, whose labels and annotations they need.
 FIRST_LIST_SECONDS = 10
-# A settled run is remembered for this long after its files have gone.
+# A finalized run is remembered for this long after its files were removed.
 REMEMBER_SECONDS = 5
 # For a file that cannot be watched or read.
 RETRY_SECONDS = 1
@@ -42,8 +42,8 @@ class TailScheduler:
         self._saved: dict[ContainerRun, int] = {}  # a hash of what was last submitted
         self._batch = Batch()
         self._read_segments: list[Segment] = []  # to be released when the batch is committed
-        # The runtime writes line by line. So each watch fires once, and is set again at the end
-        # of the file, in a queue of its own that cannot crowd out the news of new files.
+        # The runtime writes line by line, so each watch is one-shot and is set again at the end
+        # of the file. A separate inotify queue keeps them from displacing events about new files.
         self._growth = inotify.Inotify()
         self._growing: dict[int, ContainerRun] = {}
 
@@ -64,11 +64,12 @@ class TailScheduler:
                 ]
             )
         finally:
-            for run in self._watcher.runs():  # what has been seen of them since their last turn
+            for run in self._watcher.runs():  # save what was observed since their last turn
                 self._save(run)
             self._submit()
 
     def _restore(self) -> None:
+        """Match the saved state of each run with the files that are there now."""
         positions = self._committer.writer.positions
         saved = positions(RUNS)
         forgotten = float(positions(FORGOTTEN).get(FORGOTTEN, b"0"))
@@ -106,7 +107,7 @@ class TailScheduler:
                     self._wake(run)
 
     def _on_records(self, records: list[Record]) -> None:
-        """Submits at once, so that a status and what follows from it share a commit."""
+        """Handle pod updates. Submit at once, so that a status and its effects share a commit."""
         expected_runs = self._context.expected_runs
         pods = {
             record.uid
@@ -184,7 +185,7 @@ class TailScheduler:
         self._wake(run)
 
     def _await_growth(self, run: ContainerRun) -> float | None:
-        """Gives the seconds until it must be looked at again, if it cannot be watched."""
+        """Watch the run's file for writes. Return a delay in seconds if it must be polled."""
         file = run.unread[0].file
         assert file
         try:
@@ -196,17 +197,17 @@ class TailScheduler:
         return None
 
     def _await_late_lines(self, run: ContainerRun) -> None:
-        """A runtime that comes back can write to a file that is no longer held."""
+        """Watch a finalized run's file, since a restarted runtime can write to it again."""
         last = run.segments[-1] if run.segments else None
         if not last or not last.is_live or last.history.read_size is None:
             return
         path = self._watcher.live_path(run)
-        with contextlib.suppress(OSError):  # then the next listing of its folder tells
+        with contextlib.suppress(OSError):  # the next listing of its folder will notice
             self._growing[
                 self._growth.watch(path, inotify.MODIFY | inotify.ONCE | inotify.DONT_FOLLOW)
             ] = run
             if path.lstat().st_size != last.history.read_size:
-                self._watcher.process_events()  # first, since the name may be another file's by now
+                self._watcher.process_events()  # first, since the name may belong to a new file
                 self._watcher.rescan_folder(run)
 
     def _save(self, run: ContainerRun) -> None:
@@ -216,7 +217,7 @@ class TailScheduler:
             self._batch.positions[RUNS + run.name] = encoded
 
     def _submit(self) -> None:
-        """There is only ever one open batch, so that positions are committed in their order."""
+        """Submit the batch. Only one is ever open, so that positions are committed in order."""
         if not (self._batch.pieces or self._batch.positions):
             return
         committed = self._committer.submit(self._batch)
@@ -234,13 +235,14 @@ class TailScheduler:
             await asyncio.sleep(REMEMBER_SECONDS / 2)
             for run in self._watcher.runs():
                 if any(segment.history.was_dropped for segment in run.unread):
-                    self._save(run)  # its turn may be far off, and a restart must still tell
+                    self._save(run)  # now, so that the drop is reported even after a restart
                 self._prune(run)
             self._context.expected_runs.close_finished(self._batch)
             self._submit()
 
     def _prune(self, run: ContainerRun) -> None:
-        # The last that was read stays, for the next to be checked against.
+        # Keep the last segment that was read: the next one is checked against it.
+        """Forget a run's old segments, and the run itself once it is finalized and removed."""
         while len(run.segments) > 2 and run.segments[1].history.is_read:
             if run.segments[0].is_listed or run.segments[0].file:
                 break
