@@ -3,21 +3,21 @@
 import atexit
 import functools
 import gc
-import os
+import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from afterpod.cli.flags import Verb, takes
-from afterpod.query.archives import DEFAULT_ROOT, Archives
-from afterpod.query.names import known_names
-from afterpod.query.scope import Scope
-from afterpod.query.targets import Target
+from afterpod.query.model import Report, Scope, Target
+from afterpod.query.service import QueryService
+from afterpod.render.terminal import as_json
 from afterpod.runtime.errors import AfterpodError
+
+log = logging.getLogger("afterpod")
 
 # More than a shell can usefully offer.
 MAX_COMPLETIONS = 500
@@ -25,16 +25,20 @@ MAX_COMPLETIONS = 500
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
-def _archives_for_completion(ctx: click.Context, namespaces: tuple[str, ...]) -> Archives | None:
-    roots: tuple[Path, ...] = ctx.params.get("archive") or (DEFAULT_ROOT,)
-    scope = Scope(archive=tuple(root.expanduser() for root in roots), namespace=namespaces)
-    return Archives(scope).quietly(scope) if all(map(os.path.isdir, scope.archive)) else None
+def open_service(roots: Iterable[Path]) -> QueryService:
+    """Create a service for all namespaces that logs its warnings. File modes still limit it."""
+    return QueryService(roots, warn=lambda text: log.warning("%s", text))
+
+
+def _service_for_completion(ctx: click.Context) -> QueryService:
+    roots = (root.expanduser() for root in ctx.params.get("archive") or ())
+    return QueryService(roots, warn=lambda _: None)
 
 
 def _complete_target(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
     try:
-        archives = _archives_for_completion(ctx, ctx.params.get("namespace") or ())
-        names = known_names(archives) if archives else {}
+        scope = Scope(namespace=ctx.params.get("namespace") or ())
+        names = _service_for_completion(ctx).target_names(scope)
     except (AfterpodError, OSError):
         return []
     lead = "pod/" * typed.startswith("pod/")
@@ -44,8 +48,7 @@ def _complete_target(ctx: click.Context, _: click.Parameter, typed: str) -> list
 
 def _complete_namespace(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
     try:
-        archives = _archives_for_completion(ctx, ())
-        found = {f for root in archives.roots for f in archives.folders(root)} if archives else ()
+        found = _service_for_completion(ctx).namespaces()
     except (AfterpodError, OSError):
         return []
     return sorted(folder for folder in found if folder.startswith(typed))
@@ -61,14 +64,14 @@ def _parse_target(ctx: click.Context, _: click.Parameter, text: str | None) -> T
 def reading_verb(
     *settings: Any, needs_target: bool = False, formats: tuple[str, ...] = ("json",)
 ) -> Callable[[Verb], click.Command]:
-    """The verb gets a `Scope`, each of `settings`, `target` and `output`."""
+    """Make a command whose function gets a service, each of `settings`, a `Scope`, and so on."""
 
     def decorate(verb: Verb) -> click.Command:
         @functools.wraps(verb)
-        def unhindered(*args: Any, **values: Any) -> None:
+        def run(*args: Any, **values: Any) -> None:
             gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-            atexit.register(gc.freeze)  # spares the last collection, a tenth of a lookup
-            verb(*args, **values)
+            atexit.register(gc.freeze)  # skips the collection at exit, a tenth of a lookup
+            verb(open_service(args[-1].archive), *args, **values)
 
         with_flags = click.option(
             "-o",
@@ -77,7 +80,7 @@ def reading_verb(
             default="text",
             envvar="AFTERPOD_OUTPUT",
             help="The format.",
-        )(takes(*settings, Scope)(unhindered))
+        )(takes(*settings, Scope)(run))
         command = click.command()(
             click.argument(
                 "target",
@@ -95,19 +98,19 @@ def reading_verb(
 
 
 def write(text: str) -> None:
-    """As UTF-8 whatever the locale is, since that is what pods print."""
+    """Write to stdout as UTF-8 whatever the locale is, since that is what pods print."""
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
     sys.stdout.buffer.flush()
 
 
-def as_json(value: object, indent: int = -1) -> str:
-    data = msgspec.json.encode(value)
-    text = (msgspec.json.format(data, indent=indent) if indent > 0 else data).decode()
-    # JSON only has to escape the controls below the space, and terminals obey others too.
-    return (text if text.isascii() and "\x7f" not in text else text.translate(_ESCAPED)) + "\n"
+def format_report(report: Report, output: str) -> str:
+    if output == "json":
+        return as_json(report.answer, indent=2)
+    # Imported late, so that the other verbs and formats start faster.
+    if output == "html":
+        from afterpod.render.why_html import as_html
 
+        return as_html(report)
+    from afterpod.render.why_text import as_text
 
-_ESCAPED = {
-    code: f"\\u{code:04x}"
-    for code in (*range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))
-}
+    return as_text(report.answer, report.timeline)

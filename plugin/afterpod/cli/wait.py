@@ -3,87 +3,72 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TextIO
 
 import click
 
-from afterpod.cli import events
-from afterpod.cli.query_flags import reading_verb, write
-from afterpod.cli.why import rendered
-from afterpod.query import names
-from afterpod.query.archives import Archives
-from afterpod.query.scope import Scope
-from afterpod.query.targets import Target
-from afterpod.query.waiter import Waiter
-from afterpod.query.why.workload_verdict import judge_workload
-from afterpod.records import Event
-from afterpod.render.terminal import printable
-from afterpod.runtime.settings import duration, setting
+from afterpod.cli.query_flags import format_report, reading_verb, write
+from afterpod.query.model import Scope, Target, WaitOptions, WaitResult
+from afterpod.query.service import QueryService
+from afterpod.render.lists import event_line
 
 log = logging.getLogger("afterpod")
 
 TIMED_OUT = 124  # as with timeout(1)
 
 
-@dataclass(frozen=True)
-class WaitSettings:
-    timeout: float | None = setting(
-        None, "Give up after this long; 0 looks once. [default: never]", "TIME", duration
-    )
-    settle: float = setting(
-        15.0,
-        "Where the owner's own state is not known, how long to allow for a retry. [default: 15s]",
-        "TIME",
-        duration,
-    )
-
-
 @contextlib.contextmanager
-def _reader_may_be_gone(stream: TextIO) -> Iterator[None]:
-    """The exit status is the answer, so a closed pipe must not end `wait` with 0."""
+def _ignoring_closed_pipe(stream: TextIO) -> Iterator[None]:
+    """Carry on if the pipe is closed. The exit code is the answer, so it must not become 0."""
     try:
         yield
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-@reading_verb(WaitSettings, needs_target=True, formats=("json", "html"))
+def _exit_code(target: Target, result: WaitResult) -> int:
+    reason, report, detail = result
+    if reason == "timeout":
+        log.error("timed out waiting for %s%s", target, f": {detail}" if detail else "")
+        return TIMED_OUT
+    if reason == "never-archived":
+        log.error("the logs of %s can never be proven complete: %s", target, detail)
+        return 1
+    return int(reason == "ended" and report is not None and report.answer.cause != "succeeded")
+
+
+@reading_verb(WaitOptions, needs_target=True, formats=("json", "html"))
 @click.option(
     "--for",
     "goal",
     type=click.Choice(("ended", "archived")),
     default="ended",
     envvar="AFTERPOD_FOR",
-    help="`archived` also waits until seals prove that the logs are whole.",
+    help="`archived` also waits until the logs are proven complete.",
 )
-def command(settings: WaitSettings, scope: Scope, target: Target, output: str, goal: str) -> None:
+def command(
+    service: QueryService,
+    options: WaitOptions,
+    scope: Scope,
+    target: Target,
+    output: str,
+    goal: str,
+) -> None:
     """Wait for a pod or a workload to end, printing its Events, and then say why.
 
     It exits with 0 on success, 1 on failure and 124 on timeout. With `--for archived`, 0 means
-    that the logs are whole, however the target ended, and 1 that this can never be proven.
+    that the logs are complete, however the target ended, and 1 that this can never be proven.
     """
-    archives = Archives(scope, must_exist=False)
-
-    def tell(event: Event) -> None:
-        subject = f"{event.object.kind}/{event.object.name}"
-        line = f"{events.seen(event)}  {event.type}  {event.reason}  {subject}: {event.message}"
-        with _reader_may_be_gone(sys.stdout if output == "text" else sys.stderr):
-            click.echo(printable(line), err=output != "text")
-
-    waiter = Waiter(archives, target, goal == "archived", settings.settle)
-    reason, run, others, detail = waiter.wait(settings.timeout, tell)
-    if run:
-        text = rendered(archives, run, others, output)
-        with _reader_may_be_gone(sys.stdout):
-            write("\n" * (output == "text" and waiter.has_told) + text)
-    if reason == "timeout":
-        if run is None:
-            detail = str(names.no_match(archives, target)).replace("\n", " ")
-        log.error("timed out waiting for %s%s", target, f": {detail}" if detail else "")
-        sys.exit(TIMED_OUT)
-    if reason == "never-archived":
-        log.error("the logs of %s can never be proven whole: %s", target, detail)
-        sys.exit(1)
-    if reason == "ended" and run and judge_workload(run).cause != "succeeded":
-        sys.exit(1)
+    is_text, separator = output == "text", ""
+    for events, result in service.wait(
+        target, scope, options, until_archived=goal == "archived", details=output == "html"
+    ):
+        for event in events:
+            separator = "\n" if is_text else ""
+            with _ignoring_closed_pipe(sys.stdout if is_text else sys.stderr):
+                click.echo(event_line(event), err=not is_text)
+        if result and result.report:
+            with _ignoring_closed_pipe(sys.stdout):
+                write(separator + format_report(result.report, output))
+        if result:
+            sys.exit(_exit_code(target, result))

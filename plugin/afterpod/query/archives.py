@@ -1,11 +1,11 @@
-"""The files of one or more archives, as far as they can be read. What cannot be gets a warning."""
+"""Lists, reads and follows the files of one or more archives. All access limits are applied here."""
 
 import contextlib
 import copy
-import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,14 +16,36 @@ from afterpod.archive.read.file_reader import DamagedFileError, end_of_last_line
 from afterpod.archive.read.index import Block
 from afterpod.query.keys import Keys, reader_for
 from afterpod.query.scope import Scope
-from afterpod.records import Gap, Record, decode_line
+from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Record, decode_line
 from afterpod.runtime.errors import AfterpodError
-
-log = logging.getLogger("afterpod")
 
 DEFAULT_ROOT = Path("archive")
 WHOLE = sys.maxsize
+POLL_SECONDS = 0.2
+# Checking all files of a large archive is slow, so polling is limited to this share of the time.
+BUSY_SHARE = 0.2
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z")
+
+
+class Access(NamedTuple):
+    """What a query may read. `QueryService` describes the fields."""
+
+    roots: tuple[Path, ...]
+    namespaces: frozenset[str] | None = None
+    node_events: bool = False
+
+    def allows(self, folder: str) -> bool:
+        return self.namespaces is None or folder in self.namespaces
+
+    @property
+    def allows_node_events(self) -> bool:
+        return self.node_events or self.allows(CLUSTER)
+
+
+def _is_about_a_node(record: Record) -> bool:
+    if isinstance(record, Event):
+        return record.object.kind == "Node"
+    return isinstance(record, Gap) and record.reason == READER_STARTED
 
 
 class Extent(NamedTuple):
@@ -52,14 +74,24 @@ class Searched(NamedTuple):
 
 
 class Archives:
-    def __init__(self, scope: Scope, must_exist: bool = True) -> None:
+    """One request's view of the archives. A file that cannot be read is skipped with a warning."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        access: Access,
+        warn: Callable[[str], None],
+        must_exist: bool = True,
+    ) -> None:
         self.scope = scope
-        roots = {os.path.realpath(root): root for root in scope.archive or (DEFAULT_ROOT,)}
+        self.access = access
+        self.given_roots = self.access.roots
+        roots = {os.path.realpath(root): root for root in self.given_roots or (DEFAULT_ROOT,)}
         self.roots = list(roots.values())
         self.unreadable: set[Path] = set()
-        self.is_quiet = False
+        self._warn: Callable[[str], None] | None = warn
         self.searched: dict[File, Searched] = {}
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         for root in self.roots:
             if not root.is_dir():
                 if must_exist:
@@ -68,15 +100,15 @@ class Archives:
             layout.check_format(root)
 
     def quietly(self, scope: Scope) -> "Archives":
-        """For a look beyond what was asked for, where trouble is none of the user's."""
+        """Copy this view with another scope and no warnings, to search beyond the request."""
         other = copy.copy(self)
-        other.scope, other.is_quiet, other.unreadable = scope, True, set()
+        other.scope, other._warn, other.unreadable = scope, None, set()
         return other
 
     def warn(self, text: str) -> None:
-        if text not in self._said and not self.is_quiet:
-            self._said.add(text)
-            log.warning("%s", text)
+        if text not in self._warned and self._warn:
+            self._warned.add(text)
+            self._warn(text)
 
     @contextlib.contextmanager
     def tolerating(self, path: Path) -> Iterator[None]:
@@ -92,8 +124,8 @@ class Archives:
 
     def folders(self, root: Path) -> list[str]:
         # A team may be allowed to pass through the root, but not to list it.
-        if self.scope.namespace:
-            return sorted(set(self.scope.namespace))
+        if (named := self.scope.namespace or self.access.namespaces) is not None:
+            return sorted(set(named))
         try:
             return layout.folders(root)
         except (FileNotFoundError, NotADirectoryError):
@@ -105,12 +137,19 @@ class Archives:
         found = []
         for root in self.roots:
             for folder in self.folders(root) if folders is None else sorted(folders):
+                # Of such a file, `records` returns only what is about nodes.
+                is_for_nodes = (folder, family) == (CLUSTER, "events") and self.access.node_events
+                if not (self.access.allows(folder) or is_for_nodes):
+                    continue
                 with self.tolerating(root / folder):
                     found += [f for f in layout.files_in(root, folder) if f.family == family]
         return found
 
     def extents(self, family: Family, folders: Iterable[str] | None = None) -> list[Extent]:
         return [Extent(file) for file in self.files(family, folders)]
+
+    def extents_since(self, family: Family, since: str) -> list[Extent]:
+        return [extent for extent in self.extents(family) if extent.file.day >= since[:10]]
 
     def note_bad_lines(self, file: File) -> None:
         self.warn(f"{file.path} has lines that are not records; `afterpod verify` lists them")
@@ -129,12 +168,13 @@ class Archives:
         keys: Keys | None = None,
         wanted: Callable[[Block], bool] | None = None,
     ) -> Iterator[Seen]:
-        """For the `events` family. `wanted` can rule out further blocks."""
+        """Yield the records that have one of the keys. `wanted` can rule out further blocks."""
 
         def is_wanted(block: Block) -> bool:
             return (keys is None or keys.in_block(block)) and (wanted is None or wanted(block))
 
         for file, start, _ in extents if keys is None or keys else ():
+            is_allowed = self.access.allows(file.folder)
             with self.tolerating(file.path), reader_for(file, keys) as reader:
                 for offset, data in reader.read(is_wanted, start):
                     for number, line in enumerate(self.narrowed(file, data, keys).splitlines()):
@@ -143,6 +183,7 @@ class Archives:
                             record
                             and (keys is None or keys.match(record))
                             and self._is_in_cluster(record)
+                            and (is_allowed or _is_about_a_node(record))
                         ):
                             yield Seen(file, offset, number, record)
 
@@ -158,6 +199,14 @@ class Archives:
                 return record
         self.note_bad_lines(file)
         return None
+
+
+def polls() -> Iterator[None]:
+    """Yield forever, sleeping between turns."""
+    while True:
+        began = time.process_time()
+        yield
+        time.sleep(max(POLL_SECONDS, (time.process_time() - began) / BUSY_SHARE))
 
 
 class _Mark(NamedTuple):

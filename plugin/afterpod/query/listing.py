@@ -3,22 +3,17 @@
 from afterpod.query import names
 from afterpod.query.archives import Archives
 from afterpod.query.keys import Keys
+from afterpod.query.model import Row, Scope, Target
 from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.record_set import RecordSet, number_attempts, once_each
-from afterpod.query.scope import Scope
-from afterpod.query.targets import Target
 from afterpod.query.why.answer import node_events
 from afterpod.query.why.workload_verdict import is_refusal, judge_workload, message_of
 from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import CLUSTER, Audit, Cause, Event, Part, Record
+from afterpod.records import CLUSTER, Audit, Event, Record
 
 # They try one made-up name after another, and report it on the pod's owner.
 _CONTROLLERS = ("system:serviceaccount:kube-system:", "system:kube-controller-manager")
-
-
-def catalog_of_period(archives: Archives, with_lines: bool = True) -> RecordSet:
-    return Period(archives, with_lines).catalog()
 
 
 def picked_pods(archives: Archives, catalog: RecordSet) -> list[ArchivedPod]:
@@ -48,7 +43,7 @@ def events(archives: Archives, target: Target | None) -> list[Event]:
     elif target:
         records = once_each(archives.records(archives.extents("events", [CLUSTER]), target.keys))
     elif scope.picks_pods:
-        catalog = catalog_of_period(archives, with_lines=False)
+        catalog = Period(archives, with_lines=False).record_set()
         records = [record for pod in picked_pods(archives, catalog) for record in pod.records]
         records.sort(key=catalog.order_of)
         if scope.node:
@@ -63,25 +58,6 @@ def events(archives: Archives, target: Target | None) -> list[Event]:
     found = [r for r in records if isinstance(r, Event) and scope.overlaps(r.time, r.time)]
     latest = {event.event_uid: event for event in sorted(found, key=lambda event: event.count)}
     return sorted((e for e in found if latest[e.event_uid] is e), key=lambda e: e.time[:19])
-
-
-class Row(Part, kw_only=True):
-    namespace: str
-    pod: str | None = None  # None for a workload that never got one
-    uid: str | None = None
-    cluster: str | None = None
-    node: str | None = None
-    workload: str | None = None
-    attempt: int | None = None
-    role: str | None = None
-    index: int | None = None
-    phase: str | None = None
-    cause: Cause | None = None
-    trouble: Cause | None = None
-    message: str
-    restarts: int = 0
-    created: str
-    ended: str | None = None
 
 
 def _pod_row(pod: ArchivedPod) -> Row:
@@ -156,7 +132,7 @@ def _rows_of_part(archives: Archives, period: Period, part: set[str], failed: bo
         # A part's records can bring along some of another's.
         return name in part or name not in period
 
-    catalog = period.catalog(part)
+    catalog = period.record_set(part)
     pods = [pod for pod in picked_pods(archives, catalog) if is_own(pod.name)]
     refused = [] if archives.scope.picks_pods else _refused_runs(catalog)
     empty = [run for run in refused if is_own(run.records[0].pod or str(run.target))]

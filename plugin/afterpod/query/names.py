@@ -4,30 +4,40 @@ import dataclasses
 import difflib
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
-from afterpod.archive.layout import FAMILIES
+from afterpod.archive.layout import FAMILIES, Family
 from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.read.index import KeyType
 from afterpod.query.archives import Archives
 from afterpod.query.lookup import find
-from afterpod.query.scope import Scope
-from afterpod.query.targets import Target
+from afterpod.query.model import NotFoundError, Scope, Target
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.runtime.errors import AfterpodError
 
 MAX_SUGGESTIONS = 5
 # difflib takes about 20 µs for a name.
 MAX_COMPARED = 50_000
-_UID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+
+
+def index_keys(
+    archives: Archives, family: Family, folders: Iterable[str] | None = None, *types: KeyType
+) -> Iterator[tuple[str, str]]:
+    """Yield each file's index keys, after its namespace."""
+    for file in archives.files(family, folders):
+        if archives.access.allows(file.folder):
+            with archives.tolerating(file.path), FileReader(file) as reader:
+                keys = {key for block in reader.all_blocks() for key in block.each_key(*types)}
+                yield from ((file.folder, key) for key in keys)
 
 
 def known_names(archives: Archives) -> dict[str, set[str]]:
-    """Pod names and `kind/name`, each with its namespaces."""
+    """Map each pod name and `kind/name` to the namespaces that have it."""
     names = defaultdict(set)
-    for file in (file for family in FAMILIES for file in archives.files(family)):
-        with archives.tolerating(file.path), FileReader(file) as reader:
-            for key in {key for block in reader.all_blocks() for key in block.each_key()}:
-                if key and not _UID.fullmatch(key):
-                    names[key].add(file.folder)
+    for family in FAMILIES:
+        for namespace, key in index_keys(archives, family, None, "pod", "workload"):
+            if key:
+                names[key].add(namespace)
     return names
 
 
@@ -62,11 +72,12 @@ def _what_there_is(runs: list[WorkloadRun]) -> str:
     return "; ".join([f"it began at {runs[-1].began[:19]}Z", *told])
 
 
-def no_match(archives: Archives, target: Target) -> AfterpodError:
+def not_found(archives: Archives, target: Target) -> NotFoundError:
+    """Build the error for a target that matches nothing, with a hint at what was meant."""
     scope = archives.scope
     unfiltered = Scope(archive=scope.archive, namespace=scope.namespace)
     if unfiltered != scope and (runs := find(archives.quietly(unfiltered), target).runs):
-        return AfterpodError(
+        return NotFoundError(
             f"{target} is in the archive, but nothing of it passes these flags: "
             + _what_there_is(runs)
         )
@@ -82,10 +93,10 @@ def no_match(archives: Archives, target: Target) -> AfterpodError:
         lines.append(f"A refused Job does not carry its task id: try experiment/{number[1]}.")
     elif near := _near(target, names):
         lines += ["Did you mean:", *(f"  {name}" for name in near)]
-    return AfterpodError("\n".join(lines))
+    return NotFoundError("\n".join(lines))
 
 
 def require(archives: Archives, target: Target) -> list[WorkloadRun]:
     if runs := find(archives, target).runs:
         return runs
-    raise no_match(archives, target)
+    raise not_found(archives, target)

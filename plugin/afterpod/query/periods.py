@@ -63,7 +63,7 @@ class Period:
                 part = set()
         yield part
 
-    def catalog(self, names: Iterable[str] | None = None) -> RecordSet:
+    def record_set(self, names: Iterable[str] | None = None) -> RecordSet:
         """With all their records, also those from outside the period."""
         keys = Keys(self._names if names is None else names)
         seen = list(self._archives.records(self._extents, keys))

@@ -5,38 +5,16 @@ from collections.abc import Hashable, Iterable
 
 from afterpod.query.archives import Seen
 from afterpod.query.pods import ArchivedPod, ContainerRun
-from afterpod.records import Audit, End, Event, Exit, Gap, Job, Log, Pod, Record, Seal
+from afterpod.records import Audit, Gap, Job, Log, Pod, Record, kind_of
 
 _PHASES = {"Pending": 0, "Running": 1}
-
-
-def _identity(record: Record) -> Hashable:
-    """What two writers' records of one fact have in common."""
-    match record:
-        case Event():
-            return record.event_uid, record.count
-        case Pod():
-            states = tuple((c.state, c.id, c.reason) for c in record.containers)
-            return record.uid, record.time, record.message, states, record.created
-        case Exit() | Seal():
-            return record.uid, record.container, record.restart
-        case End():
-            return record.uid
-        case Job():
-            when = None if record.condition == "Deleted" else record.time
-            return record.object.uid, record.condition, record.status, when
-        case Audit() if record.audit_id:
-            return record.audit_id, record.time
-        case Gap():
-            return record.time, record.uid, record.container, record.restart, record.message
-    return record.time, record.uid, record.pod, record.message
 
 
 def once_each(seen: Iterable[Seen]) -> list[Record]:
     found: dict[Hashable, Record] = {}
     repeats: Counter[Hashable] = Counter()
     for file, _, _, record in seen:
-        identity: Hashable = record.kind, record.namespace, _identity(record)
+        identity: Hashable = record.kind, record.namespace, kind_of(record).identity(record)
         if isinstance(record, Pod):  # one writer can see a pod go back to an earlier state
             repeats[file.root, file.writer, identity] += 1
             identity = identity, repeats[file.root, file.writer, identity]

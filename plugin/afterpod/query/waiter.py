@@ -1,17 +1,17 @@
 """`wait`: watches the archive until a target has ended, or until its logs are proven whole."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
 
-from afterpod.query.archives import Archives, Growth
+from afterpod.query import names
+from afterpod.query.archives import Archives, Growth, polls
 from afterpod.query.keys import Keys
 from afterpod.query.logs import completeness
-from afterpod.query.logs.request import polls
 from afterpod.query.lookup import find
+from afterpod.query.model import Target, WaitOptions, WaitReason, WaitResult, WaitUpdate
 from afterpod.query.pods import ArchivedPod
-from afterpod.query.targets import Target
+from afterpod.query.report import build_report
 from afterpod.query.why.answer import node_events
 from afterpod.query.why.workload_verdict import judge_workload
 from afterpod.query.workload_runs import WorkloadRun, still_active
@@ -29,21 +29,17 @@ RECHECK_SECONDS = 1
 SEAL_DAYS = 7
 
 
-class Ending(NamedTuple):
-    reason: Literal["ended", "archived", "never-archived", "timeout"]
-    run: WorkloadRun | None
-    others: list[WorkloadRun]
-    detail: str = ""
+_Ending = tuple[WaitReason, str]  # the reason and its detail
 
 
 class Waiter:
     def __init__(
-        self, archives: Archives, target: Target, needs_seals: bool, settle_seconds: float
+        self, archives: Archives, target: Target, options: WaitOptions, needs_seals: bool
     ) -> None:
         self._archives = archives
         self._target = target
         self._needs_seals = needs_seals
-        self._settle_seconds = settle_seconds
+        self._options = options
         self._keys: Keys | None = None
         self._place: tuple[str | None, str] | None = None
         self._told: set[tuple[str, int]] = set()
@@ -56,12 +52,25 @@ class Waiter:
         self._starts: list[Gap] = []  # of the sources that seal
         self._sealed_places: set[tuple[str | None, str | None]] = set()
         self._has_untold = False
+        self._new_events: list[Event] = []
 
-    @property
-    def has_told(self) -> bool:
-        return bool(self._told)
+    def updates(self, with_details: bool) -> Iterator[WaitUpdate]:
+        for ending in self._poll():
+            events, self._new_events = self._new_events, []
+            yield WaitUpdate(events)
+            if ending:
+                yield WaitUpdate([], self._result(*ending, with_details))
+                return
 
-    def wait(self, timeout: float | None, tell: Callable[[Event], None]) -> Ending:
+    def _result(self, reason: WaitReason, detail: str, with_details: bool) -> WaitResult:
+        if self._run is None:
+            error = names.not_found(self._archives, self._target)
+            return WaitResult(reason, None, str(error).replace("\n", " "))
+        report = build_report(self._archives, self._run, self._others, with_details)
+        return WaitResult(reason, report, detail)
+
+    def _poll(self) -> Iterator[_Ending | None]:
+        timeout = self._options.timeout
         growth, checked = Growth(self._archives, "events"), 0.0
         of_cluster = Growth(self._archives, "events", [CLUSTER])
         for _ in polls():
@@ -77,13 +86,11 @@ class Waiter:
                 self._look()
             now = time.monotonic()
             is_last = timeout is not None and now - self._began >= timeout
+            ending = None
             if self._run and (has_news or is_last or now - checked > RECHECK_SECONDS):
                 checked = now
-                if ending := self._check(self._run, now, is_last, tell):
-                    return ending
-            if is_last:
-                break
-        return Ending("timeout", self._run, self._others, self._lacking)
+                ending = self._check(self._run, now, is_last)
+            yield ending or (("timeout", self._lacking) if is_last else None)
 
     def _look(self) -> None:
         found = find(self._archives, self._target)
@@ -101,7 +108,7 @@ class Waiter:
         if not (before and self._run and _identity(before) == _identity(self._run)):
             self._finished_at = None
 
-    def _tell_events(self, run: WorkloadRun, tell: Callable[[Event], None]) -> None:
+    def _tell_events(self, run: WorkloadRun) -> None:
         records = [*run.records, *(record for pod in run.pods for record in pod.records)]
         events = [
             r for r in (*records, *node_events(self._archives, run.pods)) if isinstance(r, Event)
@@ -110,11 +117,9 @@ class Waiter:
         for event in sorted(latest.values(), key=lambda e: (e.time[:19], run.catalog.order_of(e))):
             if (event.event_uid, event.count) not in self._told:
                 self._told.add((event.event_uid, event.count))
-                tell(event)
+                self._new_events.append(event)
 
-    def _check(
-        self, run: WorkloadRun, now: float, is_last: bool, tell: Callable[[Event], None]
-    ) -> Ending | None:
+    def _check(self, run: WorkloadRun, now: float, is_last: bool) -> _Ending | None:
         outcome = judge_workload(run)
         if outcome.cause is None:
             self._place, self._finished_at = (run.cluster, run.namespace), None
@@ -126,14 +131,14 @@ class Waiter:
             return None
         if self._has_untold:
             self._has_untold = False
-            self._tell_events(run, tell)
+            self._tell_events(run)
         has_ended = outcome.cause is not None and (
             is_last or self._has_settled(run, now, outcome.may_resume)
         )
         if outcome.cause == "never-created" and outcome.may_resume and _is_being_retried(run):
             has_ended = False
         if not self._needs_seals:
-            return Ending("ended", run, self._others) if has_ended else None
+            return ("ended", "") if has_ended else None
         return self._check_seals(run, has_ended)
 
     def _quiet_seconds(self, run: WorkloadRun, now: float) -> float:
@@ -149,7 +154,7 @@ class Waiter:
     def _has_settled(self, run: WorkloadRun, now: float, may_resume: bool) -> bool:
         """Whether the last evidence is in, and a controller has had its chance to try again."""
         quiet = self._quiet_seconds(run, now)
-        if may_resume and quiet < self._settle_seconds:
+        if may_resume and quiet < self._options.settle:
             return False
         has_all_ends = all(pod.end or not pod.is_watched for pod in run.pods)
         is_refused = not run.pods and judge_workload(run).cause == "never-created"
@@ -165,11 +170,11 @@ class Waiter:
             self._sealed_places.add(place)
         return place in self._sealed_places
 
-    def _check_seals(self, run: WorkloadRun, has_ended: bool) -> Ending | None:
-        def never(pod: ArchivedPod, detail: str) -> Ending:
-            return Ending("never-archived", run, self._others, f"pod {pod.name}: {detail}")
+    def _check_seals(self, run: WorkloadRun, has_ended: bool) -> _Ending | None:
+        def never(pod: ArchivedPod, detail: str) -> _Ending:
+            return ("never-archived", f"pod {pod.name}: {detail}")
 
-        knows_sources = not any(
+        knows_sources = self._archives.access.allows_node_events and not any(
             CLUSTER in (p.name, p.parent.name) for p in self._archives.unreadable
         )
         for pod in run.pods:
@@ -185,16 +190,14 @@ class Waiter:
         ):
             self._lacking = f"afterpod never saw {next(iter(run.unseen_pods), 'its pods')}"
             is_hopeless = self._quiet_seconds(run, time.monotonic()) >= LATE_PODS_SECONDS
-            return (
-                Ending("never-archived", run, self._others, self._lacking) if is_hopeless else None
-            )
+            return ("never-archived", self._lacking) if is_hopeless else None
         logs = completeness.check(self._archives, run.catalog, run.pods)
         lacking = {p: told for p, told in logs.items() if told.status not in ("complete", "none")}
         for pod, told in lacking.items():
             self._lacking = f"pod {pod.name}: {told.detail}"
             if told.is_final:
                 return never(pod, told.detail)
-        return None if lacking else Ending("archived", run, self._others)
+        return None if lacking else ("archived", "")
 
 
 def _identity(run: WorkloadRun) -> tuple[object, object]:

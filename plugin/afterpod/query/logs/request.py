@@ -1,36 +1,42 @@
 """`logs`: which lines a request means, from the past and then as they arrive."""
 
-import time
+import re
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from afterpod.query import listing, names
-from afterpod.query.archives import Archives, Extent, Growth
+from afterpod.query.archives import Archives, Extent, Growth, polls
 from afterpod.query.keys import Keys
 from afterpod.query.logs import completeness
 from afterpod.query.logs.duplicates import Copies
+from afterpod.query.logs.grep import Search
 from afterpod.query.logs.merge import Selection, in_order
 from afterpod.query.logs.partial_lines import Joiner, tail
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
+from afterpod.query.model import LogBatch, LogOptions, LogResult, Target
+from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
-from afterpod.query.targets import Target
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Log
 from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.settings import regular_expression
 
-POLL_SECONDS = 0.2
-# In a large archive a look at all files takes a while. This share of the time is spent on it.
-BUSY_SHARE = 0.2
 # How far one archive can be ahead of another before lines show twice. It takes about 40 MB.
 REMEMBERED_LINES = 100_000
 
 
-def polls() -> Iterator[None]:
-    while True:
-        began = time.process_time()
-        yield
-        time.sleep(max(POLL_SECONDS, (time.process_time() - began) / BUSY_SHARE))
+def search_for(options: LogOptions) -> Search | None:
+    if options.grep is None:
+        if options.context_lines or options.ignore_case:
+            raise UsageError("-C and -i need --grep")
+        return None
+    try:
+        pattern = regular_expression(options.grep, re.IGNORECASE if options.ignore_case else 0)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return Search(pattern, options.context_lines)
 
 
 def containers_of(pod: ArchivedPod) -> set[str | None]:
@@ -39,14 +45,12 @@ def containers_of(pod: ArchivedPod) -> set[str | None]:
     return ran | {container.name for container in pod.containers if pod.is_live}
 
 
-@dataclass
 class LogRequest:
-    archives: Archives
-    target: Target | None
-    container: str | None = None
-    previous: bool = False
-
-    def __post_init__(self) -> None:
+    def __init__(self, archives: Archives, target: Target | None, options: LogOptions) -> None:
+        self.archives = archives
+        self.target = target
+        self.options = options
+        self.container = options.container
         self.left_out: list[WorkloadRun] = []
         self.is_pod = False
         self.namespace = ""  # of the newest run
@@ -55,15 +59,41 @@ class LogRequest:
         self._events.advance()
         self.selection = self._select()
         if self.target and not self._keys:
-            raise names.no_match(self.archives, self.target)
+            raise names.not_found(self.archives, self.target)
         known = {c.name for pod in self.selection.pods for c in pod.containers}
         known |= {name for pod in self.selection.pods for name in containers_of(pod) if name}
         if self.container and known and self.container not in known:
             raise AfterpodError(
                 f"there is no container {self.container}: choose from {', '.join(sorted(known))}"
             )
-        if self.previous:
+        if options.previous:
             self.selection.runs = self._previous_runs()
+
+    def result(self, search: Search | None) -> LogResult:
+        pods, catalog = self.selection.pods, self.selection.catalog
+        return LogResult(
+            batches=self._batches(search),
+            is_pod=self.is_pod,
+            namespace=self.namespace,
+            other_run_count=len(self.left_out),
+            pod_namespaces={pod.namespace for pod in pods},
+            container_counts=[len(containers_of(pod)) for pod in pods],
+            gaps=completeness.losses(pods, catalog) if catalog else [],
+        )
+
+    def _batches(self, search: Search | None) -> Iterator[LogBatch]:
+        read = self._following if self.options.follow else self._past
+        for lines in read(self.options.tail):
+            pods = self.selection.pods if self.target and lines else []
+            names = Counter(pod.name for pod in pods)
+            yield LogBatch(
+                search.filter(lines) if search else lines,
+                {
+                    (p.name, p.uid): p.attempt
+                    for p in pods
+                    if names[p.name] > 1 and p.attempt is not None
+                },
+            )
 
     def _select(self) -> Selection:
         scope = self.archives.scope
@@ -73,7 +103,7 @@ class LogRequest:
         if self.target is None:
             if not scope.picks_pods:
                 return everything
-            catalog = listing.catalog_of_period(self.archives)
+            catalog = Period(self.archives).record_set()
             pods = listing.picked_pods(self.archives, catalog)
             return replace(everything, catalog=catalog, pods=pods)
         found = find(self.archives, self.target)
@@ -105,7 +135,7 @@ class LogRequest:
             raise AfterpodError("no container was restarted, so there is no previous run")
         return runs
 
-    def past(self, count: int | None) -> Iterator[list[Log]]:
+    def _past(self, count: int | None) -> Iterator[list[Log]]:
         if count is not None:
             yield tail(self.selection, count)
             return
@@ -113,7 +143,7 @@ class LogRequest:
         yield from map(joiner.add, in_order(self.selection))
         yield joiner.unfinished()
 
-    def following(self, count: int | None) -> Iterator[list[Log]]:
+    def _following(self, count: int | None) -> Iterator[list[Log]]:
         """Never ends. Lines that arrive together are in time order."""
         logs, joiner = Growth(self.archives, "logs"), Joiner(self.selection.pods)
         sources = {(file.root, file.writer) for file in self.archives.files("logs")}

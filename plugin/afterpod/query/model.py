@@ -1,0 +1,170 @@
+"""The requests and answers of the query service. Callers import their types from here."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from afterpod.archive.layout import Family
+from afterpod.query.scope import Scope, count
+from afterpod.query.targets import Target
+from afterpod.query.why.answer import Answer
+from afterpod.query.why.pod_summary import PodAnswer
+from afterpod.query.why.timeline import Entry
+from afterpod.records import Cause, Event, Gap, Log, Part
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import duration, setting
+
+__all__ = [
+    "Answer",
+    "Chunk",
+    "Entry",
+    "ForbiddenError",
+    "Interval",
+    "LogBatch",
+    "LogOptions",
+    "LogResult",
+    "LogTail",
+    "NotFoundError",
+    "PodAnswer",
+    "PodDetail",
+    "PodRef",
+    "Report",
+    "Row",
+    "Scope",
+    "Target",
+    "WaitOptions",
+    "WaitReason",
+    "WaitResult",
+    "WaitUpdate",
+]
+
+
+class NotFoundError(AfterpodError):
+    """Nothing in the archive matches the target."""
+
+
+class ForbiddenError(AfterpodError):
+    """The request names a namespace that the service is not bound to."""
+
+
+class Interval(NamedTuple):
+    """A stage of a pod's life."""
+
+    state: Literal["queued", "starting", "running"]
+    start: str
+    end: str
+    text: str
+
+
+class LogTail(NamedTuple):
+    container: str
+    lines: list[Log]
+    is_truncated: bool
+
+
+class PodDetail(NamedTuple):
+    intervals: list[Interval]
+    logs: list[LogTail]
+
+
+class Report(NamedTuple):
+    """The result of `why`."""
+
+    answer: Answer
+    timeline: list[Entry]  # the answer's, with what many pods did alike merged into one entry
+    details: list[PodDetail]  # one for each of the answer's pods, if they were asked for
+
+
+class Row(Part, kw_only=True):
+    """One line of `ls`."""
+
+    namespace: str
+    pod: str | None = None  # None for a workload that never got one
+    uid: str | None = None
+    cluster: str | None = None
+    node: str | None = None
+    workload: str | None = None
+    attempt: int | None = None
+    role: str | None = None
+    index: int | None = None
+    phase: str | None = None
+    cause: Cause | None = None
+    trouble: Cause | None = None
+    message: str
+    restarts: int = 0
+    created: str
+    ended: str | None = None
+
+
+def _tail_count(text: str) -> int | None:
+    return None if text == "-1" else count(text)  # as in kubectl, -1 means all lines
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    container: str | None = setting(None, "Only this container.", "NAME", short="-c")
+    follow: bool = setting(False, "Keep printing new lines, also of new pods.", short="-f")
+    previous: bool = setting(False, "Only each container's run before its last.", short="-p")
+    tail: int | None = setting(None, "Only the last N lines of each container.", "N", _tail_count)
+    grep: str | None = setting(None, "Only lines that match this regular expression.", "PATTERN")
+    ignore_case: bool = setting(False, "With --grep: ignore case.", short="-i")
+    context_lines: int = setting(0, "With --grep: N lines around each match.", "N", count, "-C")
+
+
+class LogBatch(NamedTuple):
+    lines: Sequence[Log | None]  # None separates two matches whose contexts do not touch
+    attempts: dict[tuple[str | None, str | None], int]  # by name and uid, where pods share a name
+
+
+class LogResult(NamedTuple):
+    """The result of `logs`. All but `batches` describe the moment of the request."""
+
+    batches: Iterator[LogBatch]  # when following: endless, with one at each poll, even if empty
+    is_pod: bool  # the target names a pod, not a workload
+    namespace: str  # of the target's newest run
+    other_run_count: int  # older runs of the workload, which are left out
+    pod_namespaces: set[str]
+    container_counts: list[int]  # for each pod: its containers that have run or still can
+    gaps: list[Gap]  # that may have cost some of these lines
+
+
+@dataclass(frozen=True)
+class WaitOptions:
+    timeout: float | None = setting(
+        None, "Give up after this long; 0 checks once. [default: never]", "TIME", duration
+    )
+    settle: float = setting(
+        15.0,
+        "How long to allow for a retry when the owner's state is unknown. [default: 15s]",
+        "TIME",
+        duration,
+    )
+
+
+WaitReason = Literal["ended", "archived", "never-archived", "timeout"]
+
+
+class WaitResult(NamedTuple):
+    reason: WaitReason
+    report: Report | None  # None if the target never appeared
+    detail: str  # what is still missing
+
+
+class WaitUpdate(NamedTuple):
+    events: list[Event]  # new since the previous update
+    result: WaitResult | None = None  # only in the last update
+
+
+class PodRef(NamedTuple):
+    node: str
+    namespace: str
+    name: str
+    uid: str
+
+
+class Chunk(NamedTuple):
+    """Whole lines in the archive's format, for a copy of it elsewhere."""
+
+    folder: str
+    family: Family
+    data: bytes

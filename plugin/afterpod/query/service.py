@@ -1,0 +1,138 @@
+"""The one entry point for reading an archive."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from afterpod.archive.layout import Family
+from afterpod.query import export, listing, names
+from afterpod.query.archives import Access, Archives
+from afterpod.query.logs.request import LogRequest, search_for
+from afterpod.query.lookup import find
+from afterpod.query.model import (
+    Chunk,
+    ForbiddenError,
+    LogOptions,
+    LogResult,
+    PodRef,
+    Report,
+    Row,
+    Scope,
+    Target,
+    WaitOptions,
+    WaitUpdate,
+)
+from afterpod.query.report import build_report
+from afterpod.query.workload_runs import still_active
+from afterpod.records import CLUSTER, Event, Record
+
+_NO_FILTERS = Scope()
+
+
+class QueryService:
+    """Answers queries on some archives, and reads nothing outside the namespaces it is bound to.
+
+    `namespaces` is an access limit, and None means all. A request's `Scope.namespace` is only a
+    filter within it. With `node_events`, a bound service also reads the Events of nodes and the
+    start records of log readers, which are kept in `_cluster`; nothing else there is readable.
+
+    It prints nothing: `warn` is called once per request for each file that cannot be read. It
+    keeps no state between requests, so it is cheap to create and safe to share between threads.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[Path],
+        namespaces: Iterable[str] | None = None,
+        *,
+        node_events: bool = False,
+        warn: Callable[[str], None],
+    ) -> None:
+        bound = None if namespaces is None else frozenset(namespaces)
+        self._access = Access(tuple(roots), bound, node_events)
+        self._warn = warn
+
+    def _open(self, scope: Scope, must_exist: bool = True) -> Archives:
+        for namespace in scope.namespace:
+            if not self._access.allows(namespace):
+                raise ForbiddenError(f"you may not read namespace {namespace}")
+        return Archives(scope, self._access, self._warn, must_exist)
+
+    def why(self, target: Target, scope: Scope, *, details: bool = False) -> Report:
+        """Explain the target's newest run. `details` adds each pod's stages and last log lines."""
+        archives = self._open(scope)
+        runs = still_active(find(archives, target).runs, scope.since)
+        if not runs:
+            raise names.not_found(archives, target)
+        return build_report(archives, runs[-1], runs[:-1], details)
+
+    def logs(self, target: Target | None, scope: Scope, options: LogOptions) -> LogResult:
+        """Select log lines. A bad request raises here, and the lines are read as they are used."""
+        search = search_for(options)
+        return LogRequest(self._open(scope), target, options).result(search)
+
+    def events(
+        self, target: Target | None, scope: Scope, *, only_warnings: bool = False
+    ) -> list[Event]:
+        """List Events, oldest first, each with its highest count in the period."""
+        events = listing.events(self._open(scope), target)
+        return [event for event in events if event.type == "Warning" or not only_warnings]
+
+    def ls(self, target: Target | None, scope: Scope, *, only_failed: bool = False) -> list[Row]:
+        """List pods, and workloads that never got one, oldest first."""
+        return listing.rows(self._open(scope), target, only_failed)
+
+    def wait(
+        self,
+        target: Target,
+        scope: Scope,
+        options: WaitOptions,
+        *,
+        until_archived: bool = False,
+        details: bool = False,
+    ) -> Iterator[WaitUpdate]:
+        """Yield an update at each poll until the target ends, or its logs are proven complete."""
+        from afterpod.query.waiter import Waiter  # imported late, so the other verbs start faster
+
+        archives = self._open(scope, must_exist=False)
+        return Waiter(archives, target, options, until_archived).updates(details)
+
+    def namespaces(self) -> set[str]:
+        """List the namespaces that have a folder in the archive."""
+        archives = self._open(_NO_FILTERS)
+        return {f for root in archives.roots for f in archives.folders(root) if (root / f).is_dir()}
+
+    def target_names(self, scope: Scope) -> set[str]:
+        """List the pod names and `kind/name` values that can be used as targets."""
+        return set(names.known_names(self._open(scope)))
+
+    def names_with_logs(self, namespaces: Iterable[str]) -> set[tuple[str, str]]:
+        """List each pod name and uid that has log lines, after its namespace."""
+        return set(names.index_keys(self._open(_NO_FILTERS), "logs", set(namespaces)))
+
+    def records(
+        self, family: Family, since: str = "", writer: str | None = None
+    ) -> Iterator[Record]:
+        """Yield records in file order, from the files of the day of `since` on."""
+        archives = self._open(_NO_FILTERS)
+        extents = [
+            e for e in archives.extents_since(family, since) if writer in (None, e.file.writer)
+        ]
+        return (stored.record for stored in archives.records(extents))
+
+    def export_history(
+        self, target: Target | None, scope: Scope, follow: bool
+    ) -> Iterator[Chunk | list[PodRef] | None]:
+        """Yield the pods that a query concerns, then its records, then None once caught up."""
+        return export.history(self._open(scope), target, follow)
+
+    def export_pods(self, pods: list[PodRef], follow: bool) -> Iterator[Chunk | None]:
+        """Yield these pods' log lines and records, then None once caught up."""
+        scope = Scope(namespace=tuple(pod.namespace for pod in pods))
+        archives = self._open(scope)
+        archives.scope = replace(scope, namespace=(CLUSTER, *scope.namespace))
+        return export.pods(archives, pods, follow)
+
+    def export_events(self, since: str) -> Iterator[Chunk | None]:
+        """Yield the `events` files from the day of `since` on, then None."""
+        return export.events(self._open(_NO_FILTERS), since)

@@ -1,0 +1,80 @@
+"""Log lines as text, with optional timestamps and coloured pod prefixes."""
+
+import sys
+import zlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from afterpod.query.logs.partial_lines import stream_of
+from afterpod.query.model import LogBatch, LogOptions, LogResult, Scope
+from afterpod.records import Log
+from afterpod.render.tables import paint
+from afterpod.runtime.settings import setting
+
+_COLOURS = [b + c for b in ("", "bright_") for c in ("cyan", "green", "yellow", "blue", "magenta")]
+
+
+@dataclass(frozen=True)
+class LineFormat:
+    timestamps: bool = setting(False, "Start each line with its time.")
+    prefix: bool = setting(False, "Name the pod and container, even if there is only one.")
+    no_prefix: bool = setting(False, "Do not name them, even if there are several.")
+
+
+class LineFormatter:
+    def __init__(
+        self,
+        style: LineFormat,
+        result: LogResult,
+        has_target: bool,
+        scope: Scope,
+        options: LogOptions,
+    ) -> None:
+        counts = result.container_counts
+        has_several = (len(counts) if options.container else sum(counts)) > 1
+        may_grow = not has_target or (options.follow and not result.is_pod)
+        self._has_prefix = style.prefix or ((has_several or may_grow) and not style.no_prefix)
+        self._has_times = style.timestamps
+        self._has_target = has_target
+        self._has_namespaces = len(set(scope.namespace) or result.pod_namespaces) != 1
+        self._prefixes: dict[Hashable, str] = {}
+        self._open_stream: Hashable = None  # the stream whose line has not ended
+
+    def _prefix(self, line: Log, batch: LogBatch) -> str:
+        key = line.namespace, line.pod, line.uid, line.container, line.tag
+        if key not in self._prefixes:
+            name = f"pod/{line.pod}" if line.pod else line.tag or "?"
+            name += f"/{line.container}" if line.container else ""
+            name = f"{line.namespace}/{name}" if self._has_namespaces else name
+            if (attempt := batch.attempts.get((line.pod, line.uid))) is not None:
+                name += f" #{attempt}"
+            colour = len(self._prefixes) if self._has_target else zlib.crc32(name.encode())
+            self._prefixes[key] = paint(f"[{name}]", _COLOURS[colour % len(_COLOURS)]) + " "
+        return self._prefixes[key]
+
+    def text(self, batch: LogBatch) -> str:
+        parts = []
+        is_bare = not (self._has_prefix or self._has_times)
+        for line in batch.lines:
+            is_continuation = False
+            if self._open_stream is not None:
+                is_continuation = line is not None and stream_of(line) == self._open_stream
+                parts.append("" if is_continuation else "\n")
+                self._open_stream = None
+            if line is None:
+                parts.append("--\n")
+                continue
+            if not (is_bare or is_continuation):
+                parts.append(self._prefix(line, batch) if self._has_prefix else "")
+                parts.append(f"{line.time} " if self._has_times else "")
+            parts.append(line.message)
+            if line.partial:
+                self._open_stream = stream_of(line)
+            else:
+                parts.append("\n")
+        return "".join(parts)
+
+    def ending(self) -> str:
+        """End an unfinished last line, unless one container's output is being piped verbatim."""
+        is_open = self._open_stream is not None
+        return "\n" if is_open and (self._has_prefix or sys.stdout.isatty()) else ""
