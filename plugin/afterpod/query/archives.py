@@ -1,4 +1,4 @@
-"""Lists, reads and follows the files of one or more archives. All access limits are applied here."""
+"""Lists, reads and follows the files of one or more archives, and enforces access limits."""
 
 import contextlib
 import copy
