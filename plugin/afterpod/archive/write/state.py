@@ -17,14 +17,19 @@ import msgspec
 from afterpod.archive.write.seen_chunks import KEY_BYTES
 from afterpod.runtime.errors import AfterpodError
 
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS positions (key TEXT PRIMARY KEY, value BLOB NOT NULL, crc INTEGER);
-CREATE TABLE IF NOT EXISTS chunks (total INTEGER PRIMARY KEY, keys BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS intent (key TEXT, value BLOB NOT NULL, crc INTEGER);
-"""
+# The schema version, kept in `user_version`, is the number of these that have been applied. To
+# change a table or the encoding of a stored value, append a script. Never edit a released one.
+MIGRATIONS = (
+    # The first release has these tables already, at version 0.
+    """
+    CREATE TABLE IF NOT EXISTS positions (key TEXT PRIMARY KEY, value BLOB NOT NULL, crc INTEGER);
+    CREATE TABLE IF NOT EXISTS chunks (total INTEGER PRIMARY KEY, keys BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS intent (key TEXT, value BLOB NOT NULL, crc INTEGER);
+    """,
+)
 # Exclusive locking spares WAL its shared memory, which fails on a full disk and is unsafe on NFS.
+_LOCKING = "PRAGMA locking_mode = EXCLUSIVE"
 _PRAGMAS = """
-PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -77,11 +82,26 @@ class State:
         with self._errors():
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             try:
-                self._db.executescript(_PRAGMAS + _SCHEMA)
+                self._db.execute(_LOCKING)
+                self._migrate()
                 self._check()
             except BaseException:
                 self._db.close()
                 raise
+
+    def _migrate(self) -> None:
+        """Bring the schema up to date. A newer one is refused before anything is changed."""
+        version = self._db.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(MIGRATIONS):
+            raise AfterpodError(
+                f"{self._path} has schema version {version}, and this afterpod knows only up to "
+                f"version {len(MIGRATIONS)}: upgrade afterpod"
+            )
+        if version < 0:
+            raise sqlite3.DatabaseError("its schema version is negative")
+        self._db.executescript(_PRAGMAS)
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
 
     def _check(self) -> None:
         if (found := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
