@@ -27,7 +27,7 @@ _PART_BYTES = MAX_LINE_CHARACTERS
 
 class LinePosition(msgspec.Struct, array_like=True, frozen=True, gc=False):
     time: str
-    index: int  # among consecutive lines with the same time
+    ordinal: int  # among consecutive lines with the same time
     checksum: int
 
 
@@ -35,20 +35,20 @@ class LinePart(NamedTuple):
     """A line, or a part of a very long one. Every response splits a line at the same bytes."""
 
     time: str
-    index: int
+    ordinal: int
     text: bytes
     partial: bool
 
     @property
     def position(self) -> LinePosition:
-        return LinePosition(self.time, self.index, zlib.crc32(self.text))
+        return LinePosition(self.time, self.ordinal, zlib.crc32(self.text))
 
 
 class LineSplitter:
     """Splits one response. Lines before the first timestamp get `time`."""
 
     def __init__(self, time: str) -> None:
-        self._time, self._index = time, 0
+        self._time, self._ordinal = time, 0
         self._rest = b""
         self._is_mid_line = False
 
@@ -101,9 +101,9 @@ class LineSplitter:
                 time, line = _time_of(stamp[1], time), line[stamp.end() :]
             except ValueError:
                 time = self._time
-        self._index = self._index + 1 if time == self._time else 1
+        self._ordinal = self._ordinal + 1 if time == self._time else 1
         self._time, self._is_mid_line = time, partial
-        return LinePart(time, self._index, line, partial)
+        return LinePart(time, self._ordinal, line, partial)
 
 
 def _time_of(stamp: bytes, before: str) -> str:
