@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterpod.forward.ranges import MAX_RANGES_PER_FILE, Taken
+from afterpod.forward.ranges import MAX_RANGES_PER_FILE, ReceivedRanges
 from support import writing
 from support.fluent import Fluent, needs
 from support.product import eventually, free_port
@@ -204,14 +204,14 @@ def test_a_nodes_own_expiry_is_no_gap_at_the_centre(central):
 def test_ranges_take_each_record_once_across_restarts(chunks):
     saved, seen = {}, set()
     for chunk in chunks:
-        taken = Taken(saved)
+        taken = ReceivedRanges(saved)
         expected = [n not in seen and not seen.add(n) for n in chunk]
         assert taken.take("w:f", [n * 7 for n in chunk], [n * 7 + 7 for n in chunk]) == expected
         saved |= taken.take_changes()
 
 
 def test_past_their_limits_ranges_repeat_records_rather_than_lose_them():
-    taken = Taken({}, max_files=2)
+    taken = ReceivedRanges({}, max_files=2)
     starts = list(range(0, 2 * (MAX_RANGES_PER_FILE + 1), 2))
     assert all(taken.take("w:holes", starts, [start + 1 for start in starts]))
     assert taken.take("w:holes", [2, 0, 3], [3, 1, 4]) == [False, True, True]

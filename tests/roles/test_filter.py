@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from afterpod.filter import stdio
 from afterpod.filter.enricher import Enricher
+from afterpod.filter.forward_proxy import MESSAGE_BYTES, ForwardProxy
 from afterpod.filter.pod_metadata import PodMetadata
-from afterpod.filter.relay import MESSAGE_BYTES, Relay
 from afterpod.forward.framing import Framer, open_message
 from afterpod.history.pod_history import History, Policy
 from afterpod.runtime.settings import Address
@@ -153,7 +153,7 @@ def test_forward_chunks_that_grow_are_split_and_keep_their_times():
         [frame] = Framer().feed(data)
         client = ForwardClient(Address.parse(fluent.address), SecuritySettings())
         enricher = Enricher(PodMetadata(HISTORY, "msgpack"))
-        assert await Relay(enricher, client, "enriched").handle(open_message(frame)) is None
+        assert await ForwardProxy(enricher, client, "enriched").handle(open_message(frame)) is None
         client.close()
 
     entries = [[[event_time(nanoseconds=n), {}], {"log": str(n)}] for n in range(10_000)]

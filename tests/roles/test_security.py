@@ -11,7 +11,7 @@ from afterpod.forward import handshake
 from afterpod.forward.framing import Framer, ProtocolError, open_message
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import Address
-from afterpod.transport.admission import Admission
+from afterpod.transport.authenticator import Authenticator
 from afterpod.transport.security import SecuritySettings
 from support import RECORDINGS
 from support.credentials import (
@@ -166,10 +166,12 @@ def test_a_renewed_certificate_is_served_without_a_restart(tmp_path):
 def test_listening_beyond_loopback_takes_a_key_or_tls_or_the_flag(pki):
     everywhere = [Address("127.0.0.1", 1), Address("0.0.0.0", 1)]
     with pytest.raises(UsageError, match=r"reach 0\.0\.0\.0:1 .* --allow-unauthenticated"):
-        Admission(SecuritySettings(), everywhere)
-    Admission(SecuritySettings(allow_unauthenticated=True), everywhere)
-    Admission(SecuritySettings(shared_key_file=pki / "key"), everywhere)
-    Admission(SecuritySettings(tls_cert=pki / "server.crt", tls_key=pki / "server.key"), everywhere)
+        Authenticator(SecuritySettings(), everywhere)
+    Authenticator(SecuritySettings(allow_unauthenticated=True), everywhere)
+    Authenticator(SecuritySettings(shared_key_file=pki / "key"), everywhere)
+    Authenticator(
+        SecuritySettings(tls_cert=pki / "server.crt", tls_key=pki / "server.key"), everywhere
+    )
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ FILTERED = Counter("afterpod_filtered_records", "Records that passed the filter"
 KEY = "afterpod"
 TIME_KEY = "fluent_time"
 
-_CLUES = (TAG_KEY, "tag", "path", "tailed_path", "filepath", "file", "kubernetes")
-# Of a record's clues together. Larger ones are read anew each time.
+_ORIGIN_KEYS = (TAG_KEY, "tag", "path", "tailed_path", "filepath", "file", "kubernetes")
+# The limit on the total size of a record's origin fields. Larger ones are not cached.
 _MAX_CACHED_BYTES = 16 << 10
 _UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
 _MAP_HEADER = {0xDE: 3, 0xDF: 5} | dict.fromkeys(range(0x80, 0x90), 1)
@@ -35,15 +35,16 @@ Fields = dict[str, Raw]
 
 
 def _from_json(value: bytes | Raw) -> Any:
-    """As `tolerant.unpack` would give it."""
+    """Decode JSON into the types that `tolerant_decoder.unpack` returns."""
     return tolerant_decoder.unpack(msgspec.msgpack.encode(msgspec.json.decode(value)))
 
 
 @lru_cache(maxsize=2048)
-def _origin(clues: tuple[tuple[str, bytes], ...], unpack: Callable[[bytes], Any]) -> Origin:
-    found = {key: unpack(value) for key, value in clues}
+def _origin(origin_fields: tuple[tuple[str, bytes], ...], unpack: Callable[[bytes], Any]) -> Origin:
+    found = {key: unpack(value) for key, value in origin_fields}
     tag = found.pop(TAG_KEY, b"")
     # fluentd overwrites TAG_KEY. A plain `tag` may be the container's, so it counts as a path does.
+    # https://github.com/fluent/fluentd/blob/v1.16.11/lib/fluent/plugin_helper/inject.rb#L36
     pairs = Pairs(
         (b"path" if key == "tag" else key.encode(), value) for key, value in found.items()
     )
@@ -55,8 +56,8 @@ def _origin(clues: tuple[tuple[str, bytes], ...], unpack: Callable[[bytes], Any]
     return tolerant_decoder.SentRecord(tag, pairs).origin
 
 
-def _displaced(keys: Container[Any]) -> str:
-    """Where a key of our name moves. A container may have printed it, so it cannot stay."""
+def _free_key(keys: Container[Any]) -> str:
+    """Return a free name for an existing `afterpod` key, which a container could have forged."""
     name = f"_{KEY}"
     while name in keys or name.encode() in keys:
         name = f"_{name}"
@@ -64,35 +65,35 @@ def _displaced(keys: Container[Any]) -> str:
 
 
 def _fields_of_map(record: bytes) -> Fields:
-    """fluentd sends some keys as `bin`."""
+    """Split a msgpack map into its fields. fluentd sends some keys as `bin`."""
     return {as_text(k) if type(k) is bytes else k: v for k, v in _packed_fields(record).items()}
 
 
-def _extended(record: bytes, facts: bytes) -> bytes:
+def _with_metadata(record: bytes, metadata: bytes) -> bytes:
     header = _MAP_HEADER[record[0]]
     count = 1 + (int.from_bytes(record[1:header]) if header > 1 else record[0] & 0x0F)
     body = record[header:]
     if _PACKED_KEY[1:] in body:
         parts = list(map(bytes, each_entry(memoryview(body))))
         keys = list(map(tolerant_decoder.unpack, parts[0::2]))
-        displaced = msgpack.packb(_displaced(keys))
+        free_key = msgpack.packb(_free_key(keys))
         for at, key in enumerate(keys):
             if key == _PACKED_KEY[1:]:
-                parts[2 * at] = displaced
+                parts[2 * at] = free_key
         body = b"".join(parts)
     new_header = (0x80 + count).to_bytes() if count < 16 else b"\xdf" + count.to_bytes(4)
-    return b"".join([new_header, body, _PACKED_KEY, facts])
+    return b"".join([new_header, body, _PACKED_KEY, metadata])
 
 
 class Enricher:
-    """Each method gives back unchanged what it cannot read or place."""
+    """Enriches records. One that is unreadable, or whose pod is unknown, is returned unchanged."""
 
-    def __init__(self, facts: PodMetadata) -> None:
-        self._facts = facts
+    def __init__(self, metadata: PodMetadata) -> None:
+        self._metadata = metadata
         self._counts = {"enriched": 0, "unchanged": 0}
 
     def report(self) -> None:
-        """Once for many records, since a metric takes a lock."""
+        """Add the counts to the metric. Call it once per batch, since a metric takes a lock."""
         for outcome, count in self._counts.items():
             FILTERED.labels(outcome).inc(count)
             self._counts[outcome] = 0
@@ -100,28 +101,30 @@ class Enricher:
     def json_line(self, line: bytes) -> bytes:
         try:
             fields = _json_fields(line)
-            facts = self._about(fields, _from_json, None)
+            metadata = self._metadata_for(fields, _from_json, None)
         except _UNREADABLE:
-            facts = None
-        self._counts["enriched" if facts else "unchanged"] += 1
-        if not facts:
+            metadata = None
+        self._counts["enriched" if metadata else "unchanged"] += 1
+        if not metadata:
             return line
         end = line.rindex(b"}")
         start = line[:end]
         if KEY in fields:
-            displaced = _displaced(fields)
-            moved = {displaced if key == KEY else key: value for key, value in fields.items()}
+            free_key = _free_key(fields)
+            moved = {free_key if key == KEY else key: value for key, value in fields.items()}
             start = msgspec.json.encode(moved)[:-1]
-        return b'%b,"%b":%b%b' % (start, KEY.encode(), facts, line[end:])
+        return b'%b,"%b":%b%b' % (start, KEY.encode(), metadata, line[end:])
 
-    def packed_map(self, record: bytes, facts: bytes | None = None, stamp: bytes = b"") -> bytes:
-        """With `facts` from `about_tag`, the record need not say where it is from."""
+    def packed_map(self, record: bytes, metadata: bytes | None = None, stamp: bytes = b"") -> bytes:
+        """Enrich a msgpack map. Given `metadata` for its tag, it need not name its pod."""
         try:
             if record[0] in _MAP_HEADER:
-                if facts is None:
-                    facts = self._about(_fields_of_map(record), tolerant_decoder.unpack, stamp)
-                if facts:
-                    record = _extended(record, facts)
+                if metadata is None:
+                    metadata = self._metadata_for(
+                        _fields_of_map(record), tolerant_decoder.unpack, stamp
+                    )
+                if metadata:
+                    record = _with_metadata(record, metadata)
                     self._counts["enriched"] += 1
                     return record
         except _UNREADABLE:
@@ -129,21 +132,21 @@ class Enricher:
         self._counts["unchanged"] += 1
         return record
 
-    def about_tag(self, tag: str, stamp: bytes) -> bytes | None:
-        """None if the tag names no pod, and no bytes if it names one that is not known."""
+    def metadata_for_tag(self, tag: str, stamp: bytes) -> bytes | None:
+        """Return the tag's encoded map: None if it names no pod, and b"" if the pod is unknown."""
         if not (origin := origin_of_path(tag)):
             return None
-        return self._facts.about(origin, lambda: _time_of_stamp(stamp)) or b""
+        return self._metadata.about(origin, lambda: _time_of_stamp(stamp)) or b""
 
-    def _about(
+    def _metadata_for(
         self, fields: Fields, unpack: Callable[[Any], Any], stamp: bytes | None
     ) -> bytes | None:
         if stamp:  # it came with a real tag, so this key can only be the container's
             fields.pop(TAG_KEY, None)
-        clues = tuple((key, bytes(fields[key])) for key in _CLUES if key in fields)
-        is_small = sum(len(value) for _, value in clues) <= _MAX_CACHED_BYTES
-        origin = (_origin if is_small else _origin.__wrapped__)(clues, unpack)
-        return self._facts.about(
+        origin_fields = tuple((key, bytes(fields[key])) for key in _ORIGIN_KEYS if key in fields)
+        is_small = sum(len(value) for _, value in origin_fields) <= _MAX_CACHED_BYTES
+        origin = (_origin if is_small else _origin.__wrapped__)(origin_fields, unpack)
+        return self._metadata.about(
             origin, lambda: _time_of_stamp(stamp) if stamp else _time_in(fields, unpack)
         )
 
@@ -156,7 +159,7 @@ def _time_of_stamp(stamp: bytes) -> str | None:
 
 
 def _time_in(fields: Fields, unpack: Callable[[Any], Any]) -> str | None:
-    """A record that has no time is taken to be new."""
+    """Return the record's time, or the current time if it has none."""
     if not (raw := fields.get(TIME_KEY) or fields.get("time")):
         return times.now()
     try:

@@ -35,7 +35,7 @@ def _prefix(text: str) -> str:
 
 
 def _reaches(target: Address, own: Address) -> bool:
-    """A filter that sent to itself would drop every record as one that loops."""
+    """Whether `target` is our own address. Every record sent there would be dropped as a loop."""
     if target.path or own.path or target.port != own.port:
         return target == own
     targets, owns = (_ON_LOOPBACK.get(each.host, {each.host}) for each in (target, own))
@@ -44,15 +44,20 @@ def _reaches(target: Address, own: Address) -> bool:
 
 @dataclass(frozen=True)
 class FilterSettings:
-    format: str = setting("json", "Of the records on stdin and stdout.", "json|msgpack", _format)
+    format: str = setting("json", "The format on stdin and stdout.", "json|msgpack", _format)
     listen: ListenSettings = section(ListenSettings, "Forward input")
     emit_to: Address | None = setting(
-        None, "With --listen, send the records on to here.", "HOST:PORT|unix:PATH", Address.parse
+        None,
+        "With --listen, forward the records to this address.",
+        "HOST:PORT|unix:PATH",
+        Address.parse,
     )
-    tag_prefix: str = setting("enriched", "With --listen, goes before each tag.", "TEXT", _prefix)
+    tag_prefix: str = setting(
+        "enriched", "With --listen, add this prefix to each tag.", "TEXT", _prefix
+    )
     wait_for_watch: float = setting(
         0.0,
-        "At the start, take no record for up to this long, until the pods are listed.",
+        "At startup, wait up to this long for the list of pods before accepting records.",
         "TIME",
         duration,
     )

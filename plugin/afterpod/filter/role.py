@@ -1,4 +1,4 @@
-"""Runs the filter beside a watch that it never depends on."""
+"""Runs the filter and its cluster watch. Records pass through even while the watch is down."""
 
 import asyncio
 import logging
@@ -6,8 +6,8 @@ import time
 
 from afterpod.filter.enricher import Enricher
 from afterpod.filter.filter_settings import FilterSettings
+from afterpod.filter.forward_proxy import ForwardProxy
 from afterpod.filter.pod_metadata import PodMetadata
-from afterpod.filter.relay import Relay
 from afterpod.filter.stdio import filter_stdin
 from afterpod.history.pod_history import History, Policy
 from afterpod.runtime import health, metrics
@@ -24,24 +24,24 @@ log = logging.getLogger("afterpod")
 WATCH_TURN_SECONDS, PAUSE_SECONDS = 0.02, 0.002
 
 
-class _Turns:
-    """Keeps a record from waiting behind update after update while the pods are listed."""
+class _WatchThrottle:
+    """Pauses the watch regularly, so that records do not wait behind a long list of pods."""
 
     def __init__(self) -> None:
         self._paused_at = 0.0
 
-    async def give_way(self) -> None:
+    async def pause(self) -> None:
         if time.monotonic() - self._paused_at > WATCH_TURN_SECONDS:
             await asyncio.sleep(PAUSE_SECONDS)
             self._paused_at = time.monotonic()
 
 
 async def run(settings: FilterSettings, policy: Policy) -> None:
-    """Until cancelled, or until stdin ends."""
+    """Filter records until cancelled, or until stdin ends."""
     health.serve(settings.health)
     history = History(policy)
-    facts = PodMetadata(history, "msgpack" if settings.emit_to else settings.format)
-    listed, taking = asyncio.Event(), asyncio.Event()
+    metadata = PodMetadata(history, "msgpack" if settings.emit_to else settings.format)
+    listed, accepting = asyncio.Event(), asyncio.Event()
 
     async def watch() -> None:
         api = await _find_api(settings.cluster)
@@ -52,22 +52,22 @@ async def run(settings: FilterSettings, policy: Policy) -> None:
             history,
             saved={},
             deliver=lambda *_: None,
-            room=_Turns().give_way,
+            room=_WatchThrottle().pause,
         )
-        tracker.listeners.append(facts.forget)
+        tracker.listeners.append(metadata.forget)
         await until_first_ends([tracker.run(), announce(tracker)])
 
     async def announce(tracker: Tracker) -> None:
         await tracker.started.wait()
         listed.set()
-        await taking.wait()
+        await accepting.wait()
         source = ", ".join(map(str, settings.listen.listen)) or "stdin"
         watching = f", watching {tracker.api.host}" if tracker.api else ""
         log.info("ready: filtering %s to %s%s", source, settings.emit_to or "stdout", watching)
         await asyncio.Event().wait()
 
     def begin() -> None:
-        taking.set()
+        accepting.set()
         metrics.ready.set()
 
     async def begin_once_listed() -> None:
@@ -76,11 +76,11 @@ async def run(settings: FilterSettings, policy: Policy) -> None:
 
     async def pass_records() -> None:
         if not settings.emit_to:
-            return await filter_stdin(Enricher(facts), settings.format, begin_once_listed())
+            return await filter_stdin(Enricher(metadata), settings.format, begin_once_listed())
         await wait_for(listed, settings.wait_for_watch)
         client = ForwardClient(settings.emit_to, settings.security)
-        relay = Relay(Enricher(facts), client, settings.tag_prefix)
-        server = ForwardServer(settings.listen, settings.security, relay.handle)
+        proxy = ForwardProxy(Enricher(metadata), client, settings.tag_prefix)
+        server = ForwardServer(settings.listen, settings.security, proxy.handle)
         await server.listen()
         begin()
         try:

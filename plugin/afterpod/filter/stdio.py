@@ -19,11 +19,12 @@ READ_BYTES = 64 << 10
 # A longer record is passed on as it comes, so that memory stays bounded.
 MAX_RECORD_BYTES = 32 << 20
 # fluentd closes our stdin and signals at once. What is in the pipe still goes through.
+# https://github.com/fluent/fluentd/blob/v1.16.11/lib/fluent/plugin_helper/child_process.rb#L146
 DRAIN_SECONDS = 1
 
 
 class JsonLines:
-    """`feed` takes bytes as they come and gives what is ready. No bytes mean the end."""
+    """Enriches JSON lines. `feed` returns the output that is ready; b"" marks the end of input."""
 
     def __init__(self, enricher: Enricher) -> None:
         self._enricher = enricher
@@ -51,35 +52,35 @@ class JsonLines:
 
 
 class PackedMaps:
-    """As `JsonLines`. msgpack has no separator, so after bytes that are none, all is unchanged."""
+    """Like `JsonLines`. msgpack has no separator, so after invalid bytes nothing is enriched."""
 
     def __init__(self, enricher: Enricher) -> None:
         self._enricher = enricher
         self._scanner = msgpack.Unpacker(max_buffer_size=MAX_RECORD_BYTES)
         self._unfinished = bytearray()
         self._passed = 0  # the scanner's count of the bytes before `_unfinished`
-        self._is_lost = False
+        self._is_out_of_sync = False
 
     def feed(self, data: bytes) -> bytes:
         self._unfinished += data
         parts = []
         try:
-            if not self._is_lost:
+            if not self._is_out_of_sync:
                 self._scanner.feed(data)
-            while not self._is_lost:
+            while not self._is_out_of_sync:
                 self._scanner.skip()
                 length = self._scanner.tell() - self._passed
                 parts.append(self._enricher.packed_map(bytes(self._unfinished[:length])))
                 del self._unfinished[:length]
                 self._passed += length
         except msgpack.OutOfData:
-            self._is_lost = len(self._unfinished) > MAX_RECORD_BYTES
+            self._is_out_of_sync = len(self._unfinished) > MAX_RECORD_BYTES
         except (ValueError, msgpack.BufferFull):
-            self._is_lost = True
-        if self._is_lost:
+            self._is_out_of_sync = True
+        if self._is_out_of_sync:
             problem = f"stdin is not msgpack, or has a record over {size_text(MAX_RECORD_BYTES)}"
-            metrics.failing("filter", f"{problem}: from there on, all passes unchanged")
-        if self._is_lost or not data:
+            metrics.failing("filter", f"{problem}: the rest passes unchanged")
+        if self._is_out_of_sync or not data:
             parts.append(bytes(self._unfinished))
             self._unfinished.clear()
         return b"".join(parts)
@@ -95,7 +96,7 @@ def _print_and_read(output: bytes) -> bytes:
 
 
 async def filter_stdin(enricher: Enricher, format: str, start: Awaitable[None]) -> None:
-    """From `start` until stdin ends."""
+    """Filter stdin to stdout, from when `start` completes until stdin ends."""
     starting = asyncio.ensure_future(start)
     records = JsonLines(enricher) if format == "json" else PackedMaps(enricher)
 

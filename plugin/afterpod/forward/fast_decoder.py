@@ -1,7 +1,7 @@
-"""The fast way through a chunk: one typed decode, for plain container lines from one container.
+"""The fast path: decodes a chunk of plain lines from one container with one typed decode.
 
-Anything else gives None and goes to `tolerant`, which must give the same records for these.
-Work is done a column at a time, and by compiled code where it can be.
+Any other chunk is left to `tolerant_decoder`, which must produce the same records for these.
+The work is done a column at a time, in compiled code where possible.
 """
 
 import re
@@ -47,7 +47,7 @@ _TIME_WIDTH = len("2026-01-01T00:00:00.000000000Z\n")
 def decode(
     tag: str, entries: memoryview, count: int, array: memoryview | None = None
 ) -> tuple[Origin, Columns] | None:
-    """`array` is the entries with their header, where that is at hand. It saves a copy."""
+    """Decode the entries, or return None. `array`, the same with their header, saves a copy."""
     array_header = b"\xdd" + count.to_bytes(4)
     try:
         stamps, lines, messages = _entries(array_header, array or array_header + entries)
@@ -84,16 +84,16 @@ def _texts(packed: bytes) -> list[str]:
 
 
 def _times(stamps: list[Raw]) -> list[bytes]:
-    seconds, fractions = _numbers(stamps)
-    template = b"".join([_time_in(second) * len([*run]) for second, run in groupby(seconds)])
+    seconds, fractions = _seconds_and_nanoseconds(stamps)
+    template = b"".join([_time_template(second) * len([*run]) for second, run in groupby(seconds)])
     text = template % fractions
     if len(text) != _TIME_WIDTH * len(stamps):
         raise ValueError("a fraction of more than a second")
     return text.splitlines()
 
 
-def _numbers(stamps: list[Raw]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Seconds and nanoseconds, if every stamp is packed just as the first is."""
+def _seconds_and_nanoseconds(stamps: list[Raw]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return seconds and nanoseconds. Raises ValueError unless all are encoded like the first."""
     packed, width, count = b"".join(stamps), len(stamps[0]), len(stamps)
     form = _STAMP.fullmatch(packed, 0, width)
     if not form or len(packed) != width * count:
@@ -112,7 +112,7 @@ def _layout(before: int, width: int, count: int) -> struct.Struct:
 
 
 @lru_cache(maxsize=4096)
-def _time_in(second: int) -> bytes:
+def _time_template(second: int) -> bytes:
     if second >= FIRST_GROUP_MARKER:
         raise ValueError("not a line's time")
     return f"{second_text(second)}.%09dZ\n".encode()

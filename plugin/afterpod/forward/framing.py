@@ -1,4 +1,4 @@
-"""Cuts a byte stream into Forward messages, and opens a message as far as its entries."""
+"""Splits a byte stream into Forward messages, and parses each up to its still encoded entries."""
 
 import gzip
 import io
@@ -20,6 +20,7 @@ else:
     from backports import zstd
 
 # fluentd's file buffer makes chunks of up to 256 MiB; Fluent Bit's reach 5 MB.
+# https://github.com/fluent/fluentd/blob/v1.16.11/lib/fluent/plugin/buf_file.rb#L31
 MAX_MESSAGE_BYTES = 300 << 20
 MAX_TAG_BYTES = 4096
 # Entries are decoded this much at a time, so that a large chunk costs little beyond its bytes.
@@ -45,7 +46,7 @@ Frame = list[memoryview]  # a message's parts, each still encoded
 
 
 class ProtocolError(Exception):
-    """The peer's fault. `reason` labels the metric; the connection cannot go on."""
+    """The peer broke the protocol, so the connection must close. `reason` labels the metric."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -58,14 +59,14 @@ def _too_large(what: str) -> ProtocolError:
 
 
 class Framer:
-    """Takes bytes as they come, and gives back whole messages, cut into their parts."""
+    """Buffers received bytes, and yields each complete message split into its parts."""
 
     def __init__(self) -> None:
-        self._pieces: list[bytes] = []
+        self._reads: list[bytes] = []
         self._scanner: Any = None
-        self._start = 0  # of the message, as the scanner counts
+        self._start = 0  # the scanner's offset of the current message
         self._part_count = 0
-        self._cuts: list[int] = []  # where its header ends, and then each part
+        self._boundaries: list[int] = []  # where its header ends, and then each part
         self.buffered = 0
 
     def feed(self, data: bytes) -> Iterator[Frame]:
@@ -86,12 +87,12 @@ class Framer:
                 if data[start] not in _ARRAY:
                     raise ProtocolError("not-forward", "what it sent is not the Forward protocol")
                 self._start = self._scanner.tell()
-            is_whole = self._scan()
-            end = start + self._cuts[-1] - self.buffered if is_whole else len(data)
-            self._pieces.append(data[start:end])
+            is_complete = self._scan()
+            end = start + self._boundaries[-1] - self.buffered if is_complete else len(data)
+            self._reads.append(data[start:end])
             self.buffered += end - start
             self._check_size()
-            if not is_whole:
+            if not is_complete:
                 return
             start = end
             yield self._take()
@@ -99,14 +100,14 @@ class Framer:
 
     def _scan(self) -> bool:
         try:
-            if not self._cuts:
+            if not self._boundaries:
                 self._part_count = self._scanner.read_array_header()
-                self._cuts.append(self._scanner.tell() - self._start)
+                self._boundaries.append(self._scanner.tell() - self._start)
             if self._part_count not in _PART_COUNTS:
                 raise ProtocolError("not-forward", "a message does not have 2 to 4 parts")
-            while len(self._cuts) <= self._part_count:
+            while len(self._boundaries) <= self._part_count:
                 self._scanner.skip()
-                self._cuts.append(self._scanner.tell() - self._start)
+                self._boundaries.append(self._scanner.tell() - self._start)
         except msgpack.OutOfData:
             return False
         except msgpack.StackError:
@@ -117,17 +118,17 @@ class Framer:
         return True
 
     def _take(self) -> Frame:
-        message, cuts = memoryview(b"".join(self._pieces)), self._cuts
-        self._pieces, self._cuts, self.buffered = [], [], 0
-        return [message[start:end] for start, end in pairwise(cuts)]
+        message, boundaries = memoryview(b"".join(self._reads)), self._boundaries
+        self._reads, self._boundaries, self.buffered = [], [], 0
+        return [message[start:end] for start, end in pairwise(boundaries)]
 
     def _check_size(self) -> None:
-        if self.buffered > MAX_MESSAGE_BYTES or _declared_size(self._pieces[0]) > MAX_MESSAGE_BYTES:
+        if self.buffered > MAX_MESSAGE_BYTES or _declared_size(self._reads[0]) > MAX_MESSAGE_BYTES:
             raise _too_large("a message")
 
 
 def _as_one_message(data: bytes) -> Frame | None:
-    """A small chunk usually comes alone and whole, and needs no scanner."""
+    """Parse `data` as exactly one message, as a small chunk usually is, without the scanner."""
     if len(data) > _SMALL_BYTES:
         return None
     try:
@@ -138,7 +139,7 @@ def _as_one_message(data: bytes) -> Frame | None:
 
 
 def _declared_size(start: bytes) -> int:
-    """What the header after the tag promises, so that a refusal need not wait for the bytes."""
+    """Return the size that a message's headers declare, so that it can be refused early."""
     header = _TEXT_HEADER.get(start[1]) if len(start) > 1 else None
     if header is None:
         return 0
@@ -151,7 +152,7 @@ def _declared_size(start: bytes) -> int:
 class Message(msgspec.Struct, gc=False):
     tag: str
     chunk: bytes | None  # the id that the sender wants acknowledged
-    ack: bytes  # the reply, or nothing
+    ack: bytes  # the encoded ack, empty if none was asked for
     is_logs: bool
     entries: memoryview  # one after the other, with no array header
     array: memoryview | None  # the same with their header, if they came with one
@@ -225,7 +226,8 @@ def _decompressed(message: Message) -> memoryview:
         raise ProtocolError("bad-compression", "a chunk's compression is neither gzip nor zstd")
     plain = bytearray()
     try:
-        # Both read on through joined members, which is how fluentd appends to a chunk.
+        # Both read concatenated members, which is how fluentd appends to a chunk.
+        # https://github.com/fluent/fluentd/blob/v1.16.11/lib/fluent/plugin/buffer/chunk.rb#L187
         with gzip.open(source) if message.compression == b"gzip" else zstd.open(source) as stream:
             while block := stream.read(1 << 20):
                 plain += block
@@ -237,7 +239,7 @@ def _decompressed(message: Message) -> memoryview:
 
 
 def entry_slices(message: Message) -> Iterator[tuple[memoryview, int]]:
-    """The entries in runs of about SLICE_BYTES, each with the count that it should have."""
+    """Yield the entries in slices of about SLICE_BYTES, each with its expected entry count."""
     entries = _decompressed(message)
     if len(entries) <= SLICE_BYTES and 0 < (message.count_hint or 0) <= len(entries):
         yield entries, message.count_hint or 0
@@ -251,7 +253,7 @@ def entry_slices(message: Message) -> Iterator[tuple[memoryview, int]]:
 
 
 def each_entry(entries: memoryview) -> Iterator[memoryview]:
-    """Every msgpack object in turn, and last whatever is left that is none."""
+    """Yield each msgpack object, and then any trailing bytes that are not one."""
     scanner = msgpack.Unpacker(read_size=4096, max_buffer_size=2 * MAX_MESSAGE_BYTES)
     start = fed = 0
     while start < len(entries):

@@ -14,12 +14,13 @@ import msgpack
 from afterpod.forward.framing import ProtocolError
 from afterpod.loglines import as_text
 
-# A real PING has 350 bytes. This is all that a stranger can make us hold.
+# A real PING has 350 bytes. This bounds what an unauthenticated peer can make us buffer.
 MAX_HANDSHAKE_BYTES = 4096
 HANDSHAKE_SECONDS = 10
-# Fluent Bit's size, for nonces and salts.
+# Fluent Bit's size for nonces and salts.
+# https://github.com/fluent/fluent-bit/blob/v5.1.1/plugins/in_forward/fw_conn.h#L27
 RANDOM_BYTES = 16
-# They differ, since a PONG under the sender's own name could be its PING sent back.
+# The names differ, since a PONG with the sender's own name could be a replay of its PING.
 LISTENER_NAME, SENDER_NAME = b"afterpod-listener", b"afterpod-sender"
 _SHOWN_REASON_BYTES = 200
 
@@ -33,13 +34,14 @@ def _digest(*parts: bytes) -> bytes:
 
 
 def _pack(*message: object) -> bytes:
-    """Everything as `str`, the only type that Fluent Bit takes here."""
+    """Encode bytes as `str`, the only type that Fluent Bit accepts here."""
+    # https://github.com/fluent/fluent-bit/blob/v5.1.1/plugins/in_forward/fw_prot.c#L568
     packed: bytes = msgpack.packb(message, use_bin_type=False)
     return packed
 
 
 def first_reply(received: bytes) -> tuple[Any, bytes] | None:
-    """One small message and the bytes after it, or None while it is unfinished."""
+    """Return the first message and the bytes after it, or None if it is still incomplete."""
     unpacker = msgpack.Unpacker(raw=True, max_buffer_size=MAX_HANDSHAKE_BYTES)
     unpacker.feed(received[:MAX_HANDSHAKE_BYTES])
     try:
@@ -67,7 +69,7 @@ class Challenge:
         return _pack("HELO", {"nonce": self.nonce, "auth": auth, "keepalive": True})
 
     def pong(self, ping: Any) -> bytes:
-        """Raises ProtocolError if the sender may not come in."""
+        """Return the PONG for a PING. Raises ProtocolError if authentication fails."""
         match ping:
             case [b"PING", bytes(name), bytes(salt), bytes(proof), bytes(user), bytes(password)]:
                 pass

@@ -1,7 +1,7 @@
-"""Which bytes of other writers' files are archived here, so that each record is taken once.
+"""Tracks which bytes of other writers' files are archived here, to drop duplicate records.
 
 Fluent in between may reorder, rebatch and repeat, so neither a chunk id nor a high-water mark
-would do. Past a limit the oldest knowledge goes: that can repeat a record, but never loses one.
+is enough. Past a limit the oldest ranges are forgotten, which can duplicate but not lose a record.
 """
 
 from bisect import bisect_left, bisect_right
@@ -34,14 +34,14 @@ class Ranges:
             self.edges[low:high] = [start][low % 2 :] + [end][high % 2 :]
 
 
-class Taken:
+class ReceivedRanges:
     def __init__(self, saved: Mapping[str, bytes], max_files: int = MAX_FILES) -> None:
-        self._files = OrderedDict(saved)  # the least lately used first
+        self._files = OrderedDict(saved)  # the least recently used first
         self._max_files = max_files
         self._changes: dict[str, bytes | None] = {}
 
     def take(self, source: str, starts: list[int], ends: list[int]) -> list[bool]:
-        """Notes these records of one file, and says which of them are new."""
+        """Mark these records of one file as received, and return which of them are new."""
         key = POSITIONS + source
         saved = self._files.pop(key, None)
         ranges = Ranges(saved and msgspec.msgpack.decode(saved))  # type: ignore[arg-type]
@@ -54,13 +54,13 @@ class Taken:
                 are_new.append(not ranges.overlaps(start, start + 1))
                 ranges.add(start, end)
         kept = ranges.edges[-2 * MAX_RANGES_PER_FILE :]
-        # The copy sheds the spare room that the encoder leaves in its buffer.
+        # The copy frees the spare capacity that the encoder leaves in its buffer.
         self._files[key] = self._changes[key] = bytes(memoryview(msgspec.msgpack.encode(kept)))
         while len(self._files) > self._max_files:
             self._changes[self._files.popitem(last=False)[0]] = None
         return are_new
 
     def take_changes(self) -> dict[str, bytes | None]:
-        """To be committed with the records that were new."""
+        """Return the state changes, which must be committed with the new records."""
         changes, self._changes = self._changes, {}
         return changes

@@ -1,7 +1,7 @@
-"""Archived lines as Forward entries, under `afterpod.<kind>.<namespace>` and with their origin.
+"""Encodes archived records as Forward entries, tagged `afterpod.<kind>.<namespace>`.
 
-An origin is `writer:file:start:end`: the bytes that the record takes in its writer's file. It is
-the same each time that the record is sent, whatever is sent with it.
+Each gets an `origin`, `writer:file:start:end`: its byte range in its writer's file. That is the
+same each time the record is sent, so a receiver can drop duplicates.
 """
 
 import re
@@ -24,6 +24,7 @@ TAG_PREFIX = "afterpod"
 # A pipe has no tags, so each record carries its own. Lines with no known pod already use `tag`.
 TAG_KEY = "fluent_tag"
 # Fluent Bit's parser stops at 32 levels in some builds, and would refuse the chunk for ever.
+# https://github.com/fluent/fluent-bit/blob/v5.1.1/lib/msgpack-c/include/msgpack/unpack_define.h#L25
 MAX_SENT_DEPTH = 24
 
 _TAG = re.compile(rf"{TAG_PREFIX}\.([a-z]+)\.([a-z0-9_-]+)")
@@ -34,7 +35,7 @@ _pack = msgspec.msgpack.Encoder().encode
 
 
 class EntryGroup(NamedTuple):
-    """Neighbouring records of one kind."""
+    """Consecutive records of one kind."""
 
     tag: str
     stamps: list[bytes]  # each the 8 bytes of an EventTime
@@ -47,7 +48,7 @@ def kind_and_folder(tag: str) -> tuple[str, str] | None:
 
 
 def seconds_of(texts: list[str]) -> dict[str, int]:
-    """Each distinct second. Raises ValueError unless all are times as the archive writes them."""
+    """Parse each distinct second. Raises ValueError unless all are in the archive's format."""
     joined = "\n".join([*texts, ""])
     if len(joined) != 31 * len(texts) or not _TIMES.fullmatch(joined):
         raise ValueError("a time is not UTC with nine digits")
@@ -77,7 +78,7 @@ def _read(data: bytes, source: str, offset: int) -> tuple[list[bytes], list[dict
 
 
 def _sendable(value: Any, levels: int) -> Any:
-    """What is too deep or too large for the receiver goes as JSON text."""
+    """Replace values that are too deep or too large for the receiver with their JSON text."""
     if isinstance(value, dict) and levels:
         return {key: _sendable(item, levels - 1) for key, item in value.items()}
     if isinstance(value, list) and levels:
@@ -90,9 +91,9 @@ def _sendable(value: Any, levels: int) -> Any:
 def entry_groups(
     data: bytes, folder: str, source: str, offset: int, kinds: Collection[str]
 ) -> tuple[list[EntryGroup], int]:
-    """The wanted records in `data`, which lies at `offset` in the file `writer:file`, in order.
+    """Group the records of these kinds in `data`, which is at `offset` in the file `source`.
 
-    Also how many lines were no records, as after damage to the file.
+    Also returns the number of lines that are not records, as in a damaged file.
     """
     unreadable = 0
     try:
@@ -107,16 +108,16 @@ def entry_groups(
             except (ValueError, TypeError, KeyError, RecursionError):
                 unreadable += 1
             offset += len(line) + 1
-    runs = [
+    groups = [
         EntryGroup(f"{TAG_PREFIX}.{kind}.{folder}", stamps[part], records[part])
-        for kind, part in stretches(list(map(itemgetter("kind"), records)))
+        for kind, part in equal_slices(list(map(itemgetter("kind"), records)))
         if kind in kinds
     ]
-    return runs, unreadable
+    return groups, unreadable
 
 
-def stretches(values: list[str]) -> Iterator[tuple[str, slice]]:
-    """Where each value is repeated, in order."""
+def equal_slices(values: list[str]) -> Iterator[tuple[str, slice]]:
+    """Yield each value with the slice of its consecutive repeats."""
     start = 0
     for value, same in groupby(values):
         end = start + len(list(same))
@@ -125,7 +126,7 @@ def stretches(values: list[str]) -> Iterator[tuple[str, slice]]:
 
 
 def chunk_id(*parts: object) -> str:
-    """The same for the same content, so that a receiver can tell a repeat."""
+    """Derive an id from the content, so that a receiver can detect a duplicate."""
     return blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
 
@@ -133,10 +134,11 @@ def packed_forward(tag: str, entries: bytes | memoryview, count: int, chunk: str
     return _pack((tag, entries, {"size": count, "chunk": chunk}))
 
 
-def message_of(run: EntryGroup) -> tuple[str, bytes]:
-    """Its chunk id, and a message of `[time, record]` entries: fluentd 1.16 takes no others."""
-    count = len(run.records)
-    array = _pack(list(zip(map(Ext, repeat(0), run.stamps), run.records, strict=True)))
+def message_of(group: EntryGroup) -> tuple[str, bytes]:
+    """Return a chunk id and a message of `[time, record]` entries, as fluentd 1.16 requires."""
+    # https://github.com/fluent/fluentd/blob/v1.16.11/lib/fluent/plugin/in_forward.rb#L367
+    count = len(group.records)
+    array = _pack(list(zip(map(Ext, repeat(0), group.stamps), group.records, strict=True)))
     entries = memoryview(array)[len(msgpack.Packer().pack_array_header(count)) :]
-    chunk = chunk_id(run.records[0]["origin"], run.records[-1]["origin"], count)
-    return chunk, packed_forward(run.tag, entries, count, chunk)
+    chunk = chunk_id(group.records[0]["origin"], group.records[-1]["origin"], count)
+    return chunk, packed_forward(group.tag, entries, count, chunk)

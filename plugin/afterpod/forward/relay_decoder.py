@@ -1,4 +1,4 @@
-"""Reads another afterpod's records from Forward entries, and takes only those that check out."""
+"""Decodes and validates the records that another afterpod sent as Forward entries."""
 
 import re
 from operator import attrgetter
@@ -15,10 +15,10 @@ from afterpod.runtime import times
 
 _ORIGINS = re.compile(r"(?:[0-9a-f]{1,32}:[0-9a-f]{1,32}:[0-9]{1,15}:[0-9]{1,15}\n)*+")
 # Fluent puts these on a container's line, beside any keys that the container printed.
-_MARKS_OF_A_LINE = frozenset(["log", "stream", "logtag", "_p", "kubernetes"])
+_CONTAINER_LINE_KEYS = frozenset(["log", "stream", "logtag", "_p", "kubernetes"])
 
 # Each kind with two more fields. `via` lists the writers that had the record before, and is
-# archived with it so that it can never come round to one of them again. `origin` is not archived.
+# archived with it so that it can never loop back to one of them. `origin` is not archived.
 _ADDED = [("via", tuple[str, ...], ()), ("origin", str, "")]
 # A line's fields go in the order that `loglines` writes them, with the text after the names.
 _LOG_FIELDS = sorted(
@@ -42,11 +42,11 @@ _decode_logs = msgspec.msgpack.Decoder(Annotated[_LOG_ENTRIES, msgspec.Meta(min_
 
 class Received(NamedTuple):
     records: list[Any]  # each a `Record` with `via` and `origin`
-    strays: list[memoryview]  # the entries that are no such records
+    invalid: list[memoryview]  # the entries that are not valid records
 
 
 def decode(kind: str, folder: str, entries: memoryview, count: int) -> Received:
-    """`kind` and `folder` are the tag's, and a record has to agree with them."""
+    """Decode the entries. A valid record matches `kind` and `folder`, which come from the tag."""
     if kind == "log" and (lines := _plain_lines(folder, entries, count)):
         return Received(lines, [])
     received = Received([], [])
@@ -56,15 +56,15 @@ def decode(kind: str, folder: str, entries: memoryview, count: int) -> Received:
             if time is not None:
                 received.records.append(_record(kind, folder, time, tolerant_decoder.plain(pairs)))
         except (ValueError, TypeError, KeyError, RecursionError):
-            received.strays.append(entry)
+            received.invalid.append(entry)
     return received
 
 
 def _plain_lines(folder: str, entries: memoryview, count: int) -> list[Any] | None:
-    """The fast way, with no Python step per line. None leaves it all to the careful one."""
+    """The fast path, with no Python code per line. Returns None if the slow path is needed."""
     try:
         lines = [line for _, line in _decode_logs(b"\xdd" + count.to_bytes(4) + entries)]
-        _check("log", folder, lines)
+        _validate("log", folder, lines)
     except (ValueError, RecursionError):
         return None
     has_maps = any(map(attrgetter("fields"), lines)) or any(map(attrgetter("metadata"), lines))
@@ -74,7 +74,7 @@ def _plain_lines(folder: str, entries: memoryview, count: int) -> list[Any] | No
 def _record(kind: str, folder: str, time: int, fields: dict[str, Any]) -> Any:
     fields.setdefault("time", times.to_text(time))  # Fluent's parsers take it out
     if kind != "log":
-        if not _MARKS_OF_A_LINE.isdisjoint(fields):
+        if not _CONTAINER_LINE_KEYS.isdisjoint(fields):
             raise ValueError("it is a container's line")
     elif added := {key: fields.pop(key) for key in list(fields) if key not in _LOG_KEYS}:
         added.pop("kubernetes", None)  # its annotations can hold secrets
@@ -83,11 +83,11 @@ def _record(kind: str, folder: str, time: int, fields: dict[str, Any]) -> Any:
         for key in {"time", *KINDS[kind].time_fields}.intersection(part):
             part[key] = times.normalized(part[key])
     record = msgspec.convert(fields, _SENT[kind])
-    _check(kind, folder, [record])
+    _validate(kind, folder, [record])
     return record
 
 
-def _check(kind: str, folder: str, records: list[Any]) -> None:
+def _validate(kind: str, folder: str, records: list[Any]) -> None:
     seconds_of(list(map(attrgetter("time"), records)))
     origins = "\n".join([*map(attrgetter("origin"), records), ""])
     if (

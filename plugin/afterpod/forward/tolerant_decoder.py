@@ -1,4 +1,4 @@
-"""The tolerant way through a chunk: any entry becomes a line, and none fails its neighbours."""
+"""The slow path: turns any entry into a line, so that a bad entry never fails its chunk."""
 
 import math
 import re
@@ -14,6 +14,7 @@ from afterpod.records import is_namespace
 from afterpod.runtime import times
 
 # Fluent Bit puts entries with these seconds, and the next, around a group. They are not records.
+# https://github.com/fluent/fluent-bit/blob/v5.1.1/include/fluent-bit/flb_log_event.h#L48
 FIRST_GROUP_MARKER = 0xFFFFFFFE
 # jq 1.6 reads 256 levels. A deeper record is kept under _other, as text.
 MAX_FIELD_DEPTH = 100
@@ -25,7 +26,7 @@ _POD_METADATA = re.compile(rb"kubernetes|annotations")
 
 
 class Pairs(list[tuple[Any, Any]]):
-    """A map as it was sent. Merge_Log repeats keys, and only their order tells whose is whose."""
+    """A map in its original order. Merge_Log repeats keys, and only order shows who added each."""
 
 
 def unpack(data: bytes | memoryview | msgspec.Raw) -> Any:
@@ -33,7 +34,7 @@ def unpack(data: bytes | memoryview | msgspec.Raw) -> Any:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """What JSON can hold. Raises ValueError past MAX_FIELD_DEPTH."""
+    """Convert an unpacked value to JSON types. Raises ValueError past MAX_FIELD_DEPTH."""
     if depth > MAX_FIELD_DEPTH:
         raise ValueError(f"nested deeper than the limit of {MAX_FIELD_DEPTH}")
     if isinstance(value, bytes):
@@ -52,7 +53,11 @@ def _key(key: Any, depth: int = 0) -> str:
 
 
 def origin_of_map(kubernetes: Any) -> Origin | None:
-    """The last resort, since Fluent's filter gives a reused name the old pod's map."""
+    """Read the pod from Fluent's `kubernetes` map.
+
+    This is the last resort, since Fluent caches the map by pod name, and names are reused.
+    https://github.com/fluent/fluent-bit/blob/v5.1.1/plugins/filter_kubernetes/kube_meta.c#L1904
+    """
     known = {
         key: text
         for key, value in (kubernetes if isinstance(kubernetes, Pairs) else ())
@@ -72,7 +77,7 @@ def origin_of_map(kubernetes: Any) -> Origin | None:
 
 
 def entry_time(stamp: Any) -> int | None:
-    """Nanoseconds, or None for a group marker. Raises ValueError."""
+    """Return nanoseconds, or None for a group marker. Raises ValueError."""
     if isinstance(stamp, msgpack.ExtType) and stamp.code == 0 and len(stamp.data) == 8:
         seconds, fraction = int.from_bytes(stamp.data[:4]), int.from_bytes(stamp.data[4:])
     elif isinstance(stamp, int | float) and -2 <= stamp < 1 << 32:
@@ -83,7 +88,7 @@ def entry_time(stamp: Any) -> int | None:
 
 
 def open_entry(entry: memoryview) -> tuple[int | None, Any, Pairs]:
-    """Time, metadata and record. Raises ValueError."""
+    """Return an entry's time, metadata and record. Raises ValueError."""
     match unpack(entry):
         case Pairs():
             pass
@@ -95,11 +100,11 @@ def open_entry(entry: memoryview) -> tuple[int | None, Any, Pairs]:
 
 
 class SentRecord:
-    """Tells the keys that carry a line from the keys that the sender or the container added."""
+    """Separates the keys that carry a line from those that the sender or the container added."""
 
     def __init__(self, tag: str, pairs: Pairs) -> None:
         self.added = [(_key(key), value) for key, value in pairs]
-        self.origin = self._place(tag)
+        self.origin = self._find_origin(tag)
         is_container_line = any(key == "stream" for key, _ in self.added)
         self.stream = self._take("stream")
         self.log_tag = self._take("logtag")
@@ -111,15 +116,16 @@ class SentRecord:
             self.text = self._take("message")
 
     def _take(self, name: str) -> bytes | None:
-        """The first of that name: a container's own keys come after the runtime's."""
+        """Remove and return the first such key: a container's keys come after the runtime's."""
         for at, (key, value) in enumerate(self.added):
             if key == name and isinstance(value, bytes):
                 del self.added[at]
                 return value
         return None
 
-    def _place(self, tag: str) -> Origin:
+    def _find_origin(self, tag: str) -> Origin:
         # Fluent's filter appends its map after all that the container printed.
+        # https://github.com/fluent/fluent-bit/blob/v5.1.1/plugins/filter_kubernetes/kubernetes.c#L587
         maps = [at for at, (key, _) in enumerate(self.added) if key == "kubernetes"]
         kubernetes = self.added.pop(maps[-1])[1] if maps else None
         if from_tag := origin_of_path(tag):
@@ -140,8 +146,8 @@ class SentRecord:
         else:
             message = as_text(self.text).removesuffix("\n")
         stream = as_text(self.stream) if self.stream else None
-        is_piece = self.log_tag == b"P"
-        return Line(times.to_text(time), message, stream, is_piece, fields, plain(metadata))
+        is_partial = self.log_tag == b"P"
+        return Line(times.to_text(time), message, stream, is_partial, fields, plain(metadata))
 
 
 def _same_container(one: Origin, other: Origin) -> bool:
@@ -149,9 +155,9 @@ def _same_container(one: Origin, other: Origin) -> bool:
 
 
 def decode(tag: str, entries: memoryview, now: int) -> Iterator[tuple[Origin, list[Line]]]:
-    """Each origin's lines in order. `now` dates the entries that have no readable time."""
+    """Yield each origin's lines in order. Entries with no readable time get the time `now`."""
     found: dict[Origin, list[Line]] = {}
-    # Pieces are joined as bytes, since the runtime can split a character.
+    # Partial lines are joined as bytes, since the runtime can split a character.
     unfinished: dict[tuple[Origin, bytes | None], tuple[int, list[bytes]]] = {}
     for entry in each_entry(entries):
         try:
@@ -173,13 +179,13 @@ def decode(tag: str, entries: memoryview, now: int) -> Iterator[tuple[Origin, li
         if stream not in unfinished:
             unfinished[stream] = len(lines), []
             lines.append(line)
-        at, pieces = unfinished[stream]
-        pieces.append(record.text)
+        at, parts = unfinished[stream]
+        parts.append(record.text)
         if not line.partial:
-            lines[at] = lines[at]._replace(message=as_text(b"".join(pieces)), partial=False)
+            lines[at] = lines[at]._replace(message=as_text(b"".join(parts)), partial=False)
             del unfinished[stream]
-    for (origin, _), (at, pieces) in unfinished.items():
-        found[origin][at] = found[origin][at]._replace(message=as_text(b"".join(pieces)))
+    for (origin, _), (at, parts) in unfinished.items():
+        found[origin][at] = found[origin][at]._replace(message=as_text(b"".join(parts)))
     return iter(found.items())
 
 

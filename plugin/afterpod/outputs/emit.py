@@ -8,7 +8,7 @@ import msgpack
 from fluent.sender import FluentSender
 from prometheus_client import Counter
 
-from afterpod.archive.layout import Family, Stream
+from afterpod.archive.layout import Stream
 from afterpod.archive.output_cursor import Portion
 from afterpod.archive.write.writer import Writer
 from afterpod.forward.record_encoder import TAG_KEY, EntryGroup, entry_groups, message_of
@@ -23,8 +23,8 @@ from afterpod.transport.forward_client import ForwardClient, SendError
 from afterpod.transport.security import SecuritySettings, describe
 
 EMITTED = Counter("afterpod_emitted_records", "Records sent with --emit-to")
-# These records say how complete a log is, so its lines must reach the receiver first.
-AFTER_THEIR_LINES = (b'"kind":"seal"', b'"kind":"gap"')
+_SENT_AFTER_LOGS = [f'"kind":"{n}"'.encode() for n, kind in KINDS.items() if kind.sent_after_logs]
+_DEFAULT_KINDS = frozenset(name for name, kind in KINDS.items() if kind.sent_by_default)
 STDOUT = "-"
 
 
@@ -48,7 +48,7 @@ class EmitSettings:
         _destination,
     )
     emit_kinds: frozenset[str] = setting(
-        frozenset(KINDS) - {"log"},
+        _DEFAULT_KINDS,
         "The record kinds to send, or `all`. [default: all but log]",
         "KIND,...",
         _kinds,
@@ -74,15 +74,14 @@ class EmitOutput(Output[_Unsent]):
     def __init__(self, settings: EmitSettings, security: SecuritySettings) -> None:
         self._destination, self._kinds = settings.emit_to, settings.emit_kinds
         self._sender = _sender_for(settings, security)
-        families: set[Family] = {"logs" if kind == "log" else "events" for kind in self._kinds}
-        self.families = tuple(sorted(families))
+        self.families = tuple(sorted({KINDS[name].family for name in self._kinds}))
 
     def start(self, writer: Writer) -> None:
         self._writer_id = writer.id
 
     def must_follow(self, portion: Portion) -> Stream | None:
         can_overtake = portion.stream.family == "events" and "log" in self._kinds
-        if can_overtake and any(kind in portion.data for kind in AFTER_THEIR_LINES):
+        if can_overtake and any(kind in portion.data for kind in _SENT_AFTER_LOGS):
             return Stream(portion.stream.folder, "logs")
         return None
 

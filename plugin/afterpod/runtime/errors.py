@@ -2,7 +2,7 @@
 
 
 class AfterpodError(Exception):
-    """Something outside afterpod is wrong. The message names it, and says how to mend it."""
+    """Something outside afterpod is wrong. The message names it, and says how to fix it."""
 
 
 class UsageError(AfterpodError):

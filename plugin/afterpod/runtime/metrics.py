@@ -8,14 +8,14 @@ from prometheus_client import Counter, Gauge
 
 log = logging.getLogger("afterpod")
 
-# One line a minute for each kind of trouble, so that a flood of it cannot fill the node's log.
+# One line a minute for each topic, so that a flood of it cannot fill the node's log.
 REPEAT_WARNING_SECONDS = 60
 
 RECORDS = Counter("afterpod_records", "Records committed", ["family"])
 WRITTEN = Counter("afterpod_written_bytes", "Bytes committed")
 COMMITS = Counter("afterpod_commits", "Commits")
 REPEATS = Counter("afterpod_repeated_chunks", "Chunks acknowledged again and not written")
-DROPS = Counter("afterpod_drops", "Things dropped or refused", ["reason"])
+DROPS = Counter("afterpod_drops", "Records, chunks or connections dropped or refused", ["reason"])
 ARCHIVE_BYTES = Gauge("afterpod_archive_bytes", "This writer's files, index and state")
 FREE_BYTES = Gauge("afterpod_disk_free_bytes", "Free space on the archive's disk")
 WATCH_AGE = Gauge(
@@ -29,6 +29,7 @@ ready = threading.Event()
 
 
 def warn(topic: str, message: str) -> None:
+    """Log a warning, unless one on this topic was logged recently."""
     now = time.monotonic()
     if topic not in _warned or now - _warned[topic] >= REPEAT_WARNING_SECONDS:
         _warned[topic] = now
@@ -36,12 +37,13 @@ def warn(topic: str, message: str) -> None:
 
 
 def dropped(reason: str, message: str, count: int = 1) -> None:
-    """`message` must not quote a user's record."""
+    """Count and log a drop. `message` must not quote a user's record."""
     DROPS.labels(reason).inc(count)
     warn(reason, message)
 
 
 def failing(part: str, message: str) -> None:
+    """Show `part` as failing in the log, the metrics and /healthz until `working` is called."""
     problems[part] = message
     FAILING.labels(part).set(1)
     warn(part, message)

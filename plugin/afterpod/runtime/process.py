@@ -1,4 +1,4 @@
-"""What a long-running afterpod asks of its process: signals, open files, and the allocator."""
+"""Process-wide concerns of a long-running afterpod: signals, limits, the allocator and stdout."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 from afterpod.runtime.tasks import until_first_ends
 
 # macOS refuses an unlimited number.
-MOST_DESCRIPTORS = 65536
+MAX_DESCRIPTORS = 65536
 # The hot path makes many short-lived lists and no cycles.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 # By default glibc hands each chunk's buffers back to the kernel, and faulting them in again takes
@@ -25,7 +25,7 @@ _MALLOC_SETTINGS = {-1: 16 << 20, -3: 4 << 20}
 def _tune() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
+        wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
@@ -34,7 +34,7 @@ def _tune() -> None:
 
 
 async def until_signalled(job: Coroutine[Any, Any, object]) -> None:
-    """SIGTERM and SIGINT cancel the job, which drains on its way out."""
+    """Run the job until SIGTERM or SIGINT cancels it, and wait for it to shut down."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

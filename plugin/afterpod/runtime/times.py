@@ -17,7 +17,7 @@ _RFC3339 = re.compile(
 
 @lru_cache(maxsize=4096)
 def second_text(seconds: int) -> str:
-    """`2026-01-01T00:00:00`: the part that neighbouring lines share."""
+    """Format as `2026-01-01T00:00:00`. Cached, since consecutive lines share this part."""
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
@@ -32,7 +32,7 @@ def _seconds(clock: str, zone: str) -> int:
 
 
 def from_text(text: str) -> int:
-    """Reads RFC 3339 with any offset and any number of digits. Raises ValueError."""
+    """Parse RFC 3339 with any offset and any number of digits. Raises ValueError."""
     match = _RFC3339.fullmatch(text)
     if not match:
         raise ValueError(f"{text[:40]!r} is not a time such as 2026-01-31T08:00:00Z")
@@ -57,7 +57,7 @@ def now() -> str:
 
 
 def duration_text(seconds: float) -> str:
-    """The two largest units, as kubectl shows ages: 45s, 3m20s, 2h5m, 3d4h."""
+    """Format with the two largest units, as kubectl shows ages: 45s, 3m20s, 2h5m, 3d4h."""
     whole = max(int(seconds), 0)
     for large, large_unit, small, small_unit in (
         (86400, "d", 3600, "h"),

@@ -1,14 +1,16 @@
-"""One sender's connection: its unfinished message, and the acks that it is owed."""
+"""The server's side of one connection: its incomplete message, pending acks and socket reader."""
 
 import asyncio
 import time
+from collections import deque
+from typing import Any
 
 from afterpod.forward.framing import Framer
 
 # Thousands of connections can become readable at once, so a message's first read is small.
 FIRST_READ_BYTES = 16 << 10
 READ_BYTES = 256 << 10
-# Acks that a sender has left unread.
+# The limit on acks that a sender leaves unread.
 MAX_UNSENT_BYTES = 1 << 20
 
 
@@ -18,18 +20,18 @@ class Connection:
         peer = writer.get_extra_info("peername")
         self.peer = peer[0] if isinstance(peer, tuple) else "a local sender"
         self.framer = Framer()
-        self.counted = 0  # its share of the unfinished bytes
-        self.has_overdraft = False
+        self.reserved_bytes = 0  # its share of the server's budget for incomplete messages
+        self.is_over_budget = False
         self.is_refused = False
         self.reading_since: float | None = None
         self.asks_for_acks = False  # in its latest message
         self.unacknowledged = 0
         self.acknowledged_at = time.monotonic()
         self.last_commit: asyncio.Future[None] | None = None
-        self.read_at_most(FIRST_READ_BYTES)
+        self.limit_reads(FIRST_READ_BYTES)
 
-    def read_at_most(self, size: int) -> None:
-        """asyncio reads ahead of its caller, and has only this attribute to say how far."""
+    def limit_reads(self, size: int) -> None:
+        """Limit how far asyncio reads ahead, which only this transport attribute controls."""
         if hasattr(self.writer.transport, "max_size"):  # not so under TLS
             self.writer.transport.max_size = size
 
@@ -55,4 +57,59 @@ class Connection:
         if has_failed or transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             transport.abort()
         elif not transport.is_closing():
-            transport.write(ack)  # in one write, or Fluent Bit misreads it
+            # In one write, since Fluent Bit takes a partial ack for an error.
+            # https://github.com/fluent/fluent-bit/blob/v5.1.1/plugins/out_forward/forward.c#L287
+            transport.write(ack)
+
+
+class SocketReader(asyncio.StreamReader):
+    """Returns each buffer as it was received. asyncio's own reader copies every byte twice.
+
+    Only `read` works. While nobody waits in it, at most one more buffer is read from the socket.
+    """
+
+    _transport: asyncio.Transport  # asyncio sets it, and newer versions again when TLS starts
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._buffers: deque[bytes] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+        self._paused: asyncio.Transport | None = None
+
+    def feed_data(self, data: Any) -> None:
+        self._buffers.append(bytes(data))
+        if not self._wake() and not self._paused:
+            self._paused = self._transport
+            self._paused.pause_reading()
+
+    def feed_eof(self) -> None:
+        super().feed_eof()
+        self._wake()
+
+    def set_exception(self, exc: Exception) -> None:
+        super().set_exception(exc)
+        self._wake()
+
+    def _wake(self) -> bool:
+        if not self._arrival or self._arrival.done():
+            return False
+        self._arrival.set_result(None)
+        return True
+
+    async def read(self, n: int = -1) -> bytes:
+        while not self._buffers:
+            if error := self.exception():
+                raise error
+            if self.at_eof():
+                return b""
+            if paused := self._paused:
+                self._paused = None
+                paused.resume_reading()
+                continue
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        buffer = self._buffers.popleft()
+        if 0 < n < len(buffer):
+            self._buffers.appendleft(buffer[n:])
+            return buffer[:n]
+        return buffer

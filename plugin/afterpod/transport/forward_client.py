@@ -1,4 +1,4 @@
-"""A Forward client that knows which of its messages the receiver has acknowledged."""
+"""A Forward client that tracks which messages the receiver has acknowledged."""
 
 import asyncio
 import secrets
@@ -11,28 +11,28 @@ from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import Address
 from afterpod.transport.security import SecuritySettings, describe
 
-# A receiver that owes an ack and is silent this long is taken for dead.
+# The connection is closed if no pending ack arrives for this long.
 ACK_SECONDS = 60
 
 
 class SendError(Exception):
-    """Says why. What was sent may or may not have arrived."""
+    """Sending failed. The unacknowledged messages may or may not have arrived."""
 
     def __init__(self, why: str, done: int = 0) -> None:
         super().__init__(why)
-        self.done = done  # how many messages, from the first on, need not go again
+        self.done = done  # how many leading messages were acknowledged
 
 
-class _Link:
-    """One connection, and the acks that it owes."""
+class _Session:
+    """One connection to the receiver, and its pending acks."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.writer = writer
-        self.owed: dict[bytes, asyncio.Future[str | None]] = {}  # each gives its problem, if any
+        self.pending: dict[bytes, asyncio.Future[str | None]] = {}  # None, or why it failed
         self.problem: str | None = None  # why it was closed
         self._reader = reader
         self._received = b""
-        self._overdue: asyncio.TimerHandle | None = None
+        self._ack_timer: asyncio.TimerHandle | None = None
 
     async def reply(self) -> Any:
         while (reply := handshake.first_reply(self._received)) is None:
@@ -43,27 +43,27 @@ class _Link:
         return message
 
     def send(self, chunk: bytes, message: bytes) -> asyncio.Future[str | None]:
-        if chunk not in self.owed:
-            self.owed[chunk] = asyncio.get_running_loop().create_future()
+        if chunk not in self.pending:
+            self.pending[chunk] = asyncio.get_running_loop().create_future()
             self.writer.write(message)
-            if len(self.owed) == 1:
-                self._restart_clock()
-        return self.owed[chunk]
+            if len(self.pending) == 1:
+                self._reset_ack_timer()
+        return self.pending[chunk]
 
-    def _restart_clock(self) -> None:
-        if self._overdue:
-            self._overdue.cancel()
-        if self.owed:
+    def _reset_ack_timer(self) -> None:
+        if self._ack_timer:
+            self._ack_timer.cancel()
+        if self.pending:
             why = f"no ack in {ACK_SECONDS}s (if it never acknowledges, see --no-ack)"
-            self._overdue = asyncio.get_running_loop().call_later(ACK_SECONDS, self.close, why)
+            self._ack_timer = asyncio.get_running_loop().call_later(ACK_SECONDS, self.close, why)
 
     async def read_acks(self) -> None:
         try:
             while True:
                 match await self.reply():
-                    case {b"ack": bytes(chunk)} if chunk in self.owed:
-                        self.owed.pop(chunk).set_result(None)
-                        self._restart_clock()
+                    case {b"ack": bytes(chunk)} if chunk in self.pending:
+                        self.pending.pop(chunk).set_result(None)
+                        self._reset_ack_timer()
                     case [b"HELO", *_]:
                         return self.close("it wants a shared key: give --shared-key-file")
                     case _:
@@ -78,13 +78,13 @@ class _Link:
     def close(self, why: str) -> None:
         self.problem = self.problem or why
         self.writer.transport.abort()
-        while self.owed:
-            self.owed.popitem()[1].set_result(why)
-        self._restart_clock()
+        while self.pending:
+            self.pending.popitem()[1].set_result(why)
+        self._reset_ack_timer()
 
 
 class ForwardClient:
-    """Connects when there is something to send."""
+    """Connects on the first send, and again after a failure."""
 
     def __init__(self, address: Address, security: SecuritySettings) -> None:
         self.address = address
@@ -92,34 +92,34 @@ class ForwardClient:
         self._tls, self._tls_name = security.sending_tls(), security.emit_tls_name
         if self._tls and address.path:
             raise UsageError("--emit-tls needs HOST:PORT, not a unix socket")
-        self._link: _Link | None = None
-        self._connecting: asyncio.Task[_Link | str] | None = None
+        self._session: _Session | None = None
+        self._connecting: asyncio.Task[_Session | str] | None = None
         self._reading: asyncio.Task[None] | None = None
 
     async def send(self, messages: list[tuple[str, bytes]]) -> None:
-        """Takes chunk ids with their messages, and returns once all are acknowledged.
+        """Send pairs of chunk id and message, and return once all are acknowledged.
 
         Calls may overlap, and are sent in their order. Raises SendError.
         """
         if self._connecting and self._connecting.done() and not self._is_connected():
             self._connecting = None
         self._connecting = self._connecting or asyncio.create_task(self._connect())
-        link = await asyncio.shield(self._connecting)
-        if isinstance(link, str):
-            raise SendError(link)
+        session = await asyncio.shield(self._connecting)
+        if isinstance(session, str):
+            raise SendError(session)
         if not self._is_connected():
-            raise SendError(link.problem or "it closed the connection (do TLS settings agree?)")
-        acks = [link.send(chunk.encode(), message) for chunk, message in messages]
+            raise SendError(session.problem or "it closed the connection (do TLS settings agree?)")
+        acks = [session.send(chunk.encode(), message) for chunk, message in messages]
         for done, ack in enumerate(acks):
             if problem := await asyncio.shield(ack):
                 raise SendError(problem, done)
 
     def _is_connected(self) -> bool:
-        return self._link is not None and not self._link.writer.is_closing()
+        return self._session is not None and not self._session.writer.is_closing()
 
-    async def _connect(self) -> _Link | str:
-        """Or why not."""
-        address, silence = self.address, "no connection"
+    async def _connect(self) -> _Session | str:
+        """Return a new connection, or the reason why there is none."""
+        address, timeout_reason = self.address, "no connection"
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 streams = await (
@@ -132,15 +132,17 @@ class ForwardClient:
                         server_hostname=self._tls_name,
                     )
                 )
-                link = self._link = _Link(*streams)
+                session = self._session = _Session(*streams)
                 if self._key:
-                    silence = "no handshake (has it a shared key, and does it want TLS?)"
+                    timeout_reason = (
+                        "no handshake (does it have a shared key, and does it need TLS?)"
+                    )
                     salt = secrets.token_hex(RANDOM_BYTES).encode()
                     response = handshake.Response(self._key, self._user, salt)
-                    link.writer.write(response.ping(await link.reply()))
-                    response.check(await link.reply())
+                    session.writer.write(response.ping(await session.reply()))
+                    response.check(await session.reply())
         except TimeoutError:
-            problem = f"{silence} in {HANDSHAKE_SECONDS}s"
+            problem = f"{timeout_reason} in {HANDSHAKE_SECONDS}s"
         except ConnectionResetError:
             problem = "it closed the connection in the handshake (do key and TLS settings agree?)"
         except OSError as error:
@@ -148,11 +150,11 @@ class ForwardClient:
         except (ProtocolError, UnicodeError) as error:  # the latter for an impossible host name
             problem = str(error)
         else:
-            self._reading = asyncio.create_task(link.read_acks())
-            return link
+            self._reading = asyncio.create_task(session.read_acks())
+            return session
         self.close()
         return problem
 
     def close(self) -> None:
-        if self._link:
-            self._link.close("the connection was closed")
+        if self._session:
+            self._session.close("the connection was closed")

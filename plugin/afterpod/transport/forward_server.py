@@ -14,35 +14,39 @@ from afterpod.forward.framing import Framer, Message, ProtocolError, open_messag
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import Address
-from afterpod.transport.admission import Admission
-from afterpod.transport.connection import FIRST_READ_BYTES, READ_BYTES, Connection
+from afterpod.transport.authenticator import Authenticator
+from afterpod.transport.connection import FIRST_READ_BYTES, READ_BYTES, Connection, SocketReader
 from afterpod.transport.listen_settings import ListenSettings
 from afterpod.transport.security import SecuritySettings
-from afterpod.transport.socket_reader import SocketReader
 
-# Past this much in unfinished messages, one connection at a time may read on.
+# The memory budget for incomplete messages. Over it, one connection at a time may keep reading.
 UNFINISHED_BYTES = 16 << 20
-# A message this small is never made to wait for that.
+# A message this small never waits for that budget.
 SMALL_MESSAGE_BYTES = 32 << 10
 # A sender that stops in mid-message holds memory that others may need.
 STALL_SECONDS = 30
-# Fluent Bit waits for an ack for ever, and tries again only once the connection closes.
+# Fluent Bit waits for an ack for ever, and tries again only once the connection closes:
+# its net.io_timeout is off by default.
+# https://github.com/fluent/fluent-bit/blob/v5.1.1/src/flb_upstream.c#L101
 ACK_SECONDS = 60
 # Descriptors left for the archive, the watches and the rest.
 RESERVED_DESCRIPTORS = 256
 # Fluent Bit opens a connection for each file, all at once.
 BACKLOG = 1024
 SWEEP_SECONDS = 5
-# On the way out, a sender that asks for no acks is read until it is quiet, since it will not
+# At shutdown, a sender that asks for no acks is read until it is quiet, since it will not
 # send again what is left in the socket. The limit outlasts a wait for an unknown pod.
 QUIET_SECONDS, DRAIN_SECONDS = 0.2, 4
 
-# Takes a message, waiting while there is no room. The future, if any, says when to acknowledge.
+# Processes a message, waiting under backpressure. The ack is sent when the future, if any, is done.
 Handler = Callable[[Message], Awaitable[asyncio.Future[None] | None]]
 
 
 class _Heartbeats(asyncio.DatagramProtocol):
-    """fluentd's `heartbeat_type udp` wants its one byte back."""
+    """Echoes the one byte that fluentd sends with `heartbeat_type udp`.
+
+    https://github.com/fluent/fluentd/blob/v1.16.11/lib/fluent/plugin/in_forward.rb#L164
+    """
 
     def connection_made(self, transport: asyncio.DatagramTransport) -> None:  # type: ignore[override]
         self._transport = transport
@@ -56,14 +60,14 @@ class ForwardServer:
     def __init__(
         self, settings: ListenSettings, security: SecuritySettings, handle: Handler
     ) -> None:
-        self._admission = Admission(security, settings.listen)
+        self._authenticator = Authenticator(security, settings.listen)
         self._settings = settings
         self._handle = handle
         self._listeners: list[asyncio.Server | asyncio.BaseTransport] = []
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._max_connections = min(settings.max_connections, _descriptors_for_connections())
         self._unfinished = 0
-        self._overdraft = asyncio.Lock()
+        self._over_budget_lock = asyncio.Lock()
 
     async def listen(self) -> None:
         for address in self._settings.listen:
@@ -96,13 +100,13 @@ class ForwardServer:
             metrics.warn("heartbeat", f"no UDP heartbeats on {address}: {error}")
 
     async def run(self) -> None:
-        """Serves until cancelled, and then takes what was already sent, and acknowledges it."""
+        """Serve until cancelled, then drain and acknowledge what was already sent."""
         try:
             while True:
                 await asyncio.sleep(
                     min(SWEEP_SECONDS, self._settings.idle_timeout or SWEEP_SECONDS)
                 )
-                self._close_the_overdue()
+                self._close_overdue()
         finally:
             for listener in self._listeners:
                 listener.close()
@@ -118,7 +122,7 @@ class ForwardServer:
             if not any(each.sent_without_acks(since) for each in self._connections):
                 return
 
-    def _close_the_overdue(self) -> None:
+    def _close_overdue(self) -> None:
         now = time.monotonic()
         for connection in self._connections:
             silent = now - (connection.reading_since or now)
@@ -153,21 +157,21 @@ class ForwardServer:
         task = asyncio.current_task()
         assert task
         self._connections[connection] = task
-        patience = ACK_SECONDS
+        commit_timeout = ACK_SECONDS
         try:
-            early = await self._admission.admit(reader, writer)
+            early = await self._authenticator.authenticate(reader, writer)
             await self._read_messages(connection, reader, early)
         except ProtocolError as error:
             metrics.dropped(error.reason, f"closed the connection from {connection.peer}: {error}")
         except OSError:
-            pass  # it sends again what was not acknowledged
+            pass  # the sender resends what was not acknowledged
         except asyncio.CancelledError:
-            patience = SWEEP_SECONDS
+            commit_timeout = SWEEP_SECONDS
         finally:
-            self._account(connection, 0)
+            self._reserve(connection, 0)
             with contextlib.suppress(asyncio.CancelledError):
                 if connection.unacknowledged and connection.last_commit:
-                    await asyncio.wait([connection.last_commit], timeout=patience)
+                    await asyncio.wait([connection.last_commit], timeout=commit_timeout)
             del self._connections[connection]
             writer.close()
 
@@ -175,43 +179,43 @@ class ForwardServer:
         self, connection: Connection, reader: asyncio.StreamReader, early: bytes
     ) -> None:
         while True:
-            is_large = connection.counted > SMALL_MESSAGE_BYTES
-            if is_large and self._unfinished > UNFINISHED_BYTES and not connection.has_overdraft:
-                await self._overdraft.acquire()
-                connection.has_overdraft = True
-            has_room = connection.has_overdraft or self._unfinished < UNFINISHED_BYTES
-            is_granted = connection.counted > 0 and has_room
+            is_large = connection.reserved_bytes > SMALL_MESSAGE_BYTES
+            if is_large and self._unfinished > UNFINISHED_BYTES and not connection.is_over_budget:
+                await self._over_budget_lock.acquire()
+                connection.is_over_budget = True
+            has_room = connection.is_over_budget or self._unfinished < UNFINISHED_BYTES
+            is_granted = connection.reserved_bytes > 0 and has_room
             if is_granted:
-                connection.read_at_most(READ_BYTES)
-                # Counted before it is read, or all connections would be granted the same room.
-                self._account(connection, connection.counted + READ_BYTES)
+                connection.limit_reads(READ_BYTES)
+                # Reserve before reading, or all connections would be granted the same space.
+                self._reserve(connection, connection.reserved_bytes + READ_BYTES)
             connection.reading_since = time.monotonic()
             data, early = early or await reader.read(READ_BYTES), b""
             connection.reading_since = None
-            # What was read ahead of a refusal can begin anywhere, even within a container's line.
+            # Bytes read ahead of a refusal can start anywhere, even within a container's line.
             if not data or connection.is_refused:
                 break
             if is_granted:
-                connection.read_at_most(FIRST_READ_BYTES)
+                connection.limit_reads(FIRST_READ_BYTES)
             for frame in connection.framer.feed(data):
                 message = open_message(frame)
                 connection.asks_for_acks = bool(message.ack)
                 done = await self._handle(message)
                 if message.ack:
                     connection.acknowledge_after(done, message.ack)
-                self._account(connection, 0)
+                self._reserve(connection, 0)
                 del frame, message  # or an idle connection would keep its last chunk
             del data
-            self._account(connection, connection.framer.buffered)
+            self._reserve(connection, connection.framer.buffered)
         if connection.framer.buffered:
             raise ProtocolError("cut-short", "it hung up in mid-message")
 
-    def _account(self, connection: Connection, unfinished: int) -> None:
-        self._unfinished += unfinished - connection.counted
-        connection.counted = unfinished
-        if connection.has_overdraft and not unfinished:
-            connection.has_overdraft = False
-            self._overdraft.release()
+    def _reserve(self, connection: Connection, unfinished: int) -> None:
+        self._unfinished += unfinished - connection.reserved_bytes
+        connection.reserved_bytes = unfinished
+        if connection.is_over_budget and not unfinished:
+            connection.is_over_budget = False
+            self._over_budget_lock.release()
 
 
 def _descriptors_for_connections() -> int:
@@ -222,7 +226,7 @@ def _descriptors_for_connections() -> int:
 
 
 def _bind_unix(path: Path) -> socket.socket:
-    """Takes over a socket file that was left behind, but never one that is in use."""
+    """Bind a unix socket, replacing a stale socket file but never one that is in use."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:

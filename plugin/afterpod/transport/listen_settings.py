@@ -11,7 +11,7 @@ DEFAULT_ADDRESS = Address("127.0.0.1", 24224)
 class ListenSettings:
     listen: tuple[Address, ...] = setting(
         (),
-        f"Take Forward connections here; can be repeated. [default: {DEFAULT_ADDRESS}]",
+        f"Accept Forward connections here; can be repeated. [default: {DEFAULT_ADDRESS}]",
         "HOST:PORT|unix:PATH",
         Address.parse,
     )

@@ -1,4 +1,4 @@
-"""Who may send to us, and how we prove ourselves: the settings, secrets and TLS contexts.
+"""The settings, secrets and TLS contexts that authenticate Forward connections in both directions.
 
 A secret comes from a file or the environment, never from a flag, which `ps` would show.
 """
@@ -42,21 +42,26 @@ class SecuritySettings:
         Path,
     )
     users_file: Path | None = setting(
-        None, "Senders must also be one of these NAME:PASSWORD lines.", "FILE", Path
+        None,
+        "Also require senders to log in as a user in this file of NAME:PASSWORD lines.",
+        "FILE",
+        Path,
     )
     tls_cert: Path | None = setting(None, "Listen with TLS and this certificate.", "FILE", Path)
     tls_key: Path | None = setting(None, "The private key of --tls-cert.", "FILE", Path)
     tls_client_ca: Path | None = setting(
-        None, "Senders must show a certificate signed by this CA.", "FILE", Path
+        None, "Require a client certificate signed by this CA.", "FILE", Path
     )
     allow_unauthenticated: bool = setting(
-        False, "Listen beyond loopback with neither a shared key nor TLS."
+        False, "Allow listening beyond loopback without a shared key or TLS."
     )
-    emit_shared_key_file: Path | None = setting(None, "Send with this key instead.", "FILE", Path)
+    emit_shared_key_file: Path | None = setting(
+        None, "Use a different shared key to send.", "FILE", Path
+    )
     emit_no_key: bool = setting(False, "Use the shared key only to listen.")
     emit_user: str | None = setting(None, "Send as this user.", "NAME")
     emit_password_file: Path | None = setting(
-        None, "That user's password. [default: $AFTERPOD_EMIT_PASSWORD]", "FILE", Path
+        None, "The password of --emit-user. [default: $AFTERPOD_EMIT_PASSWORD]", "FILE", Path
     )
     emit_tls: bool = setting(False, "Send with TLS. Each other --emit-tls flag implies this.")
     emit_tls_ca: Path | None = setting(
@@ -65,7 +70,7 @@ class SecuritySettings:
     emit_tls_name: str | None = setting(
         None, "The name in the receiver's certificate. [default: its host]", "NAME"
     )
-    emit_tls_cert: Path | None = setting(None, "Show this client certificate.", "FILE", Path)
+    emit_tls_cert: Path | None = setting(None, "Send with this client certificate.", "FILE", Path)
     emit_tls_key: Path | None = setting(None, "The private key of --emit-tls-cert.", "FILE", Path)
 
     def __post_init__(self) -> None:
@@ -113,18 +118,18 @@ class SecuritySettings:
             raise UsageError("--emit-user needs --emit-password-file or AFTERPOD_EMIT_PASSWORD")
         return os.fsencode(self.emit_user), password
 
-    def listening_tls(self) -> "Tls | None":
+    def listening_tls(self) -> "ReloadingTls | None":
         files = self.tls_cert, self.tls_key, self.tls_client_ca
-        return Tls(ssl.PROTOCOL_TLS_SERVER, *files) if self.tls_cert else None
+        return ReloadingTls(ssl.PROTOCOL_TLS_SERVER, *files) if self.tls_cert else None
 
-    def sending_tls(self) -> "Tls | None":
+    def sending_tls(self) -> "ReloadingTls | None":
         files = self.emit_tls_cert, self.emit_tls_key, self.emit_tls_ca
         is_wanted = self.emit_tls or self.emit_tls_name or any(files)
-        return Tls(ssl.PROTOCOL_TLS_CLIENT, *files) if is_wanted else None
+        return ReloadingTls(ssl.PROTOCOL_TLS_CLIENT, *files) if is_wanted else None
 
 
-class Tls:
-    """A context that follows its files, since certificates are renewed under a running process."""
+class ReloadingTls:
+    """An SSL context that is reloaded when its files change, as when a certificate is renewed."""
 
     def __init__(self, side: int, cert: Path | None, key: Path | None, ca: Path | None) -> None:
         self._side, self._cert, self._key, self._ca = side, cert, key, ca
@@ -136,7 +141,7 @@ class Tls:
             if (version := self._version_on_disk()) != self._version:
                 self._context, self._version = self._load(), version
         except AfterpodError as error:
-            metrics.warn("tls-files", f"{error}; going on with what was loaded before")
+            metrics.warn("tls-files", f"{error}; still using the files loaded earlier")
         return self._context
 
     def _version_on_disk(self) -> list[tuple[int, int]]:
@@ -164,12 +169,14 @@ class Tls:
         return context
 
     def _refuse_passphrase(self) -> str:
-        """Or OpenSSL would ask for it on the terminal."""
-        raise AfterpodError(f"the key {self._key or self._cert} is encrypted: give a plain one")
+        """Reject an encrypted key, or OpenSSL would prompt for its passphrase on the terminal."""
+        raise AfterpodError(
+            f"the key {self._key or self._cert} is encrypted: give an unencrypted one"
+        )
 
 
 def describe(error: OSError) -> str:
-    """Why a socket or TLS failed, without Python's codes and source lines."""
+    """Describe a socket or TLS error, without Python's error codes and source lines."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate was refused: {error.verify_message}"
     if isinstance(error, ssl.SSLError):

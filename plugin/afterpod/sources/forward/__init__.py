@@ -1,1 +1,1 @@
-"""The Forward server: log lines from Fluent."""
+"""The Forward source: log lines from Fluent, and records from other afterpods."""

@@ -13,7 +13,7 @@ from afterpod.loglines import Columns, Line, Origin, encode
 from afterpod.records import KINDS
 from afterpod.runtime import metrics
 from afterpod.sources.audit import audit_records, is_audit_tag
-from afterpod.sources.forward.relayed_records import Relayed
+from afterpod.sources.forward.relayed_records import RelayedRecords
 from afterpod.sources.intake import Intake
 
 Decoded = Iterator[tuple[Origin, Columns | list[Line]]]
@@ -35,14 +35,14 @@ class Archiver:
             intake.tracker,
             intake.redact,
         )
-        self._relayed = Relayed(intake)
+        self._relayed = RelayedRecords(intake)
 
     async def handle(self, message: Message) -> asyncio.Future[None] | None:
         if not message.is_logs:
             metrics.dropped("not-logs", "Fluent sends metrics or traces, which are not archived")
             return None
         batch = Batch(chunk=chunk_key(message.tag, message.chunk) if message.chunk else None)
-        if repeated := self._as_repeat(batch):
+        if repeated := self._earlier_commit(batch):
             return repeated
         # The tag alone decides what a record is, since a container can print any keys.
         if (named := kind_and_folder(message.tag)) and named[0] in KINDS:
@@ -53,8 +53,8 @@ class Archiver:
                 batch.add_records(audit_records(entries, self._tracker))
         else:
             await self._add_lines(batch, _decode(message))
-        # Again, since a retry on another connection may have overtaken it while it waited.
-        return self._as_repeat(batch) or self._committer.submit(batch)
+        # Check again, since a retry on another connection may have been queued meanwhile.
+        return self._earlier_commit(batch) or self._committer.submit(batch)
 
     async def _add_lines(self, batch: Batch, decoded: Decoded) -> None:
         await self._committer.room()
@@ -68,17 +68,17 @@ class Archiver:
             batch.add_lines(encode(known, lines, self._redact))
 
     async def _add_relayed(self, batch: Batch, message: Message, kind: str, folder: str) -> None:
-        """`batch` follows the records into the queue, so its commit covers every first copy."""
+        """Queue an afterpod's records. `batch` is queued after them, so its commit covers them."""
         for entries, count in entry_slices(message):
-            if strays := await self._relayed.submit(kind, folder, entries, count):
+            if invalid := await self._relayed.submit(kind, folder, entries, count):
                 problem = f"entries under {message.tag} are not afterpod's records"
                 metrics.warn("not-a-record", f"{problem}: they are kept as plain lines")
-                decoded = tolerant_decoder.decode(message.tag, memoryview(strays), time.time_ns())
+                decoded = tolerant_decoder.decode(message.tag, memoryview(invalid), time.time_ns())
                 await self._add_lines(batch, decoded)
         if not batch.pieces:
-            batch.chunk = None  # their origins already tell a repeat
+            batch.chunk = None  # their origins already identify duplicates
 
-    def _as_repeat(self, batch: Batch) -> asyncio.Future[None] | None:
+    def _earlier_commit(self, batch: Batch) -> asyncio.Future[None] | None:
         earlier = self._committer.earlier_commit(batch.chunk) if batch.chunk else None
         if earlier:
             metrics.REPEATS.inc()

@@ -1,4 +1,4 @@
-"""Archives the records of other afterpods, each once, and never our own."""
+"""Archives the records that other afterpods send, dropping duplicates and our own."""
 
 import asyncio
 from collections import deque
@@ -11,14 +11,14 @@ from prometheus_client import Counter
 
 from afterpod.archive.write.batch import Batch
 from afterpod.forward import relay_decoder
-from afterpod.forward.ranges import MAX_FILES, POSITIONS, Taken
-from afterpod.forward.record_encoder import stretches
+from afterpod.forward.ranges import MAX_FILES, POSITIONS, ReceivedRanges
+from afterpod.forward.record_encoder import equal_slices
 from afterpod.loglines import Origin
 from afterpod.records import KINDS
 from afterpod.sources.intake import Intake
 
 RECEIVED = Counter("afterpod_received_records", "Records from an afterpod", ["outcome"])
-# A file's ranges take the room of several chunk ids, and share their part of a small budget.
+# A file's ranges take as much space as several chunk ids, which matters under a small --max-size.
 CHUNKS_PER_FILE = 10
 
 _RUN_FIELDS = ("pod", "uid", "node", "workload", "cluster", "container", "restart", "container_id")
@@ -29,34 +29,34 @@ def _set_on_all(records: list[Any], name: str, value: object) -> None:
     deque(map(setattr, records, repeat(name), repeat(value)), maxlen=0)
 
 
-class Relayed:
+class RelayedRecords:
     def __init__(self, intake: Intake) -> None:
         self._committer, self._tracker = intake.committer, intake.tracker
         self._redact = intake.redact
         writer = intake.committer.writer
         self._own_id = writer.id
         max_files = min(writer.retention.remembered_chunks // CHUNKS_PER_FILE, MAX_FILES)
-        self._taken = Taken(writer.positions(POSITIONS), max_files)
+        self._received = ReceivedRanges(writer.positions(POSITIONS), max_files)
 
     async def submit(self, kind: str, folder: str, entries: memoryview, count: int) -> bytes:
-        """Queues what is new for the next commit, and returns the entries that are no records."""
+        """Queue the new records for the next commit, and return the entries that are invalid."""
         is_essential = KINDS[kind].family != "logs"
         await self._committer.room(is_essential)
-        records, strays = relay_decoder.decode(kind, folder, entries, count)
+        records, invalid = relay_decoder.decode(kind, folder, entries, count)
         if is_accepted := KINDS[kind].is_accepted:
             records = list(filter(is_accepted, records))
         if records and kind == "log":
             await self._complete_lines(folder, records)
-        # No waiting from here on: what counts as taken must already be in the committer's queue.
+        # No await from here on: what is marked as received must be in the committer's queue.
         if records := self._new_among(records):
-            self._hide_secrets(kind, records)
-            batch = Batch(positions=self._taken.take_changes())
+            self._redact_records(kind, records)
+            batch = Batch(positions=self._received.take_changes())
             if kind == "log":
                 batch.add_log_records(folder, records)
             else:
                 batch.add_records(map(self._completed, records))
             self._committer.submit(batch, is_essential)
-        return b"".join(strays)
+        return b"".join(invalid)
 
     def _new_among(self, records: list[Any]) -> list[Any]:
         parts = ":".join(map(attrgetter("origin"), records)).split(":") if records else []
@@ -64,20 +64,20 @@ class Relayed:
         starts, ends = list(map(int, parts[2::4])), list(map(int, parts[3::4]))
         new: list[Any] = []
         own = 0
-        for source, part in stretches(sources):
-            writer, its = source.partition(":")[0], records[part]
+        for source, part in equal_slices(sources):
+            writer, of_file = source.partition(":")[0], records[part]
             if writer == self._own_id:
-                own += len(its)
+                own += len(of_file)
                 continue
-            its = list(compress(its, self._taken.take(source, starts[part], ends[part])))
-            if any(map(attrgetter("via"), its)):
-                own += sum(self._own_id in record.via for record in its)
-                its = [record for record in its if self._own_id not in record.via]
-                for record in its:
+            of_file = list(compress(of_file, self._received.take(source, starts[part], ends[part])))
+            if any(map(attrgetter("via"), of_file)):
+                own += sum(self._own_id in record.via for record in of_file)
+                of_file = [record for record in of_file if self._own_id not in record.via]
+                for record in of_file:
                     record.via += (writer,)
             else:
-                _set_on_all(its, "via", (writer,))
-            new += its
+                _set_on_all(of_file, "via", (writer,))
+            new += of_file
         _set_on_all(new, "origin", "")
         RECEIVED.labels("new").inc(len(new))
         RECEIVED.labels("own").inc(own)
@@ -85,25 +85,25 @@ class Relayed:
         return new
 
     async def _complete_lines(self, folder: str, lines: list[Any]) -> None:
-        """The sender may have had no watch, or one that was behind."""
+        """Fill in the lines' pod identity, since the sender's watch may be absent or behind."""
         runs = list(map(_run_of, lines))
         origins = {
             run: Origin(folder, **dict(zip(_RUN_FIELDS, run, strict=True))) for run in set(runs)
         }
         here = self._tracker.history.policy.cluster
         unknown = [o for o in origins.values() if not o.workload and o.cluster in (None, here)]
-        # Together, so that many strangers cost one wait.
+        # Concurrently, so that many unknown pods cost one wait.
         await asyncio.gather(*map(self._tracker.wait_for_pod, unknown))
-        better = {
+        identified = {
             run: known for run in origins if (known := _run_of(self._identify(origins[run]))) != run
         }
-        for line, run in zip(lines, runs, strict=True) if better else ():
-            if run in better:
-                for name, value in zip(_RUN_FIELDS, better[run], strict=True):
+        for line, run in zip(lines, runs, strict=True) if identified else ():
+            if run in identified:
+                for name, value in zip(_RUN_FIELDS, identified[run], strict=True):
                     setattr(line, name, value)
 
     def _identify(self, origin: Origin) -> Origin:
-        """Adds what our watch knows, and keeps what the sender knew."""
+        """Add what our watch knows, and keep what the sender knew."""
         known = self._tracker.identify(origin)
         return msgspec.structs.replace(
             known,
@@ -122,8 +122,8 @@ class Relayed:
             record.workload_uid = record.workload_uid or pod.workload_uid
         return record
 
-    def _hide_secrets(self, kind: str, records: list[Any]) -> None:
-        """In every `message`, since an Event's or an ending's can quote a container or a probe."""
+    def _redact_records(self, kind: str, records: list[Any]) -> None:
+        """Redact every `message`, since an Event or an ending can quote a container or a probe."""
         for name in ("message", *KINDS[kind].quoting_fields) if self._redact else ():
             for record in records:
                 setattr(record, name, self._redact.value(getattr(record, name)))

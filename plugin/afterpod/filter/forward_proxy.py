@@ -1,4 +1,4 @@
-"""The filter between two Forward connections, for Fluent Bit. It holds nothing of its own."""
+"""The filter between two Forward connections, for Fluent Bit. It stores nothing."""
 
 import asyncio
 import secrets
@@ -14,18 +14,20 @@ from afterpod.runtime import metrics
 from afterpod.runtime.tasks import Backoff
 from afterpod.transport.forward_client import ForwardClient, SendError
 
-# The maps can make a chunk several times larger, and Fluent Bit takes 6 MB at most.
+# The maps can make a chunk several times larger, and Fluent Bit accepts 6 MB at most.
+# https://github.com/fluent/fluent-bit/blob/v5.1.1/plugins/in_forward/fw_conn.h#L26
 MESSAGE_BYTES = 1 << 20
 PART = "filter"
 
 _pair = msgspec.msgpack.Decoder(tuple[Raw, Raw]).decode
 _EMPTY_MAPS = (b"\x80", b"\xde\0\0", b"\xdf\0\0\0\0")
 # How Fluent Bit's group markers begin: their seconds are -1 and -2.
+# https://github.com/fluent/fluent-bit/blob/v5.1.1/include/fluent-bit/flb_log_event.h#L48
 _GROUP_MARKER = (b"\xd7\0\xff\xff\xff\xff", b"\xd7\0\xff\xff\xff\xfe")
 
 
-def _open(entry: memoryview) -> tuple[bytes, bytes, bytes]:
-    """Its header, the time in that, and its record. Raises ValueError or RecursionError."""
+def _split_entry(entry: memoryview) -> tuple[bytes, bytes, bytes]:
+    """Split an entry into header, time and record. Raises ValueError or RecursionError."""
     header, record = map(bytes, _pair(entry))
     if header[0] != 0x92:
         return header, header, record
@@ -34,12 +36,12 @@ def _open(entry: memoryview) -> tuple[bytes, bytes, bytes]:
     return stamp if metadata in _EMPTY_MAPS else header, stamp, record
 
 
-class Relay:
+class ForwardProxy:
     def __init__(self, enricher: Enricher, client: ForwardClient, tag_prefix: str) -> None:
         self._enricher, self._client, self._prefix = enricher, client, f"{tag_prefix}."
 
     async def handle(self, message: Message) -> asyncio.Future[None] | None:
-        """Returns once the next hop has acknowledged it all."""
+        """Enrich and forward a message, and return once the next hop has acknowledged it."""
         if not message.is_logs:
             metrics.dropped("not-logs", "Fluent sends metrics or traces, which are not passed on")
             return None
@@ -55,20 +57,20 @@ class Relay:
             packed = packed_forward(tag, b"".join(entries), len(entries), chunk)
             sent += len(entries)
             self._enricher.report()
-            if not await self._send(chunk, packed, can_ask_again=bool(message.ack)):
+            if not await self._send(chunk, packed, sender_retries=bool(message.ack)):
                 failed = asyncio.get_running_loop().create_future()
                 failed.cancel()  # which closes the connection, so that Fluent tries again
                 return failed
         return None
 
-    async def _send(self, chunk: str, packed: bytes, can_ask_again: bool) -> bool:
+    async def _send(self, chunk: str, packed: bytes, sender_retries: bool) -> bool:
         backoff = Backoff(longest=5)
         while True:
             try:
                 await self._client.send([(chunk, packed)])
             except SendError as error:
                 metrics.failing(PART, f"cannot send to {self._client.address}: {error}")
-                if can_ask_again:
+                if sender_retries:
                     return False
                 await asyncio.sleep(backoff.next())
             else:
@@ -77,16 +79,23 @@ class Relay:
 
     def _enriched(self, message: Message) -> Iterator[list[bytes]]:
         entries: list[bytes] = []
-        size, facts, is_placed = 0, None, False
-        for entry in (each for run, _ in entry_slices(message) for each in each_entry(run)):
+        size, metadata, is_looked_up = 0, None, False
+        for entry in (
+            each for entry_slice, _ in entry_slices(message) for each in each_entry(entry_slice)
+        ):
             try:
-                header, stamp, record = _open(entry)
+                header, stamp, record = _split_entry(entry)
             except (ValueError, RecursionError):
                 stamp = b""
             if stamp and not stamp.startswith(_GROUP_MARKER):
-                if not is_placed:
-                    facts, is_placed = self._enricher.about_tag(message.tag, stamp), True
-                entries.append(b"\x92" + header + self._enricher.packed_map(record, facts, stamp))
+                if not is_looked_up:
+                    metadata, is_looked_up = (
+                        self._enricher.metadata_for_tag(message.tag, stamp),
+                        True,
+                    )
+                entries.append(
+                    b"\x92" + header + self._enricher.packed_map(record, metadata, stamp)
+                )
             else:
                 entries.append(bytes(entry))
             size += len(entries[-1])

@@ -1,4 +1,4 @@
-"""Decides who may send: TLS first, then the Forward handshake."""
+"""Authenticates a sender: TLS first, then the Forward handshake."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from afterpod.transport.security import SecuritySettings, describe
 log = logging.getLogger("afterpod")
 
 
-class Admission:
+class Authenticator:
     def __init__(self, security: SecuritySettings, addresses: Iterable[Address]) -> None:
         self._key, self._users = security.listening_key(), security.users()
         self._tls = security.listening_tls()
@@ -30,10 +30,12 @@ class Admission:
             )
         log.warning("%s: TLS alone checks no sender; see --shared-key-file, --tls-client-ca", risk)
 
-    async def admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
-        """Gives what came after the handshake. Raises ProtocolError, or OSError if it hung up.
+    async def authenticate(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> bytes:
+        """Return the bytes after the handshake. Raises ProtocolError, or OSError on disconnect.
 
-        To be awaited before anything else on a connection, or its first bytes would bypass TLS.
+        Await this first on a new connection, or its first bytes would bypass TLS.
         """
         if not (self._tls or self._key):
             return b""
