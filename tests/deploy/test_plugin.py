@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+import zlib
 
+import msgpack
 import pytest
 
-from afterpod.remote import arguments
+from afterpod.cli import kubectl_arguments
 from support import REPO
 from support.product import afterpod, environment
 
@@ -30,7 +32,7 @@ def plugin(*args, **env):
     ],
 )
 def test_each_word_goes_where_it_belongs(typed, for_verb, for_kubectl, release):
-    given = arguments.parse(arguments.verb_first(typed.split()))
+    given = kubectl_arguments.parse(kubectl_arguments.verb_first(typed.split()))
     assert [given.verb, *given.for_verb] == for_verb.split()
     assert (given.for_kubectl, given.release) == (for_kubectl.split(), release)
 
@@ -59,3 +61,23 @@ def test_help_and_mistakes_need_no_cluster(typed, code, said):
     done = plugin(*typed.split())
     assert done.returncode == code
     assert said in done.stdout + done.stderr
+
+
+def test_a_pod_answers_the_requests_of_the_first_released_plugin(tmp_path):
+    def ask(request):
+        command = [sys.executable, "-m", "afterpod.cli.remote.serving", json.dumps(request)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=environment(), **pipes) as pod:
+            while length := int.from_bytes(pod.stdout.read(4)):
+                yield msgpack.unpackb(pod.stdout.read(length))
+
+    afterpod("import", "--archive", tmp_path, REPO / "plugin/afterpod/demo/oom-killed")
+    words = ["why", "train", f"--archive={tmp_path}"]
+    fetch, history, end = ask({"type": "SendHistory", "words": words, "follow": False})
+    uid = "3e04614f-3b8f-4df2-9687-7b123dc3001a"
+    assert fetch == {"type": "Fetch", "pods": [["node-1", "oom-killed", "train", uid]]}
+    assert b'"cause":"oom-killed"' in zlib.decompress(history.pop("deflated"))
+    assert history == {"type": "Lines", "folder": "oom-killed", "family": "events"}
+    assert end == {"type": "CaughtUp"}
+    request = {"type": "SendPods", "archive": str(tmp_path), "pods": fetch["pods"], "follow": False}
+    assert [message.get("family") for message in ask(request)] == ["logs", "events", None]

@@ -10,10 +10,9 @@ import click
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.cli.flags import takes
 from afterpod.cli.import_ import counts_text
-from afterpod.cli.why import explain
+from afterpod.cli.query_flags import format_report, open_service
 from afterpod.demo.replay import replay
-from afterpod.query.scope import Scope
-from afterpod.query.targets import Target
+from afterpod.query.model import Scope, Target
 from afterpod.records import End
 from afterpod.render.terminal import printable
 from afterpod.sources.cluster.watch_settings import ScopeSettings
@@ -44,5 +43,7 @@ def command(writer: WriterSettings, scope: ScopeSettings) -> None:
     click.echo(f"""  jq 'select(.cause == "oom-killed")' {root}/*/*.events.jsonl""")
     if any(record.namespace == "oom-killed" for record in records):
         click.echo(f"\n$ afterpod why train -n oom-killed --archive {root}\n")
-        asked = Scope(archive=(writer.archive,), namespace=("oom-killed",))
-        click.echo(explain(asked, Target("train")))
+        report = open_service([writer.archive]).why(
+            Target("train"), Scope(namespace=("oom-killed",))
+        )
+        click.echo(format_report(report, "text"))

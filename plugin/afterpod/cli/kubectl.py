@@ -7,8 +7,9 @@ import sys
 
 import click
 
+from afterpod.cli import kubectl_arguments
+from afterpod.cli.kubectl_arguments import KUBECTL_FLAGS, RELEASE_FLAG
 from afterpod.cli.main import afterpod, exit_with
-from afterpod.remote import arguments
 from afterpod.remote.exec_client import ExecClient
 from afterpod.remote.release import find_release
 from afterpod.remote.router import QUERY_VERBS, REMOTE_VERBS, Invocation, route
@@ -18,11 +19,11 @@ NAME = "kubectl afterpod"
 
 _HELP = f"""\
 Without --archive or AFTERPOD_ARCHIVE, {", ".join(REMOTE_VERBS)} use the archive in the cluster,
-by `kubectl exec`. They then also take kubectl's {", ".join(arguments.KUBECTL_FLAGS)}, and
-{arguments.RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to choose the installation."""
+through `kubectl exec`. They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, and
+{RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to choose the installation."""
 
 
-def _is_local(given: arguments.Arguments) -> bool:
+def _is_local(given: kubectl_arguments.Arguments) -> bool:
     if given.verb not in REMOTE_VERBS or given.flags & {"-h", "--help"}:
         return True
     # A local config file can only refer to a local archive.
@@ -31,7 +32,7 @@ def _is_local(given: arguments.Arguments) -> bool:
 
 
 def _run(words: list[str]) -> int:
-    given = arguments.parse(words)
+    given = kubectl_arguments.parse(words)
     if _is_local(given):
         afterpod.epilog = _HELP
         afterpod(words, prog_name=NAME)
@@ -41,7 +42,7 @@ def _run(words: list[str]) -> int:
     assert afterpod.callback
     afterpod.callback()  # sets up the log, as before any verb
     release = find_release(given.for_kubectl, given.release)
-    chosen = [f"{arguments.RELEASE_FLAG}={given.release}"] if given.release else []
+    chosen = [f"{RELEASE_FLAG}={given.release}"] if given.release else []
     variables = given.variables if given.verb in QUERY_VERBS else {}
     variables["AFTERPOD_INVOKED_AS"] = shlex.join([*NAME.split(), *given.for_kubectl, *chosen])
     return route(ExecClient(release, variables), invocation)
@@ -51,7 +52,7 @@ def main() -> None:
     # So that a temporary copy is removed, and no kubectl is left running.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
-        sys.exit(_run(arguments.verb_first(sys.argv[1:])))
+        sys.exit(_run(kubectl_arguments.verb_first(sys.argv[1:])))
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

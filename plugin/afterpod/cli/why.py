@@ -1,10 +1,6 @@
-from afterpod.cli.query_flags import format_report, open_service, reading_verb, write
+from afterpod.cli.query_flags import format_report, reading_verb, write
 from afterpod.query.model import Scope, Target
 from afterpod.query.service import QueryService
-
-
-def explain(scope: Scope, target: Target) -> str:
-    return format_report(open_service(scope.archive).why(target, scope), "text")
 
 
 @reading_verb(needs_target=True, formats=("json", "html"))

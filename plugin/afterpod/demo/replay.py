@@ -1,7 +1,7 @@
 """Replays the recordings into an archive: the watch by import, and the logs over Forward."""
 
 import asyncio
-import contextlib
+import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +9,10 @@ from pathlib import Path
 from fluent.sender import EventTime, FluentSender
 
 from afterpod import pipeline
-from afterpod.archive import layout
-from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
 from afterpod.history.workloads import WorkloadSettings
-from afterpod.records import Record, decode_line
+from afterpod.query.service import QueryService
+from afterpod.records import Record
 from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import Address
@@ -27,13 +26,11 @@ WAIT_SECONDS = 30
 
 
 def _archived(writer: WriterSettings) -> list[Record]:
-    records: list[Record] = []
-    for file in layout.files(writer.archive, writer=writer.writer):
-        with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
-            records += [
-                decode_line(line) for _, data in reader.read() for line in data.splitlines()
-            ]
-    return records
+    service = QueryService([writer.archive], warn=logging.getLogger("afterpod").warning)
+    return [
+        *service.records("events", writer=writer.writer),
+        *service.records("logs", writer=writer.writer),
+    ]
 
 
 def _send_logs(socket: str, namespaces: set[str]) -> int:

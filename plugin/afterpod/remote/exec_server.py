@@ -1,62 +1,73 @@
-"""The plugin's other end, which `kubectl exec` runs in a pod with one request as its argument."""
+"""The server side of `kubectl exec`: runs in a pod, and answers one request on stdout."""
 
-import dataclasses
 import os
 import sys
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from afterpod.cli import main as afterpod
-from afterpod.cli.query_flags import open_service
 from afterpod.query.model import Chunk, PodRef, Scope
-from afterpod.remote import arguments, protocol
+from afterpod.query.service import QueryService
+from afterpod.remote import protocol
 from afterpod.remote.protocol import CaughtUp, Fetch, Lines, Message, Wanted
 from afterpod.runtime.errors import AfterpodError
 
-
-def _history(request: protocol.SendHistory) -> Iterator[Chunk | list[PodRef] | None]:
-    values = arguments.parse(request.words).values
-    given = {field.name: values[field.name] for field in dataclasses.fields(Scope)}
-    scope = Scope(**{name: value for name, value in given.items() if value is not None})
-    return open_service(values["archive"]).export_history(values["target"], scope, request.follow)
+_Exported = Chunk | list[PodRef] | None
 
 
-def _exported(request: protocol.Request) -> Iterator[Chunk | list[PodRef] | None]:
-    match request:
-        case protocol.SendHistory():
-            yield from _history(request)
-        case protocol.SendPods():
-            pods = [PodRef(pod.node, pod.namespace, pod.name, pod.uid) for pod in request.pods]
-            yield from open_service([Path(request.archive)]).export_pods(pods, request.follow)
-        case protocol.SendEvents():
-            yield from open_service([Path(request.archive)]).export_events(request.since)
+@dataclass(frozen=True)
+class ExecServer:
+    """The command line supplies the fields. `parse_verb` returns values by parameter name."""
+
+    run_verb: Callable[[list[str]], object]
+    parse_verb: Callable[[list[str]], Mapping[str, Any]]
+    open_service: Callable[[Iterable[Path]], QueryService]
+
+    def serve(self, request_json: str) -> None:
+        request = msgspec.json.decode(request_json, type=protocol.Request)
+        if not sys.stdin.isatty():
+            threading.Thread(target=_exit_on_disconnect, daemon=True).start()
+        if isinstance(request, protocol.RunVerb):
+            self.run_verb(request.words)
+            return
+        try:
+            for item in self._export(request):
+                protocol.write(sys.stdout.buffer, _message(item))
+        except (AfterpodError, OSError) as error:
+            sys.exit(str(error))
+
+    def _export(
+        self, request: protocol.SendHistory | protocol.SendPods | protocol.SendEvents
+    ) -> Iterator[_Exported]:
+        if isinstance(request, protocol.SendHistory):
+            values = self.parse_verb(request.words)
+            given = {field.name: values[field.name] for field in fields(Scope)}
+            scope = Scope(**{name: value for name, value in given.items() if value is not None})
+            service = self.open_service(values["archive"])
+            return service.export_history(values["target"], scope, request.follow)
+        service = self.open_service([Path(request.archive)])
+        if isinstance(request, protocol.SendEvents):
+            return service.export_events(request.since)
+        pods = [PodRef(pod.node, pod.namespace, pod.name, pod.uid) for pod in request.pods]
+        return service.export_pods(pods, request.follow)
 
 
-def _message(item: Chunk | list[PodRef] | None) -> Message:
+def _message(item: _Exported) -> Message:
     if isinstance(item, Chunk):
         return Lines(item.folder, item.family, zlib.compress(item.data, level=1))
     return CaughtUp() if item is None else Fetch([Wanted(*pod) for pod in item])
 
 
-def _exit_when_the_user_has_gone() -> None:
-    """Kubernetes leaves a command running when its connection ends, and only closes its stdin."""
+def _exit_on_disconnect() -> None:
+    """Exit when stdin closes. Kubernetes leaves a command running after kubectl has gone.
+
+    https://github.com/kubernetes/kubernetes/issues/89031
+    """
     while os.read(sys.stdin.fileno(), 1024):
         pass
     os._exit(1)
-
-
-def main() -> None:
-    request = msgspec.json.decode(sys.argv[1], type=protocol.Request)
-    if not sys.stdin.isatty():
-        threading.Thread(target=_exit_when_the_user_has_gone, daemon=True).start()
-    if isinstance(request, protocol.RunVerb):
-        afterpod.afterpod(request.words, prog_name="kubectl afterpod")
-    try:
-        for item in _exported(request):
-            protocol.write(sys.stdout.buffer, _message(item))
-    except (AfterpodError, OSError) as error:
-        sys.exit(str(error))

@@ -1,4 +1,4 @@
-"""Parts the plugin's command line into what is for kubectl, for the plugin, and for the verb."""
+"""Splits the kubectl plugin's arguments into those for kubectl, the plugin and the verb."""
 
 import os
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from afterpod.runtime.errors import UsageError
 
 KUBECTL_FLAGS = ("--kubeconfig", "--context", "--as", "--as-group")
 RELEASE_FLAG = "--release"
-# Kubectl's habit allows these before the verb, and their values could be taken for one.
+# kubectl users put these before the verb too, and their values could be mistaken for a verb.
 _LEADING_FLAGS = ("-n", "--namespace", "-l", "--selector", "--archive")
 
 
-def command_of(verb: str) -> click.Command:
+def _command_of(verb: str) -> click.Command:
     command = afterpod.get_command(click.Context(afterpod), verb)
     assert command
     return command
@@ -33,15 +33,15 @@ class Arguments:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """As the verb will read them. Raises click's errors."""
+        """The verb's parsed arguments, by parameter name. Raises click's usage errors."""
         assert self.verb
         name = f"kubectl afterpod {self.verb}"
-        return command_of(self.verb).make_context(name, list(self.for_verb)).params
+        return _command_of(self.verb).make_context(name, list(self.for_verb)).params
 
     @property
     def variables(self) -> dict[str, str]:
-        """The verb's settings that are in the environment here."""
-        names = [each.envvar for each in command_of(self.verb).params] if self.verb else []
+        """The verb's settings from the local environment."""
+        names = [each.envvar for each in _command_of(self.verb).params] if self.verb else []
         return {n: os.environ[n] for n in names if isinstance(n, str) and n in os.environ}
 
 
@@ -54,11 +54,11 @@ def verb_first(words: Sequence[str]) -> list[str]:
 
 
 def parse(words: Sequence[str]) -> Arguments:
-    """`words` has its verb first, if it has one."""
+    """Split the arguments, which have been through `verb_first`."""
     if not words or words[0] not in VERBS:
         return Arguments(None, list(words))
     parsed = Arguments(words[0], release=os.environ.get("AFTERPOD_RELEASE"))
-    options = [each for each in command_of(words[0]).params if isinstance(each, click.Option)]
+    options = [each for each in _command_of(words[0]).params if isinstance(each, click.Option)]
     with_values = {name for option in options if not option.is_flag for name in option.opts}
     rest = iter(words[1:])
     for word in rest:
