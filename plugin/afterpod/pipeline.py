@@ -22,8 +22,7 @@ from afterpod.runtime.health import HealthSettings
 from afterpod.runtime.settings import section, setting
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends
 from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
-from afterpod.sources.cluster.tracker import Tracker
-from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
 from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
 from afterpod.sources.forward.handler import Archiver
 from afterpod.sources.imports.importer import Importer, ImportResult

@@ -11,7 +11,7 @@ import yaml
 from afterpod import pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
-from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.cluster.tracker import ScopeSettings
 from afterpod.sources.imports.input_formats import read_lines
 from support.product import afterpod, records
 from support.replay import CAUSES, SCENARIOS, watch_lines

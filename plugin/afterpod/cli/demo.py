@@ -15,7 +15,7 @@ from afterpod.demo.replay import replay
 from afterpod.query.model import Scope, Target
 from afterpod.records import End
 from afterpod.render.terminal import printable
-from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.cluster.tracker import ScopeSettings
 
 
 @click.command()

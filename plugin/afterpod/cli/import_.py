@@ -18,7 +18,7 @@ from afterpod.history.workloads import WorkloadSettings
 from afterpod.render.terminal import printable
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import size_text
-from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.cluster.tracker import ScopeSettings
 
 # How often progress is printed when stderr is not a terminal, and so cannot show a bar.
 PROGRESS_LINE_SECONDS = 2

@@ -17,7 +17,7 @@ from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import Address
 from afterpod.runtime.tasks import until_first_ends
-from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.cluster.tracker import ScopeSettings
 from afterpod.transport.kube_api import ClusterSettings
 from afterpod.transport.listen_settings import ListenSettings
 

@@ -10,7 +10,7 @@ from afterpod.runtime.errors import UsageError
 from afterpod.runtime.health import HealthSettings
 from afterpod.runtime.settings import Address, duration, section, setting
 from afterpod.sources.audit import is_audit_tag
-from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.cluster.tracker import ScopeSettings
 from afterpod.transport.kube_api import ClusterSettings
 from afterpod.transport.listen_settings import ListenSettings
 from afterpod.transport.security import SecuritySettings

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from afterpod.archive.write.committer import Committer
 from afterpod.loglines import Redactor
-from afterpod.sources.cluster.tracker import Tracker
-from afterpod.sources.cluster.watch_settings import ScopeSettings
+from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,17 @@ import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
 
 from afterpod.history.pod_history import SETTLE_SECONDS, History
+from afterpod.history.selector import Selector
 from afterpod.loglines import Origin
 from afterpod.records import CLUSTER, Gap, Record
 from afterpod.runtime import metrics, times
+from afterpod.runtime.settings import namespace_name, setting
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends, wait_for
 from afterpod.sources.cluster.list_watch import EVENTS, JOBS, PODS, Update, Watch, updates, watches
 from afterpod.transport.kube_api import Api, ClusterSettings
@@ -34,6 +37,19 @@ POSITION_SECONDS = 300
 SHORTEST_SLEEP_SECONDS = 0.05
 
 Deliver = Callable[[list[Record], Mapping[str, bytes | None]], object]
+
+
+@dataclass(frozen=True)
+class ScopeSettings:
+    """Which pods of the cluster to archive."""
+
+    namespace: tuple[str, ...] = setting(
+        (), "Only this namespace; can be repeated.", "NAME", namespace_name, short="-n"
+    )
+    selector: Selector = setting(
+        Selector(), "Only pods and Jobs with these labels.", "LABELS", Selector.parse, short="-l"
+    )
+    cluster: str | None = setting(None, "A name for the `cluster` field of records.", "NAME")
 
 
 class Position(msgspec.Struct, array_like=True):
