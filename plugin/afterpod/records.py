@@ -11,6 +11,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
+from afterpod.causes import Cause
+
 CLUSTER = "_cluster"  # the `namespace` of cluster-scoped records
 OTHER = "_other"  # the `namespace` of log lines that name no valid one
 
@@ -22,27 +24,6 @@ UNSENT = "unsent"
 
 # The two sets of files in a namespace's folder: log lines, and all other records.
 Family = Literal["logs", "events"]
-
-Cause = Literal[
-    "succeeded",
-    "error",
-    "oom-killed",
-    "probe-failed",
-    "killed",
-    "start-error",
-    "image-pull",
-    "config-error",
-    "mount-failed",
-    "unschedulable",
-    "not-admitted",
-    "evicted",
-    "preempted",
-    "node-lost",
-    "deadline",
-    "deleted",
-    "never-created",
-    "unknown",
-]
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 

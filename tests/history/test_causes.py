@@ -2,8 +2,8 @@
 
 import pytest
 
-from afterpod.history.causes import judge
 from afterpod.history.evidence import Evidence
+from afterpod.history.pod_verdict import judge
 from support.replay import CAUSES, edited, kinds, of_kind, replay, watch_lines
 
 

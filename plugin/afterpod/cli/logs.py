@@ -2,9 +2,9 @@ import logging
 import sys
 
 from afterpod.cli.query_flags import reading_verb, write
+from afterpod.history.messages import plural
 from afterpod.query.model import LogOptions, LogResult, Scope, Target
 from afterpod.query.service import QueryService
-from afterpod.query.why.workload_verdict import plural
 from afterpod.render.log_lines import LineFormat, LineFormatter
 from afterpod.render.terminal import as_json
 

@@ -9,7 +9,7 @@ from afterpod.archive import layout
 from afterpod.archive.layout import Family
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.doctor.findings import Finding, failure, ok, warning
-from afterpod.query.why.workload_verdict import plural
+from afterpod.history.messages import plural
 from afterpod.records import (
     EXCLUDED,
     READER_STARTED,

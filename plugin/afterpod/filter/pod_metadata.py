@@ -76,7 +76,7 @@ class PodMetadata:
             self._encoded.clear()
         maps, container = self._encoded.setdefault(pod.uid, {}), (known or origin).container
         if container not in maps:
-            tracked = self._history.stories[pod.uid]
+            tracked = self._history.pods[pod.uid]
             encoded = self._encode(_metadata_of(tracked, container, self._history.policy.cluster))
             if not any(each.name == container for each in tracked.last.containers):
                 return encoded  # not cached: records can name any number of containers

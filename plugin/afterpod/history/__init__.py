@@ -1,1 +1,1 @@
-"""From Kubernetes objects to records and causes, with no I/O and the clock as an argument."""
+"""Turns Kubernetes objects into records and verdicts. No I/O; the clock is an argument."""

@@ -35,12 +35,12 @@ class Identities:
         self._by_name: dict[tuple[str, str], tuple[str, ...]] = {}
         self._by_alias: dict[str, tuple[str, str | None, int | None]] = {}
 
-    def learn(self, uid: str, story: TrackedPod) -> None:
+    def learn(self, uid: str, tracked: TrackedPod) -> None:
         self.forget(uid)
-        first, last = story.first, story.last
+        first, last = tracked.first, tracked.last
         aliases: dict[str, tuple[str, str | None, int | None]] = {
             container_id[:ID_PREFIX]: (uid, sys.intern(container), restart)
-            for container_id, (container, restart) in story.runs.items()
+            for container_id, (container, restart) in tracked.runs.items()
         }
         if first.static_uid:
             aliases[first.static_uid] = uid, None, None
@@ -55,7 +55,7 @@ class Identities:
             first.created or first.time,
             last.time if last.gone else None,
             tuple(aliases),
-            story.ignored,
+            tracked.ignored,
         )
         self._by_alias |= aliases
         name = identity.namespace, identity.pod
@@ -75,13 +75,13 @@ class Identities:
 
     def complete(self, origin: Origin) -> Origin | None:
         """The origin with all that is known of its pod, or None if that pod is not known."""
-        # The container id outranks a uid that came with it, which can be a namesake's.
+        # Trust the container id first: Fluent's uid can be that of another pod of this name.
         for alias in ((origin.container_id or "")[:ID_PREFIX], origin.uid or ""):
             uid, container, restart = self._by_alias.get(alias) or (alias, None, None)
             identity = self.by_uid.get(uid)
             if not identity or (identity.namespace, identity.pod) != (origin.namespace, origin.pod):
                 continue
-            if origin.container_id and not container and self._may_be_a_namesake(identity):
+            if origin.container_id and not container and self._name_may_be_reused(identity):
                 return None
             return replace(
                 origin,
@@ -95,15 +95,15 @@ class Identities:
         return None
 
     def without_doubt(self, origin: Origin) -> Origin:
-        """For an origin that `complete` refused: readers will find its pod by the container id."""
+        """Drops the uid of an origin that `complete` refused, so readers use its container id."""
         is_doubtful = origin.container_id and origin.uid in self.by_uid
         return replace(origin, uid=None) if is_doubtful else origin
 
     def current_uid(self, uid: str) -> str:
-        """Kubelet knows a static pod by another uid than the API does."""
+        """Maps kubelet's uid for a static pod to that of its mirror pod in the API."""
         return self._by_alias.get(uid, (uid,))[0]
 
-    def _may_be_a_namesake(self, identity: Identity) -> bool:
+    def _name_may_be_reused(self, identity: Identity) -> bool:
         return bool(identity.gone) or len(self._by_name[identity.namespace, identity.pod]) > 1
 
     def named(self, namespace: str, pod: str, time: str) -> Identity | None:

@@ -1,12 +1,16 @@
-"""The `message` of records: sentences that say what to look at."""
+"""The sentences for a pod's verdict and state. No code may search or alter them."""
 
 import signal
 
+from afterpod.causes import CAUSES, SUBCAUSES, Cause, Subcause
+from afterpod.history.evidence import Stop
+from afterpod.history.pod_verdict import Verdict
 from afterpod.records import Container, Exit, Pod
 from afterpod.runtime import times
 
-# A quotation in a sentence. The whole text is in the record that it came from.
+# The whole text is in the record that the quotation came from.
 MAX_QUOTE_CHARACTERS = 400
+MAX_FAILED_CONTAINERS = 3
 
 # Linux's numbers, whatever system the sentence is made on.
 _SIGNALS = {
@@ -24,39 +28,114 @@ def quoted(text: str | None) -> str:
     return f": {line}" if line else ""
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def subject(container: Container) -> str:
     return f"{_ROLES.get(container.type, 'debug container')} {container.name}"
 
 
-def after(run: Exit) -> str:
-    if not (run.started and run.finished):
+def _duration(record: Exit) -> str:
+    if not (record.started and record.finished):
         return ""
-    seconds = times.seconds_between(run.started, run.finished)
+    seconds = times.seconds_between(record.started, record.finished)
     return f" after {times.duration_text(seconds)}" if seconds >= 1 else " within a second"
 
 
-def code(run: Exit) -> str:
-    return "" if run.exit_code is None else f" (exit {run.exit_code})"
-
-
-def exited(run: Exit) -> str:
-    usual = _SIGNALS.get(run.exit_code or 0)
-    lines = (run.termination_message or "").strip().splitlines()
+def exited(record: Exit) -> str:
+    name = _SIGNALS.get(record.exit_code or 0)
+    lines = (record.termination_message or "").strip().splitlines()
     return (
-        f"exited with {run.exit_code}"
-        + (f" (as after {usual})" if usual else "")
-        + after(run)
+        f"exited with {record.exit_code}"
+        + (f" (as after {name})" if name else "")
+        + _duration(record)
         + quoted(lines[-1] if lines else None)
     )
 
 
-def out_of_memory(container: Container) -> str:
-    if limit := (container.limits or {}).get("memory"):
+def _out_of_memory(container: Container | None) -> str:
+    if container and (limit := (container.limits or {}).get("memory")):
         return f"was killed for exceeding its {limit} memory limit"
     return "was killed for lack of memory, with no limit of its own"
 
 
-def state_of(container: Container) -> str:
+def _phrase(cause: Cause | None, subcause: Subcause | None) -> str:
+    return (SUBCAUSES[subcause] if subcause else CAUSES[cause or "unknown"]).phrase
+
+
+def _stop_phrase(stop: Stop) -> str:
+    phrase = _phrase(stop.cause, stop.subcause)
+    text = phrase.format(quote=quoted(stop.quote), reason=stop.job_reason)
+    return text + "; the node was not ready" * stop.node_not_ready
+
+
+def clause(verdict: Verdict, pod: str = "the pod") -> str:
+    """Words a verdict's own cause, without what came before or after."""
+    record, status = verdict.exit, verdict.status
+    code = f" (exit {record.exit_code})" if record and record.exit_code is not None else ""
+    phrase = _phrase(verdict.cause, verdict.subcause).format(
+        quote=quoted(verdict.quote),
+        ending=code + _duration(record) if record else "",
+        exited=record and exited(record),
+        out_of_memory=_out_of_memory(verdict.spec),
+        stop=verdict.stop and _stop_phrase(verdict.stop),
+        node=status and status.node,
+        reason=status and status.reason,
+    )
+    return f"{subject(verdict.spec) if verdict.spec else pod} {phrase}"
+
+
+def _failure(verdict: Verdict) -> str:
+    return clause(verdict) + (f" (run {verdict.restart + 1})" if verdict.restart else "")
+
+
+def _of_containers(verdict: Verdict) -> str:
+    containers = verdict.containers or (verdict,)
+    if verdict.cause != "succeeded":
+        return "; ".join(map(_failure, containers[:MAX_FAILED_CONTAINERS]))
+    restarts = sum(each.restart or 0 for each in containers)
+    return "; ".join(map(clause, containers)) + (
+        f", after {plural(restarts, 'restart')}" if restarts else ""
+    )
+
+
+def _of_stop(verdict: Verdict, stop: Stop, pod: str) -> str:
+    text = f"{pod} {_stop_phrase(stop)}"
+    if stop.cause == "deleted":
+        text += "," if stop.subcause else ""
+        text += " while running" if verdict.had_started else " before any container started"
+    for each in verdict.containers:
+        if each.spec and each.exit:
+            when = "then" if each.stop else "had"
+            text += f"; {subject(each.spec)} {when} exited with {each.exit.exit_code}"
+    return text + (f"; earlier, {_failure(verdict.earlier)}" if verdict.earlier else "")
+
+
+def verdict_message(verdict: Verdict, pod_name: str | None = None) -> str:
+    """Words a pod's verdict. With `pod_name`, the sentence says which pod it is about."""
+    pod, prefix = (f"pod {pod_name}", f"pod {pod_name}: ") if pod_name else ("the pod", "")
+    if verdict.stored_message is not None:
+        text = prefix + verdict.stored_message
+    elif verdict.stop and not verdict.spec:
+        text = _of_stop(verdict, verdict.stop, pod)
+    elif verdict.spec or verdict.containers:
+        text = prefix + _of_containers(verdict)
+    elif verdict.status and verdict.cause is None:
+        text = pod_state(verdict.status)
+    else:
+        text = clause(verdict, pod)
+    if verdict.subcause == "vanished" and verdict.earlier and verdict.status:
+        seen = verdict.earlier
+        text += "; when last seen, "
+        text += verdict_message(seen) if seen.cause else f"it was {verdict.status.phase}"
+    if stop := verdict.later_stop:
+        age = times.duration_text(stop.pod_age_seconds)
+        text = f"{text.rstrip('.')}; {age} after its creation the pod {_stop_phrase(stop)}"
+    return text + (f"; {verdict.deleted_by} deleted it" if verdict.deleted_by else "")
+
+
+def _container_state(container: Container) -> str:
     if container.state == "terminated" and container.exit_code is not None:
         return f"{container.name} exited with {container.exit_code} ({container.reason})"
     reason = f" ({container.reason})" if container.reason else ""
@@ -75,5 +154,5 @@ def pod_state(pod: Pod) -> str:
         sentence += f" on {pod.node}"
     if pod.deleting:
         sentence += " and being deleted"
-    states = [state_of(container) for container in pod.containers if container.state]
+    states = [_container_state(container) for container in pod.containers if container.state]
     return sentence + quoted(", ".join(states) or pod.status_message or pod.unscheduled_message)

@@ -1,7 +1,7 @@
-"""Takes Kubernetes objects as they are seen, and gives the records that are new.
+"""Takes Kubernetes objects as they are seen, and returns the records that are new.
 
-All it knows is in a few tables. `take_changes` gives their changes, to be committed with the
-records; handing those back after a restart continues exactly where the commit left off.
+Its state is in a few tables. `take_changes` returns their changes, to be committed with the
+records. Given those back after a restart, it continues exactly where the commit left off.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -22,14 +22,14 @@ from afterpod.runtime import times
 
 R = TypeVar("R", bound=Record)
 
-# The three watches are not in step. An `end` waits this long for its Job's condition and its last
-# Events, and an Event for its pod.
+# The three watches are not synchronized. An `end` waits this long for its Job's condition and its
+# last Events, and an Event for its pod.
 SETTLE_SECONDS = 2.5
 # Past this many, Events no longer wait for their pods.
 MAX_HELD_EVENTS = 5000
 # Deleted pods and Jobs that are remembered, for late lines and Events.
 REMEMBERED_GONE = 10_000
-# Of --max-size, for each of those: ten times what it takes in the state.
+# The bytes of --max-size that allow one of those: ten times its size in the state.
 BUDGET_FOR_EACH_GONE = 50_000
 
 
@@ -48,7 +48,7 @@ class History:
         self.policy = policy
         self.identities = Identities()
         self._changes = Changes()
-        self.stories = Table("pod", TrackedPod, self._changes, saved)
+        self.pods = Table("pod", TrackedPod, self._changes, saved)
         self._jobs = Jobs(self._changes, saved, policy.remembered_gone)
         # Each Event's namespace and count.
         self._counts = Table("event", tuple[str, int], self._changes, saved)
@@ -58,8 +58,8 @@ class History:
         self._due = dict.fromkeys(self._held.uids(), 0.0)  # in order of time
         self._gone_pods: Recent[None] = Recent(policy.remembered_gone)
         self._owners: Recent[Membership] = Recent(policy.remembered_gone)
-        for uid in self.stories.uids():
-            self._index(uid, self.stories[uid], now=0)
+        for uid in self.pods.uids():
+            self._index(uid, self.pods[uid], now=0)
 
     def take_changes(self) -> Mapping[str, bytes | None]:
         return self._changes.take()
@@ -85,21 +85,21 @@ class History:
         return next(iter(self._due.values()), None)
 
     def postpone(self, now: float) -> None:
-        """Gives what is waiting a full settling time from now."""
+        """Restarts the wait of every pending `end` and held Event."""
         self._due = dict.fromkeys(self._due, now + SETTLE_SECONDS)
 
     def settle(self, now: float) -> list[Record]:
-        """The records that have waited long enough."""
+        """Returns the `end` records and held Events that have waited long enough."""
         records: list[Record] = []
         for uid, due in list(self._due.items()):
             if due > now:
                 break
             del self._due[uid]
             records += self._release_events(uid)
-            story = self.stories.get(uid)
-            if story and story.awaits_end:
-                records.append(story.finish(self.job_records(story)))
-                self._save(uid, story, now)
+            tracked = self.pods.get(uid)
+            if tracked and tracked.awaits_end:
+                records.append(tracked.finish(self.job_records(tracked)))
+                self._save(uid, tracked, now)
         return self._published(records)
 
     def after_listing(
@@ -110,7 +110,7 @@ class History:
         since: str,
         now: float,
     ) -> list[Record]:
-        """Accounts for what is missing from a full list, and was last heard of at `since`."""
+        """Records as gone what is missing from a full list. The watch was lost at `since`."""
 
         def is_missing(uid: str, its_namespace: str) -> bool:
             return uid not in listed and namespace in (None, its_namespace)
@@ -129,8 +129,10 @@ class History:
                     self._counts.discard(uid)
         return self._published(records)
 
-    def job_records(self, story: TrackedPod) -> list[Job]:
-        return [job for owner in story.first.owners or () for job in self._jobs.records(owner.uid)]
+    def job_records(self, tracked: TrackedPod) -> list[Job]:
+        return [
+            job for owner in tracked.first.owners or () for job in self._jobs.records(owner.uid)
+        ]
 
     def _published(self, records: Iterable[Record]) -> list[Record]:
         known = self.identities.by_uid
@@ -139,60 +141,60 @@ class History:
             record.cluster = self.policy.cluster
         return wanted
 
-    def _save(self, uid: str, story: TrackedPod, now: float) -> None:
-        self.stories[uid] = story
-        self._index(uid, story, now)
+    def _save(self, uid: str, tracked: TrackedPod, now: float) -> None:
+        self.pods[uid] = tracked
+        self._index(uid, tracked, now)
 
-    def _index(self, uid: str, story: TrackedPod, now: float) -> None:
-        self.identities.learn(uid, story)
-        for owner in story.first.owners or ():
-            if owner.uid and story.first.workload:
+    def _index(self, uid: str, tracked: TrackedPod, now: float) -> None:
+        self.identities.learn(uid, tracked)
+        for owner in tracked.first.owners or ():
+            if owner.uid and tracked.first.workload:
                 self._owners.add(
-                    owner.uid, Membership(story.first.workload, story.first.workload_uid)
+                    owner.uid, Membership(tracked.first.workload, tracked.first.workload_uid)
                 )
-        if story.awaits_end:
+        if tracked.awaits_end:
             self._due.setdefault(uid, now + SETTLE_SECONDS)
-        elif story.last.gone and (oldest := self._gone_pods.add(uid, None)):
-            self.stories.discard(oldest)
+        elif tracked.last.gone and (oldest := self._gone_pods.add(uid, None)):
+            self.pods.discard(oldest)
             self.identities.forget(oldest)
 
     def _observe_pod(self, pod: PodObject, now: float, deleted: bool) -> list[Record]:
         uid, version = pod.metadata.uid, version_of(pod.metadata)
         state = translate.pod_record(pod, deleted)
-        story = self.stories.get(uid)
+        tracked = self.pods.get(uid)
         records: list[Record] = [state]
-        if story is None:
-            translate.add_first_sight(state, pod, self.policy.workloads.of_pod(pod.metadata))
+        if tracked is None:
+            translate.add_initial_fields(state, pod, self.policy.workloads.of_pod(pod.metadata))
             state.message = messages.pod_state(state)
-            story = TrackedPod([state], ignored=not self.policy.selector.matches(state.labels))
+            tracked = TrackedPod([state], ignored=not self.policy.selector.matches(state.labels))
         # A restored etcd starts its versions over, so an old version alone does not make it stale.
         elif (
-            story.last.gone
-            or (version < story.version and state.time <= story.last.time)
-            or not story.add_state(state)
+            tracked.last.gone
+            or (version < tracked.version and state.time <= tracked.last.time)
+            or not tracked.add_state(state)
         ):
             return []
-        story.version = version
+        tracked.version = version
         if state.unscheduled:
             state.cluster_load = {
                 p.lower(): self.identities.phases[p] for p in ("Running", "Pending", "Failed")
             }
         if uid in self._held:
             self._due.pop(uid, None)
-            records += self._release_events(uid, story)
+            records += self._release_events(uid, tracked)
         shown = list(translate.exit_records(pod, state))
-        for run in shown:
-            run.termination_message = run.termination_message and self.policy.redact.text(
-                run.termination_message
+        for exited in shown:
+            exited.termination_message = exited.termination_message and self.policy.redact.text(
+                exited.termination_message
             )
-        records += story.add_exits(shown, self.job_records(story) if shown else [])
-        self._save(uid, story, now)
+        records += tracked.add_exits(shown, self.job_records(tracked) if shown else [])
+        self._save(uid, tracked, now)
         return records
 
     def _vanish(self, uid: str, since: str, time: str, now: float) -> list[Record]:
-        story = self.stories[uid]
-        had_ended = story.end is not None or story.awaits_end
-        last = story.last
+        tracked = self.pods[uid]
+        had_ended = tracked.end is not None or tracked.awaits_end
+        last = tracked.last
         state = Pod(
             time=time,
             namespace=last.namespace,
@@ -206,11 +208,13 @@ class History:
             vanished=True,
             containers=last.containers,
         )
-        story.add_state(state)
-        self._save(uid, story, now)
+        tracked.add_state(state)
+        self._save(uid, tracked, now)
         if had_ended:
             return [state]
-        message = f"pod {last.pod} went while afterpod was not watching: its last status is missing"
+        message = (
+            f"pod {last.pod} vanished while afterpod was not watching: its last status is missing"
+        )
         gap = Gap(
             time=time,
             namespace=last.namespace,
@@ -236,9 +240,9 @@ class History:
         ):
             event.uid = named.uid
         uid = event.uid and self.identities.current_uid(event.uid)
-        if uid and (story := self.stories.get(uid)):
-            story.add_event(_with_identity(event, self.identities.by_uid[uid]))
-            self.stories[uid] = story
+        if uid and (tracked := self.pods.get(uid)):
+            tracked.add_event(_with_identity(event, self.identities.by_uid[uid]))
+            self.pods[uid] = tracked
         elif uid and (self._held_count < MAX_HELD_EVENTS or not self.policy.remembered_gone):
             self._held[uid] = [*(self._held.get(uid) or ()), event]
             self._held_count += 1
@@ -252,15 +256,18 @@ class History:
             return Membership(job.workload, job.workload_uid)
         return self._owners.get(subject.uid or "") or self.policy.workloads.of_object(subject)
 
-    def _release_events(self, uid: str, story: TrackedPod | None = None) -> list[Event]:
+    def _release_events(self, uid: str, tracked: TrackedPod | None = None) -> list[Event]:
         events = self._held.get(uid) or []
         self._held.discard(uid)
         self._held_count -= len(events)
-        if story:
+        if tracked:
             for event in events:
-                event.node = event.node or story.last.node
-                event.workload, event.workload_uid = story.first.workload, story.first.workload_uid
-                story.add_event(event)
+                event.node = event.node or tracked.last.node
+                event.workload, event.workload_uid = (
+                    tracked.first.workload,
+                    tracked.first.workload_uid,
+                )
+                tracked.add_event(event)
         return events
 
 

@@ -1,12 +1,13 @@
-"""Takes out of a refusal or a Warning the values that it quotes and afterpod must not keep."""
+"""Redacts the environment values and commands that a refusal or a Warning can quote."""
 
 import re
 
 from afterpod.loglines import REDACTED
 
 _STRING = r'"(?:[^"\\]|\\.)*"?'
-# How the server's validation words a fault: `field.path: Invalid value: VALUE: detail`.
-_FAULT = re.compile(r"(?:Invalid value|Unsupported value|Duplicate value|Not found): ")
+# The API server's validation errors read `field.path: Invalid value: VALUE: detail`:
+# https://github.com/kubernetes/kubernetes/blob/008b3652959ca58af8be3fb5b6ecfe9ae7638282/staging/src/k8s.io/apimachinery/pkg/util/validation/field/errors.go
+_FIELD_ERROR = re.compile(r"(?:Invalid value|Unsupported value|Duplicate value|Not found): ")
 _PRIVATE_FIELD = re.compile(r"\.(?:env\[|(?:command|args|annotations|httpHeaders)\b)")
 _SIMPLE_VALUE = re.compile(r'"|-?\d|true|false|null')
 _TOKEN = re.compile(rf"{_STRING}|[^\"]", re.DOTALL)
@@ -30,13 +31,13 @@ def _end_of_value(message: str, start: int) -> int:
 
 
 def without_private_values(message: str) -> str:
-    """A value goes if its field is private, or if it is a structure, which could hold one."""
+    """Redacts each value of a private field, and each structure, which could hold one."""
     message = _COMMAND.sub(rf"\1{REDACTED}", _BODY_EXCERPT.sub("", message))
     kept, at = [], 0
-    while fault := _FAULT.search(message, at):
-        end = _end_of_value(message, fault.end())
-        field = message[at : fault.start()].rstrip().rpartition(" ")[2]
-        is_safe = _SIMPLE_VALUE.match(message, fault.end()) and not _PRIVATE_FIELD.search(field)
-        kept.append(message[at:end] if is_safe else message[at : fault.end()] + REDACTED)
+    while error := _FIELD_ERROR.search(message, at):
+        end = _end_of_value(message, error.end())
+        field = message[at : error.start()].rstrip().rpartition(" ")[2]
+        is_safe = _SIMPLE_VALUE.match(message, error.end()) and not _PRIVATE_FIELD.search(field)
+        kept.append(message[at:end] if is_safe else message[at : error.end()] + REDACTED)
         at = end
     return _PRINTED_VALUE.sub(rf"\1{REDACTED}", "".join(kept) + message[at:])

@@ -1,4 +1,4 @@
-"""The two containers that the pod history keeps its knowledge in."""
+"""The collections that hold the pod history's state, and track what must be committed."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -48,7 +48,7 @@ class Table(Generic[T]):
         return key in self._values
 
     def __setitem__(self, key: str, value: T) -> None:
-        # The copy sheds the spare room that the encoder leaves in its buffer.
+        # The copy drops the spare capacity that the encoder leaves in its buffer.
         encoded = bytes(memoryview(_encode(value)))
         if self._values.get(key) != encoded:
             self._values[key] = self._changes[f"{self.name}/{key}"] = encoded
@@ -66,7 +66,7 @@ class Recent(OrderedDict[str, T]):
         self._limit = limit
 
     def add(self, key: str, value: T) -> str | None:
-        """The key that had to make room, if any."""
+        """Adds an item, and returns the key that was evicted for it, if any."""
         self[key] = value
         self.move_to_end(key)
         return self.popitem(last=False)[0] if self._limit and len(self) > self._limit else None

@@ -1,24 +1,25 @@
-"""What is remembered of one pod: the few of its records that its verdict can rest on."""
+"""What the writer keeps of one pod: the few records that its verdict can depend on."""
 
 import msgspec
 from msgspec.structs import replace
 
 from afterpod.history import messages, reasons
-from afterpod.history.causes import judge, judge_run
 from afterpod.history.evidence import Evidence
+from afterpod.history.pod_verdict import judge, judge_exit
 from afterpod.history.translate import STATUS_UNKNOWN
 from afterpod.records import End, Event, Exit, Job, Pod, Record
 from afterpod.runtime import times
 
 # Fluent can be several runs behind in a crash loop.
 MAX_CONTAINER_IDS = 32
-# The run that is down, and the failed one before a run that is up again.
+# The latest exit, and the failure before it in case the container was restarted.
 RUNS_PER_CONTAINER = 2
-# Kubelet gives even a force-deleted pod 2 s, and the deletion's time is cut to the second.
+# Kubelet gives even a force-deleted pod 2 s, and the deletion's time is in whole seconds:
+# https://github.com/kubernetes/kubernetes/blob/000f26050b9be6fb3d79fae95e06b47fc96128cd/pkg/kubelet/kuberuntime/kuberuntime_manager.go
 LINES_AFTER_DELETION_SECONDS = 3.25
 
 
-def _what_matters(pod: Pod) -> tuple[object, ...]:
+def _significant_fields(pod: Pod) -> tuple[object, ...]:
     containers = [(c.name, c.state, c.id, c.restart, c.reason) for c in pod.containers]
     return (
         pod.phase,
@@ -32,11 +33,13 @@ def _what_matters(pod: Pod) -> tuple[object, ...]:
     )
 
 
-def _shows_trouble(pod: Pod) -> bool:
+def _is_stuck(pod: Pod) -> bool:
     return any(container.reason in reasons.WAITING_REASONS for container in pod.containers)
 
 
 class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
+    """Stored in the writer's state, so its fields keep their names."""
+
     pods: list[Pod]
     version: int = 0  # the newest resourceVersion seen
     exits: list[Exit] = []
@@ -63,8 +66,8 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         return Evidence(records)
 
     def add_state(self, pod: Pod) -> bool:
-        """Whether it differs from the last in a way that deserves a record."""
-        if _what_matters(pod) == _what_matters(self.last):
+        """Adds a state, and returns whether it differs enough from the last to be recorded."""
+        if _significant_fields(pod) == _significant_fields(self.last):
             return False
         pod.time = max(pod.time, self.last.time)
         pod.deletion_time = self.last.deletion_time or pod.deletion_time
@@ -72,45 +75,47 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         pod.message = messages.pod_state(pod)
         pods = [*self.pods, pod]
         stop = next((at for at, each in enumerate(pods) if reasons.is_stopped(each)), len(pods))
-        trouble = max(
-            (at for at, each in enumerate(pods[:stop]) if _shows_trouble(each)), default=0
-        )
-        keep = {0, trouble, stop - 1, stop, len(pods) - 1}
+        stuck = max((at for at, each in enumerate(pods[:stop]) if _is_stuck(each)), default=0)
+        keep = {0, stuck, stop - 1, stop, len(pods) - 1}
         self.pods = [each for at, each in enumerate(pods) if at in keep]
         return True
 
     def add_exits(self, shown: list[Exit], jobs: list[Job]) -> list[Exit]:
-        """Judges and returns those that are new."""
+        """Judges, keeps and returns the exits that are new."""
         for container in self.last.containers:
             if container.id:
                 self.runs.setdefault(container.id, (container.name, container.restart or 0))
         new = []
-        for run in shown:
-            if self._is_new(run):
-                self.exits.append(run)
-                new.append(run)
-                if run.container_id:
-                    self.runs[run.container_id] = run.container, run.restart
+        for exited in shown:
+            if self._is_new(exited):
+                self.exits.append(exited)
+                new.append(exited)
+                if exited.container_id:
+                    self.runs[exited.container_id] = exited.container, exited.restart
         self.runs = dict(list(self.runs.items())[-MAX_CONTAINER_IDS:])
         if not new:
             return []
         evidence = self.evidence(jobs)
-        for run in new:
-            run.cause, run.message, *_ = judge_run(evidence, run)
-            oldest = run.restart - RUNS_PER_CONTAINER
+        for exited in new:
+            verdict = judge_exit(evidence, exited)
+            exited.cause, exited.message = verdict.cause, messages.clause(verdict)
+            oldest = exited.restart - RUNS_PER_CONTAINER
             self.exits = [
-                e for e in self.exits if e.container != run.container or e.restart > oldest
+                e for e in self.exits if e.container != exited.container or e.restart > oldest
             ]
         return new
 
-    def _is_new(self, run: Exit) -> bool:
-        if run.reason == STATUS_UNKNOWN and (run.container, run.restart) not in self.runs.values():
+    def _is_new(self, exited: Exit) -> bool:
+        if (
+            exited.reason == STATUS_UNKNOWN
+            and (exited.container, exited.restart) not in self.runs.values()
+        ):
             return False  # it never ran
         return not any(
-            known.container == run.container
+            known.container == exited.container
             and (
-                known.restart >= run.restart
-                or (run.container_id and known.container_id == run.container_id)
+                known.restart >= exited.restart
+                or (exited.container_id and known.container_id == exited.container_id)
             )
             for known in self.exits
         )
@@ -124,16 +129,17 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         brief = replace(
             event, pod=None, uid=None, node=None, workload=None, workload_uid=None, source=None
         )
-        # The last two of a kind: the one about the run that is down, and the one about the stop.
-        same = [known for known in self.events if _kind(known) == _kind(brief)]
+        # The last two of a kind: one about the latest exit, and one about the stop.
+        same = [known for known in self.events if _event_key(known) == _event_key(brief)]
         self.events = [known for known in self.events if not any(known is old for old in same[:-1])]
         self.events.append(brief)
 
     def finish(self, jobs: list[Job]) -> End:
+        """Judges the pod and returns its `end` record."""
         verdict = judge(self.evidence(jobs))
         last = self.last
         over = next(pod for pod in self.pods if reasons.is_over(pod))
-        moments = [over.time, *(run.time for run in self.exits)]
+        moments = [over.time, *(exited.time for exited in self.exits)]
         if any(container.state == "running" for container in last.containers):
             moments.append(times.shifted(last.time, LINES_AFTER_DELETION_SECONDS))
         specs = {spec.name: spec for spec in self.first.containers}
@@ -146,7 +152,7 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
             node=last.node,
             workload=last.workload,
             workload_uid=last.workload_uid,
-            message=verdict.message,
+            message=messages.verdict_message(verdict),
             phase=last.phase,
             cause=verdict.cause or "unknown",
             containers=[
@@ -159,5 +165,5 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         return self.end
 
 
-def _kind(event: Event) -> tuple[object, ...]:
+def _event_key(event: Event) -> tuple[object, ...]:
     return event.reason, event.container, event.message[:12]

@@ -1,4 +1,4 @@
-"""One Kubernetes object as records. Times come from the object, so a replay gives the same."""
+"""Turns one Kubernetes object into records. Times come from the object, so replays agree."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -23,10 +23,11 @@ from afterpod.runtime import times
 
 # Every other annotation is dropped: last-applied-configuration, for one, holds the environment.
 KEPT_ANNOTATIONS = re.compile(r"fluentbit\.io/exclude.*|kubectl\.kubernetes\.io/default-container")
-# `finishedAt` is cut to the second, and the runtime dates a line when it drains it from the pipe,
+# `finishedAt` is in whole seconds, and the runtime dates a line when it drains it from the pipe,
 # which can be just after the exit. This much later an `exit` sorts after the run's last line.
 EXIT_AFTER_FINISH_SECONDS = 1.25
-# Kubelet's word for a container that it has no status for. Its exit code 137 is made up.
+# Kubelet's reason for a container that it cannot find. The exit code 137 with it is made up:
+# https://github.com/kubernetes/kubernetes/blob/001a80e975bb880d0fe60b304d30950fe661f278/pkg/kubelet/kubelet_pods.go
 STATUS_UNKNOWN = "ContainerStatusUnknown"
 
 _EPOCH = times.to_text(0)
@@ -34,7 +35,7 @@ _CONTAINER_PATH = re.compile(r"spec\.\w*ontainers\{(.+)\}")
 
 
 def _time(text: str | None) -> str | None:
-    """A container that never started has a start time in 1970."""
+    """Normalizes a time. 1970 means none: it is the start of a container that never started."""
     normalized = times.normalized(text) if text else None
     return None if normalized == _EPOCH else normalized
 
@@ -46,7 +47,10 @@ def _latest(metadata: Metadata, *others: str | None) -> str:
 
 
 def _deletion_time(metadata: Metadata) -> str | None:
-    """`deletionTimestamp` is when the grace period ends."""
+    """When the deletion was requested. `deletionTimestamp` is when the grace period ends.
+
+    https://github.com/kubernetes/kubernetes/blob/02a7741ebbc83077c05a2c109a9dc8bbd0a0a1dd/staging/src/k8s.io/apiserver/pkg/registry/rest/delete.go
+    """
     if not metadata.deletion_timestamp:
         return None
     return times.shifted(
@@ -135,7 +139,8 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
     return record
 
 
-def add_first_sight(record: Pod, pod: PodObject, membership: Membership) -> None:
+def add_initial_fields(record: Pod, pod: PodObject, membership: Membership) -> None:
+    """Adds the fields that only a pod's first record has."""
     annotations = pod.metadata.annotations or {}
     record.workload, record.workload_uid, record.role, record.index, record.attempt = membership
     record.created = _time(pod.metadata.creation_timestamp)
@@ -146,6 +151,7 @@ def add_first_sight(record: Pod, pod: PodObject, membership: Membership) -> None
     record.owners = _owners(pod.metadata)
     record.restart_policy = pod.spec.restart_policy
     record.deadline_seconds = pod.spec.active_deadline_seconds
+    # https://github.com/kubernetes/kubernetes/blob/0188fd66a1bdad06ea9ab80faa3c61ff2823018e/pkg/kubelet/pod/mirror_client.go
     record.static_uid = annotations.get("kubernetes.io/config.mirror")
     for container, (spec, _) in zip(record.containers, _specs(pod), strict=True):
         container.image = spec.image
@@ -155,7 +161,7 @@ def add_first_sight(record: Pod, pod: PodObject, membership: Membership) -> None
 
 
 def exit_records(pod: PodObject, state: Pod) -> Iterator[Exit]:
-    """Every ended run that the status shows, oldest first, not yet judged."""
+    """Every container exit that the status shows, oldest first, not yet judged."""
     for status in pod.status.all_containers:
         # While a container waits, its count still names the run that has just ended.
         previous = status.restart_count - (status.state.waiting is None)
@@ -228,7 +234,7 @@ def event_record(event: EventObject) -> Event:
 
 
 def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[Job]:
-    """All that has been true of the Job, from its creation on."""
+    """A record for the Job's creation, each of its conditions, and its deletion."""
     metadata = job.metadata
 
     def record(time: str | None, condition: str, message: str) -> Job:
@@ -248,9 +254,9 @@ def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[
     yield created
     for condition in job.status.conditions or ():
         holds = condition.status == "True"
-        said = f"reports {condition.type}" if holds else f"no longer reports {condition.type}"
+        verb = f"reports {condition.type}" if holds else f"no longer reports {condition.type}"
         detail = condition.message or condition.reason
-        change = record(condition.last_transition_time, condition.type, said)
+        change = record(condition.last_transition_time, condition.type, verb)
         change.message += f": {detail}" if detail else ""
         change.status, change.reason = None if holds else condition.status, condition.reason
         yield change

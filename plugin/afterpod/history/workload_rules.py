@@ -1,4 +1,4 @@
-"""The language of the workload table, which the built-in rows and a config file's rows share.
+"""The syntax of the workload table, which the built-in rows and a config file's rows share.
 
 A rule's keys each name one or more sources, and the first source that has a value wins. A source
 is a place on the pod, optionally with ` ~ PATTERN`: the pattern must match the whole value, and
@@ -124,7 +124,7 @@ def _sources(key: str, given: object) -> tuple[Reader, ...]:
 
 
 def rule_from(row: Mapping[str, object]) -> Rule:
-    """Raises ValueError with a sentence for the user."""
+    """Compiles a row. Raises ValueError with a message for the user."""
     keys = [field.name for field in fields(Rule)]
     for key in row.keys() - keys:
         near = "".join(

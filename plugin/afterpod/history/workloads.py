@@ -2,7 +2,7 @@
 
 One ordered table: the first row that gives a kind and a name wins, so systems that build on Jobs
 come before the plain Job. A row sees the pod alone, so a node's writer agrees with the cluster's.
-`workload_rules` has the language of the rows.
+`workload_rules` defines the syntax of the rows.
 """
 
 import re
@@ -14,7 +14,7 @@ from afterpod.runtime.settings import setting
 
 __all__ = ["KIND_ALIASES", "Membership", "WorkloadSettings", "Workloads"]
 
-# A TrainJob makes a JobSet of its own name, and leaves no mark on the pods.
+# A TrainJob makes a JobSet of its own name, and sets no label on the pods.
 KIND_ALIASES = {"trainjob": "jobset"}
 
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -30,7 +30,7 @@ _DETERMINED_TASK = [
 Row = dict[str, str | list[str]]
 
 
-def _marks(*keys: str) -> list[str]:
+def _labels_or_annotations(*keys: str) -> list[str]:
     """For systems that set a label, an annotation or both, depending on their version."""
     return [f"{place}:{key}" for key in keys for place in ("label", "annotation")]
 
@@ -61,12 +61,12 @@ _KUBEFLOW: Row = {
 }
 _JOBSET: Row = {
     "kind": "jobset",
-    "name": _marks("jobset.sigs.k8s.io/jobset-name"),
+    "name": _labels_or_annotations("jobset.sigs.k8s.io/jobset-name"),
     "uid": "label:jobset.sigs.k8s.io/jobset-uid",
-    "role": _marks("jobset.sigs.k8s.io/replicatedjob-name"),
-    "attempt": _marks("jobset.sigs.k8s.io/restart-attempt"),
+    "role": _labels_or_annotations("jobset.sigs.k8s.io/replicatedjob-name"),
+    "attempt": _labels_or_annotations("jobset.sigs.k8s.io/restart-attempt"),
 }
-_JOB_INDEX = _marks("jobset.sigs.k8s.io/job-index")
+_JOB_INDEX = _labels_or_annotations("jobset.sigs.k8s.io/job-index")
 _TEKTON: Row = {
     "role": _labels("tekton.dev/pipelineTask", "tekton.dev/task"),
     "attempt": r"pod-name ~ .*-retry(\d+)",
@@ -125,10 +125,10 @@ TABLE: list[Row] = [
     {
         "kind": "vcjob",
         "owner": r"batch\.volcano\.sh/Job",
-        "name": ["owner-name", *_marks("volcano.sh/job-name")],
+        "name": ["owner-name", *_labels_or_annotations("volcano.sh/job-name")],
         "uid": "owner-uid",
-        "role": _marks("volcano.sh/task-spec"),
-        "index": [*_marks("volcano.sh/task-index"), r"pod-name ~ .*-(\d+)"],
+        "role": _labels_or_annotations("volcano.sh/task-spec"),
+        "index": [*_labels_or_annotations("volcano.sh/task-index"), r"pod-name ~ .*-(\d+)"],
         # v1.4 has only the version, which rises with each attempt but can skip numbers.
         "attempt": ["annotation:volcano.sh/job-retry-count", "annotation:volcano.sh/job-version"],
     },
@@ -148,8 +148,8 @@ TABLE: list[Row] = [
         "name": ["annotation:dag_id", "label:dag_id"],  # the label is cut to 63 characters
         "run": "label:run_id",
         "role": ["annotation:task_id", "label:task_id"],
-        "index": _marks("map_index"),
-        "attempt": _marks("try_number"),
+        "index": _labels_or_annotations("map_index"),
+        "attempt": _labels_or_annotations("try_number"),
     },
     {
         "kind": "spark",
@@ -205,7 +205,7 @@ TABLE: list[Row] = [
 ]
 
 _RULES = tuple(map(rule_from, TABLE))
-# Volcano names it after its Job, lately with the Job's uid. `podgroup-<uid>` has no such Job.
+# Volcano names it after its Job, in newer versions with the uid. `podgroup-<uid>` has no Job.
 _POD_GROUP = re.compile(rf"(?!podgroup-{_UUID}$)(.+?)(?:-({_UUID}))?")
 
 

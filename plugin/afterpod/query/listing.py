@@ -1,5 +1,6 @@
 """What `ls` and `events` list."""
 
+from afterpod.history.messages import verdict_message
 from afterpod.query import names
 from afterpod.query.archives import Archives
 from afterpod.query.keys import Keys
@@ -8,7 +9,8 @@ from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.record_set import RecordSet, number_attempts, once_each
 from afterpod.query.why.answer import node_events
-from afterpod.query.why.workload_verdict import is_refusal, judge_workload, message_of
+from afterpod.query.why.sentences import workload_message
+from afterpod.query.why.workload_verdict import is_refusal, judge_workload
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import CLUSTER, Audit, Event, Record
 
@@ -38,7 +40,7 @@ def events(archives: Archives, target: Target | None) -> list[Event]:
         pods = [pod for run in runs for pod in run.pods]
         records = [record for run in runs for record in run.records]
         records += [record for pod in pods for record in pod.records]
-        records.sort(key=runs[-1].catalog.order_of)
+        records.sort(key=runs[-1].record_set.order_of)
         records += node_events(archives, pods)
     elif target:
         records = once_each(archives.records(archives.extents("events", [CLUSTER]), target.keys))
@@ -74,7 +76,7 @@ def _pod_row(pod: ArchivedPod) -> Row:
         phase=pod.phase,
         cause=pod.cause,
         trouble=pod.trouble,
-        message=message_of(pod),
+        message=verdict_message(pod.verdict),
         restarts=sum(c.restart or 0 for state in pod.states[-1:] for c in state.containers),
         created=pod.created,
         ended=pod.ended,
@@ -103,17 +105,17 @@ def _refused_runs(catalog: RecordSet) -> list[WorkloadRun]:
 
 
 def _run_row(run: WorkloadRun) -> Row:
-    outcome = judge_workload(run)
+    verdict = judge_workload(run)
     return Row(
         namespace=run.namespace,
         pod=run.target.name if run.is_pod else None,
         cluster=run.cluster,
         workload=None if run.is_pod else run.title,
-        cause=outcome.cause,
-        trouble=outcome.trouble,
-        message=outcome.message,
+        cause=verdict.cause,
+        trouble=verdict.trouble,
+        message=workload_message(run, verdict),
         created=run.began,
-        ended=max(record.time for record in run.records) if outcome.cause else None,
+        ended=max(record.time for record in run.records) if verdict.cause else None,
     )
 
 
@@ -121,7 +123,7 @@ def _rows_of(
     scope: Scope, pods: list[ArchivedPod], empty: list[WorkloadRun], failed: bool
 ) -> list[Row]:
     if failed:
-        pods = [pod for pod in pods if (pod.has_failed and not pod.was_rolled) or pod.is_troubled]
+        pods = [pod for pod in pods if (pod.has_failed and not pod.was_replaced) or pod.is_troubled]
     found = [_pod_row(pod) for pod in pods if scope.overlaps(pod.created, pod.last_active)]
     found += [row for row in map(_run_row, empty) if scope.overlaps(row.created, row.ended)]
     return [row for row in found if row.cause or row.trouble or not failed]

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from afterpod.archive.layout import Family
+from afterpod.causes import Cause
 from afterpod.query.scope import Scope, count
 from afterpod.query.targets import Target
 from afterpod.query.why.answer import Answer
 from afterpod.query.why.pod_summary import PodAnswer
 from afterpod.query.why.timeline import Entry
-from afterpod.records import Cause, Event, Gap, Log, Part
+from afterpod.records import Event, Gap, Log, Part
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import duration, setting
 

@@ -1,16 +1,17 @@
-"""One pod, as all its records in the archive tell it."""
+"""One pod, assembled from all its records in the archive."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from afterpod.causes import Cause
 from afterpod.history import reasons
-from afterpod.history.causes import Verdict, judge
 from afterpod.history.evidence import Evidence
+from afterpod.history.pod_verdict import Verdict, judge
 from afterpod.query.scope import Scope
-from afterpod.records import Audit, Cause, Container, End, Exit, Job, Pod, Record, Reference
+from afterpod.records import Audit, Container, End, Exit, Job, Pod, Record, Reference
 from afterpod.runtime import times
 
-# A node's clock and the API server's can differ, and the latter's stamps are cut to the second.
+# A node's clock and the API server's can differ, and the latter's timestamps are whole seconds.
 CLOCK_SLACK_SECONDS = 2
 # Lines, Events and the audit log can trail a pod's last status by a grace period.
 TRAILING_SECONDS = 60
@@ -51,7 +52,7 @@ class ArchivedPod:
 
     @cached_property
     def first(self) -> Pod | None:
-        """The record with what is only written at first sight."""
+        """The first status record, which alone has the labels, owners and resources."""
         return next((state for state in self.states if state.created), None)
 
     @cached_property
@@ -90,9 +91,9 @@ class ArchivedPod:
 
     @cached_property
     def containers(self) -> list[Container]:
-        """With images and resources, but not the latest state."""
-        told: list[Pod | End | None] = [self.end, *self.states[-1:], self.first]
-        return list({c.name: c for record in told if record for c in record.containers}.values())
+        """The containers with their images and resources. Their state may be out of date."""
+        sources: list[Pod | End | None] = [self.end, *self.states[-1:], self.first]
+        return list({c.name: c for record in sources if record for c in record.containers}.values())
 
     @cached_property
     def container_ids(self) -> dict[str, ContainerRun]:
@@ -121,7 +122,7 @@ class ArchivedPod:
 
     @property
     def last_active(self) -> str | None:
-        """None while it lives."""
+        """When it ended, or else its latest record if it has no status. None while it is live."""
         if self.is_watched:
             return self.ended
         return max([*(record.time for record in self.records), *self.line_times])
@@ -140,13 +141,15 @@ class ArchivedPod:
 
     @cached_property
     def verdict(self) -> Verdict:
-        """For a live pod, its present trouble."""
+        """How it ended or, for a live pod, its current trouble."""
         if self.evidence:
-            return judge(self.evidence)
-        if self.end:
-            return Verdict(self.end.cause, self.end.message, self.end.time)
-        message = "the archive has no status of this pod, so nothing says how or whether it ended"
-        return Verdict(None, message, self.created)
+            verdict = judge(self.evidence)
+        elif self.end:
+            verdict = Verdict(self.end.cause, self.end.time, stored_message=self.end.message)
+        else:
+            return Verdict(None, self.created, "no-status")
+        is_deleted = self.ended and verdict.cause == "deleted"
+        return verdict._replace(deleted_by=self.deleted_by) if is_deleted else verdict
 
     @property
     def cause(self) -> Cause | None:
@@ -157,8 +160,8 @@ class ArchivedPod:
         return self.cause not in (None, "succeeded")
 
     @property
-    def was_rolled(self) -> bool:
-        """Whether it went as every pod of a service does in the end."""
+    def was_replaced(self) -> bool:
+        """Whether it is a deleted pod of a Deployment or the like, which is no failure."""
         return self.cause == "deleted" and (self.workload or "").startswith(_SERVICES)
 
     @property
@@ -171,23 +174,23 @@ class ArchivedPod:
 
     @property
     def deleted_by(self) -> str | None:
-        """Kubelet sends a last delete for every pod, so only the first request counts."""
-        asked = [
+        """Who first requests to delete it. Kubelet's final delete of every pod does not count."""
+        requests = [
             record
             for record in self.records
             if isinstance(record, Audit) and record.verb != "create" and (record.code or 0) < 400
         ]
-        user = min(asked, key=lambda record: record.time).user if asked else None
+        user = min(requests, key=lambda record: record.time).user if requests else None
         return None if user and user.startswith("system:node:") else user
 
     @property
-    def telling_record(self) -> Record | None:
+    def decisive_record(self) -> Record | None:
         """The record that first showed what its verdict rests on."""
         verdict = self.verdict
-        if verdict.container and verdict.restart is not None:
-            return self.exits.get((verdict.container, verdict.restart))
-        if self.evidence and (stop := self.evidence.stop) and stop.cause == verdict.cause:
-            return self.states[stop.position]
+        if verdict.exit:
+            return self.exits.get((verdict.exit.container, verdict.exit.restart))
+        if verdict.stop:
+            return self.states[verdict.stop.position]
         return next(iter(self.records), None)
 
     def is_picked_by(self, scope: Scope) -> bool:

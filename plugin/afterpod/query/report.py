@@ -7,8 +7,7 @@ from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.model import Interval, LogTail, PodAnswer, PodDetail, Report
 from afterpod.query.pods import ArchivedPod
-from afterpod.query.why.answer import answer
-from afterpod.query.why.timeline import across_pods
+from afterpod.query.why.answer import explain
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.runtime import times
 
@@ -21,7 +20,7 @@ MAX_LINES_OF_OTHERS = 20_000  # in total
 def build_report(
     archives: Archives, run: WorkloadRun, others: list[WorkloadRun], with_details: bool
 ) -> Report:
-    result = answer(archives, run, others)
+    result, timeline = explain(archives, run, others)
     details = []
     if with_details:
         logs, now = _log_tails(archives, run, result.focus), times.now()
@@ -29,7 +28,7 @@ def build_report(
             PodDetail(_intervals(pod, summary, now), logs[pod.name, pod.uid])
             for pod, summary in zip(run.pods, result.pods, strict=True)
         ]
-    return Report(result, across_pods(result.timeline, run, result.focus), details)
+    return Report(result, timeline, details)
 
 
 def _intervals(pod: ArchivedPod, summary: PodAnswer, now: str) -> list[Interval]:
@@ -64,7 +63,7 @@ def _log_tails(
         (others, min(share, LINES_OF_OTHERS)),
     ):
         by_container = defaultdict(list)
-        for line in tail(Selection(archives, run.catalog, pods), count + 1):
+        for line in tail(Selection(archives, run.record_set, pods), count + 1):
             by_container[line.pod, line.uid, line.container or ""].append(line)
         for (name, uid, container), lines in by_container.items():
             is_truncated = len(lines) > count

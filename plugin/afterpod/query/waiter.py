@@ -114,7 +114,9 @@ class Waiter:
             r for r in (*records, *node_events(self._archives, run.pods)) if isinstance(r, Event)
         ]
         latest = {event.event_uid: event for event in sorted(events, key=lambda e: e.count)}
-        for event in sorted(latest.values(), key=lambda e: (e.time[:19], run.catalog.order_of(e))):
+        for event in sorted(
+            latest.values(), key=lambda e: (e.time[:19], run.record_set.order_of(e))
+        ):
             if (event.event_uid, event.count) not in self._told:
                 self._told.add((event.event_uid, event.count))
                 self._new_events.append(event)
@@ -178,7 +180,7 @@ class Waiter:
             CLUSTER in (p.name, p.parent.name) for p in self._archives.unreadable
         )
         for pod in run.pods:
-            if gap := completeness.lasting_gap(pod, run.catalog):
+            if gap := completeness.lasting_gap(pod, run.record_set):
                 return never(pod, gap.message)
             reason = _why_no_seal_can_come(pod, self._starts) if knows_sources else None
             if reason and (_starts_for(pod, self._starts) or not self._is_sealed_there(pod)):
@@ -191,7 +193,7 @@ class Waiter:
             self._lacking = f"afterpod never saw {next(iter(run.unseen_pods), 'its pods')}"
             is_hopeless = self._quiet_seconds(run, time.monotonic()) >= LATE_PODS_SECONDS
             return ("never-archived", self._lacking) if is_hopeless else None
-        logs = completeness.check(self._archives, run.catalog, run.pods)
+        logs = completeness.check(self._archives, run.record_set, run.pods)
         lacking = {p: told for p, told in logs.items() if told.status not in ("complete", "none")}
         for pod, told in lacking.items():
             self._lacking = f"pod {pod.name}: {told.detail}"

@@ -17,17 +17,21 @@ _JOB_ENDINGS = ("Complete", "Failed", "Deleted")
 
 @dataclass(eq=False)
 class WorkloadRun:
-    """One life of a workload, or all the pods that bore a name in one namespace."""
+    """One run of a workload, or all the pods that had a given name in one namespace."""
 
     target: Target
-    catalog: RecordSet
+    record_set: RecordSet
     namespace: str
     cluster: str | None
     uid: str | None = None
     is_pod: bool = False
     pods: list[ArchivedPod] = field(default_factory=list)  # oldest first
     records: list[Record] = field(default_factory=list)  # about its owners, and refusals
-    is_narrowed: bool = False  # some of its pods were not picked
+    is_narrowed: bool = False  # the query selects only some of its pods
+
+    @property
+    def catalog(self) -> RecordSet:  # TEMPORARY
+        return self.record_set
 
     @property
     def title(self) -> str:
@@ -40,10 +44,10 @@ class WorkloadRun:
 
     @property
     def unseen_pods(self) -> list[str]:
-        """Those that its owner says it made, and of which the archive has no status."""
+        """The pods that its owner reports creating, but that the archive has no status of."""
         events = (record for record in self.records if isinstance(record, Event))
-        made = {said[1] for event in events if (said := _CREATED_POD.search(event.message))}
-        return [] if self.is_narrowed else sorted(made - {pod.name for pod in self.pods})
+        created = {match[1] for event in events if (match := _CREATED_POD.search(event.message))}
+        return [] if self.is_narrowed else sorted(created - {pod.name for pod in self.pods})
 
     @property
     def began(self) -> str:
@@ -51,11 +55,11 @@ class WorkloadRun:
 
     @property
     def rank(self) -> tuple[str, int]:
-        """Higher for a newer run. A name is as new as its latest bearer."""
+        """A sort key that is higher for a newer run. For a pod name, the newest pod decides."""
         if self.is_pod and self.pods:
             return self.pods[-1].created, 0
         firsts = [*self.records, *(record for pod in self.pods for record in pod.records[:1])]
-        return self.began[:19], min(map(self.catalog.order_of, firsts), default=0)
+        return self.began[:19], min(map(self.record_set.order_of, firsts), default=0)
 
 
 def _run_of_owner(target: Target, references: list[Reference], job: str | None) -> str | None:
@@ -76,9 +80,9 @@ def _run_of_pod(pod: ArchivedPod, target: Target) -> str | None:
     return _run_of_owner(target, [*pod.owners, *(references_of(job) if job else ())], None)
 
 
-def _run_of_record(record: Record, target: Target, catalog: RecordSet) -> str | None:
+def _run_of_record(record: Record, target: Target, record_set: RecordSet) -> str | None:
     subject: Reference | None = getattr(record, "object", None)
-    job = next(iter(catalog.jobs.get(subject.uid, ())), None) if subject else None
+    job = next(iter(record_set.jobs.get(subject.uid, ())), None) if subject else None
     if job and target.kind == "cronjob":
         return _run_of_owner(target, references_of(job), job.object.uid)
     if target.kind == "cronjob":
@@ -89,75 +93,77 @@ def _run_of_record(record: Record, target: Target, catalog: RecordSet) -> str | 
     return _ONE_RUN if by_owner is None and target.is_subject_of(record) else by_owner
 
 
-def _runs_of_pods(catalog: RecordSet, target: Target) -> list[WorkloadRun]:
+def _runs_of_pods(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
     runs: dict[tuple[str | None, str], WorkloadRun] = {}
 
     def run_in(cluster: str | None, namespace: str) -> WorkloadRun:
-        new = WorkloadRun(target, catalog, namespace, cluster, is_pod=True)
+        new = WorkloadRun(target, record_set, namespace, cluster, is_pod=True)
         return runs.setdefault((cluster, namespace), new)
 
-    for pod in catalog.pods:
+    for pod in record_set.pods:
         if target.name in (pod.name, *pod.uids):
             run_in(pod.cluster, pod.namespace).pods.append(pod)
-    for record in catalog.loose:
+    for record in record_set.loose:
         if record.pod == target.name:
             run_in(record.cluster, record.namespace).records.append(record)
-    for (namespace, name), gaps in catalog.shared_gaps.items():
+    for (namespace, name), gaps in record_set.shared_gaps.items():
         if name == target.name and not any(place[1] == namespace for place in runs):
             run_in(None, namespace).records += gaps  # all that is left of it
     for run in runs.values():
         owners = {owner.uid for pod in run.pods for owner in pod.owners}
-        run.records += [r for r in catalog.loose if isinstance(r, Job) and r.object.uid in owners]
+        run.records += [
+            r for r in record_set.loose if isinstance(r, Job) and r.object.uid in owners
+        ]
     return list(runs.values())
 
 
-def _runs_of_workload(catalog: RecordSet, target: Target) -> list[WorkloadRun]:
+def _runs_of_workload(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
     runs: dict[tuple[str | None, str, str], WorkloadRun] = {}
 
     def run_in(cluster: str | None, namespace: str, uid: str) -> WorkloadRun:
-        new = WorkloadRun(target, catalog, namespace, cluster, uid or None)
+        new = WorkloadRun(target, record_set, namespace, cluster, uid or None)
         return runs.setdefault((cluster, namespace, uid), new)
 
-    for pod in catalog.pods:
+    for pod in record_set.pods:
         if (uid := _run_of_pod(pod, target)) is not None:
             run_in(pod.cluster, pod.namespace, uid).pods.append(pod)
-    unsure = []
-    for record in catalog.loose:
-        if (uid := _run_of_record(record, target, catalog)) is None:
+    unassigned = []
+    for record in record_set.loose:
+        if (uid := _run_of_record(record, target, record_set)) is None:
             continue
         place = record.cluster, record.namespace
         if (*place, uid) in runs or (uid and isinstance(record, Job)):
             run_in(*place, uid).records.append(record)
         else:
-            unsure.append((record, uid))
-    for record, uid in sorted(unsure, key=lambda pair: pair[0].time):
+            unassigned.append((record, uid))
+    for record, uid in sorted(unassigned, key=lambda pair: pair[0].time):
         place = record.cluster, record.namespace
         here = [run for key, run in runs.items() if key[:2] == place]
-        run = runs.get((*place, uid)) or _run_at_the_time(record, uid, here)
+        run = runs.get((*place, uid)) or _run_by_time(record, uid, here)
         if run is None:
             run = runs[*place, uid or record.time] = WorkloadRun(
-                target, catalog, record.namespace, record.cluster, uid or None
+                target, record_set, record.namespace, record.cluster, uid or None
             )
         run.records.append(record)
     for run in runs.values():
-        run.records.sort(key=catalog.order_of)
+        run.records.sort(key=record_set.order_of)
     return list(runs.values())
 
 
-def _run_at_the_time(record: Record, uid: str, runs: list[WorkloadRun]) -> WorkloadRun | None:
-    """For a record that names no known run. None if it is the sign of another run."""
+def _run_by_time(record: Record, uid: str, runs: list[WorkloadRun]) -> WorkloadRun | None:
+    """Finds the run of a record that names no known one. None if it starts a new run."""
     soon = times.shifted(record.time, CLOCK_SLACK_SECONDS)
     ranked = sorted(runs, key=lambda run: run.rank)
     run = next((run for run in reversed(ranked) if run.began <= soon), None)
     upcoming = next((run for run in ranked if run.began > soon), None)
     if isinstance(record, Audit) and record.verb == "create":
-        # What was refused has no uid. It is a new run, unless its namesake still exists.
+        # A refused object has no uid. It is a new run, unless one of its name still exists.
         return None if run is None or (run.uid and _was_gone(run, record.time)) else run
     if isinstance(record, Event) and uid and record.object.uid == uid:
         neighbour = run or upcoming
         if neighbour and neighbour.uid and record.object.kind in _owner_kinds(neighbour):
             return None
-    # An owner is talked about before it has pods, as while its gang waits for room.
+    # An owner has Events before it has pods, such as while its gang waits to be scheduled.
     is_long_over = run is None or _was_gone(run, times.shifted(record.time, -TRAILING_SECONDS))
     return (upcoming if is_long_over else None) or run
 
@@ -176,24 +182,26 @@ def _was_gone(run: WorkloadRun, time: str) -> bool:
     return bool(jobs or run.pods) and all((pod.last_active or "9") <= time for pod in run.pods)
 
 
-def runs_in(catalog: RecordSet, target: Target) -> list[WorkloadRun]:
-    by_pod = [] if target.kind else _runs_of_pods(catalog, target)
-    return by_pod or _runs_of_workload(catalog, target)
+def runs_in(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
+    by_pod = [] if target.kind else _runs_of_pods(record_set, target)
+    return by_pod or _runs_of_workload(record_set, target)
 
 
 def still_active(runs: list[WorkloadRun], since: str | None) -> list[WorkloadRun]:
-    """Without the runs, and the earlier bearers of a pod's name, that were over by then."""
+    """Leaves out the runs, and the earlier pods of a name, that had ended before `since`."""
     if since is None:
         return runs
     active = []
     for run in runs:
         pods = [pod for pod in run.pods if (pod.last_active or since) >= since]
         is_open = not run.is_pod and any(
-            not any(job.condition in _JOB_ENDINGS for job in run.catalog.jobs[record.object.uid])
+            not any(job.condition in _JOB_ENDINGS for job in run.record_set.jobs[record.object.uid])
             for record in run.records
             if isinstance(record, Job)
         )
-        is_told_of = (not run.is_pod or not run.pods) and any(r.time >= since for r in run.records)
-        if pods or is_open or is_told_of:
+        has_new_records = (not run.is_pod or not run.pods) and any(
+            r.time >= since for r in run.records
+        )
+        if pods or is_open or has_new_records:
             active.append(replace(run, pods=pods) if run.is_pod else run)
     return active

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import click
 
+from afterpod.causes import Cause, tone_of
 from afterpod.render.terminal import printable
 from afterpod.runtime import times
 
@@ -31,8 +32,8 @@ def paint(text: str, style: str | None) -> str:
     return click.style(text, fg=style)
 
 
-def colour_of(cause: str | None) -> str:
-    return {"succeeded": "green", None: "cyan", "deleted": "yellow"}.get(cause, "red")
+def colour_of(cause: Cause | None) -> str:
+    return {"good": "green", "live": "cyan", "stopped": "yellow", "bad": "red"}[tone_of(cause)]
 
 
 class Styled(NamedTuple):

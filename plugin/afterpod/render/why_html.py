@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from afterpod import __version__
+from afterpod.causes import tone_of
 from afterpod.query.model import Entry, Interval, LogTail, PodAnswer, Report
 from afterpod.render import why_text
 from afterpod.render.tables import clock
@@ -50,10 +51,6 @@ class Lane(NamedTuple):
     intervals: list[Interval]
     marks: list[Entry]
     logs: list[ContainerLog]
-
-
-def tone_of(cause: str | None) -> str:
-    return {"succeeded": "good", None: "live", "deleted": "stopped"}.get(cause, "bad")
 
 
 def _container_log(log: LogTail) -> ContainerLog:

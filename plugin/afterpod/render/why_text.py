@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from afterpod.history.messages import plural
 from afterpod.query.logs.grep import without_escapes
 from afterpod.query.why.answer import Answer
 from afterpod.query.why.pod_summary import ContainerAnswer, PodAnswer
 from afterpod.query.why.timeline import Entry
-from afterpod.query.why.workload_verdict import plural
 from afterpod.render.tables import Cell, Styled, clock, colour_of, paint, table
 from afterpod.render.terminal import printable
 from afterpod.runtime import times
@@ -34,7 +34,7 @@ def pod_status(pod: PodAnswer) -> str:
 
 
 def as_shown(line: str) -> str:
-    """A progress bar redraws its line, and only the last drawing stays."""
+    """A line as a terminal shows it: no colour codes, and only a progress bar's last frame."""
     return without_escapes(line).rstrip("\r").rpartition("\r")[2]
 
 
@@ -101,10 +101,7 @@ def _pod_row(answer: Answer, pod: PodAnswer) -> list[Cell]:
         pod.role,
         pod.index,
         pod.pod,
-        Styled(
-            pod_status(pod),
-            colour_of(pod.cause or pod.trouble),
-        ),
+        Styled(pod_status(pod), colour_of(pod.cause or pod.trouble)),
         max(codes, default=None),
         when and when[11:19],
         pod.node,
@@ -117,8 +114,8 @@ def by_place(pod: PodAnswer) -> tuple[int, str, int]:
     return pod.attempt or 0, pod.role or "", pod.index or 0
 
 
-def _most_telling_first(pods: list[PodAnswer], focus: str | None) -> list[PodAnswer]:
-    """The earliest of each cause in turn, so that a common cause does not crowd out a rare one."""
+def _most_relevant_first(pods: list[PodAnswer], focus: str | None) -> list[PodAnswer]:
+    """Takes the earliest pod of each cause in turn, so a common cause cannot hide a rare one."""
     turns: Counter[str] = Counter()
     ranks = {}
     for pod in sorted(pods, key=lambda pod: pod.failed or "9"):
@@ -132,7 +129,7 @@ def _pods(answer: Answer) -> list[str]:
     left_out = []
     for attempt in sorted({pod.attempt or 0 for pod in answer.pods}):
         pods = [pod for pod in answer.pods if (pod.attempt or 0) == attempt]
-        pods = _most_telling_first(pods, answer.focus)
+        pods = _most_relevant_first(pods, answer.focus)
         shown += pods[:MAX_PODS_OF_AN_ATTEMPT]
         if rest := Counter(pod_status(p) for p in pods[MAX_PODS_OF_AN_ATTEMPT:]):
             where = f" in attempt {attempt}" if pods[0].attempt is not None else ""
@@ -166,10 +163,10 @@ def _containers(pod: PodAnswer) -> list[str]:
         return []
     lines = table(("NAME", "STATE", "EXIT", "RESTARTS", "REQUESTS", "LIMITS", "IMAGE"), rows)
     for container in pod.containers:
-        said = (container.termination_message or "").strip().split("\n")[-MAX_MESSAGE_LINES:]
-        if any(said):
+        message = (container.termination_message or "").strip().split("\n")[-MAX_MESSAGE_LINES:]
+        if any(message):
             lines.append(printable(f"Termination message of {container.name}:"))
-            lines += [f"  {printable(cut(as_shown(line)))}" for line in said]
+            lines += [f"  {printable(cut(as_shown(line)))}" for line in message]
     return lines
 
 
@@ -218,7 +215,7 @@ def _logs(answer: Answer) -> Iterator[str]:
         which = "" if len(answer.pods) == 1 else f" for {plural(count, 'pod')}"
         is_shared = len({each.logs_detail for each in answer.pods if each.logs == status}) == 1
         if status == "complete" and count > 1:
-            detail = "every run is sealed"
+            detail = "every container's log was read to its end"
         else:
             detail = pod.logs_detail if is_shared else f"{pod.pod}: {pod.logs_detail}"
         yield paint(status, _LOGS_COLOURS.get(status)) + printable(f"{which}: {detail}")
@@ -255,7 +252,9 @@ def as_text(answer: Answer, entries: list[Entry]) -> str:
         logs.append(printable(f"The archive has no line of {focus.pod} to show."))
     lines += _section("Logs", logs)
     lines += _section("Notes", [printable(cut(note)) for note in answer.notes])
-    lines += _section("Other runs of this name (ask by uid, or with -n)", other_runs(answer))
-    steps = [answer.next_step, answer.command and f"All its lines: {answer.command}"]
+    lines += _section(
+        "Other runs of this name (select one by its uid, or with -n)", other_runs(answer)
+    )
+    steps = [answer.next_step, answer.command and f"Full log: {answer.command}"]
     lines += _section("Next", [printable(step) for step in steps if step])
     return "\n".join(lines) + "\n"

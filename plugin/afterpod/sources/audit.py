@@ -172,7 +172,7 @@ def _deletion(request: Request, kind: str, name: str) -> str:
 def _deleted_pod(record: Audit, history: History) -> Identity | None:
     """Find the deleted pod by its name and deletion time, since the audit log has no uid."""
     pod = history.identities.named(record.namespace, record.pod or "", record.time)
-    deleted_at = pod and history.stories[pod.uid].last.deletion_time
+    deleted_at = pod and history.pods[pod.uid].last.deletion_time
     is_same = (
         deleted_at and abs(times.seconds_between(deleted_at, record.time)) <= SAME_DELETION_SECONDS
     )

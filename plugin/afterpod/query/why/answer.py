@@ -1,7 +1,9 @@
 """The answer to `why`, as the one structure that JSON, text and HTML all show."""
 
-import re
+from typing import NamedTuple
 
+from afterpod.causes import Cause
+from afterpod.history.messages import plural
 from afterpod.query.archives import Archives
 from afterpod.query.keys import Keys
 from afterpod.query.logs import completeness
@@ -9,25 +11,22 @@ from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.query.record_set import once_each
-from afterpod.query.why import advice, timeline
+from afterpod.query.why import sentences, timeline
 from afterpod.query.why.pod_summary import PodAnswer, describe
 from afterpod.query.why.workload_verdict import (
     WorkloadVerdict,
-    first_of,
+    first_to_fail,
     is_refusal,
     judge_workload,
-    plural,
 )
 from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import CLUSTER, Audit, Cause, Event, Part, Record
+from afterpod.records import CLUSTER, Audit, Event, Part, Record
 from afterpod.runtime import times
 
 LAST_LINES = 10
-# Of the other runs that a name has had.
-MAX_MENTIONED = 5
+MAX_OTHER_RUNS = 5
 # Controllers back off for up to about this long before they try again.
 RETRY_SECONDS = 360
-_PREEMPTOR = re.compile(r"Preempted by pod ([0-9a-f-]{36})")
 
 
 class LastLines(Part, kw_only=True):
@@ -66,8 +65,13 @@ class Answer(Part, kw_only=True):
     other_run_count: int = 0
 
 
+class Explanation(NamedTuple):
+    answer: Answer
+    short_timeline: list[timeline.Entry]  # folded across pods, for text and HTML
+
+
 def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
-    """What was said of their nodes while they lived."""
+    """The Events about the pods' nodes, from the time that the pods existed."""
     keys = Keys(f"node/{pod.node}" for pod in pods if pod.node)
     if not keys:
         return []
@@ -84,9 +88,9 @@ def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
 
 def _last_lines(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> LastLines | None:
     name, restart = pod.verdict.container, pod.verdict.restart
-    lines = tail(Selection(archives, run.catalog, [pod], container=name), LAST_LINES)
+    lines = tail(Selection(archives, run.record_set, [pod], container=name), LAST_LINES)
     if name and restart is not None and any((line.restart or 0) > restart for line in lines):
-        failed_run = Selection(archives, run.catalog, [pod], runs={(pod.uid, name, restart)})
+        failed_run = Selection(archives, run.record_set, [pod], runs={(pod.uid, name, restart)})
         lines = tail(failed_run, LAST_LINES)
     if not lines:
         return None
@@ -99,41 +103,43 @@ def _last_lines(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> LastL
     )
 
 
-def _first_failures(run: WorkloadRun, outcome: WorkloadVerdict) -> set[ArchivedPod | None]:
-    """One for each attempt that failed."""
+def _first_failures(run: WorkloadRun, verdict: WorkloadVerdict) -> set[ArchivedPod | None]:
+    """The first pod to fail in each attempt that failed."""
     attempts: dict[int | None, list[ArchivedPod]] = {}
-    for pod in run.pods if outcome.first_failure else ():
+    for pod in run.pods if verdict.first_failure else ():
         attempts.setdefault(pod.attempt, []).append(pod)
-    if outcome.cause == "succeeded":
+    if verdict.cause == "succeeded":
         attempts.pop(run.pods[-1].attempt if run.pods else None, None)
     failed = (
-        [pod for pod in pods if pod.has_failed and not pod.was_rolled] for pods in attempts.values()
+        [pod for pod in pods if pod.has_failed and not pod.was_replaced]
+        for pods in attempts.values()
     )
-    return {outcome.first_failure, *(first_of(run, pods) for pods in failed)}
+    return {verdict.first_failure, *(first_to_fail(run, pods) for pods in failed)}
 
 
 def _preemptor(archives: Archives, pod: ArchivedPod | None) -> Record | None:
-    """The scheduler names it only by its uid."""
-    if not (pod and pod.cause == "preempted" and (by := _PREEMPTOR.search(pod.verdict.message))):
+    """Finds a record of the pod that preempted this one. The scheduler gives only its uid."""
+    stop = pod.verdict.stop if pod and pod.cause == "preempted" else None
+    if not (stop and (uid := stop.preemptor_uid)):
         return None
-    seen = archives.records(archives.extents("events"), Keys([by[1]]))
-    return next((each.record for each in seen if each.record.uid == by[1]), None)
+    seen = archives.records(archives.extents("events"), Keys([uid]))
+    return next((each.record for each in seen if each.record.uid == uid), None)
 
 
-def _notes(archives: Archives, run: WorkloadRun, outcome: WorkloadVerdict) -> list[str]:
+def _notes(archives: Archives, run: WorkloadRun, verdict: WorkloadVerdict) -> list[str]:
     notes = []
-    if other := _preemptor(archives, outcome.focus):
+    if other := _preemptor(archives, verdict.focus):
         notes.append(f"It had to make room for pod {other.pod} in namespace {other.namespace}.")
     ended = max((pod.ended or "" for pod in run.pods), default="")
-    if outcome.may_resume and ended > times.shifted(times.now(), -RETRY_SECONDS):
-        notes.append("Its pods have ended, but nothing says that their owner will not make more.")
+    if verdict.may_resume and ended > times.shifted(times.now(), -RETRY_SECONDS):
+        notes.append("Its pods have ended, but their owner may still create more.")
     audited = [record for record in run.records if isinstance(record, Audit)]
-    if outcome.cause == "deleted":  # its pods only know that the garbage collector came
+    if verdict.cause == "deleted":  # the pods' own records name only the garbage collector
         notes += [f"{record.message}." for record in audited if record.verb == "delete"]
     refusals = [record for record in run.records if is_refusal(record)]
-    if refusals and "never-created" not in (outcome.cause, outcome.trouble):
+    if refusals and "never-created" not in (verdict.cause, verdict.trouble):
         notes.append(f"The API server refused a create: {refusals[-1].message}")
-    gaps = [g for p in run.pods for g in run.catalog.shared_gaps.get((p.namespace, p.name), ())]
+    gaps = [g for p in run.pods for g in run.record_set.shared_gaps.get((p.namespace, p.name), ())]
     notes += {
         gap.message: None for gap in gaps if gap.files == "events" and (gap.to or "9") >= run.began
     }
@@ -144,30 +150,32 @@ def _notes(archives: Archives, run: WorkloadRun, outcome: WorkloadVerdict) -> li
     return notes
 
 
-def answer(archives: Archives, run: WorkloadRun, others: list[WorkloadRun]) -> Answer:
-    outcome = judge_workload(run)
-    focus = outcome.focus
-    logs = completeness.check(archives, run.catalog, run.pods)
+def explain(archives: Archives, run: WorkloadRun, others: list[WorkloadRun]) -> Explanation:
+    """Answers `why` for a run. `others` are the other runs of the same name, oldest first."""
+    verdict = judge_workload(run)
+    focus = verdict.focus
+    logs = completeness.check(archives, run.record_set, run.pods)
     last_lines = _last_lines(archives, run, focus) if focus else None
-    firsts = _first_failures(run, outcome)
-    roots = [str(root) for root in archives.scope.archive]
-    command = advice.command("logs", run, focus, roots) if last_lines else None
-    return Answer(
+    firsts = _first_failures(run, verdict)
+    roots = [str(root) for root in archives.given_roots]
+    command = sentences.command("logs", run, focus, roots) if last_lines else None
+    rows = timeline.rows_of(run, node_events(archives, run.pods))
+    answer = Answer(
         target=run.title,
         namespace=run.namespace,
         cluster=run.cluster,
         uid=run.uid,
-        cause=outcome.cause,
-        trouble=outcome.trouble,
-        message=outcome.message,
-        first_failure=outcome.first_failure.uid if outcome.first_failure else None,
+        cause=verdict.cause,
+        trouble=verdict.trouble,
+        message=sentences.workload_message(run, verdict),
+        first_failure=verdict.first_failure.uid if verdict.first_failure else None,
         focus=focus.uid if focus else None,
         pods=[describe(pod, logs[pod], pod in firsts) for pod in run.pods],
-        timeline=timeline.timeline(run, node_events(archives, run.pods)),
+        timeline=[row.entry for row in rows],
         last_lines=last_lines,
-        next_step=advice.next_step(run, outcome),
+        next_step=sentences.next_step(run, verdict),
         command=command,
-        notes=_notes(archives, run, outcome),
+        notes=_notes(archives, run, verdict),
         other_runs=[
             OtherRun(
                 namespace=other.namespace,
@@ -176,7 +184,8 @@ def answer(archives: Archives, run: WorkloadRun, others: list[WorkloadRun]) -> A
                 began=other.began,
                 cause=judge_workload(other).cause,
             )
-            for other in others[::-1][:MAX_MENTIONED]
+            for other in others[::-1][:MAX_OTHER_RUNS]
         ],
         other_run_count=len(others),
     )
+    return Explanation(answer, timeline.fold_across_pods(rows, run, answer.focus))

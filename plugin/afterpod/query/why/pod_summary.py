@@ -1,10 +1,11 @@
 """One pod's part of the answer to `why`."""
 
-from afterpod.history.causes import judge_run
+from afterpod.causes import Cause
+from afterpod.history.messages import verdict_message
+from afterpod.history.pod_verdict import judge_exit
 from afterpod.query.logs import completeness
 from afterpod.query.pods import ArchivedPod
-from afterpod.query.why.workload_verdict import message_of
-from afterpod.records import Cause, Event, Exit, Part
+from afterpod.records import Event, Exit, Part
 from afterpod.runtime import times
 
 
@@ -50,23 +51,21 @@ class PodAnswer(Part, kw_only=True):
     containers: list[ContainerAnswer] = []  # noqa: RUF012
 
 
-def _was_stopped(pod: ArchivedPod, run: Exit) -> bool:
-    if not (evidence := pod.evidence):
-        return False
-    cause = judge_run(evidence, run).cause
-    return cause is None or (cause != "probe-failed" and not evidence.ended_before_stop(run))
+def _was_stopped(pod: ArchivedPod, exited: Exit) -> bool:
+    subcause = judge_exit(pod.evidence, exited).subcause if pod.evidence else None
+    return subcause in ("stopped-with-pod", "sidecar-shutdown")
 
 
 def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
-    # Deletion rewrites the status of what never ran, so that is taken from before it.
+    # Deletion rewrites the status of containers that never ran, so take theirs from before it.
     before = pod.evidence.until_stop[-1].containers if pod.evidence else pod.containers
     now = {c.name: c for c in before}
     now |= {c.name: c for state in pod.states[-1:] for c in state.containers if c.id}
     answers = []
     for spec in pod.containers:
         status = now.get(spec.name, spec)
-        runs = sorted(run for run in pod.exits if run[0] == spec.name)
-        last = pod.exits[runs[-1]] if runs and status.state != "running" else None
+        keys = sorted(key for key in pod.exits if key[0] == spec.name)
+        last = pod.exits[keys[-1]] if keys and status.state != "running" else None
         answers.append(
             ContainerAnswer(
                 name=spec.name,
@@ -88,12 +87,12 @@ def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
 
 
 def _queued_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
-    placed = [event.time for event in events if event.reason == "Scheduled"]
+    scheduled = [event.time for event in events if event.reason == "Scheduled"]
     if pod.first and not pod.first.node:
-        placed += [state.time for state in pod.states if state.node][:1]
-    if not placed and (pod.node or not pod.states):
-        return None  # it was placed before it was first seen
-    until = placed[0] if placed else pod.ended or times.now()
+        scheduled += [state.time for state in pod.states if state.node][:1]
+    if not scheduled and (pod.node or not pod.states):
+        return None  # it was scheduled before it was first seen
+    until = scheduled[0] if scheduled else pod.ended or times.now()
     return round(max(times.seconds_between(pod.created, until), 0), 3)
 
 
@@ -118,7 +117,7 @@ def describe(pod: ArchivedPod, logs: completeness.Completeness, failed_first: bo
         uid=pod.uid,
         cause=pod.cause,
         trouble=pod.trouble,
-        message=message_of(pod),
+        message=verdict_message(pod.verdict),
         logs=logs.status,
         logs_detail=logs.detail,
         phase=pod.phase,

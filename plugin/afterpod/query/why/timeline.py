@@ -2,22 +2,24 @@
 
 import re
 from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from afterpod.history import reasons
-from afterpod.history.causes import judge_run
-from afterpod.history.messages import quoted
+from afterpod.history.messages import clause, quoted
+from afterpod.history.pod_verdict import judge_exit
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Audit, Event, Exit, Gap, Job, Part, Pod, Record, Reference
 
 # Up to this many, each pod has its own lines.
 FEW_PODS = 3
-# The random end of a name that a controller made up, which differs between tries.
+# The random end of a name that a controller generated, which differs between tries.
 _GENERATED = re.compile(r"-[bcdfghjklmnpqrstvwxz2456789]{5}\b")
-
-
+_DURATION = re.compile(r"\b\d[\d.]*m?[smh]\w*")
+_OBJECT_NAME = re.compile(r"[\w.]+-[\w.-]+")
+# Kubelet's Events that are left out where there are several pods.
 _ROUTINE = re.compile(r"^Created container|already present on machine")
 
 
@@ -33,16 +35,22 @@ class Entry(Part, kw_only=True):
     pods: int = 1  # how many pods it stands for
 
 
-_Placed = tuple[Entry, Hashable, Record]  # with what its repeats share, and where it came from
+class Row(NamedTuple):
+    """An entry with the facts that it is folded by, so that folding never reads our wording."""
+
+    entry: Entry
+    record: Record  # where it came from
+    facts: tuple[Hashable, ...]  # the values and quotations in its message
+    repeat_key: Hashable = None  # what its repeats share, where that is less than `facts`
 
 
 def name_of(reference: Reference) -> str:
-    """As a user would type it."""
+    """KIND/NAME, as a user would type it."""
     is_volcano = (reference.api_version or "").startswith("batch.volcano.sh/")
     return f"{'vcjob' if is_volcano else reference.kind.lower()}/{reference.name}"
 
 
-def _events(events: Iterable[Event], uid: str | None = None) -> Iterator[_Placed]:
+def _events(events: Iterable[Event], uid: str | None = None) -> Iterator[Row]:
     latest: dict[str, Event] = {}
     firsts: dict[str, Event] = {}
     for event in events:
@@ -62,71 +70,91 @@ def _events(events: Iterable[Event], uid: str | None = None) -> Iterator[_Placed
             count=event.count,
             last=event.time if event.time > time else None,
         )
-        yield entry, (event.container, _GENERATED.sub("", event.message)), first
+        repeat_key = event.container, _GENERATED.sub("", event.message)
+        yield Row(entry, first, (event.message,), repeat_key)
 
 
-def _changes(pod: ArchivedPod, state: Pod, before: Pod | None) -> Iterator[tuple[str, str, str]]:
-    """The time, reason and message of what no Event reports."""
-    told = {record.reason for record in pod.records if isinstance(record, Event)}
+def _pod_entry(pod: ArchivedPod, time: str, reason: str, message: str, warning: bool) -> Entry:
+    about = f"pod/{pod.name}"
+    return Entry(
+        time=time, about=about, uid=pod.uid, reason=reason, message=message, warning=warning
+    )
+
+
+def _changes(pod: ArchivedPod, state: Pod, before: Pod | None) -> Iterator[Row]:
+    """The changes between two states of a pod that no Event reports."""
+
+    def row(time: str, reason: str, message: str, *facts: Hashable) -> Row:
+        warning = reason in ("Disruption", "Unschedulable", *reasons.WAITING_REASONS)
+        warning |= reason == "Failed" and pod.cause != "deleted"
+        return Row(_pod_entry(pod, time, reason, message, warning), state, facts)
+
+    reported = {record.reason for record in pod.records if isinstance(record, Event)}
     if before is None:
-        yield pod.created, "Pending", "the pod was created"
-    if state.unscheduled and "FailedScheduling" not in told:
-        yield state.time, state.unscheduled, state.unscheduled_message or "it has no node"
-    if state.node and not (before and before.node) and "Scheduled" not in told:
-        yield state.time, "Scheduled", f"it is on node {state.node}"
+        yield row(pod.created, "Pending", "the pod was created")
+    if state.unscheduled and "FailedScheduling" not in reported:
+        quote = state.unscheduled_message
+        yield row(state.time, state.unscheduled, quote or "it has no node", quote)
+    if state.node and not (before and before.node) and "Scheduled" not in reported:
+        yield row(state.time, "Scheduled", f"it is on node {state.node}", state.node)
     earlier = {status.name: status for status in before.containers} if before else {}
     for status in state.containers:
-        was = earlier.get(status.name)
-        if status.started and not (was and was.id == status.id) and "Started" not in told:
-            yield status.started, "Started", f"container {status.name} started"
-        is_trouble = status.reason in reasons.WAITING_REASONS or status.reason == "CrashLoopBackOff"
-        if (
-            is_trouble
-            and not (was and was.reason == status.reason)
-            and not told & {"Failed", "BackOff"}
-        ):
-            yield (
-                state.time,
-                status.reason or "",
-                f"container {status.name}{quoted(status.message)}",
-            )
+        name, was = status.name, earlier.get(status.name)
+        if status.started and not (was and was.id == status.id) and "Started" not in reported:
+            yield row(status.started, "Started", f"container {name} started", name)
+        is_stuck = status.reason in reasons.WAITING_REASONS or status.reason == "CrashLoopBackOff"
+        is_new = not (was and was.reason == status.reason)
+        if is_stuck and is_new and not reported & {"Failed", "BackOff"}:
+            quote = quoted(status.message)
+            yield row(state.time, status.reason or "", f"container {name}{quote}", name, quote)
     if state.disruption and not (before and before.disruption):
-        when = state.disruption_time or state.time
-        yield when, "Disruption", state.disruption + quoted(state.disruption_message)
+        quote = state.disruption + quoted(state.disruption_message)
+        yield row(state.disruption_time or state.time, "Disruption", quote, quote)
     if state.deleting and not (before and before.deleting) and not state.vanished:
-        yield state.deletion_time or state.time, "Deleting", "its deletion was asked for"
+        yield row(state.deletion_time or state.time, "Deleting", "its deletion was requested")
     if state.phase in ("Succeeded", "Failed") and not (before and before.phase == state.phase):
-        said = quoted(state.status_message or state.reason)
-        yield state.time, state.phase, f"the pod's phase is {state.phase}{said}"
+        quote = quoted(state.status_message or state.reason)
+        yield row(state.time, state.phase, f"the pod's phase is {state.phase}{quote}", quote)
     if state.gone:
-        yield state.time, "Gone", "it was found gone" if state.vanished else "the pod was removed"
+        message = "the pod no longer exists" if state.vanished else "the pod was removed"
+        yield row(state.time, "Gone", message, state.vanished)
 
 
-def _of_pod(pod: ArchivedPod) -> Iterator[_Placed]:
-    def entry(time: str, reason: str, message: str, warning: bool = False) -> Entry:
-        about = f"pod/{pod.name}"
-        return Entry(
-            time=time, about=about, uid=pod.uid, reason=reason, message=message, warning=warning
+def _exit(pod: ArchivedPod, record: Exit) -> Row:
+    cause, message = record.cause, record.message
+    facts: tuple[Hashable, ...] = (message,)  # all that there is without the pod's status
+    if pod.evidence:
+        verdict = judge_exit(pod.evidence, record)
+        cause, message, stop = verdict.cause, clause(verdict), verdict.stop
+        last_line = (record.termination_message or "").strip().rpartition("\n")[2]
+        limits = pod.evidence.spec(record.container).limits or {}
+        facts = (
+            verdict.subcause,
+            last_line if cause == "error" else verdict.quote,
+            record.reason == "OOMKilled" and limits.get("memory"),
+            record.started == record.finished,
+            *((stop.subcause, stop.quote, stop.job_reason) if stop else ()),
         )
+    warning = cause not in (None, "succeeded", "deleted")
+    entry = _pod_entry(pod, record.finished or record.time, "Exited", message, warning)
+    repeat_key = record.container, record.exit_code, cause
+    return Row(entry, record, (*repeat_key, *facts), repeat_key)
 
+
+def _of_pod(pod: ArchivedPod) -> Iterator[Row]:
     yield from _events((r for r in pod.records if isinstance(r, Event)), pod.uid)
     for before, state in zip([None, *pod.states], pod.states, strict=False):
-        for time, reason, message in _changes(pod, state, before):
-            is_bad = reason in ("Disruption", "Unschedulable", *reasons.WAITING_REASONS)
-            is_bad |= reason == "Failed" and pod.cause != "deleted"
-            yield entry(time, reason, message, is_bad), message, state
+        yield from _changes(pod, state, before)
     for record in pod.records:
         if isinstance(record, Exit):
-            verdict = judge_run(pod.evidence, record) if pod.evidence else record
-            is_bad = verdict.cause not in (None, "succeeded", "deleted")
-            made = entry(record.finished or record.time, "Exited", verdict.message, is_bad)
-            yield made, (record.container, record.exit_code, verdict.cause), record
+            yield _exit(pod, record)
         elif isinstance(record, Audit | Gap):
-            made = entry(record.time, record.kind.title(), record.message, record.kind == "gap")
-            yield made, record.message, record
+            reason, warning = record.kind.title(), isinstance(record, Gap)
+            entry = _pod_entry(pod, record.time, reason, record.message, warning)
+            yield Row(entry, record, (record.message,))
 
 
-def _of_owners(run: WorkloadRun, extra: list[Record]) -> Iterator[_Placed]:
+def _of_owners(run: WorkloadRun, extra: list[Record]) -> Iterator[Row]:
     records = [*run.records, *extra]
     yield from _events(record for record in records if isinstance(record, Event))
     for record in records:
@@ -134,63 +162,79 @@ def _of_owners(run: WorkloadRun, extra: list[Record]) -> Iterator[_Placed]:
         if isinstance(record, Job | Audit) and record.object:
             about = name_of(record.object)
         if isinstance(record, Job):
-            reason, is_bad = record.condition, record.condition.startswith("Fail")
+            reason, warning = record.condition, record.condition.startswith("Fail")
             if reason == "Deleted":  # the watch gives no time for it
-                order = run.catalog.order_of
+                order = run.record_set.order_of
                 time = max(r.time for r in run.records if order(r) <= order(record))
         elif isinstance(record, Audit | Gap):
             reason = record.kind.title()
-            is_bad = isinstance(record, Gap) or (record.code or 0) >= 400
+            warning = isinstance(record, Gap) or (record.code or 0) >= 400
         else:
             continue
-        entry = Entry(time=time, about=about, reason=reason, message=record.message, warning=is_bad)
-        yield entry, _GENERATED.sub("", record.message), record
+        entry = Entry(
+            time=time, about=about, reason=reason, message=record.message, warning=warning
+        )
+        yield Row(entry, record, (record.message,), (_GENERATED.sub("", record.message),))
 
 
-def _fold(entry: Entry, repeat: Entry) -> None:
+def _extend(entry: Entry, repeat: Entry) -> None:
     last = max(entry.last or entry.time, repeat.last or repeat.time)
     entry.last = last if last > entry.time else None
 
 
-def timeline(run: WorkloadRun, node_events: list[Record]) -> list[Entry]:
-    """Status times have whole seconds, so within a second the order seen decides."""
-    order = run.catalog.order_of
+def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[Row]:
+    """The timeline in order. Statuses have whole seconds, so ties go by the order recorded."""
+    order = run.record_set.order_of
     last_exits = {pod.uid: max(map(order, pod.exits.values()), default=0) for pod in run.pods}
 
-    def place_of(entry: Entry, record: Record) -> float:
-        # An `exit` is written just after the status that shows it, and goes before its new phase.
+    def position(row: Row) -> tuple[str, float]:
+        entry, record = row.entry, row.record
+        # An `exit` is written just after the status that shows it, but belongs before its phase.
         if isinstance(record, Pod) and entry.reason in ("Succeeded", "Failed", "Gone"):
-            return max(order(record), last_exits.get(record.uid, 0) + 0.5)
-        return order(record)
+            return entry.time[:19], max(order(record), last_exits.get(record.uid, 0) + 0.5)
+        return entry.time[:19], order(record)
 
-    placed = [*(each for pod in run.pods for each in _of_pod(pod)), *_of_owners(run, node_events)]
-    placed.sort(key=lambda each: (each[0].time[:19], place_of(each[0], each[2])))
-    folded: dict[Hashable, Entry] = {}
-    for entry, likeness, _ in placed:
-        first = folded.setdefault((entry.about, entry.uid, entry.reason, likeness), entry)
+    rows = [*(row for pod in run.pods for row in _of_pod(pod)), *_of_owners(run, node_events)]
+    folded: dict[Hashable, Row] = {}
+    for row in sorted(rows, key=position):
+        entry = row.entry
+        key = entry.about, entry.uid, entry.reason, row.repeat_key or row.facts
+        first = folded.setdefault(key, row).entry
         if first is not entry:
             first.count += entry.count
-            _fold(first, entry)
+            _extend(first, entry)
     return list(folded.values())
 
 
-def across_pods(entries: list[Entry], run: WorkloadRun, focus: str | None) -> list[Entry]:
-    """What many pods of an attempt did alike becomes one entry. The pod in focus keeps its own."""
+def _without_specifics(fact: Hashable, pod: ArchivedPod | None) -> Hashable:
+    """Drops the names and durations that differ between otherwise equal quotations."""
+    if not isinstance(fact, str):
+        return fact
+    if pod is None:
+        return _OBJECT_NAME.sub("", fact)
+    for name in filter(None, (pod.name, pod.node, pod.uid)):
+        fact = fact.replace(name, "")
+    return _DURATION.sub("", fact)
+
+
+def fold_across_pods(rows: list[Row], run: WorkloadRun, focus: str | None) -> list[Entry]:
+    """Makes one entry of what many pods of an attempt did alike. The pod in focus keeps its own."""
     if len(run.pods) > 1:
-        entries = [entry for entry in entries if not _ROUTINE.search(entry.message)]
+        rows = [
+            row
+            for row in rows
+            if not (isinstance(row.record, Event) and _ROUTINE.search(row.record.message))
+        ]
     if len(run.pods) <= FEW_PODS:
-        return entries
+        return [row.entry for row in rows]
     pods = {pod.uid: pod for pod in run.pods if pod.uid}
     folded: dict[Hashable, Entry] = {}
-    for number, entry in enumerate(entries):
+    for number, (entry, _, facts, _) in enumerate(rows):
         pod = pods.get(entry.uid or "")
         key: Hashable = number
-        if pod and pod.uid != focus:
-            text = entry.message.replace(pod.name, "").replace(pod.node or pod.name, "")
-            text = text.replace(entry.uid or "", "")
-            key = pod.attempt, entry.reason, re.sub(r"\b\d[\d.]*m?[smh]\w*", "", text)
-        elif not pod and not entry.warning:
-            key = entry.about, entry.reason, re.sub(r"[\w.]+-[\w.-]+", "", entry.message)
+        if pod.uid != focus if pod else not entry.warning:
+            shared = tuple(_without_specifics(fact, pod) for fact in facts)
+            key = pod.attempt if pod else entry.about, entry.reason, shared
         if key not in folded:
             folded[key] = replace(entry)
             continue
@@ -199,5 +243,5 @@ def across_pods(entries: list[Entry], run: WorkloadRun, focus: str | None) -> li
             first.pods += 1
         else:
             first.count += entry.count
-        _fold(first, entry)
+        _extend(first, entry)
     return list(folded.values())

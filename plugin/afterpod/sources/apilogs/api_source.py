@@ -86,7 +86,7 @@ class ApiLogs:
 
     def _update(self, uid: str, has_changed: bool) -> None:
         """Apply a pod's status. It never awaits, so new runs commit with the watch's position."""
-        tracked, batch = self._history.stories.get(uid), Batch()
+        tracked, batch = self._history.pods.get(uid), Batch()
         is_gone = tracked is None or tracked.last.gone
         if tracked and not tracked.ignored and (has_changed or not is_gone):
             self._start_new_runs(uid, tracked, batch)

@@ -53,7 +53,7 @@ class ExpectedRuns:
     def check_all(self, batch: Batch) -> None:
         for pod in list(self._tracker.history.identities.by_uid.values()):
             if not pod.gone and self.is_here(pod.node):
-                self.check(self._tracker.history.stories[pod.uid], batch)
+                self.check(self._tracker.history.pods[pod.uid], batch)
         self.close_finished(batch)
 
     def check(self, tracked: TrackedPod, batch: Batch) -> None:

@@ -115,7 +115,7 @@ class FileTailer:
         return PARTIAL_LINE_SECONDS / 2 if due is None else min(due, PARTIAL_LINE_SECONDS / 2)
 
     def _tracked_pod(self) -> TrackedPod | None:
-        return self._tracker.history.stories.get(self._progress.uid or "")
+        return self._tracker.history.pods.get(self._progress.uid or "")
 
     def _status(self) -> RunStatus:
         tracked = self._tracked_pod()
@@ -139,7 +139,7 @@ class FileTailer:
     def _identify(self) -> None:
         named = replace(self._run.origin, node=self._context.intake.node)
         self._origin = self._tracker.identify(replace(named, uid=self._progress.uid or named.uid))
-        tracked = self._tracker.history.stories.get(self._origin.uid or "")
+        tracked = self._tracker.history.pods.get(self._origin.uid or "")
         if any(s.file and is_own_output(s.file.stat()) for s in self._run.segments):
             self._skip(OWN_OUTPUT)
         if why := self._context.container_filter.why_excluded(self._run.origin):  # flags changed

@@ -117,7 +117,7 @@ class TailScheduler:
         }
         if pods:
             self._watcher.process_events()
-        for tracked in filter(None, (self._tracker.history.stories.get(uid or "") for uid in pods)):
+        for tracked in filter(None, (self._tracker.history.pods.get(uid or "") for uid in pods)):
             for container in tracked.last.containers:
                 runs = self._watcher.folders.get(f"{folder_of(tracked)}/{container.name}", {})
                 for run in runs.values():

@@ -1,0 +1,134 @@
+"""The sentences for a workload's verdict: what happened, and what to do next."""
+
+import os
+import shlex
+from typing import assert_never
+
+from afterpod.causes import CAUSES, SUBCAUSES, Cause
+from afterpod.history.messages import plural, quoted, verdict_message
+from afterpod.query.pods import ArchivedPod
+from afterpod.query.why.workload_verdict import WorkloadVerdict
+from afterpod.query.workload_runs import WorkloadRun
+from afterpod.records import Audit
+
+_NO_MEMORY_LIMIT = (
+    "Node {node} or the pod as a whole ran out of memory. Give container {container} a memory "
+    "request that covers its peak."
+)
+_CHILD_KILLED = "Check its results, since a process in it was killed for lack of memory."
+# By the shell's conventions. A program is free to mean something else.
+_BY_EXIT_CODE: dict[int | None, str] = {
+    126: "Exit 126 usually means that a command is not executable: check its mode and its #! line.",
+    127: "Exit 127 usually means that a command was not found: check that image {image} has it.",
+    135: "SIGBUS often means that /dev/shm is full: mount an emptyDir with medium Memory there.",
+    139: "A segmentation fault is usually in native code: check the libraries and drivers.",
+}
+_KNOWN_DELETER = "{user} deleted it. If that is a controller, look at what it was reacting to."
+
+
+def _about(run: WorkloadRun, pod: ArchivedPod) -> str:
+    return verdict_message(pod.verdict, None if run.is_pod else pod.name)
+
+
+def _basis_text(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
+    report = verdict.report.message if verdict.report else ""
+    match verdict.basis:
+        case "success" if len(verdict.succeeded) == 1:
+            return _about(run, verdict.succeeded[0])
+        case "success":
+            count = len(verdict.succeeded)
+            return f"{plural(count, 'pod')} succeeded" if count else "its owner reports success"
+        case "pod":
+            assert verdict.focus
+            if verdict.cause and run.is_pod and len(verdict.failed) > 1:
+                count, text = len(verdict.failed), verdict_message(verdict.focus.verdict)
+                return f"the first of {count} failures under this name: {text}"
+            if verdict.cause and not run.is_pod and len(run.pods) > 1:
+                text = verdict_message(verdict.focus.verdict)
+                return f"pod {verdict.focus.name} failed first: {text}"
+            return _about(run, verdict.focus)
+        case "refusal" if isinstance(verdict.report, Audit):
+            return report
+        case "refusal":
+            return f"no pod could be created{quoted(report.removeprefix('Error creating: '))}"
+        case "owner-failure":
+            return f"{report}; no failed pod was seen"
+        case "deletion":
+            return "it was deleted, and no pod of it was seen"
+        case "pods-unfinished" if len(verdict.unfinished) == 1:
+            return _about(run, verdict.unfinished[0])
+        case "pods-unfinished":
+            running = sum(pod.phase == "Running" for pod in verdict.unfinished)
+            return f"{running} of {plural(len(verdict.unfinished), 'unfinished pod')} running"
+        case "no-status":
+            return "its pods have no status in the archive, so how or whether they ended is unknown"
+        case "between-pods":
+            return "no pod is running, and its Job has not ended"
+        case "no-pods":
+            text = "the archive has no status of this pod" if run.is_pod else "it has no pod so far"
+            return f"{text}; last event{quoted(report)}"
+    assert_never(verdict.basis)
+
+
+def workload_message(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
+    """Words a workload's verdict, with the failures and clean-ups along the way."""
+    text = _basis_text(run, verdict)
+    if first := verdict.first_failure:
+        failed, which = plural(len(verdict.failed), "pod"), f"(first {first.name}: {first.cause})"
+        if verdict.cause == "succeeded":
+            text = f"on a retry, after {failed} had failed {which}; {text}"
+        elif verdict.cause is None:
+            text += f"; {failed} failed so far {which}"
+    if verdict.cleaned_up:
+        text += f"; {plural(len(verdict.cleaned_up), 'other pod')} then got deleted"
+    return text
+
+
+def _advice(cause: Cause, pod: ArchivedPod | None, has_memory_limit: bool) -> str | None:
+    """The most specific advice that the facts allow, as a template."""
+    if cause == "oom-killed" and not has_memory_limit:
+        return _NO_MEMORY_LIMIT
+    if pod and pod.verdict.cause == cause:
+        verdict = pod.verdict
+        if cause == "error" and verdict.exit and verdict.exit.exit_code in _BY_EXIT_CODE:
+            return _BY_EXIT_CODE[verdict.exit.exit_code]
+        if cause == "succeeded" and any(e.reason == "OOMKilled" for e in pod.exits.values()):
+            return _CHILD_KILLED
+        if verdict.deleted_by:
+            return _KNOWN_DELETER
+        if verdict.subcause and (advice := SUBCAUSES[verdict.subcause].advice):
+            return advice
+    return CAUSES[cause].advice
+
+
+def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
+    """What the user should do about the cause, or about the trouble of an unfinished run."""
+    cause, pod = verdict.cause or verdict.trouble, verdict.focus
+    if cause is None:
+        return None
+    containers = pod.containers if pod else []
+    named = [c for c in containers if pod and c.name == pod.verdict.container]
+    container = next(iter(named or [c for c in containers if c.type == "main"]), None)
+    memory = (container.limits or {}).get("memory") if container else None
+    requests = [f"{k}={v}" for c in containers for k, v in (c.requests or {}).items()]
+    template = _advice(cause, pod, memory is not None)
+    return template and template.format(
+        container=container.name if container else "?",
+        image=container.image if container else "?",
+        memory=memory,
+        requests=", ".join(requests) or "none",
+        node=(pod and pod.node) or "?",
+        namespace=run.namespace,
+        user=pod and pod.deleted_by,
+    )
+
+
+def command(verb: str, run: WorkloadRun, pod: ArchivedPod | None, roots: list[str]) -> str:
+    """A command line for the pod or run, ready to paste."""
+    is_name_reused = pod and sum(each.name == pod.name for each in run.record_set.pods) > 1
+    target = ((is_name_reused and pod.uid) or pod.name) if pod else run.title
+    words = [verb, target, "-n", run.namespace]
+    # The kubectl plugin finds the archive by itself, and its path means nothing to the user.
+    if plugin := os.environ.get("AFTERPOD_INVOKED_AS"):
+        return f"{plugin} {shlex.join(words)}"
+    return shlex.join(["afterpod", *words, *(w for root in roots for w in ("--archive", root))])
