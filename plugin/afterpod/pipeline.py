@@ -24,14 +24,13 @@ from afterpod.runtime.tasks import in_daemon_thread, until_first_ends
 from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
 from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
 from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
-from afterpod.sources.forward.handler import Archiver
+from afterpod.sources.forward.handler import ForwardHandler
 from afterpod.sources.imports.importer import Importer, ImportResult
 from afterpod.sources.intake import Intake
 from afterpod.sources.node.node_settings import NodeLogSettings
 from afterpod.sources.node.node_source import NodeLogs
-from afterpod.transport.forward_server import ForwardServer
+from afterpod.transport.forward_server import DEFAULT_ADDRESS, ForwardServer, ListenSettings
 from afterpod.transport.kube_api import Api, ClusterSettings, find_api
-from afterpod.transport.listen_settings import DEFAULT_ADDRESS, ListenSettings
 from afterpod.transport.security import SecuritySettings
 
 log = logging.getLogger("afterpod")
@@ -121,7 +120,7 @@ async def _serve(
         listen = replace(listen, listen=(DEFAULT_ADDRESS,))
     upkeep = Upkeep(committer)
     if listen.listen:
-        server = ForwardServer(listen, settings.security, Archiver(intake).handle)
+        server = ForwardServer(listen, settings.security, ForwardHandler(intake).handle)
         await server.listen()
         jobs.append(server.run())
     if node_logs:

@@ -115,7 +115,7 @@ anything = st.recursive(
 
 @settings(deadline=None, derandomize=True, max_examples=300)
 @given(anything, st.booleans())
-def test_one_bad_entry_never_costs_its_neighbours(odd, has_time):
+def test_a_bad_entry_does_not_affect_the_others(odd, has_time):
     odd = [event_time(), odd] if has_time else [odd]
     found = archived(pack([pod_tag(), [entry("before"), odd, entry("after")]]))
     assert len(found) == 3
@@ -217,7 +217,7 @@ def test_a_map_with_no_valid_namespace_goes_to_other_with_its_tag(namespace):
     assert (found["namespace"], found["tag"], found["message"]) == ("_other", "../tag", "kept")
 
 
-def test_fluentd_pieces_are_joined_for_each_stream_even_inside_a_character():
+def test_fluentd_partial_lines_are_joined_per_stream_even_inside_a_character():
     pieces = [
         ("stdout", "P", b"caf\xc3"),
         ("stderr", "F", b"oops"),

@@ -12,7 +12,7 @@ import pytest
 
 from afterpod.runtime.settings import Address
 from afterpod.transport import forward_server
-from afterpod.transport.listen_settings import ListenSettings
+from afterpod.transport.forward_server import ListenSettings
 from afterpod.transport.security import SecuritySettings
 from support.product import afterpod, eventually, free_port
 from support.sender import Receiver, Sender, message, pod_tag

@@ -1,4 +1,4 @@
-"""One afterpod feeds another: each record once, and only what checks out."""
+"""One afterpod feeds another: each record once, and only valid ones."""
 
 import itertools
 import random
@@ -73,7 +73,7 @@ def test_exactly_once_while_both_sides_are_killed(tmp_path):
     assert central.messages() == lines
 
 
-def test_a_repeat_is_known_however_it_is_batched_and_after_a_crash(tmp_path):
+def test_a_duplicate_is_detected_in_any_batch_and_after_a_crash(tmp_path):
     with Receiver(tmp_path / "central") as central:
         for numbers in ([4, 5], [0, 1], [5, 6, 6, 1]):
             central.deliver("afterpod.log.team", numbered(*numbers))
@@ -165,7 +165,7 @@ def test_through_a_fluent_that_sends_everything_twice_and_back(program, tmp_path
         ("afterpod.news.forged", sent("news", "forged")),
     ],
 )
-def test_what_does_not_check_out_is_kept_only_as_a_line(tag, record, central):
+def test_an_invalid_record_is_kept_only_as_a_line(tag, record, central):
     before = len(central.records(kind="log"))
     central.deliver(tag, [record])
     assert len(central.records(kind="log")) == before + 1
@@ -174,7 +174,7 @@ def test_what_does_not_check_out_is_kept_only_as_a_line(tag, record, central):
     assert folders <= {".afterpod", "_other", "forged", "team"}
 
 
-def test_a_bad_record_does_not_take_its_neighbours_along(central):
+def test_a_bad_record_does_not_affect_the_others(central):
     lines = [sent(pod="mixed"), sent(pod="mixed", restart="first"), sent(pod="mixed", host="n1")]
     central.deliver("afterpod.log.team", lines)
     assert [r.get("fields") for r in central.records("team", pod="mixed")] == [None, {"host": "n1"}]

@@ -10,6 +10,8 @@ import pytest
 from afterpod.archive.write.batch import Batch
 from afterpod.loglines import MAX_LINE_CHARACTERS
 from afterpod.records import Seal
+from afterpod.runtime.health import fetch_problems
+from afterpod.runtime.settings import Address
 from support import writing
 from support.fluent import Fluent, needs, shipped
 from support.product import AFTERPOD, afterpod, environment, eventually, free_port
@@ -31,7 +33,7 @@ def kept(archive):
     return import_scenarios(archive, "oom-killed", "job-backoff")
 
 
-def but_logs(found):
+def except_logs(found):
     return [record for record in found if record["kind"] != "log"]
 
 
@@ -40,9 +42,9 @@ def test_every_kind_but_log_goes_out_in_order_as_the_protocol_says(archive, kept
         StrictReceiver(key="sesame") as fluent,
         emitter(archive, fluent.address, env={"AFTERPOD_SHARED_KEY": "sesame"}),
     ):
-        eventually(lambda: len(fluent.entries) >= len(but_logs(kept)))
+        eventually(lambda: len(fluent.entries) >= len(except_logs(kept)))
     sent = sorted(without("origin", fluent.records), key=lambda record: record["namespace"])
-    assert sent == but_logs(kept)
+    assert sent == except_logs(kept)
     assert len({record["origin"] for record in fluent.records}) == len(sent)
     for tag, stamp, record in fluent.entries:
         assert tag == f"afterpod.{record['kind']}.{record['namespace']}"
@@ -70,7 +72,7 @@ def test_an_outage_with_a_kill_in_it_loses_nothing_and_stalls_nothing(archive, k
     assert len(after.entries) < len(kept), "it started over"
 
 
-def test_what_was_not_acknowledged_goes_again_under_the_same_origin(archive, kept):
+def test_unacknowledged_records_are_resent_with_the_same_origin(archive, kept):
     with (
         StrictReceiver(acks=False) as fluent,
         emitter(archive, fluent.address, "--emit-kinds", "end") as daemon,
@@ -98,8 +100,8 @@ class HangsUpOnce(StrictReceiver):
         return super()._take(tag, *rest)
 
 
-def test_what_was_acknowledged_does_not_go_again_with_the_rest(archive):
-    wanted = but_logs(import_scenarios(archive, "oom-killed"))
+def test_acknowledged_records_are_not_resent(archive):
+    wanted = except_logs(import_scenarios(archive, "oom-killed"))
     with HangsUpOnce() as fluent, emitter(archive, fluent.address):
         eventually(lambda: len({record["origin"] for record in fluent.records}) == len(wanted))
     assert fluent.has_hung_up
@@ -111,20 +113,29 @@ def test_no_ack_sends_to_a_receiver_that_never_replies(archive, kept):
     with emitter(archive, f"127.0.0.1:{port}", "--no-ack") as daemon:
         eventually(lambda: "Connection refused" in daemon.log)
         with StrictReceiver(port, acks=False) as fluent:
-            eventually(lambda: len(fluent.entries) >= len(but_logs(kept)))
-    assert unordered(without("origin", fluent.records)) == unordered(but_logs(kept))
+            eventually(lambda: len(fluent.entries) >= len(except_logs(kept)))
+    assert unordered(without("origin", fluent.records)) == unordered(except_logs(kept))
     assert all(e.record["time"].endswith(f".{e.time.nanoseconds:09}Z") for e in fluent.entries)
+
+
+def test_health_names_the_failing_output_and_keeps_its_text_form(archive, kept):
+    with Receiver(archive, "--emit-to", f"unix:{archive}.absent") as daemon:
+        address = Address("127.0.0.1", daemon.metrics_port)
+        [problem] = eventually(lambda: fetch_problems(address, 30))
+        assert problem.part == "emit"
+        assert problem.message.startswith("cannot send to")
+        assert daemon.get("/healthz") == (200, f"{problem.message}\n")
 
 
 def test_a_dash_prints_records_and_nothing_else(archive, kept):
     command = [*AFTERPOD, "run", "--no-cluster", "--archive", archive, "--emit-to", "-"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment(), **pipes) as process:
-        printed = [json.loads(process.stdout.readline()) for _ in but_logs(kept)]
+        printed = [json.loads(process.stdout.readline()) for _ in except_logs(kept)]
         assert b"ready" in process.stderr.readline()
         process.terminate()
         assert process.stdout.read() == b""
-    assert unordered(without("origin fluent_tag", printed)) == unordered(but_logs(kept))
+    assert unordered(without("origin fluent_tag", printed)) == unordered(except_logs(kept))
     assert all(r["fluent_tag"] == f"afterpod.{r['kind']}.{r['namespace']}" for r in printed)
 
 
@@ -140,7 +151,7 @@ def test_a_seal_follows_its_lines(archive):
     assert [record["message"] for record in central.records] == [*lines, "whole"]
 
 
-def test_a_damaged_line_is_counted_and_its_neighbours_go(archive):
+def test_a_damaged_line_is_counted_and_the_others_are_sent(archive):
     with writing.opened(archive) as writer:
         writer.commit([writing.lines("team", ["one", "two", "three"])])
     [file] = archive.glob("team/*.jsonl")

@@ -71,7 +71,7 @@ def test_the_map_follows_the_watch():
     assert list(dict.fromkeys(filter(None, phases))) == ["Pending", "Running", "Failed"]
 
 
-def test_a_pod_is_found_by_path_or_map_and_never_by_a_name_that_several_bore():
+def test_a_pod_is_found_by_path_or_map_and_never_by_a_reused_name():
     named = {"namespace_name": "oom-killed", "pod_name": "train", "container_name": "main"}
     started = HISTORY.identities.by_uid[UID].created
     for record in (
@@ -86,7 +86,7 @@ def test_a_pod_is_found_by_path_or_map_and_never_by_a_name_that_several_bore():
     assert facts_for({"kubernetes": reused, "time": max(pod.created for pod in namesakes)}) is None
 
 
-def test_a_container_cannot_print_itself_another_pod_or_a_map():
+def test_a_container_cannot_forge_its_pod_or_the_map():
     own = {"namespace_name": "team", "pod_name": "liar", "pod_id": "unknown"}
     assert facts_for({"tag": TAG, "path": TAG, "kubernetes": own}) is None
     record = {"afterpod": {"cause": "succeeded"}, "fluent_tag": TAG}

@@ -85,7 +85,7 @@ def guarded(pki):
     assert PASSWORD not in daemon.log
 
 
-def test_an_afterpod_gets_in_with_key_user_and_certificate(pki, guarded, tmp_path):
+def test_an_afterpod_authenticates_with_key_user_and_certificate(pki, guarded, tmp_path):
     archive = archive_with_an_ending(tmp_path, "welcome")
     with emitter(archive, f"127.0.0.1:{guarded.port}", *sending_flags(pki)):
         eventually(lambda: guarded.records(pod="welcome"))

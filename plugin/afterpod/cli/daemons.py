@@ -8,7 +8,6 @@ from afterpod import pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.cli.flags import GroupedCommand, takes
 from afterpod.filter import role
-from afterpod.filter.filter_settings import FilterSettings
 from afterpod.runtime.process import until_signalled
 
 
@@ -20,8 +19,8 @@ def run(settings: pipeline.RunSettings) -> None:
 
 
 @click.command(cls=GroupedCommand)
-@takes(FilterSettings)
-def filter_(settings: FilterSettings) -> None:
+@takes(role.FilterSettings)
+def filter_(settings: role.FilterSettings) -> None:
     """Add each pod's workload and status to Fluent's records.
 
     It reads stdin and writes stdout, for fluentd's exec_filter. With --listen and --emit-to it

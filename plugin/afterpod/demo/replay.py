@@ -18,8 +18,8 @@ from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import Address
 from afterpod.runtime.tasks import until_first_ends
 from afterpod.sources.cluster.tracker import ScopeSettings
+from afterpod.transport.forward_server import ListenSettings
 from afterpod.transport.kube_api import ClusterSettings
-from afterpod.transport.listen_settings import ListenSettings
 
 RECORDINGS = Path(__file__).parent
 WAIT_SECONDS = 30

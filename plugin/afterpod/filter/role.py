@@ -1,27 +1,93 @@
-"""Runs the filter and its cluster watch. Records pass through even while the watch is down."""
+"""`afterpod filter`: its settings and main loop. Records pass even while the watch is down."""
 
 import asyncio
 import logging
+import re
 import time
+from dataclasses import dataclass
+from pathlib import Path
 
 from afterpod.filter.enricher import Enricher
-from afterpod.filter.filter_settings import FilterSettings
 from afterpod.filter.forward_proxy import ForwardProxy
 from afterpod.filter.pod_metadata import PodMetadata
 from afterpod.filter.stdio import filter_stdin
+from afterpod.forward.record_encoder import TAG_PREFIX
 from afterpod.history.pod_history import History, Policy
+from afterpod.history.workloads import WorkloadSettings
 from afterpod.runtime import health, metrics
-from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.health import HealthSettings
+from afterpod.runtime.settings import Address, duration, section, setting
 from afterpod.runtime.tasks import Backoff, in_daemon_thread, retry, until_first_ends, wait_for
-from afterpod.sources.cluster.tracker import Tracker
+from afterpod.sources.audit import is_audit_tag
+from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
 from afterpod.transport.forward_client import ForwardClient
-from afterpod.transport.forward_server import ForwardServer
+from afterpod.transport.forward_server import ForwardServer, ListenSettings
 from afterpod.transport.kube_api import Api, ClusterSettings, find_api
+from afterpod.transport.security import SecuritySettings
 
 log = logging.getLogger("afterpod")
 
 # After this much work the watch pauses, long enough for a record's several steps on the loop.
 WATCH_TURN_SECONDS, PAUSE_SECONDS = 0.02, 0.002
+_PREFIX = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
+_ON_LOOPBACK = {"localhost": {"127.0.0.1", "::1"}, "0.0.0.0": {"127.0.0.1"}, "::": {"::1"}}
+
+
+def _format(text: str) -> str:
+    if text not in ("json", "msgpack"):
+        raise ValueError(f"{text!r} is neither json nor msgpack")
+    return text
+
+
+def _prefix(text: str) -> str:
+    prefix = text.removesuffix(".")
+    if not _PREFIX.fullmatch(prefix):
+        raise ValueError(f"{text!r} is not a tag prefix such as enriched")
+    if prefix.partition(".")[0] == TAG_PREFIX or is_audit_tag(f"{prefix}.audit"):
+        raise ValueError(f"under {text!r}, an afterpod would take lines for other kinds of record")
+    return prefix
+
+
+def _reaches(target: Address, own: Address) -> bool:
+    """Whether `target` is our own address. Every record sent there would be dropped as a loop."""
+    if target.path or own.path or target.port != own.port:
+        return target == own
+    targets, owns = (_ON_LOOPBACK.get(each.host, {each.host}) for each in (target, own))
+    return bool(targets & owns)
+
+
+@dataclass(frozen=True)
+class FilterSettings:
+    format: str = setting("json", "The format on stdin and stdout.", "json|msgpack", _format)
+    listen: ListenSettings = section(ListenSettings, "Forward input")
+    emit_to: Address | None = setting(
+        None,
+        "With --listen, forward the records to this address.",
+        "HOST:PORT|unix:PATH",
+        Address.parse,
+    )
+    tag_prefix: str = setting(
+        "enriched", "With --listen, add this prefix to each tag.", "TEXT", _prefix
+    )
+    wait_for_watch: float = setting(
+        0.0,
+        "At startup, wait up to this long for the list of pods before accepting records.",
+        "TIME",
+        duration,
+    )
+    archive: Path | None = setting(None, "Ignored: the filter keeps no archive.", "DIR", Path)
+    security: SecuritySettings = section(SecuritySettings, "Forward authentication and TLS")
+    cluster: ClusterSettings = section(ClusterSettings, "Cluster")
+    scope: ScopeSettings = section(ScopeSettings, "Pods and workloads")
+    workloads: WorkloadSettings = section(WorkloadSettings, "Pods and workloads")
+    health: HealthSettings = section(HealthSettings, "Monitoring")
+
+    def __post_init__(self) -> None:
+        if bool(self.listen.listen) != bool(self.emit_to):
+            raise UsageError("--listen and --emit-to go together; with neither, it reads stdin")
+        if self.emit_to and any(_reaches(self.emit_to, own) for own in self.listen.listen):
+            raise UsageError("--emit-to is the filter's own --listen address")
 
 
 class _WatchThrottle:

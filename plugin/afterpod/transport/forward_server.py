@@ -8,17 +8,18 @@ import socket
 import stat
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from afterpod.forward.framing import Framer, Message, ProtocolError, open_message
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
-from afterpod.runtime.settings import Address
+from afterpod.runtime.settings import Address, duration, setting
 from afterpod.transport.authenticator import Authenticator
 from afterpod.transport.connection import FIRST_READ_BYTES, READ_BYTES, Connection, SocketReader
-from afterpod.transport.listen_settings import ListenSettings
 from afterpod.transport.security import SecuritySettings
 
+DEFAULT_ADDRESS = Address("127.0.0.1", 24224)
 # The memory budget for incomplete messages. Over it, one connection at a time may keep reading.
 UNFINISHED_BYTES = 16 << 20
 # A message this small never waits for that budget.
@@ -40,6 +41,21 @@ QUIET_SECONDS, DRAIN_SECONDS = 0.2, 4
 
 # Processes a message, waiting under backpressure. The ack is sent when the future, if any, is done.
 Handler = Callable[[Message], Awaitable[asyncio.Future[None] | None]]
+
+
+@dataclass(frozen=True)
+class ListenSettings:
+    listen: tuple[Address, ...] = setting(
+        (),
+        f"Accept Forward connections here; can be repeated. [default: {DEFAULT_ADDRESS}]",
+        "HOST:PORT|unix:PATH",
+        Address.parse,
+    )
+    # Fluent Bit opens up to a connection for each file.
+    max_connections: int = setting(4096, "Refuse connections past this many.", "N", int)
+    idle_timeout: float = setting(
+        600.0, "Close a connection that is silent this long. [default: 10m]", "TIME", duration
+    )
 
 
 class _Heartbeats(asyncio.DatagramProtocol):

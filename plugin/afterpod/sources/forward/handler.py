@@ -28,7 +28,7 @@ def _decode(message: Message) -> Decoded:
             yield from tolerant_decoder.decode(message.tag, entries, time.time_ns())
 
 
-class Archiver:
+class ForwardHandler:
     def __init__(self, intake: Intake) -> None:
         self._committer, self._tracker, self._redact = (
             intake.committer,
