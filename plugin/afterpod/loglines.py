@@ -16,7 +16,7 @@ from afterpod.records import OTHER, is_namespace
 # Longer lines are split and marked `partial`, so that readers need bounded memory for a record.
 MAX_LINE_CHARACTERS = 1 << 20
 REDACTED = "[redacted]"
-# Enough of a container id to be unique, and no more than a link's cut name keeps.
+# Enough of a container id to be unique, and no more than a truncated link name keeps.
 ID_PREFIX = 12
 
 _encode = msgspec.json.Encoder()
@@ -48,7 +48,7 @@ class Line(NamedTuple):
 
 
 class Columns(msgspec.Struct, gc=False):
-    """Whole lines with nothing added. Times are ASCII as `times.to_text` writes it."""
+    """Complete lines with no other fields. Times are ASCII as `times.to_text` writes it."""
 
     times: list[bytes]
     streams: list[str]  # stdout or stderr
@@ -59,6 +59,8 @@ class Columns(msgspec.Struct, gc=False):
 
 
 class Encoded(msgspec.Struct, gc=False):
+    """JSON lines of one origin, with their count and their earliest and latest time."""
+
     origin: Origin
     data: bytes
     records: int
@@ -80,15 +82,15 @@ _CONTAINER_LINK = re.compile(
     r"_(?P<namespace>[a-z0-9-]{1,63})_(?P<rest>[a-z0-9-]{1,128})\.log)(?:\.gz)?\Z"
 )
 _CONTAINER_AND_ID = re.compile(r"(.+)-([0-9a-f]{64})")
-# Kubelet cuts a link's name at this length, which takes the end off the id.
+# Kubelet truncates a link's name to this length, which shortens the id.
 _LONGEST_LINK = 255
-_CONTAINER_AND_CUT_ID = re.compile(r"(.+)-([0-9a-f]{12,})")
+_CONTAINER_AND_SHORT_ID = re.compile(r"(.+)-([0-9a-f]{12,})")
 _LONGEST_PATH_END = 1024
 
 
 def origin_of_path(path: str) -> Origin | None:
-    """Reads the /var/log/pods and /var/log/containers forms, as a path or as a tag."""
-    return _origin_of_end(path[-_LONGEST_PATH_END:])  # cut first, so that the cache stays small
+    """Parse a name under /var/log/pods or /var/log/containers, given as a path or as a tag."""
+    return _origin_of_end(path[-_LONGEST_PATH_END:])  # truncated, so that the cache stays small
 
 
 @lru_cache(maxsize=8192)
@@ -102,18 +104,19 @@ def _origin_of_end(path: str) -> Origin | None:
             restart=int(match["restart"]),
         )
     if (match := _CONTAINER_LINK.search(path)) and is_namespace(match["namespace"]):
-        is_cut = len(match["link"]) == _LONGEST_LINK
-        pattern = _CONTAINER_AND_CUT_ID if is_cut else _CONTAINER_AND_ID
+        is_truncated = len(match["link"]) == _LONGEST_LINK
+        pattern = _CONTAINER_AND_SHORT_ID if is_truncated else _CONTAINER_AND_ID
         if named := pattern.fullmatch(match["rest"]):
             return Origin(
                 match["namespace"], match["pod"], container=named[1], container_id=named[2]
             )
-        if is_cut:
+        if is_truncated:
             return Origin(match["namespace"], match["pod"])
     return None
 
 
 def unplaced(tag: str) -> Origin:
+    """The origin of lines that name no pod."""
     return Origin(OTHER, tag=tag)
 
 
@@ -147,7 +150,7 @@ def _shared_fields(origin: Origin) -> bytes:
 
 @lru_cache(maxsize=8192)
 def _head(origin: Origin, stream: str) -> bytes:
-    """A record up to its message, as a template for its time."""
+    """The start of a record up to its message, with a placeholder for the time."""
     shared = _shared_fields(origin).replace(b"%", b"%%")
     return b'{"time":"%%b%b,"stream":"%b","message":' % (shared, stream.encode())
 
@@ -159,7 +162,7 @@ def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) ->
 
 
 def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDACTION) -> Encoded:
-    """`columns` must hold at least one line."""
+    """Encode at least one line, with no Python step per line in the usual case."""
     times, streams, messages = columns.times, columns.streams, columns.messages
     encoded, count = _encode.encode_lines(messages), len(messages)
     is_long = len(encoded) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS
@@ -180,7 +183,7 @@ def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDAC
 
 
 def encode_each(origin: Origin, lines: Sequence[Line], redact: Redactor = NO_REDACTION) -> Encoded:
-    """`lines` must hold at least one line."""
+    """Encode at least one line, one by one."""
     shared = _shared_fields(origin)
     records = [record for line in lines for record in _encode_line(shared, line, redact)]
     times = [line.time for line in lines]

@@ -42,7 +42,7 @@ def on(disk, *args):
 
 
 @pytest.mark.parametrize("leave", [0, 100_000], ids=["state", "lines"])
-def test_a_full_disk_gets_no_ack_and_no_torn_line_and_is_outlived(small_disk, leave):
+def test_a_full_disk_gets_no_ack_and_no_partial_line_and_writing_resumes(small_disk, leave):
     with on(small_disk) as receiver, Sender(receiver.port) as sender:
         assert sender.deliver(pod_tag(), ["before"])
         fill(small_disk, leave)

@@ -73,7 +73,7 @@ def test_a_power_cut_at_any_step(tmp_path, unsynced):
     assert list(root.glob("a/*.gz"))
 
 
-def test_an_io_error_at_any_step_is_outlived(tmp_path):
+def test_an_io_error_at_any_step_is_survived(tmp_path):
     def twice(step):
         try:
             step()

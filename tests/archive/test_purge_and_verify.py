@@ -88,7 +88,7 @@ def test_purge_and_verify_work_beside_a_running_writer(tmp_path):
     )
 
 
-def test_a_follower_keeps_its_place_through_a_purge_and_compression(tmp_path):
+def test_an_output_keeps_its_place_through_a_purge_and_compression(tmp_path):
     async def take(writer):
         committer = Committer(writer)
         committing = asyncio.create_task(committer.run())
@@ -99,10 +99,10 @@ def test_a_follower_keeps_its_place_through_a_purge_and_compression(tmp_path):
         return [json.loads(line)["message"] for line in portion.data.splitlines()]
 
     with opened(tmp_path) as writer:
-        writer.commit([lines("team", ["sent"]), lines("team", ["x", "y"], "doomed")])
+        writer.commit([lines("team", ["sent"]), lines("team", ["x", "y"], "unwanted")])
         assert asyncio.run(take(writer)) == ["sent", "x", "y"]
-        writer.commit([lines("team", ["z"], "doomed"), lines("team", ["unsent"])])
-    afterpod("purge", "--archive", tmp_path, "doomed")
+        writer.commit([lines("team", ["z"], "unwanted"), lines("team", ["unsent"])])
+    afterpod("purge", "--archive", tmp_path, "unwanted")
     with opened(tmp_path) as writer:
         rewriter.compress(writer, next(layout.files(tmp_path)))
         assert asyncio.run(take(writer)) == ["unsent"]

@@ -105,7 +105,7 @@ def test_endings_outlive_all_logs_unless_they_flood_the_budget(tmp_path, endings
             writer.commit([ending("ml")] * 1500)
         for number in range(14 - 3 * endings):
             writer.commit([lines(f"team-{number}", [LINE] * 260)])
-        assert {stored.file.family for stored in retention.make_plan(writer).doomed} == {goes}
+        assert {stored.file.family for stored in retention.make_plan(writer).expiring} == {goes}
 
 
 def test_a_disk_that_others_filled_stops_the_logs_but_keeps_the_endings(tmp_path):
@@ -117,7 +117,7 @@ def test_a_disk_that_others_filled_stops_the_logs_but_keeps_the_endings(tmp_path
     assert [record["kind"] for record in receiver.records("team")] == ["end", "gap"]
 
 
-def test_what_expires_before_a_follower_sent_it_leaves_a_gap(tmp_path):
+def test_what_expires_before_an_output_sent_it_leaves_a_gap(tmp_path):
     async def send_one_namespace(writer):
         committer = Committer(writer)
         committing = asyncio.create_task(committer.run())
@@ -131,7 +131,7 @@ def test_what_expires_before_a_follower_sent_it_leaves_a_gap(tmp_path):
     with opened(tmp_path) as writer:
         asyncio.run(send_one_namespace(writer))
         plan, gaps = retention.prepare(writer)
-    assert len(plan.doomed) == 3
+    assert len(plan.expiring) == 3
     assert [(gap.namespace, gap.reason, gap.files) for gap in gaps] == [
         ("b-unsent", "unsent", "logs")
     ]

@@ -1,1 +1,1 @@
-"""The files on disk: their layout, the commit, the index, and their upkeep."""
+"""The files on disk: their layout, the commit, the index, and their maintenance."""

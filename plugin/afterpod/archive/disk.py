@@ -14,9 +14,10 @@ from afterpod.runtime import metrics
 FILE_MODE = 0o640
 # Setgid, so that files take the group that an admin gives the folder.
 FOLDER_MODE = 0o2750
-# Others may pass through to a namespace folder of their group, and list nothing on the way.
-PASSAGE_MODE = 0o2751
+# Others may traverse it to reach a namespace folder of their group, but not list it.
+TRAVERSE_MODE = 0o2751
 PRIVATE_MODE = 0o700
+TEMPORARY_SUFFIX = ".draft"
 
 # macOS has no fdatasync.
 sync = getattr(os, "fdatasync", os.fsync)
@@ -31,7 +32,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def _set_owner(target: Path | int, like: Path) -> None:
-    """What `sudo afterpod` makes in another user's archive stays that user's."""
+    """Under sudo, give a new file to the owner of `like`, so that the writer can still use it."""
     if os.geteuid() == 0 and (owner := like.stat().st_uid):
         with contextlib.suppress(PermissionError):
             os.chown(target, owner, -1)
@@ -48,7 +49,7 @@ def _set_group(target: Path | int, group: int, name: Path) -> None:
 
 
 def make_folder(folder: Path, mode: int = FOLDER_MODE, group: int | None = None) -> None:
-    """One that exists is left as its admin has set it."""
+    """Create a folder. An existing one keeps the mode and group that its admin gave it."""
     try:
         folder.mkdir(mode)
     except FileExistsError:
@@ -66,7 +67,7 @@ def make_folder(folder: Path, mode: int = FOLDER_MODE, group: int | None = None)
 
 
 def create(path: Path, flags: int = os.O_EXCL, like: Path | None = None) -> int:
-    """Opens for writing, with the group of the folder `like`, by default its own."""
+    """Open a file for writing, with the group of the folder `like` (by default, its parent)."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | flags, FILE_MODE)
     try:
         with contextlib.suppress(PermissionError):
@@ -86,32 +87,32 @@ def write_at(descriptor: int, data: bytes, offset: int) -> None:
         rest, offset = rest[written:], offset + written
 
 
-def draft_of(path: Path) -> Path:
-    """Where a replacement is prepared: hidden, so that no glob of a user's finds it."""
-    return path.with_name(f".{path.name}.{os.getpid()}.draft")
+def temporary_path(path: Path) -> Path:
+    """Where a file's replacement is written. It is hidden, so that users' globs skip it."""
+    return path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
 
 
-def replace_whole(path: Path, data: bytes, like: Path | None = None) -> None:
-    draft = draft_of(path)
+def replace_atomically(path: Path, data: bytes, like: Path | None = None) -> None:
+    temporary = temporary_path(path)
     try:
-        with open(create(draft, os.O_TRUNC, like), "wb") as file:
+        with open(create(temporary, os.O_TRUNC, like), "wb") as file:
             file.write(data)
             file.flush()
             sync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     sync_folder(path.parent)
 
 
-def cut(path: Path, length: int) -> None:
+def truncate(path: Path, length: int) -> None:
     with path.open("r+b") as file:
         file.truncate(length)
         sync(file.fileno())
 
 
 def try_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock until it is closed, or None if another process has it."""
+    """Take a lock, held until the descriptor is closed. None if another process has it."""
     descriptor = create(path, flags=0)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -137,9 +138,9 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def commit_lock(file: File) -> contextlib.AbstractContextManager[None]:
-    """Keeps the file's writer from committing, for another process that changes its files."""
+    """Block the commits of the file's writer, so that another process can change its files."""
     for folder in (file.root / layout.HIDDEN, file.root / layout.HIDDEN / "index"):
-        make_folder(folder, PASSAGE_MODE)
+        make_folder(folder, TRAVERSE_MODE)
     return locked(layout.writer_path(file.root, file.writer, "commit"))
 
 

@@ -1,4 +1,4 @@
-"""Where everything is in an archive of format 1."""
+"""The names and locations of the files in an archive of format 1."""
 
 import os
 import re
@@ -29,7 +29,7 @@ class Stream(NamedTuple):
 
 
 class File(NamedTuple):
-    """Files of one stream sort in the order they were written."""
+    """A data file. Files of one stream sort in the order in which they were written."""
 
     root: Path
     folder: str
@@ -45,7 +45,7 @@ class File(NamedTuple):
 
     @property
     def place(self) -> tuple[str, int]:
-        """Its place in its stream, which compression does not change."""
+        """Its place in the order of its stream, which compression does not change."""
         return self.day, self.number
 
     @property
@@ -58,7 +58,8 @@ class File(NamedTuple):
         return self.root / self.folder / self.name
 
     @property
-    def twin(self) -> "File":
+    def other_form(self) -> "File":
+        """The compressed form of a plain file, or the plain form of a compressed one."""
         return self._replace(compressed=not self.compressed)
 
     @property
@@ -67,7 +68,7 @@ class File(NamedTuple):
 
     @property
     def cuts_path(self) -> Path:
-        """What `purge` has taken out of it, for followers to keep their place."""
+        """The list of byte ranges that `purge` removed, by which cursors are corrected."""
         return index_folder(self.root, self.folder) / f"{self.name.removesuffix('.gz')}.cuts"
 
 
@@ -92,13 +93,13 @@ def parse_file(root: Path, folder: str, name: str) -> File | None:
 
 
 def files_in(root: Path, folder: str) -> list[File]:
-    """In order. Of a file that is being compressed, only the plain one."""
+    """List a folder's files in order. While a file is being compressed, only its plain form."""
     try:
         names = os.listdir(root / folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
     found = {file for name in names if (file := parse_file(root, folder, name))}
-    return sorted(file for file in found if not (file.compressed and file.twin in found))
+    return sorted(file for file in found if not (file.compressed and file.other_form in found))
 
 
 def files(
@@ -109,7 +110,7 @@ def files(
 
 
 def check_format(root: Path) -> None:
-    """A copy of the data files alone has no marker, and is read as format 1."""
+    """Refuse a newer format. A copy of only the data files has no marker, and counts as 1."""
     marker = root / HIDDEN / "format"
     try:
         text = marker.read_text(errors="replace").strip()

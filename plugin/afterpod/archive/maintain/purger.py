@@ -1,4 +1,4 @@
-"""Removes a namespace's or a workload's records for good, also beside a running writer."""
+"""Removes a namespace's or a workload's records permanently, even while a writer runs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.loglines import ID_PREFIX
 
 
-class _Owned(index.IndexedFields, gc=False):
+class _OwnerFields(index.IndexedFields, gc=False):
     kind: str = ""
     container_id: str | None = None
     static_uid: str | None = None
@@ -24,7 +24,7 @@ class _Owned(index.IndexedFields, gc=False):
     containers: list[dict[str, object]] = msgspec.field(default_factory=list)
 
 
-_decode = msgspec.json.Decoder(_Owned).decode
+_decode = msgspec.json.Decoder(_OwnerFields).decode
 
 
 class Removal(NamedTuple):
@@ -34,7 +34,7 @@ class Removal(NamedTuple):
 
 @dataclass
 class Subject:
-    """A target and labels, and all that turns out to belong to them in one namespace."""
+    """What to purge: a target and labels, and the ids that belong to them in one namespace."""
 
     target: str | None
     has_labels: Callable[[dict[str, str] | None], bool] | None
@@ -47,8 +47,8 @@ class Subject:
         if self.target and not self.has_labels:
             self.keys.add(self.target)
 
-    def learn(self, record: _Owned) -> None:
-        """Lines written before their pod was known carry no workload, only one of these ids."""
+    def learn(self, record: _OwnerFields) -> None:
+        """Collect the record's ids. Lines written before their pod was known have only those."""
         keys = index.keys_of(record)
         is_named = not self.target or self.target in keys or not self.keys.isdisjoint(keys)
         has_labels = not self.has_labels or (
@@ -96,7 +96,7 @@ def purge_namespace(root: Path, folder: str, dry_run: bool) -> Iterator[Removal]
                 with disk.commit_lock(file):
                     retention.remove(file)
             yield Removal(reader.file, count)
-    with contextlib.suppress(OSError):  # it has files of others', or a writer is at it again
+    with contextlib.suppress(OSError):  # it holds other files, or a writer has added one
         # A folder that an admin gave to a team stays, or new files would go to the wrong readers.
         if not dry_run and (root / folder).stat().st_gid == root.stat().st_gid:
             (root / folder).rmdir()
@@ -137,7 +137,9 @@ def _rewrite_without(file: File, subject: Subject) -> Removal:
 
     with FileReader(file) as reader:
         file = reader.file
-        with rewriter.drafted(reader, file, (kept(*piece) for piece in reader.read())) as blocks:
+        with rewriter.replacement_for(
+            reader, file, (kept(*block) for block in reader.read())
+        ) as blocks:
             if blocks:
                 purged_ranges.add(file, removed)
                 rewriter.swap_in(file, blocks)

@@ -1,4 +1,4 @@
-"""Chooses which files go, by age, budget and free disk, and says what was lost. It blocks."""
+"""Expires files by age, size and free disk, and makes the gaps for them. Every call blocks."""
 
 import contextlib
 import heapq
@@ -30,18 +30,20 @@ SMALL_DISK_SHARE = 0.05
 FREE_MARGIN = 0.25
 
 
-class Stored(NamedTuple):
+class StoredFile(NamedTuple):
     file: File
     size: int  # with its index
     written: float
 
 
 @dataclass
-class Plan:
-    doomed: dict[Stored, str] = field(default_factory=dict)  # with the setting that decided it
-    used: int = 0  # after they are gone
+class ExpiryPlan:
+    expiring: dict[StoredFile, str] = field(
+        default_factory=dict
+    )  # each with the flag that requires it
+    used: int = 0  # bytes, once those are deleted
     free: int = 0
-    floor: int = 0
+    min_free: int = 0
 
 
 def _size(path: Path) -> int:
@@ -51,7 +53,7 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _stored(files: Iterable[File]) -> list[Stored]:
+def _stored(files: Iterable[File]) -> list[StoredFile]:
     found = []
     for file in files:
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -59,7 +61,7 @@ def _stored(files: Iterable[File]) -> list[Stored]:
             # Copying an archive resets modification times, but not the names.
             end_of_day = times.from_text(f"{file.day}T23:59:59Z") / times.SECOND
             found.append(
-                Stored(
+                StoredFile(
                     file, status.st_size + _size(file.index_path), min(status.st_mtime, end_of_day)
                 )
             )
@@ -74,32 +76,32 @@ def disk_room(folder: Path, limits: RetentionSettings) -> tuple[int, int]:
     return usage.free, default if limits.min_free is None else limits.min_free
 
 
-def make_plan(writer: Writer) -> Plan:
+def make_plan(writer: Writer) -> ExpiryPlan:
     limits = writer.retention
-    everyones = list(layout.files(writer.root))
-    own = _stored(file for file in everyones if file.writer == writer.name)
+    all_files = list(layout.files(writer.root))
+    own = _stored(file for file in all_files if file.writer == writer.name)
     state = writer.settings.state_folder
-    plan = Plan(
+    plan = ExpiryPlan(
         {},
         sum(s.size for s in own) + sum(map(_size, state.glob("*"))),
         *disk_room(writer.root, limits),
     )
 
-    def doom(stored: Stored, reason: str) -> None:
-        plan.doomed[stored] = reason
+    def expire(stored: StoredFile, reason: str) -> None:
+        plan.expiring[stored] = reason
         plan.free += stored.size
         plan.used -= stored.size * (stored.file.writer == writer.name)
 
-    others = _of_absent_writers(writer, everyones) if limits.expire_absent_writers else []
+    others = _of_absent_writers(writer, all_files) if limits.expire_absent_writers else []
     if limits.max_age:
         for stored in (*own, *others):
             if time.time() - stored.written > limits.max_age:
-                doom(stored, "max-age")
+                expire(stored, "max-age")
 
-    def evict(reason: str, among: Iterable[Stored], is_needed: Callable[[], bool]) -> None:
-        victims = _fairest_order([s for s in among if s not in plan.doomed])
-        while is_needed() and (victim := next(victims, None)):
-            doom(victim, reason)
+    def evict(reason: str, among: Iterable[StoredFile], is_needed: Callable[[], bool]) -> None:
+        candidates = _fairest_order([s for s in among if s not in plan.expiring])
+        while is_needed() and (candidate := next(candidates, None)):
+            expire(candidate, reason)
 
     logs = [stored for stored in own if stored.file.family == "logs"]
     events = [stored for stored in own if stored.file.family == "events"]
@@ -107,24 +109,24 @@ def make_plan(writer: Writer) -> Plan:
         goal = limits.max_size * EXPIRE_TO
         # Only a flood of Events goes before logs do, or it would push out everyone's logs.
         excess = (
-            sum(s.size for s in events if s not in plan.doomed) - limits.max_size * EVENTS_SHARE
+            sum(s.size for s in events if s not in plan.expiring) - limits.max_size * EVENTS_SHARE
         )
         without_excess = max(plan.used - excess, goal)
         evict("max-size", events, lambda: plan.used > without_excess)
         evict("max-size", logs, lambda: plan.used > goal)
         evict("max-size", events, lambda: plan.used > goal)
-    if plan.free < plan.floor * (1 + FREE_MARGIN / 2):
+    if plan.free < plan.min_free * (1 + FREE_MARGIN / 2):
         logs += [stored for stored in others if stored.file.family == "logs"]
-        evict("min-free", logs, lambda: plan.free < plan.floor * (1 + FREE_MARGIN))
-        # Endings are small and precious: they go only if that really frees the disk.
-        if plan.free + sum(s.size for s in own if s not in plan.doomed) / 2 > plan.floor:
-            evict("min-free", events, lambda: plan.free < plan.floor)
+        evict("min-free", logs, lambda: plan.free < plan.min_free * (1 + FREE_MARGIN))
+        # Endings are small and matter most: delete them only if that really frees the disk.
+        if plan.free + sum(s.size for s in own if s not in plan.expiring) / 2 > plan.min_free:
+            evict("min-free", events, lambda: plan.free < plan.min_free)
     return plan
 
 
-def _fairest_order(files: list[Stored]) -> Iterator[Stored]:
-    """Always the oldest of the namespace that has the most."""
-    queues: dict[str, list[Stored]] = {}
+def _fairest_order(files: list[StoredFile]) -> Iterator[StoredFile]:
+    """Repeatedly pick the oldest file of the namespace that uses the most space."""
+    queues: dict[str, list[StoredFile]] = {}
     for stored in sorted(files, key=lambda s: s.file.place, reverse=True):
         queues.setdefault(stored.file.folder, []).append(stored)
     largest = [(-sum(stored.size for stored in queue), folder) for folder, queue in queues.items()]
@@ -136,37 +138,37 @@ def _fairest_order(files: list[Stored]) -> Iterator[Stored]:
             heapq.heappush(largest, (size + stored.size, folder))
 
 
-def _of_absent_writers(writer: Writer, files: list[File]) -> list[Stored]:
+def _of_absent_writers(writer: Writer, files: list[File]) -> list[StoredFile]:
     others = {file.writer for file in files} - {writer.name, IMPORT_WRITER}
     absent = {name for name in others if not disk.is_running(writer.root, name)}
     return _stored(file for file in files if file.writer in absent)
 
 
-def close_doomed(writer: Writer, plan: Plan) -> None:
-    """So that no line is added to a file after its gap was worked out."""
+def _close_expiring(writer: Writer, plan: ExpiryPlan) -> None:
+    """Close the files that will expire, so that none grows after its gap was made."""
     with writer.at_rest():
-        for stored in plan.doomed:
+        for stored in plan.expiring:
             current = writer.open_files.get(stored.file.stream)
             if current and current.file == stored.file:
                 writer.close_file(stored.file.stream)
 
 
-def gaps_of(writer: Writer, plan: Plan, cursors: dict[str, bytes]) -> list[Gap]:
-    """One for each stream and reason. Age alone is no gap, unless a follower had yet to send it."""
+def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list[Gap]:
+    """Make a gap for each stream and reason. Age gives none, unless an output had yet to send."""
     lost: dict[tuple[layout.Stream, str, str], list[index.Block]] = {}
-    for stored, reason in plan.doomed.items():
+    for stored, reason in plan.expiring.items():
         file = stored.file
-        is_followed = file.writer == writer.name and any(
+        has_outputs = file.writer == writer.name and any(
             file.family in f for f in writer.followers.values()
         )
-        if reason == "max-age" and not is_followed:
+        if reason == "max-age" and not has_outputs:
             continue
         blocks = _blocks(file)
         if reason != "max-age":
             lost.setdefault(
                 (file.stream, reason, f"were deleted to keep within --{reason}"), []
             ).extend(blocks)
-        for name, families in writer.followers.items() if is_followed else ():
+        for name, families in writer.followers.items() if has_outputs else ():
             cursor = Cursor.restored(cursors.get(cursor_key(name, file.stream)))
             if file.family in families and cursor.place <= file.place:
                 sent = cursor.offset_in(file)
@@ -202,28 +204,35 @@ def _gap(stream: layout.Stream, reason: str, what: str, blocks: list[index.Block
 
 
 def remove(file: File) -> None:
-    for path in (file.path, file.twin.path, file.index_path, file.twin.index_path, file.cuts_path):
+    for path in (
+        file.path,
+        file.other_form.path,
+        file.index_path,
+        file.other_form.index_path,
+        file.cuts_path,
+    ):
         path.unlink(missing_ok=True)
 
 
-def carry_out(writer: Writer, plan: Plan) -> None:
-    for stored in plan.doomed:
+def delete_files(writer: Writer, plan: ExpiryPlan) -> None:
+    for stored in plan.expiring:
         with writer.at_rest():
             remove(stored.file)
 
 
-def prepare(writer: Writer) -> tuple[Plan, list[Gap]]:
+def prepare(writer: Writer) -> tuple[ExpiryPlan, list[Gap]]:
+    """Choose the files to delete, and make the gaps that should be committed first."""
     plan = make_plan(writer)
-    if not plan.doomed:
+    if not plan.expiring:
         return plan, []
-    close_doomed(writer, plan)
+    _close_expiring(writer, plan)
     with contextlib.suppress(OSError):
-        writer.settle()
+        writer.apply_intent()
     return plan, gaps_of(writer, plan, writer.positions(CURSORS))
 
 
 def expire_unopened(writer: Writer) -> None:
-    """Makes room on a disk too full to open the state on. The gaps are committed afterwards."""
+    """Make room on a disk that is too full to open the state. The gaps are committed afterwards."""
     plan = make_plan(writer)
     writer.notices += gaps_of(writer, plan, {})
-    carry_out(writer, plan)
+    delete_files(writer, plan)

@@ -19,14 +19,16 @@ GZIP_LEVEL = 4
 
 
 @contextlib.contextmanager
-def drafted(source: FileReader, target: File, pieces: Iterable[bytes]) -> Iterator[list[Block]]:
-    """Writes and syncs the draft of `target`, which is removed again unless `swap_in` takes it."""
-    draft = disk.draft_of(target.path)
+def replacement_for(
+    source: FileReader, target: File, texts: Iterable[bytes]
+) -> Iterator[list[Block]]:
+    """Write and sync a temporary replacement for `target`. Only `swap_in` makes it permanent."""
+    temporary = disk.temporary_path(target.path)
     blocks: list[Block] = []
     try:
-        with open(disk.create(draft, os.O_TRUNC), "wb") as out:
+        with open(disk.create(temporary, os.O_TRUNC), "wb") as out:
             offset = 0
-            for data in filter(None, pieces):
+            for data in filter(None, texts):
                 stored = gzip.compress(data, GZIP_LEVEL, mtime=0) if target.compressed else data
                 ending = zlib.crc32(stored[-index.ENDING_BYTES :])
                 blocks.append(
@@ -43,15 +45,15 @@ def drafted(source: FileReader, target: File, pieces: Iterable[bytes]) -> Iterat
             os.fsync(out.fileno())
         yield blocks
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def swap_in(target: File, blocks: list[Block]) -> None:
-    """To be called with its writer's commit lock held."""
+    """Replace `target` with its temporary file. The caller holds the writer's commit lock."""
     target.index_path.unlink(missing_ok=True)
-    disk.draft_of(target.path).replace(target.path)
+    disk.temporary_path(target.path).replace(target.path)
     disk.sync_folder(target.path.parent)
-    for other in (target.twin.path, target.twin.index_path):
+    for other in (target.other_form.path, target.other_form.index_path):
         other.unlink(missing_ok=True)
     disk.sync_folder(target.path.parent)
     with contextlib.suppress(OSError):  # the file is whole without it
@@ -63,18 +65,18 @@ def compress(writer: Writer, file: File) -> None:
         if source.file.compressed:
             return
         with (
-            drafted(source, file.twin, (data for _, data in source.read())) as blocks,
+            replacement_for(source, file.other_form, (data for _, data in source.read())) as blocks,
             writer.at_rest(),
         ):
             now = file.path.stat()
-            # A purge may have come between. And a torn last line, however it got there, must stay.
+            # Not if a purge has changed it meanwhile, or if a partial last line would be lost.
             size = sum(block.length for block in blocks)
             if blocks and (now.st_ino, now.st_size) == (source.status.st_ino, size):
-                swap_in(file.twin, blocks)
+                swap_in(file.other_form, blocks)
 
 
 def rebuild_index(reader: FileReader, keep: Iterable[Block] = ()) -> list[Block]:
-    """The blocks of the whole file, reading only what comes after those to `keep`."""
+    """Index the whole file, reading only what comes after those to `keep`."""
     blocks = list(keep)
     at, offset = (
         (blocks[-1].at + blocks[-1].size, blocks[-1].offset + blocks[-1].length)

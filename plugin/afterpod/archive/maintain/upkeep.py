@@ -5,6 +5,7 @@ import contextlib
 import time
 
 from afterpod.archive import layout
+from afterpod.archive.disk import TEMPORARY_SUFFIX
 from afterpod.archive.layout import File, Stream
 from afterpod.archive.maintain import retention, rewriter
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
@@ -27,47 +28,47 @@ class Upkeep:
         self._committer = committer
         self._writer = committer.writer
         self._limits = committer.writer.retention
-        self._wanted = asyncio.Event()
+        self._pass_requested = asyncio.Event()
         # In terms of `written_bytes`: where the next pass is due, and where logs must wait for it.
         self._pass_at = self._pause_at = 0.0
-        self._is_short = False
+        self._is_out_of_space = False
         self._indexed: set[File] = set()
         committer.listeners.append(self._after_commit)
         committer.take_logs(False)
-        metrics.ARCHIVE_BYTES.set_function(lambda: self._unwritten + committer.written_bytes)
-        self._unwritten = 0
+        metrics.ARCHIVE_BYTES.set_function(lambda: self._size_at_start + committer.written_bytes)
+        self._size_at_start = 0
 
     async def run(self) -> None:
-        await until_first_ends([self._expire_for_ever(), self._tidy_for_ever()])
+        await until_first_ends([self._expiry_loop(), self._compression_loop()])
 
     def _after_commit(self, _: list[Stream]) -> None:
-        if self._committer.written_bytes >= self._pass_at and not self._is_short:
-            self._wanted.set()
+        if self._committer.written_bytes >= self._pass_at and not self._is_out_of_space:
+            self._pass_requested.set()
         if self._committer.written_bytes >= self._pause_at:
             self._committer.take_logs(False)
 
-    async def _expire_for_ever(self) -> None:
+    async def _expiry_loop(self) -> None:
         while True:
-            self._wanted.clear()
+            self._pass_requested.clear()
             try:
                 await self._expire()
                 metrics.working("retention")
                 due = time.monotonic() + min(
                     PASS_SECONDS, self._limits.max_age / 10 or PASS_SECONDS
                 )
-                while not await wait_for(self._wanted, DISK_CHECK_SECONDS) and not self._is_due(
-                    due
-                ):
+                while not await wait_for(
+                    self._pass_requested, DISK_CHECK_SECONDS
+                ) and not self._is_due(due):
                     pass
             except OSError as error:
                 metrics.failing("retention", f"cannot expire files: {error}")
-                self._committer.take_logs(not self._is_short)
+                self._committer.take_logs(not self._is_out_of_space)
                 await asyncio.sleep(DISK_CHECK_SECONDS)
 
     def _is_due(self, due: float) -> bool:
-        free, floor = retention.disk_room(self._writer.root, self._limits)
+        free, min_free = retention.disk_room(self._writer.root, self._limits)
         is_failing = "archive" in metrics.problems
-        return time.monotonic() > due or self._is_short or free < floor or is_failing
+        return time.monotonic() > due or self._is_out_of_space or free < min_free or is_failing
 
     async def _expire(self) -> None:
         written = self._committer.written_bytes
@@ -77,32 +78,32 @@ class Upkeep:
             await asyncio.wait(
                 [committed], timeout=0 if "archive" in metrics.problems else GAP_FIRST_SECONDS
             )
-        await asyncio.to_thread(retention.carry_out, self._writer, plan)
+        await asyncio.to_thread(retention.delete_files, self._writer, plan)
 
         budget = self._limits.max_size or float("inf")
-        above_floor = plan.free - plan.floor if plan.floor else float("inf")
-        self._unwritten = plan.used - written
-        self._pass_at = written + min(budget * retention.EXPIRE_AT - plan.used, above_floor / 2)
-        self._pause_at = written + min(
-            budget * (1 + retention.EXPIRE_AT) / 2 - plan.used, above_floor
-        )
-        self._is_short = above_floor <= 0 or plan.used >= budget * retention.EXPIRE_AT
-        self._committer.take_logs(not self._is_short)
-        if above_floor <= 0:
-            short = f"only {size_text(plan.free)} is free, under --min-free {size_text(plan.floor)}"
+        spare = plan.free - plan.min_free if plan.min_free else float("inf")
+        self._size_at_start = plan.used - written
+        self._pass_at = written + min(budget * retention.EXPIRE_AT - plan.used, spare / 2)
+        self._pause_at = written + min(budget * (1 + retention.EXPIRE_AT) / 2 - plan.used, spare)
+        self._is_out_of_space = spare <= 0 or plan.used >= budget * retention.EXPIRE_AT
+        self._committer.take_logs(not self._is_out_of_space)
+        if spare <= 0:
+            short = (
+                f"only {size_text(plan.free)} is free, under --min-free {size_text(plan.min_free)}"
+            )
             metrics.failing("space", f"{short}, with no logs left to expire: senders must wait")
-        elif self._is_short:
+        elif self._is_out_of_space:
             metrics.failing("space", "the state alone fills --max-size: senders must wait")
         else:
             metrics.working("space")
 
-    async def _tidy_for_ever(self) -> None:
+    async def _compression_loop(self) -> None:
         is_first = True
         while True:
             try:
                 if is_first:
-                    await in_daemon_thread(self._remove_drafts)
-                await in_daemon_thread(self._tidy)
+                    await in_daemon_thread(self._remove_temporary_files)
+                await in_daemon_thread(self._compress_and_index)
             except OSError as error:
                 metrics.warn(
                     "upkeep", f"cannot compress or index files, and will try again: {error}"
@@ -110,14 +111,14 @@ class Upkeep:
             is_first = False
             await asyncio.sleep(PASS_SECONDS)
 
-    def _remove_drafts(self) -> None:
+    def _remove_temporary_files(self) -> None:
         with self._writer.at_rest():
-            for draft in self._writer.root.glob(f"*/.*.{self._writer.name}.*.draft"):
-                draft.unlink()
+            for path in self._writer.root.glob(f"*/.*.{self._writer.name}.*{TEMPORARY_SUFFIX}"):
+                path.unlink()
 
-    def _tidy(self) -> None:
+    def _compress_and_index(self) -> None:
         writer = self._writer
-        writer.rest_quiet_files(PASS_SECONDS)
+        writer.finish_idle_files(PASS_SECONDS)
         files = list(layout.files(writer.root, writer=writer.name))
         with writer.at_rest():
             closed = set(files) - {target.file for target in writer.open_files.values()}
@@ -138,7 +139,7 @@ class Upkeep:
         self._indexed = closed
 
     def _complete_index(self, file: File) -> None:
-        """After a crash an index lacks its last blocks."""
+        """Add the last blocks to an index, which lacks them after a crash."""
         with FileReader(file) as reader:
             if reader.indexed_size < reader.status.st_size:
                 blocks = rewriter.rebuild_index(reader, keep=reader.blocks)

@@ -1,4 +1,4 @@
-"""Checks that every line of a file is a record in its place, and rebuilds the file's index."""
+"""Checks that every line of a file is a record that belongs there, and rebuilds its index."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ def _fault_in(line: bytes, file: File) -> str | None:
 
 
 def verify(file: File, reindex: bool) -> Findings:
-    """Raises FileNotFoundError if the file has expired."""
+    """Check one file. Raises FileNotFoundError if it has expired."""
     findings, bad_lines, length = Findings(), 0, 0
     with FileReader(file) as reader:
         file, path = reader.file, reader.file.path
@@ -59,7 +59,7 @@ def verify(file: File, reindex: bool) -> Findings:
         findings.records -= bad_lines
         if bad_lines > LISTED_FAULTS:
             findings.faults.append(f"{path}: {bad_lines - LISTED_FAULTS} more such lines")
-        if not file.compressed and length < reader.status.st_size and _still_ends_at(reader):
+        if not file.compressed and length < reader.status.st_size and _is_unchanged(reader):
             findings.faults.append(f"{path}: its last line is unfinished")
         if reindex:
             try:
@@ -69,8 +69,8 @@ def verify(file: File, reindex: bool) -> Findings:
     return findings
 
 
-def _still_ends_at(reader: FileReader) -> bool:
-    """Whether it is the same once a commit that may be under way has finished."""
+def _is_unchanged(reader: FileReader) -> bool:
+    """Whether the file is unchanged once any commit in progress has finished."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a read-only copy has no writer
             stack.enter_context(disk.commit_lock(reader.file))
@@ -78,7 +78,7 @@ def _still_ends_at(reader: FileReader) -> bool:
     return (now.st_ino, now.st_size) == (reader.status.st_ino, reader.status.st_size)
 
 
-def _is_sound(reader: FileReader) -> bool:
+def _index_is_valid(reader: FileReader) -> bool:
     for block in reader.blocks:
         data = reader.read_block(block)
         actual = index.describe(block.offset, data)
@@ -101,13 +101,13 @@ def _is_open(file: File) -> bool:
 def _reindex(reader: FileReader) -> bool:
     file = reader.file
     try:
-        is_sound = _is_sound(reader)
-    except DamagedFileError:  # the file itself has just been read whole, so it is the index
-        is_sound = False
-    # A writer appends to the index of its open file. If that is spoilt, it is mended once closed.
-    if is_sound and (reader.indexed_size >= reader.status.st_size or _is_open(file)):
+        is_valid = _index_is_valid(reader)
+    except DamagedFileError:  # the file itself has just been read whole, so the index is bad
+        is_valid = False
+    # A writer appends to the index of its open file. That index is completed once it is closed.
+    if is_valid and (reader.indexed_size >= reader.status.st_size or _is_open(file)):
         return False
-    blocks = rewriter.rebuild_index(reader, keep=reader.blocks if is_sound else ())
+    blocks = rewriter.rebuild_index(reader, keep=reader.blocks if is_valid else ())
     with disk.commit_lock(file):
         if file.path.stat().st_ino != reader.status.st_ino:
             return False

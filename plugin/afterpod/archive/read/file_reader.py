@@ -25,9 +25,9 @@ class DamagedFileError(AfterpodError):
 
 
 class FileReader:
-    """Raises FileNotFoundError if the file has expired. It may be compressed meanwhile.
+    """An open data file, plain or compressed. Raises FileNotFoundError if it has expired.
 
-    With `narrow`, its `blocks` can be only some: see `index.parse_some`.
+    With `narrow`, `blocks` may leave out those that do not match: see `index.parse_some`.
     """
 
     def __init__(self, file: File, narrow: Callable[[bytes], bytes] | None = None) -> None:
@@ -35,7 +35,7 @@ class FileReader:
         try:
             self.file, self._stream = file, file.path.open("rb")
         except FileNotFoundError:
-            self.file, self._stream = file.twin, file.twin.path.open("rb")
+            self.file, self._stream = file.other_form, file.other_form.path.open("rb")
         self.status = os.fstat(self._stream.fileno())
 
     def __enter__(self) -> Self:
@@ -61,11 +61,11 @@ class FileReader:
 
     @property
     def indexed_length(self) -> int:
-        """The same, in the plain text."""
+        """How many bytes of the uncompressed text the index covers."""
         return self.blocks[-1].offset + self.blocks[-1].length if self.blocks else 0
 
     def all_blocks(self) -> Iterator[Block]:
-        """Those of the index, and then the rest of the file, described as it is read."""
+        """The indexed blocks, and then blocks made by scanning the rest of the file."""
         yield from self.blocks
         yield from (index.describe(offset, data) for offset, data in self.read_unindexed())
 
@@ -79,7 +79,7 @@ class FileReader:
     def read(
         self, wanted: Callable[[Block], bool] | None = None, start: int = 0
     ) -> Iterator[tuple[int, bytes]]:
-        """Whole lines from the plain offset `start`, in pieces, each with its offset.
+        """Read blocks of whole lines, each with its offset, from the uncompressed offset `start`.
 
         It skips the indexed blocks that are not `wanted`, and a last line still being written.
         """
@@ -100,7 +100,7 @@ class FileReader:
         return self._scan(self.indexed_size, offset, max(start, offset))
 
     def _scan(self, at: int, offset: int, start: int) -> Iterator[tuple[int, bytes]]:
-        """Reads on from `start`, given that `offset` in the text is `at` on disk."""
+        """Read from `start`, given that `offset` in the text is `at` on disk."""
         self._stream.seek(at)
         text: io.BufferedIOBase = self._stream
         if self.file.compressed:
@@ -120,7 +120,7 @@ class FileReader:
             raise self._damaged(error) from None
 
     def members(self, at: int = 0) -> Iterator[tuple[int, bytes, bytes]]:
-        """Each piece that can be read alone, from `at`: its size and end on disk, and its text."""
+        """Read each gzip member or plain block from `at`: its size on disk, last bytes and text."""
         if not self.file.compressed:
             for _, data in self._scan(at, at, at):
                 yield len(data), data[-index.ENDING_BYTES :], data

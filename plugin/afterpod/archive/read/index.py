@@ -20,7 +20,7 @@ from afterpod.records import Record, Reference
 
 # A lookup reads whole blocks, and each is a gzip member once compressed.
 BLOCK_BYTES = 256 << 10
-# Enough of a block's end to tell that the index was made for this very file.
+# Enough of a block's end to tell that the index was made for this file and no other.
 ENDING_BYTES = 32
 
 # A line's checksum, offset and length fit in this.
@@ -35,7 +35,7 @@ Key = tuple[KeyType, str]
 
 
 class Block(NamedTuple):
-    offset: int  # in the plain text
+    offset: int  # in the uncompressed text
     length: int
     at: int  # on disk, which differs in a compressed file
     size: int
@@ -134,15 +134,15 @@ class OpenBlock:
         for key_type, text in self.keys:
             sections[key_type].append(_key_bytes(text))
         keys = b"\t".join(chain(*sections.values(), [b""]))
-        place = self.offset, self.length
-        return Block(*place, *place, zlib.crc32(self._ending), self.first, self.last, keys)
+        extent = self.offset, self.length
+        return Block(*extent, *extent, zlib.crc32(self._ending), self.first, self.last, keys)
 
 
 _DECODER = msgspec.json.Decoder(IndexedFields)
 
 
 def _indexed_fields(data: bytes) -> list[IndexedFields]:
-    """Leaves out the lines that are no records; `verify` reports those."""
+    """Decode the indexed fields. It skips lines that are not records: `verify` reports those."""
     try:
         return _DECODER.decode_lines(data)
     except ValueError:
@@ -151,13 +151,13 @@ def _indexed_fields(data: bytes) -> list[IndexedFields]:
 
 
 def describe(offset: int, data: bytes) -> Block:
-    """The block for whole lines that were read back."""
+    """Make the index entry for whole lines that were read from a file."""
     records = _indexed_fields(data)
     distinct = {(r.pod, r.uid, r.workload): r for r in records}.values()
-    rich = [r for r in records if r.workload_uid or r.object or r.owners or r.pods]
+    with_more_keys = [r for r in records if r.workload_uid or r.object or r.owners or r.pods]
     times = [r.time for r in records if r.time.isprintable() and " " not in r.time]
     block = OpenBlock(offset)
-    keys = {key for record in (*distinct, *rich) for key in typed_keys_of(record)}
+    keys = {key for record in (*distinct, *with_more_keys) for key in typed_keys_of(record)}
     block.add(data, keys, min(times, default="0"), max(times, default="9"))
     return block.closed()
 
@@ -175,7 +175,7 @@ def _is_in_file(block: Block, descriptor: int) -> bool:
 
 
 def parse(index: bytes, descriptor: int) -> list[Block]:
-    """The blocks that can be trusted for this open file. They cover it from its start, unbroken."""
+    """Decode the blocks that are valid for this open file: a contiguous range from its start."""
     blocks: list[Block] = []
     offset = 0
     for line in index.split(b"\n")[:-1]:
@@ -187,7 +187,7 @@ def parse(index: bytes, descriptor: int) -> list[Block]:
 
 
 def parse_some(index: bytes, descriptor: int, narrow: Callable[[bytes], bytes]) -> list[Block]:
-    """At least the blocks whose lines `narrow` keeps, and the last, where the index ends.
+    """Decode at least the blocks whose lines `narrow` keeps, and the last one.
 
     Decoding every line would take most of a lookup's time. All are still checked, since damage
     can hide a key.
@@ -197,8 +197,8 @@ def parse_some(index: bytes, descriptor: int, narrow: Callable[[bytes], bytes]) 
     sums = struct.pack(f">{len(lines)}I", *[zlib.crc32(line[9:]) for line in lines])
     if lines and sums.hex().encode() == b"".join([head[0] for head in heads]):
         last = _decoded(lines[-1])
-        is_unbroken = sum([int(head[2]) for head in heads]) == last.offset + last.length
-        if is_unbroken and _is_in_file(last, descriptor):
+        is_contiguous = sum([int(head[2]) for head in heads]) == last.offset + last.length
+        if is_contiguous and _is_in_file(last, descriptor):
             earlier = index[: len(index) - len(rest) - len(lines[-1]) - 1]
             return [*map(_decoded, narrow(earlier).split(b"\n")[:-1]), last]
     return parse(index, descriptor)

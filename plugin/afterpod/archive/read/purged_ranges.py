@@ -17,8 +17,8 @@ def read(file: File) -> list[Ranges]:
 
 def add(file: File, ranges: Ranges) -> None:
     """To be called before the file is replaced: a crash between the two then only repeats lines."""
-    disk.make_folder(file.cuts_path.parent, disk.PASSAGE_MODE)
-    disk.replace_whole(file.cuts_path, msgspec.json.encode([*read(file), ranges]))
+    disk.make_folder(file.cuts_path.parent, disk.TRAVERSE_MODE)
+    disk.replace_atomically(file.cuts_path, msgspec.json.encode([*read(file), ranges]))
 
 
 def moved(offset: int, purges: list[Ranges]) -> int:

@@ -1,4 +1,4 @@
-"""What a source hands over: records, together with the position that they bring it to."""
+"""What a source hands over: records, together with its position after them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -31,12 +31,12 @@ def _destination(origin: Origin) -> tuple[Stream, frozenset[Key]]:
 
 @dataclass(slots=True)
 class Batch:
-    """All of it is committed, or none."""
+    """Records and positions that are committed atomically."""
 
     pieces: list[EncodedRecords] = field(default_factory=list)
     # Each source has its own key prefix. None deletes the key.
     positions: dict[str, bytes | None] = field(default_factory=dict)
-    chunk: bytes | None = None  # from `chunks.chunk_key`
+    chunk: bytes | None = None  # from `seen_chunks.chunk_key`
 
     def add_lines(self, lines: Encoded) -> None:
         stream, keys = _destination(lines.origin)

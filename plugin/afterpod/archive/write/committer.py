@@ -18,11 +18,12 @@ from afterpod.runtime.tasks import Backoff, wait_for
 
 # Log sources wait while this much is uncommitted.
 QUEUE_BYTES = 12 << 20
-# The watch gets more, so that a flood of lines cannot hold up an ending.
+# The watch has a separate allowance, so that a flood of lines cannot hold up an ending.
 ESSENTIAL_QUEUE_BYTES = 4 << 20
 # Each batch costs memory beyond its bytes.
 BATCH_OVERHEAD_BYTES = 512
-SETTLE_AFTER_SECONDS = 0.25
+# After this long without a commit, the last intent is applied.
+IDLE_SECONDS = 0.25
 # A commit costs as much as a thousand lines, so a busy loop holds it back for this long at most.
 GATHER_SECONDS = 0.02
 TURNS_FROM_SOCKET_TO_BATCH = 3
@@ -34,7 +35,8 @@ class Committer:
         # Called after each commit with the streams that grew.
         self.listeners: list[Callable[[list[Stream]], None]] = []
         self.written_bytes = 0
-        self.disk_failed = asyncio.Event()  # set at each failure, for whoever can free space
+        # Resolved with the first disk error, for a caller that would rather stop than wait.
+        self.first_error: asyncio.Future[OSError] = asyncio.get_running_loop().create_future()
         self._queue: list[Batch] = []
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._last_done: asyncio.Future[None] | None = None
@@ -51,7 +53,7 @@ class Committer:
         return self._takes_logs and self._queued[False] < self._queue_bytes
 
     async def room(self, essential: bool = False) -> None:
-        """To be awaited before making a batch."""
+        """Wait until the queue has room. Sources await this before they make a batch."""
         while not self.has_room(essential):
             self._progress.clear()
             await self._progress.wait()
@@ -61,7 +63,7 @@ class Committer:
         self._progress.set()
 
     def submit(self, batch: Batch, essential: bool = False) -> asyncio.Future[None]:
-        """Batches are committed in this order. The future is shared: shield it to await it."""
+        """Queue a batch, to be committed in order. The future is shared: shield it to await it."""
         self._queue.append(batch)
         self._queued[essential] += batch.size + BATCH_OVERHEAD_BYTES
         if batch.chunk:
@@ -81,7 +83,7 @@ class Committer:
         await asyncio.shield(self.submit(batch, essential))
 
     def earlier_commit(self, chunk: bytes) -> asyncio.Future[None] | None:
-        """For a chunk that came before, the commit to wait for before acknowledging it again."""
+        """For a repeated chunk, the commit to await before acknowledging it. None for a new one."""
         if chunk in self._in_flight:
             return self._in_flight[chunk]
         if chunk not in self.writer.seen_chunks:
@@ -101,11 +103,11 @@ class Committer:
                 await self._has_work.wait()
                 await self._gather()
                 await self._commit_all(thread)
-                if not self._queue and not await wait_for(self._has_work, SETTLE_AFTER_SECONDS):
-                    await asyncio.wrap_future(thread.submit(self._settle))
+                if not self._queue and not await wait_for(self._has_work, IDLE_SECONDS):
+                    await asyncio.wrap_future(thread.submit(self._apply_intent))
 
     async def _gather(self) -> None:
-        """Lets the senders that are ready join in. An idle loop passes through in microseconds."""
+        """Let the senders that are ready join this commit. An idle loop takes microseconds."""
         deadline = time.monotonic() + GATHER_SECONDS
         waiting = 0
         while len(self._queue) > waiting and time.monotonic() < deadline:
@@ -113,9 +115,9 @@ class Committer:
             for _ in range(TURNS_FROM_SOCKET_TO_BATCH):
                 await asyncio.sleep(0)
 
-    def _settle(self) -> None:
+    def _apply_intent(self) -> None:
         try:
-            self.writer.settle()
+            self.writer.apply_intent()
         except OSError as error:  # the next commit, or recovery, does it instead
             metrics.warn("archive", f"cannot write the state: {error}")
 
@@ -129,8 +131,9 @@ class Committer:
                 streams = await asyncio.wrap_future(thread.submit(self.writer.commit, batches))
                 break
             except OSError as error:
-                metrics.failing("archive", describe_failure(error))
-                self.disk_failed.set()
+                report_failure(error)
+                if not self.first_error.done():
+                    self.first_error.set_result(error)
                 await asyncio.sleep(backoff.next())
         metrics.working("archive")
         for batch in batches:
@@ -149,7 +152,10 @@ class Committer:
 
 
 def describe_failure(error: OSError) -> str:
-    return (
-        f"cannot write {error.filename or 'the archive'}: {error.strerror}; "
-        "nothing is acknowledged until that is mended"
-    )
+    return f"cannot write {error.filename or 'the archive'}: {error.strerror}"
+
+
+def report_failure(error: OSError) -> None:
+    """Log a disk error that will be retried, and show it in the health checks."""
+    problem = f"{describe_failure(error)}; nothing is acknowledged until that is fixed"
+    metrics.failing("archive", problem)

@@ -1,4 +1,4 @@
-"""Opens an archive for writing: waits for the writer's name, recovers, and runs the committer."""
+"""Opens an archive for writing: takes the writer's lock, recovers, and runs the committer."""
 
 import asyncio
 import errno
@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from afterpod.archive.maintain import retention
-from afterpod.archive.write.committer import Committer, describe_failure
+from afterpod.archive.write.committer import Committer, describe_failure, report_failure
 from afterpod.archive.write.writer import Writer, claim
 from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
 from afterpod.runtime import metrics
@@ -19,26 +19,26 @@ T = TypeVar("T")
 
 log = logging.getLogger("afterpod")
 
-CLAIM_SECONDS = 0.1
+LOCK_RETRY_SECONDS = 0.1
 # Within Kubernetes' default grace period. What is left was never acknowledged.
 DRAIN_SECONDS = 10
 # A full or failing disk may recover. Anything else, such as a permission, needs the admin.
-_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, None)
+_TRANSIENT_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, None)
 
 
-async def _despite_the_disk(step: Callable[[], T], make_room: Callable[[], object] | None) -> T:
+async def _retry_on_disk_error(step: Callable[[], T], make_room: Callable[[], object] | None) -> T:
     backoff = Backoff(longest=2)
     while True:
         try:
             result = step()
         except OSError as error:
-            if error.errno not in _PASSING or make_room is None:
-                raise AfterpodError(f"cannot write {error.filename}: {error.strerror}") from None
-            metrics.failing("archive", describe_failure(error))
+            if error.errno not in _TRANSIENT_ERRORS or make_room is None:
+                raise AfterpodError(describe_failure(error)) from None
+            report_failure(error)
             try:
                 make_room()
-            except OSError as also:
-                metrics.warn("retention", f"cannot expire files: {also}")
+            except OSError as expiry_error:
+                metrics.warn("retention", f"cannot expire files: {expiry_error}")
             await asyncio.sleep(backoff.next())
         else:
             metrics.working("archive")
@@ -50,34 +50,39 @@ async def with_archive(
     limits: RetentionSettings | None,
     work: Callable[[Committer], Awaitable[None]],
 ) -> None:
-    """With no `limits` nothing expires, and a failing disk is an error instead of a wait."""
+    """Run `work` with the archive open for writing.
+
+    Without `limits` nothing expires, and a failing disk is an error instead of a wait.
+    """
     writer = Writer(settings, limits or RetentionSettings(max_size=0))
-    has_said = False
+    has_warned = False
     while (
-        name := await _despite_the_disk(lambda: claim(settings), (lambda: None) if limits else None)
+        lock := await _retry_on_disk_error(
+            lambda: claim(settings), (lambda: None) if limits else None
+        )
     ) is None:
-        if not has_said:
+        if not has_warned:
             log.warning(
                 "another afterpod writes %s as %r: waiting for it to exit (see --writer)",
                 settings.archive,
                 settings.writer,
             )
-        has_said = True
-        await asyncio.sleep(CLAIM_SECONDS)
+        has_warned = True
+        await asyncio.sleep(LOCK_RETRY_SECONDS)
     try:
-        await _despite_the_disk(
+        await _retry_on_disk_error(
             writer.open, (lambda: retention.expire_unopened(writer)) if limits else None
         )
         try:
-            await _commit_during(Committer(writer), work, is_patient=limits is not None)
+            await _commit_during(Committer(writer), work, waits_for_disk=limits is not None)
         finally:
             writer.close()
     finally:
-        os.close(name)
+        os.close(lock)
 
 
 async def _commit_during(
-    committer: Committer, work: Callable[[Committer], Awaitable[None]], is_patient: bool
+    committer: Committer, work: Callable[[Committer], Awaitable[None]], waits_for_disk: bool
 ) -> None:
     if committer.writer.notices:
         committer.submit_records(committer.writer.notices)
@@ -87,23 +92,28 @@ async def _commit_during(
             await work(committer)
         finally:
             try:
-                await asyncio.wait_for(committer.drained(), DRAIN_SECONDS if is_patient else 0.1)
+                await asyncio.wait_for(
+                    committer.drained(), DRAIN_SECONDS if waits_for_disk else 0.1
+                )
             except TimeoutError:
                 log.warning("stopping with records uncommitted: none of them was acknowledged")
 
     async def give_up_on_failure() -> None:
-        await committer.disk_failed.wait()
-        raise AfterpodError(metrics.problems["archive"].partition(";")[0])
+        raise AfterpodError(describe_failure(await asyncio.shield(committer.first_error)))
 
-    # A task apart, so that it still commits while the work is being cancelled.
+    # A separate task, so that it still commits while the work is being cancelled.
     committing = asyncio.create_task(committer.run())
 
-    async def committer_dies() -> None:
+    async def watch_committer() -> None:
         await asyncio.shield(committing)
 
     try:
         await until_first_ends(
-            [work_and_drain(), committer_dies(), *([] if is_patient else [give_up_on_failure()])]
+            [
+                work_and_drain(),
+                watch_committer(),
+                *([] if waits_for_disk else [give_up_on_failure()]),
+            ]
         )
     finally:
         committing.cancel()

@@ -13,14 +13,14 @@ from afterpod.runtime import metrics
 
 
 def write_index(file: File, blocks: Sequence[Block]) -> None:
-    """Whoever may read a namespace's folder may read its index, and nobody else."""
-    disk.make_folder(file.index_path.parent, disk.PASSAGE_MODE)
+    """Write a file's index, readable by exactly those who may read the namespace's folder."""
+    disk.make_folder(file.index_path.parent, disk.TRAVERSE_MODE)
     with open(disk.create(file.index_path, os.O_TRUNC, like=file.path.parent), "wb") as index:
         index.write(b"".join(block.encode() for block in blocks))
 
 
 class OpenFile:
-    """It holds no descriptor between commits, so the number of namespaces has no limit."""
+    """A file being appended to. It keeps no descriptor open, so namespaces are not limited."""
 
     def __init__(self, file: File, group: int | None) -> None:
         self.file = file
@@ -37,26 +37,26 @@ class OpenFile:
         self.indexed_at = time.monotonic()
         self._block = OpenBlock(0)
 
-    def is_as_we_left_it(self) -> bool:
-        """Not so after a purge, an expiry, or someone's `rm`."""
+    def is_unchanged(self) -> bool:
+        """Whether the file is as we left it. A purge, expiry or `rm` changes that."""
         try:
             status = os.stat(self.path)
         except FileNotFoundError:
             return False
         return (status.st_ino, status.st_size) == (self.inode, self.size)
 
-    def committed(self, pieces: Sequence[EncodedRecords]) -> None:
+    def committed(self, parts: Sequence[EncodedRecords]) -> None:
         full = []
-        for piece in pieces:
-            self.size += len(piece.data)
-            self._block.add(piece.data, piece.keys, piece.first, piece.last)
+        for part in parts:
+            self.size += len(part.data)
+            self._block.add(part.data, part.keys, part.first, part.last)
             if self._block.length >= BLOCK_BYTES:
                 full.append(self._block.closed())
                 self._block = OpenBlock(self.size)
         self._append_to_index(full)
 
-    def index_the_rest(self) -> None:
-        if self._block.length and self.is_as_we_left_it():
+    def flush_index(self) -> None:
+        if self._block.length and self.is_unchanged():
             block, self._block = self._block.closed(), OpenBlock(self.size)
             self._append_to_index([block])
 
@@ -74,7 +74,7 @@ class OpenFile:
             finally:
                 os.close(descriptor)
         except FileNotFoundError:
-            pass  # it is made afresh once the file is closed
+            pass  # it is rebuilt once the file is closed
         except OSError as error:
             metrics.warn("index", f"cannot write the index, so lookups will be slower: {error}")
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Puts a writer's files right after a crash. It never cuts an acknowledged line."""
+"""Repairs a writer's files after a crash. It never removes an acknowledged line."""
 
 import enum
 import logging
@@ -15,30 +15,30 @@ from afterpod.archive.write.state import Append, Intent
 log = logging.getLogger("afterpod")
 
 
-class _Found(enum.Enum):
+class _AppendState(enum.Enum):
     WHOLE = enum.auto()
     UNFINISHED = enum.auto()
-    # The file has had a life since the intent, so the state is older than it is.
+    # The file was changed after the intent, so the state is older than the file.
     CHANGED = enum.auto()
 
 
-def _inspect(root: Path, append: Append) -> _Found:
+def _inspect(root: Path, append: Append) -> _AppendState:
     try:
         file = (root / append.folder / append.name).open("rb")
     except FileNotFoundError:
-        return _Found.CHANGED
+        return _AppendState.CHANGED
     with file:
         status = os.fstat(file.fileno())
         file.seek(append.start)
         data = file.read(append.end - append.start)
     if len(data) == append.end - append.start and _is_json_lines(data):
-        return _Found.WHOLE if status.st_size == append.end else _Found.CHANGED
+        return _AppendState.WHOLE if status.st_size == append.end else _AppendState.CHANGED
     is_untouched = status.st_ino == append.inode and append.start <= status.st_size <= append.end
-    return _Found.UNFINISHED if is_untouched else _Found.CHANGED
+    return _AppendState.UNFINISHED if is_untouched else _AppendState.CHANGED
 
 
 def _is_json_lines(data: bytes) -> bool:
-    """After a power cut a file can have its full length, and zeros in it."""
+    """Check the content too: after a power cut a file can have its full length but hold zeros."""
     try:
         msgspec.json.Decoder(msgspec.Raw).decode_lines(data)
     except ValueError:
@@ -47,13 +47,13 @@ def _is_json_lines(data: bytes) -> bool:
 
 
 def resolve(root: Path, intent: Intent) -> bool | None:
-    """Whether the interrupted commit stands, or was cut. None if its files have changed since."""
+    """Keep (True) or roll back (False) an interrupted commit. None if its files changed since."""
     found = {_inspect(root, append) for append in intent.appends}
-    if found == {_Found.WHOLE}:
+    if found == {_AppendState.WHOLE}:
         for append in intent.appends:  # it may have died just before syncing them
-            disk.cut(root / append.folder / append.name, append.end)
+            disk.truncate(root / append.folder / append.name, append.end)
         return True
-    if _Found.CHANGED in found:
+    if _AppendState.CHANGED in found:
         return None
     undo(root, intent)
     return False
@@ -67,15 +67,15 @@ def undo(root: Path, intent: Intent) -> None:
         except FileNotFoundError:
             continue
         if status.st_ino == append.inode and status.st_size > append.start:
-            disk.cut(path, append.start)
+            disk.truncate(path, append.start)
 
 
 def trim(file: File) -> None:
-    """Removes a torn last line, which no commit can have finished, and an empty file."""
+    """Remove a partial last line, which was never committed, and the file if that empties it."""
     size = file.path.stat().st_size
     whole = end_of_last_line(file.path, size)
     if whole < size:
-        log.warning("cut an unfinished line of %d bytes from %s", size - whole, file.path)
-        disk.cut(file.path, whole)
+        log.warning("removed a partial line of %d bytes from %s", size - whole, file.path)
+        disk.truncate(file.path, whole)
     if whole == 0:
         file.path.unlink()

@@ -1,4 +1,4 @@
-"""The chunks that were committed lately, so that one sent again is not written twice."""
+"""The chunks that were committed recently, so that one sent again is not written twice."""
 
 from hashlib import blake2b
 
@@ -12,7 +12,7 @@ _SHARD_BYTES = 360 * KEY_BYTES
 
 
 def chunk_key(tag: str, chunk_id: bytes) -> bytes:
-    """Fluent Bit's id is a hash of the entries alone, so two pods can share one."""
+    """Hash the id and the tag: Fluent Bit hashes only the entries, so pods can share one."""
     return blake2b(b"%d:%b%b" % (len(tag), tag.encode(), chunk_id), digest_size=KEY_BYTES).digest()
 
 
@@ -27,7 +27,7 @@ class SeenChunks:
         return key in self._shard(key)
 
     def add(self, keys: bytes) -> None:
-        """Takes keys joined together."""
+        """Remember one key, or several concatenated."""
         for start in range(0, len(keys), KEY_BYTES):
             key = keys[start : start + KEY_BYTES]
             shard = self._shard(key)

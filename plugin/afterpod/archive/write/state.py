@@ -37,7 +37,7 @@ PRAGMA secure_delete = FAST;
 PRAGMA wal_autocheckpoint = 128;
 PRAGMA journal_size_limit = 1048576;
 """
-# Every other error is the file's own.
+# Any other error means that the file is damaged.
 _DISK_ERRORS = (
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
@@ -49,6 +49,8 @@ _DISK_ERRORS = (
 
 
 class Append(msgspec.Struct, array_like=True, gc=False):
+    """The byte range that a commit adds to one file."""
+
     folder: str
     name: str
     inode: int
@@ -57,27 +59,29 @@ class Append(msgspec.Struct, array_like=True, gc=False):
 
 
 class Intent(msgspec.Struct, array_like=True, gc=False):
+    """What a commit is about to do. It is stored as an array: the order of fields matters."""
+
     appends: list[Append]
     positions: dict[str, bytes | None]
     chunks: bytes
 
 
 class DamagedStateError(AfterpodError):
-    """The next start begins a new one."""
+    """The state is unusable. The next start replaces it with an empty one."""
 
 
 def _row(key: str, value: bytes) -> tuple[str, bytes, int]:
-    """SQLite checks its own structure, but not what is in it."""
+    """Add a checksum: SQLite checks its own structure, but not the values."""
     return key, value, zlib.crc32(value, zlib.crc32(key.encode()))
 
 
 class State:
-    """Raises OSError where the disk fails, and DamagedStateError where the file is no good."""
+    """The open state. Raises OSError if the disk fails, and DamagedStateError for a bad file."""
 
     def __init__(self, path: Path, remembered_chunks: int) -> None:
         self._path = path
         self._remembered_chunks = remembered_chunks
-        self._fulfilled: Intent | None = None
+        self._synced: Intent | None = None
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         with self._errors():
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
@@ -111,9 +115,11 @@ class State:
         ):
             if (type(row[0]), type(row[1])) != (str, bytes) or row != _row(*row[:2]):
                 raise sqlite3.DatabaseError("a checksum is wrong")
-        odd = f"SELECT total FROM chunks WHERE typeof(keys) != 'blob' OR length(keys) % {KEY_BYTES}"
-        if self._db.execute(odd).fetchone():
-            raise sqlite3.DatabaseError("its chunk ids are garbled")
+        corrupt = (
+            f"SELECT total FROM chunks WHERE typeof(keys) != 'blob' OR length(keys) % {KEY_BYTES}"
+        )
+        if self._db.execute(corrupt).fetchone():
+            raise sqlite3.DatabaseError("its chunk ids are corrupt")
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -133,7 +139,7 @@ class State:
             return msgspec.msgpack.decode(row[0], type=Intent) if row else None
 
     def positions(self, prefix: str) -> Iterator[tuple[str, bytes]]:
-        newer = self._fulfilled.positions if self._fulfilled else {}
+        newer = self._synced.positions if self._synced else {}
         query = (
             "SELECT key, value FROM positions WHERE key >= ?1 AND key < ?1 || x'7f' ORDER BY rowid"
         )
@@ -148,24 +154,24 @@ class State:
             yield from (
                 row[0] for row in self._db.execute("SELECT keys FROM chunks ORDER BY total")
             )
-        if self._fulfilled:
-            yield self._fulfilled.chunks
+        if self._synced:
+            yield self._synced.chunks
 
-    def fulfil(self, intent: Intent) -> None:
-        """Notes, in memory, that the stored intent's lines are all synced."""
-        self._fulfilled = intent
+    def mark_synced(self, intent: Intent) -> None:
+        """Note, in memory, that the stored intent's lines are all synced."""
+        self._synced = intent
 
     @property
-    def is_settled(self) -> bool:
-        return self._fulfilled is None
+    def has_intent_to_apply(self) -> bool:
+        return self._synced is not None
 
     def store(self, intent: Intent | None) -> None:
-        """Applies the stored intent if it was fulfilled, and puts this one in its place."""
+        """Apply the stored intent if its lines were synced, and store this one in its place."""
         with self._errors():
             try:
                 self._db.execute("BEGIN")
-                if self._fulfilled:
-                    self._apply(self._fulfilled)
+                if self._synced:
+                    self._apply(self._synced)
                 self._db.execute("DELETE FROM intent")
                 if intent and intent.appends:
                     encoded = msgspec.msgpack.encode(intent)
@@ -176,7 +182,7 @@ class State:
             finally:
                 if self._db.in_transaction:
                     self._db.execute("ROLLBACK")
-        self._fulfilled = None
+        self._synced = None
 
     def _apply(self, intent: Intent) -> None:
         changes = intent.positions.items()

@@ -28,27 +28,27 @@ _LAST_FILE = "file/"
 
 
 def claim(settings: WriterSettings) -> int | None:
-    """A descriptor that holds this writer's name, or None if another process has it."""
+    """Lock this writer's name. Return the descriptor, or None if another process has it."""
     root = settings.archive
     layout.check_format(root)
     root.parent.mkdir(parents=True, exist_ok=True)
     for folder in (root, root / HIDDEN, root / HIDDEN / "index"):
-        disk.make_folder(folder, disk.PASSAGE_MODE, settings.group)
+        disk.make_folder(folder, disk.TRAVERSE_MODE, settings.group)
     return disk.try_lock(layout.writer_path(root, settings.writer, "lock"))
 
 
 class Writer:
-    """Needs the `claim`. Any method can raise OSError and be tried again."""
+    """Writes the files. Call `claim` first. After an OSError, a call can be retried."""
 
     def __init__(self, settings: WriterSettings, retention: RetentionSettings) -> None:
         self.settings = settings
         self.retention = retention
         self.root, self.name = settings.archive, settings.writer
-        self.id = ""  # tells this writer's records from all others on the wire
+        self.id = ""  # identifies this writer in the records that it sends
         self.seen_chunks = SeenChunks()
         self.open_files: dict[Stream, OpenFile] = {}
-        self.notices: list[Gap] = []  # to be committed by whoever opened it
-        self.followers: dict[str, tuple[Family, ...]] = {}  # those that are running
+        self.notices: list[Gap] = []  # found while opening; the caller commits them
+        self.followers: dict[str, tuple[Family, ...]] = {}  # the running outputs, by name
         self._last_places: dict[Stream, tuple[str, int]] = {}
         self._failed: Intent | None = None
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class Writer:
 
     @contextlib.contextmanager
     def at_rest(self) -> Iterator[None]:
-        """Meanwhile the files hold just what was committed, and `purge` leaves them alone."""
+        """Block commits and `purge`. Meanwhile the files hold only what was committed."""
         with self._lock, disk.locked(self._lock_path):
             self._undo_failed()
             yield
@@ -68,7 +68,7 @@ class Writer:
                 (layout.writer_path(self.root, self.name, "id"), secrets.token_hex(8)),
             ):
                 if not path.exists() or not path.stat().st_size:
-                    disk.replace_whole(path, f"{text}\n".encode())
+                    disk.replace_atomically(path, f"{text}\n".encode())
             self.id = layout.writer_path(self.root, self.name, "id").read_text().strip()
             newest = {file.stream: file for file in layout.files(self.root, writer=self.name)}
             self._open_state(has_files=bool(newest))
@@ -81,7 +81,7 @@ class Writer:
     def _open_state(self, has_files: bool) -> None:
         folder = self.settings.state_folder
         folder.parent.parent.mkdir(parents=True, exist_ok=True)
-        disk.make_folder(folder.parent, disk.PASSAGE_MODE)
+        disk.make_folder(folder.parent, disk.TRAVERSE_MODE)
         disk.make_folder(folder, disk.PRIVATE_MODE)
         path = folder / "state.db"
         if has_files and not (path.exists() and path.stat().st_size):
@@ -97,7 +97,7 @@ class Writer:
     def _note_lost_state(self, problem: str) -> None:
         message = (
             f"{problem}. The files of writer {self.name} are kept, but records may "
-            "repeat, and pods that went meanwhile have no `end`"
+            "repeat, and pods that were deleted meanwhile have no `end`"
         )
         metrics.warn("state", message)
         now = times.now()
@@ -108,16 +108,16 @@ class Writer:
 
     def _recover(self, newest: dict[Stream, File]) -> None:
         if intent := self._state.unfinished():
-            if stands := recovery.resolve(self.root, intent):
-                self._state.fulfil(intent)
-            elif stands is None:
+            if was_kept := recovery.resolve(self.root, intent):
+                self._state.mark_synced(intent)
+            elif was_kept is None:
                 self._note_lost_state("the files have changed since the state's last commit")
             self._state.store(None)
         for stream, file in newest.items():
             self._last_places[stream] = file.place
             if not file.compressed:
                 recovery.trim(file)
-        # Numbers are never reused, even after their files expire, or followers would skip them.
+        # Numbers are never reused, even after their files expire, or outputs would skip them.
         for key, name in self._state.positions(_LAST_FILE):
             if last := layout.parse_file(self.root, key.split("/")[1], name.decode()):
                 known = self._last_places.get(last.stream, last.place)
@@ -132,18 +132,18 @@ class Writer:
             return dict(self._state.positions(prefix))
 
     def commit(self, batches: Sequence[Batch]) -> list[Stream]:
-        """When it returns, all is on disk. It gives the streams that grew."""
-        pieces: dict[Stream, list[EncodedRecords]] = {}
+        """Write and sync the batches, and return the streams that grew."""
+        parts: dict[Stream, list[EncodedRecords]] = {}
         intent = Intent([], {}, b"".join(batch.chunk for batch in batches if batch.chunk))
         for batch in batches:
             intent.positions |= batch.positions
-            for piece in batch.pieces:
-                pieces.setdefault(piece.stream, []).append(piece)
+            for part in batch.pieces:
+                parts.setdefault(part.stream, []).append(part)
         with self.at_rest():
             today = times.now()[:10]
-            plan = [(self._file_for(stream, today), its) for stream, its in pieces.items()]
-            for target, its in plan:
-                file, end = target.file, target.size + sum(len(piece.data) for piece in its)
+            plan = [(self._file_for(stream, today), encoded) for stream, encoded in parts.items()]
+            for target, encoded in plan:
+                file, end = target.file, target.size + sum(len(part.data) for part in encoded)
                 intent.appends.append(
                     Append(file.folder, file.name, target.inode, target.size, end)
                 )
@@ -154,10 +154,10 @@ class Writer:
                     )
             self._state.store(intent)
             if plan:
-                self._carry_out(intent, plan)
-        return list(pieces)
+                self._append(intent, plan)
+        return list(parts)
 
-    def _carry_out(self, intent: Intent, plan: list[tuple[OpenFile, list[EncodedRecords]]]) -> None:
+    def _append(self, intent: Intent, plan: list[tuple[OpenFile, list[EncodedRecords]]]) -> None:
         try:
             for start in range(0, len(plan), FILES_AT_ONCE):
                 _append_and_sync(plan[start : start + FILES_AT_ONCE])
@@ -166,13 +166,13 @@ class Writer:
             with contextlib.suppress(OSError):
                 self._undo_failed()
             raise
-        self._state.fulfil(intent)
-        for target, pieces in plan:
-            target.committed(pieces)
-            metrics.RECORDS.labels(target.file.family).inc(sum(piece.records for piece in pieces))
+        self._state.mark_synced(intent)
+        for target, parts in plan:
+            target.committed(parts)
+            metrics.RECORDS.labels(target.file.family).inc(sum(part.records for part in parts))
 
     def _undo_failed(self) -> None:
-        """Even lines that read back whole must go: after a failed sync they may not be on disk."""
+        """Roll back a failed commit, even whole lines: they may not have reached the disk."""
         if self._failed:
             recovery.undo(self.root, self._failed)
             self._failed = None
@@ -181,7 +181,7 @@ class Writer:
         current = self.open_files.get(stream)
         if current:
             has_room = current.file.day >= today and current.size < self.retention.file_bytes
-            if has_room and current.is_as_we_left_it():
+            if has_room and current.is_unchanged():
                 return current
             self.close_file(stream)
         # If the clock goes back, the names do not.
@@ -189,37 +189,37 @@ class Writer:
         while True:
             number += 1
             file = File(self.root, *stream, day, self.name, number)
-            if not (file.path.exists() or file.twin.path.exists()):
+            if not (file.path.exists() or file.other_form.path.exists()):
                 break
         self.open_files[stream] = OpenFile(file, self.settings.group)
         self._last_places[stream] = file.place
         return self.open_files[stream]
 
     def close_file(self, stream: Stream) -> None:
-        """To be called `at_rest`."""
+        """Close a stream's current file. The caller holds `at_rest`."""
         closed = self.open_files.pop(stream)
-        closed.index_the_rest()
-        if not closed.size and closed.is_as_we_left_it():
+        closed.flush_index()
+        if not closed.size and closed.is_unchanged():
             closed.path.unlink()
 
-    def settle(self) -> None:
-        """Retires the last intent, so that recovery will have nothing to decide."""
+    def apply_intent(self) -> None:
+        """Apply the last intent, so that recovery will have nothing to decide."""
         with self._lock:
-            if not self._state.is_settled:
+            if self._state.has_intent_to_apply:
                 self._state.store(None)
 
-    def rest_quiet_files(self, quiet_seconds: float) -> None:
-        """Closes yesterday's files, and indexes those that grow too slowly to fill a block."""
+    def finish_idle_files(self, idle_seconds: float) -> None:
+        """Close yesterday's files, and index those that grow too slowly to fill a block."""
         with self.at_rest():
             for stream, target in list(self.open_files.items()):
                 if target.file.day < times.now()[:10]:
                     self.close_file(stream)
-                elif time.monotonic() - target.indexed_at > quiet_seconds:
-                    target.index_the_rest()
+                elif time.monotonic() - target.indexed_at > idle_seconds:
+                    target.flush_index()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # recovery does all this too
-            self.settle()
+            self.apply_intent()
             with self.at_rest():
                 for stream in list(self.open_files):
                     self.close_file(stream)
@@ -229,9 +229,9 @@ class Writer:
 def _append_and_sync(plan: list[tuple[OpenFile, list[EncodedRecords]]]) -> None:
     descriptors: list[int] = []
     try:
-        for target, pieces in plan:
+        for target, parts in plan:
             descriptors.append(os.open(target.path, os.O_WRONLY | os.O_NOFOLLOW))
-            disk.write_at(descriptors[-1], b"".join(piece.data for piece in pieces), target.size)
+            disk.write_at(descriptors[-1], b"".join(part.data for part in parts), target.size)
         for (target, _), descriptor in zip(plan, descriptors, strict=True):  # noqa: B007
             disk.sync(descriptor)
     except OSError as error:

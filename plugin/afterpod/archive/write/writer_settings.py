@@ -1,4 +1,4 @@
-"""The settings of whoever writes an archive."""
+"""The settings for writing an archive, and its retention limits."""
 
 import grp
 import re
@@ -24,10 +24,10 @@ def _writer_name(text: str) -> str:
 
 
 def writer_of_node(node: str) -> str:
-    """A hash keeps apart the nodes whose names had to be changed, and them from `main`."""
+    """Name a node's writer. A name that is reserved or had to be changed gets a hash added."""
     name = re.sub(r"[^a-z0-9-]", "-", node.lower())[:80]
-    is_as_it_is = name == node and name not in ("main", IMPORT_WRITER, "demo")
-    return name if is_as_it_is else f"{name}-{blake2b(node.encode(), digest_size=4).hexdigest()}"
+    is_usable = name == node and name not in ("main", IMPORT_WRITER, "demo")
+    return name if is_usable else f"{name}-{blake2b(node.encode(), digest_size=4).hexdigest()}"
 
 
 def _group(text: str) -> int:
@@ -71,7 +71,7 @@ class RetentionSettings:
         90 * 86400.0, "Delete older files; 0 keeps them. [default: 90d]", "AGE", duration
     )
     max_size: int = setting(
-        20 << 30, "This writer's budget; 0 for none. [default: 20Gi]", "SIZE", _budget
+        20 << 30, "Size limit for this writer's files; 0 for none. [default: 20Gi]", "SIZE", _budget
     )
     min_free: int | None = setting(
         None,
@@ -90,5 +90,5 @@ class RetentionSettings:
 
     @property
     def remembered_chunks(self) -> int:
-        """Their keys get at most a twentieth of the budget, at two keys' size each in SQLite."""
+        """How many chunk ids fit in 5% of --max-size. In SQLite each takes twice its size."""
         return min(self.max_size // (40 * KEY_BYTES) or REMEMBERED_CHUNKS, REMEMBERED_CHUNKS)
