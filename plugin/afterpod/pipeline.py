@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from afterpod.archive.lifecycle import with_archive
 from afterpod.archive.maintain.upkeep import Upkeep
 from afterpod.archive.write.committer import Committer
-from afterpod.archive.write.lifecycle import with_archive
 from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings, writer_of_node
 from afterpod.history.pod_history import BUDGET_FOR_EACH_GONE, REMEMBERED_GONE, History, Policy
 from afterpod.history.workloads import Workloads, WorkloadSettings
