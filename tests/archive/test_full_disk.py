@@ -82,7 +82,7 @@ def test_it_starts_on_a_full_disk_by_expiring_old_files(small_disk):
         receiver.deliver(pod_tag(), ["new"])
     assert receiver.messages() == ["new"]
     (gap,) = receiver.records("team", reason="min-free")
-    assert "train" in gap["pods"]
+    assert gap["pods"] == ["train"]
 
 
 def test_a_new_archive_on_a_full_disk_waits_for_room(small_disk):
