@@ -136,6 +136,13 @@ class Pod(Record, kw_only=True):
     static_uid: str | None = None  # what a static pod's log folder has in place of the uid
     cluster_load: dict[str, int] | None = None  # pods by phase, while this one cannot be placed
 
+    @property
+    def significant_fields(self) -> Hashable:
+        """What must change for a pod's status to be worth another record."""
+        reasons = self.reason, self.unscheduled, self.disruption
+        containers = tuple((c.name, c.state, c.id, c.restart, c.reason) for c in self.containers)
+        return self.phase, self.node, reasons, self.deleting, self.gone, containers
+
 
 class Exit(Record, kw_only=True):
     KIND = "exit"
@@ -215,11 +222,6 @@ class Kind(NamedTuple):
     is_accepted: Callable[[Any], bool] | None = None  # None accepts all
 
 
-def _pod_identity(pod: Pod) -> Hashable:
-    states = tuple((c.state, c.id, c.reason) for c in pod.containers)
-    return pod.uid, pod.time, pod.message, states, pod.created
-
-
 def _job_identity(job: Job) -> Hashable:
     """A deletion is dated when it is seen, which differs between writers."""
     when = None if job.condition == "Deleted" else job.time
@@ -253,7 +255,7 @@ KINDS: dict[str, Kind] = {
         Kind(Event, attrgetter("event_uid", "count"), time_fields=("first_time",)),
         Kind(
             Pod,
-            _pod_identity,
+            attrgetter("uid", "time", "created", "vanished", "significant_fields"),
             time_fields=("created", "deletion_time", "disruption_time", *_RUN_TIMES),
         ),
         Kind(

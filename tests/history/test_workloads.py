@@ -5,8 +5,8 @@ import json
 import pytest
 
 from afterpod.history.objects import JobObject, JobSpec, Metadata, ObjectReference, PodTemplate
-from afterpod.history.workload_rules import parse_rule
-from afterpod.history.workloads import Membership, Workloads, WorkloadSettings
+from afterpod.history.workload_rules import Membership, parse_rule
+from afterpod.history.workloads import Workloads, WorkloadSettings
 from support import REPO
 from support.product import afterpod, records
 

@@ -4,12 +4,14 @@ import json
 from typing import get_args
 
 import pytest
+from msgspec.structs import replace
 
 from afterpod import causes
 from afterpod.history import messages
 from afterpod.query.why import sentences, timeline
+from afterpod.records import Pod, kind_of
 from support.replay import SCENARIOS
-from support.scenes import ask
+from support.scenes import START, ask
 
 CASES = [line.split("\t")[:2] for line in (SCENARIOS / "causes.tsv").read_text().splitlines()[1:]]
 
@@ -60,3 +62,22 @@ def test_each_cause_and_subcause_has_its_row():
     assert list(causes.CAUSES) == list(get_args(causes.Cause))
     assert list(causes.SUBCAUSES) == list(get_args(causes.Subcause))
     assert [cause for cause, row in causes.CAUSES.items() if not row.advice] == ["succeeded"]
+
+
+def test_deletions_fold_by_their_user_whatever_the_stored_message_says(scene):
+    job = scene.job()
+    for number, user in enumerate(("ann", "ci-1s", "ci-1s", "ci-2s", "ci-1s")):
+        pod = job.pod(f"train-{number}").start().delete(10 + number)
+        message = f"wording {number}"
+        scene.audit("delete", 200, message, 10 + number, pod=pod.name, uid=pod.uid, user=user)
+    lines = scene.ask("why", "job/train").stdout.splitlines()
+    shown = [(line.split()[1], "2 more pods" in line) for line in lines if " Audit " in line]
+    assert shown == [("pod/train-0", False), ("pod/train-1", True), ("pod/train-3", False)]
+
+
+def test_a_pod_record_is_identified_by_its_fields_and_not_its_message():
+    pod = Pod(time=START, namespace="ml", uid="u", message="one wording", phase="Running")
+    identity = kind_of(pod).identity
+    assert identity(replace(pod, message="another wording")) == identity(pod)
+    for change in ({"phase": "Failed"}, {"deleting": True}, {"gone": True}, {"node": "node-1"}):
+        assert identity(replace(pod, **change)) != identity(pod)

@@ -6,7 +6,7 @@ import socket
 import msgpack
 import pytest
 
-from afterpod.history.private_values import without_private_values
+from afterpod.history.translate import without_private_values
 from support import REPO
 from support.fluent import Fluent, needs, shipped
 from support.product import Daemon, afterpod, eventually, free_port, records
@@ -155,7 +155,7 @@ def test_forward_takes_keys_lines_and_lists_and_counts_the_rest(tmp_path):
         connection.sendall(msgpack.packb(["kube-audit", entries, {"chunk": "one"}]))
         assert msgpack.unpackb(connection.recv(100)) == {"ack": "one"}
     assert [r["audit_id"] for r in daemon.records()] == [REFUSAL["auditID"], "line", "listed"]
-    assert "no audit event" in daemon.log
+    assert "not an audit event" in daemon.log
     assert "hunter2" not in daemon.log
 
 

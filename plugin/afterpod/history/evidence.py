@@ -30,10 +30,6 @@ class Stop(NamedTuple):
     node_not_ready: bool = False
     pod_age_seconds: float = 0  # set in `Verdict.later_stop`
 
-    @property
-    def preemptor_uid(self) -> str | None:
-        return reasons.preemptor_uid(self.quote) if self.cause == "preempted" else None
-
 
 def _stop(
     meaning: reasons.Meaning, quote: str | None, time: str | None, position: int, is_deletion: bool

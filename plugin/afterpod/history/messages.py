@@ -1,7 +1,5 @@
 """The sentences for a pod's verdict and state. No code may search or alter them."""
 
-import signal
-
 from afterpod.causes import CAUSES, SUBCAUSES, Cause, Subcause
 from afterpod.history.evidence import Stop
 from afterpod.history.pod_verdict import Verdict
@@ -12,11 +10,10 @@ from afterpod.runtime import times
 MAX_QUOTE_CHARACTERS = 400
 MAX_FAILED_CONTAINERS = 3
 
-# Linux's numbers, whatever system the sentence is made on.
+# By exit code, which is 128 plus Linux's number, whatever system the sentence is made on.
 _SIGNALS = {
-    128 + number: name
-    for number, name in {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV"}.items()
-} | {128 + signal.SIGTERM: "SIGTERM"}
+    132: "SIGILL", 134: "SIGABRT", 135: "SIGBUS", 136: "SIGFPE", 139: "SIGSEGV", 143: "SIGTERM",
+}  # fmt: skip
 _ROLES = {"main": "container", "init": "init container", "sidecar": "sidecar container"}
 
 

@@ -6,21 +6,21 @@ records. Given those back after a restart, it continues exactly where the commit
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
 
 from afterpod.history import messages, translate
-from afterpod.history.identities import Identities, Identity
-from afterpod.history.jobs import Jobs
+from afterpod.history.identities import Identities
 from afterpod.history.objects import EventObject, JobObject, Object, PodObject, version_of
 from afterpod.history.selector import Selector
 from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.history.tracked_pod import TrackedPod
-from afterpod.history.workloads import Membership, Workloads
+from afterpod.history.workload_rules import Membership
+from afterpod.history.workloads import Workloads
 from afterpod.loglines import NO_REDACTION, Redactor
 from afterpod.records import CLUSTER, Event, Gap, Job, Pod, Record
 from afterpod.runtime import times
-
-R = TypeVar("R", bound=Record)
 
 # The three watches are not synchronized. An `end` waits this long for its Job's condition and its
 # last Events, and an Event for its pod.
@@ -43,13 +43,22 @@ class Policy:
     remembered_gone: int | None = REMEMBERED_GONE
 
 
+class _TrackedJob(msgspec.Struct, omit_defaults=True, gc=False):
+    records: list[Job]  # the latest of each condition
+    version: int = 0
+
+    @property
+    def is_gone(self) -> bool:
+        return any(record.condition == "Deleted" for record in self.records)
+
+
 class History:
     def __init__(self, policy: Policy, saved: Saved = lambda _: {}) -> None:
         self.policy = policy
         self.identities = Identities()
         self._changes = Changes()
         self.pods = Table("pod", TrackedPod, self._changes, saved)
-        self._jobs = Jobs(self._changes, saved, policy.remembered_gone)
+        self._jobs = Table("job", _TrackedJob, self._changes, saved)
         # Each Event's namespace and count.
         self._counts = Table("event", tuple[str, int], self._changes, saved)
         # Events that wait for their pod, by its uid.
@@ -57,9 +66,12 @@ class History:
         self._held_count = sum(len(self._held[uid]) for uid in self._held.uids())
         self._due = dict.fromkeys(self._held.uids(), 0.0)  # in order of time
         self._gone_pods: Recent[None] = Recent(policy.remembered_gone)
+        self._gone_jobs: Recent[None] = Recent(policy.remembered_gone)
         self._owners: Recent[Membership] = Recent(policy.remembered_gone)
         for uid in self.pods.uids():
             self._index(uid, self.pods[uid], now=0)
+        for uid in self._jobs.uids():
+            self._index_job(uid, self._jobs[uid])
 
     def take_changes(self) -> Mapping[str, bytes | None]:
         return self._changes.take()
@@ -71,10 +83,7 @@ class History:
         if isinstance(seen, PodObject):
             return self._published(self._observe_pod(seen, now, deleted))
         if isinstance(seen, JobObject):
-            if not self.policy.selector.matches(seen.metadata.labels):
-                return []
-            membership = self.policy.workloads.of_job(seen)
-            return self._published(self._jobs.observe(seen, membership, deleted))
+            return self._published(self._observe_job(seen, deleted))
         records = self._observe_event(seen, now)
         if deleted and self.policy.remembered_gone:
             self._counts.discard(seen.metadata.uid)
@@ -122,7 +131,14 @@ class History:
                 if not pod.gone and is_missing(pod.uid, pod.namespace):
                     records += self._vanish(pod.uid, since, time, now)
         elif kind is JobObject:
-            records += self._jobs.after_listing(is_missing, time)
+            for uid in [uid for uid in self._jobs.uids() if uid not in self._gone_jobs]:
+                known = self._jobs[uid]
+                created = known.records[0]
+                if is_missing(uid, created.namespace):
+                    message = f"Job {created.object.name} no longer exists"
+                    gone = replace(created, time=time, condition="Deleted", message=message)
+                    self._save_job(uid, known, [gone])
+                    records.append(gone)
         else:
             for uid in self._counts.uids():
                 if is_missing(uid, self._counts[uid][0]):
@@ -130,9 +146,8 @@ class History:
         return self._published(records)
 
     def job_records(self, tracked: TrackedPod) -> list[Job]:
-        return [
-            job for owner in tracked.first.owners or () for job in self._jobs.records(owner.uid)
-        ]
+        jobs = (self._jobs.get(owner.uid or "") for owner in tracked.first.owners or ())
+        return [record for job in jobs if job for record in job.records]
 
     def _published(self, records: Iterable[Record]) -> list[Record]:
         known = self.identities.by_uid
@@ -147,11 +162,10 @@ class History:
 
     def _index(self, uid: str, tracked: TrackedPod, now: float) -> None:
         self.identities.learn(uid, tracked)
-        for owner in tracked.first.owners or ():
-            if owner.uid and tracked.first.workload:
-                self._owners.add(
-                    owner.uid, Membership(tracked.first.workload, tracked.first.workload_uid)
-                )
+        first = tracked.first
+        for owner in first.owners or ():
+            if owner.uid and first.workload:
+                self._owners.add(owner.uid, Membership(first.workload, first.workload_uid))
         if tracked.awaits_end:
             self._due.setdefault(uid, now + SETTLE_SECONDS)
         elif tracked.last.gone and (oldest := self._gone_pods.add(uid, None)):
@@ -184,9 +198,8 @@ class History:
             records += self._release_events(uid, tracked)
         shown = list(translate.exit_records(pod, state))
         for exited in shown:
-            exited.termination_message = exited.termination_message and self.policy.redact.text(
-                exited.termination_message
-            )
+            if exited.termination_message:
+                exited.termination_message = self.policy.redact.text(exited.termination_message)
         records += tracked.add_exits(shown, self.job_records(tracked) if shown else [])
         self._save(uid, tracked, now)
         return records
@@ -197,10 +210,7 @@ class History:
         last = tracked.last
         state = Pod(
             time=time,
-            namespace=last.namespace,
-            pod=last.pod,
-            uid=uid,
-            node=last.node,
+            **translate.subject_fields(last),
             message="",
             phase=last.phase,
             deleting=last.deleting,
@@ -215,15 +225,33 @@ class History:
         message = (
             f"pod {last.pod} vanished while afterpod was not watching: its last status is missing"
         )
-        gap = Gap(
-            time=time,
-            namespace=last.namespace,
-            message=message,
-            reason="pod-vanished",
-            from_=since,
-            to=time,
-        )
-        return [state, _with_identity(gap, self.identities.by_uid[uid])]
+        about = translate.subject_fields(state)
+        gap = Gap(time=time, **about, message=message, reason="pod-vanished", from_=since, to=time)
+        return [state, gap]
+
+    def _observe_job(self, job: JobObject, deleted: bool) -> list[Job]:
+        if not self.policy.selector.matches(job.metadata.labels):
+            return []
+        uid, version = job.metadata.uid, version_of(job.metadata)
+        known = self._jobs.get(uid) or _TrackedJob([])
+        if known.is_gone or version < known.version:
+            return []
+        known.version = version
+        recorded = {(record.condition, record.status, record.reason) for record in known.records}
+        shown = translate.job_records(job, self.policy.workloads.of_job(job), deleted)
+        if new := [r for r in shown if (r.condition, r.status, r.reason) not in recorded]:
+            self._save_job(uid, known, new)
+        return new
+
+    def _save_job(self, uid: str, known: _TrackedJob, new: list[Job]) -> None:
+        latest = {r.condition: replace(r, labels=None) for r in (*known.records, *new)}
+        known.records = list(latest.values())
+        self._jobs[uid] = known
+        self._index_job(uid, known)
+
+    def _index_job(self, uid: str, known: _TrackedJob) -> None:
+        if known.is_gone and (oldest := self._gone_jobs.add(uid, None)):
+            self._jobs.discard(oldest)
 
     def _observe_event(self, seen: EventObject, now: float) -> list[Record]:
         event = translate.event_record(seen)
@@ -241,7 +269,12 @@ class History:
             event.uid = named.uid
         uid = event.uid and self.identities.current_uid(event.uid)
         if uid and (tracked := self.pods.get(uid)):
-            tracked.add_event(_with_identity(event, self.identities.by_uid[uid]))
+            event.pod, event.uid, event.node = (
+                tracked.last.pod,
+                uid,
+                tracked.last.node or event.node,
+            )
+            tracked.add_event(event)
             self.pods[uid] = tracked
         elif uid and (self._held_count < MAX_HELD_EVENTS or not self.policy.remembered_gone):
             self._held[uid] = [*(self._held.get(uid) or ()), event]
@@ -252,8 +285,8 @@ class History:
 
     def _workload_of(self, event: EventObject) -> Membership:
         subject = translate.subject_of(event)
-        for job in self._jobs.records(subject.uid):
-            return Membership(job.workload, job.workload_uid)
+        if job := self._jobs.get(subject.uid or ""):
+            return Membership(job.records[0].workload, job.records[0].workload_uid)
         return self._owners.get(subject.uid or "") or self.policy.workloads.of_object(subject)
 
     def _release_events(self, uid: str, tracked: TrackedPod | None = None) -> list[Event]:
@@ -263,15 +296,5 @@ class History:
         if tracked:
             for event in events:
                 event.node = event.node or tracked.last.node
-                event.workload, event.workload_uid = (
-                    tracked.first.workload,
-                    tracked.first.workload_uid,
-                )
                 tracked.add_event(event)
         return events
-
-
-def _with_identity(record: R, identity: Identity) -> R:
-    record.pod, record.uid, record.node = identity.pod, identity.uid, identity.node or record.node
-    record.workload, record.workload_uid = identity.workload, identity.workload_uid
-    return record

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from afterpod.history import messages, reasons
 from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import judge, judge_exit
-from afterpod.history.translate import STATUS_UNKNOWN
-from afterpod.records import End, Event, Exit, Job, Pod, Record
+from afterpod.history.translate import STATUS_UNKNOWN, subject_fields
+from afterpod.records import End, Event, Exit, Job, Pod
 from afterpod.runtime import times
 
 # Fluent can be several runs behind in a crash loop.
@@ -17,20 +17,6 @@ RUNS_PER_CONTAINER = 2
 # Kubelet gives even a force-deleted pod 2 s, and the deletion's time is in whole seconds:
 # https://github.com/kubernetes/kubernetes/blob/000f26050b9be6fb3d79fae95e06b47fc96128cd/pkg/kubelet/kuberuntime/kuberuntime_manager.go
 LINES_AFTER_DELETION_SECONDS = 3.25
-
-
-def _significant_fields(pod: Pod) -> tuple[object, ...]:
-    containers = [(c.name, c.state, c.id, c.restart, c.reason) for c in pod.containers]
-    return (
-        pod.phase,
-        pod.node,
-        pod.reason,
-        pod.unscheduled,
-        pod.disruption,
-        pod.deleting,
-        pod.gone,
-        containers,
-    )
 
 
 def _is_stuck(pod: Pod) -> bool:
@@ -62,12 +48,11 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         return self.end is None and reasons.is_over(self.last)
 
     def evidence(self, jobs: list[Job]) -> Evidence:
-        records: list[Record] = [*self.pods, *self.exits, *self.events, *jobs]
-        return Evidence(records)
+        return Evidence([*self.pods, *self.exits, *self.events, *jobs])
 
     def add_state(self, pod: Pod) -> bool:
         """Adds a state, and returns whether it differs enough from the last to be recorded."""
-        if _significant_fields(pod) == _significant_fields(self.last):
+        if pod.significant_fields == self.last.significant_fields:
             return False
         pod.time = max(pod.time, self.last.time)
         pod.deletion_time = self.last.deletion_time or pod.deletion_time
@@ -121,6 +106,8 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         )
 
     def add_event(self, event: Event) -> None:
+        """Gives the Event the pod's workload, and keeps it if a verdict can depend on it."""
+        event.workload, event.workload_uid = self.first.workload, self.first.workload_uid
         if event.type == "Warning" and event.time >= (self.warning or event).time:
             self.warning = event
         if not reasons.is_evidence(event):
@@ -146,12 +133,7 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         self.end = End(
             # Just after everything else in that second, Events with their fractions included.
             time=max(times.shifted(max(moments), 1e-9), times.shifted(over.time, 0.999999999)),
-            namespace=last.namespace,
-            pod=last.pod,
-            uid=last.uid,
-            node=last.node,
-            workload=last.workload,
-            workload_uid=last.workload_uid,
+            **subject_fields(last),
             message=messages.verdict_message(verdict),
             phase=last.phase,
             cause=verdict.cause or "unknown",

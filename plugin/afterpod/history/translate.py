@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Any
 
 from afterpod.history.objects import (
     ContainerSpec,
@@ -16,8 +16,8 @@ from afterpod.history.objects import (
     PodObject,
     StateDetail,
 )
-from afterpod.history.private_values import without_private_values
-from afterpod.history.workloads import Membership
+from afterpod.history.workload_rules import Membership
+from afterpod.loglines import REDACTED
 from afterpod.records import CLUSTER, Container, Event, Exit, Job, Pod, Reference
 from afterpod.runtime import times
 
@@ -32,6 +32,23 @@ STATUS_UNKNOWN = "ContainerStatusUnknown"
 
 _EPOCH = times.to_text(0)
 _CONTAINER_PATH = re.compile(r"spec\.\w*ontainers\{(.+)\}")
+
+# How a refusal or a Warning can quote environment values and commands.
+_STRING = r'"(?:[^"\\]|\\.)*"?'
+# The API server's validation errors read `field.path: Invalid value: VALUE: detail`:
+# https://github.com/kubernetes/kubernetes/blob/008b3652959ca58af8be3fb5b6ecfe9ae7638282/staging/src/k8s.io/apimachinery/pkg/util/validation/field/errors.go
+_FIELD_ERROR = re.compile(r"(?:Invalid value|Unsupported value|Duplicate value|Not found): ")
+_PRIVATE_FIELD = re.compile(r"\.(?:env\[|(?:command|args|annotations|httpHeaders)\b)")
+_SIMPLE_VALUE = re.compile(r'"|-?\d|true|false|null')
+_TOKEN = re.compile(rf"{_STRING}|[^\"]", re.DOTALL)
+# Older servers show the bytes around a syntax error.
+_BODY_EXCERPT = re.compile(r", error found in #\d+ byte.*", re.DOTALL)
+# A webhook words its refusal freely, but often prints a piece of the pod as JSON or as Go does.
+_PRINTED_VALUE = re.compile(rf'("value": ?|\bValue: ?){_STRING}')
+# Kubelet quotes the command of a probe that timed out, and once did that of a failed hook.
+_COMMAND = re.compile(
+    rf"(command(?: timed out:)? |Exec lifecycle hook )(?:{_STRING}|'.*'|\(\[.*?\]\))"
+)
 
 
 def _time(text: str | None) -> str | None:
@@ -89,9 +106,7 @@ def _specs(pod: PodObject) -> Iterator[tuple[ContainerSpec, Container]]:
 def _add_status(container: Container, status: ContainerStatus) -> None:
     container.id = _bare_id(status.container_id)
     container.restart = status.restart_count
-    states: tuple[Literal["terminated", "running", "waiting"], ...]
-    states = ("terminated", "running", "waiting")
-    for state in states:
+    for state in ("terminated", "running", "waiting"):
         if detail := getattr(status.state, state):
             container.state = state
             container.reason = detail.reason
@@ -160,6 +175,12 @@ def add_initial_fields(record: Pod, pod: PodObject, membership: Membership) -> N
             container.limits = _quantities(spec.resources.limits)
 
 
+def subject_fields(state: Pod) -> dict[str, Any]:
+    """The fields that say which pod a record is about."""
+    names = "namespace", "pod", "uid", "node", "workload", "workload_uid"
+    return {name: getattr(state, name) for name in names}
+
+
 def exit_records(pod: PodObject, state: Pod) -> Iterator[Exit]:
     """Every container exit that the status shows, oldest first, not yet judged."""
     for status in pod.status.all_containers:
@@ -179,12 +200,7 @@ def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) 
     is_known = detail.reason != STATUS_UNKNOWN
     return Exit(
         time=times.shifted(finished or state.time, EXIT_AFTER_FINISH_SECONDS),
-        namespace=state.namespace,
-        pod=state.pod,
-        uid=state.uid,
-        node=state.node,
-        workload=state.workload,
-        workload_uid=state.workload_uid,
+        **subject_fields(state),
         message="",
         container=container,
         restart=restart,
@@ -195,6 +211,28 @@ def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) 
         started=_time(detail.started_at),
         finished=finished,
     )
+
+
+def _end_of_value(message: str, start: int) -> int:
+    depth = 0
+    for token in _TOKEN.finditer(message, start):
+        if depth == 0 and token[0] in (":", ",", "]"):
+            return token.start()
+        depth += (token[0] in ("{", "[", "(")) - (token[0] in ("}", "]", ")"))
+    return len(message)
+
+
+def without_private_values(message: str) -> str:
+    """Redacts each value of a private field, and each structure, which could hold one."""
+    message = _COMMAND.sub(rf"\1{REDACTED}", _BODY_EXCERPT.sub("", message))
+    kept, at = [], 0
+    while error := _FIELD_ERROR.search(message, at):
+        end = _end_of_value(message, error.end())
+        field = message[at : error.start()].rstrip().rpartition(" ")[2]
+        is_safe = _SIMPLE_VALUE.match(message, error.end()) and not _PRIVATE_FIELD.search(field)
+        kept.append(message[at:end] if is_safe else message[at : error.end()] + REDACTED)
+        at = end
+    return _PRINTED_VALUE.sub(rf"\1{REDACTED}", "".join(kept) + message[at:])
 
 
 def subject_of(event: EventObject) -> ObjectReference:

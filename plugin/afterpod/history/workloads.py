@@ -12,8 +12,6 @@ from afterpod.history.objects import JobObject, Metadata, ObjectReference
 from afterpod.history.workload_rules import Membership, Rule, parse_rule, rule_from
 from afterpod.runtime.settings import setting
 
-__all__ = ["KIND_ALIASES", "Membership", "WorkloadSettings", "Workloads"]
-
 # A TrainJob makes a JobSet of its own name, and sets no label on the pods.
 KIND_ALIASES = {"trainjob": "jobset"}
 

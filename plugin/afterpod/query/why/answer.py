@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from afterpod.causes import Cause
+from afterpod.history import reasons
 from afterpod.history.messages import plural
 from afterpod.query.archives import Archives
 from afterpod.query.keys import Keys
@@ -120,7 +121,7 @@ def _first_failures(run: WorkloadRun, verdict: WorkloadVerdict) -> set[ArchivedP
 def _preemptor(archives: Archives, pod: ArchivedPod | None) -> Record | None:
     """Finds a record of the pod that preempted this one. The scheduler gives only its uid."""
     stop = pod.verdict.stop if pod and pod.cause == "preempted" else None
-    if not (stop and (uid := stop.preemptor_uid)):
+    if not (stop and (uid := reasons.preemptor_uid(stop.quote))):
         return None
     seen = archives.records(archives.extents("events"), Keys([uid]))
     return next((each.record for each in seen if each.record.uid == uid), None)
@@ -158,7 +159,7 @@ def explain(archives: Archives, run: WorkloadRun, others: list[WorkloadRun]) -> 
     last_lines = _last_lines(archives, run, focus) if focus else None
     firsts = _first_failures(run, verdict)
     roots = [str(root) for root in archives.given_roots]
-    command = sentences.command("logs", run, focus, roots) if last_lines else None
+    command = sentences.logs_command(run, focus, roots) if last_lines else None
     rows = timeline.rows_of(run, node_events(archives, run.pods))
     answer = Answer(
         target=run.title,

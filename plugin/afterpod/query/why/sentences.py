@@ -123,11 +123,11 @@ def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
     )
 
 
-def command(verb: str, run: WorkloadRun, pod: ArchivedPod | None, roots: list[str]) -> str:
-    """A command line for the pod or run, ready to paste."""
+def logs_command(run: WorkloadRun, pod: ArchivedPod | None, roots: list[str]) -> str:
+    """The command line for the full log of the pod or run, ready to paste."""
     is_name_reused = pod and sum(each.name == pod.name for each in run.record_set.pods) > 1
     target = ((is_name_reused and pod.uid) or pod.name) if pod else run.title
-    words = [verb, target, "-n", run.namespace]
+    words = ["logs", target, "-n", run.namespace]
     # The kubectl plugin finds the archive by itself, and its path means nothing to the user.
     if plugin := os.environ.get("AFTERPOD_INVOKED_AS"):
         return f"{plugin} {shlex.join(words)}"

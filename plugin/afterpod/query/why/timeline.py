@@ -1,7 +1,7 @@
 """One timeline of a run's state changes and Events, with repeats folded."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -40,8 +40,9 @@ class Row(NamedTuple):
 
     entry: Entry
     record: Record  # where it came from
-    facts: tuple[Hashable, ...]  # the values and quotations in its message
-    repeat_key: Hashable = None  # what its repeats share, where that is less than `facts`
+    facts: Hashable = None  # the typed values that its message states
+    quote: str = ""  # what its message quotes from Kubernetes or the container
+    repeat_key: Hashable = None  # what its repeats share, if not the facts and the quote
 
 
 def name_of(reference: Reference) -> str:
@@ -50,10 +51,10 @@ def name_of(reference: Reference) -> str:
     return f"{'vcjob' if is_volcano else reference.kind.lower()}/{reference.name}"
 
 
-def _events(events: Iterable[Event], uid: str | None = None) -> Iterator[Row]:
+def _events(records: list[Record], uid: str | None = None) -> Iterator[Row]:
     latest: dict[str, Event] = {}
     firsts: dict[str, Event] = {}
-    for event in events:
+    for event in (record for record in records if isinstance(record, Event)):
         firsts.setdefault(event.event_uid, event)
         if event.count >= latest.get(event.event_uid, event).count:
             latest[event.event_uid] = event
@@ -71,7 +72,7 @@ def _events(events: Iterable[Event], uid: str | None = None) -> Iterator[Row]:
             last=event.time if event.time > time else None,
         )
         repeat_key = event.container, _GENERATED.sub("", event.message)
-        yield Row(entry, first, (event.message,), repeat_key)
+        yield Row(entry, first, None, event.message, repeat_key)
 
 
 def _pod_entry(pod: ArchivedPod, time: str, reason: str, message: str, warning: bool) -> Entry:
@@ -84,19 +85,19 @@ def _pod_entry(pod: ArchivedPod, time: str, reason: str, message: str, warning: 
 def _changes(pod: ArchivedPod, state: Pod, before: Pod | None) -> Iterator[Row]:
     """The changes between two states of a pod that no Event reports."""
 
-    def row(time: str, reason: str, message: str, *facts: Hashable) -> Row:
+    def row(time: str, reason: str, text: str, fact: Hashable = None, quote: str = "") -> Row:
         warning = reason in ("Disruption", "Unschedulable", *reasons.WAITING_REASONS)
         warning |= reason == "Failed" and pod.cause != "deleted"
-        return Row(_pod_entry(pod, time, reason, message, warning), state, facts)
+        return Row(_pod_entry(pod, time, reason, text + quote, warning), state, fact, quote)
 
     reported = {record.reason for record in pod.records if isinstance(record, Event)}
     if before is None:
         yield row(pod.created, "Pending", "the pod was created")
     if state.unscheduled and "FailedScheduling" not in reported:
-        quote = state.unscheduled_message
-        yield row(state.time, state.unscheduled, quote or "it has no node", quote)
+        quote = state.unscheduled_message or ""
+        yield row(state.time, state.unscheduled, "" if quote else "it has no node", quote=quote)
     if state.node and not (before and before.node) and "Scheduled" not in reported:
-        yield row(state.time, "Scheduled", f"it is on node {state.node}", state.node)
+        yield row(state.time, "Scheduled", f"it is on node {state.node}")
     earlier = {status.name: status for status in before.containers} if before else {}
     for status in state.containers:
         name, was = status.name, earlier.get(status.name)
@@ -106,75 +107,77 @@ def _changes(pod: ArchivedPod, state: Pod, before: Pod | None) -> Iterator[Row]:
         is_new = not (was and was.reason == status.reason)
         if is_stuck and is_new and not reported & {"Failed", "BackOff"}:
             quote = quoted(status.message)
-            yield row(state.time, status.reason or "", f"container {name}{quote}", name, quote)
+            yield row(state.time, status.reason or "", f"container {name}", name, quote)
     if state.disruption and not (before and before.disruption):
         quote = state.disruption + quoted(state.disruption_message)
-        yield row(state.disruption_time or state.time, "Disruption", quote, quote)
+        yield row(state.disruption_time or state.time, "Disruption", "", quote=quote)
     if state.deleting and not (before and before.deleting) and not state.vanished:
         yield row(state.deletion_time or state.time, "Deleting", "its deletion was requested")
     if state.phase in ("Succeeded", "Failed") and not (before and before.phase == state.phase):
         quote = quoted(state.status_message or state.reason)
-        yield row(state.time, state.phase, f"the pod's phase is {state.phase}{quote}", quote)
+        yield row(state.time, state.phase, f"the pod's phase is {state.phase}", quote=quote)
     if state.gone:
         message = "the pod no longer exists" if state.vanished else "the pod was removed"
         yield row(state.time, "Gone", message, state.vanished)
 
 
 def _exit(pod: ArchivedPod, record: Exit) -> Row:
-    cause, message = record.cause, record.message
-    facts: tuple[Hashable, ...] = (message,)  # all that there is without the pod's status
+    cause, message, details = record.cause, record.message, None
+    quote = (record.termination_message or "").strip().rpartition("\n")[2]
     if pod.evidence:
         verdict = judge_exit(pod.evidence, record)
         cause, message, stop = verdict.cause, clause(verdict), verdict.stop
-        last_line = (record.termination_message or "").strip().rpartition("\n")[2]
+        if cause != "error":
+            quote = verdict.quote or (stop and stop.quote) or ""
         limits = pod.evidence.spec(record.container).limits or {}
-        facts = (
-            verdict.subcause,
-            last_line if cause == "error" else verdict.quote,
-            record.reason == "OOMKilled" and limits.get("memory"),
-            record.started == record.finished,
-            *((stop.subcause, stop.quote, stop.job_reason) if stop else ()),
-        )
+        memory = record.reason == "OOMKilled" and limits.get("memory")
+        details = verdict.subcause, memory, stop and (stop.subcause, stop.job_reason)
     warning = cause not in (None, "succeeded", "deleted")
     entry = _pod_entry(pod, record.finished or record.time, "Exited", message, warning)
     repeat_key = record.container, record.exit_code, cause
-    return Row(entry, record, (*repeat_key, *facts), repeat_key)
+    facts = repeat_key, details, record.started == record.finished
+    return Row(entry, record, facts, quote, repeat_key)
+
+
+def _stored(record: Job | Audit | Gap, about: str, uid: str | None = None) -> Row:
+    """The row of a record whose stored message is shown as it is."""
+    reason = record.condition if isinstance(record, Job) else record.kind.title()
+    entry = Entry(time=record.time, about=about, uid=uid, reason=reason, message=record.message)
+    if isinstance(record, Job):
+        entry.warning = reason.startswith("Fail")
+        return Row(entry, record, (record.status, record.reason))
+    if isinstance(record, Gap):
+        entry.warning = True
+        facts = record.reason, record.container, record.restart, record.files
+        return Row(entry, record, facts, repeat_key=(facts, record.from_, record.to))
+    if (record.code or 0) < 400:
+        return Row(entry, record, (record.verb, record.user, record.reason))
+    entry.warning = uid is None
+    # A refusal's message is the API server's own.
+    return Row(entry, record, record.code, record.message, _GENERATED.sub("", record.message))
 
 
 def _of_pod(pod: ArchivedPod) -> Iterator[Row]:
-    yield from _events((r for r in pod.records if isinstance(r, Event)), pod.uid)
+    yield from _events(pod.records, pod.uid)
     for before, state in zip([None, *pod.states], pod.states, strict=False):
         yield from _changes(pod, state, before)
     for record in pod.records:
         if isinstance(record, Exit):
             yield _exit(pod, record)
         elif isinstance(record, Audit | Gap):
-            reason, warning = record.kind.title(), isinstance(record, Gap)
-            entry = _pod_entry(pod, record.time, reason, record.message, warning)
-            yield Row(entry, record, (record.message,))
+            yield _stored(record, f"pod/{pod.name}", pod.uid)
 
 
-def _of_owners(run: WorkloadRun, extra: list[Record]) -> Iterator[Row]:
-    records = [*run.records, *extra]
-    yield from _events(record for record in records if isinstance(record, Event))
+def _of_owners(run: WorkloadRun, records: list[Record]) -> Iterator[Row]:
+    yield from _events(records)
+    order = run.record_set.order_of
     for record in records:
-        time, about = record.time, run.title
-        if isinstance(record, Job | Audit) and record.object:
-            about = name_of(record.object)
-        if isinstance(record, Job):
-            reason, warning = record.condition, record.condition.startswith("Fail")
-            if reason == "Deleted":  # the watch gives no time for it
-                order = run.record_set.order_of
-                time = max(r.time for r in run.records if order(r) <= order(record))
-        elif isinstance(record, Audit | Gap):
-            reason = record.kind.title()
-            warning = isinstance(record, Gap) or (record.code or 0) >= 400
-        else:
-            continue
-        entry = Entry(
-            time=time, about=about, reason=reason, message=record.message, warning=warning
-        )
-        yield Row(entry, record, (record.message,), (_GENERATED.sub("", record.message),))
+        if isinstance(record, Job | Audit | Gap):
+            subject = None if isinstance(record, Gap) else record.object
+            row = _stored(record, name_of(subject) if subject else run.title)
+            if row.entry.reason == "Deleted":  # the watch gives no time for it
+                row.entry.time = max(r.time for r in run.records if order(r) <= order(record))
+            yield row
 
 
 def _extend(entry: Entry, repeat: Entry) -> None:
@@ -194,11 +197,12 @@ def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[Row]:
             return entry.time[:19], max(order(record), last_exits.get(record.uid, 0) + 0.5)
         return entry.time[:19], order(record)
 
-    rows = [*(row for pod in run.pods for row in _of_pod(pod)), *_of_owners(run, node_events)]
+    rows = [row for pod in run.pods for row in _of_pod(pod)]
+    rows += _of_owners(run, [*run.records, *node_events])
     folded: dict[Hashable, Row] = {}
     for row in sorted(rows, key=position):
         entry = row.entry
-        key = entry.about, entry.uid, entry.reason, row.repeat_key or row.facts
+        key = entry.about, entry.uid, entry.reason, row.repeat_key or (row.facts, row.quote)
         first = folded.setdefault(key, row).entry
         if first is not entry:
             first.count += entry.count
@@ -206,34 +210,28 @@ def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[Row]:
     return list(folded.values())
 
 
-def _without_specifics(fact: Hashable, pod: ArchivedPod | None) -> Hashable:
+def _without_specifics(quote: str, pod: ArchivedPod | None) -> str:
     """Drops the names and durations that differ between otherwise equal quotations."""
-    if not isinstance(fact, str):
-        return fact
     if pod is None:
-        return _OBJECT_NAME.sub("", fact)
+        return _OBJECT_NAME.sub("", quote)
     for name in filter(None, (pod.name, pod.node, pod.uid)):
-        fact = fact.replace(name, "")
-    return _DURATION.sub("", fact)
+        quote = quote.replace(name, "")
+    return _DURATION.sub("", quote)
 
 
 def fold_across_pods(rows: list[Row], run: WorkloadRun, focus: str | None) -> list[Entry]:
     """Makes one entry of what many pods of an attempt did alike. The pod in focus keeps its own."""
     if len(run.pods) > 1:
-        rows = [
-            row
-            for row in rows
-            if not (isinstance(row.record, Event) and _ROUTINE.search(row.record.message))
-        ]
+        rows = [r for r in rows if not (isinstance(r.record, Event) and _ROUTINE.search(r.quote))]
     if len(run.pods) <= FEW_PODS:
         return [row.entry for row in rows]
     pods = {pod.uid: pod for pod in run.pods if pod.uid}
     folded: dict[Hashable, Entry] = {}
-    for number, (entry, _, facts, _) in enumerate(rows):
+    for number, (entry, _, facts, quote, _) in enumerate(rows):
         pod = pods.get(entry.uid or "")
         key: Hashable = number
         if pod.uid != focus if pod else not entry.warning:
-            shared = tuple(_without_specifics(fact, pod) for fact in facts)
+            shared = facts, _without_specifics(quote, pod)
             key = pod.attempt if pod else entry.about, entry.reason, shared
         if key not in folded:
             folded[key] = replace(entry)
