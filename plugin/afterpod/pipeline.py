@@ -26,9 +26,8 @@ from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
 from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
 from afterpod.sources.forward.handler import ForwardHandler
 from afterpod.sources.imports.importer import Importer, ImportResult
-from afterpod.sources.intake import Intake
-from afterpod.sources.node.node_settings import NodeLogSettings
-from afterpod.sources.node.node_source import NodeLogs
+from afterpod.sources.ledger import Intake
+from afterpod.sources.node.node_source import NodeLogs, NodeLogSettings
 from afterpod.transport.forward_server import DEFAULT_ADDRESS, ForwardServer, ListenSettings
 from afterpod.transport.kube_api import Api, ClusterSettings, find_api
 from afterpod.transport.security import SecuritySettings

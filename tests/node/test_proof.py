@@ -4,10 +4,10 @@ import pytest
 
 from afterpod.sources.container_filter import excluded_streams
 from afterpod.sources.node.container_run import CloseHistory, FileHistory
-from afterpod.sources.node.node_settings import NodeLogSettings
-from afterpod.sources.node.proof import LastFile, RunStatus, flaw_at_end, flaw_before
+from afterpod.sources.node.node_source import NodeLogSettings
+from afterpod.sources.node.proof import LastFile, Rotation, RunStatus, flaw_at_end, flaw_before
 
-SETTINGS = NodeLogSettings()
+ROTATION = Rotation(NodeLogSettings().rotation_size, NodeLogSettings().rotation_files)
 FINISHED = RunStatus(started=10, finished=100)
 FORCE_DELETED = RunStatus(started=10, deleted=98)
 MIB = 1 << 20
@@ -65,12 +65,12 @@ UNPROVEN = {
 
 @pytest.mark.parametrize("case", SEALED)
 def test_sealed(case):
-    assert flaw_at_end(*SEALED[case], SETTINGS) is None
+    assert flaw_at_end(*SEALED[case], ROTATION) is None
 
 
 @pytest.mark.parametrize("case", UNPROVEN)
 def test_unproven(case):
-    assert flaw_at_end(*UNPROVEN[case], SETTINGS).reason == "unproven"
+    assert flaw_at_end(*UNPROVEN[case], ROTATION).reason == "unproven"
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_unproven(case):
 )
 def test_a_file_must_be_known_to_follow_the_one_before(follows, previous, first_line, reason):
     before = previous and FileHistory(1, previous, "first")
-    flaw = flaw_before(FileHistory(2, "new", follows), before, first_line, FINISHED, SETTINGS)
+    flaw = flaw_before(FileHistory(2, "new", follows), before, first_line, FINISHED, ROTATION)
     assert (flaw and flaw.reason) == reason
 
 
@@ -104,7 +104,7 @@ def test_a_file_must_be_known_to_follow_the_one_before(follows, previous, first_
 )
 def test_what_two_processes_saw_is_judged_together(saved, later, is_sealed):
     history = FileHistory(1, "mark", "first", closing=saved.merged_with(later))
-    flaw = flaw_at_end(LastFile(history, 9, 50, True, True, False), FINISHED, SETTINGS)
+    flaw = flaw_at_end(LastFile(history, 9, 50, True, True, False), FINISHED, ROTATION)
     assert (flaw is None) == is_sealed
 
 

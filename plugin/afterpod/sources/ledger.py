@@ -1,20 +1,22 @@
-"""The bookkeeping that both log readers share: every container run ends in a seal or a gap.
+"""What the sources of log lines share, and the ledger that ends every run in a seal or a gap.
 
 A reader finds and reads the logs. The ledger counts the runs that it has accounted for, so that
 none is skipped or read twice across restarts, and builds the records that report on them.
 """
 
 import asyncio
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 
 from afterpod.archive.write.batch import Batch
+from afterpod.archive.write.committer import Committer
 from afterpod.history.tracked_pod import TrackedPod
-from afterpod.loglines import Origin
+from afterpod.loglines import Origin, Redactor
 from afterpod.records import CLUSTER, EXCLUDED, READER_STARTED, UNPROVEN, Gap, Seal
 from afterpod.runtime import metrics, times
-from afterpod.sources.intake import Intake
+from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
 
 # A pod first seen after weeks in a crash loop gets gaps for only its latest missing runs.
 MAX_RUNS_AT_ONCE = 100
@@ -23,6 +25,17 @@ ANNOUNCE_SECONDS = 24 * 3600
 
 # The gap reasons that are not a loss, and so are not counted as drops.
 _NOT_LOST = {UNPROVEN: "cannot be proven complete", EXCLUDED: "is not archived in full"}
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The shared parts that the pipeline hands to every source of log lines."""
+
+    committer: Committer
+    tracker: Tracker
+    redact: Redactor
+    scope: ScopeSettings
+    node: str | None  # from --node
 
 
 class Flaw(NamedTuple):

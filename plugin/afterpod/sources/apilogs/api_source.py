@@ -17,8 +17,7 @@ from afterpod.sources.apilogs.log_stream import StreamSlots
 from afterpod.sources.apilogs.run_progress import RunProgress
 from afterpod.sources.apilogs.run_reader import RUNS, RunReader, key_of
 from afterpod.sources.container_filter import ANNOTATED, ContainerFilter, excluded_streams
-from afterpod.sources.intake import Intake
-from afterpod.sources.ledger import Flaw, Ledger
+from afterpod.sources.ledger import Flaw, Intake, Ledger
 
 ACCOUNTS = "api-pod/"
 
@@ -60,12 +59,8 @@ class ApiLogs:
         self._ledger.announce()
         for saved in self._intake.committer.writer.positions(RUNS).values():
             self._start(msgspec.msgpack.decode(saved, type=RunProgress))
-        known = self._history.identities.by_uid.values()
-        for uid in {
-            *self._ledger.accounts,
-            *self._readers,
-            *(pod.uid for pod in known if not pod.gone),
-        }:
+        present = [pod.uid for pod in self._history.identities.by_uid.values() if not pod.gone]
+        for uid in {*self._ledger.accounts, *self._readers, *present}:
             self._update(uid, has_changed=False)
         self._intake.tracker.listeners.append(self._on_records)
         try:
@@ -102,23 +97,16 @@ class ApiLogs:
             self._intake.committer.submit(batch, essential=True)
 
     def _start_new_runs(self, uid: str, tracked: TrackedPod, batch: Batch) -> None:
+        first, cluster = tracked.first, self._history.policy.cluster
+        pod = Origin(first.namespace, first.pod, uid, tracked.last.node, first.workload, cluster)
         for container_id, (container, restart) in sorted(tracked.runs.items(), key=lambda r: r[1]):
-            origin = Origin(
-                tracked.first.namespace,
-                tracked.first.pod,
-                uid,
-                tracked.last.node,
-                tracked.first.workload,
-                self._history.policy.cluster,
-                container,
-                restart,
-            )
+            origin = replace(pod, container=container, restart=restart)
             for number in self._ledger.account_for(origin, restart + 1, batch):
                 excluded = self._why_excluded(origin, tracked)
                 if excluded or number < restart:
                     flaw = Flaw(EXCLUDED, excluded) if excluded else _TOO_OLD
                     unread = replace(origin, restart=number)
-                    batch.add_records([self._ledger.gap(unread, flaw, tracked.first.created)])
+                    batch.add_records([self._ledger.gap(unread, flaw, first.created)])
                 else:
                     run = RunProgress(origin, container_id)
                     run.update_from(tracked)

@@ -1,9 +1,8 @@
 """Reads one container run through the API, and ends with its seal or its gap."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 
@@ -15,8 +14,7 @@ from afterpod.runtime.tasks import Backoff, wait_for
 from afterpod.sources.apilogs.line_splitter import LinePart, LineSplitter, ResumeSeeker
 from afterpod.sources.apilogs.log_stream import LogStream, OtherRunError, StreamSlots
 from afterpod.sources.apilogs.run_progress import RunProgress
-from afterpod.sources.intake import Intake
-from afterpod.sources.ledger import Flaw, Ledger
+from afterpod.sources.ledger import Flaw, Intake, Ledger
 from afterpod.transport.kube_api import ApiError
 
 PART = "--api-logs"
@@ -61,18 +59,16 @@ class RunReader:
         self._has_missed_position = False
 
     async def read(self) -> None:
+        run = self.run
         await self._read_all()
-        has_same_start = self.run.could_have_rotated and await self._has_same_start()
+        has_same_start = run.could_have_rotated and await self._has_same_start()
         await self._intake.committer.room()
         batch = self._batch([self._unfinished] if self._unfinished else [])
-        flaw = self.run.flaw(self._read_until, has_same_start)
-        if flaw:
+        if flaw := run.flaw(self._read_until, has_same_start):
             batch.add_records([self._gap(flaw)])
         else:
-            batch.add_records(
-                [self._ledger.seal(self.run.origin, self.run.records, self._end_time)]
-            )
-        batch.positions[key_of(self.run)] = None
+            batch.add_records([self._ledger.seal(run.origin, run.records, self._end_time)])
+        batch.positions[key_of(run)] = None
         self._intake.committer.submit(batch)
 
     async def _read_all(self) -> None:
@@ -88,7 +84,8 @@ class RunReader:
                     continue
             except OtherRunError as other:
                 if other.previous is None:
-                    await self._wait_for_end()
+                    while not self.run.has_ended:  # the lookup is ahead of the watch
+                        await self._pause(LONGEST_PAUSE_SECONDS)
                     return
                 if other.previous and not self._previous:
                     self._previous = True
@@ -128,11 +125,6 @@ class RunReader:
             await wait_for(self.wake, deadline - time.monotonic())
         return stage() != before
 
-    async def _wait_for_end(self) -> None:
-        """Wait for the watch to report how the run ended, which a lookup has already seen."""
-        while not self.run.has_ended:
-            await self._pause(LONGEST_PAUSE_SECONDS)
-
     async def _read_once(self) -> bool:
         """Make one request. Return True if the run has ended and was read to its end.
 
@@ -146,7 +138,7 @@ class RunReader:
             had_ended = run.has_ended
             seeker, splitter = ResumeSeeker(run.last), LineSplitter(run.started or times.now())
             query = {"follow": "true" if follows else None, "sinceTime": seeker.since}
-            with self._request(query) as response:
+            with LogStream(self._api, run, self._previous, query, self.wake) as response:
                 while (data := await self._next(response)) is not None:
                     if parts := seeker.new(splitter.feed(data)):
                         self._note_response(response)
@@ -175,9 +167,6 @@ class RunReader:
             # Until there is a line to resume from, a rotation between responses is invisible.
             if self.run.first is None:
                 self.run.first_asked = response.began
-
-    def _request(self, query: Mapping[str, Any]) -> LogStream:
-        return LogStream(self._api, self.run, self._previous, query, self.wake)
 
     async def _next(self, response: LogStream) -> bytes | None:
         """Return the next data, or None when the response ends or stays silent for too long."""
@@ -244,14 +233,12 @@ class RunReader:
     async def _has_same_start(self) -> bool:
         splitter = LineSplitter(self.run.started or times.now())
         self._previous |= self.run.is_replaced
-        try:
+        with contextlib.suppress(ApiError, OtherRunError, _UnavailableError):
             async with self._slots.take(may_follow=False, is_young=False, is_urgent=True):
-                with self._request({}) as response:
+                with LogStream(self._api, self.run, self._previous, {}, self.wake) as response:
                     while (data := await self._next(response)) is not None:
                         if parts := splitter.feed(data):
                             return parts[0].position == self.run.first
-        except (ApiError, OtherRunError, _UnavailableError):
-            pass
         return False
 
     @property

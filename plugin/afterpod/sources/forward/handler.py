@@ -14,7 +14,7 @@ from afterpod.records import KINDS
 from afterpod.runtime import metrics
 from afterpod.sources.audit import audit_records, is_audit_tag
 from afterpod.sources.forward.relayed_records import RelayedRecords
-from afterpod.sources.intake import Intake
+from afterpod.sources.ledger import Intake
 
 Decoded = Iterator[tuple[Origin, Columns | list[Line]]]
 

@@ -15,7 +15,7 @@ from afterpod.forward.ranges import MAX_FILES, POSITIONS, ReceivedRanges
 from afterpod.forward.record_encoder import equal_slices
 from afterpod.loglines import Origin
 from afterpod.records import KINDS
-from afterpod.sources.intake import Intake
+from afterpod.sources.ledger import Intake
 
 RECEIVED = Counter("afterpod_received_records", "Records from an afterpod", ["outcome"])
 # A file's ranges take as much space as several chunk ids, which matters under a small --max-size.

@@ -13,8 +13,7 @@ from afterpod.history.tracked_pod import TrackedPod
 from afterpod.loglines import Origin
 from afterpod.records import EXCLUDED, UNPROVEN
 from afterpod.sources.container_filter import ContainerFilter
-from afterpod.sources.intake import Intake
-from afterpod.sources.ledger import Flaw, Ledger, ended_runs
+from afterpod.sources.ledger import Flaw, Intake, Ledger, ended_runs
 from afterpod.sources.node.container_run import ContainerRun
 from afterpod.sources.node.file_watcher import FileWatcher
 
@@ -24,7 +23,7 @@ NODE = "node/name"
 UNKNOWN_POD_SECONDS = 600
 
 
-def folder_of(tracked: TrackedPod) -> str:
+def log_folder_of(tracked: TrackedPod) -> str:
     first = tracked.first
     return f"{first.namespace}_{first.pod}_{first.static_uid or first.uid}"
 
@@ -66,7 +65,7 @@ class ExpectedRuns:
             origin = replace(pod, container=container)
             excluded = self._filter.why_excluded(replace(origin, uid=first.static_uid or pod.uid))
             count = (begun if excluded else ended)[container]
-            self._count(folder_of(tracked), origin, count, batch, excluded)
+            self._count(log_folder_of(tracked), origin, count, batch, excluded)
 
     def note_finalized(self, run: ContainerRun, origin: Origin, batch: Batch) -> None:
         """Account for a run and for the earlier runs that its restart count implies."""

@@ -1,13 +1,15 @@
 """Reads one container run's files, a block at a time, and ends with its seal or its gap."""
 
+import contextlib
+import os
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from afterpod.archive.write.batch import Batch
-from afterpod.history.tracked_pod import TrackedPod
-from afterpod.loglines import Columns, Line, encode
+from afterpod.loglines import Columns, encode
 from afterpod.records import EXCLUDED
 from afterpod.runtime import times
 from afterpod.sources.container_filter import (
@@ -18,15 +20,19 @@ from afterpod.sources.container_filter import (
     excluded_streams,
     is_own_output,
 )
-from afterpod.sources.intake import Intake
-from afterpod.sources.ledger import Flaw
-from afterpod.sources.node import proof, run_status
-from afterpod.sources.node.container_run import CloseHistory, ContainerRun, Segment
+from afterpod.sources.ledger import Flaw, Intake
+from afterpod.sources.node import proof
+from afterpod.sources.node.container_run import (
+    PARTIAL_LINE_SECONDS,
+    CloseHistory,
+    ContainerRun,
+    LineReader,
+    Lines,
+    Segment,
+)
 from afterpod.sources.node.expected_runs import ExpectedRuns
 from afterpod.sources.node.file_watcher import FileWatcher
-from afterpod.sources.node.line_reader import PARTIAL_LINE_SECONDS, LineReader, Lines
 from afterpod.sources.node.log_files import DamagedFileError, LogFile
-from afterpod.sources.node.node_settings import NodeLogSettings
 from afterpod.sources.node.proof import LastFile, RunStatus
 
 # inotify reports a close shortly before the kernel stops counting the writer.
@@ -40,6 +46,9 @@ MIRROR_SECONDS = 3
 
 IMMEDIATELY = 0.0
 
+# The index of `starttime` in /proc/PID/stat, counted from the field after the name.
+_START_TICKS = 19
+
 _LATE_LINES = {
     "after-seal": Flaw("reappeared", "its file was written to again after it had been sealed"),
     "missed": Flaw(
@@ -50,7 +59,7 @@ _LATE_LINES = {
 
 @dataclass(frozen=True)
 class TailContext:
-    settings: NodeLogSettings
+    rotation: proof.Rotation
     intake: Intake
     watcher: FileWatcher
     container_filter: ContainerFilter
@@ -64,6 +73,7 @@ class FileTailer:
         self._run, self._progress, self._context = run, run.progress, context
         self._tracker, self._ledger = context.intake.tracker, context.expected_runs.ledger
         self._reader = LineReader(run.progress)
+        self._watcher, self._filter = context.watcher, context.container_filter
         self._origin = run.origin
         self._began = time.monotonic()
         self._is_identified = False
@@ -106,22 +116,18 @@ class FileTailer:
         except DamagedFileError as error:
             if segment.file.has_writer():  # kubelet is still compressing it: see log_files
                 return WRITER_SECONDS
-            return self._abandon_segment(
-                segment, Flaw("damaged-file", f"a rotated file is damaged: {error}")
-            )
+            flaw = Flaw("damaged-file", f"a rotated file is damaged: {error}")
+            return self._abandon_segment(segment, flaw)
         if not self._progress.partial_lines:
             return due
         self._add(self._reader.overdue_partial_lines())
         return PARTIAL_LINE_SECONDS / 2 if due is None else min(due, PARTIAL_LINE_SECONDS / 2)
 
-    def _tracked_pod(self) -> TrackedPod | None:
-        return self._tracker.history.pods.get(self._progress.uid or "")
-
     def _status(self) -> RunStatus:
-        tracked = self._tracked_pod()
+        tracked = self._tracker.history.pods.get(self._progress.uid or "")
         if tracked and not self._progress.finished:
-            self._progress.finished = run_status.finish_time(tracked, self._origin)
-        return run_status.status_of(tracked, self._origin, self._progress.finished)
+            self._progress.finished = proof.finish_time(tracked, self._origin)
+        return proof.status_of(tracked, self._origin, self._progress.finished)
 
     def _awaits_mirror(self) -> bool:
         """Whether to wait for a recreated static pod's new mirror pod to replace the old one."""
@@ -142,16 +148,14 @@ class FileTailer:
         tracked = self._tracker.history.pods.get(self._origin.uid or "")
         if any(s.file and is_own_output(s.file.stat()) for s in self._run.segments):
             self._skip(OWN_OUTPUT)
-        if why := self._context.container_filter.why_excluded(self._run.origin):  # flags changed
+        if why := self._filter.why_excluded(self._run.origin):  # flags changed
             self._skip(why)
         if tracked is None:
             return
         self._is_identified, self._progress.uid = True, self._origin.uid
         self._context.expected_runs.learn_node(tracked.last.node, self._batch)
         self._excluded = excluded_streams(tracked.first.annotations or {}, named.container or "")
-        own = self._tracker.history.identities.by_uid.get(
-            self._context.container_filter.own_uid or ""
-        )
+        own = self._tracker.history.identities.by_uid.get(self._filter.own_uid or "")
         if tracked.ignored:
             self._progress.is_skipped = True
         elif own and own.workload_uid and own.workload_uid == tracked.first.workload_uid:
@@ -176,15 +180,12 @@ class FileTailer:
         at = self._run.segments.index(segment)
         previous = self._run.segments[at - 1].history if at else None
         first = segment.file.first_time() if segment.file else None
+        first_line = proof.unix_time(first)
         finalized_uid, self._progress.finalized_uid = self._progress.finalized_uid, None
         if finalized_uid == self._origin.uid:  # its earlier seal no longer covers the run
             self._report(Flaw("reappeared", "another file appeared after it seemed to have ended"))
         elif flaw := proof.flaw_before(
-            segment.history,
-            previous,
-            run_status.seconds(first),
-            self._status(),
-            self._context.settings,
+            segment.history, previous, first_line, self._status(), self._context.rotation
         ):
             self._add(self._reader.flush())
             self._report(flaw, first)
@@ -220,20 +221,16 @@ class FileTailer:
                 segment.is_listed,
                 has_writer,
             )
-            return self._finish_last_segment(
-                segment, last, is_closed=has_writer is False or is_quiet
-            )
+            return self._finish_run(segment, last, is_closed=has_writer is False or is_quiet)
         if has_writer is None and not is_quiet:
             return QUIET_SECONDS
         self._finish_segment(segment)
         return IMMEDIATELY
 
-    def _finish_last_segment(
-        self, segment: Segment, last: LastFile, is_closed: bool
-    ) -> float | None:
+    def _finish_run(self, segment: Segment, last: LastFile, is_closed: bool) -> float | None:
         status = self._status()
         if status.finished is None:
-            runs = self._context.watcher.folders[self._run.folder]
+            runs = self._watcher.folders[self._run.folder]
             is_replaced = self._run.unlisted_at is not None or max(runs) > self._run.restart
             if not is_replaced or status.is_over is False:
                 return None
@@ -244,12 +241,12 @@ class FileTailer:
         if not is_closed:
             return QUIET_SECONDS
         # Pending inotify events may change the result.
-        if self._context.watcher.events.has_events():
-            self._context.watcher.process_events()
+        if self._watcher.events.has_events():
+            self._watcher.process_events()
             return IMMEDIATELY
         if status.finished and not last.history.closing.observed:
-            status = status._replace(runtime_started=run_status.containerd_start_time())
-        flaw = proof.flaw_at_end(last, status, self._context.settings)
+            status = status._replace(runtime_started=_containerd_start_time())
+        flaw = proof.flaw_at_end(last, status, self._context.rotation)
         self._finish_segment(segment)
         if flaw and not self._progress.has_gap:
             self._report(flaw)
@@ -287,7 +284,8 @@ class FileTailer:
 
     def _add(self, lines: Lines) -> None:
         if self._excluded:
-            lines = [line for line in _each(lines) if line.stream not in self._excluded]
+            each = lines.each() if isinstance(lines, Columns) else lines
+            lines = [line for line in each if line.stream not in self._excluded]
         if lines:
             encoded = encode(self._origin, lines, self._context.intake.redact)
             self._batch.add_lines(encoded)
@@ -300,5 +298,17 @@ def _why_lost(segment: Segment) -> Flaw:
     return Flaw("file-lost", "a file with no hard link was removed while afterpod was down")
 
 
-def _each(lines: Lines) -> list[Line]:
-    return lines.each() if isinstance(lines, Columns) else lines
+def _containerd_start_time() -> float | None:
+    """Return the Unix time at which containerd last started.
+
+    The log folders do not show a restart that happened while afterpod was down. The result is None
+    in a pod without `hostPID`, and with other runtimes.
+    """
+    ticks = []
+    for process in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):  # the process has just exited
+            _, found, rest = Path(f"/proc/{process}/stat").read_bytes().partition(b" (containerd) ")
+            if found:
+                ticks.append(int(rest.split()[_START_TICKS]))
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted + max(ticks) / os.sysconf("SC_CLK_TCK") if ticks else None

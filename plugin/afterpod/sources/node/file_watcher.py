@@ -4,26 +4,80 @@ An inotify event only says which folder to list. The order of files always comes
 so a restart, a queue overflow and a frozen process need no special handling.
 """
 
+import asyncio
+import contextlib
 import errno
 import os
+import select
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from afterpod.loglines import Origin, origin_of_path
 from afterpod.runtime import metrics
-from afterpod.sources.node import inotify
+from afterpod.runtime.errors import AfterpodError
 from afterpod.sources.node.container_run import ContainerRun, Segment
 from afterpod.sources.node.hold_folder import HoldFolder
 from afterpod.sources.node.log_files import LogFile, LogName, log_name, open_logs, subfolders
 
 PART = "the watch of the node's logs"
 
-_FOLDER_EVENTS = (
-    inotify.CREATE | inotify.DELETE | inotify.MOVED_FROM | inotify.MOVED_TO | inotify.ONLY_FOLDER
-)
+# From <sys/inotify.h>.
+IN_MODIFY = 0x2
+IN_CLOSE_WRITE = 0x8
+IN_OPEN = 0x20
+IN_MOVED_FROM = 0x40
+IN_MOVED_TO = 0x80
+IN_CREATE = 0x100
+IN_DELETE = 0x200
+IN_Q_OVERFLOW = 0x4000
+IN_IGNORED = 0x8000
+IN_ONLYDIR = 0x0100_0000
+IN_DONT_FOLLOW = 0x0200_0000
+IN_ISDIR = 0x4000_0000
+IN_ONESHOT = 0x8000_0000
+
+_FOLDER_EVENTS = IN_CREATE | IN_DELETE | IN_MOVED_FROM | IN_MOVED_TO | IN_ONLYDIR
 # Watching OPEN also keeps the kernel from merging two closes into one event.
-_FILE_EVENTS = inotify.OPEN | inotify.CLOSE_WRITE
+_FILE_EVENTS = IN_OPEN | IN_CLOSE_WRITE
+
+
+class Inotify:
+    """An asyncio wrapper for inotify. The library is imported late, since it needs Linux."""
+
+    def __init__(self) -> None:
+        from inotify_simple import INotify
+
+        try:
+            self._inotify = INotify()
+        except OSError as error:
+            raise AfterpodError(
+                f"cannot use inotify ({error.strerror}): see sysctl fs.inotify.max_user_instances"
+            ) from None
+        self._poll = select.poll()
+        self._poll.register(self._inotify, select.POLLIN)
+
+    def watch(self, path: str | Path, events: int) -> int:
+        return int(self._inotify.add_watch(os.fspath(path), events))
+
+    def unwatch(self, watch: int) -> None:
+        with contextlib.suppress(OSError):  # the kernel removed it with its file
+            self._inotify.rm_watch(watch)
+
+    def has_events(self) -> bool:
+        return bool(self._poll.poll(0))
+
+    def take_events(self) -> list[tuple[int, int, str]]:
+        """Return each pending event's watch, mask and, for a folder's watch, file name."""
+        return [(event.wd, event.mask, event.name) for event in self._inotify.read(timeout=0)]
+
+    async def wait(self) -> None:
+        loop, has_events = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._inotify, has_events.set)
+        try:
+            await has_events.wait()
+        finally:
+            loop.remove_reader(self._inotify)
 
 
 class FileWatcher:
@@ -32,8 +86,8 @@ class FileWatcher:
         self.folders: dict[str, dict[int, ContainerRun]] = {}  # by container folder, then restart
         self.changed: Callable[[ContainerRun], None] = lambda _: None
         self.needs_rescan = True
-        self._pods, self._wants = pods, wants
-        self.events = inotify.Inotify()
+        self.pods, self._wants = pods, wants
+        self.events = Inotify()
         self._watched_folders: dict[int, str] = {}
         self._watched_files: dict[int, tuple[ContainerRun, Segment]] = {}
         self._watches: dict[Segment, int] = {}
@@ -61,7 +115,7 @@ class FileWatcher:
 
     def rescan(self) -> None:
         self.needs_rescan = False
-        self._scan({*self._watch_tree(""), *self.folders})
+        self.scan({*self._watch_tree(""), *self.folders})
         if not self.needs_rescan:
             metrics.working(PART)
 
@@ -69,22 +123,16 @@ class FileWatcher:
         """Apply all pending inotify events."""
         touched: set[str] = set()
         for watch, mask, name in self.events.take_events():
-            if mask & inotify.OVERFLOW:
+            if mask & IN_Q_OVERFLOW:
                 self._on_overflow()
                 touched |= {*self._watch_tree(""), *self.folders}
             elif watch in self._watched_files:
                 self._file_event(*self._watched_files[watch], mask)
             elif watch in self._watched_folders:
                 touched.update(self._folder_event(watch, mask, name))
-        self._scan(touched)
+        self.scan(touched)
 
-    def live_path(self, run: ContainerRun) -> Path:
-        return self._pods / run.name
-
-    def rescan_folder(self, run: ContainerRun) -> None:
-        self._scan({run.folder})
-
-    def close_segment(self, segment: Segment) -> None:
+    def _close_segment(self, segment: Segment) -> None:
         if (watch := self._watches.pop(segment, None)) and self._watched_files.pop(watch, None):
             self.events.unwatch(watch)
         if segment.file:
@@ -94,27 +142,27 @@ class FileWatcher:
     def release(self, segment: Segment) -> None:
         if segment.link:
             self.hold.unlink(segment.link)
-        self.close_segment(segment)
+        self._close_segment(segment)
 
     def drop(self, run: ContainerRun, segment: Segment) -> None:
         """Release a segment unread. It is opened again if kubelet still has a compressed copy."""
         segment.history.fingerprint, segment.history.was_dropped = segment.fingerprint, True
         self.release(segment)
-        self.rescan_folder(run)
+        self.scan({run.folder})
 
     def forget_released(self) -> None:
         """While waiting for the archive, close the files that the active process has released."""
         for run in self.runs():
             released = [s for s in run.segments[:-1] if s.is_released and not s.is_listed]
             for segment in released:
-                self.close_segment(segment)
+                self._close_segment(segment)
                 run.segments.remove(segment)
             if run.unlisted_at and run.segments and all(s.is_released for s in run.segments):
                 self.forget(run)
 
     def forget(self, run: ContainerRun) -> None:
         for segment in run.segments:
-            self.close_segment(segment)
+            self._close_segment(segment)
         del self.folders[run.folder][run.restart]
         if not self.folders[run.folder]:
             del self.folders[run.folder]
@@ -133,54 +181,52 @@ class FileWatcher:
             if not origin or not self._wants(origin):
                 return
         try:
-            events = _FOLDER_EVENTS | (inotify.DONT_FOLLOW if depth else 0)
-            self._watched_folders[self.events.watch(self._pods / folder, events)] = folder
+            events = _FOLDER_EVENTS | (IN_DONT_FOLLOW if depth else 0)
+            self._watched_folders[self.events.watch(self.pods / folder, events)] = folder
         except OSError as error:
             if not depth or error.errno not in (errno.ENOENT, errno.ENOTDIR):
-                self._fail(f"watch {self._pods / folder}", error)
+                self._fail(f"watch {self.pods / folder}", error)
         if depth == 2:
             yield folder
             return
         try:
-            names = subfolders(self._pods / folder)
+            names = subfolders(self.pods / folder)
         except OSError as error:
-            self._fail(f"list {self._pods / folder}", error)
+            self._fail(f"list {self.pods / folder}", error)
             return
         for name in names:
             yield from self._watch_tree(os.path.join(folder, name))
 
     def _folder_event(self, watch: int, mask: int, name: str) -> Iterator[str]:
         folder = self._watched_folders[watch]
-        if mask & inotify.IGNORED:
+        if mask & IN_IGNORED:
             del self._watched_folders[watch]
             self.needs_rescan |= not folder
         elif "/" not in folder:
             below = os.path.join(folder, name)
-            if mask & inotify.IS_FOLDER and mask & (inotify.CREATE | inotify.MOVED_TO):
+            if mask & IN_ISDIR and mask & (IN_CREATE | IN_MOVED_TO):
                 yield from self._watch_tree(below)
-            elif mask & inotify.MOVED_FROM:
+            elif mask & IN_MOVED_FROM:
                 yield from (each for each in self.folders if f"{each}/".startswith(f"{below}/"))
         elif named := log_name(name):
             yield folder
-            if named.is_live and not mask & inotify.IS_FOLDER:
+            if named.is_live and not mask & IN_ISDIR:
                 self._live_name_event(folder, named.restart, mask)
 
     def _live_name_event(self, folder: str, restart: int, mask: int) -> None:
-        if mask & inotify.CREATE:  # known even if it is gone before it can be opened
+        if mask & IN_CREATE:  # known even if it is gone before it can be opened
             self.run_of(folder, restart)
         if run := self.folders.get(folder, {}).get(restart):
             if run.segments:
                 last = run.segments[-1].history
-                last.is_last |= run.is_followed and bool(mask & inotify.DELETE)
-                last.is_rotated |= bool(
-                    mask & inotify.MOVED_FROM or (last.is_last and mask & inotify.CREATE)
-                )
+                last.is_last |= run.is_followed and bool(mask & IN_DELETE)
+                last.is_rotated |= bool(mask & IN_MOVED_FROM or (last.is_last and mask & IN_CREATE))
             run.is_followed = False
 
     def _file_event(self, run: ContainerRun, segment: Segment, mask: int) -> None:
         assert segment.file
         closing = segment.history.closing
-        if mask & inotify.CLOSE_WRITE:
+        if mask & IN_CLOSE_WRITE:
             closing.note_closed(time.time(), segment.file.stat().st_size, observed=True)
         elif closing.closed is not None and segment.file.has_writer():
             closing.note_writer(time.time())
@@ -188,20 +234,18 @@ class FileWatcher:
             return
         self.changed(run)
 
-    def _scan(self, folders: set[str]) -> None:
+    def scan(self, folders: set[str]) -> None:
         for folder in folders:
             try:
-                found = open_logs(self._pods, folder)
-                for restart in {
-                    *(name.restart for name, _ in found),
-                    *self.folders.get(folder, ()),
-                }:
+                found = open_logs(self.pods, folder)
+                listed = {name.restart for name, _ in found}
+                for restart in {*listed, *self.folders.get(folder, ())}:
                     run = self.run_of(folder, restart)
                     assert run
                     self._match(run, [each for each in found if each[0].restart == restart])
                     self.changed(run)
             except OSError as error:
-                self._fail(f"read {self._pods / folder}", error)
+                self._fail(f"read {self.pods / folder}", error)
 
     def _match(self, run: ContainerRun, listed: list[tuple[LogName, LogFile]]) -> None:
         for known in run.segments:
@@ -241,7 +285,7 @@ class FileWatcher:
             self._watches[segment] = self.events.watch(segment.file.path, _FILE_EVENTS)
             self._watched_files[self._watches[segment]] = run, segment
         except OSError as error:
-            self._fail(f"watch {self._pods / run.name}", error)
+            self._fail(f"watch {self.pods / run.name}", error)
 
     def _look_for_writer(self, segment: Segment) -> None:
         assert segment.file

@@ -13,7 +13,6 @@ import re
 import signal
 import stat
 import zlib
-from collections.abc import Iterator
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
@@ -143,8 +142,10 @@ def subfolders(path: Path) -> list[str]:
 def open_logs(pods: Path, folder: str) -> list[tuple[LogName, LogFile]]:
     """Open a consistent snapshot of a container's files, oldest first. The caller closes them."""
     for _ in range(_LISTING_ATTEMPTS):
-        with contextlib.ExitStack() as opened, _open_folder(pods, folder) as inside:
-            if inside is None:
+        with contextlib.ExitStack() as opened, contextlib.ExitStack() as folders:
+            try:
+                inside = _open_folder(pods, folder, folders)
+            except (FileNotFoundError, NotADirectoryError):
                 return []
             names, found = _log_names(inside, folder), []
             with contextlib.suppress(FileNotFoundError):
@@ -157,18 +158,12 @@ def open_logs(pods: Path, folder: str) -> list[tuple[LogName, LogFile]]:
     raise OSError(None, "it keeps changing")
 
 
-@contextlib.contextmanager
-def _open_folder(pods: Path, folder: str) -> Iterator[int | None]:
-    with contextlib.ExitStack() as opened:
-        inside: int | None
-        try:
-            opened.callback(os.close, inside := os.open(pods, _FOLDER))
-            for name in folder.split("/"):
-                inside = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=inside)
-                opened.callback(os.close, inside)
-        except (FileNotFoundError, NotADirectoryError):
-            inside = None
-        yield inside
+def _open_folder(pods: Path, folder: str, opened: contextlib.ExitStack) -> int:
+    opened.callback(os.close, inside := os.open(pods, _FOLDER))
+    for name in folder.split("/"):
+        inside = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=inside)
+        opened.callback(os.close, inside)
+    return inside
 
 
 def _log_names(inside: int, folder: str) -> list[LogName]:

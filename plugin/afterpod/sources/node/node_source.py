@@ -8,21 +8,24 @@ import logging
 import os
 import resource
 import sys
+from dataclasses import dataclass
+from pathlib import Path
 
 from prometheus_client import Gauge
 
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.settings import setting, size
 from afterpod.runtime.tasks import until_first_ends
 from afterpod.sources.container_filter import ContainerFilter
-from afterpod.sources.intake import Intake
+from afterpod.sources.ledger import Intake
 from afterpod.sources.node.container_run import ContainerRun, Segment
 from afterpod.sources.node.expected_runs import ExpectedRuns
 from afterpod.sources.node.file_tailer import TailContext
 from afterpod.sources.node.file_watcher import FileWatcher
 from afterpod.sources.node.hold_folder import DEFAULT_NAME, HoldFolder
-from afterpod.sources.node.node_settings import NodeLogSettings
+from afterpod.sources.node.proof import Rotation
 from afterpod.sources.node.scheduler import TailScheduler
 
 log = logging.getLogger("afterpod")
@@ -34,6 +37,37 @@ HELD_BYTES = Gauge("afterpod_held_bytes", "Log files that kubelet has removed an
 HELD_FILES = Gauge("afterpod_held_files", "Log files that afterpod has open")
 
 
+def _file_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise ValueError(f"{text!r} is not a number of files: kubelet keeps at least 2")
+    return int(text)
+
+
+@dataclass(frozen=True)
+class NodeLogSettings:
+    node_logs: Path | None = setting(
+        None, "Read container logs from this folder, usually /var/log/pods.", "DIR", Path
+    )
+    hold_dir: Path | None = setting(
+        None,
+        "Hard-link log files here until archived. [default: afterpod-hold, beside --node-logs]",
+        "DIR",
+        Path,
+    )
+    max_held: int = setting(
+        2 << 30,
+        "Limit on unread log files kept after kubelet removed them; 0 for none. [default: 2Gi]",
+        "SIZE",
+        size,
+    )
+    rotation_size: int = setting(
+        1 << 20, "Kubelet's containerLogMaxSize, or a lower bound. [default: 1Mi]", "SIZE", size
+    )
+    rotation_files: int = setting(
+        5, "Kubelet's containerLogMaxFiles, or a lower bound.", "N", _file_count
+    )
+
+
 class NodeLogs:
     def __init__(
         self, settings: NodeLogSettings, writer: WriterSettings, container_filter: ContainerFilter
@@ -41,7 +75,7 @@ class NodeLogs:
         assert settings.node_logs
         if sys.platform != "linux":
             raise UsageError("--node-logs needs Linux: elsewhere, use --api-logs")
-        self._pods = pods = settings.node_logs.resolve()
+        pods = settings.node_logs.resolve()
         try:
             os.scandir(pods).close()
         except OSError as error:
@@ -58,7 +92,7 @@ class NodeLogs:
 
     async def hold(self) -> None:
         """Hold new files. This also runs while another process still has the archive's lock."""
-        log.info("holding the log files of %s", self._pods)
+        log.info("holding the log files of %s", self._watcher.pods)
         metrics.ready.set()
         await until_first_ends([self._watch_files(), self._maintain()])
 
@@ -66,9 +100,8 @@ class NodeLogs:
         with self._watcher.hold.claimed():
             self._is_reading = True
             expected_runs = ExpectedRuns(self._watcher, self._filter, intake)
-            context = TailContext(
-                self._settings, intake, self._watcher, self._filter, expected_runs
-            )
+            rotation = Rotation(self._settings.rotation_size, self._settings.rotation_files)
+            context = TailContext(rotation, intake, self._watcher, self._filter, expected_runs)
             await TailScheduler(context).run()
 
     async def _watch_files(self) -> None:
@@ -100,15 +133,15 @@ def _enforce_budget(budget: int, watcher: FileWatcher) -> None:
             files += segment.file is not None
             if segment.file and segment.is_only_copy and not segment.history.is_read:
                 held.setdefault(run, []).append((segment, segment.file.stat().st_size))
-    sizes = {run: sum(size for _, size in segments) for run, segments in held.items()}
+    sizes = {run: sum(length for _, length in segments) for run, segments in held.items()}
     total = sum(sizes.values())
     # Leave half of the descriptors for the archive and for sockets.
     max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
     while sizes and (0 < budget < total or files > max_files):
         run = max(sizes, key=sizes.__getitem__)
-        segment, size = held[run].pop(0)
+        segment, length = held[run].pop(0)
         watcher.drop(run, segment)
-        total, files, sizes[run] = total - size, files - 1, sizes[run] - size
+        total, files, sizes[run] = total - length, files - 1, sizes[run] - length
         if not held[run]:
             del sizes[run]
     HELD_BYTES.set(total)

@@ -5,10 +5,12 @@ Each check returns what prevents a seal, or None. Times are Unix times in second
 
 from typing import NamedTuple
 
+from afterpod.history.tracked_pod import TrackedPod
+from afterpod.loglines import Origin
 from afterpod.records import UNPROVEN
-from afterpod.sources.ledger import Flaw
+from afterpod.runtime import times
+from afterpod.sources.ledger import Flaw, ended_runs
 from afterpod.sources.node.container_run import NOTHING, OLDEST_OF, FileHistory
-from afterpod.sources.node.node_settings import NodeLogSettings
 
 # A process closes its output shortly before the runtime records its exit.
 CLOSE_BEFORE_FINISH_SECONDS = 1
@@ -22,6 +24,13 @@ DRAIN_SECONDS = 30
 CLOSE_BEFORE_DELETION_SECONDS = 5
 # A first line this soon after the start leaves no time for an earlier file to fill and rotate.
 FIRST_LINE_SECONDS = 2
+
+
+class Rotation(NamedTuple):
+    """Lower bounds of kubelet's containerLogMaxSize and containerLogMaxFiles."""
+
+    size: int
+    files: int
 
 
 class RunStatus(NamedTuple):
@@ -43,12 +52,37 @@ class LastFile(NamedTuple):
     has_writer: bool | None
 
 
+def unix_time(text: str | None) -> float | None:
+    return times.from_text(text) / times.SECOND if text else None
+
+
+def finish_time(tracked: TrackedPod, origin: Origin) -> str | None:
+    run = origin.container, origin.restart
+    return next((e.finished for e in tracked.exits if (e.container, e.restart) == run), None)
+
+
+def status_of(tracked: TrackedPod | None, origin: Origin, finished: str | None) -> RunStatus:
+    if tracked is None:
+        return RunStatus(finished=unix_time(finished))
+    run = origin.container, origin.restart
+    starts = [e.started for e in tracked.exits if (e.container, e.restart) == run]
+    starts += [c.started for c in tracked.last.containers if (c.name, c.restart) == run]
+    return RunStatus(
+        started=unix_time(next(filter(None, starts), None)),
+        finished=unix_time(finished),
+        deleted=unix_time(tracked.last.deletion_time),
+        is_over=(origin.restart or 0) < ended_runs(tracked).get(origin.container or "", 0)
+        or tracked.last.gone
+        or tracked.last.phase in ("Succeeded", "Failed"),
+    )
+
+
 def flaw_before(
     segment: FileHistory,
     previous: FileHistory | None,
     first_line: float | None,
     status: RunStatus,
-    settings: NodeLogSettings,
+    rotation: Rotation,
 ) -> Flaw | None:
     """Check that no file is missing between `previous` and `segment`."""
     if segment.follows == (previous.fingerprint if previous else NOTHING):
@@ -56,7 +90,7 @@ def flaw_before(
     if previous and previous.is_last:
         return Flaw(UNPROVEN, "its file was removed, and another was created with the same name")
     if not previous and segment.follows.startswith(OLDEST_OF):
-        could_keep_more = int(segment.follows.removeprefix(OLDEST_OF)) < settings.rotation_files - 1
+        could_keep_more = int(segment.follows.removeprefix(OLDEST_OF)) < rotation.files - 1
         is_early = (
             first_line is not None
             and status.started is not None
@@ -69,18 +103,18 @@ def flaw_before(
     return Flaw("rotated-away", "kubelet removed rotated files while afterpod was not watching")
 
 
-def flaw_at_end(last: LastFile, status: RunStatus, settings: NodeLogSettings) -> Flaw | None:
+def flaw_at_end(last: LastFile, status: RunStatus, rotation: Rotation) -> Flaw | None:
     """Check that the run's last file is really its last, and that nothing was lost at its end."""
-    problem = _check_successor(last, settings) or _check_closing(last, status)
+    problem = _check_successor(last, rotation) or _check_closing(last, status)
     return Flaw(UNPROVEN, problem) if problem else None
 
 
-def _check_successor(last: LastFile, settings: NodeLogSettings) -> str | None:
+def _check_successor(last: LastFile, rotation: Rotation) -> str | None:
     if last.is_live:
         return None
     if last.is_listed or last.history.is_rotated:
         return "its last file was rotated, and no later one was seen"
-    if not last.history.is_last and last.size >= settings.rotation_size:
+    if not last.history.is_last and last.size >= rotation.size:
         return (
             "its file was large enough to rotate, and was removed while afterpod was not watching"
         )

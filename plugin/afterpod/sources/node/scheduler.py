@@ -9,10 +9,17 @@ from afterpod.archive.write.batch import Batch
 from afterpod.records import Exit, Pod, Record
 from afterpod.runtime import metrics
 from afterpod.runtime.tasks import until_first_ends, wait_for
-from afterpod.sources.node import inotify, run_status
+from afterpod.sources.node import proof
 from afterpod.sources.node.container_run import ContainerRun, Segment
-from afterpod.sources.node.expected_runs import folder_of
+from afterpod.sources.node.expected_runs import log_folder_of
 from afterpod.sources.node.file_tailer import IMMEDIATELY, FileTailer, TailContext
+from afterpod.sources.node.file_watcher import (
+    IN_DONT_FOLLOW,
+    IN_MODIFY,
+    IN_ONESHOT,
+    IN_Q_OVERFLOW,
+    Inotify,
+)
 
 RUNS = "node/run/"
 FORGOTTEN = "node/forgotten"
@@ -44,7 +51,7 @@ class TailScheduler:
         self._read_segments: list[Segment] = []  # to be released when the batch is committed
         # The runtime writes line by line, so each watch is one-shot and is set again at the end
         # of the file. A separate inotify queue keeps them from displacing events about new files.
-        self._growth = inotify.Inotify()
+        self._growth = Inotify()
         self._growing: dict[int, ContainerRun] = {}
 
     async def run(self) -> None:
@@ -55,14 +62,8 @@ class TailScheduler:
             await wait_for(self._tracker.started, FIRST_LIST_SECONDS)
             self._context.expected_runs.check_all(self._batch)
             self._submit()
-            await until_first_ends(
-                [
-                    self._take_turns(),
-                    self._notice_growth(),
-                    self._prune_periodically(),
-                    self._ledger.repeat_announcement(),
-                ]
-            )
+            loops = self._take_turns(), self._notice_growth(), self._prune_periodically()
+            await until_first_ends([*loops, self._ledger.repeat_announcement()])
         finally:
             for run in self._watcher.runs():  # save what was observed since their last turn
                 self._save(run)
@@ -80,11 +81,9 @@ class TailScheduler:
         for key, encoded in saved.items():
             folder, _, name = key.removeprefix(RUNS).rpartition("/")
             if known := self._watcher.run_of(folder, int(name.removesuffix(".log"))):
-                for segment in known.resume(encoded):
+                spare = known.resume(encoded)
+                for segment in spare + [each for each in known.segments if each.history.is_read]:
                     self._watcher.release(segment)
-                for segment in known.segments:
-                    if segment.history.is_read:
-                        self._watcher.release(segment)
         self._watcher.rescan()
         for run in self._watcher.runs():
             self._save(run)
@@ -100,7 +99,7 @@ class TailScheduler:
         while True:
             await self._growth.wait()
             for watch, mask, _ in self._growth.take_events():
-                if mask & inotify.OVERFLOW:
+                if mask & IN_Q_OVERFLOW:
                     for each in self._growing.values():
                         self._wake(each)
                 elif run := self._growing.pop(watch, None):
@@ -119,11 +118,11 @@ class TailScheduler:
             self._watcher.process_events()
         for tracked in filter(None, (self._tracker.history.pods.get(uid or "") for uid in pods)):
             for container in tracked.last.containers:
-                runs = self._watcher.folders.get(f"{folder_of(tracked)}/{container.name}", {})
+                runs = self._watcher.folders.get(f"{log_folder_of(tracked)}/{container.name}", {})
                 for run in runs.values():
                     expected_runs.learn_node(tracked.last.node, self._batch)
                     if not run.progress.finished and run.progress.uid in (None, tracked.first.uid):
-                        run.progress.finished = run_status.finish_time(tracked, run.origin)
+                        run.progress.finished = proof.finish_time(tracked, run.origin)
                         self._save(run)
                     self._wake(run)
             expected_runs.check(tracked, self._batch)
@@ -189,7 +188,7 @@ class TailScheduler:
         file = run.unread[0].file
         assert file
         try:
-            self._growing[self._growth.watch(file.path, inotify.MODIFY | inotify.ONCE)] = run
+            self._growing[self._growth.watch(file.path, IN_MODIFY | IN_ONESHOT)] = run
         except OSError:
             return RETRY_SECONDS
         if not file.compressed and file.stat().st_size != self._tailers[run].position:
@@ -201,14 +200,12 @@ class TailScheduler:
         last = run.segments[-1] if run.segments else None
         if not last or not last.is_live or last.history.read_size is None:
             return
-        path = self._watcher.live_path(run)
+        path = self._watcher.pods / run.name
         with contextlib.suppress(OSError):  # the next listing of its folder will notice
-            self._growing[
-                self._growth.watch(path, inotify.MODIFY | inotify.ONCE | inotify.DONT_FOLLOW)
-            ] = run
+            self._growing[self._growth.watch(path, IN_MODIFY | IN_ONESHOT | IN_DONT_FOLLOW)] = run
             if path.lstat().st_size != last.history.read_size:
                 self._watcher.process_events()  # first, since the name may belong to a new file
-                self._watcher.rescan_folder(run)
+                self._watcher.scan({run.folder})
 
     def _save(self, run: ContainerRun) -> None:
         encoded = run.encoded()
@@ -241,8 +238,8 @@ class TailScheduler:
             self._submit()
 
     def _prune(self, run: ContainerRun) -> None:
-        # Keep the last segment that was read: the next one is checked against it.
         """Forget a run's old segments, and the run itself once it is finalized and removed."""
+        # Keep the last segment that was read: the next one is checked against it.
         while len(run.segments) > 2 and run.segments[1].history.is_read:
             if run.segments[0].is_listed or run.segments[0].file:
                 break
