@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from afterpod.history.messages import plural
 from afterpod.query.logs.grep import without_escapes
-from afterpod.query.why.answer import Answer
-from afterpod.query.why.pod_summary import ContainerAnswer, PodAnswer
-from afterpod.query.why.timeline import Entry
+from afterpod.query.model import Answer, Entry, PodAnswer
+from afterpod.query.why.pod_summary import ContainerAnswer
 from afterpod.render.tables import Cell, Styled, clock, colour_of, paint, table
 from afterpod.render.terminal import printable
 from afterpod.runtime import times
