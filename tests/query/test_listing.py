@@ -10,7 +10,7 @@ from support.writing import lines
 HOUR = 3600
 
 
-def test_the_mornings_view(tmp_path):
+def test_failures_of_the_last_day(tmp_path):
     with Scene(tmp_path / "archive", start=times.shifted(times.now(), -48 * HOUR)) as scene:
         scene.pod("long-ago").start().exit(1).delete(40 * HOUR)
         scene.pod("long-run").start().exit(137, 40 * HOUR, "OOMKilled")
@@ -62,7 +62,7 @@ def test_a_workloads_events_include_its_owners_and_its_nodes(recorded):
     assert "RemovingNode" in ask(recorded, "events", "node/node-1").stdout
 
 
-def test_an_event_without_a_uid_goes_to_the_bearer_of_the_time(scene):
+def test_an_event_without_a_uid_goes_to_the_pod_that_had_the_name_then(scene):
     old = scene.pod().start().exit(1).delete(11)
     scene.event({"kind": "Pod", "name": "train"}, "Evict", "too early to know", 105)
     new = scene.pod(at=100).start(101)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from afterpod.query.logs import merge as ordering
+from afterpod.query.logs import merge
 from support.product import AFTERPOD, afterpod, environment
 from support.scenes import Background, Scene, ask, owner, replica
 from support.writing import lines
@@ -19,10 +19,10 @@ def test_a_single_containers_output_is_what_it_printed(recorded):
     assert printed.endswith(b"\nbad \\xff\\xfe bytes\nno newline")
 
 
-@pytest.mark.parametrize("room", [ordering.MAX_WAITING_BYTES, 200_000])
+@pytest.mark.parametrize("room", [merge.MAX_WAITING_BYTES, 200_000])
 def test_shuffled_chunks_come_out_in_time_order_whatever_the_memory(scene, monkeypatch, room):
-    monkeypatch.setattr(ordering, "MAX_WAITING_BYTES", room)
-    monkeypatch.setattr(ordering, "ROUND_BYTES", room // 4)
+    monkeypatch.setattr(merge, "MAX_WAITING_BYTES", room)
+    monkeypatch.setattr(merge, "ROUND_BYTES", room // 4)
     job = scene.job()
     pods = [job.pod(f"train-{n}").start() for n in range(3)]
     chunks = [(pod, start) for pod in range(3) for start in range(pod, 6000, 150)]
@@ -38,7 +38,7 @@ def test_shuffled_chunks_come_out_in_time_order_whatever_the_memory(scene, monke
 
 
 def test_lines_of_one_instant_keep_their_order(scene, monkeypatch):
-    monkeypatch.setattr(ordering, "ROUND_BYTES", 1)
+    monkeypatch.setattr(merge, "ROUND_BYTES", 1)
     texts = [f"{number % 7} {'x' * 500} {number}" for number in range(2000)]
     pod = scene.pod().start()
     for start in range(0, 2000, 100):
@@ -81,7 +81,7 @@ def test_containers_and_their_runs(scene):
     assert "choose from main, proxy" in scene.ask("logs", "train", "-c", "mian", status=1).stderr
 
 
-def test_pieces_are_joined_by_stream_and_last_words_stay_in_place(scene):
+def test_pieces_are_joined_by_stream_and_unfinished_lines_stay_in_place(scene):
     pod = scene.pod(restart_policy="OnFailure").start()
     pod.prints("hel", partial=True).prints("between", stream="stderr", at=3).prints("lo", at=4)
     pod.prints("dying wo", partial=True, at=5).exit(1, is_final=False)
@@ -93,7 +93,7 @@ def test_pieces_are_joined_by_stream_and_last_words_stay_in_place(scene):
     assert [record.get("partial") for record in records] == [None, None, True, None]
 
 
-def test_lines_from_before_the_pod_was_known_go_to_the_right_bearer(scene):
+def test_lines_from_before_the_pod_was_known_go_to_the_right_pod(scene):
     job = scene.job()
     old = job.pod("w").start().exit(1).delete(11)
     new = job.pod("w", 12, annotations={"kubernetes.io/config.mirror": "static"}).start(13)

@@ -13,7 +13,7 @@ def _no_job_is_on_its_way(monkeypatch):
     monkeypatch.setattr("afterpod.query.waiter.ARRIVAL_SECONDS", 0)
 
 
-def test_it_starts_before_the_archive_exists_and_tells_events_as_they_come(tmp_path):
+def test_it_starts_before_the_archive_exists_and_prints_events_as_they_come(tmp_path):
     root = tmp_path / "archive"
     with Background(root, "wait", "job/train") as waiter:
         waiter.shows("no archive")
@@ -49,7 +49,7 @@ def test_an_older_run_is_not_the_answer_while_a_new_one_is_live(scene):
         assert json.loads(waiter.out)["cause"] == "oom-killed"
 
 
-def test_a_pods_name_means_its_latest_bearer(scene):
+def test_a_pods_name_means_the_latest_pod_with_it(scene):
     scene.pod().start().exit(1).delete(11)
     pod = scene.pod(at=20).start(21)
     timed_out = scene.ask("wait", "train", "--timeout", "300ms", status=124)
@@ -89,7 +89,7 @@ def test_archived_waits_for_the_seal_and_then_for_the_lines_that_it_counts(scene
     scene.reader_started()
     pod = scene.pod().start().prints("a").exit(1)
     archived = "wait", "train", "--for", "archived"
-    assert "no seal" in scene.ask(*archived, "--timeout", 0, status=124).stderr
+    assert "no log reader has confirmed" in scene.ask(*archived, "--timeout", 0, status=124).stderr
     pod.seal(2).event("A", "sealed", 20)
     scene.commit()
     with Background(scene.root, *archived) as waiter:
@@ -98,7 +98,7 @@ def test_archived_waits_for_the_seal_and_then_for_the_lines_that_it_counts(scene
         pod.prints("b", at=3)
         scene.commit()
         assert waiter.status() == 0
-        assert "complete: every run is sealed" in waiter.out
+        assert "complete: every container's log was read to its end" in waiter.out
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Asks an archive: targets, merging, and the answer to why. It never writes."""
+"""Read-only queries on an archive. Callers use only `service` and `model`."""

@@ -56,8 +56,8 @@ class Extent(NamedTuple):
     end: int = WHOLE
 
 
-class Seen(NamedTuple):
-    """These sort in the order that a writer saw them."""
+class StoredRecord(NamedTuple):
+    """A record and its position. These sort in the order in which they were written."""
 
     file: File
     offset: int
@@ -65,8 +65,8 @@ class Seen(NamedTuple):
     record: Record
 
 
-class Searched(NamedTuple):
-    """The last search of a file. One answer asks for the same pod's lines several times."""
+class CachedSearch(NamedTuple):
+    """The cached last search of a file, since one answer reads a pod's lines several times."""
 
     version: tuple[int, int]  # inode and size
     keys: Keys
@@ -90,16 +90,16 @@ class Archives:
         self.roots = list(roots.values())
         self.unreadable: set[Path] = set()
         self._warn: Callable[[str], None] | None = warn
-        self.searched: dict[File, Searched] = {}
+        self.search_cache: dict[File, CachedSearch] = {}
         self._warned: set[str] = set()
         for root in self.roots:
             if not root.is_dir():
                 if must_exist:
-                    raise AfterpodError(f"there is no archive at {root}: name one with --archive")
+                    raise AfterpodError(f"there is no archive at {root}: name it with --archive")
                 self.warn(f"there is no archive at {root} yet")
             layout.check_format(root)
 
-    def quietly(self, scope: Scope) -> "Archives":
+    def with_scope(self, scope: Scope) -> "Archives":
         """Copy this view with another scope and no warnings, to search beyond the request."""
         other = copy.copy(self)
         other.scope, other._warn, other.unreadable = scope, None, set()
@@ -111,7 +111,7 @@ class Archives:
             self._warn(text)
 
     @contextlib.contextmanager
-    def tolerating(self, path: Path) -> Iterator[None]:
+    def skipping_errors(self, path: Path) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
@@ -123,7 +123,7 @@ class Archives:
             self.warn(f"cannot read {path}, so it is left out: {error.strerror}")
 
     def folders(self, root: Path) -> list[str]:
-        # A team may be allowed to pass through the root, but not to list it.
+        # A team may have permission to enter the root directory, but not to list it.
         if (named := self.scope.namespace or self.access.namespaces) is not None:
             return sorted(set(named))
         try:
@@ -141,7 +141,7 @@ class Archives:
                 is_for_nodes = (folder, family) == (CLUSTER, "events") and self.access.node_events
                 if not (self.access.allows(folder) or is_for_nodes):
                     continue
-                with self.tolerating(root / folder):
+                with self.skipping_errors(root / folder):
                     found += [f for f in layout.files_in(root, folder) if f.family == family]
         return found
 
@@ -151,15 +151,15 @@ class Archives:
     def extents_since(self, family: Family, since: str) -> list[Extent]:
         return [extent for extent in self.extents(family) if extent.file.day >= since[:10]]
 
-    def note_bad_lines(self, file: File) -> None:
+    def warn_of_bad_lines(self, file: File) -> None:
         self.warn(f"{file.path} has lines that are not records; `afterpod verify` lists them")
 
     def narrowed(self, file: File, data: bytes, keys: Keys | None) -> bytes:
         if keys is None:
             return data
-        # Damage can wipe out the very keys that a line would be found by.
+        # Check for damage first, since it can destroy the keys by which a line is found.
         if b"\0" in data or data.count(b"\n") > data.count(b'}\n{"') + 1:
-            self.note_bad_lines(file)
+            self.warn_of_bad_lines(file)
         return keys.narrow(data)
 
     def records(
@@ -167,7 +167,7 @@ class Archives:
         extents: Iterable[Extent],
         keys: Keys | None = None,
         wanted: Callable[[Block], bool] | None = None,
-    ) -> Iterator[Seen]:
+    ) -> Iterator[StoredRecord]:
         """Yield the records that have one of the keys. `wanted` can rule out further blocks."""
 
         def is_wanted(block: Block) -> bool:
@@ -175,7 +175,7 @@ class Archives:
 
         for file, start, _ in extents if keys is None or keys else ():
             is_allowed = self.access.allows(file.folder)
-            with self.tolerating(file.path), reader_for(file, keys) as reader:
+            with self.skipping_errors(file.path), reader_for(file, keys) as reader:
                 for offset, data in reader.read(is_wanted, start):
                     for number, line in enumerate(self.narrowed(file, data, keys).splitlines()):
                         record = self._decoded(file, line)
@@ -185,10 +185,10 @@ class Archives:
                             and self._is_in_cluster(record)
                             and (is_allowed or _is_about_a_node(record))
                         ):
-                            yield Seen(file, offset, number, record)
+                            yield StoredRecord(file, offset, number, record)
 
     def _is_in_cluster(self, record: Record) -> bool:
-        # What a writer says of its own files names no cluster.
+        # A writer's gap about its own files has no cluster, and applies to all.
         is_shared = isinstance(record, Gap) and record.cluster is None
         return is_shared or self.scope.cluster in (None, record.cluster)
 
@@ -197,7 +197,7 @@ class Archives:
             record = decode_line(line)
             if _TIME.fullmatch(record.time):
                 return record
-        self.note_bad_lines(file)
+        self.warn_of_bad_lines(file)
         return None
 
 
@@ -209,14 +209,14 @@ def polls() -> Iterator[None]:
         time.sleep(max(POLL_SECONDS, (time.process_time() - began) / BUSY_SHARE))
 
 
-class _Mark(NamedTuple):
+class _Position(NamedTuple):
     end: int
     inode: int
     purges: int
 
 
-class Growth:
-    """Tells what has been added to the files of a family, across rotation and compression."""
+class GrowthTracker:
+    """Tracks what is appended to the files of a family, across rotation and compression."""
 
     def __init__(
         self, archives: Archives, family: Family, folders: list[str] | None = None
@@ -224,41 +224,41 @@ class Growth:
         self._archives = archives
         self._folders = folders
         self._family = family
-        self._marks: dict[File, _Mark] = {}
+        self._positions: dict[File, _Position] = {}
 
     @property
     def so_far(self) -> list[Extent]:
-        return [Extent(file, 0, mark.end) for file, mark in self._marks.items()]
+        return [Extent(file, 0, position.end) for file, position in self._positions.items()]
 
     def advance(self) -> list[Extent]:
+        """Return what was appended since the previous call."""
         added = []
         for file in self._archives.files(self._family, self._folders):
             plain = file._replace(compressed=False)
-            mark = self._marks.get(plain)
-            if mark and mark.end == WHOLE:
+            position = self._positions.get(plain)
+            if position and position.end == WHOLE:
                 continue
-            with self._archives.tolerating(file.path):
+            with self._archives.skipping_errors(file.path):
                 status = file.path.stat()
-                start, purges = (mark.end, mark.purges) if mark else (0, 0)
-                if mark and (mark.end, mark.inode) == (status.st_size, status.st_ino):
+                start, purges = (position.end, position.purges) if position else (0, 0)
+                if position and (position.end, position.inode) == (status.st_size, status.st_ino):
                     continue
-                if not mark or mark.inode != status.st_ino:
+                if not position or position.inode != status.st_ino:
                     start, purges = _after_purges(file, start, purges)
                 end = WHOLE if file.compressed else end_of_last_line(file.path, status.st_size)
-                self._marks[plain] = _Mark(end, status.st_ino, purges)
+                self._positions[plain] = _Position(end, status.st_ino, purges)
                 if end > start:
                     added.append(Extent(file, start, end))
         return added
 
 
 def _after_purges(file: File, offset: int, purges: int) -> tuple[int, int]:
-    """Where the offset is now, and how many purges that allows for."""
+    """Adjust an offset for the purges after the first `purges`. Return it with their new count."""
     with contextlib.suppress(OSError, ValueError):  # as with the index, a reader can do without
         if file.cuts_path.exists():
-            from afterpod.archive.read import (
-                purged_ranges,  # only now: it brings in the writer's metrics
-            )
+            # Imported late: it loads the writer's metrics.
+            from afterpod.archive.read import purged_ranges
 
-            made = purged_ranges.read(file)
-            return purged_ranges.moved(offset, made[purges:]), len(made)
+            all_purges = purged_ranges.read(file)
+            return purged_ranges.moved(offset, all_purges[purges:]), len(all_purges)
     return offset, purges

@@ -9,7 +9,7 @@ import msgspec
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.read.index import Block
 from afterpod.query import listing
-from afterpod.query.archives import Archives, Extent, Growth, Seen, polls
+from afterpod.query.archives import Archives, Extent, GrowthTracker, StoredRecord, polls
 from afterpod.query.keys import Keys
 from afterpod.query.lookup import find
 from afterpod.query.model import Chunk, PodRef, Target
@@ -25,7 +25,7 @@ RECORDS_PER_CHUNK = 1000
 def history(
     archives: Archives, target: Target | None, follow: bool
 ) -> Iterator[Chunk | list[PodRef] | None]:
-    growth = Growth(archives, "events")
+    growth = GrowthTracker(archives, "events")
     sent: Counter[bytes] = Counter()
     keys = None
     for _ in polls():
@@ -54,7 +54,7 @@ def pods(archives: Archives, wanted: list[PodRef], follow: bool) -> Iterator[Chu
     # message the quotes would be escaped.
     any_uid = "|".join(map(re.escape, uids.exact))
     has_uid = re.compile(f'"uid":"(?:{any_uid})"'.encode()).search
-    event_growth, log_growth = Growth(archives, "events"), Growth(archives, "logs")
+    event_growth, log_growth = GrowthTracker(archives, "events"), GrowthTracker(archives, "logs")
     for turn, _ in enumerate(polls()):
         # Measured before the lines and sent after them, so that no seal arrives before its lines.
         added = event_growth.advance()
@@ -78,7 +78,7 @@ def events(archives: Archives, since: str) -> Iterator[Chunk | None]:
 def _relevant_pods(archives: Archives, target: Target | None) -> tuple[list[ArchivedPod], Keys]:
     """Find the pods whose logs can be in the answer, and the keys of all records that can."""
     if target is None:
-        selected = listing.picked_pods(archives, Period(archives).record_set())
+        selected = listing.selected_pods(archives, Period(archives).record_set())
         return selected, Keys(key for pod in selected for key in (pod.name, pod.workload))
     found = find(archives, target)
     newest = [*found.runs[-1:], *still_active(found.runs, archives.scope.since)[-1:]]
@@ -86,7 +86,7 @@ def _relevant_pods(archives: Archives, target: Target | None) -> tuple[list[Arch
     return [pod for run in runs for pod in run.pods], found.keys
 
 
-def _not_yet_sent(stored: list[Seen], sent: Counter[bytes]) -> Iterator[Seen]:
+def _not_yet_sent(stored: list[StoredRecord], sent: Counter[bytes]) -> Iterator[StoredRecord]:
     counts: Counter[bytes] = Counter()
     for each in stored:
         counts[line := msgspec.json.encode(each.record)] += 1
@@ -95,7 +95,7 @@ def _not_yet_sent(stored: list[Seen], sent: Counter[bytes]) -> Iterator[Seen]:
             yield each
 
 
-def _chunks(stored: Iterable[Seen]) -> Iterator[Chunk]:
+def _chunks(stored: Iterable[StoredRecord]) -> Iterator[Chunk]:
     by_folder: dict[str, list[Record]] = defaultdict(list)
     for each in stored:
         by_folder[each.file.folder].append(each.record)
@@ -108,7 +108,7 @@ def _raw_blocks(
     archives: Archives, extents: list[Extent], wanted: Callable[[Block], bool] = lambda _: True
 ) -> Iterator[tuple[str, bytes]]:
     for file, start, end in extents:
-        with archives.tolerating(file.path), FileReader(file) as reader:
+        with archives.skipping_errors(file.path), FileReader(file) as reader:
             for offset, data in reader.read(wanted, start):
                 if offset >= end:
                     break

@@ -1,4 +1,4 @@
-"""What a lookup asks for, tested first on the index, then on bytes, and last on records."""
+"""The search keys of a lookup, tested first on the index, then on bytes, and last on records."""
 
 from collections.abc import Iterable
 from typing import Self
@@ -8,20 +8,20 @@ from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.read.index import Block, keys_of
 from afterpod.records import Record
 
-# Past this many, one pass over everything is quicker than a search for each.
+# With more keys than this, one pass over everything is faster than a search for each.
 FEW_KEYS = 16
 
 
 class Keys:
-    """The keys of the index, or with `part`, any key that contains it."""
+    """Matches these exact index keys, and any key that contains `part`."""
 
     def __init__(self, keys: Iterable[str | None] = (), part: str | None = None) -> None:
         self.exact = frozenset(filter(None, keys))
         self.part = part
-        # `kind/name` is two fields where it stands for an object.
+        # In a record an object's kind and name are separate fields, so search for the name.
         names = {key.rpartition("/")[2] for key in self.exact} | ({part} if part else set())
         self._needles = [name.encode(errors="backslashreplace") for name in names]
-        # As `Block.has` looks for them, but made once for all of an archive's blocks.
+        # The form that `Block.has` searches for, built once for all blocks.
         self._tabbed = [f"\t{key}\t".encode(errors="backslashreplace") for key in self.exact]
 
     def __bool__(self) -> bool:
@@ -45,7 +45,7 @@ class Keys:
         return self.exact >= other.exact and other.part in (None, self.part)
 
     def narrow(self, data: bytes) -> bytes:
-        """At least the lines that match."""
+        """Drop lines that cannot match, without decoding them. Some that do not match may stay."""
         if not self.are_few:
             return data
         present = [needle for needle in self._needles if needle in data]

@@ -1,4 +1,4 @@
-"""What `ls` and `events` list."""
+"""Builds the results of `ls` and `events`."""
 
 from afterpod.history.messages import verdict_message
 from afterpod.query import names
@@ -14,12 +14,12 @@ from afterpod.query.why.workload_verdict import is_refusal, judge_workload
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import CLUSTER, Audit, Event, Record
 
-# They try one made-up name after another, and report it on the pod's owner.
+# Their refused creates each have a new generated name, and are also reported on the pod's owner.
 _CONTROLLERS = ("system:serviceaccount:kube-system:", "system:kube-controller-manager")
 
 
-def picked_pods(archives: Archives, catalog: RecordSet) -> list[ArchivedPod]:
-    pods = catalog.by_creation(catalog.pods)
+def selected_pods(archives: Archives, record_set: RecordSet) -> list[ArchivedPod]:
+    pods = record_set.by_creation(record_set.pods)
     runs: dict[object, list[ArchivedPod]] = {}
     for pod in pods:
         runs.setdefault((pod.namespace, pod.workload_uid or pod.workload or pod.name), []).append(
@@ -31,7 +31,7 @@ def picked_pods(archives: Archives, catalog: RecordSet) -> list[ArchivedPod]:
 
 
 def events(archives: Archives, target: Target | None) -> list[Event]:
-    """Each with its highest count in the period."""
+    """List Events, oldest first, each with its highest count in the period."""
     scope = archives.scope
     records: list[Record]
     if target and target.kind != "node":
@@ -45,18 +45,18 @@ def events(archives: Archives, target: Target | None) -> list[Event]:
     elif target:
         records = once_each(archives.records(archives.extents("events", [CLUSTER]), target.keys))
     elif scope.picks_pods:
-        catalog = Period(archives, with_lines=False).record_set()
-        records = [record for pod in picked_pods(archives, catalog) for record in pod.records]
-        records.sort(key=catalog.order_of)
+        record_set = Period(archives, with_lines=False).record_set()
+        records = [record for pod in selected_pods(archives, record_set) for record in pod.records]
+        records.sort(key=record_set.order_of)
         if scope.node:
-            seen = archives.records(archives.extents("events"), Keys([f"node/{scope.node}"]))
-            others = [*catalog.loose, *(each.record for each in seen if not each.record.pod)]
+            stored = archives.records(archives.extents("events"), Keys([f"node/{scope.node}"]))
+            others = [*record_set.loose, *(each.record for each in stored if not each.record.pod)]
             records += [record for record in others if record.node == scope.node]
     else:
-        seen = archives.records(
+        stored = archives.records(
             archives.extents("events"), wanted=lambda block: scope.overlaps(block.first, block.last)
         )
-        records = once_each(each for each in seen if isinstance(each.record, Event))
+        records = once_each(each for each in stored if isinstance(each.record, Event))
     found = [r for r in records if isinstance(r, Event) and scope.overlaps(r.time, r.time)]
     latest = {event.event_uid: event for event in sorted(found, key=lambda event: event.count)}
     return sorted((e for e in found if latest[e.event_uid] is e), key=lambda e: e.time[:19])
@@ -83,20 +83,20 @@ def _pod_row(pod: ArchivedPod) -> Row:
     )
 
 
-def _refused_runs(catalog: RecordSet) -> list[WorkloadRun]:
-    """What has no pod to list would otherwise be missing from the morning's view."""
-    have_pods = {(pod.namespace, pod.workload_uid or pod.workload) for pod in catalog.pods}
+def _refused_runs(record_set: RecordSet) -> list[WorkloadRun]:
+    """Find the workloads and pods whose creation was refused, so that `ls` shows them too."""
+    have_pods = {(pod.namespace, pod.workload_uid or pod.workload) for pod in record_set.pods}
     runs: dict[object, WorkloadRun] = {}
-    for record in catalog.loose:
+    for record in record_set.loose:
         if isinstance(record, Audit) and (record.user or "").startswith(_CONTROLLERS):
             continue
         name = record.workload or record.pod
         if name and (record.namespace, record.workload_uid or name) not in have_pods:
-            # A pod can be refused for its very name, so that is not parsed.
+            # A pod can be refused for an invalid name, so its name is not parsed as KIND/NAME.
             kind, _, rest = name.partition("/") if record.workload else ("", "", name)
             target = Target(rest, kind) if kind and rest else Target(name)
             new = WorkloadRun(
-                target, catalog, record.namespace, record.cluster, record.workload_uid
+                target, record_set, record.namespace, record.cluster, record.workload_uid
             )
             new.is_pod = record.workload is None
             key = record.cluster, record.namespace, record.workload_uid or name
@@ -131,18 +131,18 @@ def _rows_of(
 
 def _rows_of_part(archives: Archives, period: Period, part: set[str], failed: bool) -> list[Row]:
     def is_own(name: str) -> bool:
-        # A part's records can bring along some of another's.
+        # A part's records can include some that belong to another part.
         return name in part or name not in period
 
-    catalog = period.record_set(part)
-    pods = [pod for pod in picked_pods(archives, catalog) if is_own(pod.name)]
-    refused = [] if archives.scope.picks_pods else _refused_runs(catalog)
+    record_set = period.record_set(part)
+    pods = [pod for pod in selected_pods(archives, record_set) if is_own(pod.name)]
+    refused = [] if archives.scope.picks_pods else _refused_runs(record_set)
     empty = [run for run in refused if is_own(run.records[0].pod or str(run.target))]
     return _rows_of(archives.scope, pods, empty, failed)
 
 
 def rows(archives: Archives, target: Target | None, only_failed: bool) -> list[Row]:
-    """Oldest first."""
+    """List pods, and workloads that never got one, oldest first."""
     if target:
         runs = names.require(archives, target)
         pods, empty = [pod for run in runs for pod in run.pods], [r for r in runs if not r.pods]

@@ -1,9 +1,9 @@
-"""From a target to all the records that bear on it."""
+"""Finds all the records that concern a target, and groups them into runs."""
 
 from dataclasses import dataclass
 
 from afterpod.archive.read.index import Block
-from afterpod.query.archives import Archives, Seen
+from afterpod.query.archives import Archives, StoredRecord
 from afterpod.query.keys import Keys
 from afterpod.query.logs.spans import Spans
 from afterpod.query.record_set import RecordSet, number_attempts
@@ -18,8 +18,8 @@ class Found:
     keys: Keys  # a new record that has none of these changes nothing
 
 
-def _leads(record: Record, target: Target, keys: Keys) -> list[str | None]:
-    """The keys of further records. A pod's name also finds those that came without its uid."""
+def _linked_keys(record: Record, target: Target, keys: Keys) -> list[str | None]:
+    """List the keys that a record links to. A pod's name also finds records without its uid."""
     if isinstance(record, Pod):
         is_owned = any(owner.uid in keys.exact for owner in record.owners or ())
         is_wanted = is_owned or record.pod in keys.exact or target.is_subject_of(record)
@@ -30,42 +30,46 @@ def _leads(record: Record, target: Target, keys: Keys) -> list[str | None]:
 
 
 def _load(archives: Archives, target: Target) -> tuple[RecordSet, Keys]:
-    """From an owner to its Jobs, from those to their pods, and from those to their Jobs."""
+    """Load records by following links: owner to Jobs, Jobs to pods, and pods to their Jobs."""
     keys, extents = target.keys, archives.extents("events")
     while True:
-        seen = list(archives.records(extents, keys))
-        folders = {each.file.folder for each in seen}
+        stored = list(archives.records(extents, keys))
+        folders = {each.file.folder for each in stored}
         extents = [extent for extent in extents if extent.file.folder in folders]
-        wider = keys.including(key for each in seen for key in _leads(each.record, target, keys))
+        wider = keys.including(
+            key for each in stored for key in _linked_keys(each.record, target, keys)
+        )
         if wider.exact == keys.exact:
             break
         keys = wider
-    jobs = missing_jobs(seen)
-    seen += [each for each in archives.records(extents, jobs) if not each.record.pod]
-    return RecordSet(seen), keys.including(jobs.exact)
+    jobs = missing_jobs(stored)
+    stored += [each for each in archives.records(extents, jobs) if not each.record.pod]
+    return RecordSet(stored), keys.including(jobs.exact)
 
 
-def missing_jobs(seen: list[Seen]) -> Keys:
-    """Only a pod's Job says why it deleted the pod."""
-    pods = (each.record for each in seen if isinstance(each.record, Pod))
+def missing_jobs(stored: list[StoredRecord]) -> Keys:
+    """List the owning Jobs that are not loaded yet. Only a Job says why it deleted its pod."""
+    pods = (each.record for each in stored if isinstance(each.record, Pod))
     owners = {owner.uid for pod in pods for owner in pod.owners or () if owner.kind == "Job"}
-    return Keys(owners - {each.record.object.uid for each in seen if isinstance(each.record, Job)})
+    return Keys(
+        owners - {each.record.object.uid for each in stored if isinstance(each.record, Job)}
+    )
 
 
-def _add_pods_with_only_lines(archives: Archives, catalog: RecordSet, target: Target) -> None:
-    known = [pod for pod in catalog.pods if pod.is_watched]
+def _add_pods_with_only_lines(archives: Archives, record_set: RecordSet, target: Target) -> None:
+    known = [pod for pod in record_set.pods if pod.is_watched]
     if known and not any(pod.name == str(target) for pod in known):
         return
 
     def is_accounted_for(block: Block) -> bool:
-        # Two pods cannot bear a name at once.
+        # Two pods cannot have the same name at the same time.
         return any(
             pod.created <= block.first and block.last <= (pod.ended or block.last)
             for pod in known
             if any(map(block.has, pod.uids))
         )
 
-    keys = target.keys.including(pod.name for pod in catalog.pods if not pod.is_watched)
+    keys = target.keys.including(pod.name for pod in record_set.pods if not pod.is_watched)
     with Spans(archives, archives.extents("logs"), keys) as spans:
         for span in spans.found:
             lines = [] if is_accounted_for(span.block) else spans.read(span)
@@ -74,24 +78,24 @@ def _add_pods_with_only_lines(archives: Archives, catalog: RecordSet, target: Ta
                 for line in runs.values():
                     is_wanted = keys.match(line) and archives.scope.cluster in (None, line.cluster)
                     if line.pod and is_wanted:
-                        catalog.learn_from_line(line)
+                        record_set.learn_from_line(line)
 
 
 def find(archives: Archives, target: Target) -> Found:
-    """All runs that began by `--until`, each with the pods that the scope picks."""
-    catalog, keys = _load(archives, target)
-    _add_pods_with_only_lines(archives, catalog, target)
+    """Find the runs that began by `--until`, each with the pods that the scope selects."""
+    record_set, keys = _load(archives, target)
+    _add_pods_with_only_lines(archives, record_set, target)
     scope = archives.scope
-    picked = []
-    for run in runs_in(catalog, target):
-        everyone = catalog.by_creation(run.pods)
-        number_attempts(everyone)
+    selected = []
+    for run in runs_in(record_set, target):
+        all_pods = record_set.by_creation(run.pods)
+        number_attempts(all_pods)
         run.pods = [
-            p for p in everyone if p.is_picked_by(scope) and scope.overlaps(p.created, None)
+            p for p in all_pods if p.is_picked_by(scope) and scope.overlaps(p.created, None)
         ]
-        run.is_narrowed = len(run.pods) < len(everyone)
-        is_kept = not everyone and not scope.picks_pods and scope.overlaps(run.began, None)
+        run.is_narrowed = len(run.pods) < len(all_pods)
+        is_kept = not all_pods and not scope.picks_pods and scope.overlaps(run.began, None)
         if run.pods or is_kept:
-            picked.append(run)
-    names = (key for run in picked for pod in run.pods for key in (pod.name, *pod.uids))
-    return Found(sorted(picked, key=lambda run: run.rank), keys.including(names))
+            selected.append(run)
+    names = (key for run in selected for pod in run.pods for key in (pod.name, *pod.uids))
+    return Found(sorted(selected, key=lambda run: run.rank), keys.including(names))

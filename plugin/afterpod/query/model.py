@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple
 
 from afterpod.archive.layout import Family
 from afterpod.causes import Cause
+from afterpod.query.logs.grep import without_escapes
+from afterpod.query.logs.partial_lines import stream_of
 from afterpod.query.scope import Scope, count
 from afterpod.query.targets import Target
 from afterpod.query.why.answer import Answer
-from afterpod.query.why.pod_summary import PodAnswer
+from afterpod.query.why.pod_summary import ContainerAnswer, PodAnswer
 from afterpod.query.why.timeline import Entry
 from afterpod.records import Event, Gap, Log, Part
 from afterpod.runtime.errors import AfterpodError
@@ -18,6 +20,7 @@ from afterpod.runtime.settings import duration, setting
 __all__ = [
     "Answer",
     "Chunk",
+    "ContainerAnswer",
     "Entry",
     "ForbiddenError",
     "Interval",
@@ -37,6 +40,8 @@ __all__ = [
     "WaitReason",
     "WaitResult",
     "WaitUpdate",
+    "stream_of",
+    "without_escapes",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The names that an archive knows: for a target that matches nothing, and for the shell."""
+"""Lists the names in an archive, for shell completion and for "did you mean" suggestions."""
 
 import dataclasses
 import difflib
@@ -26,7 +26,7 @@ def index_keys(
     """Yield each file's index keys, after its namespace."""
     for file in archives.files(family, folders):
         if archives.access.allows(file.folder):
-            with archives.tolerating(file.path), FileReader(file) as reader:
+            with archives.skipping_errors(file.path), FileReader(file) as reader:
                 keys = {key for block in reader.all_blocks() for key in block.each_key(*types)}
                 yield from ((file.folder, key) for key in keys)
 
@@ -41,58 +41,58 @@ def known_names(archives: Archives) -> dict[str, set[str]]:
     return names
 
 
-def _some(items: list[str]) -> str:
+def _short_list(items: list[str]) -> str:
     more = len(items) - MAX_SUGGESTIONS
     return ", ".join(items[:MAX_SUGGESTIONS]) + (f" and {more} more" if more > 0 else "")
 
 
-def _near(target: Target, names: dict[str, set[str]]) -> list[str]:
+def _similar_names(target: Target, names: dict[str, set[str]]) -> list[str]:
     text = str(target)
     alike = [name for name in names if name.rpartition("/")[2] == target.name]
     longer = sorted((name for name in names if target.name in name), key=lambda n: (len(n), n))
     close = difflib.get_close_matches(text, list(names)[-MAX_COMPARED:], MAX_SUGGESTIONS, 0.7)
     found = [name for name in dict.fromkeys([*alike, *close, *longer]) if name != text]
-    return [f"{name} (in {_some(sorted(names[name]))})" for name in found[:MAX_SUGGESTIONS]]
+    return [f"{name} (in {_short_list(sorted(names[name]))})" for name in found[:MAX_SUGGESTIONS]]
 
 
-def _what_there_is(runs: list[WorkloadRun]) -> str:
+def _filter_values(runs: list[WorkloadRun]) -> str:
     pods = runs[-1].pods
-    facts: dict[str, set[object]] = {
+    by_filter: dict[str, set[object]] = {
         "clusters": {run.cluster for run in runs},
         "attempts": {pod.attempt for pod in pods},
         "roles": {pod.role for pod in pods},
         "indexes": {pod.index for pod in pods},
         "nodes": {pod.node for pod in pods},
     }
-    told = [
-        f"{name} {_some(sorted(map(str, values - {None}), key=lambda v: (len(v), v)))}"
-        for name, values in facts.items()
+    parts = [
+        f"{name} {_short_list(sorted(map(str, values - {None}), key=lambda v: (len(v), v)))}"
+        for name, values in by_filter.items()
         if values - {None}
     ]
-    return "; ".join([f"it began at {runs[-1].began[:19]}Z", *told])
+    return "; ".join([f"it began at {runs[-1].began[:19]}Z", *parts])
 
 
 def not_found(archives: Archives, target: Target) -> NotFoundError:
     """Build the error for a target that matches nothing, with a hint at what was meant."""
     scope = archives.scope
     unfiltered = Scope(archive=scope.archive, namespace=scope.namespace)
-    if unfiltered != scope and (runs := find(archives.quietly(unfiltered), target).runs):
+    if unfiltered != scope and (runs := find(archives.with_scope(unfiltered), target).runs):
         return NotFoundError(
-            f"{target} is in the archive, but nothing of it passes these flags: "
-            + _what_there_is(runs)
+            f"{target} is in the archive, but these flags exclude all of it: "
+            + _filter_values(runs)
         )
     try:
-        names = known_names(archives.quietly(dataclasses.replace(unfiltered, namespace=())))
+        names = known_names(archives.with_scope(dataclasses.replace(unfiltered, namespace=())))
     except AfterpodError:  # the root cannot be listed
         names = known_names(archives)
     where = f" in namespace {', '.join(scope.namespace)}" if scope.namespace else ""
     lines = [f"nothing matches {target}{where} in {', '.join(map(str, archives.roots))}"]
     if elsewhere := sorted(names.get(str(target), set()) - set(scope.namespace)):
-        lines.append(f"It is in namespace {_some(elsewhere)}.")
+        lines.append(f"It is in namespace {_short_list(elsewhere)}.")
     elif target.kind == "determined" and (number := re.match(r"(\d+)\.", target.name)):
         lines.append(f"A refused Job does not carry its task id: try experiment/{number[1]}.")
-    elif near := _near(target, names):
-        lines += ["Did you mean:", *(f"  {name}" for name in near)]
+    elif similar := _similar_names(target, names):
+        lines += ["Did you mean:", *(f"  {name}" for name in similar)]
     return NotFoundError("\n".join(lines))
 
 

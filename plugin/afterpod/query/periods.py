@@ -1,4 +1,4 @@
-"""All that happened between `--since` and `--until`, at once or in parts of a bounded size."""
+"""Loads the records between `--since` and `--until`, all at once or in parts of bounded size."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,13 +15,13 @@ NAMES_IN_A_PART = 1000
 
 
 class Period:
-    """Knows the pods and workloads that have a record or a line in it."""
+    """The pods and workloads that have a record or a log line in the scope's period."""
 
     def __init__(self, archives: Archives, with_lines: bool = True) -> None:
         self._archives = archives
         self._extents = archives.extents("events")
-        self._names: dict[str, None] = {}  # in the order met
-        self._leaders: dict[str, str] = {}  # leads from each name to the one of its group
+        self._names: dict[str, None] = {}  # in order of appearance
+        self._parents: dict[str, str] = {}  # union-find: groups a workload with its pods
         self._lines: dict[str, list[Log]] = defaultdict(list)
         scope, known = archives.scope, set[str | None]()
         for *_, record in archives.records(
@@ -29,32 +29,32 @@ class Period:
         ):
             if scope.overlaps(record.time, record.time):
                 known.update((record.pod, record.uid, record.workload))
-                self._meet(record)
+                self._add(record)
         for line in _a_line_of_each_pod(archives, known) if with_lines else ():
             self._lines[line.pod or ""].append(line)
-            self._meet(line)
+            self._add(line)
 
-    def _meet(self, record: Record) -> None:
+    def _add(self, record: Record) -> None:
         if name := record.pod or record.workload:
             self._names[name] = None
         if record.pod and record.workload:
-            self._leaders[self._leader(record.pod)] = self._leader(record.workload)
+            self._parents[self._group_of(record.pod)] = self._group_of(record.workload)
 
-    def _leader(self, name: str) -> str:
-        leader = name
-        while (further := self._leaders.get(leader, leader)) != leader:
-            leader = further
-        self._leaders[name] = leader
-        return leader
+    def _group_of(self, name: str) -> str:
+        group = name
+        while (parent := self._parents.get(group, group)) != group:
+            group = parent
+        self._parents[name] = group
+        return group
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
     def parts(self) -> Iterator[set[str]]:
-        """A workload is never split from its pods, nor a pod from its namesakes."""
+        """Split the names into parts, keeping each workload together with its pods."""
         groups = defaultdict(list)
         for name in self._names:
-            groups[self._leader(name)].append(name)
+            groups[self._group_of(name)].append(name)
         part: set[str] = set()
         for group in groups.values():
             part.update(group)
@@ -64,19 +64,19 @@ class Period:
         yield part
 
     def record_set(self, names: Iterable[str] | None = None) -> RecordSet:
-        """With all their records, also those from outside the period."""
+        """Load all records of these names, including those outside the period."""
         keys = Keys(self._names if names is None else names)
-        seen = list(self._archives.records(self._extents, keys))
-        of_jobs = self._archives.records(self._extents, missing_jobs(seen))
-        catalog = RecordSet([*seen, *(each for each in of_jobs if not each.record.pod)])
+        stored = list(self._archives.records(self._extents, keys))
+        of_jobs = self._archives.records(self._extents, missing_jobs(stored))
+        record_set = RecordSet([*stored, *(each for each in of_jobs if not each.record.pod)])
         for name in sorted(keys.exact & self._lines.keys()):
             for line in self._lines[name]:
-                catalog.learn_from_line(line)
-        return catalog
+                record_set.learn_from_line(line)
+        return record_set
 
 
 def _a_line_of_each_pod(archives: Archives, known: set[str | None]) -> list[Log]:
-    """It reads only the blocks in which the index shows a name or uid that is new."""
+    """Find one line of each pod, reading only blocks whose index has a new name or uid."""
     scope = archives.scope
     found: list[Log] = []
     with Spans(archives, archives.extents("logs"), None) as spans:

@@ -1,19 +1,20 @@
-"""Sorts records into pods: each record once, and none under a namesake."""
+"""Groups records by pod, without duplicates and without mixing up pods that share a name."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-from afterpod.query.archives import Seen
+from afterpod.query.archives import StoredRecord
 from afterpod.query.pods import ArchivedPod, ContainerRun
 from afterpod.records import Audit, Gap, Job, Log, Pod, Record, kind_of
 
 _PHASES = {"Pending": 0, "Running": 1}
 
 
-def once_each(seen: Iterable[Seen]) -> list[Record]:
+def once_each(stored: Iterable[StoredRecord]) -> list[Record]:
+    """Drop the copies of a record that several writers have archived."""
     found: dict[Hashable, Record] = {}
     repeats: Counter[Hashable] = Counter()
-    for file, _, _, record in seen:
+    for file, _, _, record in stored:
         identity: Hashable = record.kind, record.namespace, kind_of(record).identity(record)
         if isinstance(record, Pod):  # one writer can see a pod go back to an earlier state
             repeats[file.root, file.writer, identity] += 1
@@ -23,7 +24,7 @@ def once_each(seen: Iterable[Seen]) -> list[Record]:
 
 
 def _in_order(records: list[Record]) -> list[Record]:
-    """Several writers' views of a pod, as one history."""
+    """Merge several writers' records of a pod into one history."""
     states = [record for record in records if isinstance(record, Pod)]
     if sum(state.created is not None for state in states) < 2:
         states.sort(key=lambda state: state.time)
@@ -37,11 +38,11 @@ def _in_order(records: list[Record]) -> list[Record]:
 
 
 class RecordSet:
-    def __init__(self, seen: Iterable[Seen]) -> None:
-        self.records = once_each(seen)
+    def __init__(self, stored: Iterable[StoredRecord]) -> None:
+        self.records = once_each(stored)
         self.pods: list[ArchivedPod] = []
         self.jobs: dict[str | None, list[Job]] = defaultdict(list)
-        self.loose: list[Record] = []  # about no pod, or about none that is known
+        self.loose: list[Record] = []  # not about any known pod
         self.shared_gaps: dict[tuple[str, str], list[Gap]] = defaultdict(list)  # by pod name
         self._order = {id(record): number for number, record in enumerate(self.records)}
         self._by_uid: dict[tuple[str, str | None], ArchivedPod] = {}
@@ -53,12 +54,12 @@ class RecordSet:
                     self._by_uid.setdefault((record.namespace, record.static_uid), pod)
             elif isinstance(record, Job):
                 self.jobs[record.object.uid].append(record)
-        nameless = [record for record in self.records if not self._place_by_uid(record)]
+        without_uid = [record for record in self.records if not self._place_by_uid(record)]
         for pod in self.pods:
             pod.records = _in_order(pod.records)
             pod.jobs = [job for owner in pod.owners for job in self.jobs.get(owner.uid, ())]
             pod.attempt = pod.first.attempt if pod.first else None
-        for record in nameless:
+        for record in without_uid:
             self._place_by_name(record)
 
     def order_of(self, record: Record | None) -> int:
@@ -82,7 +83,7 @@ class RecordSet:
 
     def _place_by_name(self, record: Record) -> None:
         is_refusal = isinstance(record, Audit) and record.verb == "create"
-        if record.pod and not is_refusal and (pod := self._bearer(record, record.pod)):
+        if record.pod and not is_refusal and (pod := self._pod_named(record, record.pod)):
             pod.records.append(record)
             return
         self.loose.append(record)
@@ -90,43 +91,43 @@ class RecordSet:
             for name in record.pods or ():
                 self.shared_gaps[record.namespace, name].append(record)
 
-    def _bearer(self, record: Record, name: str) -> ArchivedPod | None:
-        """The pod that had the name at the time. Two cannot have it at once."""
-        bearers = [
+    def _pod_named(self, record: Record, name: str) -> ArchivedPod | None:
+        """Find the pod that had this name at the record's time. Only one can have it at once."""
+        candidates = [
             pod
             for pod in self._by_name.get((record.namespace, name), ())
             if pod.uid and record.cluster in (None, pod.cluster) and pod.existed_at(record.time)
         ]
-        if len(bearers) > 1:
-            # Creation is cut to the second, so in that second it could be either's.
-            bearers = [pod for pod in bearers if pod.created <= record.time]
-            bearers.sort(key=lambda pod: pod.created)
-            if len(bearers) > 1 and bearers[-1].created[:19] == record.time[:19]:
+        if len(candidates) > 1:
+            # Creation times are truncated to the second, so in that second it could be either pod.
+            candidates = [pod for pod in candidates if pod.created <= record.time]
+            candidates.sort(key=lambda pod: pod.created)
+            if len(candidates) > 1 and candidates[-1].created[:19] == record.time[:19]:
                 is_delete = isinstance(record, Audit)
-                return bearers[-2] if is_delete else None
-        return bearers[-1] if bearers else None
+                return candidates[-2] if is_delete else None
+        return candidates[-1] if candidates else None
 
     def owner_of(self, line: Log) -> ArchivedPod | None:
-        """Fills in the run of a line that came with only a container id."""
+        """Find a line's pod. If it has only a container id, also fill in its container run."""
         if line.container_id and (found := self._by_container_id(line, line.container_id)):
             pod, (line.container, line.restart) = found
             return pod
         if line.uid:
             return self._by_uid.get((line.namespace, line.uid))
-        if line.pod and (bearer := self._bearer(line, line.pod)):
-            return bearer
-        namesakes = self._by_name.get((line.namespace, line.pod or ""), ())
-        return next((p for p in namesakes if not p.uid and p.cluster == line.cluster), None)
+        if line.pod and (pod_then := self._pod_named(line, line.pod)):
+            return pod_then
+        same_name = self._by_name.get((line.namespace, line.pod or ""), ())
+        return next((p for p in same_name if not p.uid and p.cluster == line.cluster), None)
 
-    def _by_container_id(self, line: Log, cut: str) -> tuple[ArchivedPod, ContainerRun] | None:
+    def _by_container_id(self, line: Log, prefix: str) -> tuple[ArchivedPod, ContainerRun] | None:
         for pod in self._by_name.get((line.namespace, line.pod or ""), ()):
-            for whole, run in pod.container_ids.items():
-                if whole.startswith(cut):
+            for container_id, run in pod.container_ids.items():
+                if container_id.startswith(prefix):
                     return pod, run
         return None
 
     def learn_from_line(self, line: Log) -> None:
-        """Adds a pod that has logs and nothing else."""
+        """Record a line on its pod, adding the pod if it has only logs."""
         pod = self.owner_of(line) or self._add_pod(line)
         pod.learn_from(line)
         pod.line_runs.add((line.container, line.restart))
@@ -139,10 +140,10 @@ class RecordSet:
 
 
 def number_attempts(pods: list[ArchivedPod]) -> None:
-    """Where a controller reuses names and does not count. `pods` are oldest first."""
+    """Number attempts if a controller reuses names without counting. `pods` are oldest first."""
     names = [(pod.cluster, pod.namespace, pod.name) for pod in pods]
     if len(set(names)) < len(names) and all(pod.attempt is None for pod in pods):
-        bearers: Counter[Hashable] = Counter()
+        uses: Counter[Hashable] = Counter()
         for pod, name in zip(pods, names, strict=True):
-            pod.attempt = bearers[name]
-            bearers[name] += 1
+            pod.attempt = uses[name]
+            uses[name] += 1

@@ -1,4 +1,4 @@
-"""The settings of whoever reads an archive."""
+"""The filters that every query takes."""
 
 import re
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from afterpod.runtime.settings import duration, namespace_name, setting
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
 
-def moment(text: str) -> str:
-    """A time, a UTC day, or so long before now."""
+def parse_time(text: str) -> str:
+    """Parse a time, a UTC day, or an age such as 24h."""
     try:
         if _DAY.match(text):
             return times.normalized(f"{text}T00:00:00Z" if _DAY.fullmatch(text) else text)
@@ -40,8 +40,8 @@ class Scope:
     selector: Selector = setting(
         Selector(), "Only pods with these labels.", "LABELS", Selector.parse, short="-l"
     )
-    since: str | None = setting(None, "Only from this age (24h) or time on.", "WHEN", moment)
-    until: str | None = setting(None, "Only up to this age or time.", "WHEN", moment)
+    since: str | None = setting(None, "Only from this age (24h) or time on.", "WHEN", parse_time)
+    until: str | None = setting(None, "Only up to this age or time.", "WHEN", parse_time)
     node: str | None = setting(None, "Only pods on this node.", "NAME")
     cluster: str | None = setting(None, "Only records with this `cluster`.", "NAME")
     role: str | None = setting(None, "Only replicas with this role, such as worker.", "ROLE")
@@ -50,10 +50,10 @@ class Scope:
 
     @property
     def picks_pods(self) -> bool:
-        """Whether it asks for something that only a pod's own records tell."""
+        """Whether a filter is set that only a pod's own records can answer."""
         given = (self.node, self.role, self.index, self.attempt)
         return bool(self.selector) or any(value is not None for value in given)
 
     def overlaps(self, first: str, last: str | None) -> bool:
-        """`last` is None for what still goes on."""
+        """Whether an interval overlaps the period. `last` is None if it has not ended."""
         return first <= (self.until or first) and (last is None or last >= (self.since or last))

@@ -1,4 +1,4 @@
-"""What a user can type to name a pod or a workload."""
+"""Parses the name of a pod or a workload as a user types it, and matches records against it."""
 
 import re
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Target:
         kind = plural[1] if (plural := _PLURAL.fullmatch(kind)) else kind
         if kind == "pod":
             return cls(name)
-        from afterpod.history.workloads import KIND_ALIASES  # only now: it compiles its table
+        from afterpod.history.workloads import KIND_ALIASES  # imported late: slow to load
 
         return cls(name, KIND_ALIASES.get(kind, kind))
 
@@ -54,7 +54,7 @@ class Target:
 
     @property
     def name_part(self) -> str | None:
-        """Determined puts the experiment's number in the names of its pods and Jobs."""
+        """The text that Determined puts in the names of an experiment's pods and Jobs."""
         return f"exp-{self.name}-" if self.kind == "experiment" else None
 
     @property

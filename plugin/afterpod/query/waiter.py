@@ -1,11 +1,11 @@
-"""`wait`: watches the archive until a target has ended, or until its logs are proven whole."""
+"""`wait`: polls the archive until a target has ended, or until its logs are proven complete."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from afterpod.query import names
-from afterpod.query.archives import Archives, Growth, polls
+from afterpod.query.archives import Archives, GrowthTracker, polls
 from afterpod.query.keys import Keys
 from afterpod.query.logs import completeness
 from afterpod.query.lookup import find
@@ -19,13 +19,13 @@ from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Seal
 from afterpod.runtime import times
 
 # A job that was submitted just before `wait` takes a moment to reach the archive. Until then an
-# older run of its name would pass for it.
+# older run with the same name would be mistaken for it.
 ARRIVAL_SECONDS = 3
 # The watch of Jobs can be ahead of the watch of pods, and an `end` comes within 5 s.
 LATE_PODS_SECONDS = 10
-# Lines can follow their seal to a central archive, and change nothing in the `events` files.
+# Lines can reach a central archive after their seal, which changes nothing in the `events` files.
 RECHECK_SECONDS = 1
-# A seal in the files of this many days shows that a reader is at work.
+# A seal in the files of this many days shows that a log reader is running.
 SEAL_DAYS = 7
 
 
@@ -41,17 +41,17 @@ class Waiter:
         self._needs_seals = needs_seals
         self._options = options
         self._keys: Keys | None = None
-        self._place: tuple[str | None, str] | None = None
-        self._told: set[tuple[str, int]] = set()
+        self._location: tuple[str | None, str] | None = None
+        self._reported: set[tuple[str, int]] = set()
         self._run: WorkloadRun | None = None
         self._others: list[WorkloadRun] = []
         self._live: set[object] = set()  # the runs that were seen unfinished
         self._began = time.monotonic()
         self._finished_at: float | None = None
-        self._lacking = ""
-        self._starts: list[Gap] = []  # of the sources that seal
-        self._sealed_places: set[tuple[str | None, str | None]] = set()
-        self._has_untold = False
+        self._missing = ""
+        self._reader_starts: list[Gap] = []  # start records of log readers
+        self._nodes_with_seals: set[tuple[str | None, str | None]] = set()
+        self._may_have_new_events = False
         self._new_events: list[Event] = []
 
     def updates(self, with_details: bool) -> Iterator[WaitUpdate]:
@@ -71,44 +71,44 @@ class Waiter:
 
     def _poll(self) -> Iterator[_Ending | None]:
         timeout = self._options.timeout
-        growth, checked = Growth(self._archives, "events"), 0.0
-        of_cluster = Growth(self._archives, "events", [CLUSTER])
+        growth, checked = GrowthTracker(self._archives, "events"), 0.0
+        of_cluster = GrowthTracker(self._archives, "events", [CLUSTER])
         for _ in polls():
             added, added_to_cluster = growth.advance(), of_cluster.advance()
             if self._needs_seals:
                 records = (each.record for each in self._archives.records(added_to_cluster))
-                self._starts += [
+                self._reader_starts += [
                     r for r in records if isinstance(r, Gap) and r.reason == READER_STARTED
                 ]
             added += added_to_cluster
-            has_news = self._keys is None or any(self._archives.records(added, self._keys))
-            if has_news:
-                self._look()
+            has_changed = self._keys is None or any(self._archives.records(added, self._keys))
+            if has_changed:
+                self._reload()
             now = time.monotonic()
             is_last = timeout is not None and now - self._began >= timeout
             ending = None
-            if self._run and (has_news or is_last or now - checked > RECHECK_SECONDS):
+            if self._run and (has_changed or is_last or now - checked > RECHECK_SECONDS):
                 checked = now
                 ending = self._check(self._run, now, is_last)
-            yield ending or (("timeout", self._lacking) if is_last else None)
+            yield ending or (("timeout", self._missing) if is_last else None)
 
-    def _look(self) -> None:
+    def _reload(self) -> None:
         found = find(self._archives, self._target)
         nodes = (f"node/{pod.node}" for run in found.runs[-1:] for pod in run.pods if pod.node)
-        self._keys, self._has_untold = found.keys.including(nodes), True
+        self._keys, self._may_have_new_events = found.keys.including(nodes), True
         runs = still_active(found.runs, self._archives.scope.since)
-        # Once it is seen at work, a namesake in another namespace must not take its place.
-        here = [run for run in runs if self._place in (None, (run.cluster, run.namespace))]
+        # Once a run is seen running, one with the same name elsewhere must not replace it.
+        here = [run for run in runs if self._location in (None, (run.cluster, run.namespace))]
         here = [replace(run, pods=run.pods[-1:]) if run.is_pod else run for run in here]
-        if self._place is None:
+        if self._location is None:
             newest = {(run.cluster, run.namespace): run for run in here}.values()
             here = [run for run in newest if judge_workload(run).cause is None] or here
         before, self._run = self._run, max(here, key=lambda run: run.rank, default=None)
         self._others = [run for run in found.runs if self._run and not _is_same(run, self._run)]
-        if not (before and self._run and _identity(before) == _identity(self._run)):
+        if not (before and self._run and _run_key(before) == _run_key(self._run)):
             self._finished_at = None
 
-    def _tell_events(self, run: WorkloadRun) -> None:
+    def _collect_events(self, run: WorkloadRun) -> None:
         records = [*run.records, *(record for pod in run.pods for record in pod.records)]
         events = [
             r for r in (*records, *node_events(self._archives, run.pods)) if isinstance(r, Event)
@@ -117,27 +117,27 @@ class Waiter:
         for event in sorted(
             latest.values(), key=lambda e: (e.time[:19], run.record_set.order_of(e))
         ):
-            if (event.event_uid, event.count) not in self._told:
-                self._told.add((event.event_uid, event.count))
+            if (event.event_uid, event.count) not in self._reported:
+                self._reported.add((event.event_uid, event.count))
                 self._new_events.append(event)
 
     def _check(self, run: WorkloadRun, now: float, is_last: bool) -> _Ending | None:
-        outcome = judge_workload(run)
-        if outcome.cause is None:
-            self._place, self._finished_at = (run.cluster, run.namespace), None
-            self._live.add(_identity(run)[0])
+        verdict = judge_workload(run)
+        if verdict.cause is None:
+            self._location, self._finished_at = (run.cluster, run.namespace), None
+            self._live.add(_run_key(run)[0])
         elif self._finished_at is None:
             self._finished_at = now
-        may_be_old = _identity(run)[0] not in self._live and outcome.cause is not None
+        may_be_old = _run_key(run)[0] not in self._live and verdict.cause is not None
         if may_be_old and now - self._began < ARRIVAL_SECONDS and not is_last:
             return None
-        if self._has_untold:
-            self._has_untold = False
-            self._tell_events(run)
-        has_ended = outcome.cause is not None and (
-            is_last or self._has_settled(run, now, outcome.may_resume)
+        if self._may_have_new_events:
+            self._may_have_new_events = False
+            self._collect_events(run)
+        has_ended = verdict.cause is not None and (
+            is_last or self._has_settled(run, now, verdict.may_resume)
         )
-        if outcome.cause == "never-created" and outcome.may_resume and _is_being_retried(run):
+        if verdict.cause == "never-created" and verdict.may_resume and _is_being_retried(run):
             has_ended = False
         if not self._needs_seals:
             return ("ended", "") if has_ended else None
@@ -145,7 +145,7 @@ class Waiter:
 
     def _quiet_seconds(self, run: WorkloadRun, now: float) -> float:
         quiet = now - (self._finished_at or now)
-        if _identity(run)[0] in self._live:
+        if _run_key(run)[0] in self._live:
             return quiet
         # It had ended before `wait` began, so only the cluster's clock says how long ago.
         last = max(
@@ -154,7 +154,7 @@ class Waiter:
         return max(quiet, times.seconds_between(last, times.now()))
 
     def _has_settled(self, run: WorkloadRun, now: float, may_resume: bool) -> bool:
-        """Whether the last evidence is in, and a controller has had its chance to try again."""
+        """Whether the last records have arrived, and a controller has had time to retry."""
         quiet = self._quiet_seconds(run, now)
         if may_resume and quiet < self._options.settle:
             return False
@@ -162,48 +162,50 @@ class Waiter:
         is_refused = not run.pods and judge_workload(run).cause == "never-created"
         return (has_all_ends and bool(run.pods)) or is_refused or quiet >= LATE_PODS_SECONDS
 
-    def _is_sealed_there(self, pod: ArchivedPod) -> bool:
-        """A reader can outlive the record of its start, which expires like any other."""
-        place = pod.cluster, pod.node
-        if place not in self._sealed_places and any(
+    def _node_has_seals(self, pod: ArchivedPod) -> bool:
+        """Whether the pod's node has recent seals. A reader's start record may have expired."""
+        location = pod.cluster, pod.node
+        if location not in self._nodes_with_seals and any(
             seal.node in (None, pod.node) and seal.cluster == pod.cluster
             for seal in _newest_seals(self._archives)
         ):
-            self._sealed_places.add(place)
-        return place in self._sealed_places
+            self._nodes_with_seals.add(location)
+        return location in self._nodes_with_seals
 
     def _check_seals(self, run: WorkloadRun, has_ended: bool) -> _Ending | None:
         def never(pod: ArchivedPod, detail: str) -> _Ending:
             return ("never-archived", f"pod {pod.name}: {detail}")
 
-        knows_sources = self._archives.access.allows_node_events and not any(
+        knows_readers = self._archives.access.allows_node_events and not any(
             CLUSTER in (p.name, p.parent.name) for p in self._archives.unreadable
         )
         for pod in run.pods:
             if gap := completeness.lasting_gap(pod, run.record_set):
                 return never(pod, gap.message)
-            reason = _why_no_seal_can_come(pod, self._starts) if knows_sources else None
-            if reason and (_starts_for(pod, self._starts) or not self._is_sealed_there(pod)):
+            reason = _why_unprovable(pod, self._reader_starts) if knows_readers else None
+            if reason and (_starts_for(pod, self._reader_starts) or not self._node_has_seals(pod)):
                 return never(pod, reason)
         if not has_ended:
             return None
         if run.unseen_pods or not (
             run.pods or judge_workload(run).cause in ("never-created", "deleted")
         ):
-            self._lacking = f"afterpod never saw {next(iter(run.unseen_pods), 'its pods')}"
-            is_hopeless = self._quiet_seconds(run, time.monotonic()) >= LATE_PODS_SECONDS
-            return ("never-archived", self._lacking) if is_hopeless else None
+            self._missing = f"afterpod never saw {next(iter(run.unseen_pods), 'its pods')}"
+            is_final = self._quiet_seconds(run, time.monotonic()) >= LATE_PODS_SECONDS
+            return ("never-archived", self._missing) if is_final else None
         logs = completeness.check(self._archives, run.record_set, run.pods)
-        lacking = {p: told for p, told in logs.items() if told.status not in ("complete", "none")}
-        for pod, told in lacking.items():
-            self._lacking = f"pod {pod.name}: {told.detail}"
-            if told.is_final:
-                return never(pod, told.detail)
-        return None if lacking else ("archived", "")
+        incomplete = {
+            p: result for p, result in logs.items() if result.status not in ("complete", "none")
+        }
+        for pod, result in incomplete.items():
+            self._missing = f"pod {pod.name}: {result.detail}"
+            if result.is_final:
+                return never(pod, result.detail)
+        return None if incomplete else ("archived", "")
 
 
-def _identity(run: WorkloadRun) -> tuple[object, object]:
-    """Which run it is, and how far it has come."""
+def _run_key(run: WorkloadRun) -> tuple[object, object]:
+    """Identify a run, and its latest pod."""
     last = run.pods[-1].key if run.pods else None
     return (run.cluster, run.namespace, last if run.is_pod else run.uid), last
 
@@ -213,12 +215,12 @@ def _is_same(one: WorkloadRun, other: WorkloadRun) -> bool:
 
 
 def _is_being_retried(run: WorkloadRun) -> bool:
-    """A controller that reports a refusal in an Event tries again."""
+    """Whether a controller reported the refusal in an Event, which means that it will retry."""
     return any(isinstance(record, Event) for record in run.records)
 
 
 def _newest_seals(archives: Archives) -> Iterator[Seal]:
-    """Only of the latest days: all of a large archive would take long, and prove less."""
+    """Yield the seals of the latest days. Older ones are slow to read, and prove less."""
     extents = archives.extents("events")
     days = sorted({extent.file.day for extent in extents})[-SEAL_DAYS:]
     records = archives.records(extent for extent in extents if extent.file.day in days)
@@ -229,11 +231,13 @@ def _starts_for(pod: ArchivedPod, starts: list[Gap]) -> list[Gap]:
     return [s for s in starts if s.node in (None, pod.node) and s.cluster in (None, pod.cluster)]
 
 
-def _why_no_seal_can_come(pod: ArchivedPod, starts: list[Gap]) -> str | None:
+def _why_unprovable(pod: ArchivedPod, starts: list[Gap]) -> str | None:
     if not completeness.runs_of(pod) or any(isinstance(record, Seal) for record in pod.records):
         return None
     if not starts:
-        return "no afterpod with --node-logs or --api-logs has written here, and only those seal"
+        return (
+            "no afterpod with --node-logs or --api-logs has written here; only those can prove it"
+        )
     own = _starts_for(pod, starts)
     if not own:
         return None if pod.is_live else f"no afterpod reads the logs of node {pod.node}"

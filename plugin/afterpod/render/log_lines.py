@@ -5,8 +5,7 @@ import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from afterpod.query.logs.partial_lines import stream_of
-from afterpod.query.model import LogBatch, LogOptions, LogResult, Scope
+from afterpod.query.model import LogBatch, LogOptions, LogResult, Scope, stream_of
 from afterpod.records import Log
 from afterpod.render.tables import paint
 from afterpod.runtime.settings import setting

@@ -1,4 +1,4 @@
-"""Columns as kubectl lays them out, and colour. All text goes through `printable` here."""
+"""Tables in kubectl's layout, and colour. All text goes through `printable` here."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ def wants_colour() -> bool:
 
 
 def paint(text: str, style: str | None) -> str:
-    """`style` is a colour, `bold` or `dim`."""
+    """Escape and style text. `style` is a colour, `bold` or `dim`."""
     text = printable(text)
     if not (style and text and wants_colour()):
         return text
@@ -50,7 +50,7 @@ def _styled(cell: Cell) -> Styled:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], blank: str = "-") -> list[str]:
-    """Leaves out the columns that are empty in every row, and the header if it has no names."""
+    """Lay out rows, omitting columns that are empty in every row, and a header with no names."""
     cells = [[_styled(cell) for cell in row] for row in rows]
     used = [at for at in range(len(header)) if any(row[at].text for row in cells)]
     if any(header):

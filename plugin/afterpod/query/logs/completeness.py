@@ -1,4 +1,4 @@
-"""Whether a pod's logs are whole. Only seals, and the lines that they count, prove it."""
+"""Checks whether a pod's logs are complete: each container run needs a seal and all its lines."""
 
 from collections import Counter
 from typing import Literal, NamedTuple
@@ -31,20 +31,22 @@ def _seals(pod: ArchivedPod) -> dict[ContainerRun, Seal]:
 
 
 def _runs_in_events(pod: ArchivedPod) -> set[ContainerRun]:
-    """A pod that is deleted by force may never get the status that shows its last run."""
-    if len(pod.uids) > 1:  # a static pod's Events count on from its earlier lives
+    """Find runs from Started Events. A force-deleted pod's status may never show its last run."""
+    if len(pod.uids) > 1:  # a static pod's Events keep counting across its re-creations
         return set()
     return {
         (record.container, min(record.count, MAX_STARTS) - 1)
         for record in pod.records
         if isinstance(record, Event) and record.reason == "Started"
         if record.container and record.uid and record.count > 0
-        if not record.message.startswith("(combined")  # which counts several containers
+        if not record.message.startswith(
+            "(combined"
+        )  # Kubernetes merged several containers' Events
     }
 
 
 def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
-    """All that can have printed something. A restart count implies the runs before it."""
+    """List the runs that can have printed something. A restart count implies earlier runs."""
     known = {*pod.container_ids.values(), *pod.exits, *_seals(pod)}
     known |= {(name, restart or 0) for name, restart in pod.line_runs if name}
     known |= {(c.name, c.restart or 0) for c in (pod.end.containers if pod.end else ()) if c.id}
@@ -54,28 +56,28 @@ def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
     return implied - {run for run, e in pod.exits.items() if e.reason in reasons.START_FAILURES}
 
 
-def _gaps(pod: ArchivedPod, catalog: RecordSet) -> list[Gap]:
+def _gaps(pod: ArchivedPod, record_set: RecordSet) -> list[Gap]:
     last = times.shifted(pod.last_active, TRAILING_SECONDS) if pod.last_active else "9"
     own = [record for record in pod.records if isinstance(record, Gap) and not record.pods]
     shared = [
         gap
-        for gap in catalog.shared_gaps.get((pod.namespace, pod.name), ())
+        for gap in record_set.shared_gaps.get((pod.namespace, pod.name), ())
         if (gap.from_ or "0") <= last and (gap.to or "9") >= pod.created
     ]
     return [g for g in (*own, *shared) if g.reason not in NOT_ABOUT_LINES and g.files != "events"]
 
 
-def lasting_gap(pod: ArchivedPod, catalog: RecordSet) -> Gap | None:
-    """One that rules out `complete`, whatever comes later."""
-    for gap in _gaps(pod, catalog):
+def lasting_gap(pod: ArchivedPod, record_set: RecordSet) -> Gap | None:
+    """Find a gap that rules out `complete`, whatever arrives later."""
+    for gap in _gaps(pod, record_set):
         is_sealed_anyway = gap.reason == UNPROVEN and (gap.container, gap.restart) in _seals(pod)
         if not gap.pods and not is_sealed_anyway:
             return gap
     return None
 
 
-def losses(pods: list[ArchivedPod], catalog: RecordSet) -> list[Gap]:
-    return [gap for pod in pods for gap in _gaps(pod, catalog) if gap.reason != UNPROVEN]
+def losses(pods: list[ArchivedPod], record_set: RecordSet) -> list[Gap]:
+    return [gap for pod in pods for gap in _gaps(pod, record_set) if gap.reason != UNPROVEN]
 
 
 def _run_name(run: ContainerRun) -> str:
@@ -90,13 +92,13 @@ def _count_lines(selection: Selection) -> _Counts:
 
 
 def check(
-    archives: Archives, catalog: RecordSet, pods: list[ArchivedPod]
+    archives: Archives, record_set: RecordSet, pods: list[ArchivedPod]
 ) -> dict[ArchivedPod, Completeness]:
-    # A container can start and be removed between two statuses, so `none` needs a look as well.
+    # A container can start and be removed between two statuses, so `none` needs a count too.
     to_count = [pod for pod in pods if _seals(pod) or not runs_of(pod)]
-    counts = _count_lines(Selection(archives, catalog, to_count))
+    counts = _count_lines(Selection(archives, record_set, to_count))
     with_lines = {uid for uid, _, _ in counts}
-    return {pod: _judge(pod, _gaps(pod, catalog), counts, pod.uid in with_lines) for pod in pods}
+    return {pod: _judge(pod, _gaps(pod, record_set), counts, pod.uid in with_lines) for pod in pods}
 
 
 def _judge(pod: ArchivedPod, gaps: list[Gap], counts: _Counts, has_lines: bool) -> Completeness:
@@ -123,22 +125,26 @@ def _judge(pod: ArchivedPod, gaps: list[Gap], counts: _Counts, has_lines: bool) 
     if pod.is_live:
         return Completeness("unverified", "the pod has not ended")
     if not seals and (runs or has_lines):
-        return Completeness("unverified", "no seal proves that every line is here")
+        return Completeness("unverified", "no log reader has confirmed that every line is here")
     if unsealed:
-        return Completeness("unverified", f"{_run_name(unsealed[0])} has no seal")
+        return Completeness(
+            "unverified", f"the log of {_run_name(unsealed[0])} is not confirmed as read to its end"
+        )
     if doubt:
         return Completeness("unverified", doubt, is_final=pod.is_watched)
     lines = sum(seal.lines for seal in seals.values())
-    return Completeness("complete", f"every run is sealed, and all {lines:,} log records are here")
+    return Completeness(
+        "complete", f"every container's log was read to its end ({lines:,} records)"
+    )
 
 
 def _doubt_about_runs(pod: ArchivedPod, runs: set[ContainerRun]) -> str | None:
     if not pod.is_watched:
-        return "without the pod's status, nothing says which containers it ran"
+        return "the pod's status is not archived, so its containers are unknown"
     if not pod.states or not pod.states[-1].vanished or reasons.is_over(pod.states[-2:][0]):
         return None
     ran = {name for name, _ in runs}
     can_restart = not pod.first or pod.first.restart_policy != "Never"
     if can_restart or any(c.name not in ran or c.type == "sidecar" for c in pod.containers):
-        return "the pod went while afterpod was not watching, and may have had further runs"
+        return "the pod was deleted while afterpod was not watching, and may have had more runs"
     return None

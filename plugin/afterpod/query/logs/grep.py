@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Hashable
 
-from afterpod.query.logs.duplicates import container_of
+from afterpod.query.logs.merge import container_of
 from afterpod.records import Log
 
 # Colours and cursor moves (CSI), titles and links (OSC), and the two-character escapes.
@@ -33,7 +33,7 @@ class Search:
         return self._search(without_escapes(line.message).removesuffix("\r")) is not None
 
     def filter(self, lines: list[Log]) -> list[Log | None]:
-        """None stands where lines were left out between two matches' contexts."""
+        """Keep matches and their context. None marks lines skipped between two contexts."""
         kept: list[Log | None] = []
         if not self._lines:
             kept += [line for line in lines if self._matches(line)]

@@ -1,26 +1,25 @@
-"""Log lines in time order, in bounded memory, although the files hold them in order of arrival."""
+"""Merges log lines into time order in bounded memory. The files hold them in order of arrival."""
 
 import bisect
 import heapq
 import itertools
 import operator
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from afterpod.archive.read.index import Block
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.keys import Keys
-from afterpod.query.logs.duplicates import Copies, container_of
 from afterpod.query.logs.spans import Spans
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.query.record_set import RecordSet
 from afterpod.records import Container, Log, folder_of
 from afterpod.runtime import times
 
-# Lines that wait for their turn. Past this, the latest are dropped and read again when it comes.
+# Limit on lines read but not yet returned. Above it, the latest are dropped and read again later.
 MAX_WAITING_BYTES = 48 << 20
-# What a decoded line takes besides its text.
+# Memory that a decoded line takes besides its text.
 LINE_BYTES = 900
 # Sorting is done in rounds of about this much.
 ROUND_BYTES = 8 << 20
@@ -32,23 +31,47 @@ _line = operator.itemgetter(3)
 _entry_time = operator.itemgetter(0)
 
 
+def container_of(line: Log) -> Hashable:
+    return line.namespace, line.uid or line.pod or line.tag, line.container
+
+
+class DuplicateFilter:
+    """Drops lines that several sources hold, such as a node's archive and the central one.
+
+    It remembers the latest `capacity` lines. A line that one source has twice was printed twice.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._counts: OrderedDict[int, dict[object, int]] = OrderedDict()
+
+    def is_new(self, source: object, line: Log) -> bool:
+        key = hash((container_of(line), line.time, line.stream, line.message))
+        counts = self._counts.setdefault(key, {})
+        given = max(counts.values(), default=0)
+        counts[source] = counts.get(source, 0) + 1
+        if len(self._counts) > self._capacity:
+            self._counts.popitem(last=False)
+        return counts[source] > given
+
+
 @dataclass
 class Selection:
-    """Which lines. Those that pass have their pod's uid and run, as far as these are known."""
+    """Selects log lines, and fills in their pod's uid and container run where these are known."""
 
     archives: Archives
-    catalog: RecordSet | None = None  # without one, the lines of all pods
+    record_set: RecordSet | None = None  # without one, the lines of all pods
     pods: list[ArchivedPod] = field(default_factory=list)
     any_named: str | None = None  # also pods of this name that are not known yet
     container: str | None = None
     runs: set[tuple[str | None, str, int]] | None = None  # uid, container and restart
     since: str | None = None
     until: str | None = None
-    copies: Copies | None = None  # where a line's copy can come in a later reading
+    duplicates: DuplicateFilter | None = None  # set if a duplicate can arrive in a later read
 
     def spans(self, extents: Iterable[Extent] | None = None) -> Spans:
         keys, folders = None, None
-        if self.catalog:
+        if self.record_set:
             keys = Keys([self.any_named, *(pod.name for pod in self.pods)])
             folders = {folder_of(pod.namespace) for pod in self.pods}
         extents = self.archives.extents("logs", folders) if extents is None else extents
@@ -62,8 +85,8 @@ class Selection:
         if self.since or self.until:
             since, until = self.since or "0", self.until or "9"
             lines = [line for line in lines if since <= line.time <= until]
-        if self.catalog:
-            lines = self._of_the_pods(lines, self.catalog)
+        if self.record_set:
+            lines = self._of_selected_pods(lines, self.record_set)
         elif scope.cluster:
             lines = [line for line in lines if line.cluster == scope.cluster]
         if self.container:
@@ -77,18 +100,18 @@ class Selection:
         self._uids = {pod.uid for pod in self.pods if pod.uid}
         self._names = {pod.name for pod in self.pods}
 
-    def _of_the_pods(self, lines: list[Log], catalog: RecordSet) -> list[Log]:
+    def _of_selected_pods(self, lines: list[Log], record_set: RecordSet) -> list[Log]:
         uids = self._uids
         return [
             line
             for line in lines
-            if (line.uid in uids and not line.container_id) or self._adopt(line, catalog)
+            if (line.uid in uids and not line.container_id) or self._assign_to_pod(line, record_set)
         ]
 
-    def _adopt(self, line: Log, catalog: RecordSet) -> bool:
+    def _assign_to_pod(self, line: Log, record_set: RecordSet) -> bool:
         if line.pod not in self._names and line.pod != self.any_named:
             return False
-        if (pod := catalog.owner_of(line)) is None:
+        if (pod := record_set.owner_of(line)) is None:
             is_in_scope = self.archives.scope.cluster in (None, line.cluster)
             return is_in_scope and line.pod is not None and line.pod == self.any_named
         line.uid = pod.uid
@@ -99,15 +122,17 @@ def _entries(lines: list[Log], span: int) -> Iterator[_Entry]:
     return zip(map(_time, lines), itertools.repeat(span), itertools.count(), lines)
 
 
-def _weight(lines: list[Log]) -> int:
+def _memory_size(lines: list[Log]) -> int:
     return sum(map(len, map(_message, lines))) + LINE_BYTES * len(lines)
 
 
-def _without_copies(
-    entries: list[_Entry], spans: Spans, is_needed: bool, copies: Copies | None
+def _without_duplicates(
+    entries: list[_Entry], spans: Spans, is_needed: bool, duplicates: DuplicateFilter | None
 ) -> list[Log]:
-    if copies:
-        return [line for _, at, _, line in entries if copies.is_new(spans.found[at].source, line)]
+    if duplicates:
+        return [
+            line for _, at, _, line in entries if duplicates.is_new(spans.found[at].source, line)
+        ]
     if not is_needed:
         return list(map(_line, entries))
     lines = []
@@ -116,7 +141,7 @@ def _without_copies(
         if len(group) == 1:
             lines.append(group[0][3])
             continue
-        tie = Copies(len(group))
+        tie = DuplicateFilter(len(group))
         lines += [line for _, at, _, line in group if tie.is_new(spans.found[at].source, line)]
     return lines
 
@@ -126,7 +151,7 @@ def _has_several_sources(spans: Spans) -> bool:
 
 
 def in_order(selection: Selection, extents: Iterable[Extent] | None = None) -> Iterator[list[Log]]:
-    """Ties keep the order of the files."""
+    """Yield batches of lines in time order. Lines with equal times keep their file order."""
     with selection.spans(extents) as spans:
         may_repeat = _has_several_sources(spans)
         unread = [(s.block.first, number, None) for number, s in enumerate(spans.found)]
@@ -134,23 +159,23 @@ def in_order(selection: Selection, extents: Iterable[Extent] | None = None) -> I
         waiting: list[_Entry] = []
         while queue:
             added = 0
-            # All that can tie with the earliest line must be read before that can go out.
+            # A line is returned only after every span that can hold an earlier one was read.
             while queue and added < ROUND_BYTES:
                 first, number, last = heapq.heappop(queue)
                 lines = selection.keep(spans.read(spans.found[number]))
                 if last:
                     lines = [line for line in lines if first <= line.time <= last]
                 waiting += _entries(lines, number)
-                added += _weight(lines)
+                added += _memory_size(lines)
             waiting.sort()
             ready = len(waiting)
             if queue:
                 # Among lines of one time, those of earlier spans need not wait for later ones.
                 turn = queue[0][:1] if may_repeat else queue[0][:2]
                 ready = bisect.bisect_left(waiting, turn)
-            yield _without_copies(waiting[:ready], spans, may_repeat, selection.copies)
+            yield _without_duplicates(waiting[:ready], spans, may_repeat, selection.duplicates)
             del waiting[:ready]
-            if _weight(list(map(_line, waiting))) > MAX_WAITING_BYTES:
+            if _memory_size(list(map(_line, waiting))) > MAX_WAITING_BYTES:
                 _put_back_later_half(waiting, queue)
 
 
@@ -159,7 +184,7 @@ def in_any_order(selection: Selection) -> Iterator[list[Log]]:
         if not _has_several_sources(spans):
             yield from (selection.keep(spans.read(span)) for span in spans.found)
             return
-    yield from in_order(selection)  # only that finds the copies
+    yield from in_order(selection)  # duplicates are only found in time order
 
 
 def _put_back_later_half(waiting: list[_Entry], queue: list[tuple[str, int, str | None]]) -> None:
@@ -174,20 +199,22 @@ def _put_back_later_half(waiting: list[_Entry], queue: list[tuple[str, int, str 
 def last_lines(
     selection: Selection, count: int, extents: Iterable[Extent] | None = None
 ) -> list[Log]:
-    """The records that make up the last `count` lines of each container, in time order."""
+    """Return the records that make up the last `count` lines of each container, in time order."""
     kept: dict[Hashable, list[_Entry]] = defaultdict(list)
-    floors: dict[Hashable, str] = {}  # what is older than this is not needed
+    cutoffs: dict[Hashable, str] = {}  # older lines are not needed
     by_name: dict[str, list[ArchivedPod]] = defaultdict(list)
     for pod in selection.pods:
         by_name[pod.name].append(pod)
 
     def is_needed(block: Block) -> bool:
         pods = [pod for key in block.each_key() for pod in by_name.get(key, ())]
-        return not pods or any(_may_lack(pod, block, floors, selection.container) for pod in pods)
+        return not pods or any(
+            _may_hold_last_lines(pod, block, cutoffs, selection.container) for pod in pods
+        )
 
     with selection.spans(extents) as spans:
         may_repeat = _has_several_sources(spans)
-        copies = len({span.source for span in spans.found})
+        sources = len({span.source for span in spans.found})
         newest_first = sorted(enumerate(spans.found), key=lambda pair: pair[1].block.last)[::-1]
         for number, span in newest_first if count else ():
             if not is_needed(span.block):
@@ -195,23 +222,23 @@ def last_lines(
             touched = set()
             for entry in _entries(selection.keep(spans.read(span)), number):
                 container = container_of(entry[3])
-                if entry[0] >= floors.get(container, ""):
+                if entry[0] >= cutoffs.get(container, ""):
                     kept[container].append(entry)
                     touched.add(container)
             for container in touched:
                 entries = kept[container]
-                if len(entries) > (count + 1) * copies:
+                if len(entries) > (count + 1) * sources:
                     entries.sort()
                     ends = [at for at, entry in enumerate(entries) if not entry[3].partial]
-                    if len(ends) > (count + 1) * copies:
-                        del entries[: ends[-(count + 1) * copies - 1] + 1]
-                        floors[container] = entries[0][0]
+                    if len(ends) > (count + 1) * sources:
+                        del entries[: ends[-(count + 1) * sources - 1] + 1]
+                        cutoffs[container] = entries[0][0]
         entries = sorted(itertools.chain(*kept.values()))
-        return _without_copies(entries, spans, may_repeat, selection.copies)
+        return _without_duplicates(entries, spans, may_repeat, selection.duplicates)
 
 
 def _is_last_run(pod: ArchivedPod, status: Container) -> bool:
-    """A container that can restart may have done so while nobody watched."""
+    """Whether the container cannot restart. One that can may have done so unobserved."""
     return (status.state == "terminated" and status.finished is not None) and (
         pod.phase in ("Succeeded", "Failed")
         or (status.type == "init" and status.exit_code == 0)
@@ -219,8 +246,8 @@ def _is_last_run(pod: ArchivedPod, status: Container) -> bool:
     )
 
 
-def _may_lack(
-    pod: ArchivedPod, block: Block, floors: dict[Hashable, str], only: str | None
+def _may_hold_last_lines(
+    pod: ArchivedPod, block: Block, cutoffs: dict[Hashable, str], only: str | None
 ) -> bool:
     """Whether the block can hold a line among the last of one of the pod's containers."""
     if not pod.states:
@@ -238,6 +265,6 @@ def _may_lack(
             and block.last < times.shifted(status.started, -CLOCK_SLACK_SECONDS)
         ):
             continue
-        if block.last >= floors.get((pod.namespace, pod.uid, status.name), ""):
+        if block.last >= cutoffs.get((pod.namespace, pod.uid, status.name), ""):
             return True
     return False

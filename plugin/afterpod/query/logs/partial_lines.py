@@ -6,12 +6,11 @@ from collections.abc import Hashable, Iterable
 from msgspec.structs import replace
 
 from afterpod.query.archives import Extent
-from afterpod.query.logs.duplicates import container_of
-from afterpod.query.logs.merge import Selection, last_lines
+from afterpod.query.logs.merge import Selection, container_of, last_lines
 from afterpod.query.pods import ArchivedPod
 from afterpod.records import Log
 
-# A line that never ends, such as a progress bar, is given in pieces of this size.
+# A line that never ends, such as a progress bar, is returned in pieces of this size.
 MAX_JOINED_CHARACTERS = 8 << 20
 
 
@@ -19,8 +18,8 @@ def stream_of(line: Log) -> Hashable:
     return container_of(line), line.restart, line.stream
 
 
-class Joiner:
-    """A joined line has the time of its last piece. One that never ended stays `partial`."""
+class LineJoiner:
+    """Joins pieces. A line gets the time of its last piece, and stays `partial` if unfinished."""
 
     def __init__(self, pods: Iterable[ArchivedPod] = ()) -> None:
         self._pieces: dict[Hashable, list[Log]] = {}
@@ -46,7 +45,7 @@ class Joiner:
         return whole
 
     def _is_over(self, stream: Hashable, line: Log) -> bool:
-        """Last words must not wait behind what came after their container died."""
+        """Whether the stream's run ended before this line, so its unfinished line must go first."""
         piece = self._pieces[stream][-1]
         if container_of(piece) == container_of(line) and (piece.restart or 0) < (line.restart or 0):
             return True
@@ -64,8 +63,8 @@ class Joiner:
 
 
 def tail(selection: Selection, count: int, extents: Iterable[Extent] | None = None) -> list[Log]:
-    """The last `count` whole lines of each container."""
-    joiner = Joiner(selection.pods)
+    """Return the last `count` whole lines of each container."""
+    joiner = LineJoiner(selection.pods)
     lines = [*joiner.add(last_lines(selection, count, extents)), *joiner.unfinished()]
     left: dict[Hashable, int] = defaultdict(lambda: count)
     kept = []

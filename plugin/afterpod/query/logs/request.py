@@ -1,4 +1,4 @@
-"""`logs`: which lines a request means, from the past and then as they arrive."""
+"""`logs`: resolves a request to its pods, then reads their archived and newly arriving lines."""
 
 import re
 from collections import Counter
@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from afterpod.query import listing, names
-from afterpod.query.archives import Archives, Extent, Growth, polls
+from afterpod.query.archives import Archives, Extent, GrowthTracker, polls
 from afterpod.query.keys import Keys
 from afterpod.query.logs import completeness
-from afterpod.query.logs.duplicates import Copies
 from afterpod.query.logs.grep import Search
-from afterpod.query.logs.merge import Selection, in_order
-from afterpod.query.logs.partial_lines import Joiner, tail
+from afterpod.query.logs.merge import DuplicateFilter, Selection, in_order
+from afterpod.query.logs.partial_lines import LineJoiner, tail
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
 from afterpod.query.model import LogBatch, LogOptions, LogResult, Target
@@ -40,7 +39,7 @@ def search_for(options: LogOptions) -> Search | None:
 
 
 def containers_of(pod: ArchivedPod) -> set[str | None]:
-    """Those that have printed, or still can."""
+    """List the containers that have run, or still can."""
     ran = {name for name, _ in (*completeness.runs_of(pod), *pod.line_runs)}
     return ran | {container.name for container in pod.containers if pod.is_live}
 
@@ -51,11 +50,11 @@ class LogRequest:
         self.target = target
         self.options = options
         self.container = options.container
-        self.left_out: list[WorkloadRun] = []
+        self.other_runs: list[WorkloadRun] = []
         self.is_pod = False
         self.namespace = ""  # of the newest run
         self._keys: Keys | None = None
-        self._events = Growth(self.archives, "events")
+        self._events = GrowthTracker(self.archives, "events")
         self._events.advance()
         self.selection = self._select()
         if self.target and not self._keys:
@@ -70,15 +69,15 @@ class LogRequest:
             self.selection.runs = self._previous_runs()
 
     def result(self, search: Search | None) -> LogResult:
-        pods, catalog = self.selection.pods, self.selection.catalog
+        pods, record_set = self.selection.pods, self.selection.record_set
         return LogResult(
             batches=self._batches(search),
             is_pod=self.is_pod,
             namespace=self.namespace,
-            other_run_count=len(self.left_out),
+            other_run_count=len(self.other_runs),
             pod_namespaces={pod.namespace for pod in pods},
             container_counts=[len(containers_of(pod)) for pod in pods],
-            gaps=completeness.losses(pods, catalog) if catalog else [],
+            gaps=completeness.losses(pods, record_set) if record_set else [],
         )
 
     def _batches(self, search: Search | None) -> Iterator[LogBatch]:
@@ -103,23 +102,23 @@ class LogRequest:
         if self.target is None:
             if not scope.picks_pods:
                 return everything
-            catalog = Period(self.archives).record_set()
-            pods = listing.picked_pods(self.archives, catalog)
-            return replace(everything, catalog=catalog, pods=pods)
+            record_set = Period(self.archives).record_set()
+            pods = listing.selected_pods(self.archives, record_set)
+            return replace(everything, record_set=record_set, pods=pods)
         found = find(self.archives, self.target)
         if not found.runs:
             return everything if self._keys is None else self.selection
         self._keys, newest = found.keys, found.runs[-1]
         self.is_pod, self.namespace = newest.is_pod, newest.namespace
         runs = found.runs if newest.is_pod else [newest]
-        self.left_out = [run for run in found.runs if run not in runs]
+        self.other_runs = [run for run in found.runs if run not in runs]
         pods = [pod for run in runs for pod in run.pods]
         is_named = newest.title == f"pod/{self.target.name}" and not scope.picks_pods
         any_named = self.target.name if is_named else None
-        return replace(everything, catalog=newest.catalog, pods=pods, any_named=any_named)
+        return replace(everything, record_set=newest.catalog, pods=pods, any_named=any_named)
 
     def _previous_runs(self) -> set[tuple[str | None, str, int]]:
-        if self.selection.catalog is None:
+        if self.selection.record_set is None:
             raise UsageError("--previous needs a TARGET")
         runs = set()
         for pod in self.selection.pods:
@@ -139,23 +138,23 @@ class LogRequest:
         if count is not None:
             yield tail(self.selection, count)
             return
-        joiner = Joiner(self.selection.pods)
+        joiner = LineJoiner(self.selection.pods)
         yield from map(joiner.add, in_order(self.selection))
         yield joiner.unfinished()
 
     def _following(self, count: int | None) -> Iterator[list[Log]]:
-        """Never ends. Lines that arrive together are in time order."""
-        logs, joiner = Growth(self.archives, "logs"), Joiner(self.selection.pods)
+        """Yield lines forever. Those that arrive together are in time order."""
+        logs, joiner = GrowthTracker(self.archives, "logs"), LineJoiner(self.selection.pods)
         sources = {(file.root, file.writer) for file in self.archives.files("logs")}
         if len(sources) > 1 or len(self.archives.roots) > 1:
-            self.selection.copies = Copies(REMEMBERED_LINES)
-        scout = Growth(self.archives, "logs")
+            self.selection.duplicates = DuplicateFilter(REMEMBERED_LINES)
+        log_growth = GrowthTracker(self.archives, "logs")
         if count is not None:
             yield tail(self.selection, count, logs.advance())
         for _ in polls():
-            # A pod's first lines can be in the archive before anything says whose they are.
-            if newcomers := self._take_in_new_pods(scout):
-                yield from map(joiner.add, in_order(newcomers, logs.so_far))
+            # A pod's first lines can be in the archive before its status is.
+            if new_pods := self._add_new_pods(log_growth):
+                yield from map(joiner.add, in_order(new_pods, logs.so_far))
             has_grown = False
             for lines in in_order(self.selection, logs.advance()):
                 has_grown |= bool(lines)
@@ -163,12 +162,12 @@ class LogRequest:
             if not has_grown:
                 yield joiner.unfinished()
 
-    def _has_lines_of_new_pods(self, scout: Growth) -> bool:
-        """Where no writer watches the cluster, nothing else tells of a workload's new pod."""
+    def _has_lines_of_new_pods(self, log_growth: GrowthTracker) -> bool:
+        """Check the logs for a workload's new pods. Without a cluster watch, only they show it."""
         pods = self.selection.pods
         if self.target is None or self.is_pod or any(pod.is_watched for pod in pods):
             return False
-        is_first, added = not scout.so_far, scout.advance()
+        is_first, added = not log_growth.so_far, log_growth.advance()
         if is_first:
             return True
         keys = self.target.keys
@@ -177,18 +176,20 @@ class LogRequest:
             owners = {(x.namespace, x.pod, x.uid) for x in lines if x.workload in keys.exact}
         return not owners.issubset(pod.key for pod in pods)
 
-    def _take_in_new_pods(self, scout: Growth) -> Selection | None:
+    def _add_new_pods(self, log_growth: GrowthTracker) -> Selection | None:
         added: list[Extent] = self._events.advance()
         before = self.selection
-        if before.catalog is None or not (
-            self._has_lines_of_new_pods(scout) or any(self.archives.records(added, self._keys))
+        if before.record_set is None or not (
+            self._has_lines_of_new_pods(log_growth) or any(self.archives.records(added, self._keys))
         ):
             return None
         after = self._select()
-        assert after.catalog
-        # The pods of a run that has been replaced may have last words on their way.
-        had = {pod.key for pod in before.pods}
-        pods = list(dict.fromkeys([*(p for p in after.catalog.pods if p.key in had), *after.pods]))
-        self.selection = replace(after, pods=pods, runs=before.runs, copies=before.copies)
-        new = [pod for pod in pods if pod.key not in had and not before.any_named]
+        assert after.record_set
+        # The pods of a run that has been replaced may still have lines in transit.
+        known = {pod.key for pod in before.pods}
+        pods = list(
+            dict.fromkeys([*(p for p in after.record_set.pods if p.key in known), *after.pods])
+        )
+        self.selection = replace(after, pods=pods, runs=before.runs, duplicates=before.duplicates)
+        new = [pod for pod in pods if pod.key not in known and not before.any_named]
         return replace(self.selection, pods=new) if new else None

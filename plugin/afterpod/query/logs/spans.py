@@ -1,4 +1,4 @@
-"""The stretches of log files that can hold the lines that are asked for, to read in any order."""
+"""Finds the blocks of log files that can hold the requested lines, and reads them in any order."""
 
 import contextlib
 import itertools
@@ -14,11 +14,11 @@ from afterpod.archive.layout import File
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.read.index import Block
-from afterpod.query.archives import Archives, Extent, Searched
+from afterpod.query.archives import Archives, CachedSearch, Extent
 from afterpod.query.keys import Keys, reader_for
 from afterpod.records import Log
 
-# macOS allows a process 256.
+# macOS allows a process only 256 open files by default.
 MAX_OPEN_FILES = 32
 
 _LOG = msgspec.json.Decoder(Log)
@@ -35,13 +35,13 @@ class Span(NamedTuple):
 
 
 def _new_spool() -> IO[bytes]:
-    import tempfile  # only now, to keep lookups quick
+    import tempfile  # imported late, so that lookups start faster
 
     return tempfile.TemporaryFile(buffering=0)
 
 
 class Spans:
-    """`found` is in file order."""
+    """Searches the extents when created. `found` has the matching spans, in file order."""
 
     def __init__(self, archives: Archives, extents: Iterable[Extent], keys: Keys | None) -> None:
         self._archives = archives
@@ -50,7 +50,7 @@ class Spans:
         self._spool: IO[bytes] | None = None
         self.found: list[Span] = []
         for extent in extents if keys is None or keys else ():
-            with archives.tolerating(extent.file.path):
+            with archives.skipping_errors(extent.file.path):
                 self._search(extent)
 
     def __enter__(self) -> Self:
@@ -75,7 +75,7 @@ class Spans:
         extent = extent._replace(file=reader.file)
         version = reader.status.st_ino, reader.status.st_size
         is_whole = extent == Extent(extent.file)
-        before = self._archives.searched.get(extent.file)
+        before = self._archives.search_cache.get(extent.file)
         if keys and is_whole and before and before.version == version and before.keys.covers(keys):
             self.found += [Span(extent, block) for block in before.blocks if keys.in_block(block)]
             return
@@ -83,7 +83,7 @@ class Spans:
         self.found.extend(self._spans_of(reader, extent))  # it keeps those before any damage
         if keys and is_whole and not self._spool:
             blocks = [span.block for span in self.found[start:]]
-            self._archives.searched[extent.file] = Searched(version, keys, blocks)
+            self._archives.search_cache[extent.file] = CachedSearch(version, keys, blocks)
 
     def _spans_of(self, reader: FileReader, extent: Extent) -> Iterator[Span]:
         indexed = (Span(extent, block) for block in reader.blocks)
@@ -114,7 +114,7 @@ class Spans:
             if block := describe(offset, data):
                 yield Span(extent, block._replace(at=at, size=size))
             at, offset = at + size, offset + len(data)
-        # What someone gzipped by hand cannot be entered midway, so the useful parts are set aside.
+        # A file gzipped by hand cannot be read from the middle, so matching blocks are spooled.
         for start, data in reader.read_unindexed(offset) if at < reader.status.st_size else ():
             if block := describe(start, data):
                 self._spool = self._spool or _new_spool()
@@ -123,7 +123,7 @@ class Spans:
                 yield Span(extent, block._replace(at=place, size=len(packed)), is_spooled=True)
 
     def _has_members(self, reader: FileReader) -> bool:
-        """A file of one member is only read in pieces, which also saves all before any damage."""
+        """Whether it has small gzip members. Others are streamed, keeping all before any damage."""
         with contextlib.suppress(DamagedFileError):
             first = next(reader.members(reader.indexed_size), None)
             return first is not None and len(first[2]) <= 8 * index.BLOCK_BYTES
@@ -144,10 +144,10 @@ class Spans:
         return data[: block.length]
 
     def read(self, span: Span) -> list[Log]:
-        """At least the lines that have the keys."""
+        """Decode a span's lines that have the keys, and possibly others."""
         (file, start, end), offset = span.extent, span.block.offset
         data = b""
-        with self._archives.tolerating(file.path):
+        with self._archives.skipping_errors(file.path):
             try:
                 data = self._text(span)[max(start - offset, 0) : end - offset]
             except FileNotFoundError:
@@ -156,7 +156,7 @@ class Spans:
         try:
             return _LOG.decode_lines(data)
         except ValueError:
-            self._archives.note_bad_lines(file)
+            self._archives.warn_of_bad_lines(file)
         lines = []
         for line in data.splitlines():
             with contextlib.suppress(ValueError):
