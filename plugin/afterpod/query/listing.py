@@ -7,7 +7,7 @@ from afterpod.query.keys import Keys
 from afterpod.query.model import Row, Scope, Target
 from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
-from afterpod.query.record_set import RecordSet, number_attempts, once_each
+from afterpod.query.record_set import RecordSet, deduplicated, number_attempts
 from afterpod.query.why.answer import node_events
 from afterpod.query.why.sentences import workload_message
 from afterpod.query.why.workload_verdict import is_refusal, judge_workload
@@ -27,7 +27,7 @@ def selected_pods(archives: Archives, record_set: RecordSet) -> list[ArchivedPod
         )
     for run in runs.values():
         number_attempts(run)
-    return [pod for pod in pods if pod.is_picked_by(archives.scope)]
+    return [pod for pod in pods if pod.is_selected_by(archives.scope)]
 
 
 def events(archives: Archives, target: Target | None) -> list[Event]:
@@ -43,20 +43,23 @@ def events(archives: Archives, target: Target | None) -> list[Event]:
         records.sort(key=runs[-1].record_set.order_of)
         records += node_events(archives, pods)
     elif target:
-        records = once_each(archives.records(archives.extents("events", [CLUSTER]), target.keys))
-    elif scope.picks_pods:
+        records = deduplicated(archives.records(archives.extents("events", [CLUSTER]), target.keys))
+    elif scope.filters_pods:
         record_set = Period(archives, with_lines=False).record_set()
         records = [record for pod in selected_pods(archives, record_set) for record in pod.records]
         records.sort(key=record_set.order_of)
         if scope.node:
             stored = archives.records(archives.extents("events"), Keys([f"node/{scope.node}"]))
-            others = [*record_set.loose, *(each.record for each in stored if not each.record.pod)]
+            others = [
+                *record_set.unassigned,
+                *(each.record for each in stored if not each.record.pod),
+            ]
             records += [record for record in others if record.node == scope.node]
     else:
         stored = archives.records(
             archives.extents("events"), wanted=lambda block: scope.overlaps(block.first, block.last)
         )
-        records = once_each(each for each in stored if isinstance(each.record, Event))
+        records = deduplicated(each for each in stored if isinstance(each.record, Event))
     found = [r for r in records if isinstance(r, Event) and scope.overlaps(r.time, r.time)]
     latest = {event.event_uid: event for event in sorted(found, key=lambda event: event.count)}
     return sorted((e for e in found if latest[e.event_uid] is e), key=lambda e: e.time[:19])
@@ -87,7 +90,7 @@ def _refused_runs(record_set: RecordSet) -> list[WorkloadRun]:
     """Find the workloads and pods whose creation was refused, so that `ls` shows them too."""
     have_pods = {(pod.namespace, pod.workload_uid or pod.workload) for pod in record_set.pods}
     runs: dict[object, WorkloadRun] = {}
-    for record in record_set.loose:
+    for record in record_set.unassigned:
         if isinstance(record, Audit) and (record.user or "").startswith(_CONTROLLERS):
             continue
         name = record.workload or record.pod
@@ -136,7 +139,7 @@ def _rows_of_part(archives: Archives, period: Period, part: set[str], failed: bo
 
     record_set = period.record_set(part)
     pods = [pod for pod in selected_pods(archives, record_set) if is_own(pod.name)]
-    refused = [] if archives.scope.picks_pods else _refused_runs(record_set)
+    refused = [] if archives.scope.filters_pods else _refused_runs(record_set)
     empty = [run for run in refused if is_own(run.records[0].pod or str(run.target))]
     return _rows_of(archives.scope, pods, empty, failed)
 

@@ -91,10 +91,10 @@ def find(archives: Archives, target: Target) -> Found:
         all_pods = record_set.by_creation(run.pods)
         number_attempts(all_pods)
         run.pods = [
-            p for p in all_pods if p.is_picked_by(scope) and scope.overlaps(p.created, None)
+            p for p in all_pods if p.is_selected_by(scope) and scope.overlaps(p.created, None)
         ]
         run.is_narrowed = len(run.pods) < len(all_pods)
-        is_kept = not all_pods and not scope.picks_pods and scope.overlaps(run.began, None)
+        is_kept = not all_pods and not scope.filters_pods and scope.overlaps(run.began, None)
         if run.pods or is_kept:
             selected.append(run)
     names = (key for run in selected for pod in run.pods for key in (pod.name, *pod.uids))

@@ -1,6 +1,5 @@
 """Lists the names in an archive, for shell completion and for "did you mean" suggestions."""
 
-import dataclasses
 import difflib
 import re
 from collections import defaultdict
@@ -75,14 +74,14 @@ def _filter_values(runs: list[WorkloadRun]) -> str:
 def not_found(archives: Archives, target: Target) -> NotFoundError:
     """Build the error for a target that matches nothing, with a hint at what was meant."""
     scope = archives.scope
-    unfiltered = Scope(archive=scope.archive, namespace=scope.namespace)
+    unfiltered = Scope(namespace=scope.namespace)
     if unfiltered != scope and (runs := find(archives.with_scope(unfiltered), target).runs):
         return NotFoundError(
             f"{target} is in the archive, but these flags exclude all of it: "
             + _filter_values(runs)
         )
     try:
-        names = known_names(archives.with_scope(dataclasses.replace(unfiltered, namespace=())))
+        names = known_names(archives.with_scope(Scope()))
     except AfterpodError:  # the root cannot be listed
         names = known_names(archives)
     where = f" in namespace {', '.join(scope.namespace)}" if scope.namespace else ""

@@ -193,7 +193,7 @@ class ArchivedPod:
             return self.states[verdict.stop.position]
         return next(iter(self.records), None)
 
-    def is_picked_by(self, scope: Scope) -> bool:
+    def is_selected_by(self, scope: Scope) -> bool:
         return (
             scope.selector.matches(self.labels)
             and scope.node in (None, self.node)

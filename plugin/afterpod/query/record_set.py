@@ -10,7 +10,7 @@ from afterpod.records import Audit, Gap, Job, Log, Pod, Record, kind_of
 _PHASES = {"Pending": 0, "Running": 1}
 
 
-def once_each(stored: Iterable[StoredRecord]) -> list[Record]:
+def deduplicated(stored: Iterable[StoredRecord]) -> list[Record]:
     """Drop the copies of a record that several writers have archived."""
     found: dict[Hashable, Record] = {}
     repeats: Counter[Hashable] = Counter()
@@ -39,10 +39,10 @@ def _in_order(records: list[Record]) -> list[Record]:
 
 class RecordSet:
     def __init__(self, stored: Iterable[StoredRecord]) -> None:
-        self.records = once_each(stored)
+        self.records = deduplicated(stored)
         self.pods: list[ArchivedPod] = []
         self.jobs: dict[str | None, list[Job]] = defaultdict(list)
-        self.loose: list[Record] = []  # not about any known pod
+        self.unassigned: list[Record] = []  # not about any known pod
         self.shared_gaps: dict[tuple[str, str], list[Gap]] = defaultdict(list)  # by pod name
         self._order = {id(record): number for number, record in enumerate(self.records)}
         self._by_uid: dict[tuple[str, str | None], ArchivedPod] = {}
@@ -86,7 +86,7 @@ class RecordSet:
         if record.pod and not is_refusal and (pod := self._pod_named(record, record.pod)):
             pod.records.append(record)
             return
-        self.loose.append(record)
+        self.unassigned.append(record)
         if isinstance(record, Gap):
             for name in record.pods or ():
                 self.shared_gaps[record.namespace, name].append(record)

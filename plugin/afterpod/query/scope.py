@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from afterpod.history.selector import Selector
 from afterpod.runtime import times
@@ -31,9 +30,6 @@ def count(text: str) -> int:
 
 @dataclass(frozen=True)
 class Scope:
-    archive: tuple[Path, ...] = setting(
-        (), "The archive's folder; repeat it to merge several. [default: archive]", "DIR", Path
-    )
     namespace: tuple[str, ...] = setting(
         (), "Only this namespace; can be repeated.", "NAME", namespace_name, short="-n"
     )
@@ -49,7 +45,7 @@ class Scope:
     attempt: int | None = setting(None, "Only this attempt, as `why` numbers them.", "N", count)
 
     @property
-    def picks_pods(self) -> bool:
+    def filters_pods(self) -> bool:
         """Whether a filter is set that only a pod's own records can answer."""
         given = (self.node, self.role, self.index, self.attempt)
         return bool(self.selector) or any(value is not None for value in given)

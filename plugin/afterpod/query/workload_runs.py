@@ -30,10 +30,6 @@ class WorkloadRun:
     is_narrowed: bool = False  # the query selects only some of its pods
 
     @property
-    def catalog(self) -> RecordSet:  # TEMPORARY
-        return self.record_set
-
-    @property
     def title(self) -> str:
         if self.is_pod:
             return f"pod/{self.pods[0].name if self.pods else self.target.name}"
@@ -103,7 +99,7 @@ def _runs_of_pods(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
     for pod in record_set.pods:
         if target.name in (pod.name, *pod.uids):
             run_in(pod.cluster, pod.namespace).pods.append(pod)
-    for record in record_set.loose:
+    for record in record_set.unassigned:
         if record.pod == target.name:
             run_in(record.cluster, record.namespace).records.append(record)
     for (namespace, name), gaps in record_set.shared_gaps.items():
@@ -112,7 +108,7 @@ def _runs_of_pods(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
     for run in runs.values():
         owners = {owner.uid for pod in run.pods for owner in pod.owners}
         run.records += [
-            r for r in record_set.loose if isinstance(r, Job) and r.object.uid in owners
+            r for r in record_set.unassigned if isinstance(r, Job) and r.object.uid in owners
         ]
     return list(runs.values())
 
@@ -128,7 +124,7 @@ def _runs_of_workload(record_set: RecordSet, target: Target) -> list[WorkloadRun
         if (uid := _run_of_pod(pod, target)) is not None:
             run_in(pod.cluster, pod.namespace, uid).pods.append(pod)
     unassigned = []
-    for record in record_set.loose:
+    for record in record_set.unassigned:
         if (uid := _run_of_record(record, target, record_set)) is None:
             continue
         place = record.cluster, record.namespace

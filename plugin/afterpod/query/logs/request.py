@@ -100,7 +100,7 @@ class LogRequest:
             self.archives, container=self.container, since=scope.since, until=scope.until
         )
         if self.target is None:
-            if not scope.picks_pods:
+            if not scope.filters_pods:
                 return everything
             record_set = Period(self.archives).record_set()
             pods = listing.selected_pods(self.archives, record_set)
@@ -113,9 +113,9 @@ class LogRequest:
         runs = found.runs if newest.is_pod else [newest]
         self.other_runs = [run for run in found.runs if run not in runs]
         pods = [pod for run in runs for pod in run.pods]
-        is_named = newest.title == f"pod/{self.target.name}" and not scope.picks_pods
+        is_named = newest.title == f"pod/{self.target.name}" and not scope.filters_pods
         any_named = self.target.name if is_named else None
-        return replace(everything, record_set=newest.catalog, pods=pods, any_named=any_named)
+        return replace(everything, record_set=newest.record_set, pods=pods, any_named=any_named)
 
     def _previous_runs(self) -> set[tuple[str | None, str, int]]:
         if self.selection.record_set is None:

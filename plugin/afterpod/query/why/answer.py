@@ -11,7 +11,7 @@ from afterpod.query.logs import completeness
 from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
-from afterpod.query.record_set import once_each
+from afterpod.query.record_set import deduplicated
 from afterpod.query.why import sentences, timeline
 from afterpod.query.why.pod_summary import PodAnswer, describe
 from afterpod.query.why.workload_verdict import (
@@ -83,7 +83,7 @@ def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
         last = times.shifted(pod.last_active or event.time, CLOCK_SLACK_SECONDS)
         return pod.created <= event.time <= last
 
-    records = once_each(archives.records(archives.extents("events", [CLUSTER]), keys))
+    records = deduplicated(archives.records(archives.extents("events", [CLUSTER]), keys))
     return [r for r in records if isinstance(r, Event) and any(touches(r, pod) for pod in pods)]
 
 
