@@ -32,7 +32,8 @@ def root(scene):
     pod.delete(6)
     pod.seal(1)
     scene.event({"kind": "Node", "name": "node-1", "namespace": None}, "Rebooted", "up", 3)
-    scene.event({"kind": "PersistentVolume", "name": "secret-pv", "namespace": None}, "A", "b", 3)
+    volume = {"kind": "PersistentVolume", "name": "secret-pv", "namespace": None}
+    scene.event(volume, "A", "b", 3, namespace="default")  # archived in _cluster
     scene.commit()
     return scene.root
 

@@ -6,6 +6,7 @@ import gc
 import logging
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from afterpod.query.model import Report, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.render.terminal import as_json
 from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import setting
 
 log = logging.getLogger("afterpod")
 
@@ -23,6 +25,13 @@ log = logging.getLogger("afterpod")
 MAX_COMPLETIONS = 500
 # Readers make millions of objects and hardly any cycles, so collecting often is a waste.
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
+
+@dataclass(frozen=True)
+class ArchiveSettings:
+    archive: tuple[Path, ...] = setting(
+        (), "The archive's folder; repeat it to merge several. [default: archive]", "DIR", Path
+    )
 
 
 def open_service(roots: Iterable[Path]) -> QueryService:
@@ -71,7 +80,8 @@ def reading_verb(
         def run(*args: Any, **values: Any) -> None:
             gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
             atexit.register(gc.freeze)  # skips the collection at exit, a tenth of a lookup
-            verb(open_service(args[-1].archive), *args, **values)
+            *own, archives = args
+            verb(open_service(archives.archive), *own, **values)
 
         with_flags = click.option(
             "-o",
@@ -80,7 +90,7 @@ def reading_verb(
             default="text",
             envvar="AFTERPOD_OUTPUT",
             help="The format.",
-        )(takes(*settings, Scope)(run))
+        )(takes(*settings, Scope, ArchiveSettings)(run))
         command = click.command()(
             click.argument(
                 "target",

@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from afterpod.history.messages import plural
-from afterpod.query.logs.grep import without_escapes
-from afterpod.query.model import Answer, Entry, PodAnswer
-from afterpod.query.why.pod_summary import ContainerAnswer
+from afterpod.query.model import Answer, ContainerAnswer, Entry, PodAnswer, without_escapes
 from afterpod.render.tables import Cell, Styled, clock, colour_of, paint, table
 from afterpod.render.terminal import printable
 from afterpod.runtime import times
