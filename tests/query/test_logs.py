@@ -141,7 +141,7 @@ def test_following_goes_across_rotation_compression_purge_and_new_pods(scene):
         scene.pod("bystander", owned_by=owner("TFJob", "x")).prints("no", workload="tfjob/x")
         first.prints("2", at=3)
         scene.commit()
-        with scene.writer.at_rest():
+        with scene.writer.commits_paused():
             for stream in list(scene.writer.open_files):
                 scene.writer.close_file(stream)
         follower.shows("] 2\n")

@@ -63,7 +63,7 @@ def read(*responses, is_running=False):
     )
     reader = run_reader.RunReader(run, intake, Ledger(intake, "", "the API"), StreamSlots(10))
     asyncio.run(asyncio.wait_for(reader.read(), 60))
-    data = b"".join(part.data for batch in batches for part in batch.pieces)
+    data = b"".join(part.data for batch in batches for part in batch.encoded)
     records = [json.loads(line) for line in data.splitlines()]
     lines = "".join(r["message"] for r in records if r["kind"] == "log")
     return lines, [r.get("reason", r["kind"]) for r in records if r["kind"] != "log"]

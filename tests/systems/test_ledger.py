@@ -106,7 +106,7 @@ def test_each_run_that_the_api_no_longer_serves_is_a_gap_and_a_drop():
 
     before = drops("log-gone")
     asyncio.run(see_run_3())
-    gaps = [json.loads(each.data) for each in batch.pieces]
+    gaps = [json.loads(each.data) for each in batch.encoded]
     assert [(gap["restart"], gap["reason"]) for gap in gaps] == [(1, "log-gone"), (2, "log-gone")]
     assert drops("log-gone") == before + 2
     assert set(batch.positions) == {"api-pod/uid", "api-run/uid/main/3"}

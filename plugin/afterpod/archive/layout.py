@@ -67,7 +67,7 @@ class File(NamedTuple):
         return index_folder(self.root, self.folder) / f"{self.name}.idx"
 
     @property
-    def cuts_path(self) -> Path:
+    def purged_ranges_path(self) -> Path:
         """The list of byte ranges that `purge` removed, by which cursors are corrected."""
         return index_folder(self.root, self.folder) / f"{self.name.removesuffix('.gz')}.cuts"
 

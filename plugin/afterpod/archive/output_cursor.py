@@ -10,8 +10,12 @@ import msgspec
 
 from afterpod.archive import layout
 from afterpod.archive.layout import Family, File, Stream
-from afterpod.archive.read import purged_ranges
-from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.read.file_reader import (
+    DamagedFileError,
+    FileReader,
+    offset_after,
+    purged_ranges,
+)
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
 from afterpod.runtime import metrics
@@ -38,7 +42,7 @@ class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
     def offset_in(self, file: File) -> int:
         """Return the offset at which to resume in `file`, which must not be before the cursor."""
         return (
-            purged_ranges.moved(self.offset, purged_ranges.read(file)[self.purges :])
+            offset_after(purged_ranges(file)[self.purges :], self.offset)
             if file.place == self.place
             else 0
         )
@@ -76,7 +80,7 @@ class OutputReader:
             for family in self.families
         )
         committer.listeners.append(self._mark_behind)
-        self._writer.followers[name] = self.families
+        self._writer.outputs[name] = self.families
 
     def cursor(self, stream: Stream) -> Cursor:
         if stream not in self._cursors:
@@ -138,7 +142,7 @@ class OutputReader:
         )
 
     def _read(self, stream: Stream, cursor: Cursor) -> Portion | None:
-        with self._writer.at_rest():
+        with self._writer.commits_paused():
             current = self._writer.open_files.get(stream)
             if current and current.file.place == cursor.place:
                 files = [current.file]
@@ -151,7 +155,7 @@ class OutputReader:
         return None
 
     def _read_file(self, file: File, cursor: Cursor) -> Portion | None:
-        start, purges, data = cursor.offset_in(file), len(purged_ranges.read(file)), b""
+        start, purges, data = cursor.offset_in(file), len(purged_ranges(file)), b""
         try:
             with FileReader(file) as reader:
                 for _, lines in reader.read(start=start):

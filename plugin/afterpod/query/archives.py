@@ -12,7 +12,12 @@ from typing import NamedTuple
 
 from afterpod.archive import layout
 from afterpod.archive.layout import Family, File
-from afterpod.archive.read.file_reader import DamagedFileError, end_of_last_line
+from afterpod.archive.read.file_reader import (
+    DamagedFileError,
+    end_of_last_line,
+    offset_after,
+    purged_ranges,
+)
 from afterpod.archive.read.index import Block
 from afterpod.query.keys import Keys, reader_for
 from afterpod.query.scope import Scope
@@ -255,10 +260,6 @@ class GrowthTracker:
 def _after_purges(file: File, offset: int, purges: int) -> tuple[int, int]:
     """Adjust an offset for the purges after the first `purges`. Return it with their new count."""
     with contextlib.suppress(OSError, ValueError):  # as with the index, a reader can do without
-        if file.cuts_path.exists():
-            # Imported late: it loads the writer's metrics.
-            from afterpod.archive.read import purged_ranges
-
-            all_purges = purged_ranges.read(file)
-            return purged_ranges.moved(offset, all_purges[purges:]), len(all_purges)
+        if made := purged_ranges(file):
+            return offset_after(made[purges:], offset), len(made)
     return offset, purges

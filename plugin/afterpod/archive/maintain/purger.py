@@ -11,8 +11,8 @@ import msgspec
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import File
 from afterpod.archive.maintain import retention, rewriter
-from afterpod.archive.read import index, purged_ranges
-from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.read import index
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader, Ranges, purged_ranges
 from afterpod.loglines import ID_PREFIX
 
 
@@ -118,8 +118,15 @@ def purge_subject(root: Path, folder: str, subject: Subject, dry_run: bool) -> I
                 yield _rewrite_without(file, subject)
 
 
+def _record_purge(file: File, removed: Ranges) -> None:
+    """Call it before the file is replaced: a crash between the two then only repeats lines."""
+    path = file.purged_ranges_path
+    disk.make_folder(path.parent, disk.TRAVERSE_MODE)
+    disk.replace_atomically(path, msgspec.json.encode([*purged_ranges(file), removed]))
+
+
 def _rewrite_without(file: File, subject: Subject) -> Removal:
-    removed: purged_ranges.Ranges = []
+    removed: Ranges = []
     count = 0
 
     def kept(offset: int, data: bytes) -> bytes:
@@ -141,7 +148,7 @@ def _rewrite_without(file: File, subject: Subject) -> Removal:
             reader, file, (kept(*block) for block in reader.read())
         ) as blocks:
             if blocks:
-                purged_ranges.add(file, removed)
+                _record_purge(file, removed)
                 rewriter.swap_in(file, blocks)
             else:
                 retention.remove(file)

@@ -146,7 +146,7 @@ def _of_absent_writers(writer: Writer, files: list[File]) -> list[StoredFile]:
 
 def _close_expiring(writer: Writer, plan: ExpiryPlan) -> None:
     """Close the files that will expire, so that none grows after its gap was made."""
-    with writer.at_rest():
+    with writer.commits_paused():
         for stored in plan.expiring:
             current = writer.open_files.get(stored.file.stream)
             if current and current.file == stored.file:
@@ -159,7 +159,7 @@ def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list
     for stored, reason in plan.expiring.items():
         file = stored.file
         has_outputs = file.writer == writer.name and any(
-            file.family in f for f in writer.followers.values()
+            file.family in f for f in writer.outputs.values()
         )
         if reason == "max-age" and not has_outputs:
             continue
@@ -168,7 +168,7 @@ def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list
             lost.setdefault(
                 (file.stream, reason, f"were deleted to keep within --{reason}"), []
             ).extend(blocks)
-        for name, families in writer.followers.items() if has_outputs else ():
+        for name, families in writer.outputs.items() if has_outputs else ():
             cursor = Cursor.restored(cursors.get(cursor_key(name, file.stream)))
             if file.family in families and cursor.place <= file.place:
                 sent = cursor.offset_in(file)
@@ -209,14 +209,14 @@ def remove(file: File) -> None:
         file.other_form.path,
         file.index_path,
         file.other_form.index_path,
-        file.cuts_path,
+        file.purged_ranges_path,
     ):
         path.unlink(missing_ok=True)
 
 
 def delete_files(writer: Writer, plan: ExpiryPlan) -> None:
     for stored in plan.expiring:
-        with writer.at_rest():
+        with writer.commits_paused():
             remove(stored.file)
 
 

@@ -66,7 +66,7 @@ def compress(writer: Writer, file: File) -> None:
             return
         with (
             replacement_for(source, file.other_form, (data for _, data in source.read())) as blocks,
-            writer.at_rest(),
+            writer.commits_paused(),
         ):
             now = file.path.stat()
             # Not if a purge has changed it meanwhile, or if a partial last line would be lost.

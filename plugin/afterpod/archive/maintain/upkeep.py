@@ -112,7 +112,7 @@ class Upkeep:
             await asyncio.sleep(PASS_SECONDS)
 
     def _remove_temporary_files(self) -> None:
-        with self._writer.at_rest():
+        with self._writer.commits_paused():
             for path in self._writer.root.glob(f"*/.*.{self._writer.name}.*{TEMPORARY_SUFFIX}"):
                 path.unlink()
 
@@ -120,7 +120,7 @@ class Upkeep:
         writer = self._writer
         writer.finish_idle_files(PASS_SECONDS)
         files = list(layout.files(writer.root, writer=writer.name))
-        with writer.at_rest():
+        with writer.commits_paused():
             closed = set(files) - {target.file for target in writer.open_files.values()}
         last_day_to_compress = times.shifted(times.now(), -86400 * self._limits.plain_days)[:10]
         for file in sorted(closed):
@@ -143,6 +143,6 @@ class Upkeep:
         with FileReader(file) as reader:
             if reader.indexed_size < reader.status.st_size:
                 blocks = rewriter.rebuild_index(reader, keep=reader.blocks)
-                with self._writer.at_rest():
+                with self._writer.commits_paused():
                     if reader.file.path.stat().st_ino == reader.status.st_ino:
                         write_index(reader.file, blocks)

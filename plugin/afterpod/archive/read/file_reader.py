@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+import msgspec
+
 from afterpod.archive.layout import File
 from afterpod.archive.read import index
 from afterpod.archive.read.index import Block
@@ -18,6 +20,9 @@ _INFLATE_BYTES = 32 << 10
 _LAST_LINE_BYTES = 4096
 # A file that someone gzipped by hand is one huge member. That is left unindexed, and scanned.
 _LONGEST_MEMBER_BYTES = 16 << 20
+
+# The (start, end) offsets of the text that one purge removed from a file.
+Ranges = list[tuple[int, int]]
 
 
 class DamagedFileError(AfterpodError):
@@ -156,3 +161,18 @@ def end_of_last_line(path: Path, size: int) -> int:
                 return start + at
             size = start
     return 0
+
+
+def purged_ranges(file: File) -> list[Ranges]:
+    """What each purge removed from the file, oldest first."""
+    try:
+        return msgspec.json.decode(file.purged_ranges_path.read_bytes(), type=list[Ranges])
+    except FileNotFoundError:
+        return []
+
+
+def offset_after(purges: list[Ranges], offset: int) -> int:
+    """Where an offset from before these purges lies after them."""
+    for ranges in purges:
+        offset -= sum(min(end, offset) - start for start, end in ranges if start < offset)
+    return offset

@@ -33,14 +33,14 @@ def _destination(origin: Origin) -> tuple[Stream, frozenset[Key]]:
 class Batch:
     """Records and positions that are committed atomically."""
 
-    pieces: list[EncodedRecords] = field(default_factory=list)
+    encoded: list[EncodedRecords] = field(default_factory=list)
     # Each source has its own key prefix. None deletes the key.
     positions: dict[str, bytes | None] = field(default_factory=dict)
     chunk: bytes | None = None  # from `seen_chunks.chunk_key`
 
     def add_lines(self, lines: Encoded) -> None:
         stream, keys = _destination(lines.origin)
-        self.pieces.append(
+        self.encoded.append(
             EncodedRecords(stream, lines.data, lines.records, keys, lines.first, lines.last)
         )
 
@@ -48,7 +48,7 @@ class Batch:
         for record in records:
             stream = Stream(folder_of(record.namespace), kind_of(record).family)
             data = encode_lines([record])
-            self.pieces.append(
+            self.encoded.append(
                 EncodedRecords(stream, data, 1, typed_keys_of(record), record.time, record.time)
             )
 
@@ -59,9 +59,9 @@ class Batch:
         keys = {key for origin in origins for key in _destination(origin)[1]}
         times = list(map(attrgetter("time"), lines))
         stream, data = Stream(folder, "logs"), encode_lines(lines)
-        self.pieces.append(EncodedRecords(stream, data, len(lines), keys, min(times), max(times)))
+        self.encoded.append(EncodedRecords(stream, data, len(lines), keys, min(times), max(times)))
 
     @property
     def size(self) -> int:
         positions = sum(len(value or b"") for value in self.positions.values())
-        return positions + sum(len(piece.data) for piece in self.pieces)
+        return positions + sum(len(each.data) for each in self.encoded)

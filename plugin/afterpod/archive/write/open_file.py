@@ -26,7 +26,7 @@ class OpenFile:
         self.file = file
         self.path, self._index_path = file.path, file.index_path
         disk.make_folder(self.path.parent, group=group)
-        for stale in (file.index_path, file.cuts_path):
+        for stale in (file.index_path, file.purged_ranges_path):
             stale.unlink(missing_ok=True)
         descriptor = disk.create(self.path)
         try:

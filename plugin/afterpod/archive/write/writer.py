@@ -48,21 +48,21 @@ class Writer:
         self.seen_chunks = SeenChunks()
         self.open_files: dict[Stream, OpenFile] = {}
         self.notices: list[Gap] = []  # found while opening; the caller commits them
-        self.followers: dict[str, tuple[Family, ...]] = {}  # the running outputs, by name
+        self.outputs: dict[str, tuple[Family, ...]] = {}  # the running outputs, by name
         self._last_places: dict[Stream, tuple[str, int]] = {}
         self._failed: Intent | None = None
         self._lock = threading.Lock()
         self._lock_path = layout.writer_path(self.root, self.name, "commit")
 
     @contextlib.contextmanager
-    def at_rest(self) -> Iterator[None]:
+    def commits_paused(self) -> Iterator[None]:
         """Block commits and `purge`. Meanwhile the files hold only what was committed."""
         with self._lock, disk.locked(self._lock_path):
             self._undo_failed()
             yield
 
     def open(self) -> None:
-        with self.at_rest():
+        with self.commits_paused():
             for path, text in (
                 (self.root / HIDDEN / "format", str(layout.FORMAT)),
                 (layout.writer_path(self.root, self.name, "id"), secrets.token_hex(8)),
@@ -137,9 +137,9 @@ class Writer:
         intent = Intent([], {}, b"".join(batch.chunk for batch in batches if batch.chunk))
         for batch in batches:
             intent.positions |= batch.positions
-            for part in batch.pieces:
+            for part in batch.encoded:
                 parts.setdefault(part.stream, []).append(part)
-        with self.at_rest():
+        with self.commits_paused():
             today = times.now()[:10]
             plan = [(self._file_for(stream, today), encoded) for stream, encoded in parts.items()]
             for target, encoded in plan:
@@ -196,7 +196,7 @@ class Writer:
         return self.open_files[stream]
 
     def close_file(self, stream: Stream) -> None:
-        """Close a stream's current file. The caller holds `at_rest`."""
+        """Close a stream's current file. The caller holds `commits_paused`."""
         closed = self.open_files.pop(stream)
         closed.flush_index()
         if not closed.size and closed.is_unchanged():
@@ -210,7 +210,7 @@ class Writer:
 
     def finish_idle_files(self, idle_seconds: float) -> None:
         """Close yesterday's files, and index those that grow too slowly to fill a block."""
-        with self.at_rest():
+        with self.commits_paused():
             for stream, target in list(self.open_files.items()):
                 if target.file.day < times.now()[:10]:
                     self.close_file(stream)
@@ -220,7 +220,7 @@ class Writer:
     def close(self) -> None:
         with contextlib.suppress(OSError):  # recovery does all this too
             self.apply_intent()
-            with self.at_rest():
+            with self.commits_paused():
                 for stream in list(self.open_files):
                     self.close_file(stream)
         self._state.close()

@@ -59,7 +59,7 @@ class ForwardHandler:
     async def _add_lines(self, batch: Batch, decoded: Decoded) -> None:
         await self._committer.room()
         for origin, lines in decoded:
-            if batch.pieces:
+            if batch.encoded:
                 await asyncio.sleep(0)  # a huge chunk must not hold up the other senders
             if not (known := self._tracker.recognize(origin)):
                 printed = lines.times[0].decode() if isinstance(lines, Columns) else lines[0].time
@@ -75,7 +75,7 @@ class ForwardHandler:
                 metrics.warn("not-a-record", f"{problem}: they are kept as plain lines")
                 decoded = tolerant_decoder.decode(message.tag, memoryview(invalid), time.time_ns())
                 await self._add_lines(batch, decoded)
-        if not batch.pieces:
+        if not batch.encoded:
             batch.chunk = None  # their origins already identify duplicates
 
     def _earlier_commit(self, batch: Batch) -> asyncio.Future[None] | None:

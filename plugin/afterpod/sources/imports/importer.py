@@ -217,6 +217,6 @@ class Importer:
                 await self._committer.room()
                 self._committer.submit(batch)
                 imported |= {key: value for key, value in batch.positions.items() if value}
-                self.result.added["log"] += sum(piece.records for piece in batch.pieces)
+                self.result.added["log"] += sum(each.records for each in batch.encoded)
         except BadInputError as error:
             self.result.errors.append(str(error))

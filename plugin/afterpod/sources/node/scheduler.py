@@ -215,7 +215,7 @@ class TailScheduler:
 
     def _submit(self) -> None:
         """Submit the batch. Only one is ever open, so that positions are committed in order."""
-        if not (self._batch.pieces or self._batch.positions):
+        if not (self._batch.encoded or self._batch.positions):
             return
         committed = self._committer.submit(self._batch)
         if self._read_segments:
