@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afterpod.history.objects import PodObject
+from afterpod.history.objects import PodObject, Selector
 from afterpod.history.pod_history import REMEMBERED_GONE, SETTLE_SECONDS, History, Policy
-from afterpod.history.selector import Selector
 from afterpod.loglines import Origin
 from afterpod.records import encode_lines
 from support.replay import CAUSES, edited, kinds, observe, of_kind, replay, watch_lines

@@ -10,7 +10,7 @@ from click.core import ParameterSource
 from afterpod.archive import layout
 from afterpod.archive.maintain import purger, verifier
 from afterpod.cli.flags import takes
-from afterpod.history.selector import Selector
+from afterpod.history.objects import Selector
 from afterpod.render.terminal import printable
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import namespace_name, setting

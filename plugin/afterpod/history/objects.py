@@ -1,8 +1,13 @@
-"""The parts of Kubernetes objects that afterpod reads.
+"""The parts of Kubernetes objects that afterpod reads, and label selectors over them.
 
 What is not declared here is skipped while decoding, so environment values, commands and arguments
 never reach memory. Go writes null for empty values, hence all the None.
 """
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import msgspec
 from msgspec import field
@@ -194,3 +199,46 @@ TYPES: dict[tuple[str, str], type[Object]] = {
 def version_of(metadata: Metadata) -> int:
     """The resourceVersion as a number, or 0 where it is none."""
     return int(metadata.resource_version) if metadata.resource_version.isdecimal() else 0
+
+
+_REQUIREMENT = re.compile(
+    r"\s*(?P<absent>!)?\s*(?P<key>[\w./-]+)\s*"
+    r"(?:(?P<operator>==?|!=)\s*(?P<value>[\w.-]*)|\s(?P<set>in|notin)\s*\((?P<values>[^()]*)\))?\s*"
+)
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(]*\))")
+
+
+class _Requirement(NamedTuple):
+    key: str
+    values: frozenset[str] | None  # None: any value
+    wanted: bool
+
+
+@dataclass(frozen=True)
+class Selector:
+    """A label selector, as `kubectl -l` takes it."""
+
+    requirements: tuple[_Requirement, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        requirements = []
+        for part in _COMMA_OUTSIDE_BRACKETS.split(text) if text.strip() else ():
+            match = _REQUIREMENT.fullmatch(part)
+            listed = match and (match["value"] if match["operator"] else match["values"])
+            if not match or (match["absent"] and listed is not None):
+                raise ValueError(f"{part!r} is not a selector such as app=web or 'tier in (a,b)'")
+            values = None if listed is None else frozenset(map(str.strip, listed.split(",")))
+            negated = match["absent"] or match["operator"] == "!=" or match["set"] == "notin"
+            requirements.append(_Requirement(match["key"], values, not negated))
+        return cls(tuple(requirements))
+
+    def __bool__(self) -> bool:
+        return bool(self.requirements)
+
+    def matches(self, labels: Mapping[str, str] | None) -> bool:
+        labels = labels or {}
+        return all(
+            (key in labels and (values is None or labels[key] in values)) == wanted
+            for key, values, wanted in self.requirements
+        )

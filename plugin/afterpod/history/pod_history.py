@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from afterpod.history import messages, translate
 from afterpod.history.identities import Identities
-from afterpod.history.objects import EventObject, JobObject, Object, PodObject, version_of
-from afterpod.history.selector import Selector
+from afterpod.history.objects import EventObject, JobObject, Object, PodObject, Selector, version_of
 from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.history.tracked_pod import TrackedPod
 from afterpod.history.workload_rules import Membership

@@ -126,7 +126,7 @@ def _rows_of(
     scope: Scope, pods: list[ArchivedPod], empty: list[WorkloadRun], failed: bool
 ) -> list[Row]:
     if failed:
-        pods = [pod for pod in pods if (pod.has_failed and not pod.was_replaced) or pod.is_troubled]
+        pods = [pod for pod in pods if (pod.has_failed and not pod.was_replaced) or pod.trouble]
     found = [_pod_row(pod) for pod in pods if scope.overlaps(pod.created, pod.last_active)]
     found += [row for row in map(_run_row, empty) if scope.overlaps(row.created, row.ended)]
     return [row for row in found if row.cause or row.trouble or not failed]

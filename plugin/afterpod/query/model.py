@@ -10,8 +10,7 @@ from afterpod.query.logs.grep import without_escapes
 from afterpod.query.logs.partial_lines import stream_of
 from afterpod.query.scope import Scope, count
 from afterpod.query.targets import Target
-from afterpod.query.why.answer import Answer
-from afterpod.query.why.pod_summary import ContainerAnswer, PodAnswer
+from afterpod.query.why.answer import Answer, ContainerAnswer, PodAnswer
 from afterpod.query.why.timeline import Entry
 from afterpod.records import Event, Gap, Log, Part
 from afterpod.runtime.errors import AfterpodError

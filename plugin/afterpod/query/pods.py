@@ -165,12 +165,10 @@ class ArchivedPod:
         return self.cause == "deleted" and (self.workload or "").startswith(_SERVICES)
 
     @property
-    def is_troubled(self) -> bool:
-        return self.is_live and self.verdict.cause not in (None, "succeeded", "deleted")
-
-    @property
     def trouble(self) -> Cause | None:
-        return self.verdict.cause if self.is_troubled else None
+        """What keeps a live pod from running."""
+        cause = self.verdict.cause if self.is_live else None
+        return None if cause in ("succeeded", "deleted") else cause
 
     @property
     def deleted_by(self) -> str | None:

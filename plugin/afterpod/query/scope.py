@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from afterpod.history.selector import Selector
+from afterpod.history.objects import Selector
 from afterpod.runtime import times
 from afterpod.runtime.settings import duration, namespace_name, setting
 

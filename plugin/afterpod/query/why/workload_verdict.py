@@ -156,11 +156,11 @@ def _unfinished(
 ) -> WorkloadVerdict:
     live = [pod for pod in run.pods if not pod.ended]
     first = first_to_fail(run, failed)
-    troubled = first_to_fail(run, [pod for pod in live if pod.is_troubled])
+    troubled = first_to_fail(run, [pod for pod in live if pod.trouble])
     focus = troubled or first or (live[-1] if live else None)
     verdict = WorkloadVerdict(None, "pod", first, focus, failed=failed, unfinished=live)
     if troubled:
-        return verdict._replace(trouble=troubled.verdict.cause)
+        return verdict._replace(trouble=troubled.trouble)
     if live:
         has_status = len(live) == 1 or any(pod.is_watched for pod in live)
         return verdict._replace(basis="pods-unfinished" if has_status else "no-status")
@@ -178,7 +178,8 @@ def _has_ended(run: WorkloadRun, controller: _Controller, refusals: list[Record]
     if controller.failure and (not run.pods or any(pod.has_failed for pod in run.pods)):
         return True
     if not run.pods:
-        return bool(refusals) or any(map(_is_deletion, run.records))
+        is_deleted = any(isinstance(r, Job) and r.condition == "Deleted" for r in run.records)
+        return bool(refusals) or is_deleted
     # A pod that is known only by its lines does not keep the run open, unless it is the newest.
     return run.pods[-1].is_watched and not any(pod.is_live for pod in run.pods)
 
@@ -204,10 +205,6 @@ def judge_workload(run: WorkloadRun) -> WorkloadVerdict:
     else:
         verdict = _failure(run, real_failures or failed[-1:], refusals, controller)
     return verdict._replace(may_resume=not controller.is_final)
-
-
-def _is_deletion(record: Record) -> bool:
-    return isinstance(record, Job) and record.condition == "Deleted"
 
 
 def _failure(

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from afterpod.history.objects import Selector
 from afterpod.history.pod_history import SETTLE_SECONDS, History
-from afterpod.history.selector import Selector
 from afterpod.loglines import Origin
 from afterpod.records import CLUSTER, Gap, Record
 from afterpod.runtime import metrics, times
