@@ -1,0 +1,124 @@
+"""The diagnosis of one container's run, from its last lines and its termination message."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from afterpod.diagnosis.episodes import pick_report
+from afterpod.diagnosis.lazy_pattern import LazyPattern
+from afterpod.diagnosis.peers import Peer, peer_of
+from afterpod.diagnosis.reports import Report, Role, Strength
+from afterpod.diagnosis.roles import role_of
+from afterpod.diagnosis.rules import find_reports
+from afterpod.diagnosis.signatures import signature_of
+from afterpod.diagnosis.window import Level, LogLine, Row, read_window
+
+# With the verdict and the advice, this fits one screen.
+EXCERPT_LINES = 14
+EXCERPT_LINE_CHARS = 300
+OMITTED = "..."
+
+_OWN_RANK = LazyPattern(r"\[rank(\d{1,7})\]")
+_POINTERS = " ^~|"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    line: str
+    position: int | None  # the index of its line; None if it is from the termination message
+    time: str | None
+    excerpt: tuple[str, ...]  # holds the line; OMITTED stands for lines left out
+    signature: str
+    peer: Peer | None = None  # set if the error is about a failed connection
+    rank: int | None = None  # of the process that printed it, if the line shows it
+
+    @property
+    def blames_peer(self) -> bool:
+        """Whether the error only reports that another process of the job died or went silent."""
+        return self.peer is not None and self.peer.in_job
+
+
+def diagnose(
+    lines: Sequence[LogLine], termination_message: str | None = None, exit_code: int | None = None
+) -> Finding | None:
+    """Find the error that ended a failed run, or return None if nothing says why it failed.
+
+    `lines` are the log's last lines, oldest first. Only the window at their end is read.
+    """
+    rows = read_window(lines)
+    logged = _find(rows, exit_code)
+    if not termination_message or not termination_message.strip():
+        return logged
+    written = read_window([LogLine(text) for text in termination_message.strip().split("\n")])
+    # With FallbackToLogsOnError the message is the log's end, and the log has more context.
+    if not written or any(row.text == written[-1].text for row in rows[-80:]):
+        return logged
+    stated = _find(written, exit_code)
+    if not stated and not logged and _is_statement(written):
+        stated = _finding(Report(written[0], written, Strength.HINT), written)
+    if stated and not (logged and (stated.blames_peer or role_of(written[stated.position or 0]))):
+        return replace(stated, position=None, time=logged.time if logged else None)
+    return logged
+
+
+def _is_statement(written: list[Row]) -> bool:
+    """Whether a termination message is a sentence, and no result such as Tekton's JSON."""
+    first = written[0]
+    plain = not first.structured and not first.level and not first.body.startswith(("[", "{"))
+    return len(written) == 1 and plain and " " in first.body and role_of(first) is None
+
+
+def _find(rows: list[Row], exit_code: int | None) -> Finding | None:
+    report = pick_report(rows, find_reports(rows), exit_code)
+    return _finding(report, rows) if report else None
+
+
+def _finding(report: Report, rows: list[Row]) -> Finding:
+    quoted = report.quoted
+    shown = _surroundings(report, rows)
+    nearby = rows[quoted.index + 1 : quoted.index + 12] if report.role is Role.PEER else []
+    rank = _OWN_RANK.search(quoted.source)
+    return Finding(
+        line=quoted.text.strip().lstrip("| ") or quoted.text.strip(),
+        position=quoted.position,
+        time=quoted.line.time,
+        excerpt=_excerpt(shown, quoted),
+        signature=signature_of(quoted.message, report.frame),
+        peer=peer_of(quoted.message, "\n".join(row.message for row in nearby)),
+        rank=int(rank[1]) if rank else None,
+    )
+
+
+def _surroundings(report: Report, rows: list[Row]) -> list[Row]:
+    """The report's rows, with the line that introduced it and the rest of its message."""
+    first, last = report.rows[0], report.rows[-1]
+    before = []
+    if report.introduction and report.introduction.level >= Level.ERROR:
+        before = [report.introduction]
+    elif report.strength < Strength.TRACE:
+        before = rows[max(first.index - 2, 0) : first.index]
+    after = []
+    for row in rows[last.index + 1 : last.index + 5]:
+        if report.strength >= Strength.TRACE and (
+            row.level
+            or not row.body
+            or (row.source, row.line.stream) != (last.source, last.line.stream)
+            or row.body.startswith(("wandb:", "Traceback"))
+        ):
+            break
+        after.append(row)
+    return [*before, *report.rows, *after]
+
+
+def _excerpt(rows: list[Row], quoted: Row) -> tuple[str, ...]:
+    """Cut the rows to EXCERPT_LINES around the quoted one."""
+    rows = [row for row in rows if row is quoted or row.body.strip(_POINTERS + "│")]
+    start, end = 0, len(rows)
+    if len(rows) > EXCERPT_LINES:
+        at = next(index for index, row in enumerate(rows) if row is quoted)
+        room = EXCERPT_LINES - 2
+        # Python prints the frames above the message, and most others below it.
+        above = room - 3 if at and rows[at - 1].body.lstrip()[:3] not in ("at ", "...") else 2
+        start = max(min(at - above, len(rows) - room), 0)
+        end = start + room
+    texts = [row.text[:EXCERPT_LINE_CHARS] for row in rows[start:end]]
+    return (*[OMITTED] * (start > 0), *texts, *[OMITTED] * (end < len(rows)))

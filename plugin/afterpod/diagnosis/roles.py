@@ -1,0 +1,110 @@
+"""What the words of a line say: whether it complains, and whether it gives a cause."""
+
+from afterpod.diagnosis.lazy_pattern import LazyPattern, words
+from afterpod.diagnosis.peers import reports_peer
+from afterpod.diagnosis.reports import Role
+from afterpod.diagnosis.window import Row
+
+_NONZERO = r"-?[1-9]\d*+"
+_STATUS = rf"(?:non-?zero )?(?:exit|error|return|status)?[ _-]?(?:code|status)?[ :=]*+\(?{_NONZERO}"
+# A logger's or an exception's name, before a message.
+_LABELS = r"^\W*+(?:[\w.$\[\]/-]++(?::| -|\]) ++){0,3}"
+
+# The first row whose pattern is found in a line, in lower case, gives its role.
+# fmt: off
+ROLES = (
+    (Role.LAUNCHER, LazyPattern(
+        r"childfailederror|failed \(exitcode: |^root cause \(first|^failures:$|<no_other_failures>",
+        r"exits with return code|(?:mpirun|prterun) (?:detected|has exited)|^primary job ",
+        r"^the command .{1,300} (?:failed and )?exited with [1-9]",
+    )),
+    (Role.EXIT, LazyPattern(
+        r"^keyboardinterrupt|^systemexit: \d|signalexception: |closing signal sig|cancell?ederror$",
+        r"^execution halted|^compilation (?:terminated|failed in require)|^begin failed--",
+        r"for help visit|complete log of this run|re-run maven|to see the full stack|\[help \d\] h",
+        r"for more information about|hydra_full_error|run with `rust_backtrace|^-> \[help",
+        r"this (?:error originates|is an issue with|is (?:most likely|probably) (?:not )?a prob)",
+        r"exiting with failure status|error is not recoverable|child returned status|^exit status",
+        r"current transaction is aborted|^wandb: |^fail$|^error executing job with",
+        r"^npm (?:err!|error) (?:command |lifecycle |workspace |location |exit status|failed at)",
+        rf"{_LABELS}(?:[\w'.-]++ ){{0,4}}(?:failed|exit(?:ed|ing)?|finished|ended|terminated|died)"
+        rf"[ ,:(]++(?:with |on line \d++ with )?(?:an? )?{_STATUS}\W*+$",
+        rf"{_LABELS}(?:(?!assert)[\w'./-]++ ){{0,3}}(?:failed|failure|aborted)"
+        r"(?:[,;:] (?:exit|abort|clean|see |check |shutting|giving|stopping|rolling).*)?\W*+$"
+        r"(?<!\))(?<!core dumped)",
+        rf"{_LABELS}(?:aborting|exiting|giving up|fatal error|(?:an )?(?:unexpected |unhandled "
+        r"|uncaught )?(?:error|exception)(?: occurred)?|something went wrong)\W*+$",
+    )),
+    (Role.TALLY, LazyPattern(
+        r"\*\*\* \[.{0,300}\] error \d|not remade because|waiting for unfinished jobs|^failed: \S",
+        r"build (?:failed|failure|stopped)|could not compile|aborting due to|compilation (?:err|fail)",
+        r"(?:ld|linker command) (?:returned|failed)|configuring incomplete|linking with `",
+        r"failed to execute goal.{0,200}(?:test failures|compilation fail)|tests? (?:run|result): ",
+        r"^failed \(|^(?:failed|error) \S++(?: - |$)|^fail\s|^error: test failed|^# fail ",
+        r"(?<![\w.=-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
+        r"|errors?)(?:$|[,.;)]| in \d| generated| during| found| \()(?<!\d:)",
+        r"subprocess-exited-with-error|did not run successfully|failed building wheel|too many (?:err|fail)",
+        r"metadata-generation-failed|failed to build|could not build wheels|sub-process \S++ returned",
+    )),
+    (Role.WRAPPER, LazyPattern(
+        r"returned non-zero exit status|calledprocesserror|command failed|non-zero (?:exit )?code",
+        r"caught \w++ in (?:dataloader|replica|pin memory)|processraisedexception|raytaskerror",
+        r"processexitedexception.*(?:exit code|sigterm|sigabrt)|remotetraceback|exceptiongroup: ",
+        r"aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
+        r"giving up|gave up|retries exhausted|(?:failed|aborting) after \d++ (?:attempts|retries|tries)",
+        r"failed to clone|clone of .{0,300} failed$|could not read from remote|see (?:the )?(?:logs?|above)",
+        r"(?:worker|child|process|thread|task|producer)s?\b.{0,40}(?:died|exited|exit code|crashed)",
+        r"called `result::unwrap\(\)` on an `err` value: (?:any|joinerror)|a scoped thread panicked",
+    )),
+    (Role.SYMPTOM, LazyPattern(
+        r"timeouterror|timeoutexception|queue\.(?:empty|full)|eoferror$|brokenpipe|broken pipe",
+        r"brokenprocesspool|brokenbarrier|timed out waiting|all goroutines are asleep",
+        r"poisonerror|recverror|senderror|event loop is closed|connectionreseterror",
+    )),
+)
+# fmt: on
+
+# Error words that tell of no error.
+_HARMLESS = LazyPattern(
+    r"\b(?:0|no|zero|without(?: any)?) (?:[a-z]++ )?(?:errors?|fail\w*+|missing|invalid|problems?)",
+    r"\b(?:err(?:ors?)?|fail\w*+|missing|invalid)\"?(?: \w++)?\s*+[:=]?\s*+"
+    r"(?:0\b|0\.\d|none|null|<nil>|false|\[\])",
+    r"\b(?:std\.?|standard|squared?|absolute|relative|mean|test|val\w*+|train\w*+) error",
+    r"\berror[ -](?:rate|bars?|budget|handl|pages?|logs?|count)",
+    r"[\w.-]*+[/_][\w./-]*+",
+)
+_COMPLAINT = words(
+    r"(?<![.=-])(?:error|fatal|exception|failed|failure|failing|panic)\b(?![.-]\w)",
+    r"[1-9]\d*+ (?:errors|failures)\b|exited with [1-9]|exit (?:code|status):? [1-9]",
+    r"can(?:no|')t\b|could(?: no|n')t\b|unable to|not (?:found|set|exist|permitted|allowed|valid)",
+    r"no such |denied|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",
+    r"timed out|out of memory|abort(?:ed|ing)|giving up|is required|must (?:be|have|not)",
+    r"unknown (?:option|flag|command|arg)|unexpected|mismatch|corrupt|unsupported|did not match",
+    r"not remade|does(?: no|n')t (?:exist|match)|no space left|missing\b",
+)
+_COMPLAINT_STEMS = (
+    *("err", "fa", "ex", "panic", "not", "n't", "un", "no s", "denied", "refus", "invalid"),
+    *("out", "abort", "giving", "required", "must", "mis", "corrupt"),
+)
+_PASSED = LazyPattern(
+    r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check))",
+    r".*(?:\bpassed\s++\[|\.\.\. ok$|\bxfail|\bskipp)",
+)
+
+
+def role_of(row: Row) -> Role | None:
+    """Give the role that a row's words have, or None if they may state a cause."""
+    text = row.message.strip().lower()
+    if reports_peer(text):
+        return Role.PEER
+    return next((role for role, pattern in ROLES if pattern.search(text)), None)
+
+
+def complains(row: Row) -> bool:
+    """Whether a row of no known format reads like an error."""
+    if not any(stem in row.shape for stem in _COMPLAINT_STEMS):
+        return False
+    text = row.message.lower()
+    if not _COMPLAINT.search(text) or _PASSED.match(text):
+        return False
+    return bool(_COMPLAINT.search(_HARMLESS.sub(" ", text)))

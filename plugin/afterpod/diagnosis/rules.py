@@ -1,0 +1,241 @@
+"""The ordered table of error formats. A new language or tool is a row here, and a sample."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from afterpod.diagnosis import python_traces
+from afterpod.diagnosis import report_readers as read
+from afterpod.diagnosis.lazy_pattern import LazyPattern
+from afterpod.diagnosis.reports import Report, Role, Strength
+from afterpod.diagnosis.roles import complains, role_of
+from afterpod.diagnosis.window import Level, Row
+
+HINT, LOGGED, REPORTED, TRACE, CRASH = Strength
+
+
+class Rule(NamedTuple):
+    keywords: tuple[str, ...]  # a row's shape must hold one, which spares most rows the pattern
+    pattern: LazyPattern  # matched at the start of a row's body
+    strength: Strength
+    reader: read.Reader
+    certain: bool
+    background: bool
+    lasting: bool
+
+
+def _rule(
+    keywords: str,
+    pattern: str,
+    strength: Strength,
+    reader: read.Reader = read.with_details,
+    *,
+    certain: bool = False,
+    background: bool = False,
+    lasting: bool = False,
+) -> Rule:
+    split = tuple(keywords.split("|"))
+    return Rule(split, LazyPattern(pattern), strength, reader, certain, background, lasting)
+
+
+def _crash(keywords: str, pattern: str, reader: read.Reader = read.with_details) -> Rule:
+    return _rule(keywords, pattern, CRASH, reader, certain=True)
+
+
+def _lasting(keywords: str, pattern: str, reader: read.Reader = read.with_details) -> Rule:
+    return _rule(keywords, pattern, REPORTED, reader, lasting=True)
+
+
+_GO_STACKS = read.followed_by(r"goroutine \d|\[signal |[\w./*()\[\]-]++.*\)$|created by |runtime ")
+_RUBY_ERROR = r"\S{1,200}?:\d++:in [`'].*(?:\([A-Z][\w:]++\)$|': )"
+_RUST_PANIC = r"(?: \(\d++\))? panicked at "
+_CAUSE_LIST = read.last_cause(r" {2,4}(?:\d++: )?(?!at |-->|[|=]|\d++ ++\|)\S", r"Caused by:$")
+_FILE = r"(?:\[ERROR\] |\[error\] |ERROR:? |e: )?\s*+[^\s:(]{1,200}+"
+_EXCEPTION = r"(?:[\w$]++(?:\.|::))*+(?=[A-Z])[\w$]{0,80}(?:Error|Exception|Fault|Throwable)"
+_OS_ERRORS = (
+    "no such file|permission denied|not permitted|no space left|read-only file|quota exceeded"
+    "|is a directory|not a directory|file exists|too many open|input/output error|file too large"
+    "|cannot allocate|connection refused|exec format|text file busy|list too long|not empty"
+)
+
+# fmt: off
+RULES = (
+    # Runtimes, as a process dies
+    _crash("fatal python", r"Fatal Python error: ",
+           read.followed_by(r"(?:Current t|T)hread 0x|Extension modules|Python runtime|Stack ")),
+    _crash("panic: |fatal error: ", r"panic: |fatal error: (?!.*No such file)", _GO_STACKS),
+    _crash("in thread", r'Exception in thread "main" ', read.stack_trace),
+    _rule("in thread", r'Exception in thread "', CRASH, read.stack_trace, background=True),
+    _crash("unhandled exception", r"Unhandled [Ee]xception[.:] ", read.stack_trace),
+    _crash("terminating due", r"Terminating due to java\."),
+    _crash("initialization of", r"Error occurred during initialization of", read.message_below),
+    _crash("has been detected|insufficient memory", r"# (?:A fatal error has|There is insuff)",
+           read.first_below(r"# ++(?:SIG|Internal Error|Native memory)", more="#")),
+    _crash("fatal error: ", r"FATAL ERROR: ", read.followed_by(r"\d++: 0x|-++ Native")),
+    _crash("panicked at", rf"thread 'main'{_RUST_PANIC}.*:$", read.message_below),
+    _rule("panicked at", rf"thread '[^']*+'{_RUST_PANIC}.*:$", CRASH, read.message_below,
+          background=True),
+    _crash("panicked at|overflowed its", r"thread '[^']*+'.{0,20} (?:panicked|has overflowed)"),
+    _crash("memory allocation of", r"memory allocation of \d++ bytes failed"),
+    _crash("terminate called", r"terminate called ", read.first_below(r"\s++what\(\):")),
+    _crash("terminating", r"libc\+\+abi(?:\.dylib)?: terminating"),
+    _crash("assertion", r".{0,300}?(?:: |\] )Assertion [`'].* failed|Assertion failed: "),
+    _crash("sanitizer", r"(?:==\d++==ERROR|SUMMARY): \w++Sanitizer",
+           read.first_below(r"SUMMARY: ")),
+    _crash("*** |free()|malloc|corrupt", r"\*\*\* .{0,60} \*\*\*: terminated|(?:free|malloc"
+           r"|realloc|munmap_chunk)\(\): |double free or corruption|corrupted (?:size|double)"),
+    _rule("terminated with exc", r"#<Thread:.* terminated with exception", CRASH,
+          read.message_below, background=True),
+    _rule(":in `|:in '", _RUBY_ERROR, CRASH,
+          read.last_cause(_RUBY_ERROR, r"Did you mean|\S.*(?:\]|\)|end)$(?<!\d\))")),
+    _rule("error in |error: ", r"Error in .{1,300}?(?: :|`:|\):)(?: |$)", TRACE, read.r_error),
+    _crash("fatal error|parse error", r"(?:PHP )?(?:Fatal|Parse) error: ",
+           read.followed_by(r"Stack trace:|#\d")),
+    _crash("** (", r"\s*+\*\* \([\w.]++\) "),
+    _rule("segmentation|bus error|killed|illegal instr|floating point exc|aborted|trace/break",
+          r"(?:\S{1,200}: line \d++: ++\d++ )?(?:Segmentation fault|Bus error|Killed|Aborted"
+          r"|Illegal instruction|Floating point exception)(?: \(core dumped\)|$|  )", CRASH),
+    _rule("received by pid", r"\s++traceback : Signal \d++ \(SIG(?!TERM|INT)", CRASH, read.single),
+    _rule("exited on signal", r".{0,20} noticed that process rank .* exited on signal", CRASH),
+    # Test runners
+    _lasting("e  ", r"E {3,}+\S", read.pytest_failure),
+    _lasting("--- fail", r"\s*+--- FAIL: ", read.go_test),
+    _lasting("● ", r"\s*+● (?!Console|Validation Warn|Deprecation)", read.message_below),
+    _lasting("<<< ", r".*<<< (?:FAILURE|ERROR)!$", read.first_below(r"[\w.$]++(?::|$)")),
+    _lasting("failure/error", r"\s++Failure/Error:",
+             read.first_below(r"\s++(?:expected|[\w:]++Error:)")),
+    _lasting("failure:|error:", r"\s*+(?:\d++\) )?(?:Failure|Error):$",
+             read.first_below(r"(?!\w++(?:::\w++)*+#)\s*+\S")),
+    _lasting("not ok", r"\s*+not ok \d++(?!.*# (?:TODO|SKIP))",
+             read.first_below(r"\s++error: (?![|>])", r" {4,}+(?![\w]++: )\w.*[a-z]", r"#\s++Failed")),
+    _lasting("failed test", r"#\s++Failed test"),
+    # Compilers, linkers and linters
+    _lasting("error", _FILE + r"(?::\d++(?::\d++)?:|\(\d++(?:,\d++)?\) ?:| ?:\d++:\d++ -) "
+             r"(?:fatal |syntax )?[Ee]rror\b(?! in)"),
+    _lasting("[error]|e: ", r"(?:\[ERROR\]|\[error\]|e:) \S{1,200}?\.\w++:[ \[(]*+\d++[,:]"),
+    _lasting("error[e", r"error\[E\d++\]"),
+    _lasting(".go:", r"(?:vet: )?\S{1,200}?\.go:\d++:\d++: "),
+    _lasting("undefined |multiple def|cannot find -l",
+             r".{0,300}?(?:: undefined reference to|: multiple definition of|: cannot find -l"
+             r"|error: undefined symbol)|Undefined symbols for"),
+    _lasting("  error  ", r"\s++\d++:\d++ ++error  "),
+    _lasting(".py:", r"\S{1,200}?\.py:\d++:\d++: [EF]\d"),
+    _lasting("cmake error", r"CMake Error(?: at .*)?:$", read.message_below),
+    _lasting("! ", r"! (?:LaTeX Error|Undefined control|Package \w++ Error|Missing )"),
+    _rule("*** ", r"\S{1,100}+ \*\*\* ", REPORTED, read.single),
+    # Package managers and build tools
+    _rule("what went wrong", r"\* What went wrong:", REPORTED,
+          read.last_cause(r"\s*+> ", r"Execution failed|A problem|Could not")),
+    _rule("npm err", r"npm (?:ERR!|error) (?!code |errno |syscall |path |$)", LOGGED, read.single),
+    _rule("e: ", r"E: \S", REPORTED, read.single),
+    _rule("×|╰─▶", r"\s*+(?:×|╰─▶) ", LOGGED, read.single),  # noqa: RUF001
+    # Any language's exception, with or without frames
+    _rule("error|exception|fault|throwable",
+          rf"\s*+(?:Uncaught |\[|Caused by: )?(?!Error: .*:$){_EXCEPTION}(?: \[\w++\])?(?::|$)",
+          REPORTED, read.stack_trace),
+    _rule("unhandledpromise", r"\[UnhandledPromiseRejection", CRASH),
+    # Databases, shells and command-line tools
+    _rule("error|fatal", r"(?:psql:\S{0,200}+ (?:error: |ERROR: |FATAL: )|ERROR \d++ \(\w++\)"
+          r"|(?:Parse|Runtime) error(?: near line \d++)?: )", REPORTED),
+    _rule("curl: (", r".{0,200}?curl: \(\d++\) ", REPORTED, read.single),
+    _rule("error|fatal", r"(?:error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: ", REPORTED, _CAUSE_LIST),
+    _rule("error|fatal", r"\s*+[\w./+ -]{1,80}+: (?:fatal error|error|Error|fatal|ERROR): ",
+          REPORTED),
+    _rule("fatal: [", r"fatal: \[", REPORTED),
+    _rule("an error occurred|error from server", r"An error occurred \(|Error from server",
+          REPORTED),
+    _rule(": line |sh: ", r"\S{1,200}: line \d++: (?!warning)|\S{0,200}sh: (?:\d++: )?(?!warning)\S",
+          REPORTED, read.single),
+    _rule("exec ", r"exec \S{1,200}: ", REPORTED),
+    _rule(_OS_ERRORS, rf"[\w./+-]{{1,80}}+(?:\[\d++\]| \(child\))?: .*(?i:{_OS_ERRORS})", REPORTED,
+          read.single),
+    _rule("tar: |zip: |xz: |zstd: ", r"(?:tar|g?zip|bzip2|xz|zstd): (?!Removing lead|.*as we read it"
+          r"|.*in the future|Ignoring)", REPORTED, read.single),
+    _rule(" line ", r"(?!Use of uninit).* at \S{1,200} line \d++(?:, <\w*+> \w++ \d++)?\.$", HINT),
+)
+# fmt: on
+
+_WARNING = LazyPattern(r".{0,200}?(?:: |\) )(?:\w*Warning|warning|note|NOTICE|WARNING)\b:?")
+_FINAL_FOOTER = ("Node.js v", "Execution halted")
+_BY_LEVEL = {Level.ERROR: LOGGED, Level.FATAL: REPORTED}
+
+
+def is_warning(row: Row) -> bool:
+    if row.level:
+        return row.level is Level.WARNING
+    return ("warning" in row.shape or "not" in row.shape) and bool(_WARNING.match(row.body))
+
+
+def find_reports(rows: list[Row]) -> list[Report]:
+    """Find every error report, in the order in which they end."""
+    channels: dict[tuple[str | None, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        channels[row.line.stream, row.source].append(row)
+    matcher = _Matcher()
+    reports = []
+    for channel in channels.values():
+        at = 0
+        while at < len(channel):
+            report = matcher.report_at(channel, at)
+            if report:
+                reports.append(report)
+            while at < len(channel) - 1 and report and channel[at] is not report.rows[-1]:
+                at += 1
+            at += 1
+    return sorted(reports, key=lambda report: report.rows[-1].index)
+
+
+class _Matcher:
+    """Applies the table. It remembers which rules can fit a shape, since logs repeat."""
+
+    def __init__(self) -> None:
+        self._fitting: dict[str, list[Rule]] = {}
+
+    def report_at(self, rows: list[Row], at: int) -> Report | None:
+        row = rows[at]
+        if not row.body or row.level is Level.INFO or row.is_native_frame:
+            return None
+        if row.body.startswith(("+ ", "++ ")):  # a command that `set -x` shows
+            return None
+        if "traceback (" in row.shape and python_traces.HEADER.match(row.body):
+            report = python_traces.read_traceback(rows, at)
+        elif is_warning(row):
+            return None
+        else:
+            report = self._by_rule(rows, at) or _by_wording(rows, at)
+        if report and report.role is Role.CAUSE:
+            report.role = role_of(report.quoted) or Role.CAUSE
+        return report
+
+    def _by_rule(self, rows: list[Row], at: int) -> Report | None:
+        row = rows[at]
+        if (rules := self._fitting.get(row.shape)) is None:
+            rules = [rule for word, rule in _KEYWORDS if word in row.shape]
+            self._fitting[row.shape] = rules
+        rule = next((rule for rule in rules if rule.pattern.match(row.body)), None)
+        if rule is None:
+            return None
+        reader = rule.reader
+        report = _read(rows, at, reader, rule.strength)
+        report.certain, report.background = rule.certain, rule.background
+        report.lasting = rule.lasting
+        if reader is read.stack_trace and rule.strength < TRACE and len(report.rows) > 1:
+            report.strength, report.introduction = TRACE, rows[at - 1] if at else None
+        if report.rows[-1].body.startswith(_FINAL_FOOTER):
+            report.strength, report.certain = CRASH, True
+        return report
+
+
+_KEYWORDS = [(word, rule) for rule in RULES for word in rule.keywords]
+
+
+def _read(rows: list[Row], at: int, reader: read.Reader, strength: Strength) -> Report:
+    quoted, end = reader(rows, at)
+    return Report(rows[quoted], rows[min(at, quoted) : end + 1], strength)
+
+
+def _by_wording(rows: list[Row], at: int) -> Report | None:
+    """The general rule, for a row of no known format: its level, or else its words."""
+    row = rows[at]
+    if row.level:
+        return _read(rows, at, read.with_details, _BY_LEVEL[row.level]) if row.message else None
+    return Report(row, [row], HINT) if complains(row) else None

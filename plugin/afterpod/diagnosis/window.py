@@ -1,0 +1,193 @@
+"""The end of a log, cut to a bounded size and cleaned into the rows that the rules read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from afterpod.diagnosis.lazy_pattern import LazyPattern
+from afterpod.diagnosis.structured import Entry, parse_entry
+
+# Exit hooks and `make -k` print hundreds of lines after the error, but rarely thousands.
+WINDOW_LINES = 2000
+# Counted after `clip`, so that one long progress bar cannot fill the window.
+WINDOW_CHARS = 512 * 1024
+# A JSON line holds a whole stack trace.
+LINE_CHARS = 32 * 1024
+# The patterns read this much of a row, and a diagnosis quotes this much.
+MATCHED_CHARS = 400
+QUOTED_CHARS = 1000
+
+
+class LogLine(NamedTuple):
+    text: str
+    time: str | None = None  # RFC 3339 in UTC, as in a record
+    stream: str | None = None  # "stdout" or "stderr"; None where the source merges them
+
+
+class Level(IntEnum):
+    NONE = 0
+    INFO = 1  # and below
+    WARNING = 2
+    ERROR = 3
+    FATAL = 4
+
+
+_LEVEL_NAMES = {
+    Level.INFO: "trace debug dbg info inf information notice success i d",
+    Level.WARNING: "warning warn wrn w",
+    Level.ERROR: "error err eror erro severe e",
+    Level.FATAL: "fatal fata ftl critical crit panic emerg f",
+}
+_LEVELS = {name: level for level, names in _LEVEL_NAMES.items() for name in names.split()}
+
+
+@dataclass(slots=True)
+class Row:
+    """One line as a terminal shows it. A structured line gives a row for each line in it."""
+
+    index: int  # among the rows
+    position: int  # of its line, among those that the caller gave
+    line: LogLine
+    text: str  # what a diagnosis quotes
+    source: str  # the prefix by which a launcher tells its processes apart
+    body: str  # without that prefix
+    message: str  # without the logger's time and level too
+    level: Level
+    shape: str  # in lower case and without digits: the same for each turn of a loop
+    structured: bool = False
+
+    @property
+    def is_indented(self) -> bool:
+        return self.body[:1] in (" ", "\t") or self.is_native_frame
+
+    @property
+    def is_native_frame(self) -> bool:
+        return self.body.startswith(("frame #", "Exception raised from "))
+
+
+_ESCAPES = LazyPattern(
+    r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b]*+(?:\x07|\x1b\\)?|[ -/]*+[0-~])?"
+)
+_CONTROLS = LazyPattern(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# A bar does not end its line, so the next message is glued to it.
+_PROGRESS_BAR = LazyPattern(
+    r".{0,200}?\[[\d:]++(?:<[\d:?]++)?, ++[\d.?]++ ?[\w/ ]{1,20}+(?:,[^\]]{0,200}+)?\] *+(?=\S)"
+)
+_GLUED_TRACEBACK = LazyPattern(r"(?:\[rank\d++\]: )?Traceback \(most recent call last\):$")
+_SOURCE = LazyPattern(
+    r"(?:\[(?:rank|default)\d++\]: ?)++",  # PyTorch, torchrun --tee
+    r"\[\d++,\d++\]<std(?:out|err)>: ?",  # mpirun --tag-output
+    r"\([\w.]{1,60}+ pid=\d++[^)]{0,60}+\) ",  # Ray, vLLM
+    r"#\d++ (?=\d++\.\d++ )",  # BuildKit
+)
+_BARE_TIME = LazyPattern(
+    r"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]*+(?:Z|[+-][\d:]{4,5})?\]? ",
+    r"\d++\.\d{3} ",
+)
+_GLOG_HEADER = LazyPattern(
+    r"\[?([IWEF])\d{4} [\d:.]++ [^\]]{0,200}+\] ?",
+    r"([IWEF]) (?:tensorflow|external)/\S{1,200}+ ",
+)
+_LEVEL_WORD = LazyPattern(
+    r"\b(TRACE|DEBUG|DBG|INFO?|NOTICE|SUCCESS|WARN(?:ING)?|WRN|ERR(?:OR?)?|SEVERE|FATAL?|FTL"
+    r"|CRITICAL|PANIC)(?![\w=/.])[\s\]:|!-]*+",
+    r"\[(debug|info|notice|warn(?:ing)?|error|crit(?:ical)?|fatal|emerg) *+\]:? *+",
+    r"^(?:npm )?([Ww]arn(?:ing)?|[Nn]ot(?:ic)?e|[Ii]nfo|[Hh]int|[Dd]ebug)(?::|(?<=warn) ) *+",
+)
+_CLOCK = LazyPattern(r"\d:\d\d")
+_NOT_A_WORD = LazyPattern(r"\[[^\]\[]*+\]?|\S*?\d\S*+|[^\w\s.]")
+_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+
+
+def clip(text: str) -> str:
+    """Cut a line to what the diagnosis reads: its last frame, and LINE_CHARS of that.
+
+    A reader that counts towards WINDOW_CHARS counts the length of this.
+    """
+    if "\r" in text:
+        frames = text[-LINE_CHARS:].split("\r")
+        shown = (frame for frame in reversed(frames) if _ESCAPES.sub("", frame).strip())
+        return next(shown, "")
+    return text[:LINE_CHARS]
+
+
+def read_window(lines: Sequence[LogLine]) -> list[Row]:
+    kept: list[tuple[int, str]] = []
+    room = WINDOW_CHARS
+    for position in range(len(lines) - 1, max(len(lines) - WINDOW_LINES, 0) - 1, -1):
+        text = clip(lines[position].text)
+        if (room := room - len(text)) < 0:
+            break
+        kept.append((position, text))
+    parts = [(position, part) for position, text in reversed(kept) for part in _split(text)]
+    return [
+        _row(index, position, lines[position], *part)
+        for index, (position, part) in enumerate(parts[-WINDOW_LINES:])
+    ]
+
+
+class _Part(NamedTuple):
+    text: str
+    level: Level | None = None  # None: to be read from the text
+    structured: bool = False
+
+
+def _split(text: str) -> Iterator[_Part]:
+    if "\x1b" in text:
+        text = _ESCAPES.sub("", text)
+    if entry := parse_entry(text):
+        yield from _entry_parts(entry, text)
+        return
+    for part in text.rstrip("\n").split("\n"):
+        part = part.rstrip()
+        if ("/s" in part or "s/" in part) and (bar := _PROGRESS_BAR.match(part)):
+            part = part[bar.end() :]
+        elif part.endswith("call last):") and (glued := _GLUED_TRACEBACK.search(part)):
+            before = part[: glued.start()]
+            if before[-1:] not in ("", " ") and not _SOURCE.match(part):
+                yield _Part(before)
+                part = glued[0]
+        yield _Part(part)
+
+
+def _entry_parts(entry: Entry, text: str) -> Iterator[_Part]:
+    level = _LEVELS.get(entry.level, Level.ERROR if entry.error or entry.trace else Level.INFO)
+    first, *rest = entry.message.split("\n")
+    said = first if entry.error in first else ": ".join(filter(None, (first, entry.error)))
+    yield _Part(said or text, level, True)
+    if level >= Level.ERROR:
+        for part in (*rest, *(entry.trace.split("\n") if entry.trace else ())):
+            yield _Part(part.rstrip(), Level.NONE, True)
+
+
+def _row(
+    index: int, position: int, line: LogLine, text: str, level: Level | None, structured: bool
+) -> Row:
+    text = text[:QUOTED_CHARS]
+    if not text.isprintable():
+        text = _CONTROLS.sub("", text)
+    source = found[0] if (found := _SOURCE.match(text)) else ""
+    body = text[len(source) : len(source) + MATCHED_CHARS]
+    if stamp := _BARE_TIME.match(body):
+        body = body[stamp.end() :]
+    message = body
+    if level is None:
+        level, message = _read_header(body, timed=stamp is not None)
+    shape = body.translate(_WITHOUT_DIGITS).lower()
+    return Row(index, position, line, text, source.strip(), body, message, level, shape, structured)
+
+
+def _read_header(body: str, timed: bool) -> tuple[Level, str]:
+    """Find a logger's level, which only a time, brackets or the logger's name may precede."""
+    if body.startswith(("  ", "\t")) and not body.lstrip().startswith(("WARN", "INFO")):
+        return Level.NONE, body
+    found = _GLOG_HEADER.match(body)
+    if not found and (found := _LEVEL_WORD.search(body[:120])) and found.start():
+        before = body[: found.start()]
+        allowed = 3 if timed or _CLOCK.search(before) else int(before.endswith(": "))
+        if len(_NOT_A_WORD.sub(" ", before).split()) > allowed + before.endswith("NCCL "):
+            found = None
+    if not found:
+        return Level.NONE, body
+    return _LEVELS.get(found[found.lastindex or 0].lower(), Level.INFO), body[found.end() :]
