@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
 from afterpod.diagnosis.reports import Report, Strength
-from afterpod.diagnosis.window import Level, Row
+from afterpod.diagnosis.window import Level, Row, seconds_between
 
 # Lines of other threads that may interrupt a traceback.
 _FOREIGN_ROWS = 5
 # Lines of a message that may lie between an exception and the next link of its chain.
 _MESSAGE_ROWS = 12
+_ONE_WRITE_SECONDS = 0.01
 
 HEADER = LazyPattern(r"[ |+╭─]*+(?:Original |Exception Group )?Traceback \(most recent call last\)")
 _GROUP_MARGIN = LazyPattern(r" ++[|+](?: |$)")
@@ -168,6 +169,13 @@ def _function(frame: str) -> str:
     return frame.rpartition(", in ")[2]
 
 
+def _logs_it(row: Row | None, header: Row) -> bool:
+    """Whether a logger wrote this row and the traceback below it in one go."""
+    if row is None or row.level < Level.WARNING or row.index != header.index - 1:
+        return False
+    return seconds_between(row, header) < _ONE_WRITE_SECONDS
+
+
 def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised) -> Report:
     report = Report(root.row, rows[start : end + 1], Strength.TRACE)
     if not root.said:
@@ -191,6 +199,6 @@ def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised)
         report.strength, report.certain = Strength.CRASH, True
     else:
         report.introduction = previous
-        if from_top and not rows[start].structured:
+        if from_top and not rows[start].structured and not _logs_it(previous, rows[start]):
             report.strength = Strength.CRASH
     return report

@@ -52,6 +52,10 @@ def message_below(rows: list[Row], start: int) -> tuple[int, int]:
     return start, start
 
 
+def message_above(rows: list[Row], start: int) -> tuple[int, int]:
+    return max(start - 1, 0), start
+
+
 def first_below(*alternatives: str, more: str | None = None) -> Reader:
     """Make a reader that quotes the first nearby row that matches, or else the heading."""
     wanted, continued = LazyPattern(*alternatives), LazyPattern(more) if more else None
@@ -110,7 +114,10 @@ def stack_trace(rows: list[Row], start: int) -> tuple[int, int]:
     return quoted, end
 
 
-_R_FOOTER = LazyPattern(r"Calls: |In addition: |Execution halted|Backtrace:|Caused by |[!ℹ✖] ")  # noqa: RUF001
+_R_FOOTER = LazyPattern(
+    r"Calls: |In addition: |Execution halted|Backtrace:|Caused by "
+    r"|[!\u2139✖] "
+)
 
 
 def r_error(rows: list[Row], start: int) -> tuple[int, int]:

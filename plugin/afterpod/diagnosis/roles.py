@@ -8,7 +8,17 @@ from afterpod.diagnosis.window import Row
 _NONZERO = r"-?[1-9]\d*+"
 _STATUS = rf"(?:non-?zero )?(?:exit|error|return|status)?[ _-]?(?:code|status)?[ :=]*+\(?{_NONZERO}"
 # A logger's or an exception's name, before a message.
-_LABELS = r"^\W*+(?:[\w.$\[\]/-]++(?::| -|\]) ++){0,3}"
+_LABELS = r"^\W*+(?:[\w.$\[/-]++(?:\]?:| -|\]) ++){0,3}"
+
+# "X failed", and no more. It is worth quoting only if X is something in particular.
+_ONLY_FAILED = LazyPattern(
+    rf"{_LABELS}((?:(?!assert)[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
+    r"(?:[,;:] (?:exit|abort|clean|see |check |shutting|giving|stopping|rolling).*)?\W*+$"
+)
+_ANY_WORK = words(
+    r"job|run|task|step|stage|script|init|build|pipeline|process|command|train|backup|migration",
+    r"setup|deploy|exec|work|main|program|app|container|\w++\.(?:py|sh)",
+)
 
 # The first row whose pattern is found in a line, in lower case, gives its role.
 # fmt: off
@@ -29,32 +39,37 @@ ROLES = (
         r"^npm (?:err!|error) (?:command |lifecycle |workspace |location |exit status|failed at)",
         rf"{_LABELS}(?:[\w'.-]++ ){{0,4}}(?:failed|exit(?:ed|ing)?|finished|ended|terminated|died)"
         rf"[ ,:(]++(?:with |on line \d++ with )?(?:an? )?{_STATUS}\W*+$",
-        rf"{_LABELS}(?:(?!assert)[\w'./-]++ ){{0,3}}(?:failed|failure|aborted)"
-        r"(?:[,;:] (?:exit|abort|clean|see |check |shutting|giving|stopping|rolling).*)?\W*+$"
-        r"(?<!\))(?<!core dumped)",
+        r"exception was never retrieved|^==\d++==aborting",
         rf"{_LABELS}(?:aborting|exiting|giving up|fatal error|(?:an )?(?:unexpected |unhandled "
         r"|uncaught )?(?:error|exception)(?: occurred)?|something went wrong)\W*+$",
     )),
     (Role.TALLY, LazyPattern(
         r"\*\*\* \[.{0,300}\] error \d|not remade because|waiting for unfinished jobs|^failed: \S",
-        r"build (?:failed|failure|stopped)|could not compile|aborting due to|compilation (?:err|fail)",
+        r"build (?:failed|failure|stopped)|could not compile|aborting due to|compilation (?:err"
+        r"|fail)",
         r"(?:ld|linker command) (?:returned|failed)|configuring incomplete|linking with `",
         r"failed to execute goal.{0,200}(?:test failures|compilation fail)|tests? (?:run|result): ",
         r"^failed \(|^(?:failed|error) \S++(?: - |$)|^fail\s|^error: test failed|^# fail ",
         r"(?<![\w.=-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
         r"|errors?)(?:$|[,.;)]| in \d| generated| during| found| \()(?<!\d:)",
-        r"subprocess-exited-with-error|did not run successfully|failed building wheel|too many (?:err|fail)",
-        r"metadata-generation-failed|failed to build|could not build wheels|sub-process \S++ returned",
+        r"subprocess-exited-with-error|did not run successfully|failed building wheel"
+        r"|too many (?:err|fail)",
+        r"metadata-generation-failed|failed to build|could not build wheels"
+        r"|sub-process \S++ returned",
     )),
     (Role.WRAPPER, LazyPattern(
         r"returned non-zero exit status|calledprocesserror|command failed|non-zero (?:exit )?code",
         r"caught \w++ in (?:dataloader|replica|pin memory)|processraisedexception|raytaskerror",
         r"processexitedexception.*(?:exit code|sigterm|sigabrt)|remotetraceback|exceptiongroup: ",
         r"aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
-        r"giving up|gave up|retries exhausted|(?:failed|aborting) after \d++ (?:attempts|retries|tries)",
-        r"failed to clone|clone of .{0,300} failed$|could not read from remote|see (?:the )?(?:logs?|above)",
-        r"(?:worker|child|process|thread|task|producer)s?\b.{0,40}(?:died|exited|exit code|crashed)",
-        r"called `result::unwrap\(\)` on an `err` value: (?:any|joinerror)|a scoped thread panicked",
+        r"giving up|gave up|retries exhausted|(?:failed|aborting) after \d++ (?:attempts|retries"
+        r"|tries)",
+        r"failed to clone|clone of .{0,300} failed$|could not read from remote"
+        r"|see (?:the )?(?:logs?|above)",
+        r"(?:worker|child|process|thread|task|producer)s?\b.{0,40}(?:died|exited|exit code"
+        r"|crashed)",
+        r"called `result::unwrap\(\)` on an `err` value: (?:any|joinerror)"
+        r"|a scoped thread panicked",
     )),
     (Role.SYMPTOM, LazyPattern(
         r"timeouterror|timeoutexception|queue\.(?:empty|full)|eoferror$|brokenpipe|broken pipe",
@@ -87,17 +102,25 @@ _COMPLAINT_STEMS = (
     *("out", "abort", "giving", "required", "must", "mis", "corrupt"),
 )
 _PASSED = LazyPattern(
+    r"exception ignored |exception in thread ",  # the traceback below it tells more
     r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check))",
     r".*(?:\bpassed\s++\[|\.\.\. ok$|\bxfail|\bskipp)",
 )
 
 
-def role_of(row: Row) -> Role | None:
-    """Give the role that a row's words have, or None if they may state a cause."""
+def role_of(row: Row, raised: bool = False) -> Role | None:
+    """Give the role that a row's words have, or None if they may state a cause.
+
+    An exception that was `raised` is worth quoting however vague, for its stack trace.
+    """
     text = row.message.strip().lower()
     if reports_peer(text):
         return Role.PEER
-    return next((role for role, pattern in ROLES if pattern.search(text)), None)
+    role = next((role for role, pattern in ROLES if pattern.search(text)), None)
+    if role is None and (vague := _ONLY_FAILED.match(text)):
+        particular = not _ANY_WORK.search(vague[1] or text) and " " in text
+        return Role.WRAPPER if raised or particular else Role.EXIT
+    return role
 
 
 def complains(row: Row) -> bool:

@@ -79,8 +79,8 @@ RULES = (
     _crash("terminate called", r"terminate called ", read.first_below(r"\s++what\(\):")),
     _crash("terminating", r"libc\+\+abi(?:\.dylib)?: terminating"),
     _crash("assertion", r".{0,300}?(?:: |\] )Assertion [`'].* failed|Assertion failed: "),
-    _crash("sanitizer", r"(?:==\d++==ERROR|SUMMARY): \w++Sanitizer",
-           read.first_below(r"SUMMARY: ")),
+    _crash("sanitizer", r"(?:==\d++==ERROR|SUMMARY): \w{1,20}Sanitizer"),
+    _crash("--trace-uncaught", r"\(Use `node --trace-uncaught", read.message_above),
     _crash("*** |free()|malloc|corrupt", r"\*\*\* .{0,60} \*\*\*: terminated|(?:free|malloc"
            r"|realloc|munmap_chunk)\(\): |double free or corruption|corrupted (?:size|double)"),
     _rule("terminated with exc", r"#<Thread:.* terminated with exception", CRASH,
@@ -102,11 +102,12 @@ RULES = (
     _lasting("● ", r"\s*+● (?!Console|Validation Warn|Deprecation)", read.message_below),
     _lasting("<<< ", r".*<<< (?:FAILURE|ERROR)!$", read.first_below(r"[\w.$]++(?::|$)")),
     _lasting("failure/error", r"\s++Failure/Error:",
-             read.first_below(r"\s++(?:expected|[\w:]++Error:)")),
+             read.first_below(r"\s++(?:expected|[\w:]{1,80}Error:)")),
     _lasting("failure:|error:", r"\s*+(?:\d++\) )?(?:Failure|Error):$",
              read.first_below(r"(?!\w++(?:::\w++)*+#)\s*+\S")),
     _lasting("not ok", r"\s*+not ok \d++(?!.*# (?:TODO|SKIP))",
-             read.first_below(r"\s++error: (?![|>])", r" {4,}+(?![\w]++: )\w.*[a-z]", r"#\s++Failed")),
+             read.first_below(r"\s++error: (?!["
+             r"|>])", r" {4,}+(?![\w]++: )\w.*[a-z]", r"#\s++Failed")),
     _lasting("failed test", r"#\s++Failed test"),
     # Compilers, linkers and linters
     _lasting("error", _FILE + r"(?::\d++(?::\d++)?:|\(\d++(?:,\d++)?\) ?:| ?:\d++:\d++ -) "
@@ -134,21 +135,24 @@ RULES = (
           REPORTED, read.stack_trace),
     _rule("unhandledpromise", r"\[UnhandledPromiseRejection", CRASH),
     # Databases, shells and command-line tools
-    _rule("error|fatal", r"(?:psql:\S{0,200}+ (?:error: |ERROR: |FATAL: )|ERROR \d++ \(\w++\)"
-          r"|(?:Parse|Runtime) error(?: near line \d++)?: )", REPORTED),
+    _lasting("error|fatal", r"(?:psql:\S{0,200}+ (?:error: |ERROR: |FATAL: )|ERROR \d++ \(\w++\)"
+          r"|(?:Parse|Runtime) error(?: near line \d++)?: )"),
     _rule("curl: (", r".{0,200}?curl: \(\d++\) ", REPORTED, read.single),
-    _rule("error|fatal", r"(?:error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: ", REPORTED, _CAUSE_LIST),
+    _rule("error|fatal", r"(?:error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: ",
+          REPORTED, _CAUSE_LIST),
     _rule("error|fatal", r"\s*+[\w./+ -]{1,80}+: (?:fatal error|error|Error|fatal|ERROR): ",
           REPORTED),
     _rule("fatal: [", r"fatal: \[", REPORTED),
     _rule("an error occurred|error from server", r"An error occurred \(|Error from server",
           REPORTED),
-    _rule(": line |sh: ", r"\S{1,200}: line \d++: (?!warning)|\S{0,200}sh: (?:\d++: )?(?!warning)\S",
+    _rule(": line |sh: ", r"\S{1,200}: line \d++: (?!warning)"
+          r"|\S{0,200}sh: (?:\d++: )?(?!warning)\S",
           REPORTED, read.single),
     _rule("exec ", r"exec \S{1,200}: ", REPORTED),
     _rule(_OS_ERRORS, rf"[\w./+-]{{1,80}}+(?:\[\d++\]| \(child\))?: .*(?i:{_OS_ERRORS})", REPORTED,
           read.single),
-    _rule("tar: |zip: |xz: |zstd: ", r"(?:tar|g?zip|bzip2|xz|zstd): (?!Removing lead|.*as we read it"
+    _rule("tar: |zip: |xz: |zstd: ", r"(?:tar|g?zip|bzip2|xz|zstd): (?!Removing lead"
+          r"|.*as we read it"
           r"|.*in the future|Ignoring)", REPORTED, read.single),
     _rule(" line ", r"(?!Use of uninit).* at \S{1,200} line \d++(?:, <\w*+> \w++ \d++)?\.$", HINT),
 )
@@ -203,7 +207,7 @@ class _Matcher:
         else:
             report = self._by_rule(rows, at) or _by_wording(rows, at)
         if report and report.role is Role.CAUSE:
-            report.role = role_of(report.quoted) or Role.CAUSE
+            report.role = role_of(report.quoted, raised=report.strength >= TRACE) or Role.CAUSE
         return report
 
     def _by_rule(self, rows: list[Row], at: int) -> Report | None:

@@ -24,7 +24,8 @@ _VARIABLE_PARTS = (
     (LazyPattern(r"(?<![a-z\d])(?=(?:[a-z]*+\d++){2})[a-z\d]{8,}+"), "#"),
     (
         LazyPattern(
-            r"\b(?:mon|tue|wed|thu|fri|sat|sun|jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec),? (?=\w{3} ++\d| ?\d)"
+            r"\b(?:mon|tue|wed|thu|fri|sat|sun|jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov"
+            r"|dec),? (?=\w{3} ++\d| ?\d)"
         ),
         "",
     ),

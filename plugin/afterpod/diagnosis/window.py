@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.structured import Entry, parse_entry
+from afterpod.runtime import times
 
 # Exit hooks and `make -k` print hundreds of lines after the error, but rarely thousands.
 WINDOW_LINES = 2000
@@ -98,6 +99,13 @@ _LEVEL_WORD = LazyPattern(
 _CLOCK = LazyPattern(r"\d:\d\d")
 _NOT_A_WORD = LazyPattern(r"\[[^\]\[]*+\]?|\S*?\d\S*+|[^\w\s.]")
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+
+
+def seconds_between(earlier: Row, later: Row) -> float:
+    """The time between two rows, or 0 if their lines carry none."""
+    if not (earlier.line.time and later.line.time):
+        return 0
+    return times.seconds_between(earlier.line.time, later.line.time)
 
 
 def clip(text: str) -> str:

@@ -1,0 +1,168 @@
+"""What a program printed after an error: did it go back to work, or only shut down?"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from afterpod.diagnosis.lazy_pattern import words
+from afterpod.diagnosis.reports import Report, Strength
+from afterpod.diagnosis.rules import is_warning
+from afterpod.diagnosis.window import Level, Row, seconds_between
+
+# The rows before an error that show what the program's ordinary work looks like.
+WORK_SAMPLE_ROWS = 40
+# The runtime reads stdout and stderr separately, so a backlog on one can be stamped after an
+# error on the other. It follows within the first time, and takes under the second for each line.
+_STREAM_SKEW_SECONDS = 0.05
+_BACKLOG_SECONDS_PER_ROW = 0.0005
+# So many rows of one shape are a loop, and not advice about the error.
+_LOOP_ROWS = 5
+# The first rows after an error show whether a shutdown began.
+_OPENING_ROWS = 3
+# How many rows of other output may follow an error that ended the program.
+_TOLERATED_ROWS = {
+    Strength.HINT: 1,
+    Strength.LOGGED: 3,
+    Strength.REPORTED: 8,
+    Strength.TRACE: 8,
+    Strength.CRASH: 30,
+}
+
+CARRYING_ON = words(
+    r"retrying|will retry|retry (?:in|scheduled)|trying (?:again|next|another)|reconnect",
+    r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:]))|ignor(?:ing|ed\b(?! in))|continuing",
+    r"using (?:the )?(?:default|cached)|non-?fatal|not fatal|optional|restarting|requeu",
+    r"carrying on|going on|proceeding|instead\b",
+)
+_RECOVERED = words(
+    r"succe(?:ss|eded)|recovered|resum(?:ed|ing)|(?:re)?connected\b|(?:on|after) (?:attempt|retry)",
+    r"attempt \S{0,3} ?ok",
+)
+_SHUTDOWN = words(
+    r"shut(?:ting)? ?down|clean(?:ing|ed)? ?up|clos(?:ing|ed)|exit(?:ing| hook)|atexit|terminat",
+    r"waiting for|flush|tear(?:ing)? ?down|releas(?:ing|ed)|roll(?:ing|ed)? ?back|finaliz",
+    r"wandb|mlflow|clearml|neptune|comet|tracker|destroy|draining|disconnect|sentry",
+    r"stopp(?:ing|ed)|(?:good)?bye",
+)
+# Exit hooks do these, but so does ordinary work.
+_HOUSEKEEPING = words(
+    r"upload|sync|push|sav(?:ing|ed)|remov|delet|metrics|telemetry|summary|artifact|heartbeat",
+    r"notif|elapsed|duration|total time|took|profil|export|archiv|dump|span|collector|sen(?:d|t\b)",
+)
+
+
+class Aftermath(NamedTuple):
+    moved_on: bool  # the program went back to work
+    recovered: bool  # and said so
+    steps: int  # rows that are no part of a shutdown
+
+
+class Output:
+    """The rows of a window that belong to no error report."""
+
+    def __init__(self, rows: list[Row], reports: list[Report]) -> None:
+        self.rows = rows
+        self._reported = {row.index for report in reports for row in report.rows}
+        self._outlines = [_outline(row) for row in rows]
+        self._counts = Counter(self._outlines)
+
+    def between(self, start: int, end: int) -> list[Row]:
+        return [
+            row
+            for row in self.rows[max(start, 0) : end]
+            if row.index not in self._reported and row.body.strip(" -=*^~")
+        ]
+
+    def rows_like(self, row: Row) -> int:
+        return self._counts[self._outlines[row.index]]
+
+    def is_routine(self, report: Report) -> bool:
+        """Whether mere error words recur so often that they are the program's ordinary output."""
+        if report.strength > Strength.HINT or ": " in report.quoted.message:
+            return False
+        return self.rows_like(report.quoted) >= _LOOP_ROWS
+
+    def after(self, report: Report, end: int) -> Aftermath:
+        """Judge the rows between a report and the row at index `end`."""
+        first, last = report.rows[0], report.rows[-1]
+        if not (following := self.between(last.index + 1, end)):
+            return Aftermath(False, False, 0)
+        plain = [row for row in following if not (row.is_indented or is_warning(row))]
+        plain = [row for row in plain if not row.body.startswith("+")]
+        earlier = self.between(first.index - WORK_SAMPLE_ROWS, first.index)
+        usual = {self._outlines[row.index] for row in earlier if "heartbeat" not in row.shape}
+        crashed = report.strength is Strength.CRASH
+        closing = any(tidies(row) if crashed else closes(row) for row in plain[:_OPENING_ROWS])
+        resumed = [row for row in plain if self._outlines[row.index] in usual]
+        steps = len(resumed if closing else plain)
+        work = resumed if closing else self._without_tidying(plain, usual)
+        if work and _says_it_goes_on(report, following[:_OPENING_ROWS], work):
+            return Aftermath(True, True, steps)
+        if report.certain:
+            return Aftermath(False, False, steps)
+        if report.strength >= Strength.REPORTED:
+            work = without_backlog(work, last)
+        outlines = Counter(self._outlines[row.index] for row in work)
+        moved_on = (
+            sum(count for outline, count in outlines.items() if outline in usual) > 1 + crashed
+            or max(outlines.values(), default=0) >= _LOOP_ROWS
+            or _exceeds_tolerance(report, work)
+        )
+        return Aftermath(moved_on, False, steps)
+
+    def _without_tidying(self, rows: list[Row], usual: set[str]) -> list[Row]:
+        """Drop a few rows of housekeeping. A long run of it, with no shutdown, is work."""
+        if len(rows) > _TOLERATED_ROWS[Strength.CRASH]:
+            return rows
+        return [row for row in rows if self._outlines[row.index] in usual or not tidies(row)]
+
+
+def _outline(row: Row) -> str:
+    """A row's first words, which stay the same as a loop goes through its items."""
+    count = 4 if row.level and not row.structured else 2
+    return " ".join(row.shape.split(None, count)[:count])[:48]
+
+
+def closes(row: Row) -> bool:
+    return bool(_SHUTDOWN.search(row.shape))
+
+
+def tidies(row: Row) -> bool:
+    return closes(row) or bool(_HOUSEKEEPING.search(row.shape))
+
+
+def _says_it_goes_on(report: Report, next_rows: list[Row], work: list[Row]) -> bool:
+    said = list(next_rows)
+    if report.strength < Strength.TRACE:
+        said.append(report.quoted)
+    elif report.introduction and report.strength is Strength.TRACE:
+        said.append(report.introduction)
+    if any(CARRYING_ON.search(row.shape) and not _is_advice(row, report) for row in said):
+        return True
+    return any(_RECOVERED.search(row.shape) for row in (*work[:_OPENING_ROWS], work[-1]))
+
+
+def _is_advice(row: Row, report: Report) -> bool:
+    """Whether a row may be the rest of a crash's message, and so no word of the program's."""
+    same_stream = row.line.stream == report.quoted.line.stream
+    return report.certain and same_stream and not row.level
+
+
+def _exceeds_tolerance(report: Report, work: list[Row]) -> bool:
+    logged_at = report.introduction.level if report.introduction else Level.NONE
+    if report.strength is Strength.TRACE and logged_at >= Level.WARNING:
+        # The program logs, so rows without a level are the rest of the message.
+        stream = report.quoted.line.stream
+        own = sum(bool(row.level) or row.line.stream != stream for row in work)
+        if own > (0 if logged_at is Level.WARNING else 2):
+            return True
+    return len(work) > _TOLERATED_ROWS[report.strength]
+
+
+def without_backlog(rows: list[Row], error: Row) -> list[Row]:
+    """Drop the rows of the other stream if they may have been printed before the error."""
+    other = [row for row in rows if row.line.stream != error.line.stream]
+    if not other or not error.line.time or seconds_between(error, other[0]) > _STREAM_SKEW_SECONDS:
+        return rows
+    if seconds_between(other[0], other[-1]) > len(other) * _BACKLOG_SECONDS_PER_ROW:
+        return rows
+    return [row for row in rows if row.line.stream == error.line.stream]
