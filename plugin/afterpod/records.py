@@ -60,6 +60,7 @@ class Container(Part, kw_only=True):
     started: str | None = None
     finished: str | None = None
     image: str | None = None
+    image_digest: str | None = None  # of what the runtime really ran
     requests: dict[str, str] | None = None
     limits: dict[str, str] | None = None
 
@@ -123,6 +124,7 @@ class Pod(Record, kw_only=True):
     gone: bool = False
     vanished: bool = False  # found gone: the rest of the record is what was last seen
     containers: list[Container] = []
+    ips: list[str] | None = None  # by which other pods' errors name this one
     # At first sight only:
     created: str | None = None
     labels: dict[str, str] | None = None
@@ -131,6 +133,7 @@ class Pod(Record, kw_only=True):
     role: str | None = None
     index: int | None = None
     attempt: int | None = None
+    hostname: str | None = None  # only if it is not the pod's name
     restart_policy: str | None = None
     deadline_seconds: int | None = None
     static_uid: str | None = None  # what a static pod's log folder has in place of the uid
@@ -165,6 +168,18 @@ class End(Record, kw_only=True):
     labels: dict[str, str] | None = None
 
 
+class Diagnosis(Record, kw_only=True):
+    """The error that ended a pod. `message` is its line, and `time` is when that was printed."""
+
+    KIND = "diagnosis"
+    container: str | None = None
+    restart: int | None = None
+    excerpt: list[str] = []
+    signature: str
+    rank: int | None = None  # of the process that printed it
+    peer: dict[str, Any] | None = None  # the fields of `diagnosis.peers.Peer`
+
+
 class Job(Record, kw_only=True):
     KIND = "job"
     object: Reference
@@ -173,6 +188,7 @@ class Job(Record, kw_only=True):
     status: str | None = None  # only when it is not "True"
     reason: str | None = None
     labels: dict[str, str] | None = None  # with Created
+    deadline_seconds: int | None = None  # with Created, and when it is exceeded
 
 
 class Audit(Record, kw_only=True):
@@ -265,6 +281,7 @@ KINDS: dict[str, Kind] = {
             quoting_fields=("termination_message",),
         ),
         Kind(End, attrgetter("uid"), time_fields=_RUN_TIMES),
+        Kind(Diagnosis, _SAME_CONTAINER_RUN, quoting_fields=("excerpt", "peer")),
         Kind(Job, _job_identity),
         Kind(Audit, _audit_identity),
         Kind(Seal, _SAME_CONTAINER_RUN, sent_after_logs=True),

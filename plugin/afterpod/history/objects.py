@@ -72,6 +72,7 @@ class ContainerSpec(_Part, kw_only=True):
 
 class PodSpec(_Part, kw_only=True):
     node_name: str | None = None
+    hostname: str | None = None
     restart_policy: str | None = None
     active_deadline_seconds: int | None = None
     init_containers: list[ContainerSpec] | None = None
@@ -99,7 +100,12 @@ class ContainerStatus(_Part, kw_only=True):
     state: ContainerState = field(default_factory=ContainerState)
     last_state: ContainerState = field(default_factory=ContainerState)
     restart_count: int = 0
+    image_id: str | None = field(default=None, name="imageID")
     container_id: str | None = field(default=None, name="containerID")
+
+
+class PodAddress(_Part, kw_only=True):
+    ip: str = ""
 
 
 class PodStatus(_Part, kw_only=True):
@@ -107,6 +113,8 @@ class PodStatus(_Part, kw_only=True):
     reason: str | None = None
     message: str | None = None
     conditions: list[Condition] | None = None
+    pod_ip: str | None = field(default=None, name="podIP")
+    pod_ips: list[PodAddress] | None = field(default=None, name="podIPs")
     init_container_statuses: list[ContainerStatus] | None = None
     container_statuses: list[ContainerStatus] | None = None
     ephemeral_container_statuses: list[ContainerStatus] | None = None
@@ -136,6 +144,7 @@ class PodTemplate(_Part, kw_only=True):
 
 
 class JobSpec(_Part, kw_only=True):
+    active_deadline_seconds: int | None = None
     template: PodTemplate = field(default_factory=PodTemplate)
 
 

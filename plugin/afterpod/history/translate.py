@@ -79,6 +79,11 @@ def _bare_id(container_id: str | None) -> str | None:
     return container_id.rpartition("://")[2] if container_id else None
 
 
+def _digest(image_id: str | None) -> str | None:
+    """Runtimes put a scheme or a repository before the digest, or neither."""
+    return image_id.rpartition("://")[2].rpartition("@")[2] if image_id else None
+
+
 def _reference(source: ObjectReference) -> Reference:
     return Reference(
         kind=source.kind, name=source.name, uid=source.uid or None, api_version=source.api_version
@@ -106,6 +111,7 @@ def _specs(pod: PodObject) -> Iterator[tuple[ContainerSpec, Container]]:
 def _add_status(container: Container, status: ContainerStatus) -> None:
     container.id = _bare_id(status.container_id)
     container.restart = status.restart_count
+    container.image_digest = _digest(status.image_id)
     for state in ("terminated", "running", "waiting"):
         if detail := getattr(status.state, state):
             container.state = state
@@ -126,6 +132,7 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
         if container.name in statuses:
             _add_status(container, statuses[container.name])
     deletion_time = _deletion_time(metadata)
+    ips = [status.pod_ip, *(address.ip for address in status.pod_ips or ())]
     record = Pod(
         time=_latest(
             metadata,
@@ -145,6 +152,7 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
         deletion_time=deletion_time,
         gone=gone,
         containers=containers,
+        ips=list(dict.fromkeys(filter(None, ips))) or None,
     )
     if unscheduled := status.condition("PodScheduled", "False"):
         record.unscheduled, record.unscheduled_message = unscheduled.reason, unscheduled.message
@@ -164,6 +172,7 @@ def add_initial_fields(record: Pod, pod: PodObject, membership: Membership) -> N
         key: value for key, value in annotations.items() if KEPT_ANNOTATIONS.fullmatch(key)
     } or None
     record.owners = _owners(pod.metadata)
+    record.hostname = pod.spec.hostname if pod.spec.hostname != record.pod else None
     record.restart_policy = pod.spec.restart_policy
     record.deadline_seconds = pod.spec.active_deadline_seconds
     # https://github.com/kubernetes/kubernetes/blob/0188fd66a1bdad06ea9ab80faa3c61ff2823018e/pkg/kubelet/pod/mirror_client.go
@@ -289,6 +298,7 @@ def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[
 
     created = record(metadata.creation_timestamp, "Created", "was created")
     created.labels = metadata.labels or None
+    created.deadline_seconds = job.spec.active_deadline_seconds
     yield created
     for condition in job.status.conditions or ():
         holds = condition.status == "True"
@@ -297,6 +307,8 @@ def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[
         change = record(condition.last_transition_time, condition.type, verb)
         change.message += f": {detail}" if detail else ""
         change.status, change.reason = None if holds else condition.status, condition.reason
+        if condition.reason == "DeadlineExceeded":  # it can have been changed meanwhile
+            change.deadline_seconds = job.spec.active_deadline_seconds
         yield change
     if gone:
         changes = (condition.last_transition_time for condition in job.status.conditions or ())
