@@ -84,3 +84,16 @@ def test_a_missing_permission_is_named_and_the_rest_is_still_watched(cluster, na
         assert "grant the verb `list` on the resource `jobs`" in daemon.log
         eventually(lambda: "grant the verb `watch` on the resource `events`" in daemon.log)
         assert sees_a_new_pod(cluster, namespace, daemon, "train")
+
+
+def test_impersonation_takes_the_rights_of_the_other_user(cluster, namespace, tmp_path):
+    rule = manifests.rule("users groups", verbs="impersonate")
+    more = rule | {"apiGroups": ["authentication.k8s.io"], "resources": ["uids", "userextras/a/b"]}
+    user = {"token": cluster.token(namespace, [rule, more]), "as": "alice", "as-uid": "42"}
+    user |= {"as-groups": ["visitors", "ml"], "as-user-extra": {"a/b": ["c"]}}
+    binding = ["rolebinding", "ml", "--clusterrole=view", "--group=ml"]
+    cluster.kubectl("create", *binding, "-n", namespace)
+    flags = ["-n", namespace, "-n", "default", "--kubeconfig", cluster.kubeconfig(**user)]
+    with cluster.daemon(tmp_path / "archive", *flags) as daemon:
+        assert 'User "alice" cannot list resource "pods"' in daemon.log
+        assert sees_a_new_pod(cluster, namespace, daemon, "train")

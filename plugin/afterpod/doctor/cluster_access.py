@@ -78,7 +78,7 @@ def _try_watch(api: Api, watch: Watch) -> Iterator[Finding]:
             with api.stream(watch.path, watch.query | query, CONNECT_SECONDS) as body:
                 page = b"".join(body) if verb == "list" else None
         except ApiError as error:
-            fix = watch.rbac_fix(verb) if error.status == FORBIDDEN else _FIX_NETWORK
+            fix = watch.rbac_fix(verb, api.namespace) if error.status == FORBIDDEN else _FIX_NETWORK
             yield failure(f"cannot {verb} {watch.name}: {error}", fix)
             continue
         covers_whole_node = watch.node and not watch.namespace

@@ -1,7 +1,7 @@
-"""Credentials and HTTP for the API server. Every call here blocks."""
+"""Requests to the API server. Every call here blocks."""
 
 import contextlib
-import logging
+import functools
 import os
 import threading
 import time
@@ -14,13 +14,15 @@ import msgspec
 import urllib3
 
 from afterpod import __version__
+from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import duration, setting
+from afterpod.transport.kubeconfig import Session, describe
 
 CONNECT_SECONDS = 10
-# The client renews only some kinds of credential by itself, so all are reloaded this often:
-# https://github.com/kubernetes-client/python-base/pull/250
-RELOAD_SECONDS = 60
+# As in client-go, a request is repeated this often if the server answers with Retry-After.
+MAX_RETRIES = 10
+LONGEST_RETRY_SECONDS = 300
 READ_BYTES = 1 << 16
 
 
@@ -58,24 +60,6 @@ class ApiStatus(msgspec.Struct):
     message: str = ""
 
 
-class _LoggedErrors(logging.Handler):
-    """Collects the errors that the client logs while it loads a kubeconfig.
-
-    It only logs the failure of an exec plugin, and continues without credentials. See
-    `_load_from_exec_plugin` in
-    https://github.com/kubernetes-client/python/blob/master/kubernetes/base/config/kube_config.py
-    """
-
-    def __init__(self) -> None:
-        super().__init__(logging.ERROR)
-        self.thread = threading.get_ident()
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self.thread and record.name == "root":
-            self.messages.append(record.getMessage())
-
-
 def find_api(settings: ClusterSettings) -> "Api | None":
     """Return the configured cluster's API, if any. Raises AfterpodError on a bad kubeconfig."""
     if settings.no_cluster:
@@ -95,85 +79,73 @@ def find_api(settings: ClusterSettings) -> "Api | None":
 class Api:
     def __init__(self, kubeconfig: str | None, context: str | None) -> None:
         self._kubeconfig, self._context = kubeconfig, context
-        self.credentials = (
-            f"the kubeconfig {kubeconfig}" if kubeconfig else "the pod's service account"
-        )
+        self.credentials = describe(kubeconfig)
         self._lock = threading.Lock()
-        self._load()
+        self._session = Session(kubeconfig, context)
 
-    def _load(self) -> None:
-        # It takes most of a second to import, which `--no-cluster` need not pay.
-        from kubernetes import config
-        from kubernetes.client import Configuration, rest
+    @property
+    def host(self) -> str:
+        return self._session.host
 
-        configuration = Configuration()
-        logged = _LoggedErrors()
-        logging.getLogger().addHandler(logged)
-        try:
-            if self._kubeconfig:
-                config.load_kube_config(self._kubeconfig, self._context, configuration, False)
-            else:
-                config.load_incluster_config(configuration)
-        except Exception as error:  # malformed files raise many types
-            raise AfterpodError(f"cannot use {self.credentials}: {_summary(error)}") from None
-        finally:
-            logging.getLogger().removeHandler(logged)
-        if logged.messages:
-            raise AfterpodError(f"cannot use {self.credentials}: {logged.messages[0].strip()}")
-        self.host: str = configuration.host
-        self._configuration = configuration
-        self._pool: urllib3.PoolManager = rest.RESTClientObject(configuration).pool_manager
-        self._expires = time.monotonic() + RELOAD_SECONDS
-
-    def _session(self) -> tuple[urllib3.PoolManager, dict[str, str]]:
-        with self._lock:
-            if time.monotonic() > self._expires:
-                try:
-                    self._load()
-                except AfterpodError as error:
-                    raise ApiError(0, str(error)) from None
-            headers = {"User-Agent": f"afterpod/{__version__}", "Accept": "application/json, */*"}
-            for auth in self._configuration.auth_settings().values():
-                headers[auth["key"]] = auth["value"].strip()
-            return self._pool, headers
+    @property
+    def namespace(self) -> str | None:
+        """The namespace of the kubeconfig's context, or of the pod."""
+        return self._session.namespace
 
     @contextlib.contextmanager
     def stream(
         self, path: str, query: Mapping[str, Any], read_timeout: float | None
     ) -> Iterator[Iterator[bytes]]:
         """GET a path, and yield the body as it arrives. Raises ApiError, also on a timeout."""
-        pool, headers = self._session()
-        timeout = urllib3.Timeout(
-            connect=min(CONNECT_SECONDS, read_timeout or CONNECT_SECONDS), read=read_timeout
-        )
         try:
-            response = pool.request(
-                "GET",
-                self.host + path,
-                fields={key: str(value) for key, value in query.items() if value is not None},
-                headers=headers,
-                timeout=timeout,
-                retries=False,
-                preload_content=False,
-            )
-            try:
-                if response.status != 200:
-                    raise self._error_of(response.status, response.read(READ_BYTES))
-                yield iter(lambda: response.read1(READ_BYTES), b"")
-            finally:
-                response.close()
-                response.release_conn()
+            for retries_left in reversed(range(MAX_RETRIES + 1)):
+                response = self._request(path, query, read_timeout)
+                try:
+                    if response.status == 200:
+                        yield iter(functools.partial(response.read1, READ_BYTES), b"")
+                        return
+                    refusal = self._error_of(response.status, response.read(READ_BYTES))
+                finally:
+                    response.close()
+                    response.release_conn()
+                if not retries_left or (seconds := _retry_after(response)) is None:
+                    raise refusal
+                metrics.warn("retry-after", f"{refusal}; trying again in {seconds} s, as asked")
+                time.sleep(seconds)
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            self._expires = 0  # other connections may be dead too, or a certificate expired
+            self._session.expires = 0  # other connections may be dead too, or a certificate expired
             raise ApiError(0, f"no answer from {self.host}: {error}") from None
 
     def get(self, path: str, query: Mapping[str, Any], read_timeout: float) -> bytes:
         with self.stream(path, query, read_timeout) as body:
             return b"".join(body)
 
+    def _request(
+        self, path: str, query: Mapping[str, Any], read_timeout: float | None
+    ) -> urllib3.BaseHTTPResponse:
+        with self._lock:
+            if time.monotonic() > self._session.expires:
+                try:
+                    self._session = Session(self._kubeconfig, self._context)
+                except AfterpodError as error:
+                    raise ApiError(0, str(error)) from None
+            session, headers = self._session, self._session.headers()
+        headers.update({"User-Agent": f"afterpod/{__version__}", "Accept": "application/json, */*"})
+        return session.pool.request(
+            "GET",
+            session.host + path,
+            fields={key: str(value) for key, value in query.items() if value is not None},
+            headers=headers,
+            timeout=urllib3.Timeout(
+                connect=min(CONNECT_SECONDS, read_timeout or CONNECT_SECONDS), read=read_timeout
+            ),
+            retries=False,
+            preload_content=False,
+        )
+
     def _error_of(self, status: int, body: bytes) -> ApiError:
         if status == 401:
-            self._expires = 0
+            self._session.expires = 0
             return ApiError(
                 status, f"{self.host} does not accept the credentials of {self.credentials}"
             )
@@ -184,10 +156,13 @@ class Api:
         return ApiError(status, message or f"{self.host} answered with HTTP {status}")
 
 
-def _summary(error: Exception) -> str:
-    """Describe a kubeconfig error. A YAML error's own text quotes the file, so perhaps a token."""
-    if mark := getattr(error, "problem_mark", None):
-        return f"it is not valid YAML (line {mark.line + 1})"
-    if isinstance(error, TypeError | AttributeError | KeyError):
-        return "it does not have the form of a kubeconfig"
-    return str(error).partition("{")[0].strip()
+def _retry_after(response: urllib3.BaseHTTPResponse) -> int | None:
+    """Return the seconds to wait, if an overloaded or starting server asks for another try.
+
+    Repeating the one request lets a paged list continue, where starting over would add more load.
+    This follows `checkWait` in client-go's rest/with_retry.go.
+    """
+    seconds = response.headers.get("Retry-After", "")
+    if (response.status == 429 or response.status >= 500) and seconds.isdecimal():
+        return min(int(seconds), LONGEST_RETRY_SECONDS)
+    return None

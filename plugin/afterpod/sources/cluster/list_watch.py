@@ -63,13 +63,14 @@ class Watch:
     def query(self) -> dict[str, Any]:
         return {"fieldSelector": self.node and f"spec.nodeName={self.node}"}
 
-    def rbac_fix(self, verb: str) -> str:
+    def rbac_fix(self, verb: str, own_namespace: str | None) -> str:
         """Tell the user which permission to grant when `verb` is forbidden."""
         group = " (API group batch)" if self.resource is JOBS else ""
         where = (
             f"in namespace {self.namespace}"
             if self.namespace
-            else "in all namespaces, or choose some with -n"
+            else "in all namespaces, or, if you have rights in only some, "
+            f"pass -n {own_namespace or 'NAMESPACE'}"
         )
         return f"grant the verb `{verb}` on the resource `{self.resource.name}`{group} {where}"
 
@@ -143,7 +144,9 @@ def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iter
                 version = None
             else:
                 may_be_another_cluster = True
-                problem = watch.rbac_fix(verb) if error.status == 403 else "trying again"
+                problem = (
+                    watch.rbac_fix(verb, api.namespace) if error.status == 403 else "trying again"
+                )
                 metrics.failing(
                     f"the watch of {watch.name}", f"cannot {verb} {watch.name}: {error}; {problem}"
                 )
