@@ -4,6 +4,7 @@
 else. A property test keeps the two in agreement.
 """
 
+import codecs
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -18,6 +19,8 @@ MAX_LINE_CHARACTERS = 1 << 20
 REDACTED = "[redacted]"
 # Enough of a container id to be unique, and no more than a truncated link name keeps.
 ID_PREFIX = 12
+# The key in `fields` that marks a partial record whose `\xNN` bytes are the start of a character.
+SPLIT_CHARACTER = "split_character"
 
 _encode = msgspec.json.Encoder()
 _STREAM_BYTES = {"stdout": b"stdout", "stderr": b"stderr"}
@@ -70,6 +73,13 @@ class Encoded(msgspec.Struct, gc=False):
 
 def as_text(data: bytes) -> str:
     return data.decode("utf-8", "backslashreplace")
+
+
+def unfinished_character(data: bytes) -> bytes:
+    """The last bytes of `data`, if they begin a UTF-8 character and do not finish it."""
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    decoder.decode(data[-3:])
+    return decoder.getstate()[0]
 
 
 _POD_FOLDER = re.compile(

@@ -22,7 +22,10 @@ FILTERED = Counter("afterpod_filtered_records", "Records that passed the filter"
 KEY = "afterpod"
 TIME_KEY = "fluent_time"
 
-_ORIGIN_KEYS = (TAG_KEY, "tag", "path", "tailed_path", "filepath", "file", "kubernetes")
+_ORIGIN_KEYS = (
+    *(TAG_KEY, "tag", "path", "tailed_path", "filepath", "file", "kubernetes"),
+    *("stream", "docker", "container_name", "CONTAINER_NAME"),
+)
 # The limit on the total size of a record's origin fields. Larger ones are not cached.
 _MAX_CACHED_BYTES = 16 << 10
 _UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)

@@ -14,7 +14,13 @@ import msgpack
 import msgspec
 from msgspec import Raw
 
-from afterpod.forward.tolerant_decoder import FIRST_GROUP_MARKER, origin_of_map, unpack
+from afterpod.forward.container_names import origin_of_tag
+from afterpod.forward.tolerant_decoder import (
+    FIRST_GROUP_MARKER,
+    origin_of_map,
+    unpack,
+    was_flushed_midway,
+)
 from afterpod.loglines import Columns, Origin, as_text, origin_of_path
 from afterpod.runtime.times import second_text
 
@@ -52,7 +58,7 @@ def decode(
     try:
         stamps, lines, messages = _entries(array_header, array or array_header + entries)
         times = _times(stamps)
-        origin = origin_of_path(tag) or _origin([line.kubernetes for line in lines])
+        origin = origin_of_path(tag) or _origin(tag, [line.kubernetes for line in lines])
     except (ValueError, TypeError, RecursionError):
         return None
     return origin, Columns(times, [line.stream for line in lines], messages)
@@ -71,6 +77,8 @@ def _entries(
     except ValueError:  # bad UTF-8, or fluentd's `bin`
         entries = _decode_any_text(packed)
         lines = [entry.line for entry in entries]
+        if any(was_flushed_midway(b"P", bytes(line.log)) for line in lines if line.p == "P"):
+            raise ValueError("a line goes on in a later entry") from None
         messages = _texts(b"".join([array_header, *[line.log for line in lines]]))
     return [entry.time for entry in entries], lines, messages
 
@@ -118,10 +126,10 @@ def _time_template(second: int) -> bytes:
     return f"{second_text(second)}.%09dZ\n".encode()
 
 
-def _origin(maps: list[Raw]) -> Origin:
+def _origin(tag: str, maps: list[Raw]) -> Origin:
     if maps.count(maps[0]) != len(maps):
         raise ValueError("several pods")
-    origin = origin_of_map(unpack(maps[0])) if maps[0] else None
+    origin = origin_of_map(unpack(maps[0])) if maps[0] else origin_of_tag(tag, has_stream=True)
     if origin is None:
         raise ValueError("no pod")
     return origin

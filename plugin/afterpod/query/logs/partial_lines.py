@@ -1,10 +1,12 @@
 """Joins `partial` records into the lines that the container printed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from msgspec.structs import replace
 
+from afterpod.loglines import SPLIT_CHARACTER, as_text
 from afterpod.query.archives import Extent
 from afterpod.query.logs.merge import Selection, container_of, last_lines
 from afterpod.query.pods import ArchivedPod
@@ -13,9 +15,32 @@ from afterpod.records import Log
 # A line that never ends, such as a progress bar, is returned in pieces of this size.
 MAX_JOINED_CHARACTERS = 8 << 20
 
+# The `\xNN` text of a two-, three- or four-byte UTF-8 character.
+_MORE = r"(?:\\x[89ab][0-9a-f])"
+_ESCAPED_CHARACTER = re.compile(
+    rf"\\x(?:[cd][0-9a-f]{_MORE}|e[0-9a-f]{_MORE}{{2}}|f[0-4]{_MORE}{{3}})"
+)
+
 
 def stream_of(line: Log) -> Hashable:
     return container_of(line), line.restart, line.stream
+
+
+def _joined_text(pieces: list[Log]) -> str:
+    """Join the messages, and restore each character whose bytes arrived in different chunks."""
+    parts: list[list[str]] = [[]]  # each but the first begins with a split character
+    for piece in pieces:
+        if piece.fields and piece.fields.get(SPLIT_CHARACTER):
+            parts.append([])
+        parts[-1].append(piece.message)
+    first, *rest = map("".join, parts)
+    return "".join([first, *map(_with_first_character, rest)])
+
+
+def _with_first_character(text: str) -> str:
+    if not (escaped := _ESCAPED_CHARACTER.match(text)):
+        return text
+    return as_text(bytes.fromhex(escaped[0].replace("\\x", ""))) + text[escaped.end() :]
 
 
 class LineJoiner:
@@ -55,7 +80,7 @@ class LineJoiner:
     def _take(self, stream: Hashable) -> Log:
         pieces = self._pieces.pop(stream)
         del self._sizes[stream]
-        message = "".join(piece.message for piece in pieces)
+        message = _joined_text(pieces)
         return replace(pieces[0], time=pieces[-1].time, message=message, partial=pieces[-1].partial)
 
     def unfinished(self) -> list[Log]:
