@@ -1,0 +1,226 @@
+"""Turns the custom resources that own pods into `job` records: identity and status, no spec."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from afterpod.history import translate
+from afterpod.history.objects import Condition, ObjectReference, OwnerObject, version_of
+from afterpod.history.owner_kinds import OwnerKind
+from afterpod.history.owner_reports import CREATED, DELETED, WATCHED, refined
+from afterpod.history.stores import Recent, Table
+from afterpod.history.workload_rules import Membership
+from afterpod.records import Job, Reference
+from afterpod.runtime import times
+
+# A RayJob's message can hold 20,000 characters of its log, of which the end matters most.
+MESSAGE_END_CHARACTERS = 1000
+# The latest records of an owner that are kept, to explain why it deleted its pods.
+KEPT_RECORDS = 4
+# A generated RayCluster's name begins with at least this much of its RayJob's.
+_RAY_NAME_PREFIX = 40
+_NUMBERS = re.compile(r"\d+")
+
+
+class _Status(NamedTuple):
+    """A phase or a condition."""
+
+    name: str
+    status: str | None  # None if it is "True"
+    reason: str | None
+    message: str | None
+    time: str | None
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}={self.status}" if self.status else self.name
+
+    @property
+    def signature(self) -> str:
+        """What must change for another record. A queue rewrites its figures all the time."""
+        return f"{self.key} {self.reason} {_NUMBERS.sub('', (self.message or '')[:200])}"
+
+
+class TrackedOwner(msgspec.Struct, omit_defaults=True, gc=False):
+    """Stored in the writer's state, so its fields keep their names."""
+
+    kind: str  # GROUP/Kind
+    created: Job
+    records: list[Job] = []
+    shown: list[str] = []  # the signatures of its last status
+    version: int = 0
+    is_gone: bool = False
+    is_watched: bool = True
+
+
+def _value(owner: OwnerObject, path: str | None) -> Any:
+    first, *rest = (path or "").split(".")
+    raw = (owner.status or {}).get(first)
+    value = msgspec.json.decode(raw) if raw else None
+    for name in rest:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def _text(owner: OwnerObject, path: str | None) -> str | None:
+    value = _value(owner, path)
+    return value if isinstance(value, str) and value else None
+
+
+def _statuses(owner: OwnerObject, kind: OwnerKind) -> Iterator[_Status]:
+    phases = [_text(owner, path) for path in (kind.phase or "").split("/")]
+    if phase := "/".join(filter(None, phases)):
+        details = (_text(owner, path) for path in (kind.reason, kind.message, kind.time))
+        yield _Status(phase, None, *details)
+    for each in msgspec.convert(_value(owner, "conditions") or [], list[Condition]):
+        truth = None if each.status == "True" else each.status
+        status = _Status(each.type, truth, each.reason, each.message, each.last_transition_time)
+        is_noise = kind.ignore and re.fullmatch(kind.ignore, each.message or "")
+        is_news = kind.state_of(status.key) or not (truth or kind.phase)
+        if each.type and is_news and not is_noise:
+            yield status
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= 2 * MESSAGE_END_CHARACTERS:
+        return text
+    return f"{text[:MESSAGE_END_CHARACTERS]} … {text[-MESSAGE_END_CHARACTERS:]}"
+
+
+def _derived(tracked: TrackedOwner, time: str, condition: str, text: str) -> Job:
+    subject = tracked.created.object
+    message = f"{subject.kind} {subject.name} {text}"
+    return replace(
+        tracked.created, time=time, condition=condition, message=message, state=None, labels=None
+    )
+
+
+def _own_ray_cluster(owner: OwnerObject, kind: OwnerKind) -> str | None:
+    """The RayCluster that was made for this job. A job can also borrow one that others use."""
+    name = _text(owner, kind.ray_cluster)
+    return name if name and name.startswith(f"{owner.metadata.name}-"[:_RAY_NAME_PREFIX]) else None
+
+
+class OwnerHistory:
+    def __init__(
+        self, table: Table[TrackedOwner], remembered_gone: int | None, redact: Callable[[str], str]
+    ) -> None:
+        self._table = table
+        self._redact = redact
+        self._gone: Recent[None] = Recent(remembered_gone)
+        for uid in table.uids():
+            self._save(uid, table[uid])
+
+    def membership(self, uid: str | None) -> Membership | None:
+        known = self._table.get(uid or "")
+        return Membership(known.created.workload, known.created.workload_uid) if known else None
+
+    def records(self, uid: str | None) -> list[Job]:
+        known = self._table.get(uid or "")
+        return known.records if known else []
+
+    def observe(
+        self, owner: OwnerObject, kind: OwnerKind, membership: Membership, deleted: bool
+    ) -> list[Job]:
+        """Returns the records that are new. Raises ValueError for a status that cannot be read."""
+        uid, version = owner.metadata.uid, version_of(owner.metadata)
+        statuses = list(_statuses(owner, kind))
+        changed = translate.latest_change(owner.metadata)
+        tracked = self._table.get(uid)
+        new = []
+        if tracked is None:
+            created = _created(owner, kind, membership)
+            tracked = TrackedOwner(kind.kind, replace(created, labels=None))
+            new.append(created)
+        # A restored etcd starts its versions over, so an old version alone does not make it stale.
+        elif tracked.is_gone or (version < tracked.version and changed <= _last_time(tracked)):
+            return []
+        for status in statuses:
+            if status.signature not in tracked.shown:
+                time = times.normalized(status.time) if status.time else None
+                record = self._record(tracked, kind, status, time or max(changed, _last_time(tracked)))
+                record.ray_cluster = _own_ray_cluster(owner, kind)
+                new.append(record)
+        tracked.shown = [status.signature for status in statuses]
+        tracked.records = [*tracked.records, *(r for r in new if r.state)][-KEPT_RECORDS:]
+        if deleted:
+            time = max(changed, _last_time(tracked))
+            new.append(_derived(tracked, time, DELETED, "was deleted"))
+        if new:
+            tracked.version, tracked.is_gone = version, deleted
+            self._save(uid, tracked)
+        return new
+
+    def _record(self, tracked: TrackedOwner, kind: OwnerKind, status: _Status, time: str) -> Job:
+        quote = self._redact(translate.without_private_values(status.message or ""))
+        detail = _shortened(quote) or status.reason
+        text = f"reports {status.key}" + (f": {detail}" if detail else "")
+        record = _derived(tracked, time, status.name, text)
+        state = kind.state_of(status.key)
+        record.status, record.reason = status.status, status.reason
+        record.state = state and refined(state, status.reason, status.message)
+        return record
+
+    def after_listing(
+        self, kind: str, namespace: str | None, listed: Collection[str] | None, time: str
+    ) -> list[Job]:
+        """Records as gone what a full list lacks. With no list, the kind may not be watched.
+
+        A reader must not wait for ever on a status that afterpod no longer sees.
+        """
+        records = []
+        for uid in [uid for uid in self._table.uids() if uid not in self._gone]:
+            tracked = self._table[uid]
+            if tracked.kind != kind or namespace not in (None, tracked.created.namespace):
+                continue
+            if listed is not None and uid not in listed:
+                tracked.is_gone = True
+                records.append(_derived(tracked, time, DELETED, "no longer exists"))
+            elif tracked.is_watched != (listed is not None):
+                tracked.is_watched = listed is not None
+                text = "is watched again" if tracked.is_watched else "can no longer be watched"
+                records.append(_derived(tracked, time, WATCHED, text))
+                records[-1].status = None if tracked.is_watched else "False"
+            self._save(uid, tracked)
+        return records
+
+    def _save(self, uid: str, tracked: TrackedOwner) -> None:
+        self._table[uid] = tracked
+        if tracked.is_gone and (oldest := self._gone.add(uid, None)):
+            self._table.discard(oldest)
+
+
+def _last_time(tracked: TrackedOwner) -> str:
+    return max(record.time for record in (tracked.created, *tracked.records))
+
+
+def reference_to(owner: OwnerObject) -> ObjectReference:
+    metadata = owner.metadata
+    return ObjectReference(
+        api_version=owner.api_version, kind=owner.kind, name=metadata.name, uid=metadata.uid
+    )
+
+
+def _created(owner: OwnerObject, kind: OwnerKind, membership: Membership) -> Job:
+    metadata = owner.metadata
+    created = metadata.creation_timestamp
+    record = Job(
+        time=times.normalized(created) if created else translate.latest_change(metadata),
+        namespace=metadata.namespace,
+        workload=membership.workload,
+        workload_uid=membership.workload_uid,
+        message=f"{owner.kind} {metadata.name} was created",
+        object=Reference(
+            kind=owner.kind, name=metadata.name, uid=metadata.uid, api_version=owner.api_version
+        ),
+        owners=translate.owners_of(metadata),
+        condition=CREATED,
+        state=kind.initial,
+        labels=metadata.labels or None,
+    )
+    if kind.is_queue and metadata.owner and metadata.owner.kind == "Pod":
+        record.pod, record.uid = metadata.owner.name, metadata.owner.uid
+    return record
