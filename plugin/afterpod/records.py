@@ -25,6 +25,13 @@ UNSENT = "unsent"
 # The two sets of files in a namespace's folder: log lines, and all other records.
 Family = Literal["logs", "events"]
 
+# What the status of a workload's owner means. docs/systems.md explains each.
+OwnerState = Literal[
+    "pending", "running", "suspended", "restarting",
+    "succeeded", "failed", "crashed", "gave-up", "timed-out", "refused", "aborted",
+    "queued", "admitted", "preempted", "evicted",
+]  # fmt: skip
+
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
@@ -181,6 +188,8 @@ class Diagnosis(Record, kw_only=True):
 
 
 class Job(Record, kw_only=True):
+    """The status of a batch Job or, with `object.api_version`, of another owner of pods."""
+
     KIND = "job"
     object: Reference
     owners: list[Reference] | None = None
@@ -189,6 +198,8 @@ class Job(Record, kw_only=True):
     reason: str | None = None
     labels: dict[str, str] | None = None  # with Created
     deadline_seconds: int | None = None  # with Created, and when it is exceeded
+    state: OwnerState | None = None  # not for a batch Job, whose conditions are well known
+    ray_cluster: str | None = None  # of a RayJob
 
 
 class Audit(Record, kw_only=True):
@@ -241,7 +252,9 @@ class Kind(NamedTuple):
 def _job_identity(job: Job) -> Hashable:
     """A deletion is dated when it is seen, which differs between writers."""
     when = None if job.condition == "Deleted" else job.time
-    return job.object.uid, job.condition, job.status, when
+    # A queue changes a condition's message, but not its time.
+    detail = job.message if job.state else None
+    return job.object.uid, job.condition, job.status, when, detail
 
 
 def _audit_identity(audit: Audit) -> Hashable:

@@ -158,6 +158,15 @@ class JobObject(_Part, kw_only=True):
     status: JobStatus = field(default_factory=JobStatus)
 
 
+class OwnerObject(_Part, kw_only=True):
+    """Any kind in `owner_kinds`. Only the fields of its status that its row names get decoded."""
+
+    api_version: str = ""
+    kind: str = ""
+    metadata: Metadata
+    status: dict[str, msgspec.Raw] | None = None
+
+
 class EventSource(_Part, kw_only=True):
     component: str | None = None
     host: str | None = None
@@ -194,7 +203,7 @@ class EventObject(_Part, kw_only=True):
     reporting_controller: str | None = None
 
 
-Object = PodObject | JobObject | EventObject
+Object = PodObject | JobObject | OwnerObject | EventObject
 
 TYPES: dict[tuple[str, str], type[Object]] = {
     ("v1", "Pod"): PodObject,

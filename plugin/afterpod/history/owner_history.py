@@ -141,7 +141,9 @@ class OwnerHistory:
         for status in statuses:
             if status.signature not in tracked.shown:
                 time = times.normalized(status.time) if status.time else None
-                record = self._record(tracked, kind, status, time or max(changed, _last_time(tracked)))
+                record = self._record(
+                    tracked, kind, status, time or max(changed, _last_time(tracked))
+                )
                 record.ray_cluster = _own_ray_cluster(owner, kind)
                 new.append(record)
         tracked.shown = [status.signature for status in statuses]

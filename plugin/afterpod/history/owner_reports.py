@@ -36,7 +36,7 @@ _BATCH_CONDITIONS: dict[tuple[str, str | None], OwnerState] = {
 _EVENTS: tuple[tuple[str, OwnerState], ...] = (
     # batch/v1 Jobs
     ("Job Completed:", "succeeded"),
-    ("Job (BackoffLimitExceeded|DeadlineExceeded|PodFailurePolicy|\\w*FailedIndexes\\w*):", "failed"),
+    ("Job (BackoffLimitExceeded|DeadlineExceeded|PodFailurePolicy|\\w*FailedIndex\\w*):", "failed"),
     ("\\w*Job Suspended:", "suspended"),
     ("\\w*Job Resumed:", "running"),
     # Volcano
@@ -89,6 +89,8 @@ _REFINEMENTS: tuple[tuple[tuple[OwnerState, ...], str, OwnerState], ...] = (
 )  # fmt: skip
 
 _FIRST_FAILED_JOB = re.compile(r"\(first failed job: (\S+)\)")
+_GO_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
+_GO_ESCAPE = re.compile(r'\\(["\\])')
 _CREATED_RAY_CLUSTER = re.compile(r"Created (?:RayCluster|cluster) (?:\S+/)?(\S+)")
 
 
@@ -113,7 +115,9 @@ class OwnerReport(NamedTuple):
     def is_of_batch_job(self) -> bool:
         subject = self.record.object
         is_volcano = self.record.reason in ("ExecuteAction", "CommandIssued")
-        return subject.kind == "Job" and subject.api_version in (None, "batch/v1") and not is_volcano
+        return (
+            subject.kind == "Job" and subject.api_version in (None, "batch/v1") and not is_volcano
+        )
 
     @property
     def first_failed_job(self) -> str | None:
@@ -149,6 +153,12 @@ def report_of(record: Record) -> OwnerReport | None:
 def reports_in(records: Iterable[Record]) -> list[OwnerReport]:
     """The reports, oldest first. Within a second, they keep the order that they were seen in."""
     return sorted(filter(None, map(report_of, records)), key=lambda report: report.time[:19])
+
+
+def readable_refusal(message: str) -> str | None:
+    """Takes the API server's sentences out of the Go dump that Volcano reports a refusal in."""
+    found = sorted({_GO_ESCAPE.sub(r"\1", text) for text in _GO_STATUS_MESSAGE.findall(message)})
+    return f"Error creating: {'; '.join(found)}" if found else None
 
 
 def ray_cluster_of(record: Record) -> str | None:

@@ -12,7 +12,17 @@ from msgspec.structs import replace
 
 from afterpod.history import messages, translate
 from afterpod.history.identities import Identities
-from afterpod.history.objects import EventObject, JobObject, Object, PodObject, Selector, version_of
+from afterpod.history.objects import (
+    EventObject,
+    JobObject,
+    Object,
+    OwnerObject,
+    PodObject,
+    Selector,
+    version_of,
+)
+from afterpod.history.owner_history import OwnerHistory, TrackedOwner, reference_to
+from afterpod.history.owner_reports import readable_refusal
 from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.history.tracked_pod import TrackedPod
 from afterpod.history.workload_rules import Membership
@@ -58,6 +68,11 @@ class History:
         self._changes = Changes()
         self.pods = Table("pod", TrackedPod, self._changes, saved)
         self._jobs = Table("job", _TrackedJob, self._changes, saved)
+        self.owners = OwnerHistory(
+            Table("owner", TrackedOwner, self._changes, saved),
+            policy.remembered_gone,
+            policy.redact.text,
+        )
         # Each Event's namespace and count.
         self._counts = Table("event", tuple[str, int], self._changes, saved)
         # Events that wait for their pod, by its uid.
@@ -83,6 +98,8 @@ class History:
             return self._published(self._observe_pod(seen, now, deleted))
         if isinstance(seen, JobObject):
             return self._published(self._observe_job(seen, deleted))
+        if isinstance(seen, OwnerObject):
+            return self._published(self._observe_owner(seen, deleted))
         records = self._observe_event(seen, now)
         if deleted and self.policy.remembered_gone:
             self._counts.discard(seen.metadata.uid)
@@ -144,9 +161,18 @@ class History:
                     self._counts.discard(uid)
         return self._published(records)
 
+    def after_listing_owners(
+        self, kind: str, namespace: str | None, listed: Collection[str] | None, time: str
+    ) -> list[Record]:
+        """Like `after_listing`, for a GROUP/Kind. `listed` is None if it may not be watched."""
+        return self._published(self.owners.after_listing(kind, namespace, listed, time))
+
     def job_records(self, tracked: TrackedPod) -> list[Job]:
-        jobs = (self._jobs.get(owner.uid or "") for owner in tracked.first.owners or ())
-        return [record for job in jobs if job for record in job.records]
+        uids = [owner.uid or "" for owner in tracked.first.owners or ()]
+        records = [record for job in map(self._jobs.get, uids) if job for record in job.records]
+        for uid in dict.fromkeys([*uids, tracked.first.workload_uid]):
+            records += self.owners.records(uid)
+        return records
 
     def _published(self, records: Iterable[Record]) -> list[Record]:
         known = self.identities.by_uid
@@ -252,10 +278,26 @@ class History:
         if known.is_gone and (oldest := self._gone_jobs.add(uid, None)):
             self._jobs.discard(oldest)
 
+    def _observe_owner(self, owner: OwnerObject, deleted: bool) -> list[Job]:
+        kind = self.policy.workloads.owner_kind(owner.api_version, owner.kind)
+        if kind is None:
+            raise ValueError(f"{owner.kind} ({owner.api_version}) is not a known kind of owner")
+        queued = owner.metadata.owner if kind.is_queue else None
+        is_known = self._known_workload(owner.metadata.uid)
+        known = self._known_workload(queued.uid) if queued else None
+        if not (is_known or known or self.policy.selector.matches(owner.metadata.labels)):
+            return []
+        if queued and queued.kind == "Pod":
+            known = Membership()
+        membership = known or self.policy.workloads.of_object(queued or reference_to(owner))
+        return self.owners.observe(owner, kind, membership, deleted)
+
     def _observe_event(self, seen: EventObject, now: float) -> list[Record]:
         event = translate.event_record(seen)
         if event.count <= (self._counts.get(event.event_uid) or ("", 0))[1]:
             return []
+        if event.reason == "FailedCreate" and (refusal := readable_refusal(event.message)):
+            event.message = translate.without_private_values(refusal)
         event.message = self.policy.redact.text(event.message)  # a failed probe's output is in it
         self._counts[event.event_uid] = seen.metadata.namespace, event.count
         if event.pod is None:
@@ -284,9 +326,13 @@ class History:
 
     def _workload_of(self, event: EventObject) -> Membership:
         subject = translate.subject_of(event)
-        if job := self._jobs.get(subject.uid or ""):
+        return self._known_workload(subject.uid) or self.policy.workloads.of_object(subject)
+
+    def _known_workload(self, uid: str | None) -> Membership | None:
+        """The workload of an object that was seen, or whose pods were."""
+        if job := self._jobs.get(uid or ""):
             return Membership(job.records[0].workload, job.records[0].workload_uid)
-        return self._owners.get(subject.uid or "") or self.policy.workloads.of_object(subject)
+        return self.owners.membership(uid) or self._owners.get(uid or "")
 
     def _release_events(self, uid: str, tracked: TrackedPod | None = None) -> list[Event]:
         events = self._held.get(uid) or []

@@ -57,7 +57,7 @@ def _time(text: str | None) -> str | None:
     return None if normalized == _EPOCH else normalized
 
 
-def _latest(metadata: Metadata, *others: str | None) -> str:
+def latest_change(metadata: Metadata, *others: str | None) -> str:
     changes = [entry.time for entry in metadata.managed_fields or ()]
     known = {metadata.creation_timestamp, *changes, *others}
     return max((times.normalized(text) for text in known if text), default=_EPOCH)
@@ -90,7 +90,7 @@ def _reference(source: ObjectReference) -> Reference:
     )
 
 
-def _owners(metadata: Metadata) -> list[Reference] | None:
+def owners_of(metadata: Metadata) -> list[Reference] | None:
     return [_reference(owner) for owner in metadata.owner_references or ()] or None
 
 
@@ -134,7 +134,7 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
     deletion_time = _deletion_time(metadata)
     ips = [status.pod_ip, *(address.ip for address in status.pod_ips or ())]
     record = Pod(
-        time=_latest(
+        time=latest_change(
             metadata,
             deletion_time,
             *(condition.last_transition_time for condition in status.conditions or ()),
@@ -171,7 +171,7 @@ def add_initial_fields(record: Pod, pod: PodObject, membership: Membership) -> N
     record.annotations = {
         key: value for key, value in annotations.items() if KEPT_ANNOTATIONS.fullmatch(key)
     } or None
-    record.owners = _owners(pod.metadata)
+    record.owners = owners_of(pod.metadata)
     record.hostname = pod.spec.hostname if pod.spec.hostname != record.pod else None
     record.restart_policy = pod.spec.restart_policy
     record.deadline_seconds = pod.spec.active_deadline_seconds
@@ -254,7 +254,7 @@ def event_record(event: EventObject) -> Event:
     source = event.source or event.deprecated_source or EventSource()
     first = _time(event.first_timestamp or event.deprecated_first_timestamp or event.event_time)
     last = series.last_observed_time or event.last_timestamp or event.deprecated_last_timestamp
-    time = _time(last) or first or _latest(event.metadata)
+    time = _time(last) or first or latest_change(event.metadata)
     container = _CONTAINER_PATH.fullmatch(subject.field_path or "")
     message = (event.message or event.note or event.reason or "").strip()
     is_pod, is_node = subject.kind == "Pod", subject.kind == "Node"
@@ -286,13 +286,13 @@ def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[
 
     def record(time: str | None, condition: str, message: str) -> Job:
         return Job(
-            time=_time(time) or _latest(metadata),
+            time=_time(time) or latest_change(metadata),
             namespace=metadata.namespace,
             workload=membership.workload,
             workload_uid=membership.workload_uid,
             message=f"Job {metadata.name} {message}",
             object=Reference(kind="Job", name=metadata.name, uid=metadata.uid),
-            owners=_owners(metadata),
+            owners=owners_of(metadata),
             condition=condition,
         )
 
@@ -313,5 +313,5 @@ def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[
     if gone:
         changes = (condition.last_transition_time for condition in job.status.conditions or ())
         yield record(
-            _latest(metadata, _deletion_time(metadata), *changes), "Deleted", "was deleted"
+            latest_change(metadata, _deletion_time(metadata), *changes), "Deleted", "was deleted"
         )

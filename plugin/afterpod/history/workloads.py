@@ -7,13 +7,26 @@ come before the plain Job. A row sees the pod alone, so a node's writer agrees w
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
-from afterpod.history.objects import JobObject, Metadata, ObjectReference
+import msgspec
+
+from afterpod.history.objects import (
+    TYPES,
+    JobObject,
+    Metadata,
+    Object,
+    ObjectReference,
+    OwnerObject,
+)
+from afterpod.history.owner_kinds import BUILT_IN, OwnerKind, parse_owner_kind
 from afterpod.history.workload_rules import Membership, Rule, parse_rule, rule_from
 from afterpod.runtime.settings import setting
 
-# A TrainJob makes a JobSet of its own name, and sets no label on the pods.
-KIND_ALIASES = {"trainjob": "jobset"}
+# A TrainJob makes a JobSet of its own name, and a SparkApplication a Spark application.
+KIND_ALIASES = {"trainjob": "jobset", "sparkapplication": "spark"}
+# Their pods do not know their uids.
+_WITHOUT_UID = {*KIND_ALIASES, "deployment", "leaderworkerset"}
 
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _COMPLETION_INDEX = "annotation:batch.kubernetes.io/job-completion-index"
@@ -152,10 +165,16 @@ TABLE: list[Row] = [
     {
         "kind": "spark",
         "when": "label:spark-app-selector",
-        "name": _labels("spark-app-name", "spark-app-selector"),
+        "name": _labels("sparkoperator.k8s.io/app-name", "spark-app-name", "spark-app-selector"),
         "uid": "label:spark-app-selector",
         "role": "label:spark-role",
         "index": "label:spark-exec-id",
+    },
+    {  # its leader and its workers are in different StatefulSets
+        "kind": "leaderworkerset",
+        "name": "label:leaderworkerset.sigs.k8s.io/name",
+        "role": "label:leaderworkerset.sigs.k8s.io/group-index",
+        "index": "label:leaderworkerset.sigs.k8s.io/worker-index",
     },
     {
         "kind": "raycluster",
@@ -205,6 +224,8 @@ TABLE: list[Row] = [
 _RULES = tuple(map(rule_from, TABLE))
 # Volcano names it after its Job, in newer versions with the uid. `podgroup-<uid>` has no Job.
 _POD_GROUP = re.compile(rf"(?!podgroup-{_UUID}$)(.+?)(?:-({_UUID}))?")
+# Kueue names a Workload after the kind and name of what it queues.
+_KUEUE_WORKLOAD = re.compile(r"(\w*job|jobset)-(.+)-[0-9a-f]{5}")
 
 
 @dataclass(frozen=True)
@@ -215,6 +236,13 @@ class WorkloadSettings:
         "in the config file.",
         "JSON",
         parse_rule,
+    )
+    owners: tuple[OwnerKind, ...] = setting(
+        (),
+        "A kind of custom resource whose status is its workload's verdict. Easiest as a list in "
+        "the config file.",
+        "JSON",
+        parse_owner_kind,
     )
 
 
@@ -228,6 +256,23 @@ def _type_of(reference: ObjectReference) -> str:
 class Workloads:
     def __init__(self, settings: WorkloadSettings | None = None) -> None:
         self._rules = (*(settings.workloads if settings else ()), *_RULES)
+        # By GROUP/Kind. A user's row replaces the built-in one.
+        self.owner_kinds = {
+            row.kind: row for row in (*BUILT_IN, *(settings.owners if settings else ()))
+        }
+
+    def owner_kind(self, api_version: str, kind: str) -> OwnerKind | None:
+        return self.owner_kinds.get(f"{api_version.rpartition('/')[0]}/{kind}")
+
+    def convert(self, api_version: str, kind: str, content: dict[str, Any]) -> Object | None:
+        """Converts a saved object, if it is of a kind that is read. Raises ValidationError."""
+        if known := TYPES.get((api_version, kind)):
+            converted: Object = msgspec.convert(content, known)
+            return converted
+        if not self.owner_kind(api_version, kind):
+            return None
+        typed = {**content, "apiVersion": api_version, "kind": kind}
+        return msgspec.json.decode(msgspec.json.encode(typed), type=OwnerObject)
 
     def of_pod(self, pod: Metadata) -> Membership:
         owner = pod.owner
@@ -251,7 +296,11 @@ class Workloads:
             job := _POD_GROUP.fullmatch(reference.name)
         ):
             return Membership(f"vcjob/{job[1]}", job[2])
-        if kind in KIND_ALIASES or its_type == "apps/Deployment":  # the pods lack this uid
+        if its_type == "kueue.x-k8s.io/Workload" and (
+            job := _KUEUE_WORKLOAD.fullmatch(reference.name)
+        ):
+            return Membership(f"{KIND_ALIASES.get(job[1], job[1])}/{job[2]}")
+        if kind in _WITHOUT_UID:
             return Membership(f"{KIND_ALIASES.get(kind, kind)}/{reference.name}")
         return self._of_pods_under(reference, Metadata())
 
