@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from afterpod.query.keys import Keys
@@ -16,6 +17,10 @@ _KINDS = {
     "rs": "replicaset",
     "sts": "statefulset",
     "vj": "vcjob",
+    "wf": "workflow",
+    "lws": "leaderworkerset",
+    "sparkapp": "spark",
+    "sparkapplications": "spark",
     "no": "node",
     "job.batch.volcano.sh": "vcjob",
     "jobs.batch.volcano.sh": "vcjob",
@@ -59,7 +64,17 @@ class Target:
 
     @property
     def keys(self) -> Keys:
-        return Keys([str(self)], self.name_part)
+        return Keys(self._spellings, self.name_part)
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        """Its own text, and that of the objects which its kind is an alias for."""
+        if self.kind is None:
+            return [self.name]
+        from afterpod.history.workloads import KIND_ALIASES
+
+        kinds = [alias for alias, kind in KIND_ALIASES.items() if kind == self.kind]
+        return [f"{kind}/{self.name}" for kind in (self.kind, *kinds)]
 
     def is_in(self, name: str | None) -> bool:
         return self.name_part is not None and f"-{self.name_part}" in f"-{name}"
@@ -76,4 +91,5 @@ class Target:
     def names(self, reference: Reference | None) -> bool:
         if reference is None or reference.kind == "Pod":
             return False
-        return str(self) in (f"{reference.kind}/{reference.name}".lower(), reference.uid)
+        name = f"{reference.kind}/{reference.name}".lower()
+        return name in self._spellings or str(self) == reference.uid
