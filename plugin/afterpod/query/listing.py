@@ -4,15 +4,18 @@ from afterpod.history.messages import verdict_message
 from afterpod.query import names
 from afterpod.query.archives import Archives
 from afterpod.query.keys import Keys
-from afterpod.query.model import Row, Scope, Target
+from afterpod.query.model import Row, Target
 from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.record_set import RecordSet, deduplicated, number_attempts
 from afterpod.query.why.answer import node_events
+from afterpod.query.why.culprits import has_failed
+from afterpod.query.why.diagnoses import MAX_PODS, diagnose_pods, diagnosis_answer, needs_log
+from afterpod.query.why.groups import exit_code_of, was_cleaned_up
 from afterpod.query.why.sentences import workload_message
 from afterpod.query.why.workload_verdict import is_refusal, judge_workload
 from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import CLUSTER, Audit, Event, Record
+from afterpod.records import CLUSTER, Audit, Diagnosis, Event, Record
 
 # Their refused creates each have a new generated name, and are also reported on the pod's owner.
 _CONTROLLERS = ("system:serviceaccount:kube-system:", "system:kube-controller-manager")
@@ -65,7 +68,8 @@ def events(archives: Archives, target: Target | None) -> list[Event]:
     return sorted((e for e in found if latest[e.event_uid] is e), key=lambda e: e.time[:19])
 
 
-def _pod_row(pod: ArchivedPod) -> Row:
+def _pod_row(pod: ArchivedPod, diagnosis: Diagnosis | None) -> Row:
+    owners = (owner for job in pod.jobs for owner in job.owners or ())
     return Row(
         namespace=pod.namespace,
         pod=pod.name,
@@ -80,6 +84,11 @@ def _pod_row(pod: ArchivedPod) -> Row:
         cause=pod.cause,
         trouble=pod.trouble,
         message=verdict_message(pod.verdict),
+        diagnosis=diagnosis_answer(diagnosis),
+        exit_code=exit_code_of(pod),
+        has_failed=has_failed(pod),
+        is_cleanup=was_cleaned_up(pod),
+        cron_job=next((owner.name for owner in owners if owner.kind == "CronJob"), None),
         restarts=sum(c.restart or 0 for state in pod.states[-1:] for c in state.containers),
         created=pod.created,
         ended=pod.ended,
@@ -117,41 +126,54 @@ def _run_row(run: WorkloadRun) -> Row:
         cause=verdict.cause,
         trouble=verdict.trouble,
         message=workload_message(run, verdict),
+        has_failed=(verdict.cause or verdict.trouble) not in (None, "succeeded"),
         created=run.began,
         ended=max(record.time for record in run.records) if verdict.cause else None,
     )
 
 
-def _rows_of(
-    scope: Scope, pods: list[ArchivedPod], empty: list[WorkloadRun], failed: bool
+class _RowBuilder:
+    """Makes the rows of one request, which diagnoses at most MAX_PODS pods from their logs."""
+
+    def __init__(self, archives: Archives, only_failed: bool, with_diagnoses: bool) -> None:
+        self._archives, self._only_failed = archives, only_failed
+        self._with_diagnoses, self._logs_left = with_diagnoses, MAX_PODS
+
+    def rows(
+        self, record_set: RecordSet, pods: list[ArchivedPod], empty: list[WorkloadRun]
+    ) -> list[Row]:
+        scope = self._archives.scope
+        pods = [pod for pod in pods if has_failed(pod) or not self._only_failed]
+        pods = [pod for pod in pods if scope.overlaps(pod.created, pod.last_active)]
+        failed = [pod for pod in reversed(pods) if self._with_diagnoses and has_failed(pod)]
+        diagnoses = diagnose_pods(self._archives, record_set, failed, self._logs_left)
+        self._logs_left = max(self._logs_left - sum(map(needs_log, failed)), 0)
+        found = [_pod_row(pod, diagnoses.get(pod)) for pod in pods]
+        found += [row for row in map(_run_row, empty) if scope.overlaps(row.created, row.ended)]
+        return [row for row in found if row.has_failed or not self._only_failed]
+
+    def rows_of_part(self, period: Period, part: set[str]) -> list[Row]:
+        def is_own(name: str) -> bool:
+            # A part's records can include some that belong to another part.
+            return name in part or name not in period
+
+        record_set = period.record_set(part)
+        pods = [pod for pod in selected_pods(self._archives, record_set) if is_own(pod.name)]
+        refused = [] if self._archives.scope.filters_pods else _refused_runs(record_set)
+        empty = [run for run in refused if is_own(run.records[0].pod or str(run.target))]
+        return self.rows(record_set, pods, empty)
+
+
+def rows(
+    archives: Archives, target: Target | None, only_failed: bool, with_diagnoses: bool = True
 ) -> list[Row]:
-    if failed:
-        pods = [pod for pod in pods if (pod.has_failed and not pod.was_replaced) or pod.trouble]
-    found = [_pod_row(pod) for pod in pods if scope.overlaps(pod.created, pod.last_active)]
-    found += [row for row in map(_run_row, empty) if scope.overlaps(row.created, row.ended)]
-    return [row for row in found if row.cause or row.trouble or not failed]
-
-
-def _rows_of_part(archives: Archives, period: Period, part: set[str], failed: bool) -> list[Row]:
-    def is_own(name: str) -> bool:
-        # A part's records can include some that belong to another part.
-        return name in part or name not in period
-
-    record_set = period.record_set(part)
-    pods = [pod for pod in selected_pods(archives, record_set) if is_own(pod.name)]
-    refused = [] if archives.scope.filters_pods else _refused_runs(record_set)
-    empty = [run for run in refused if is_own(run.records[0].pod or str(run.target))]
-    return _rows_of(archives.scope, pods, empty, failed)
-
-
-def rows(archives: Archives, target: Target | None, only_failed: bool) -> list[Row]:
     """List pods, and workloads that never got one, oldest first."""
+    builder = _RowBuilder(archives, only_failed, with_diagnoses)
     if target:
         runs = names.require(archives, target)
         pods, empty = [pod for run in runs for pod in run.pods], [r for r in runs if not r.pods]
-        found = _rows_of(archives.scope, pods, empty, only_failed)
+        found = builder.rows(runs[-1].record_set, pods, empty)
     else:
         period = Period(archives)
-        parts = (_rows_of_part(archives, period, part, only_failed) for part in period.parts())
-        found = [row for part in parts for row in part]
+        found = [row for part in period.parts() for row in builder.rows_of_part(period, part)]
     return sorted(found, key=lambda row: row.created)

@@ -11,6 +11,10 @@ from afterpod.query.logs.partial_lines import stream_of
 from afterpod.query.scope import Scope, count
 from afterpod.query.targets import Target
 from afterpod.query.why.answer import Answer, ContainerAnswer, PodAnswer
+from afterpod.query.why.bad_nodes import SuspectNode
+from afterpod.query.why.changes import Change, LastSuccess
+from afterpod.query.why.diagnoses import DiagnosisAnswer, is_explained_by_log
+from afterpod.query.why.groups import FailureGroup
 from afterpod.query.why.timeline import Entry
 from afterpod.records import Event, Gap, Log, Part
 from afterpod.runtime.errors import AfterpodError
@@ -18,27 +22,34 @@ from afterpod.runtime.settings import duration, setting
 
 __all__ = [
     "Answer",
+    "Change",
     "Chunk",
     "ContainerAnswer",
+    "DiagnosisAnswer",
     "Entry",
+    "FailureGroup",
     "ForbiddenError",
     "Interval",
+    "LastSuccess",
     "LogBatch",
     "LogOptions",
     "LogResult",
     "LogTail",
     "NotFoundError",
+    "Overview",
     "PodAnswer",
     "PodDetail",
     "PodRef",
     "Report",
     "Row",
     "Scope",
+    "SuspectNode",
     "Target",
     "WaitOptions",
     "WaitReason",
     "WaitResult",
     "WaitUpdate",
+    "is_explained_by_log",
     "stream_of",
     "without_escapes",
 ]
@@ -96,9 +107,30 @@ class Row(Part, kw_only=True):
     cause: Cause | None = None
     trouble: Cause | None = None
     message: str
+    diagnosis: DiagnosisAnswer | None = None
+    exit_code: int | None = None
+    has_failed: bool = False  # `--failed` selects it
+    is_cleanup: bool = False  # its Job deleted it, having failed
+    cron_job: str | None = None
     restarts: int = 0
     created: str
     ended: str | None = None
+
+
+class Overview(Part, kw_only=True):
+    """The result of `why` for a node or a selector."""
+
+    target: str
+    node: str | None = None
+    cause: Cause | None = None  # of the first group
+    message: str
+    diagnosis: DiagnosisAnswer | None = None  # of the first group's example
+    groups: list[FailureGroup]
+    suspect_nodes: list[SuspectNode] = []  # noqa: RUF012
+    pods: list[Row]
+    events: list[Event] = []  # noqa: RUF012
+    notes: list[str] = []  # noqa: RUF012
+    next_step: str | None = None
 
 
 def _tail_count(text: str) -> int | None:

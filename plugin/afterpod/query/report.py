@@ -7,7 +7,7 @@ from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.model import Interval, LogTail, PodAnswer, PodDetail, Report
 from afterpod.query.pods import ArchivedPod
-from afterpod.query.why.answer import explain
+from afterpod.query.why.answer import LAST_LINES, explain
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.runtime import times
 
@@ -18,9 +18,13 @@ MAX_LINES_OF_OTHERS = 20_000  # in total
 
 
 def build_report(
-    archives: Archives, run: WorkloadRun, others: list[WorkloadRun], with_details: bool
+    archives: Archives,
+    run: WorkloadRun,
+    others: list[WorkloadRun],
+    with_details: bool,
+    lines: int | None = None,
 ) -> Report:
-    result, timeline = explain(archives, run, others)
+    result, timeline = explain(archives, run, others, LAST_LINES if lines is None else lines)
     details = []
     if with_details:
         logs, now = _log_tails(archives, run, result.focus), times.now()

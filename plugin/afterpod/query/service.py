@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from afterpod.archive.layout import Family
-from afterpod.query import export, listing, names
+from afterpod.query import export, listing, names, overview
 from afterpod.query.archives import Access, Archives
 from afterpod.query.logs.request import LogRequest, search_for
 from afterpod.query.lookup import find
 from afterpod.query.model import (
     Chunk,
+    FailureGroup,
     ForbiddenError,
     LogOptions,
     LogResult,
+    Overview,
     PodRef,
     Report,
     Row,
@@ -23,8 +25,10 @@ from afterpod.query.model import (
     WaitUpdate,
 )
 from afterpod.query.report import build_report
+from afterpod.query.why.diagnoses import diagnose_pods
 from afterpod.query.workload_runs import still_active
-from afterpod.records import CLUSTER, Event, Record
+from afterpod.records import CLUSTER, Diagnosis, Event, Record
+from afterpod.runtime.errors import UsageError
 
 _NO_FILTERS = Scope()
 
@@ -58,13 +62,33 @@ class QueryService:
                 raise ForbiddenError(f"you may not read namespace {namespace}")
         return Archives(scope, self._access, self._warn, must_exist)
 
-    def why(self, target: Target, scope: Scope, *, details: bool = False) -> Report:
-        """Explain the target's newest run. `details` adds each pod's stages and last log lines."""
+    def why(
+        self, target: Target, scope: Scope, *, details: bool = False, lines: int | None = None
+    ) -> Report:
+        """Explain the target's newest run. `details` adds each pod's stages and last log lines.
+
+        `lines` is the length of `last_lines`. For a node, call `overview`.
+        """
+        if target.kind == "node":
+            raise UsageError(f"{target} is a node, and not a pod or a workload")
         archives = self._open(scope)
         runs = still_active(find(archives, target).runs, scope.since)
         if not runs:
             raise names.not_found(archives, target)
-        return build_report(archives, runs[-1], runs[:-1], details)
+        return build_report(archives, runs[-1], runs[:-1], details, lines)
+
+    def overview(self, scope: Scope, node: str | None = None) -> Overview:
+        """Group the failures of all pods in the scope, or of a node, with that node's Events."""
+        return overview.overview(self._open(scope), node)
+
+    def diagnosis(self, namespace: str, uid: str) -> Diagnosis | None:
+        """Give one pod's stored diagnosis, or else make it from the pod's log."""
+        archives = self._open(Scope(namespace=(namespace,)))
+        for run in find(archives, Target(uid)).runs:
+            pods = [pod for pod in run.pods if uid in pod.uids]
+            for diagnosis in diagnose_pods(archives, run.record_set, pods).values():
+                return diagnosis
+        return None
 
     def logs(self, target: Target | None, scope: Scope, options: LogOptions) -> LogResult:
         """Select log lines. A bad request raises here, and the lines are read as they are used."""
@@ -78,9 +102,21 @@ class QueryService:
         events = listing.events(self._open(scope), target)
         return [event for event in events if event.type == "Warning" or not only_warnings]
 
-    def ls(self, target: Target | None, scope: Scope, *, only_failed: bool = False) -> list[Row]:
-        """List pods, and workloads that never got one, oldest first."""
-        return listing.rows(self._open(scope), target, only_failed)
+    def ls(
+        self,
+        target: Target | None,
+        scope: Scope,
+        *,
+        only_failed: bool = False,
+        diagnose: bool = True,
+    ) -> list[Row]:
+        """List pods, and workloads that never got one, oldest first. `diagnose` can read logs."""
+        return listing.rows(self._open(scope), target, only_failed, diagnose)
+
+    @staticmethod
+    def groups(rows: list[Row]) -> list[FailureGroup]:
+        """Group the failed ones among the rows of `ls` by their error."""
+        return overview.groups_of(rows)
 
     def wait(
         self,

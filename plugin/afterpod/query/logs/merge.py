@@ -197,9 +197,15 @@ def _put_back_later_half(waiting: list[_Entry], queue: list[tuple[str, int, str 
 
 
 def last_lines(
-    selection: Selection, count: int, extents: Iterable[Extent] | None = None
+    selection: Selection,
+    count: int,
+    extents: Iterable[Extent] | None = None,
+    max_characters: int | None = None,
 ) -> list[Log]:
-    """Return the records that make up the last `count` lines of each container, in time order."""
+    """Return the records that make up the last `count` lines of each container, in time order.
+
+    With `max_characters`, reading also stops at about that much text of each container.
+    """
     kept: dict[Hashable, list[_Entry]] = defaultdict(list)
     cutoffs: dict[Hashable, str] = {}  # older lines are not needed
     by_name: dict[str, list[ArchivedPod]] = defaultdict(list)
@@ -233,8 +239,20 @@ def last_lines(
                     if len(ends) > (count + 1) * sources:
                         del entries[: ends[-(count + 1) * sources - 1] + 1]
                         cutoffs[container] = entries[0][0]
+                if max_characters and _trim_to_size(entries, max_characters * sources):
+                    cutoffs[container] = entries[0][0]
         entries = sorted(itertools.chain(*kept.values()))
         return _without_duplicates(entries, spans, may_repeat, selection.duplicates)
+
+
+def _trim_to_size(entries: list[_Entry], max_characters: int) -> bool:
+    """Drop the oldest entries beyond the size, and return whether it has been reached."""
+    if sum(map(len, map(_message, map(_line, entries)))) < max_characters:
+        return False
+    entries.sort()
+    sizes = list(itertools.accumulate(len(entry[3].message) for entry in reversed(entries)))
+    del entries[: -bisect.bisect_left(sizes, max_characters) - 1]
+    return True
 
 
 def _is_last_run(pod: ArchivedPod, status: Container) -> bool:

@@ -13,10 +13,14 @@ from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.query.record_set import deduplicated
-from afterpod.query.why import sentences, timeline
+from afterpod.query.why import error_advice, hangs, sentences, timeline
+from afterpod.query.why.bad_nodes import SuspectNode, suspect_nodes, suspect_note
+from afterpod.query.why.changes import LastSuccess, last_success
+from afterpod.query.why.culprits import Evidence, Findings, has_failed, investigate
+from afterpod.query.why.diagnoses import DiagnosisAnswer
+from afterpod.query.why.groups import Failure, FailureGroup, failure_of, group_failures
 from afterpod.query.why.workload_verdict import (
     WorkloadVerdict,
-    first_to_fail,
     is_refusal,
     judge_workload,
 )
@@ -26,6 +30,8 @@ from afterpod.runtime import times
 
 LAST_LINES = 10
 MAX_OTHER_RUNS = 5
+# Older runs say little about a node today.
+MAX_COMPARED_RUNS = 20
 # Controllers back off for up to about this long before they try again.
 RETRY_SECONDS = 360
 
@@ -52,6 +58,7 @@ class PodAnswer(Part, kw_only=True):
     cause: Cause | None = None
     trouble: Cause | None = None
     message: str
+    diagnosis: DiagnosisAnswer | None = None
     logs: completeness.Status
     logs_detail: str
     phase: str | None = None
@@ -96,8 +103,14 @@ class Answer(Part, kw_only=True):
     cause: Cause | None = None
     trouble: Cause | None = None
     message: str
+    diagnosis: DiagnosisAnswer | None = None
     first_failure: str | None = None
+    culprit_evidence: Evidence | None = None  # set if the logs chose `first_failure`
     focus: str | None = None  # the uid of the pod to look at
+    groups: list[FailureGroup] = []  # noqa: RUF012
+    last_success: LastSuccess | None = None
+    stall: hangs.Stall | None = None
+    suspect_nodes: list[SuspectNode] = []  # noqa: RUF012
     pods: list[PodAnswer]
     timeline: list[timeline.Entry]
     last_lines: LastLines | None = None
@@ -187,7 +200,7 @@ def _pulling_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
     return round(max(sum(seconds), 0), 3) if seconds else None
 
 
-def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness, failed_first: bool) -> PodAnswer:
+def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness, findings: Findings) -> PodAnswer:
     events = [record for record in pod.records if isinstance(record, Event)]
     starts = [c.started for state in pod.states for c in state.containers if c.started]
     return PodAnswer(
@@ -196,6 +209,7 @@ def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness, failed_first:
         cause=pod.cause,
         trouble=pod.trouble,
         message=verdict_message(pod.verdict),
+        diagnosis=findings.answer_for(pod),
         logs=logs.status,
         logs_detail=logs.detail,
         phase=pod.phase,
@@ -212,17 +226,19 @@ def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness, failed_first:
         pulling_seconds=_pulling_seconds(pod, events),
         cluster_load=next((s.cluster_load for s in pod.states if s.cluster_load), None),
         deleted_by=pod.deleted_by,
-        failed_first=failed_first,
+        failed_first=pod in findings.firsts,
         containers=_containers(pod),
     )
 
 
-def _last_lines(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> LastLines | None:
+def _last_lines(
+    archives: Archives, run: WorkloadRun, pod: ArchivedPod, count: int
+) -> LastLines | None:
     name, restart = pod.verdict.container, pod.verdict.restart
-    lines = tail(Selection(archives, run.record_set, [pod], container=name), LAST_LINES)
+    lines = tail(Selection(archives, run.record_set, [pod], container=name), count)
     if name and restart is not None and any((line.restart or 0) > restart for line in lines):
         failed_run = Selection(archives, run.record_set, [pod], runs={(pod.uid, name, restart)})
-        lines = tail(failed_run, LAST_LINES)
+        lines = tail(failed_run, count)
     if not lines:
         return None
     mains = {container.name for container in pod.containers if container.type == "main"}
@@ -232,20 +248,6 @@ def _last_lines(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> LastL
     return LastLines(
         pod=pod.name, uid=pod.uid, container=last.container, restart=last.restart, lines=texts
     )
-
-
-def _first_failures(run: WorkloadRun, verdict: WorkloadVerdict) -> set[ArchivedPod | None]:
-    """The first pod to fail in each attempt that failed."""
-    attempts: dict[int | None, list[ArchivedPod]] = {}
-    for pod in run.pods if verdict.first_failure else ():
-        attempts.setdefault(pod.attempt, []).append(pod)
-    if verdict.cause == "succeeded":
-        attempts.pop(run.pods[-1].attempt if run.pods else None, None)
-    failed = (
-        [pod for pod in pods if pod.has_failed and not pod.was_replaced]
-        for pods in attempts.values()
-    )
-    return {verdict.first_failure, *(first_to_fail(run, pods) for pods in failed)}
 
 
 def _preemptor(archives: Archives, pod: ArchivedPod | None) -> Record | None:
@@ -281,13 +283,51 @@ def _notes(archives: Archives, run: WorkloadRun, verdict: WorkloadVerdict) -> li
     return notes
 
 
-def explain(archives: Archives, run: WorkloadRun, others: list[WorkloadRun]) -> Explanation:
+def _failures(run: WorkloadRun, findings: Findings) -> list[Failure]:
+    """The run's failed pods, each attempt's first failure before the others."""
+    firsts = {pod.attempt: pod for pod in findings.firsts}
+    failed = [p for p in run.pods if has_failed(p) and p not in findings.verdict.cleaned_up]
+    failed.sort(key=lambda pod: (pod not in findings.firsts, pod.verdict.time))
+
+    def is_cleanup(pod: ArchivedPod) -> bool:
+        first = firsts.get(pod.attempt, pod)
+        has_own_failure = first.cause != "deleted" or first in findings.diagnoses
+        return pod.cause == "deleted" and pod is not first and has_own_failure
+
+    return [failure_of(pod, findings.answer_for(pod), is_cleanup(pod)) for pod in failed]
+
+
+def _suspects(
+    run: WorkloadRun, others: list[WorkloadRun], failures: list[Failure]
+) -> list[SuspectNode]:
+    """Earlier runs count too, each with its successes and its first failure."""
+    if not failures:
+        return []
+    place = run.cluster, run.namespace
+    same = [other for other in others if (other.cluster, other.namespace) == place]
+    same = same[-MAX_COMPARED_RUNS:]
+    firsts = filter(None, (judge_workload(other).first_failure for other in same))
+    successes = (p.node for each in (run, *same) for p in each.pods if p.cause == "succeeded")
+    found = suspect_nodes([*failures, *map(failure_of, firsts)], successes)
+    return [each for each in found if any(failure.node == each.node for failure in failures)]
+
+
+def explain(
+    archives: Archives, run: WorkloadRun, others: list[WorkloadRun], lines: int = LAST_LINES
+) -> Explanation:
     """Answers `why` for a run. `others` are the other runs of the same name, oldest first."""
-    verdict = judge_workload(run)
-    focus = verdict.focus
+    findings = investigate(archives, run)
+    verdict = findings.verdict
+    focus, cause = verdict.focus, verdict.cause or verdict.trouble
+    failures = _failures(run, findings)
+    groups, suspects = group_failures(failures), _suspects(run, others, failures)
+    stall = hangs.stall_of(archives, run, focus) if focus and focus.cause == cause else None
+    is_comparable = focus and cause not in (None, "succeeded", "deleted")
+    success = last_success(archives, run, others, focus) if focus and is_comparable else None
+    notes = [hangs.deadline_note(stall), hangs.stall_note(stall)] if stall else []
+    notes += map(suspect_note, suspects)
     logs = completeness.check(archives, run.record_set, run.pods)
-    last_lines = _last_lines(archives, run, focus) if focus else None
-    firsts = _first_failures(run, verdict)
+    last_lines = _last_lines(archives, run, focus, lines or 1) if focus else None
     roots = [str(root) for root in archives.given_roots]
     command = sentences.logs_command(run, focus, roots) if last_lines else None
     rows = timeline.rows_of(run, node_events(archives, run.pods))
@@ -298,15 +338,21 @@ def explain(archives: Archives, run: WorkloadRun, others: list[WorkloadRun]) -> 
         uid=run.uid,
         cause=verdict.cause,
         trouble=verdict.trouble,
-        message=sentences.workload_message(run, verdict),
+        message=error_advice.message_of(run, findings),
+        diagnosis=findings.answer_for(focus) if focus and findings.diagnosis else None,
         first_failure=verdict.first_failure.uid if verdict.first_failure else None,
         focus=focus.uid if focus else None,
-        pods=[_pod_answer(pod, logs[pod], pod in firsts) for pod in run.pods],
+        culprit_evidence=findings.blame.evidence if findings.blame else None,
+        groups=groups,
+        last_success=success,
+        stall=stall,
+        suspect_nodes=suspects,
+        pods=[_pod_answer(pod, logs[pod], findings) for pod in run.pods],
         timeline=[row.entry for row in rows],
-        last_lines=last_lines,
-        next_step=sentences.next_step(run, verdict),
+        last_lines=last_lines if lines else None,
+        next_step=error_advice.advice_of(run, findings, groups, stall, suspects, success),
         command=command,
-        notes=_notes(archives, run, verdict),
+        notes=[*filter(None, notes), *_notes(archives, run, verdict)],
         other_runs=[
             OtherRun(
                 namespace=other.namespace,

@@ -1,0 +1,139 @@
+"""Compares a failed run with the last one of the same workload or CronJob that succeeded."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from afterpod.query.archives import Archives
+from afterpod.query.keys import Keys
+from afterpod.query.lookup import find
+from afterpod.query.pods import ArchivedPod
+from afterpod.query.scope import Scope
+from afterpod.query.targets import Target
+from afterpod.query.why.workload_verdict import judge_workload
+from afterpod.query.workload_runs import WorkloadRun
+from afterpod.records import Job, Part, folder_of
+
+# Controllers set these anew for each run or pod.
+_GENERATED_LABEL = re.compile(
+    r"(?:.*[/.])?(?:[\w-]*(?:uid|hash|index|attempt)|job-name|job-key|pod-name)"
+)
+
+
+class Change(Part, kw_only=True):
+    field: Literal["container", "image", "digest", "request", "limit", "label", "node"]
+    container: str | None = None
+    key: str | None = None  # the resource or the label
+    before: str | None = None
+    after: str | None = None
+
+
+class LastSuccess(Part, kw_only=True):
+    pod: str  # the one that was compared
+    uid: str | None = None
+    workload: str | None = None
+    ended: str | None = None
+    changes: list[Change]
+
+
+def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
+    """Find the uid of the last complete Job with the same name or CronJob as the pod's Job."""
+    if not pod.jobs:
+        return None
+    job = pod.jobs[0]
+    cron = next((owner for owner in job.owners or () if owner.kind == "CronJob"), None)
+    target = Target(cron.name, "cronjob") if cron else Target(job.object.name, "job")
+    stored = archives.records(
+        archives.extents("events", [folder_of(pod.namespace)]),
+        Keys([str(target)]),
+        wanted=lambda block: block.first <= pod.created,
+    )
+    complete = [
+        record
+        for record in (each.record for each in stored)
+        if isinstance(record, Job) and (record.condition, record.status) == ("Complete", None)
+        if record.cluster == pod.cluster and record.time <= pod.created
+    ]
+    return max(complete, key=lambda record: record.time).object.uid if complete else None
+
+
+def _earlier_successes(
+    archives: Archives, run: WorkloadRun, others: list[WorkloadRun], pod: ArchivedPod
+) -> list[ArchivedPod]:
+    """The pods that succeeded in the last successful run."""
+
+    def succeeded(pods: list[ArchivedPod]) -> list[ArchivedPod]:
+        return [each for each in pods if each.cause == "succeeded" and each.created < pod.created]
+
+    if run.is_pod and (namesakes := succeeded(run.pods)):
+        return namesakes[-1:]
+    for other in reversed(others):
+        is_same_place = (other.cluster, other.namespace) == (run.cluster, run.namespace)
+        if is_same_place and judge_workload(other).cause == "succeeded":
+            return succeeded(other.pods)
+    unfiltered = archives.with_scope(Scope(namespace=(pod.namespace,), cluster=pod.cluster))
+    uid = earlier_job(unfiltered, pod)
+    runs = find(unfiltered, Target(uid)).runs if uid else []
+    return succeeded(runs[-1].pods) if runs else []
+
+
+def _differences(
+    before: Mapping[str, str] | None, after: Mapping[str, str] | None
+) -> Iterator[tuple[str, str | None, str | None]]:
+    before, after = before or {}, after or {}
+    for key in sorted({*before, *after}):
+        if before.get(key) != after.get(key):
+            yield key, before.get(key), after.get(key)
+
+
+def _digest(pod: ArchivedPod, container: str) -> str | None:
+    statuses = (c for state in reversed(pod.states) for c in state.containers)
+    return next((c.image_digest for c in statuses if c.name == container and c.image_digest), None)
+
+
+def _chosen_labels(pod: ArchivedPod) -> dict[str, str]:
+    own_ids = {pod.name, pod.uid, *(x for owner in pod.owners for x in (owner.name, owner.uid))}
+    # A Job's name is a fair value for a user's label, but a CronJob's Jobs all have their own.
+    own_ids -= {owner.name for owner in pod.owners if not (pod.jobs and pod.jobs[0].owners)}
+    return {
+        key: value
+        for key, value in (pod.labels or {}).items()
+        if value not in own_ids and not _GENERATED_LABEL.fullmatch(key)
+    }
+
+
+def _changes(good: ArchivedPod, bad: ArchivedPod) -> Iterator[Change]:
+    old, new = ({c.name: c for c in pod.containers if c.type != "ephemeral"} for pod in (good, bad))
+    for name in {**old, **new}:
+        if name not in old or name not in new:
+            before, after = (each[name].image if name in each else None for each in (old, new))
+            yield Change(field="container", container=name, before=before, after=after)
+            continue
+        was, now = old[name], new[name]
+        if was.image != now.image:
+            yield Change(field="image", container=name, before=was.image, after=now.image)
+        before, after = _digest(good, name), _digest(bad, name)
+        if before and after and before != after:
+            yield Change(field="digest", container=name, before=before, after=after)
+        for key, before, after in _differences(was.limits, now.limits):
+            yield Change(field="limit", container=name, key=key, before=before, after=after)
+        for key, before, after in _differences(was.requests, now.requests):
+            yield Change(field="request", container=name, key=key, before=before, after=after)
+    for key, before, after in _differences(_chosen_labels(good), _chosen_labels(bad)):
+        yield Change(field="label", key=key, before=before, after=after)
+
+
+def last_success(
+    archives: Archives, run: WorkloadRun, others: list[WorkloadRun], pod: ArchivedPod
+) -> LastSuccess | None:
+    """List what differs between a failed pod and the same replica when it last succeeded."""
+    earlier = [each for each in _earlier_successes(archives, run, others, pod) if each.first]
+    if not (earlier and pod.first):
+        return None
+    good = max(earlier, key=lambda each: (each.role == pod.role, each.index == pod.index))
+    changes = list(_changes(good, pod))
+    if pod.node and pod.node not in {each.node for each in earlier}:
+        changes.append(Change(field="node", before=good.node, after=pod.node))
+    return LastSuccess(
+        pod=good.name, uid=good.uid, workload=good.workload, ended=good.ended, changes=changes
+    )

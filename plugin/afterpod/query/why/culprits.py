@@ -1,0 +1,138 @@
+"""Corrects a workload's verdict by its pods' logs: the first pod to exit is often only a victim."""
+
+from collections import defaultdict
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from afterpod.query.archives import Archives
+from afterpod.query.pods import ArchivedPod
+from afterpod.query.why.diagnoses import DiagnosisAnswer, diagnose_pods, diagnosis_answer
+from afterpod.query.why.workload_verdict import WorkloadVerdict, first_to_fail, judge_workload
+from afterpod.query.workload_runs import WorkloadRun
+from afterpod.records import Diagnosis
+
+# The values of `diagnosis.culprit.Basis`, which is not imported until a log reports a lost peer.
+Evidence = Literal["named", "failed-first", "own-error", "silent"]
+
+
+class Blame(NamedTuple):
+    culprit: ArchivedPod
+    evidence: Evidence
+    victims: list[ArchivedPod]  # their errors only report the loss of a peer
+    first_to_end: ArchivedPod
+
+
+class Findings(NamedTuple):
+    """A run's verdict with what its logs add."""
+
+    verdict: WorkloadVerdict
+    diagnoses: dict[ArchivedPod, Diagnosis]
+    firsts: set[ArchivedPod]  # the first failure of each attempt
+    victims: set[ArchivedPod]  # of all attempts
+    blame: Blame | None = None  # for the verdict's first failure
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """The run's own: that of the pod to look at. A victim's error is no substitute."""
+        focus = self.verdict.focus
+        if focus is None or self.verdict.cause == "succeeded":
+            return None
+        is_straggler = self.blame and self.blame.culprit is focus and focus in self.victims
+        return None if is_straggler else self.diagnoses.get(focus)
+
+    def answer_for(self, pod: ArchivedPod) -> DiagnosisAnswer | None:
+        return diagnosis_answer(self.diagnoses.get(pod), is_victim=pod in self.victims)
+
+
+def has_failed(pod: ArchivedPod) -> bool:
+    """Whether `--failed` selects it: it did not succeed, or is stuck or failing now."""
+    return (pod.has_failed and not pod.was_replaced) or pod.trouble is not None
+
+
+def _blame(
+    pods: list[ArchivedPod], first: ArchivedPod, diagnoses: dict[ArchivedPod, Diagnosis]
+) -> Blame | None:
+    """Ask the engine which of the pods that ran together with `first` broke the job."""
+    together = {p.uid: p for p in pods if p.uid and (p is first or p.created <= first.verdict.time)}
+    if len(together) < 2 or not any(diagnoses[p].peer for p in together.values() if p in diagnoses):
+        return None
+    from afterpod.diagnosis.culprit import Member, pick_culprit
+    from afterpod.diagnosis.engine import Finding
+    from afterpod.diagnosis.peers import Peer
+
+    def finding(record: Diagnosis) -> Finding:
+        peer = msgspec.convert(record.peer, Peer) if record.peer else None
+        return Finding(record.message, None, record.time, (), record.signature, peer, record.rank)
+
+    members = [
+        Member(
+            uid,
+            finding(diagnoses[pod]) if pod in diagnoses else None,
+            ended=pod.verdict.time if pod.ended or pod.trouble else None,
+            failed=pod is first or (has_failed(pod) and pod.cause not in ("deleted", "deadline")),
+            succeeded=pod.cause == "succeeded",
+            addresses=tuple({ip for state in pod.states for ip in state.ips or ()}),
+            hosts=tuple(filter(None, (pod.name, pod.first.hostname if pod.first else None))),
+            index=pod.index,
+        )
+        for uid, pod in together.items()
+    ]
+    if not (culprit := pick_culprit(members)):
+        return None
+    victims = [together[uid] for uid in culprit.victims]
+    return Blame(
+        together[culprit.uid], msgspec.convert(culprit.basis.value, Evidence), victims, first
+    )
+
+
+def _corrected(verdict: WorkloadVerdict, blame: Blame) -> WorkloadVerdict:
+    culprit, first = blame.culprit, blame.first_to_end
+    corrected = verdict._replace(first_failure=culprit)
+    if verdict.focus is first:
+        corrected = corrected._replace(focus=culprit)
+    # A culprit that the controller cleaned up was not the victim of that deletion.
+    if verdict.cause == first.cause and culprit.has_failed and culprit.cause != "deleted":
+        corrected = corrected._replace(cause=culprit.cause)
+    return corrected
+
+
+def _attempts(run: WorkloadRun, verdict: WorkloadVerdict) -> dict[ArchivedPod, list[ArchivedPod]]:
+    """Map the first pod to fail in each failed attempt to that attempt's pods."""
+    if verdict.first_failure is None:
+        return {}
+    attempts: dict[int | None, list[ArchivedPod]] = defaultdict(list)
+    for pod in run.pods:
+        attempts[pod.attempt].append(pod)
+    firsts = {verdict.first_failure: attempts.pop(verdict.first_failure.attempt, [])}
+    if verdict.cause == "succeeded" and run.pods:
+        attempts.pop(run.pods[-1].attempt, None)
+    for pods in attempts.values():
+        if first := first_to_fail(run, [p for p in pods if p.has_failed and not p.was_replaced]):
+            firsts[first] = pods
+    return firsts
+
+
+def investigate(archives: Archives, run: WorkloadRun) -> Findings:
+    """Judge a run, diagnose its failed pods, and tell the culprit from its victims."""
+    verdict = judge_workload(run)
+    focus = verdict.focus
+    failed = [p for p in run.pods if has_failed(p) or (p is focus and not p.is_watched)]
+    failed.sort(key=lambda pod: (pod is not focus, pod.verdict.time))
+    diagnoses = diagnose_pods(archives, run.record_set, failed)
+    if any(record.peer for record in diagnoses.values()):  # the culprit may still be exiting
+        live = [pod for pod in run.pods if pod.is_live and not pod.trouble]
+        diagnoses |= diagnose_pods(archives, run.record_set, live)
+    findings = Findings(verdict, diagnoses, set(), set())
+    for first, pods in _attempts(run, verdict).items():
+        blame = None if run.is_pod else _blame(pods, first, diagnoses)
+        findings.firsts.add(blame.culprit if blame else first)
+        if blame is None:
+            continue
+        findings.victims.update(blame.victims)
+        own = diagnoses.get(blame.culprit)
+        if own and blame.evidence == "silent":  # it came late, and found the others gone
+            findings.victims.add(blame.culprit)
+        if first is verdict.first_failure:
+            findings = findings._replace(verdict=_corrected(verdict, blame), blame=blame)
+    return findings

@@ -1,0 +1,223 @@
+"""Diagnoses archived pods: picks the container run, reads the end of its log, and asks the engine.
+
+Queries and the writer's `diagnosis` records both come from `diagnose_pods`, so they agree.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import NamedTuple
+
+from afterpod.causes import Cause
+from afterpod.history import reasons
+from afterpod.query.archives import Archives
+from afterpod.query.logs.merge import Selection, last_lines
+from afterpod.query.logs.partial_lines import LineJoiner
+from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.query.record_set import RecordSet
+from afterpod.records import Diagnosis, Exit, Log, Part
+from afterpod.runtime import times
+
+# Text read from the end of one log. More than the engine's window, which counts only the last
+# frame of a progress bar.
+MAX_CHARACTERS = 2 << 20
+# Bounds the memory for lines that wait for the engine.
+PODS_AT_ONCE = 64
+# Logs that one request reads, which takes up to about half a minute.
+MAX_PODS = 1000
+# With this exit code, the engine accepts only a stack trace or a crash.
+_STOPPED = 143
+# These explain an ending by themselves. An error in the log then usually follows from them.
+_IMPOSED_CAUSES = ("oom-killed", "evicted", "preempted", "node-lost")
+
+
+class DiagnosisAnswer(Part, kw_only=True):
+    line: str
+    excerpt: list[str]
+    pod: str | None = None
+    uid: str | None = None
+    container: str | None = None
+    restart: int | None = None
+    time: str
+    signature: str
+    blames_peer: bool = False  # it only reports a dead or silent pod of the same job
+
+
+def diagnosis_answer(record: Diagnosis | None, is_victim: bool = False) -> DiagnosisAnswer | None:
+    if record is None:
+        return None
+    return DiagnosisAnswer(
+        line=record.message,
+        excerpt=record.excerpt,
+        pod=record.pod,
+        uid=record.uid,
+        container=record.container,
+        restart=record.restart,
+        time=record.time,
+        signature=record.signature,
+        blames_peer=is_victim or blames_peer(record),
+    )
+
+
+def blames_peer(record: Diagnosis) -> bool:
+    return bool(record.peer and record.peer.get("in_job"))
+
+
+def is_explained_by_log(cause: Cause | None) -> bool:
+    """Whether a diagnosis says more about such an ending than the cause does."""
+    return cause not in _IMPOSED_CAUSES
+
+
+class _Candidate(NamedTuple):
+    """A container run that may have printed the error."""
+
+    pod: ArchivedPod
+    container: str | None  # None for a pod that is known only by its lines
+    restart: int | None = None
+    exit: Exit | None = None
+    is_own_exit: bool = False
+    stopped: str | None = None  # when the pod was stopped from outside, in whole seconds
+
+
+def _candidates(pod: ArchivedPod) -> Iterator[_Candidate]:
+    """Yield the runs that failed by themselves, then those that were stopped or still run."""
+    verdict = pod.verdict
+    for each in (*(verdict.containers or (verdict,)), verdict.earlier):
+        exited = each.exit if each and not each.stop and each.cause != "succeeded" else None
+        if exited and exited.reason not in reasons.START_FAILURES:
+            yield _Candidate(pod, exited.container, exited.restart, exited, is_own_exit=True)
+    if verdict.exit and not verdict.stop:
+        return
+    if not pod.is_watched:
+        yield _Candidate(pod, None)
+    stop = pod.evidence.stop if pod.evidence else None
+    latest = dict(sorted(pod.container_ids.values()))
+    for container in pod.containers:
+        restart = latest.get(container.name, container.restart if container.id else None)
+        if container.type not in ("main", "init") or restart is None:
+            continue
+        exited = pod.exits.get((container.name, restart))
+        code = exited.exit_code if exited else container.exit_code
+        if code != 0 or (exited and pod.evidence and not pod.evidence.ended_before_stop(exited)):
+            stopped = (stop.time or verdict.time) if stop else None
+            yield _Candidate(pod, container.name, restart, exited, stopped=stopped)
+
+
+def _selections(
+    archives: Archives, record_set: RecordSet, candidates: list[_Candidate]
+) -> Iterator[tuple[Selection, list[_Candidate]]]:
+    """Read pods together where possible, since the lines of a job's pods share their blocks."""
+    together: dict[str | None, list[_Candidate]] = defaultdict(list)
+    for each in candidates:
+        pod, exited = each.pod, each.exit
+        container = each.container if len(pod.containers) > 1 else None
+        if not any(restart for _, restart in (*pod.container_ids.values(), *pod.exits)):
+            together[container].append(each)
+            continue
+        selection = Selection(archives, record_set, [pod], container=container)
+        if exited and exited.started and exited.finished:  # so that no other run is read
+            selection.since = times.shifted(exited.started, -CLOCK_SLACK_SECONDS)
+            selection.until = times.shifted(exited.finished, CLOCK_SLACK_SECONDS)
+        yield selection, [each]
+    for container, group in together.items():
+        for at in range(0, len(group), PODS_AT_ONCE):
+            part = group[at : at + PODS_AT_ONCE]
+            pods = [each.pod for each in part]
+            yield Selection(archives, record_set, pods, container=container), part
+
+
+def _ends_of_logs(selection: Selection) -> dict[tuple[str | None, str | None], list[Log]]:
+    from afterpod.diagnosis.window import WINDOW_LINES
+
+    by_pod = defaultdict(list)
+    for line in last_lines(selection, WINDOW_LINES, max_characters=MAX_CHARACTERS):
+        by_pod[line.pod, line.uid].append(line)
+    return by_pod
+
+
+def _diagnose(candidate: _Candidate, pieces: list[Log]) -> Diagnosis | None:
+    # Imported late, so that a query without a failure starts faster.
+    from afterpod.diagnosis.engine import diagnose
+    from afterpod.diagnosis.window import LogLine
+
+    pod, container, restart, exited, is_own_exit, stopped = candidate
+    if container is None and pieces:
+        container, restart = pieces[-1].container, pieces[-1].restart
+    # What a program prints after SIGTERM is its reaction, and not why it was stopped.
+    cutoff = times.shifted(stopped, 1) if stopped else "9"
+    pieces = [x for x in pieces if x.restart in (None, restart) and x.time < cutoff]
+    pieces = [x for x in pieces if x.container in (None, container)]
+    joiner = LineJoiner([pod])
+    lines = [*joiner.add(pieces), *joiner.unfinished()]
+    message = exited.termination_message if exited and is_own_exit else None
+    code = exited.exit_code if exited else None
+    finding = diagnose(
+        [LogLine(line.message, line.time, line.stream) for line in lines],
+        message,
+        code if code and not stopped else _STOPPED,
+    )
+    if finding is None:
+        return None
+    time = finding.time or (exited and exited.finished) or pod.verdict.time
+    if stopped and time >= stopped and finding.peer:  # its peers were stopped at the same moment
+        return None
+    peer = finding.peer and {k: v for k, v in asdict(finding.peer).items() if v is not None}
+    return Diagnosis(
+        time=time,
+        namespace=pod.namespace,
+        pod=pod.name,
+        uid=pod.uid,
+        node=pod.node,
+        workload=pod.workload,
+        workload_uid=pod.workload_uid,
+        cluster=pod.cluster,
+        message=finding.line,
+        container=container,
+        restart=restart,
+        excerpt=list(finding.excerpt),
+        signature=finding.signature,
+        rank=finding.rank,
+        peer=peer or None,
+    )
+
+
+def _stored(pod: ArchivedPod) -> Diagnosis | None:
+    return next((r for r in reversed(pod.records) if isinstance(r, Diagnosis)), None)
+
+
+def needs_log(pod: ArchivedPod) -> bool:
+    """Whether diagnosing the pod means reading its log."""
+    return pod.cause != "succeeded" and not _stored(pod) and any(_candidates(pod))
+
+
+def diagnose_pods(
+    archives: Archives, record_set: RecordSet, pods: Iterable[ArchivedPod], limit: int = MAX_PODS
+) -> dict[ArchivedPod, Diagnosis]:
+    """Give each pod's stored diagnosis, or else read its log. Some pods' logs do not say why.
+
+    Pass the pods that matter most first: at most `limit` logs are read.
+    """
+    found: dict[ArchivedPod, Diagnosis] = {}
+    waiting: list[list[_Candidate]] = []
+    for pod in pods:
+        if pod.cause == "succeeded":
+            continue
+        if stored := _stored(pod):
+            found[pod] = stored
+        elif candidates := list(_candidates(pod)):
+            waiting.append(candidates)
+    if len(waiting) > limit:
+        archives.warn(
+            f"only the logs of {MAX_PODS:,} failed pods were searched for errors: "
+            "narrow the query with --since, -n or -l"
+        )
+        del waiting[limit:]
+    while waiting:
+        turn = [candidates.pop(0) for candidates in waiting]
+        for selection, part in _selections(archives, record_set, turn):
+            ends = _ends_of_logs(selection)
+            for each in part:
+                if diagnosis := _diagnose(each, ends[each.pod.name, each.pod.uid]):
+                    found[each.pod] = diagnosis
+        waiting = [rest for rest in waiting if rest and rest[0].pod not in found]
+    return found

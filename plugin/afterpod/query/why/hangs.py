@@ -1,0 +1,136 @@
+"""For a pod that a deadline or a deletion stopped: whether its log was still moving."""
+
+import re
+
+from afterpod.query.archives import Archives
+from afterpod.query.logs import completeness
+from afterpod.query.logs.merge import Selection, last_lines
+from afterpod.query.pods import ArchivedPod
+from afterpod.query.workload_runs import WorkloadRun
+from afterpod.records import Log, Part
+from afterpod.runtime import times
+
+# A shorter silence than this, or than this share of the run, is ordinary.
+LONG_SILENCE_SECONDS = 30
+LONG_SILENCE_SHARE = 0.1
+# Enough to get past what a program prints while it shuts down.
+_LINES_AFTER_STOP = 500
+_CHARACTERS = 256 << 10
+# tqdm's elapsed time.
+_BAR_CLOCK = re.compile(r"\[((?:\d{1,4}:)?\d\d:\d\d)[<,]")
+
+
+class Stall(Part, kw_only=True):
+    stopped: str
+    deadline_seconds: int | None = None
+    running_seconds: float | None = None  # from the container's start to the stop
+    last_output: str | None = None  # of any pod that was stopped with it
+    silent_seconds: float | None = None  # only where the lines' times show it
+    # The runtime dates a line when it ends, so an unfinished one gets the time of the kill.
+    unfinished_line: bool = False
+    progress_seconds: int | None = None  # the elapsed time that an unfinished progress bar shows
+
+    @property
+    def is_long_silence(self) -> bool:
+        least = max(LONG_SILENCE_SECONDS, LONG_SILENCE_SHARE * (self.running_seconds or 0))
+        is_most_of_run = (self.silent_seconds or 0) > max((self.running_seconds or 0) / 2, 5)
+        return (self.silent_seconds or 0) >= least or is_most_of_run
+
+
+def _deadline(pod: ArchivedPod) -> int | None:
+    jobs = [job.deadline_seconds for job in pod.jobs if job.deadline_seconds]
+    own = pod.first.deadline_seconds if pod.first else None
+    is_jobs = pod.verdict.subcause == "job-deadline" or own is None
+    return (jobs[-1] if jobs else None) if is_jobs else own
+
+
+def _bar_seconds(line: Log) -> int | None:
+    clocks = _BAR_CLOCK.findall(line.message[-1000:])
+    parts = reversed(clocks[-1].split(":")) if clocks else ()
+    return sum(int(part) * 60**place for place, part in enumerate(parts)) if clocks else None
+
+
+def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | None:
+    """Measure the silence before the stop, over all pods that ran then: often only one prints."""
+    if pod.cause not in ("deadline", "deleted") or pod.was_replaced:
+        return None
+    stopped = pod.verdict.time
+    stall = Stall(
+        stopped=stopped, deadline_seconds=_deadline(pod) if pod.cause == "deadline" else None
+    )
+    starts = [c.started for state in pod.states for c in state.containers if c.started]
+    if not starts:
+        return stall
+    stall.running_seconds = max(times.seconds_between(max(starts), stopped), 0)
+    pods = [p for p in run.pods if p.created <= stopped <= (p.ended or stopped) or p is pod]
+    if completeness.losses(pods, run.record_set):
+        return stall
+    sidecars = {c.name for each in pods for c in each.containers if c.type == "sidecar"}
+
+    def read(count: int, **period: str) -> list[Log]:
+        selection = Selection(archives, run.record_set, pods)
+        selection.since, selection.until = period.get("since"), period.get("until")
+        lines = last_lines(selection, count, max_characters=_CHARACTERS)
+        return [line for line in lines if line.container not in sidecars]
+
+    before, after = read(1, until=stopped), read(_LINES_AFTER_STOP, since=stopped)
+    firsts = {(x.uid, x.container, x.stream): x for x in reversed(after)}.values()
+    unfinished = [x for x in firsts if x.partial or "\r" in x.message.rstrip("\r")]
+    stall.last_output = before[-1].time if before else None
+    if unfinished:
+        stall.unfinished_line, stall.progress_seconds = True, _bar_seconds(unfinished[0])
+    elif before:
+        stall.silent_seconds = round(times.seconds_between(before[-1].time, stopped), 3)
+    return stall
+
+
+def deadline_note(stall: Stall) -> str | None:
+    if (seconds := stall.deadline_seconds) is None:
+        return None
+    return f"The deadline was {times.duration_text(seconds)} (activeDeadlineSeconds: {seconds})."
+
+
+def stall_note(stall: Stall) -> str | None:
+    """Say what the log shows about the time before the stop."""
+    ran = times.duration_text(stall.running_seconds or 0)
+    if stall.unfinished_line and stall.progress_seconds is not None:
+        return (
+            f"Its progress bar stands at {times.duration_text(stall.progress_seconds)} elapsed, "
+            f"and the container had run for {ran}. An unfinished line gets the time of the kill, "
+            "so the log cannot show when the bar last moved."
+        )
+    if stall.unfinished_line:
+        return (
+            "Its last line is unfinished and so has the time of the kill: the log cannot show "
+            "how long it had been silent."
+        )
+    if stall.silent_seconds is None or stall.last_output is None:
+        return None
+    silent = times.duration_text(stall.silent_seconds)
+    if stall.is_long_silence:
+        return (
+            f"Its log had been silent for {silent} when it was stopped: the last line is from "
+            f"{stall.last_output[11:19]}, and the container ran for {ran}."
+        )
+    when = f"{silent} before" if stall.silent_seconds >= 1 else "just before"
+    return f"It was still printing: its last line came {when} it was stopped."
+
+
+def stall_advice(stall: Stall, is_deadline: bool) -> str | None:
+    """Replace the cause's usual advice, where the log says more."""
+    find_hang = (
+        "To see where it waits, run `py-spy dump` in the pod next time, or call "
+        "faulthandler.dump_traceback_later."
+    )
+    if stall.is_long_silence and is_deadline:
+        return f"It probably hung, and then more time will not help. {find_hang}"
+    if not is_deadline:
+        return None
+    if stall.running_seconds is None:
+        return "No container started before the deadline: the timeline shows what it waited for."
+    if stall.silent_seconds is None:
+        return f"Check whether it hung or was only slow before you change the deadline. {find_hang}"
+    return (
+        "Check in its last lines that it was making progress, and not retrying or waiting. If so, "
+        "it needs more time (activeDeadlineSeconds), or checkpoints to resume from."
+    )
