@@ -25,7 +25,8 @@ from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
 from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
 from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
 from afterpod.sources.forward.handler import ForwardHandler
-from afterpod.sources.imports.importer import Importer, ImportResult
+from afterpod.sources.imports.import_result import ImportResult
+from afterpod.sources.imports.importer import Importer
 from afterpod.sources.ledger import Intake
 from afterpod.sources.node.node_source import NodeLogs, NodeLogSettings
 from afterpod.transport.forward_server import DEFAULT_ADDRESS, ForwardServer, ListenSettings

@@ -12,7 +12,7 @@ from afterpod import pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.sources.cluster.tracker import ScopeSettings
-from afterpod.sources.imports.input_formats import read_lines
+from afterpod.sources.imports.input_formats import find_inputs, read_lines
 from support.product import afterpod, records
 from support.replay import CAUSES, SCENARIOS, watch_lines
 from support.sender import UID
@@ -111,7 +111,8 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, form, way):
 @pytest.mark.parametrize("way", SAVED)
 def test_lines_and_characters_that_span_read_blocks_stay_whole(tmp_path, way):
     text = "short\n" + "é😀" * 50_000 + "\n" + "😀\n" * 30_000
-    lines = read_lines(saved(tmp_path, "long", SAVED[way](text)))
+    (found,) = find_inputs([saved(tmp_path, "long", SAVED[way](text))], pytest.fail)
+    lines = read_lines(found)
     assert list(lines) == text.encode().splitlines(keepends=True)
 
 

@@ -59,16 +59,19 @@ def command(
     workloads: WorkloadSettings,
     paths: tuple[Path, ...],
 ) -> None:
-    """Archive saved watch streams, kubectl output and log files.
+    """Archive saved kubectl output, support bundles, watch streams and log files.
 
-    A PATH is a file or a folder, of: watch streams; `kubectl get -o json` or `-o yaml` output of
-    pods, Events and Jobs; CRI or Docker log files. Any may be gzipped. Records from an earlier
-    import are not added again.
+    A PATH is a file, a folder, or a tar or zip file, of: `kubectl cluster-info dump`, OpenShift's
+    must-gather or a troubleshoot.sh bundle; `kubectl get -o json` or `-o yaml` output; watch
+    streams; CRI or Docker log files. Any may be gzipped. Records from an earlier import are not
+    added again.
     """
     with _progress() as progress:
         result = asyncio.run(pipeline.import_files(paths, writer, scope, workloads, progress))
     if others := counts_text(result.other_kinds):
         result.notes.append(f"skipped objects that are not pods, Events or Jobs: {others}")
+    if result.extra_files:
+        result.notes.append(f"skipped {len(result.extra_files):,} other file(s) of the bundle")
     for message in (*result.notes, *result.errors):
         click.echo(f"afterpod: {printable(message)}", err=True)
     if not result.usable_files and not result.errors and not all(map(Path.is_file, paths)):

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from afterpod.loglines import as_text
-from afterpod.sources.imports.input_formats import BadInputError, Format
+from afterpod.sources.imports.input_formats import ENCODING_ADVICE, BadInputError, Format
 
 _SPACE = re.compile(r"\s*")
 _WATCH_TYPES = ("ADDED", "MODIFIED", "DELETED")
+_TOP_KEY = re.compile(rb"(?:apiVersion|kind|items|metadata):")
 _LONE_SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 
 
@@ -33,16 +33,37 @@ for _tag in ("timestamp", "value"):
 
 
 def read_documents(
-    name: str, file_format: Format, lines: Iterator[bytes], report: Callable[[str], None]
+    name: str,
+    file_format: Format,
+    lines: Iterator[bytes],
+    report: Callable[[str], None],
+    implied_kind: tuple[str, str] = ("", ""),
 ) -> Iterator[Document]:
     """Yield a file's objects. A bad line of a watch stream is reported and skipped."""
+    lines = _checked(name, lines, report)
     values = (
         _yaml_values(name, lines)
         if file_format is Format.YAML
         else _json_values(name, lines, report)
     )
-    for location, value in values:
-        yield from _unwrap(location, value)
+    try:
+        for location, value in values:
+            yield from _unwrap(location, value, implied_kind)
+    except RecursionError:
+        raise BadInputError(f"{name}: nested too deeply") from None
+
+
+def _checked(name: str, lines: Iterator[bytes], report: Callable[[str], None]) -> Iterator[bytes]:
+    """Report the first line that is not UTF-8. Kubernetes never writes one."""
+    for number, line in enumerate(lines, 1):
+        try:
+            line.decode()
+        except UnicodeDecodeError:
+            report(f"{name}:{number}: not UTF-8, so some characters are lost: {ENCODING_ADVICE}")
+            yield line
+            yield from lines
+            return
+        yield line
 
 
 def _json_text(data: bytes) -> str:
@@ -55,7 +76,8 @@ def _json_values(
     name: str, lines: Iterator[bytes], report: Callable[[str], None]
 ) -> Iterator[tuple[str, Any]]:
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    first = next(numbered)
+    if not (first := next(numbered, None)):
+        return
     if not first[1].rstrip().endswith((b"}", b"]")) and not first[1].lstrip().startswith(b'{"'):
         yield from _indented_values(
             name, _json_text(b"".join([b"\n" * (first[0] - 1), first[1], *lines]))
@@ -76,20 +98,38 @@ def _indented_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
             value, at = decoder.raw_decode(text, space.end())
         except json.JSONDecodeError as error:
             raise BadInputError(f"{name}:{error.lineno}: not valid JSON: {error.msg}") from None
-        except RecursionError:
-            raise BadInputError(f"{name}: nested too deeply") from None
         yield name, value
 
 
+def _yaml_parts(lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Split where an object follows another with no `---`, as after `kubectl get -o yaml >>`.
+
+    The YAML parser would silently keep only the last. Each part comes with its first line's number.
+    """
+    first, part, keys = 1, list[bytes](), set[bytes]()
+    for number, line in enumerate(lines, 1):
+        key = _TOP_KEY.match(line)
+        if line.startswith(b"---"):
+            keys.clear()
+        elif key and key[0] in keys:
+            yield first, b"".join(part)
+            first, part, keys = number, [], set()
+        if key:
+            keys.add(key[0])
+        part.append(line)
+    yield first, b"".join(part)
+
+
 def _yaml_values(name: str, lines: Iterator[bytes]) -> Iterator[tuple[str, Any]]:
-    try:
-        for value in yaml.load_all(as_text(b"".join(lines)), _Loader):
-            yield name, value
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        location = f"{name}:{mark.line + 1}" if mark else name
-        problem = getattr(error, "problem", None) or getattr(error, "reason", "")
-        raise BadInputError(f"{location}: not valid YAML: {problem}") from None
+    for first_line, part in _yaml_parts(lines):
+        try:
+            for value in yaml.load_all(part.decode(errors="replace"), _Loader):
+                yield name, value
+        except (yaml.YAMLError, ValueError) as error:
+            mark = getattr(error, "problem_mark", None)
+            location = f"{name}:{mark.line + first_line}" if mark else name
+            problem = getattr(error, "problem", None) or getattr(error, "reason", error)
+            raise BadInputError(f"{location}: not valid YAML: {problem}") from None
 
 
 def _unwrap(
@@ -106,7 +146,7 @@ def _unwrap(
     else:
         # The API's own lists name the kind once, as in PodList.
         api_version, kind = str(value.get("apiVersion", outer[0])), str(value.get("kind", outer[1]))
-        if kind.endswith("List") and "items" in value:
+        if (kind.endswith("List") or (kind and "kind" not in value)) and "items" in value:
             yield Document(location, api_version, "List", {}, False)
             yield from _unwrap(location, value["items"], (api_version, kind.removesuffix("List")))
         elif kind:

@@ -2,46 +2,47 @@
 
 import heapq
 import math
-from collections import Counter
+import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
-from afterpod.history.objects import TYPES, Object, version_of
+from afterpod.history.objects import Object, PodObject, version_of
 from afterpod.history.pod_history import History
-from afterpod.loglines import Origin, unplaced
 from afterpod.records import Record
 from afterpod.sources import audit
-from afterpod.sources.imports import saved_logs
+from afterpod.sources.imports import bundle_layouts, cluster_dump
+from afterpod.sources.imports.bundle_layouts import Bundles, LogName
 from afterpod.sources.imports.documents import Document, read_documents
+from afterpod.sources.imports.import_result import ImportResult
 from afterpod.sources.imports.input_formats import (
+    ENCODING_ADVICE,
     BadInputError,
     Format,
     Input,
     find_inputs,
     format_of,
     read_lines,
+    until_damaged,
 )
+from afterpod.sources.imports.log_importer import LogImporter
+from afterpod.sources.imports.packed_files import Unpacker
+from afterpod.sources.imports.pod_snapshots import PodSnapshots
 
 OBJECTS_PER_BATCH = 1000
 # Smaller files are read whole, so that thousands of them need not be open together.
 STREAMED_BYTES = 4 << 20
 AUDIT_POSITIONS = "audit/"
 
-
-@dataclass
-class ImportResult:
-    added: Counter[str] = field(default_factory=Counter)  # records by kind
-    errors: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    other_kinds: Counter[str] = field(default_factory=Counter)
-    usable_files: int = 0
+_UNUSABLE = {
+    Format.UNKNOWN: "not a watch stream, kubectl output, a bundle, or an audit, CRI or Docker log",
+    Format.OTHER_ENCODING: f"binary, or text in an encoding that cannot be read: {ENCODING_ADVICE}",
+}
 
 
 class _Observation(NamedTuple):
@@ -66,76 +67,123 @@ class Importer:
         self._committer, self._history, self._namespaces = committer, history, namespaces
         self._progress, self._total = progress, 0
         self._requests: dict[str, audit.Request] = {}  # from audit logs, by position key
+        self._snapshots = PodSnapshots()
+        self._logs = LogImporter(committer, history, namespaces, self._snapshots, result)
+        self._dumps: set[Input] = set()  # the files of objects that have logs too
 
     async def run(self, paths: Iterable[Path]) -> None:
-        formats: dict[Input, Format] = {}
-        for each in find_inputs(paths, self.result.errors.append):
-            try:
-                formats[each] = format_of(each.path)
-            except BadInputError as error:
-                self.result.errors.append(str(error))
-        self._total = sum(
-            each.size for each, file_format in formats.items() if file_format is not Format.UNKNOWN
-        )
-        # Objects first, so that deletions and lines find their pods.
-        await self._import_objects(
-            {i: f for i, f in formats.items() if f in (Format.JSON, Format.YAML)}
-        )
-        await self._import_requests()
-        imported = self._committer.writer.positions(saved_logs.POSITIONS)
-        for each, file_format in formats.items():
-            if file_format in (Format.CRI, Format.DOCKER):
-                await self._import_log(each, file_format, imported)
-            elif file_format is Format.UNKNOWN:
-                self._skip(
-                    each,
-                    "not a watch stream, kubectl output, or an audit, CRI or Docker log "
-                    "(in UTF-8, or in UTF-16 with a BOM)",
-                )
-            elif file_format is Format.EMPTY and each.was_named:
-                self.result.notes.append(f"{each.path}: empty")
+        with tempfile.TemporaryDirectory(prefix="afterpod-") as folder:
+            await self._import(self._files(paths, Path(folder)))
         await self._committer.drained()
 
-    def _skip(self, each: Input, why: str) -> None:
-        if each.was_named:
-            self.result.errors.append(f"{each.path}: {why}")
-        else:
-            self.result.notes.append(f"skipped {each.path}: {why}")
+    def _files(self, paths: Iterable[Path], folder: Path) -> list[Input]:
+        """List the files to read, with the members of packed files unpacked into `folder`."""
+        files: list[Input] = []
+        unpacker = Unpacker(folder, self.result.errors.append)
+        for each in find_inputs(paths, self.result.errors.append):
+            try:
+                files += unpacker.files_in(each)
+            except BadInputError as error:
+                self.result.errors.append(str(error))
+        bundles = Bundles(each.place for each in files)
+        return [
+            each._replace(is_extra=not each.was_named and bundles.is_extra(each.place))
+            for each in files
+            if each.was_named or not bundles.is_unwanted(each.place)
+        ]
+
+    async def _import(self, files: list[Input]) -> None:
+        formats: dict[Input, Format] = {}
+        text_logs: dict[Input, LogName] = {}
+        for each in files:
+            try:
+                # The path decides first, since a container can print anything.
+                if name := bundle_layouts.log_name(each.place):
+                    text_logs[each] = name
+                else:
+                    formats[each] = format_of(each)
+            except BadInputError as error:
+                self.result.errors.append(str(error))
+        usable = (each for each, file_format in formats.items() if file_format not in _UNUSABLE)
+        self._total = sum(each.size for each in (*usable, *text_logs))
+        # Objects first, so that deletions and lines find their pods.
+        await self._import_objects(
+            {
+                each: file_format
+                for each, file_format in formats.items()
+                if file_format in (Format.JSON, Format.YAML)
+            }
+        )
+        await self._import_requests()
+        await self._import_logs(formats, text_logs)
+
+    async def _import_logs(
+        self, formats: dict[Input, Format], text_logs: dict[Input, LogName]
+    ) -> None:
+        for each, file_format in formats.items():
+            if file_format in (Format.CRI, Format.DOCKER):
+                await self._logs.node_log(each, file_format, self._lines(each))
+            elif file_format is Format.DUMPED_LOGS:
+                await self._logs.dump(each, self._lines(each))
+            elif each in self._dumps:
+                await self._logs.dump(each, read_lines(each))
+            elif name := self._logs.collector_log_name(each):
+                text_logs[each] = name
+                self.result.extra_files.discard(each.name)
+            elif file_format in _UNUSABLE:
+                self.result.skip(each, _UNUSABLE[file_format])
+            elif file_format is Format.EMPTY and each.was_named:
+                self.result.notes.append(f"{each.name}: empty")
+        for each, name in sorted(
+            text_logs.items(), key=lambda log: not self._logs.is_previous(*log)
+        ):
+            lines = read_lines(each) if each in formats else self._lines(each)
+            await self._logs.bundle_log(each, name, lines)
 
     def _lines(self, each: Input) -> Iterator[bytes]:
-        return read_lines(each.path, lambda count: self._progress(count, self._total))
+        return read_lines(each, lambda count: self._progress(count, self._total))
 
     def _objects(self, each: Input, file_format: Format) -> Iterator[_Observation]:
-        errors_before, has_objects = len(self.result.errors), False
+        faults: list[str] = []
+        has_objects = False
+        readable = until_damaged(self._lines(each), lambda error: faults.append(str(error)))
+        lines = cluster_dump.without_logs(readable, lambda: self._dumps.add(each))
+        implied_kind = bundle_layouts.implied_kind(each.place)
         try:
             for document in read_documents(
-                str(each.path), file_format, self._lines(each), self.result.errors.append
+                each.name, file_format, lines, faults.append, implied_kind
             ):
                 has_objects = True
                 if document.api_version.startswith(audit.API_GROUP) and document.kind == "Event":
                     self._collect_request(document)
                     continue
-                if not (kind := TYPES.get((document.api_version, document.kind))):
+                try:
+                    seen = self._history.policy.workloads.convert(
+                        document.api_version, document.kind, document.content
+                    )
+                except msgspec.ValidationError as error:
+                    faults.append(f"{document.location}: not a valid {document.kind}: {error}")
+                    continue
+                if seen is None:
                     self.result.other_kinds[f"{document.kind} ({document.api_version})"] += (
                         document.kind != "List"
                     )
                     continue
-                try:
-                    seen = msgspec.convert(document.content, kind)
-                except msgspec.ValidationError as error:
-                    self.result.errors.append(
-                        f"{document.location}: not a valid {document.kind}: {error}"
-                    )
-                    continue
                 if not self._namespaces or seen.metadata.namespace in self._namespaces:
+                    if isinstance(seen, PodObject):
+                        self._snapshots.add(each.place, seen, version_of(seen.metadata))
                     yield _Observation(
                         version_of(seen.metadata), document.location, seen, document.deleted
                     )
         except BadInputError as error:
-            self.result.errors.append(str(error))
+            faults.append(str(error))
+            # The logs after bad YAML are still good. Reading on finds out if there are any.
+            deque(lines, maxlen=0)
         self.result.usable_files += has_objects
-        if not has_objects and len(self.result.errors) == errors_before:
-            self._skip(each, "holds no Kubernetes object")
+        if faults and (has_objects or not each.is_extra):
+            self.result.errors += faults
+        elif not has_objects:
+            self.result.skip(each, "holds no Kubernetes object")
 
     async def _import_objects(self, formats: dict[Input, Format]) -> None:
         """Import all files' objects in order of resourceVersion, which is the order of events."""
@@ -186,37 +234,3 @@ class Importer:
         self.result.added.update(record.kind for record in records)
         await self._committer.room()
         self._committer.submit(batch)
-
-    def _origin(self, each: Input) -> Origin | None:
-        """Find the container of a log file, or None if -n or -l excludes it."""
-        named = saved_logs.origin_of_file(each.path) or unplaced(
-            str(each.path).encode(errors="backslashreplace").decode()
-        )
-        origin = replace(named, cluster=self._history.policy.cluster)
-        origin = self._history.identities.complete(origin) or origin
-        pod = self._history.identities.by_uid.get(origin.uid or "")
-        if self._namespaces and origin.namespace not in self._namespaces:
-            return None
-        return None if self._history.policy.selector and (not pod or pod.ignored) else origin
-
-    async def _import_log(
-        self, each: Input, file_format: Format, imported: dict[str, bytes]
-    ) -> None:
-        self.result.usable_files += 1
-        if not (origin := self._origin(each)):
-            return
-        if not origin.pod:
-            self.result.notes.append(
-                f"{each.path}: its path names no pod, as NAMESPACE_POD_UID/CONTAINER/0.log would, "
-                "so its lines are under _other"
-            )
-        try:
-            for batch in saved_logs.batches(
-                origin, file_format, self._lines(each), imported, self._history.policy.redact
-            ):
-                await self._committer.room()
-                self._committer.submit(batch)
-                imported |= {key: value for key, value in batch.positions.items() if value}
-                self.result.added["log"] += sum(each.records for each in batch.encoded)
-        except BadInputError as error:
-            self.result.errors.append(str(error))

@@ -6,15 +6,16 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import webencodings
 
 from afterpod.runtime.errors import AfterpodError
 from afterpod.sources import cri
+from afterpod.sources.imports import cluster_dump
 
-_GZIP_MAGIC = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b"
 _DOCKER_LINE = re.compile(rb'\s*\{.*"log"\s*:\s*".*"stream"\s*:|\s*\{.*"stream"\s*:.*"log"\s*:\s*"')
 _YAML_LINE = re.compile(rb"---|(- )?(apiVersion|kind|items|metadata|object|type|action|count):")
 _READ_BYTES = 64 << 10
@@ -25,14 +26,29 @@ class Format(enum.Enum):
     DOCKER = enum.auto()
     JSON = enum.auto()
     YAML = enum.auto()
+    DUMPED_LOGS = enum.auto()  # a pod's logs.txt from `kubectl cluster-info dump`
+    OTHER_ENCODING = enum.auto()
     EMPTY = enum.auto()
     UNKNOWN = enum.auto()
 
 
 class Input(NamedTuple):
-    path: Path
+    path: Path  # where its bytes are
+    name: str  # for messages
+    # Its absolute path, before and after following links. A member's is under its packed file's.
+    places: tuple[str, ...]
     was_named: bool  # by the user, rather than found in a folder
     size: int
+    modified: int  # in nanoseconds
+    is_extra: bool = False  # see `Bundles.is_extra`
+
+    @property
+    def place(self) -> str:
+        return self.places[-1]
+
+
+# How every message about an encoding ends.
+ENCODING_ADVICE = "save it as UTF-8, or as UTF-16 with a byte order mark"
 
 
 class BadInputError(AfterpodError):
@@ -47,24 +63,34 @@ def find_inputs(paths: Iterable[Path], report: Callable[[str], None]) -> list[In
         if named.is_dir():
             walk = os.walk(named, onerror=lambda e: report(f"{e.filename}: {e.strerror}"))
             inside = [Path(folder, name) for folder, _, names in walk for name in names]
-        for path in sorted(inside, key=_oldest_segment_first):
+        for path in sorted(inside, key=lambda path: _oldest_segment_first(path.as_posix())):
             if path.is_file():
-                found.setdefault(path.resolve(), Input(path, path is named, path.stat().st_size))
+                real, status = path.resolve(), path.stat()
+                places = path.absolute().as_posix(), real.as_posix()
+                each = Input(
+                    path, str(path), places, path is named, status.st_size, status.st_mtime_ns
+                )
+                found.setdefault(real, each)
             elif path is named or path.is_symlink():
                 problem = "is not a regular file" if path.exists() else "does not exist"
                 report(f"{path}: {problem}")
     return list(found.values())
 
 
-def _oldest_segment_first(path: Path) -> tuple[object, ...]:
+def in_log_order(inputs: Iterable[Input]) -> list[Input]:
+    return sorted(inputs, key=lambda each: _oldest_segment_first(each.place))
+
+
+def _oldest_segment_first(place: str) -> tuple[object, ...]:
+    path = PurePosixPath(place)
     run, _, rotated = path.name.removesuffix(".gz").partition(".log.")
     return path.parent, run.removesuffix(".log").zfill(9), rotated or "~"
 
 
-def read_lines(path: Path, progress: Callable[[int], None] = lambda _: None) -> Iterator[bytes]:
+def read_lines(each: Input, progress: Callable[[int], None] = lambda _: None) -> Iterator[bytes]:
     """Yield each line as UTF-8 with one newline. `progress` gets each count of bytes read."""
     try:
-        text, _ = webencodings.iter_decode(_blocks(path, progress), "utf-8", "surrogateescape")
+        text, _ = webencodings.iter_decode(_blocks(each.path, progress), "utf-8", "surrogateescape")
         ending = None
         for line in _split_lines(text):
             # The first line decides, since a container can end a line with a CR of its own.
@@ -73,13 +99,25 @@ def read_lines(path: Path, progress: Callable[[int], None] = lambda _: None) -> 
                 line.removesuffix(ending).removesuffix("\n").encode(errors="surrogateescape")
                 + b"\n"
             )
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise BadInputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except UnicodeError:
+        raise BadInputError(f"{each.name}: not valid UTF-16 text: {ENCODING_ADVICE}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInputError(f"{each.name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def until_damaged(
+    lines: Iterator[bytes], report: Callable[[BadInputError], None]
+) -> Iterator[bytes]:
+    """Yield the lines before any damage, which are still good."""
+    try:
+        yield from lines
+    except BadInputError as error:
+        report(error)
 
 
 def _blocks(path: Path, progress: Callable[[int], None]) -> Iterator[bytes]:
     with path.open("rb") as raw:
-        source = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+        source = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
         reported = 0
         while block := source.read1(_READ_BYTES):
             yield block
@@ -89,26 +127,33 @@ def _blocks(path: Path, progress: Callable[[int], None]) -> Iterator[bytes]:
 
 
 def _split_lines(text: Iterable[str]) -> Iterator[str]:
+    """Split at LF. A CR ends lines only in a file with no LF, since progress bars print it."""
     unfinished: list[str] = []
+    has_newline = False
     for block in text:
         *lines, rest = block.split("\n")
+        has_newline = has_newline or bool(lines)
         for line in lines:
             yield "".join([*unfinished, line, "\n"])
             unfinished.clear()
         unfinished.append(rest)
     if last := "".join(unfinished):
-        yield last
+        yield from [last] if has_newline else last.removesuffix("\r").split("\r")
 
 
-def format_of(path: Path) -> Format:
-    first = next((line for line in read_lines(path) if line.strip()[:1] not in b"#"), None)
+def format_of(each: Input) -> Format:
+    first = next((line for line in read_lines(each) if line.strip()[:1] not in b"#"), None)
     if first is None:
         return Format.EMPTY
     if cri.FIRST_LINE.match(first):
         return Format.CRI
+    if b"\0" in first:
+        return Format.OTHER_ENCODING
+    if cluster_dump.START.match(first):
+        return Format.DUMPED_LOGS
     if b'"metadata"' not in first and _DOCKER_LINE.match(first):
         return Format.DOCKER
     if first.lstrip().startswith((b"{", b"[")):
         return Format.JSON
-    is_yaml = path.name.removesuffix(".gz").endswith((".yaml", ".yml"))
+    is_yaml = each.name.removesuffix(".gz").endswith((".yaml", ".yml"))
     return Format.YAML if is_yaml or _YAML_LINE.match(first) else Format.UNKNOWN

@@ -1,9 +1,8 @@
 """Turns a saved CRI or Docker log file into batches, skipping lines that were imported before."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
-from pathlib import Path
 
 import msgspec
 
@@ -11,7 +10,7 @@ from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Origin, Redactor, encode, origin_of_path
 from afterpod.runtime import times
 from afterpod.sources.cri import CriParser
-from afterpod.sources.imports.input_formats import BadInputError, Format
+from afterpod.sources.imports.input_formats import BadInputError, Format, until_damaged
 
 POSITIONS = "imported/"
 BLOCK_BYTES = 256 << 10
@@ -25,9 +24,9 @@ class _DockerLine(msgspec.Struct):
     time: str
 
 
-def origin_of_file(path: Path) -> Origin | None:
+def origin_of_file(places: Iterable[str]) -> Origin | None:
     """Read the container from the path, or from a symlink's target if that has the pod's uid."""
-    found = [origin_of_path(each.as_posix()) for each in (path.absolute(), path.resolve())]
+    found = map(origin_of_path, places)
     return max(filter(None, found), key=lambda origin: origin.uid is not None, default=None)
 
 
@@ -58,13 +57,6 @@ def _blocks(lines: Iterator[bytes], imported_bytes: int) -> Iterator[tuple[bytes
     yield bytes(block), offset
 
 
-def _until_damaged(lines: Iterator[bytes], damage: list[BadInputError]) -> Iterator[bytes]:
-    try:
-        yield from lines
-    except BadInputError as error:
-        damage.append(error)
-
-
 def batches(
     origin: Origin,
     file_format: Format,
@@ -84,9 +76,9 @@ def batches(
     key = POSITIONS + blake2b(named + first, digest_size=16).hexdigest()
     committed = int(imported.get(key, b"0"))
     parser, batch = CriParser(times.now()), Batch()
-    damage: list[BadInputError] = []  # what came before it is still good
+    damage: list[BadInputError] = []
     for block, offset in _blocks(
-        _until_damaged(itertools.chain([first], lines), damage), committed
+        until_damaged(itertools.chain([first], lines), damage.append), committed
     ):
         if block and (found := parser.feed(block)):
             batch.add_lines(encode(origin, found, redact))

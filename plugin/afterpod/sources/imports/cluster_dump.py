@@ -1,0 +1,58 @@
+"""Separates the objects from the logs in the output of `kubectl cluster-info dump`.
+
+https://github.com/kubernetes/kubectl/blob/dee3483a3d6a64c07fdf746caf80af446dee99ac/pkg/cmd/clusterinfo/clusterinfo_dump.go
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from afterpod.sources.imports.bundle_layouts import LogName, Stamps
+
+START = re.compile(
+    rb"==== START (logs for container ([a-z0-9-]{1,63}) of pod "
+    rb"([a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?)/([a-z0-9.-]{1,253}) ====)\s*\Z"
+)
+# Older versions of kubectl end the stream with this.
+_LAST_LINE = b"Cluster info dumped to "
+
+
+class Section(NamedTuple):
+    name: LogName
+    lines: list[bytes]
+    is_whole: bool  # it has its END marker
+
+
+def _section(start: re.Match[bytes], lines: Iterator[bytes]) -> Section:
+    """Read up to the END that matches `start`. Other markers are the container's own output."""
+    container, namespace, pod = (part.decode() for part in start.groups()[1:])
+    name = LogName(namespace, pod, container, False, Stamps.NEVER)
+    end, inside = b"==== END " + start[1], []
+    for line in lines:
+        if (trimmed := line.rstrip()).endswith(end):
+            if trimmed != end:  # the log did not end with a newline
+                inside.append(trimmed.removesuffix(end) + b"\n")
+            return Section(name, inside, True)
+        inside.append(line)
+    return Section(name, inside, False)
+
+
+def without_logs(lines: Iterator[bytes], on_log: Callable[[], None]) -> Iterator[bytes]:
+    """Blank out the logs, so that the other lines keep their numbers."""
+    for line in lines:
+        if start := START.match(line):
+            on_log()
+            yield b"\n"
+            end = b"==== END " + start[1]
+            for inside in lines:
+                yield b"\n"
+                if inside.rstrip().endswith(end):
+                    break
+        else:
+            yield b"\n" if line.startswith(_LAST_LINE) else line
+
+
+def sections(lines: Iterator[bytes]) -> Iterator[Section]:
+    for line in lines:
+        if start := START.match(line):
+            yield _section(start, lines)
