@@ -33,6 +33,7 @@ class _Status(NamedTuple):
     reason: str | None
     message: str | None
     time: str | None
+    is_phase: bool = False
 
     @property
     def key(self) -> str:
@@ -73,8 +74,10 @@ def _text(owner: OwnerObject, path: str | None) -> str | None:
 def _statuses(owner: OwnerObject, kind: OwnerKind) -> Iterator[_Status]:
     phases = [_text(owner, path) for path in (kind.phase or "").split("/")]
     if phase := "/".join(filter(None, phases)):
-        details = (_text(owner, path) for path in (kind.reason, kind.message, kind.time))
-        yield _Status(phase, None, *details)
+        reason, message, time = (
+            _text(owner, path) for path in (kind.reason, kind.message, kind.time)
+        )
+        yield _Status(phase, None, reason, message, time, is_phase=True)
     for each in msgspec.convert(_value(owner, "conditions") or [], list[Condition]):
         truth = None if each.status == "True" else each.status
         status = _Status(each.type, truth, each.reason, each.message, each.last_transition_time)
@@ -140,10 +143,10 @@ class OwnerHistory:
             return []
         for status in statuses:
             if status.signature not in tracked.shown:
-                time = times.normalized(status.time) if status.time else None
-                record = self._record(
-                    tracked, kind, status, time or max(changed, _last_time(tracked))
-                )
+                time = times.normalized(status.time) if status.time else changed
+                if status.is_phase or not status.time:  # it follows all that was seen before
+                    time = max(time, _last_time(tracked))
+                record = self._record(tracked, kind, status, time)
                 record.ray_cluster = _own_ray_cluster(owner, kind)
                 new.append(record)
         tracked.shown = [status.signature for status in statuses]

@@ -36,7 +36,8 @@ _BATCH_CONDITIONS: dict[tuple[str, str | None], OwnerState] = {
 _EVENTS: tuple[tuple[str, OwnerState], ...] = (
     # batch/v1 Jobs
     ("Job Completed:", "succeeded"),
-    ("Job (BackoffLimitExceeded|DeadlineExceeded|PodFailurePolicy|\\w*FailedIndex\\w*):", "failed"),
+    ("Job (BackoffLimitExceeded|DeadlineExceeded|PodFailurePolicy):", "failed"),
+    ("Job (MaxFailedIndexesExceeded|FailedIndexes):", "failed"),
     ("\\w*Job Suspended:", "suspended"),
     ("\\w*Job Resumed:", "running"),
     # Volcano
@@ -67,6 +68,8 @@ _EVENTS: tuple[tuple[str, OwnerState], ...] = (
     ("Workflow WorkflowSucceeded:", "succeeded"),
     ("Workflow WorkflowFailed:", "failed"),
     ("Workflow WorkflowRunning:", "running"),
+    # LeaderWorkerSet
+    ("LeaderWorkerSet RecreateGroup\\w*:", "restarting"),
     # The Spark operator
     ("SparkApplication SparkApplicationCompleted:", "succeeded"),
     ("SparkApplication SparkApplicationFailed:", "failed"),

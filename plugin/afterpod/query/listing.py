@@ -1,6 +1,7 @@
 """Builds the results of `ls` and `events`."""
 
 from afterpod.history.messages import verdict_message
+from afterpod.history.owner_reports import reports_in
 from afterpod.query import names
 from afterpod.query.archives import Archives
 from afterpod.query.keys import Keys
@@ -14,7 +15,7 @@ from afterpod.query.why.diagnoses import MAX_PODS, diagnose_pods, diagnosis_answ
 from afterpod.query.why.groups import exit_code_of, was_cleaned_up
 from afterpod.query.why.sentences import workload_message
 from afterpod.query.why.workload_verdict import is_refusal, judge_workload
-from afterpod.query.workload_runs import WorkloadRun
+from afterpod.query.workload_runs import WorkloadRun, runs_of_workloads
 from afterpod.records import CLUSTER, Audit, Diagnosis, Event, Record
 
 # Their refused creates each have a new generated name, and are also reported on the pod's owner.
@@ -68,7 +69,7 @@ def events(archives: Archives, target: Target | None) -> list[Event]:
     return sorted((e for e in found if latest[e.event_uid] is e), key=lambda e: e.time[:19])
 
 
-def _pod_row(pod: ArchivedPod, diagnosis: Diagnosis | None) -> Row:
+def _pod_row(pod: ArchivedPod, diagnosis: Diagnosis | None, is_failure: bool) -> Row:
     owners = (owner for job in pod.jobs for owner in job.owners or ())
     return Row(
         namespace=pod.namespace,
@@ -86,7 +87,7 @@ def _pod_row(pod: ArchivedPod, diagnosis: Diagnosis | None) -> Row:
         message=verdict_message(pod.verdict),
         diagnosis=diagnosis_answer(diagnosis),
         exit_code=exit_code_of(pod),
-        has_failed=has_failed(pod),
+        has_failed=is_failure,
         is_cleanup=was_cleaned_up(pod),
         cron_job=next((owner.name for owner in owners if owner.kind == "CronJob"), None),
         restarts=sum(c.restart or 0 for state in pod.states[-1:] for c in state.containers),
@@ -116,6 +117,31 @@ def _refused_runs(record_set: RecordSet) -> list[WorkloadRun]:
     return [run for run in runs.values() if any(map(is_refusal, run.records))]
 
 
+def _routine_stops(record_set: RecordSet) -> set[ArchivedPod]:
+    """Find the pods that were deleted as a matter of course: after a success, or to suspend."""
+
+    def has_deleted_pod(pods: list[ArchivedPod], _: list[Record]) -> bool:
+        return any(pod.cause in ("deleted", "unschedulable") for pod in pods)
+
+    verdicts = map(judge_workload, runs_of_workloads(record_set, has_deleted_pod))
+    return {pod for verdict in verdicts for pod in (*verdict.cleaned_up, *verdict.suspended)}
+
+
+def _runs_without_telling_pods(record_set: RecordSet) -> list[WorkloadRun]:
+    """Find the runs that wait in a queue with no pod, or that only their owner calls failed."""
+
+    def is_wanted(pods: list[ArchivedPod], records: list[Record]) -> bool:
+        states = {report.state for report in reports_in(records)}
+        return bool(states - {"running", "succeeded"})
+
+    return [
+        run
+        for run in runs_of_workloads(record_set, is_wanted)
+        if not (any(pod.has_failed for pod in run.pods) or any(map(is_refusal, run.records)))
+        and judge_workload(run).basis in ("owner-failure", None if run.pods else "waiting")
+    ]
+
+
 def _run_row(run: WorkloadRun) -> Row:
     verdict = judge_workload(run)
     return Row(
@@ -143,12 +169,14 @@ class _RowBuilder:
         self, record_set: RecordSet, pods: list[ArchivedPod], empty: list[WorkloadRun]
     ) -> list[Row]:
         scope = self._archives.scope
-        pods = [pod for pod in pods if has_failed(pod) or not self._only_failed]
+        failures = set(filter(has_failed, pods))
+        failures -= _routine_stops(record_set) if failures else set()
+        pods = [pod for pod in pods if pod in failures or not self._only_failed]
         pods = [pod for pod in pods if scope.overlaps(pod.created, pod.last_active)]
-        failed = [pod for pod in reversed(pods) if self._with_diagnoses and has_failed(pod)]
+        failed = [pod for pod in reversed(pods) if self._with_diagnoses and pod in failures]
         diagnoses = diagnose_pods(self._archives, record_set, failed, self._logs_left)
         self._logs_left = max(self._logs_left - sum(map(needs_log, failed)), 0)
-        found = [_pod_row(pod, diagnoses.get(pod)) for pod in pods]
+        found = [_pod_row(pod, diagnoses.get(pod), pod in failures) for pod in pods]
         found += [row for row in map(_run_row, empty) if scope.overlaps(row.created, row.ended)]
         return [row for row in found if row.has_failed or not self._only_failed]
 
@@ -159,8 +187,10 @@ class _RowBuilder:
 
         record_set = period.record_set(part)
         pods = [pod for pod in selected_pods(self._archives, record_set) if is_own(pod.name)]
-        refused = [] if self._archives.scope.filters_pods else _refused_runs(record_set)
-        empty = [run for run in refused if is_own(run.records[0].pod or str(run.target))]
+        runs = []
+        if not self._archives.scope.filters_pods:
+            runs = [*_refused_runs(record_set), *_runs_without_telling_pods(record_set)]
+        empty = [run for run in runs if is_own(run.records[0].pod or str(run.target))]
         return self.rows(record_set, pods, empty)
 
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from afterpod.archive.read.index import Block
+from afterpod.history.owner_reports import ray_cluster_of
 from afterpod.query.archives import Archives, StoredRecord
 from afterpod.query.keys import Keys
+from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Spans
 from afterpod.query.record_set import RecordSet, number_attempts
 from afterpod.query.targets import Target
@@ -22,11 +24,12 @@ def _linked_keys(record: Record, target: Target, keys: Keys) -> list[str | None]
     """List the keys that a record links to. A pod's name also finds records without its uid."""
     if isinstance(record, Pod):
         is_owned = any(owner.uid in keys.exact for owner in record.owners or ())
+        is_owned |= record.workload in keys.exact
         is_wanted = is_owned or record.pod in keys.exact or target.is_subject_of(record)
         return [record.pod, record.static_uid] if is_wanted else []
     if not target.is_subject_of(record):
         return []
-    return [record.object.uid if isinstance(record, Job) else record.pod]
+    return [record.object.uid if isinstance(record, Job) else record.pod, ray_cluster_of(record)]
 
 
 def _load(archives: Archives, target: Target) -> tuple[RecordSet, Keys]:
@@ -44,13 +47,19 @@ def _load(archives: Archives, target: Target) -> tuple[RecordSet, Keys]:
         keys = wider
     jobs = missing_jobs(stored)
     stored += [each for each in archives.records(extents, jobs) if not each.record.pod]
-    return RecordSet(stored), keys.including(jobs.exact)
+    return connect_logs(archives, RecordSet(stored)), keys.including(jobs.exact)
 
 
 def missing_jobs(stored: list[StoredRecord]) -> Keys:
-    """List the owning Jobs that are not loaded yet. Only a Job says why it deleted its pod."""
-    pods = (each.record for each in stored if isinstance(each.record, Pod))
-    owners = {owner.uid for pod in pods for owner in pod.owners or () if owner.kind == "Job"}
+    """List the owners that are not loaded yet. Only its owner says why it deleted a pod."""
+    pods = [each.record for each in stored if isinstance(each.record, Pod)]
+    owners = {
+        uid
+        for pod in pods
+        for owner in pod.owners or ()
+        if owner.kind == "Job" or "." in (owner.api_version or "")  # a custom resource
+        for uid in (owner.uid, pod.workload_uid)
+    }
     return Keys(
         owners - {each.record.object.uid for each in stored if isinstance(each.record, Job)}
     )

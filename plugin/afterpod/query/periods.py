@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from afterpod.history.owner_reports import ray_cluster_of
 from afterpod.query.archives import Archives
 from afterpod.query.keys import Keys
+from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import missing_jobs
 from afterpod.query.record_set import RecordSet
@@ -39,6 +41,8 @@ class Period:
             self._names[name] = None
         if record.pod and record.workload:
             self._parents[self._group_of(record.pod)] = self._group_of(record.workload)
+        if record.workload and (cluster := ray_cluster_of(record)):
+            self._parents[self._group_of(cluster)] = self._group_of(record.workload)
 
     def _group_of(self, name: str) -> str:
         group = name
@@ -72,7 +76,7 @@ class Period:
         for name in sorted(keys.exact & self._lines.keys()):
             for line in self._lines[name]:
                 record_set.learn_from_line(line)
-        return record_set
+        return connect_logs(self._archives, record_set)
 
 
 def _a_line_of_each_pod(archives: Archives, known: set[str | None]) -> list[Log]:

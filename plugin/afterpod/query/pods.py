@@ -1,5 +1,6 @@
 """One pod, assembled from all its records in the archive."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,7 +9,7 @@ from afterpod.history import reasons
 from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import Verdict, judge
 from afterpod.query.scope import Scope
-from afterpod.records import Audit, Container, End, Exit, Job, Pod, Record, Reference
+from afterpod.records import Audit, Container, End, Exit, Job, Log, Pod, Record, Reference
 from afterpod.runtime import times
 
 # A node's clock and the API server's can differ, and the latter's timestamps are whole seconds.
@@ -16,7 +17,7 @@ CLOCK_SLACK_SECONDS = 2
 # Lines, Events and the audit log can trail a pod's last status by a grace period.
 TRAILING_SECONDS = 60
 
-_SERVICES = ("deployment/", "replicaset/", "statefulset/", "daemonset/")
+_SERVICES = ("deployment/", "replicaset/", "statefulset/", "daemonset/", "leaderworkerset/")
 
 ContainerRun = tuple[str, int]
 
@@ -29,6 +30,8 @@ class ArchivedPod:
     cluster: str | None
     records: list[Record] = field(default_factory=list)  # in the order seen
     jobs: list[Job] = field(default_factory=list)  # of the Job that owns it
+    # Its last lines, where its verdict depends on them.
+    closing_lines: Callable[[], list[Log]] = list
     node: str | None = None
     workload: str | None = None
     workload_uid: str | None = None
@@ -137,7 +140,7 @@ class ArchivedPod:
 
     @cached_property
     def evidence(self) -> Evidence | None:
-        return Evidence([*self.records, *self.jobs]) if self.states else None
+        return Evidence([*self.records, *self.jobs, *self.closing_lines()]) if self.states else None
 
     @cached_property
     def verdict(self) -> Verdict:

@@ -1,9 +1,10 @@
 """Groups records by pod, without duplicates and without mixing up pods that share a name."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from afterpod.query.archives import StoredRecord
+from afterpod.query.owner_links import link_to_owners
 from afterpod.query.pods import ArchivedPod, ContainerRun
 from afterpod.records import Audit, Gap, Job, Log, Pod, Record, kind_of
 
@@ -44,6 +45,8 @@ class RecordSet:
         self.jobs: dict[str | None, list[Job]] = defaultdict(list)
         self.unassigned: list[Record] = []  # not about any known pod
         self.shared_gaps: dict[tuple[str, str], list[Gap]] = defaultdict(list)  # by pod name
+        # Reads the last lines of each container, once `log_evidence` has connected the logs.
+        self.read_tail: Callable[[list[ArchivedPod], int], list[Log]] = lambda *_: []
         self._order = {id(record): number for number, record in enumerate(self.records)}
         self._by_uid: dict[tuple[str, str | None], ArchivedPod] = {}
         self._by_name: dict[tuple[str, str], list[ArchivedPod]] = defaultdict(list)
@@ -61,6 +64,7 @@ class RecordSet:
             pod.attempt = pod.first.attempt if pod.first else None
         for record in without_uid:
             self._place_by_name(record)
+        link_to_owners(self.pods, self.unassigned)
 
     def order_of(self, record: Record | None) -> int:
         return self._order.get(id(record), 0)

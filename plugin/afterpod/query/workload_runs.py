@@ -1,8 +1,11 @@
 """Groups a target's pods and other records into runs, since a workload's name gets reused."""
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from afterpod.history.owner_reports import CREATED, DELETED, QUEUE_STATES, reports_in
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.query.record_set import RecordSet
 from afterpod.query.targets import Target, references_of
@@ -12,7 +15,6 @@ from afterpod.runtime import times
 # For a workload whose records carry no uid of its own.
 _ONE_RUN = ""
 _CREATED_POD = re.compile(r"Created pod: (\S+)")
-_JOB_ENDINGS = ("Complete", "Failed", "Deleted")
 
 
 @dataclass(eq=False)
@@ -71,6 +73,8 @@ def _run_of_pod(pod: ArchivedPod, target: Target) -> str | None:
         return _run_of_owner(target, references_of(job), job.object.uid)
     if str(target) in (pod.workload, pod.workload_uid):
         return pod.workload_uid or _ONE_RUN
+    if pod.first and str(target) in (pod.first.workload, pod.first.workload_uid):
+        return pod.first.workload_uid or _ONE_RUN  # before `owner_links` moved it
     if target.is_in(pod.name):
         return _ONE_RUN
     return _run_of_owner(target, [*pod.owners, *(references_of(job) if job else ())], None)
@@ -113,18 +117,20 @@ def _runs_of_pods(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
     return list(runs.values())
 
 
-def _runs_of_workload(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
+def _runs_of_workload(
+    record_set: RecordSet, target: Target, pods: list[ArchivedPod], records: list[Record]
+) -> list[WorkloadRun]:
     runs: dict[tuple[str | None, str, str], WorkloadRun] = {}
 
     def run_in(cluster: str | None, namespace: str, uid: str) -> WorkloadRun:
         new = WorkloadRun(target, record_set, namespace, cluster, uid or None)
         return runs.setdefault((cluster, namespace, uid), new)
 
-    for pod in record_set.pods:
+    for pod in pods:
         if (uid := _run_of_pod(pod, target)) is not None:
             run_in(pod.cluster, pod.namespace, uid).pods.append(pod)
     unassigned = []
-    for record in record_set.unassigned:
+    for record in records:
         if (uid := _run_of_record(record, target, record_set)) is None:
             continue
         place = record.cluster, record.namespace
@@ -135,6 +141,7 @@ def _runs_of_workload(record_set: RecordSet, target: Target) -> list[WorkloadRun
     for record, uid in sorted(unassigned, key=lambda pair: pair[0].time):
         place = record.cluster, record.namespace
         here = [run for key, run in runs.items() if key[:2] == place]
+        here = _during_train_job(record, here, record_set)
         run = runs.get((*place, uid)) or _run_by_time(record, uid, here)
         if run is None:
             run = runs[*place, uid or record.time] = WorkloadRun(
@@ -144,6 +151,16 @@ def _runs_of_workload(record_set: RecordSet, target: Target) -> list[WorkloadRun
     for run in runs.values():
         run.records.sort(key=record_set.order_of)
     return list(runs.values())
+
+
+def _during_train_job(
+    record: Record, runs: list[WorkloadRun], record_set: RecordSet
+) -> list[WorkloadRun]:
+    """Keeps the runs that began while the record's TrainJob existed. Nothing has its uid."""
+    if not (isinstance(record, Job | Event) and record.object.kind == "TrainJob"):
+        return runs
+    life = {job.condition: job.time for job in record_set.jobs.get(record.object.uid, ())}
+    return [run for run in runs if life.get(CREATED, "0") <= run.began <= life.get(DELETED, "9")]
 
 
 def _run_by_time(record: Record, uid: str, runs: list[WorkloadRun]) -> WorkloadRun | None:
@@ -180,7 +197,29 @@ def _was_gone(run: WorkloadRun, time: str) -> bool:
 
 def runs_in(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
     by_pod = [] if target.kind else _runs_of_pods(record_set, target)
-    return by_pod or _runs_of_workload(record_set, target)
+    return by_pod or _runs_of_workload(record_set, target, record_set.pods, record_set.unassigned)
+
+
+def runs_of_workloads(
+    record_set: RecordSet, is_wanted: Callable[[list[ArchivedPod], list[Record]], bool]
+) -> Iterator[WorkloadRun]:
+    """Yields the runs of each workload that is wanted, going by its pods and its other records."""
+    groups: dict[str | None, tuple[list[ArchivedPod], list[Record]]] = defaultdict(lambda: ([], []))
+    for pod in record_set.by_creation(record_set.pods):
+        groups[pod.workload][0].append(pod)
+    for record in record_set.unassigned:
+        groups[record.workload][1].append(record)
+    for workload, (pods, records) in groups.items():
+        if workload and is_wanted(pods, records):
+            kind, _, name = workload.partition("/")
+            yield from _runs_of_workload(record_set, Target(name, kind), pods, records)
+
+
+def _is_open(records: list[Job]) -> bool:
+    """Whether the Job or other owner that these records are about has yet to end."""
+    reports = [report for report in reports_in(records) if report.state not in QUEUE_STATES]
+    is_over = any(r.is_final for r in reports) or any(r.condition == DELETED for r in records)
+    return bool(reports) and not is_over
 
 
 def still_active(runs: list[WorkloadRun], since: str | None) -> list[WorkloadRun]:
@@ -191,7 +230,7 @@ def still_active(runs: list[WorkloadRun], since: str | None) -> list[WorkloadRun
     for run in runs:
         pods = [pod for pod in run.pods if (pod.last_active or since) >= since]
         is_open = not run.is_pod and any(
-            not any(job.condition in _JOB_ENDINGS for job in run.record_set.jobs[record.object.uid])
+            _is_open(run.record_set.jobs[record.object.uid])
             for record in run.records
             if isinstance(record, Job)
         )

@@ -77,7 +77,7 @@ def message_of(run: WorkloadRun, findings: Findings) -> str:
     if blame is None or verdict.cause == "succeeded":
         return text
     if verdict.cause and verdict.basis == "pod" and verdict.focus is blame.culprit:
-        text = _culprit_text(blame, findings.diagnosis)
+        text = _culprit_text(blame, findings.diagnosis) + sentences.owner_clauses(verdict)
     if not blame.victims:
         return text
     return f"{text}; {plural(len(blame.victims), 'other pod')} only lost contact with a peer"

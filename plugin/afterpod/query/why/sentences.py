@@ -6,10 +6,11 @@ from typing import assert_never
 
 from afterpod.causes import CAUSES, SUBCAUSES, Cause
 from afterpod.history.messages import plural, quoted, verdict_message
+from afterpod.history.owner_reports import OwnerReport
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.why.workload_verdict import WorkloadVerdict
 from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import Audit
+from afterpod.records import Audit, Event
 
 _NO_MEMORY_LIMIT = (
     "Node {node} or the pod as a whole ran out of memory. Give container {container} a memory "
@@ -24,6 +25,46 @@ _BY_EXIT_CODE: dict[int | None, str] = {
     139: "A segmentation fault is usually in native code: check the libraries and drivers.",
 }
 _KNOWN_DELETER = "{user} deleted it. If that is a controller, look at what it was reacting to."
+_QUEUED = "It starts when its queue admits it. Compare its requests with the queue's quota."
+_SUSPENDED = "It starts when it is resumed, by a user or by the queue that manages it."
+_ABORTED = "It was stopped on purpose, so ask who did that before you submit it again."
+_OWNER_FAILED = "No pod explains the failure, so start with its owner's message and the timeline."
+
+
+def _said(report: OwnerReport) -> str:
+    """Quotes a report. A `job` record's message names its object already."""
+    record = report.record
+    if isinstance(record, Event):
+        subject = record.object
+        return f"{subject.kind} {subject.name} reports {record.reason}{quoted(record.message)}"
+    return quoted(record.message).removeprefix(": ")
+
+
+def _waiting_text(verdict: WorkloadVerdict) -> str:
+    hold, queue = verdict.owner.hold, verdict.owner.queue
+    if verdict.trouble:
+        text = f"it was {verdict.trouble} by its queue, and is suspended until it is admitted again"
+    elif hold and hold.state == "suspended":
+        text = "it is queued, and suspended until it is admitted" if queue else "it is suspended"
+    else:
+        text = "it is queued"
+    return "; ".join([text, *map(_said, queue or filter(None, [hold]))])
+
+
+def _ending_text(verdict: WorkloadVerdict) -> str | None:
+    """What an owner other than a batch Job says about a failure."""
+    ending, command = verdict.owner.ending, verdict.owner.command
+    if not ending or ending.state == "succeeded":
+        return None
+    if ending.state == "aborted":
+        return f"it was aborted{' at the request of a user' if command else ''}: {_said(ending)}"
+    return _said(ending) if verdict.basis == "owner-failure" or not ending.is_of_batch_job else None
+
+
+def owner_clauses(verdict: WorkloadVerdict) -> str:
+    """What the owner adds to a verdict that rests on a pod, after a semicolon."""
+    text = _ending_text(verdict) if verdict.basis == "pod" else None
+    return f"; {text}" if text else ""
 
 
 def _about(run: WorkloadRun, pod: ArchivedPod) -> str:
@@ -33,6 +74,8 @@ def _about(run: WorkloadRun, pod: ArchivedPod) -> str:
 def _basis_text(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
     report = verdict.report.message if verdict.report else ""
     match verdict.basis:
+        case "success" if verdict.focus and verdict.focus.role == "driver":
+            return _about(run, verdict.focus)
         case "success" if len(verdict.succeeded) == 1:
             return _about(run, verdict.succeeded[0])
         case "success":
@@ -52,9 +95,13 @@ def _basis_text(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
         case "refusal":
             return f"no pod could be created{quoted(report.removeprefix('Error creating: '))}"
         case "owner-failure":
-            return f"{report}; no failed pod was seen"
+            return f"{_ending_text(verdict)}{'' if run.pods else '; no failed pod was seen'}"
         case "deletion":
-            return "it was deleted, and no pod of it was seen"
+            return "; ".join(
+                ["it was deleted, and no pod of it was seen", *map(_said, verdict.owner.queue)]
+            )
+        case "waiting":
+            return _waiting_text(verdict)
         case "pods-unfinished" if len(verdict.unfinished) == 1:
             return _about(run, verdict.unfinished[0])
         case "pods-unfinished":
@@ -72,12 +119,14 @@ def _basis_text(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
 
 def workload_message(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
     """Words a workload's verdict, with the failures and clean-ups along the way."""
-    text = _basis_text(run, verdict)
+    text = _basis_text(run, verdict) + owner_clauses(verdict)
     if first := verdict.first_failure:
         failed, which = plural(len(verdict.failed), "pod"), f"(first {first.name}: {first.cause})"
-        if verdict.cause == "succeeded":
+        if verdict.cause == "succeeded" and not verdict.was_retried:
+            text += f", although {failed} had failed {which}"
+        elif verdict.cause == "succeeded":
             text = f"on a retry, after {failed} had failed {which}; {text}"
-        elif verdict.cause is None:
+        elif verdict.cause is None and (verdict.basis, verdict.trouble) != ("waiting", first.cause):
             text += f"; {failed} failed so far {which}"
     if verdict.cleaned_up:
         text += f"; {plural(len(verdict.cleaned_up), 'other pod')} then got deleted"
@@ -104,8 +153,17 @@ def _advice(cause: Cause, pod: ArchivedPod | None, has_memory_limit: bool) -> st
 def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
     """What the user should do about the cause, or about the trouble of an unfinished run."""
     cause, pod = verdict.cause or verdict.trouble, verdict.focus
+    if cause is None and verdict.basis == "waiting":
+        hold = verdict.owner.hold
+        return (
+            _SUSPENDED
+            if hold and hold.state == "suspended" and not verdict.owner.queue
+            else _QUEUED
+        )
     if cause is None:
         return None
+    if verdict.basis == "owner-failure" and cause in ("deleted", "error", "unknown"):
+        return _ABORTED if cause == "deleted" else _OWNER_FAILED
     containers = pod.containers if pod else []
     named = [c for c in containers if pod and c.name == pod.verdict.container]
     container = next(iter(named or [c for c in containers if c.type == "main"]), None)

@@ -1,34 +1,35 @@
 """Judges a run of a workload as a whole. `history.pod_verdict` judges the single pods.
 
-A verdict holds facts only: `sentences` turns it into a message.
+The owner's word comes first (`owner_view`), then the pods that count in its system
+(`system_rules`). A verdict holds facts only: `sentences` turns it into a message.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from afterpod.causes import Cause
+from afterpod.history.owner_reports import ENDINGS, OwnerReport
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
+from afterpod.query.why.owner_view import OwnerView, view_of
+from afterpod.query.why.system_rules import System, system_of
 from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import Audit, Event, Job, Record
+from afterpod.records import Audit, Event, Record
 from afterpod.runtime import times
 
 # The name is in use, which says nothing about the pod.
 ALREADY_EXISTS = 409
+# A controller deletes its pods this close to its report of a suspension, before or after.
+SUSPENSION_SECONDS = 15
 _REFUSALS = frozenset({"FailedCreate", "FailedCreatePod"})
-# The Events of Kubeflow, JobSet and Argo about the owner. Their objects are not watched.
-_OWNER_SUCCEEDED = re.compile(r"\w*JobSucceeded|AllJobsCompleted|WorkflowSucceeded")
-_OWNER_FAILED = re.compile(r"\w*JobFailed|ReachedMaxRestarts|FailedJobs|WorkflowFailed")
-_SUCCESS = ("Complete", "SuccessCriteriaMet")
-_FAILURE = ("Failed", "FailureTarget")
 
 # What a verdict rests on.
 Basis = Literal[
     "success",
     "pod",  # the verdict of the pod in `focus`
     "refusal",  # `report` says why no pod could be created
-    "owner-failure",  # `report` says that it failed, and no failed pod was seen
+    "owner-failure",  # `report` says how it ended, and no pod explains that
     "deletion",  # before any pod was seen
+    "waiting",  # it is suspended or queued
     "pods-unfinished",
     "no-status",  # its pods are known only by their lines or Events
     "between-pods",
@@ -45,9 +46,12 @@ class WorkloadVerdict(NamedTuple):
     report: Record | None = None
     failed: Sequence[ArchivedPod] = ()
     succeeded: Sequence[ArchivedPod] = ()
-    cleaned_up: Sequence[ArchivedPod] = ()  # deleted after the work was done
+    cleaned_up: Sequence[ArchivedPod] = ()  # deleted after the work was done, or when not needed
+    suspended: Sequence[ArchivedPod] = ()  # deleted for a suspension, which is no failure
     unfinished: Sequence[ArchivedPod] = ()
     may_resume: bool = False  # a controller that is not watched could still create pods
+    was_retried: bool = False  # it succeeded, and later pods did the failed ones' work
+    owner: OwnerView = OwnerView()
 
 
 def is_refusal(record: Record) -> bool:
@@ -65,40 +69,6 @@ def first_to_fail(run: WorkloadRun, pods: list[ArchivedPod]) -> ArchivedPod | No
         return pod.verdict.time[:19], run.record_set.order_of(pod.decisive_record)
 
     return min(pods, key=moment) if pods else None
-
-
-class _Controller(NamedTuple):
-    """What the workload's owners report."""
-
-    has_succeeded: bool = False
-    failure: Event | Job | None = None
-    is_live: bool = False
-    is_final: bool = False  # no controller above them can start the workload again
-
-
-def _controller(run: WorkloadRun) -> _Controller:
-    if run.is_pod or run.is_narrowed:
-        return _Controller(is_final=True)
-    for event in reversed([record for record in run.records if isinstance(record, Event)]):
-        if _OWNER_SUCCEEDED.fullmatch(event.reason or ""):
-            return _Controller(has_succeeded=True, is_final=True)
-        if _OWNER_FAILED.fullmatch(event.reason or ""):
-            return _Controller(failure=event, is_final=True)
-    records = [record for record in run.records if isinstance(record, Job)]
-    created = sorted((r for r in records if r.condition == "Created"), key=lambda r: r.time)
-    latest = {record.object.name: record.object.uid for record in (*records, *created)}
-    jobs = [
-        {r.condition: r for r in run.record_set.jobs[uid] if r.status is None}
-        for uid in latest.values()
-    ]
-    uids = [pod.uid for pod in run.pods]  # a workload can be one bare pod
-    failures = [job[condition] for job in jobs for condition in _FAILURE if condition in job]
-    return _Controller(
-        has_succeeded=bool(jobs) and all(not job.keys().isdisjoint(_SUCCESS) for job in jobs),
-        failure=next(iter(failures), None),
-        is_live=any(job.keys().isdisjoint((*_SUCCESS, *_FAILURE, "Deleted")) for job in jobs),
-        is_final=run.uid is not None and set(latest.values() or uids) == {run.uid},
-    )
 
 
 def _replica(pod: ArchivedPod) -> tuple[object, ...]:
@@ -130,19 +100,46 @@ def _was_recovered(failed: ArchivedPod, run: WorkloadRun, succeeded: list[Archiv
     return False
 
 
-def _success(run: WorkloadRun, failed: list[ArchivedPod]) -> WorkloadVerdict:
+def _was_paused(pod: ArchivedPod, owner: OwnerView) -> bool:
+    """Whether it was deleted because its workload was suspended, or lost its place in a queue."""
+    return bool(pod.verdict.stop and pod.verdict.stop.is_deletion) and any(
+        abs(times.seconds_between(report.time, pod.verdict.time)) <= SUSPENSION_SECONDS
+        and pod.created < report.time
+        for report in owner.reports
+        if report.state in ("suspended", "preempted", "evicted")
+    )
+
+
+def _was_scaled_down(pod: ArchivedPod, system: System) -> bool:
+    return pod.cause == "deleted" and pod.role is not None and pod.role == system.elastic_role
+
+
+def _success(
+    run: WorkloadRun, failed: list[ArchivedPod], owner: OwnerView, system: System
+) -> WorkloadVerdict:
     succeeded = [pod for pod in run.pods if pod.cause == "succeeded"]
-    done = min((pod.verdict.time for pod in succeeded), default="9")
-    cleaned_up = [pod for pod in failed if pod.cause == "deleted" and pod.verdict.time >= done]
-    retried = [pod for pod in failed if pod not in cleaned_up]
+    moments = [pod.verdict.time for pod in succeeded]
+    moments += [times.shifted(owner.ending.time, -CLOCK_SLACK_SECONDS)] if owner.ending else []
+    done = min(moments, default="9")
+
+    def was_cleaned_up(pod: ArchivedPod) -> bool:
+        if pod.cause == "deleted":
+            return pod.verdict.time >= done or _was_scaled_down(pod, system)
+        stop = pod.verdict.later_stop  # a spare pod can still have been waiting for a node
+        return pod.cause == "unschedulable" and stop is not None and (stop.time or "") >= done
+
+    cleaned_up = {pod: None for pod in failed if was_cleaned_up(pod)}
+    others = [pod for pod in failed if pod not in cleaned_up]
+    deciding = [pod for pod in system.deciding(run.pods) if pod.cause == "succeeded"]
     return WorkloadVerdict(
         "succeeded",
         "success",
-        first_failure=first_to_fail(run, retried),
-        focus=succeeded[-1] if succeeded else None,
-        failed=retried,
+        first_failure=first_to_fail(run, others),
+        focus=(deciding or succeeded)[-1] if succeeded else None,
+        failed=others,
         succeeded=succeeded,
-        cleaned_up=cleaned_up,
+        cleaned_up=list(cleaned_up),
+        was_retried=all(_was_recovered(pod, run, succeeded) for pod in others),
     )
 
 
@@ -152,13 +149,18 @@ def _best_refusal(refusals: list[Record]) -> Record:
 
 
 def _unfinished(
-    run: WorkloadRun, failed: list[ArchivedPod], refusals: list[Record]
+    run: WorkloadRun, failed: list[ArchivedPod], refusals: list[Record], owner: OwnerView
 ) -> WorkloadVerdict:
     live = [pod for pod in run.pods if not pod.ended]
     first = first_to_fail(run, failed)
     troubled = first_to_fail(run, [pod for pod in live if pod.trouble])
     focus = troubled or first or (live[-1] if live else None)
     verdict = WorkloadVerdict(None, "pod", first, focus, failed=failed, unfinished=live)
+    placed = [pod for pod in live if (pod.node or pod.trouble) and not _is_deleting(pod)]
+    if (owner.hold or owner.queue) and not (placed or refusals):
+        causes = (report.state for report in owner.queue)
+        trouble = next((each for each in causes if each == "preempted" or each == "evicted"), None)
+        return verdict._replace(basis="waiting", trouble=trouble)
     if troubled:
         return verdict._replace(trouble=troubled.trouble)
     if live:
@@ -172,49 +174,113 @@ def _unfinished(
     return verdict._replace(basis="no-pods", report=run.records[-1])
 
 
-def _has_ended(run: WorkloadRun, controller: _Controller, refusals: list[Record]) -> bool:
-    if controller.is_live:
+def _is_deleting(pod: ArchivedPod) -> bool:
+    return any(state.deleting for state in pod.states[-1:])
+
+
+def _has_ended(run: WorkloadRun, owner: OwnerView, refusals: list[Record]) -> bool:
+    if owner.is_live:
         return False
-    if controller.failure and (not run.pods or any(pod.has_failed for pod in run.pods)):
+    # A batch Job fails before its pods are seen to end, and they say more.
+    if owner.ending and (
+        owner.ending.state == "succeeded"
+        or not (owner.ending.is_of_batch_job and any(pod.is_watched for pod in run.pods))
+        or any(pod.has_failed for pod in run.pods)
+    ):
         return True
     if not run.pods:
-        is_deleted = any(isinstance(r, Job) and r.condition == "Deleted" for r in run.records)
-        return bool(refusals) or is_deleted
+        return bool(refusals) or owner.is_deleted
     # A pod that is known only by its lines does not keep the run open, unless it is the newest.
     return run.pods[-1].is_watched and not any(pod.is_live for pod in run.pods)
 
 
-def judge_workload(run: WorkloadRun) -> WorkloadVerdict:
-    """Judges a run by what its owners report, and by its pods where they report nothing."""
-    controller = _controller(run)
+def _outcome(
+    run: WorkloadRun, refusals: list[Record], owner: OwnerView, system: System
+) -> Literal["success", "failure", "unfinished"]:
+    is_complete = owner.ending is not None and owner.ending.state == "succeeded"
+    is_up_to_pods = not (owner.is_live or owner.ending) or (is_complete and system.overrules_job)
+    if is_up_to_pods and not refusals and run.pods and run.pods[-1].is_watched:
+        deciding = system.deciding([pod for pod in run.pods if pod.is_watched])
+        if any(pod.is_live for pod in deciding):
+            return "unfinished"
+        if deciding:
+            return "failure" if any(pod.has_failed for pod in deciding) else "success"
+    if not _has_ended(run, owner, refusals):
+        return "unfinished"
     failed = [pod for pod in run.pods if pod.has_failed]
-    real_failures = [pod for pod in failed if not pod.was_replaced]
     succeeded = [pod for pod in run.pods if pod.cause == "succeeded"]
-    newest = run.pods[-1].created if run.pods else "0"
-    refusals = [record for record in run.records if is_refusal(record) and record.time >= newest]
-    if not (controller.has_succeeded or _has_ended(run, controller, refusals)):
-        return _unfinished(run, real_failures, refusals)
     # One of several Jobs can fail and be retried. The target's own failure is final.
-    is_final_failure = controller.failure and (controller.is_final or not failed)
-    if controller.has_succeeded or (
+    is_final_failure = owner.ending and (owner.is_final or not failed)
+    if is_complete or (
         succeeded
         and not (refusals or is_final_failure)
         and all(_was_recovered(pod, run, succeeded) for pod in failed)
     ):
-        verdict = _success(run, failed)
-    else:
-        verdict = _failure(run, real_failures or failed[-1:], refusals, controller)
-    return verdict._replace(may_resume=not controller.is_final)
+        return "success"
+    return "failure"
+
+
+def judge_workload(run: WorkloadRun) -> WorkloadVerdict:
+    """Judges a run by what its owners report, and by its pods where they report nothing."""
+    owner, system = view_of(run), system_of(run)
+    newest = run.pods[-1].created if run.pods else "0"
+    refusals = [record for record in run.records if is_refusal(record) and record.time >= newest]
+    ended = [pod for pod in run.pods if pod.has_failed]
+    suspended = {pod: None for pod in ended if pod.cause == "deleted" and _was_paused(pod, owner)}
+    failed = [pod for pod in ended if pod not in suspended]
+    real = [pod for pod in failed if not (pod.was_replaced or _was_scaled_down(pod, system))]
+    match _outcome(run, refusals, owner, system):
+        case "unfinished":
+            verdict = _unfinished(run, real, refusals, owner)
+        case "success":
+            verdict = _success(run, failed, owner, system)
+        case "failure":
+            verdict = _failure(run, real or ended[-1:], refusals, owner, system)
+    may_resume = verdict.cause is not None and not owner.is_final
+    return verdict._replace(owner=owner, suspended=list(suspended), may_resume=may_resume)
+
+
+def _follows_from(ending: OwnerReport, pod: ArchivedPod) -> bool:
+    """Whether the pod failed only because its owner ended the run."""
+    if ending.state in ("timed-out", "aborted"):
+        # Argo signals its pods, and does not delete them.
+        exited = pod.verdict.exit if pod.cause in ("error", "killed") else None
+        return pod.cause == "deleted" or (exited is not None and exited.exit_code in (137, 143))
+    return pod.cause == "deleted" and (ending.state != "failed" or pod.verdict.time > ending.time)
+
+
+def _suspects(
+    run: WorkloadRun, failed: list[ArchivedPod], owner: OwnerView, system: System
+) -> list[ArchivedPod]:
+    """Narrows the failed pods down to those that can have caused the run's failure."""
+    ending = owner.ending
+    if owner.command:
+        return []
+    if ending and not ending.is_of_batch_job:
+        failed = [pod for pod in failed if not _follows_from(ending, pod)]
+    job = ending.first_failed_job if ending else None
+    for preferred in (
+        set(system.suspects(run)),
+        {pod for pod in failed if any(each.name == job for each in pod.owners)},
+        {pod for pod in failed if not _was_paused(pod, owner)},
+    ):
+        failed = [pod for pod in failed if pod in preferred] or failed
+    return failed
 
 
 def _failure(
-    run: WorkloadRun, failed: list[ArchivedPod], refusals: list[Record], controller: _Controller
+    run: WorkloadRun,
+    failed: list[ArchivedPod],
+    refusals: list[Record],
+    owner: OwnerView,
+    system: System,
 ) -> WorkloadVerdict:
-    if first := first_to_fail(run, failed):
+    if first := first_to_fail(run, _suspects(run, failed, owner, system)):
         return WorkloadVerdict(first.cause, "pod", first, first, failed=failed)
-    if refusals:
+    if refusals and not owner.command:
         return WorkloadVerdict("never-created", "refusal", report=_best_refusal(refusals))
-    if report := controller.failure:
-        cause: Cause = "deadline" if report.reason == "DeadlineExceeded" else "unknown"
-        return WorkloadVerdict(cause, "owner-failure", report=report)
+    if ending := owner.ending:
+        focus = run.pods[0] if run.pods else None
+        cause = ENDINGS[ending.state]
+        return WorkloadVerdict(cause, "owner-failure", focus=focus, report=ending.record)
     return WorkloadVerdict("deleted", "deletion")
