@@ -58,7 +58,7 @@ def test_one_pod(show, recorded, scheme):
     contrast = brightness(page, "backgroundColor") - brightness(page, "color")
     assert contrast > 180 if scheme == "light" else contrast < -180
     assert not page.is_visible("pre.log")
-    page.click("summary")
+    page.click(".pod summary")
     assert page.inner_text("pre.log") == "loading dataset\n"
 
 
@@ -83,11 +83,11 @@ def test_log_text_stays_text(show, scene):
     markup = '"></pre><img src=x onerror=alert(1)><script>document.title="x"</script>{{ 7*7 }}'
     pod = scene.pod().event(markup, markup, 0, "Warning").start()
     pod.prints(*map(str, range(2500)), f"\x1b[1m{markup}").exit(1, message=markup)
-    page = show(scene.ask("why", "train", "-o", "html"))
+    page = show(scene.ask("why", "train", "-o", "html", "--lines", 3))
     assert page.locator("img, script").count() == 0
     assert page.inner_text("#last-lines").endswith(f"{markup}\n")
     assert markup in page.get_attribute(".lane .mark.warning", "title")
-    assert "only the last 2000 lines" in page.text_content("details")
+    assert "only the last 2000 lines" in page.text_content(".pod")
 
 
 def test_a_job_without_pods(show, recorded):

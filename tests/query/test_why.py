@@ -16,16 +16,29 @@ def test_each_recording_gets_its_cause_on_the_first_line(recorded, scenario, tar
     answer = json.loads(ask(recorded, "why", target, "-n", scenario, "-o", "json").stdout)
     assert answer["cause"] == cause
     text = ask(recorded, "why", target, "-n", scenario).stdout
-    assert text.startswith(f"{target}: {cause}: {answer['message']}\n")
+    error = answer.get("diagnosis")
+    lead = f"{error['line']}\n  " if error and cause == "error" else ""
+    assert text.startswith(f"{target}: {cause}: {lead}{answer['message']}\n")
     assert cause == "succeeded" or f"\nNext\n  {answer['next_step']}" in text
 
 
 @pytest.mark.parametrize(
     ("scenario", "wanted"),
     [
-        ("oom-killed", ["137    memory=32Mi", "  loading dataset", "of container main above 32Mi"]),
-        ("init-crashloop", ["within a second (x4 over 37s)", "run 4\n  fatal: cannot clone"]),
-        ("termination-message", ["Termination message of main:\n    loss is NaN at step 7"]),
+        (
+            "oom-killed",
+            [
+                "(exit 137)",
+                "limits memory=32Mi",
+                "  loading dataset",
+                "of container main above 32Mi",
+            ],
+        ),
+        (
+            "init-crashloop",
+            ["within a second (x4 over 37s)", "setup, run 4, at", "fatal: cannot clone"],
+        ),
+        ("termination-message", ["error: loss is NaN at step 7\n"]),
         ("sidecar-classic", ["agent   stopped with the pod", "ValueError: bad shape"]),
         ("unschedulable", ["48s queued", "pending", "(x8 over 36s)", "none: no container ever"]),
         ("preemption", ["make room for pod urgent"]),
@@ -258,4 +271,4 @@ def test_events_with_no_workload_uid_go_to_the_run_that_they_preceded(scene):
 
 def test_under_the_kubectl_plugin_the_suggested_command_is_the_plugins(recorded):
     text = ask(recorded, "why", "train", "-n", "oom-killed", env={"AFTERPOD_INVOKED_AS": "k pod"})
-    assert text.stdout.endswith(": k pod logs train -n oom-killed\n")
+    assert ": k pod logs train -n oom-killed\n" in text.stdout

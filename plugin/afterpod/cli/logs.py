@@ -5,14 +5,16 @@ from afterpod.cli.query_flags import reading_verb, write
 from afterpod.history.messages import plural
 from afterpod.query.model import LogOptions, LogResult, Scope, Target
 from afterpod.query.service import QueryService
-from afterpod.render.log_lines import LineFormat, LineFormatter
+from afterpod.render.log_lines import LineFormat, LineFormatter, collapsed
 from afterpod.render.terminal import as_json
 
 log = logging.getLogger("afterpod")
 
 
-def _explain_empty_result(target: Target | None, result: LogResult) -> None:
-    if not target:
+def _explain_empty_result(target: Target | None, options: LogOptions, result: LogResult) -> None:
+    if options.failed and not result.container_counts:
+        log.info("no failed pods found")
+    elif not target:
         log.info("no lines found")
     elif any(result.container_counts):
         log.info("no lines of %s found; `afterpod why` says if any are missing", target)
@@ -44,6 +46,8 @@ def command(
     formatter, has_lines = LineFormatter(style, result, bool(target), scope, options), False
     for batch in result.batches:
         has_lines |= bool(batch.lines)
+        if style.collapse:
+            batch = collapsed(batch)
         if output == "json":
             write("".join(map(as_json, filter(None, batch.lines))))
         else:
@@ -52,4 +56,4 @@ def command(
     if options.grep is not None and not has_lines:
         sys.exit(1)  # as grep does
     if not has_lines and options.tail != 0:
-        _explain_empty_result(target, result)
+        _explain_empty_result(target, options, result)

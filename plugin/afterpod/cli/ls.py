@@ -22,14 +22,15 @@ def command(
 ) -> None:
     """List current and deleted pods, oldest first, with how each ended.
 
-    `ls --failed --since 24h` shows what went wrong overnight. With a TARGET it lists the pods of
-    all its runs. `-o json` prints one object per line.
+    `ls --failed --since 24h` shows what went wrong overnight, grouped by error. With a TARGET it
+    lists the pods of all its runs. `-o json` prints one object per line.
     """
-    rows = service.ls(target, scope, only_failed=settings.failed)
+    shows_errors = settings.failed or output != "text"
+    rows = service.ls(target, scope, only_failed=settings.failed, diagnose=shows_errors)
     if output == "json":
         write("".join(map(as_json, rows)))
     elif not rows:
         log.info("no failed pods found" if settings.failed else "no pods found")
     else:
         text = pod_table(rows, len(scope.namespace) != 1, output == "wide")
-        write(text + failure_summary(rows) if settings.failed else text)
+        write(text + failure_summary(rows, service.groups(rows)) if settings.failed else text)

@@ -113,14 +113,16 @@ def write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def format_report(report: Report, output: str) -> str:
+def format_report(
+    report: Report, output: str, show_all: bool = False, show_last_lines: bool = False
+) -> str:
     if output == "json":
         return as_json(report.answer, indent=2)
     # Imported late, so that the other verbs and formats start faster.
     if output == "html":
         from afterpod.render.why_html import as_html
 
-        return as_html(report)
+        return as_html(report, show_all, show_last_lines)
     from afterpod.render.why_text import as_text
 
-    return as_text(report.answer, report.timeline)
+    return as_text(report.answer, report.timeline, show_all, show_last_lines)

@@ -49,6 +49,7 @@ __all__ = [
     "WaitReason",
     "WaitResult",
     "WaitUpdate",
+    "count",
     "is_explained_by_log",
     "stream_of",
     "without_escapes",
@@ -142,6 +143,7 @@ class LogOptions:
     container: str | None = setting(None, "Only this container.", "NAME", short="-c")
     follow: bool = setting(False, "Keep printing new lines, also of new pods.", short="-f")
     previous: bool = setting(False, "Only each container's run before its last.", short="-p")
+    failed: bool = setting(False, "Only pods that did not succeed, or are stuck or failing now.")
     tail: int | None = setting(None, "Only the last N lines of each container.", "N", _tail_count)
     grep: str | None = setting(None, "Only lines that match this regular expression.", "PATTERN")
     ignore_case: bool = setting(False, "With --grep: ignore case.", short="-i")

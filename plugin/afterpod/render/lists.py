@@ -2,10 +2,12 @@
 
 from collections import Counter
 
-from afterpod.query.model import Row
+from afterpod.query.model import FailureGroup, Row
 from afterpod.records import Event
-from afterpod.render.tables import Cell, Styled, age, clock, colour_of, paint, table
+from afterpod.render.overview_text import group_lines
+from afterpod.render.tables import Cell, Styled, age, clock, colour_of, paint, section, table
 from afterpod.render.terminal import printable
+from afterpod.render.why_phrases import cut, reason_of
 from afterpod.runtime import times
 
 _POD_HEADER = (
@@ -43,17 +45,20 @@ def pod_table(rows: list[Row], show_namespace: bool, is_wide: bool) -> str:
             row.restarts or None,
             age(row.created, now),
             row.ended and f"{age(row.ended, now)} ago",
-            *((row.node, row.uid, row.message) if is_wide else (None,) * 3),
+            *((row.node, row.uid, cut(reason_of(row))) if is_wide else (None,) * 3),
         ]
         for row in rows
     ]
     return "\n".join(table(_POD_HEADER, cells)) + "\n"
 
 
-def failure_summary(rows: list[Row]) -> str:
+def failure_summary(rows: list[Row], groups: list[FailureGroup]) -> str:
     counts = Counter(row.cause or row.trouble for row in rows).most_common()
     causes = ", ".join(f"{n:,} {paint(str(cause), colour_of(cause))}" for cause, n in counts)
-    return f"\n{len(rows):,} failed: {causes}\n"
+    # Without an error from a log, the groups only repeat the causes.
+    errors = group_lines(groups) if any(group.signature for group in groups) else []
+    lines = [*section("By error", errors), "", f"{len(rows):,} failed: {causes}"]
+    return "\n".join(lines) + "\n"
 
 
 def _last_seen(event: Event, now: str | None = None) -> str:

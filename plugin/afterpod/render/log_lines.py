@@ -5,7 +5,9 @@ import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from afterpod.query.model import LogBatch, LogOptions, LogResult, Scope, stream_of
+from msgspec.structs import replace
+
+from afterpod.query.model import LogBatch, LogOptions, LogResult, Scope, stream_of, without_escapes
 from afterpod.records import Log
 from afterpod.render.tables import paint
 from afterpod.runtime.settings import setting
@@ -18,6 +20,24 @@ class LineFormat:
     timestamps: bool = setting(False, "Start each line with its time.")
     prefix: bool = setting(False, "Name the pod and container, even if there is only one.")
     no_prefix: bool = setting(False, "Do not name them, even if there are several.")
+    collapse: bool = setting(False, "Print only the last frame of each progress bar.")
+
+
+def last_frame(text: str) -> str:
+    """Keep what follows the last carriage return, skipping frames that only clear the line."""
+    frames = reversed(text.split("\r"))
+    return next((frame for frame in frames if without_escapes(frame).strip()), "")
+
+
+def collapsed(batch: LogBatch) -> LogBatch:
+    """Reduce each line to its last frame. An unfinished bar then takes a line of its own."""
+    lines = [
+        replace(line, message=last_frame(line.message), partial=False)
+        if line and "\r" in line.message
+        else line
+        for line in batch.lines
+    ]
+    return batch._replace(lines=lines)
 
 
 class LineFormatter:

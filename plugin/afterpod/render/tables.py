@@ -66,6 +66,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], blank: str = "-
     ]
 
 
+def section(title: str, lines: list[str]) -> list[str]:
+    """Indent lines that are already printable under a title, or give nothing if there are none."""
+    return ["", paint(title, "bold"), *(f"  {line}" for line in lines)] if lines else []
+
+
 def age(time: str, now: str) -> str:
     return times.duration_text(times.seconds_between(time, now))
 

@@ -9,8 +9,8 @@ import jinja2
 
 from afterpod import __version__
 from afterpod.causes import tone_of
-from afterpod.query.model import Entry, Interval, LogTail, PodAnswer, Report
-from afterpod.render import why_text
+from afterpod.query.model import Entry, Interval, LogTail, Overview, PodAnswer, Report
+from afterpod.render import why_phrases
 from afterpod.render.tables import clock
 from afterpod.render.terminal import printable
 from afterpod.runtime import times
@@ -55,7 +55,7 @@ class Lane(NamedTuple):
 
 def _container_log(log: LogTail) -> ContainerLog:
     lines = [
-        (line.time[11:23], why_text.cut(why_text.as_shown(line.message), MAX_LINE_CHARACTERS))
+        (line.time[11:23], why_phrases.cut(why_phrases.as_shown(line.message), MAX_LINE_CHARACTERS))
         for line in log.lines
     ]
     return ContainerLog(log.container, lines, log.is_truncated)
@@ -68,7 +68,27 @@ def _as_text(value: object) -> object:
     return "" if value is None else value
 
 
-def as_html(report: Report) -> str:
+def _render(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    shared = {"text": why_phrases, "tone_of": tone_of, "clock": clock}
+    environment.globals.update(shared, now=times.now(), version=__version__)
+    return environment.get_template(template).render(values)
+
+
+def overview_html(overview: Overview) -> str:
+    failed = [row for row in overview.pods if row.has_failed]
+    return _render("overview.html", overview=overview, failed=failed)
+
+
+def as_html(report: Report, show_all: bool = False, show_last_lines: bool = False) -> str:
     """Render a report that has its pods' details."""
     answer, entries, details = report
     now = times.now()
@@ -79,30 +99,23 @@ def as_html(report: Report) -> str:
         Lane(number, pod, intervals, marks[pod.uid or ""], list(map(_container_log, logs)))
         for number, (pod, (intervals, logs)) in enumerate(zip(answer.pods, details, strict=True))
     ]
-    lanes.sort(key=lambda lane: why_text.by_place(lane.pod))
+    lanes.sort(key=lambda lane: why_phrases.by_place(lane.pod))
     moments = [time for lane in lanes for s in lane.intervals for time in (s.start, s.end)]
     moments += [entry.last or entry.time for entry in answer.timeline]
     moments += [entry.time for entry in answer.timeline]
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        finalize=_as_text,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    return environment.get_template("report.html").render(
+    return _render(
+        "report.html",
         answer=answer,
         entries=entries,
+        notable=[entry for entry in entries if not entry.routine],
         lanes=lanes,
+        failed_first=sorted(
+            lanes, key=lambda x: (not x.pod.failed_first, not (x.pod.failed or x.pod.trouble))
+        ),
+        show_all=show_all,
+        show_last_lines=show_last_lines or show_all,
         owners={e.about: marks[e.about] for e in answer.timeline if e.uid is None},
         focus=next((lane for lane in lanes[::-1] if lane.pod.uid == answer.focus), None),
         counts=Counter(pod.cause or pod.trouble or pod.phase for pod in answer.pods).most_common(),
         axis=Axis(moments or [now]),
-        text=why_text,
-        tone_of=tone_of,
-        clock=clock,
-        now=now,
-        version=__version__,
     )

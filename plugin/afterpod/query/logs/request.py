@@ -17,6 +17,7 @@ from afterpod.query.lookup import find
 from afterpod.query.model import LogBatch, LogOptions, LogResult, Target
 from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
+from afterpod.query.why.culprits import has_failed
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Log
 from afterpod.runtime.errors import AfterpodError, UsageError
@@ -94,16 +95,19 @@ class LogRequest:
                 },
             )
 
+    def _wanted(self, pods: list[ArchivedPod]) -> list[ArchivedPod]:
+        return list(filter(has_failed, pods)) if self.options.failed else pods
+
     def _select(self) -> Selection:
         scope = self.archives.scope
         everything = Selection(
             self.archives, container=self.container, since=scope.since, until=scope.until
         )
         if self.target is None:
-            if not scope.filters_pods:
+            if not (scope.filters_pods or self.options.failed):
                 return everything
             record_set = Period(self.archives).record_set()
-            pods = listing.selected_pods(self.archives, record_set)
+            pods = self._wanted(listing.selected_pods(self.archives, record_set))
             return replace(everything, record_set=record_set, pods=pods)
         found = find(self.archives, self.target)
         if not found.runs:
@@ -112,9 +116,9 @@ class LogRequest:
         self.is_pod, self.namespace = newest.is_pod, newest.namespace
         runs = found.runs if newest.is_pod else [newest]
         self.other_runs = [run for run in found.runs if run not in runs]
-        pods = [pod for run in runs for pod in run.pods]
+        pods = self._wanted([pod for run in runs for pod in run.pods])
         is_named = newest.title == f"pod/{self.target.name}" and not scope.filters_pods
-        any_named = self.target.name if is_named else None
+        any_named = self.target.name if is_named and not self.options.failed else None
         return replace(everything, record_set=newest.record_set, pods=pods, any_named=any_named)
 
     def _previous_runs(self) -> set[tuple[str | None, str, int]]:

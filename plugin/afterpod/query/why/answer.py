@@ -19,6 +19,7 @@ from afterpod.query.why.changes import LastSuccess, last_success
 from afterpod.query.why.culprits import Evidence, Findings, has_failed, investigate
 from afterpod.query.why.diagnoses import DiagnosisAnswer
 from afterpod.query.why.groups import Failure, FailureGroup, failure_of, group_failures
+from afterpod.query.why.routine import mark_routine
 from afterpod.query.why.workload_verdict import (
     WorkloadVerdict,
     is_refusal,
@@ -331,6 +332,7 @@ def explain(
     roots = [str(root) for root in archives.given_roots]
     command = sentences.logs_command(run, focus, roots) if last_lines else None
     rows = timeline.rows_of(run, node_events(archives, run.pods))
+    mark_routine(rows, run)
     answer = Answer(
         target=run.title,
         namespace=run.namespace,

@@ -30,6 +30,7 @@ class Entry(Part, kw_only=True):
     reason: str
     message: str
     warning: bool = False
+    routine: bool = False  # it tells nothing about the ending, so a short answer leaves it out
     count: int = 1
     last: str | None = None  # the time of the last repeat
     pods: int = 1  # how many pods it stands for
@@ -232,7 +233,7 @@ def fold_across_pods(rows: list[Row], run: WorkloadRun, focus: str | None) -> li
         key: Hashable = number
         if pod.uid != focus if pod else not entry.warning:
             shared = facts, _without_specifics(quote, pod)
-            key = pod.attempt if pod else entry.about, entry.reason, shared
+            key = pod.attempt if pod else entry.about, entry.reason, entry.routine, shared
         if key not in folded:
             folded[key] = replace(entry)
             continue

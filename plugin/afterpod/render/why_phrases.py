@@ -1,0 +1,192 @@
+"""The short texts that `why` shows alike in a terminal and in HTML."""
+
+from afterpod.history.messages import plural
+from afterpod.query.model import (
+    Answer,
+    Change,
+    ContainerAnswer,
+    DiagnosisAnswer,
+    Entry,
+    FailureGroup,
+    LastSuccess,
+    PodAnswer,
+    Row,
+    is_explained_by_log,
+    without_escapes,
+)
+from afterpod.render.log_lines import last_frame
+from afterpod.render.tables import clock
+from afterpod.runtime import times
+
+NOTHING_CHANGED = "Not its images, resources, labels or node. Commands and data are not recorded."
+MAX_LINE_CHARACTERS = 400
+NOTABLE_WAIT_SECONDS = 5
+# As many hex digits of a digest as `docker images` shows, after "sha256:".
+_DIGEST_CHARACTERS = 19
+
+
+def status_of(answer: Answer) -> str:
+    if answer.cause:
+        return answer.cause
+    if answer.pods and not any(pod.phase for pod in answer.pods):
+        return "no status"
+    return f"unfinished ({answer.trouble})" if answer.trouble else "unfinished"
+
+
+def pod_status(pod: PodAnswer) -> str:
+    return pod.cause or pod.trouble or pod.phase or "no status"
+
+
+def as_shown(line: str) -> str:
+    """A line as a terminal shows it: no colour codes, and only a progress bar's last frame."""
+    return without_escapes(last_frame(line) if "\r" in line else line)
+
+
+def cut(text: str, length: int = MAX_LINE_CHARACTERS) -> str:
+    more = len(text) - length
+    return f"{text[:length]}… (+{more:,} characters)" if more > 0 else text
+
+
+def leading_error(answer: Answer) -> DiagnosisAnswer | None:
+    """The diagnosis, unless Kubernetes' cause explains more or the target is still running well."""
+    cause = answer.cause or answer.trouble
+    is_running = cause is None and any(pod.phase for pod in answer.pods)
+    return answer.diagnosis if is_explained_by_log(cause) and not is_running else None
+
+
+def headline(answer: Answer) -> str:
+    """The one line that best says why."""
+    error = leading_error(answer)
+    return cut(error.line) if error else answer.message
+
+
+def reason_of(row: Row) -> str:
+    """The headline for a row of `ls`."""
+    is_explained = is_explained_by_log(row.cause or row.trouble)
+    return row.diagnosis.line if row.diagnosis and is_explained else row.message
+
+
+def spread(answer: Answer) -> str | None:
+    """How many pods failed, if there is more than one failure that is no mere consequence."""
+    reasons = [group for group in answer.groups if not group.is_consequence]
+    failed = sum(group.count for group in reasons)
+    if failed < 2:
+        return None
+    why = f"for {len(reasons)} different reasons" if len(reasons) > 1 else "all in the same way"
+    return f"{failed:,} of {plural(len(answer.pods), 'pod')} failed, {why}."
+
+
+def source_of(pod: str | None, container: str | None, restart: int | None) -> str:
+    return f"{pod}/{container or '?'}" + (f", run {restart + 1}" if restart else "")
+
+
+def group_text(group: FailureGroup) -> str:
+    if not group.is_consequence:
+        return group.message
+    return "(only lost contact with a peer)" if group.signature else "(deleted after the failure)"
+
+
+def success_text(success: LastSuccess) -> str:
+    when = f", {clock(success.ended)} UTC" if success.ended else ""
+    return f"pod {success.pod}{when}"
+
+
+def change_cells(change: Change, answer: Answer) -> tuple[str, str, str]:
+    """Name a change, and give its values before and after."""
+    name = {"label": f"label {change.key}", "digest": "image digest"}.get(change.field)
+    name = name or " ".join(filter(None, (change.key, change.field)))
+    if change.field == "container":
+        name += f" {change.container}"
+    elif change.container and any(len(pod.containers) > 1 for pod in answer.pods):
+        name += f" of {change.container}"
+    length = _DIGEST_CHARACTERS if change.field == "digest" else None
+    before, after = ("(none)" if x is None else x[:length] for x in (change.before, change.after))
+    return name, before, after
+
+
+def has_attempts(answer: Answer) -> bool:
+    return any(pod.attempt for pod in answer.pods)
+
+
+def failure_time(pod: PodAnswer) -> str | None:
+    """When a pod went wrong. Exit hooks can keep it alive long after its error."""
+    error = pod.diagnosis if is_explained_by_log(pod.cause or pod.trouble) else None
+    return error.time if error else pod.failed
+
+
+def remark_on(pod: PodAnswer, answer: Answer) -> str:
+    """What sets a pod apart in the table of a workload's pods."""
+    if pod.failed_first and sum(each.attempt == pod.attempt for each in answer.pods) > 1:
+        return "<- failed first"
+    return "lost a peer" if pod.diagnosis and pod.diagnosis.blames_peer else ""
+
+
+def amounts(resources: dict[str, str] | None) -> str:
+    return ",".join(f"{name}={amount}" for name, amount in (resources or {}).items())
+
+
+def state_of(container: ContainerAnswer, pod: PodAnswer) -> str:
+    if container.state == "running" and pod.ended:
+        return "running when last seen"
+    if container.state != "terminated" and pod.ended and not container.started:
+        return "never started" + (f" ({container.reason})" if container.reason else "")
+    if container.was_stopped:
+        return "stopped with the pod"
+    return container.reason or container.state or "not started"
+
+
+def waits_of(pod: PodAnswer) -> str:
+    parts = [
+        f"{times.duration_text(seconds)} {what}"
+        for seconds, what in ((pod.queued_seconds, "queued"), (pod.pulling_seconds, "pulling"))
+        if seconds is not None
+        and (seconds >= NOTABLE_WAIT_SECONDS or (what == "queued" and pod.cluster_load))
+    ]
+    if load := pod.cluster_load:
+        counts = ", ".join(f"{count:,} {phase}" for phase, count in load.items())
+        parts.append(f"watched pods while it waited: {counts}")
+    return "; ".join(parts)
+
+
+def facts(answer: Answer, pod: PodAnswer | None) -> list[tuple[str, str]]:
+    rows: list[tuple[str, str | None]] = [("Cluster", answer.cluster)]
+    rows.append(("Namespace", None if pod else answer.namespace))
+    if pod:
+        life = f"{clock(pod.created)} UTC"
+        if pod.ended:
+            lasted = times.duration_text(times.seconds_between(pod.created, pod.ended))
+            life += f", ended {lasted} later"
+        node = f" on node {pod.node}" if pod.node else ""
+        rows += [
+            (
+                "Pod",
+                f"{answer.namespace}/{pod.pod}{node}" + (f", uid {pod.uid}" if pod.uid else ""),
+            ),
+            ("Workload", pod.workload if pod.workload != answer.target else None),
+            ("Created" if pod.phase else "First seen", life),
+            ("Waited", waits_of(pod)),
+            ("Deleted by", pod.deleted_by),
+        ]
+    return [(name, value) for name, value in rows if value]
+
+
+def by_place(pod: PodAnswer) -> tuple[int, str, int]:
+    return pod.attempt or 0, pod.role or "", pod.index or 0
+
+
+def repeats_of(entry: Entry) -> str:
+    if entry.count == 1 and entry.pods == 1:
+        return ""
+    seconds = times.seconds_between(entry.time, entry.last or entry.time)
+    counted = f"x{entry.count}" if entry.pods == 1 else f"and {plural(entry.pods - 1, 'more pod')}"
+    return f" ({counted}" + (f" over {times.duration_text(seconds)})" if seconds >= 1 else ")")
+
+
+def time_of(entry: Entry, entries: list[Entry]) -> str:
+    is_one_day = entries[0].time[:10] == entries[-1].time[:10]
+    return entry.time[11:19] if is_one_day else clock(entry.time)
+
+
+def subject_of(entry: Entry, answer: Answer) -> str:
+    attempt = next((pod.attempt for pod in answer.pods if entry.uid and pod.uid == entry.uid), None)
+    return entry.about + ("" if attempt is None or not has_attempts(answer) else f" #{attempt}")
