@@ -48,6 +48,20 @@ def counts_text(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()) if count)
 
 
+def import_for_reading(paths: tuple[Path, ...], archive: Path) -> None:
+    """Import for --from. Problems are printed, and are fatal only if nothing could be read."""
+    writer = WriterSettings(archive, IMPORT_WRITER)
+    with _progress() as progress:
+        result = asyncio.run(
+            pipeline.import_files(paths, writer, ScopeSettings(), WorkloadSettings(), progress)
+        )
+    # A bundle has many files and containers that are of no use, and `import` names them.
+    for message in result.errors if result.added.total() else (*result.notes, *result.errors):
+        click.echo(f"afterpod: {printable(message)}", err=True)
+    if not result.added.total():
+        raise AfterpodError(f"found no pods, Events or logs in {', '.join(map(str, paths))}")
+
+
 @click.command()
 @click.argument(
     "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)

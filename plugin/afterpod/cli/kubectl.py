@@ -28,7 +28,7 @@ def _is_local(given: kubectl_arguments.Arguments) -> bool:
         return True
     # A local config file can only refer to a local archive.
     is_in_environment = os.environ.get("AFTERPOD_ARCHIVE") or os.environ.get("AFTERPOD_CONFIG")
-    return bool(given.flags & {"--archive", "--config"} or is_in_environment)
+    return bool(given.flags & {"--archive", "--config", "--from"} or is_in_environment)
 
 
 def _run(words: list[str]) -> int:

@@ -2,6 +2,7 @@ import logging
 import sys
 
 from afterpod.cli.query_flags import reading_verb, write
+from afterpod.cli.saved_files import reads_saved_files
 from afterpod.history.messages import plural
 from afterpod.query.model import LogOptions, LogResult, Scope, Target
 from afterpod.query.service import QueryService
@@ -22,6 +23,7 @@ def _explain_empty_result(target: Target | None, options: LogOptions, result: Lo
         log.info("no container of %s ever ran; `afterpod why` says why", target)
 
 
+@reads_saved_files
 @reading_verb(LogOptions, LineFormat)
 def command(
     service: QueryService,

@@ -2,6 +2,7 @@ import logging
 from dataclasses import dataclass
 
 from afterpod.cli.query_flags import reading_verb, write
+from afterpod.cli.saved_files import reads_saved_files
 from afterpod.query.model import Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.render.lists import failure_summary, pod_table
@@ -16,6 +17,7 @@ class ListSettings:
     failed: bool = setting(False, "Only what did not succeed, or is stuck or failing now.")
 
 
+@reads_saved_files
 @reading_verb(ListSettings, formats=("wide", "json"))
 def command(
     service: QueryService, settings: ListSettings, scope: Scope, target: Target | None, output: str
@@ -25,6 +27,12 @@ def command(
     `ls --failed --since 24h` shows what went wrong overnight, grouped by error. With a TARGET it
     lists the pods of all its runs. `-o json` prints one object per line.
     """
+    list_pods(service, settings, scope, target, output)
+
+
+def list_pods(
+    service: QueryService, settings: ListSettings, scope: Scope, target: Target | None, output: str
+) -> None:
     shows_errors = settings.failed or output != "text"
     rows = service.ls(target, scope, only_failed=settings.failed, diagnose=shows_errors)
     if output == "json":

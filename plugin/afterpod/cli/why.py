@@ -2,7 +2,9 @@ from dataclasses import dataclass
 
 import click
 
+from afterpod.cli.ls import ListSettings, list_pods
 from afterpod.cli.query_flags import format_report, reading_verb, write
+from afterpod.cli.saved_files import given_paths, reads_saved_files, with_given_paths
 from afterpod.query.model import Overview, Scope, Target, count
 from afterpod.query.service import QueryService
 from afterpod.render.terminal import as_json
@@ -29,6 +31,7 @@ def _format_overview(overview: Overview, output: str, show_all: bool) -> str:
     return overview_text(overview, show_all)
 
 
+@reads_saved_files
 @reading_verb(WhySettings, formats=("json", "html"))
 def command(
     service: QueryService, settings: WhySettings, scope: Scope, target: Target | None, output: str
@@ -38,13 +41,18 @@ def command(
     TARGET is a pod's name, a uid, or KIND/NAME such as job/train or tfjob/mnist. A pod's name
     covers all pods that have had it, and a workload's name means its newest run.
 
-    For node/NAME, or for -l without a TARGET, it groups the failures of all those pods.
+    For node/NAME, or for -l without a TARGET, it groups the failures of all those pods. With
+    --from and no TARGET, it lists what failed.
     """
     if target and target.kind != "node":
         report = service.why(target, scope, details=output == "html", lines=settings.lines)
+        if given_paths() and report.answer.command:
+            report.answer.command = with_given_paths(report.answer.command)
         write(format_report(report, output, settings.all, settings.lines is not None))
-    elif target or scope.selector or scope.node:
+    elif target or scope.selector or scope.node or (given_paths() and output == "html"):
         overview = service.overview(scope, target.name if target else scope.node)
         write(_format_overview(overview, output, settings.all))
+    elif given_paths():
+        list_pods(service, ListSettings(failed=True), scope, None, output)
     else:
         raise click.UsageError("Missing argument 'TARGET'. Name one, or select pods with -l.")

@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from afterpod.sources.imports.input_formats import ENCODING_ADVICE, BadInputError, Format
+from afterpod.sources.imports.input_formats import (
+    DECORATION,
+    ENCODING_ADVICE,
+    BadInputError,
+    Format,
+)
 
 _SPACE = re.compile(r"\s*")
 _WATCH_TYPES = ("ADDED", "MODIFIED", "DELETED")
@@ -40,7 +45,9 @@ def read_documents(
     implied_kind: tuple[str, str] = ("", ""),
 ) -> Iterator[Document]:
     """Yield a file's objects. A bad line of a watch stream is reported and skipped."""
-    lines = _checked(name, lines, report)
+    lines = _checked(
+        name, (b"\n" if line.startswith(DECORATION) else line for line in lines), report
+    )
     values = (
         _yaml_values(name, lines)
         if file_format is Format.YAML
@@ -80,7 +87,7 @@ def _json_values(
         return
     if not first[1].rstrip().endswith((b"}", b"]")) and not first[1].lstrip().startswith(b'{"'):
         yield from _indented_values(
-            name, _json_text(b"".join([b"\n" * (first[0] - 1), first[1], *lines]))
+            name, _json_text(b"".join([b"\n" * (first[0] - 1), first[1], *lines])), report
         )
         return
     for number, line in itertools.chain([first], numbered):
@@ -90,15 +97,23 @@ def _json_values(
             report(f"{name}:{number}: not valid JSON: {getattr(error, 'msg', error)}")
 
 
-def _indented_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    """Parse consecutive indented objects, as `kubectl get --watch -o json` prints them."""
+def _indented_values(
+    name: str, text: str, report: Callable[[str], None]
+) -> Iterator[tuple[str, Any]]:
+    """Parse consecutive indented objects, as `kubectl get --watch -o json` prints them.
+
+    After an error it goes on with the next object, since a warning of kubectl can be among them.
+    """
     decoder, at = json.JSONDecoder(), 0
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
         try:
             value, at = decoder.raw_decode(text, space.end())
         except json.JSONDecodeError as error:
-            raise BadInputError(f"{name}:{error.lineno}: not valid JSON: {error.msg}") from None
-        yield name, value
+            report(f"{name}:{error.lineno}: not valid JSON: {error.msg}")
+            if (at := text.find("\n{", max(error.pos - 1, space.end()))) < 0:
+                return
+        else:
+            yield name, value
 
 
 def _yaml_parts(lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:

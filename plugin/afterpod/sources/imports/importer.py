@@ -39,6 +39,7 @@ OBJECTS_PER_BATCH = 1000
 STREAMED_BYTES = 4 << 20
 AUDIT_POSITIONS = "audit/"
 
+_OBJECT_FORMATS = Format.JSON, Format.YAML
 _UNUSABLE = {
     Format.UNKNOWN: "not a watch stream, kubectl output, a bundle, or an audit, CRI or Docker log",
     Format.OTHER_ENCODING: f"binary, or text in an encoding that cannot be read: {ENCODING_ADVICE}",
@@ -50,6 +51,13 @@ class _Observation(NamedTuple):
     location: str
     object: Object
     deleted: bool
+
+
+def _format_in_bundle(each: Input) -> Format:
+    """A program's log is no list of objects, even if its lines are JSON. An audit log is."""
+    file_format, name = format_of(each), each.name.rpartition("/")[2]
+    is_program_log = name.endswith(".log") and "audit" not in name
+    return Format.UNKNOWN if is_program_log and file_format in _OBJECT_FORMATS else file_format
 
 
 class Importer:
@@ -101,7 +109,7 @@ class Importer:
                 if name := bundle_layouts.log_name(each.place):
                     text_logs[each] = name
                 else:
-                    formats[each] = format_of(each)
+                    formats[each] = _format_in_bundle(each) if each.is_extra else format_of(each)
             except BadInputError as error:
                 self.result.errors.append(str(error))
         usable = (each for each, file_format in formats.items() if file_format not in _UNUSABLE)
@@ -111,7 +119,7 @@ class Importer:
             {
                 each: file_format
                 for each, file_format in formats.items()
-                if file_format in (Format.JSON, Format.YAML)
+                if file_format in _OBJECT_FORMATS
             }
         )
         await self._import_requests()
@@ -168,6 +176,9 @@ class Importer:
                     self.result.other_kinds[f"{document.kind} ({document.api_version})"] += (
                         document.kind != "List"
                     )
+                    continue
+                if isinstance(seen, PodObject) and not seen.metadata.name:
+                    faults.append(f"{document.location}: a Pod has no metadata.name")
                     continue
                 if not self._namespaces or seen.metadata.namespace in self._namespaces:
                     if isinstance(seen, PodObject):

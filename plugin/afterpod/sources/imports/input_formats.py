@@ -18,6 +18,8 @@ from afterpod.sources.imports import cluster_dump
 GZIP_MAGIC = b"\x1f\x8b"
 _DOCKER_LINE = re.compile(rb'\s*\{.*"log"\s*:\s*".*"stream"\s*:|\s*\{.*"stream"\s*:.*"log"\s*:\s*"')
 _YAML_LINE = re.compile(rb"---|(- )?(apiVersion|kind|items|metadata|object|type|action|count):")
+# What comes with text that was pasted into a ticket or a script. No data begins a line so.
+DECORATION = (b"```", b"#", b"//")
 _READ_BYTES = 64 << 10
 
 
@@ -142,7 +144,8 @@ def _split_lines(text: Iterable[str]) -> Iterator[str]:
 
 
 def format_of(each: Input) -> Format:
-    first = next((line for line in read_lines(each) if line.strip()[:1] not in b"#"), None)
+    lines = (line for line in read_lines(each) if line.strip())
+    first = next((line for line in lines if not line.lstrip().startswith(DECORATION)), None)
     if first is None:
         return Format.EMPTY
     if cri.FIRST_LINE.match(first):

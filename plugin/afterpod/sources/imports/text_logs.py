@@ -67,7 +67,9 @@ def _unstamped(lines: list[bytes], first_time: int) -> Iterator[Line]:
 
 def _has_stamps(lines: list[bytes], stamps: Stamps) -> bool:
     if stamps is Stamps.OPTIONAL:
-        return all(map(_KUBELET_STAMP.match, lines))
+        return all(_KUBELET_STAMP.match(line) for line in lines if line.strip()) and any(
+            map(bytes.strip, lines)
+        )
     return stamps is Stamps.ALWAYS
 
 
@@ -84,6 +86,8 @@ def batches(
     Lines are skipped only if all of them, from the first on, equal those of an earlier copy.
     Collectors save the last so many lines, so two copies can begin alike and still differ.
     """
+    if has_stamps := _has_stamps(lines, stamps):
+        lines = [line for line in lines if line.strip()]  # a container's blank line has a time
     named = origin.namespace, origin.pod, origin.uid, origin.container, origin.restart
     key = POSITIONS + blake2b(repr(named).encode(), digest_size=16).hexdigest()
     known = msgspec.json.decode(imported.get(key, b"{}"), type=_Imported)
@@ -92,7 +96,6 @@ def batches(
     ends = [*range(done + LINES_PER_BATCH, len(lines), LINES_PER_BATCH), len(lines)]
     # Also without the last line, which a later copy may have in full.
     digests = _digests(lines, {*ends, *(max(end - 1, 0) for end in ends)})
-    has_stamps = _has_stamps(lines, stamps)
     first_time = run.time + min(run.rank * RUN_NANOSECONDS, times.SECOND - RUN_NANOSECONDS)
     last_time = times.to_text(first_time)
     for end in ends if done < len(lines) else ():
