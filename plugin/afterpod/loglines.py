@@ -6,6 +6,7 @@ else. A property test keeps the two in agreement.
 
 import codecs
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,9 +20,11 @@ MAX_LINE_CHARACTERS = 1 << 20
 REDACTED = "[redacted]"
 # Enough of a container id to be unique, and no more than a truncated link name keeps.
 ID_PREFIX = 12
+CHECKSUM_MODULUS = 1 << 32
 # The key in `fields` that marks a partial record whose `\xNN` bytes are the start of a character.
 SPLIT_CHARACTER = "split_character"
 
+_TIME_PLACE = slice(len('{"time":"'), len('{"time":"2026-01-01T00:00:00.000000000Z'))
 _encode = msgspec.json.Encoder()
 _STREAM_BYTES = {"stdout": b"stdout", "stderr": b"stderr"}
 
@@ -69,6 +72,13 @@ class Encoded(msgspec.Struct, gc=False):
     records: int
     first: str
     last: str
+    checksum: int
+    has_distinct_times: bool
+
+
+def checksum_of(times: Iterable[bytes]) -> int:
+    """Sum the CRC-32 of each record's time. Order, batching and --redact do not change that."""
+    return sum(map(zlib.crc32, times)) % CHECKSUM_MODULUS
 
 
 def as_text(data: bytes) -> str:
@@ -186,18 +196,20 @@ def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDAC
     # JSON never holds a raw newline, so each one is where a record ends and the next begins.
     texts = memoryview(encoded.replace(b"%", b"%%"))[:-1]
     template = b"".join([head, texts, b"}\n"]).replace(b"\n", b"}\n" + head, count - 1)
+    return _with_summary(origin, template % tuple(values), times)
+
+
+def _with_summary(origin: Origin, data: bytes, times: list[bytes]) -> Encoded:
     ordered = sorted(times)  # they nearly are already, so this beats min and max
-    return Encoded(
-        origin, template % tuple(values), count, ordered[0].decode(), ordered[-1].decode()
-    )
+    first, last, count = ordered[0].decode(), ordered[-1].decode(), len(times)
+    return Encoded(origin, data, count, first, last, checksum_of(times), len(set(times)) == count)
 
 
 def encode_each(origin: Origin, lines: Sequence[Line], redact: Redactor = NO_REDACTION) -> Encoded:
     """Encode at least one line, one by one."""
     shared = _shared_fields(origin)
     records = [record for line in lines for record in _encode_line(shared, line, redact)]
-    times = [line.time for line in lines]
-    return Encoded(origin, b"".join(records), len(records), min(times), max(times))
+    return _with_summary(origin, b"".join(records), [record[_TIME_PLACE] for record in records])
 
 
 def _encode_line(shared: bytes, line: Line, redact: Redactor) -> Iterable[bytes]:

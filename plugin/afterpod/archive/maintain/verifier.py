@@ -1,6 +1,7 @@
 """Checks that every line of a file is a record that belongs there, and rebuilds its index."""
 
 import contextlib
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from afterpod.archive import disk, layout
@@ -53,8 +54,11 @@ def verify(file: File, reindex: bool) -> Findings:
                         findings.faults += [f"{path}:{findings.records}: {fault}"] * (
                             bad_lines <= LISTED_FAULTS
                         )
+            reader.check_length()
         except DamagedFileError as error:
             findings.faults.append(str(error))
+            if reindex:
+                _forget_tallies(reader)
             return findings
         findings.records -= bad_lines
         if bad_lines > LISTED_FAULTS:
@@ -69,6 +73,13 @@ def verify(file: File, reindex: bool) -> Findings:
     return findings
 
 
+def _forget_tallies(reader: FileReader) -> None:
+    """Make queries count a damaged file's lines by reading them. The rest of its index stays."""
+    if any(block.tallies() for block in reader.blocks):
+        with contextlib.suppress(OSError):
+            _replace_index(reader, [block.without_tallies() for block in reader.blocks])
+
+
 def _is_unchanged(reader: FileReader) -> bool:
     """Whether the file is unchanged once any commit in progress has finished."""
     with contextlib.ExitStack() as stack:
@@ -78,13 +89,18 @@ def _is_unchanged(reader: FileReader) -> bool:
     return (now.st_ino, now.st_size) == (reader.status.st_ino, reader.status.st_size)
 
 
+def _counts(block: index.Block) -> set[Hashable]:
+    return {(t.run, t.records, t.checksum, t.first, t.last) for t in block.tallies() or ()}
+
+
 def _index_is_valid(reader: FileReader) -> bool:
     for block in reader.blocks:
         data = reader.read_block(block)
         actual = index.describe(block.offset, data)
-        has_keys = set(actual.keys.split(b"\t")) <= set(block.keys.split(b"\t"))
+        has_keys = set(actual.each_key()) <= set(block.each_key())
         if not (
             has_keys
+            and _counts(actual) == _counts(block)
             and data.endswith(b"\n")
             and (actual.first, actual.last) == (block.first, block.last)
         ):
@@ -108,8 +124,12 @@ def _reindex(reader: FileReader) -> bool:
     if is_valid and (reader.indexed_size >= reader.status.st_size or _is_open(file)):
         return False
     blocks = rewriter.rebuild_index(reader, keep=reader.blocks if is_valid else ())
-    with disk.commit_lock(file):
-        if file.path.stat().st_ino != reader.status.st_ino:
+    return _replace_index(reader, blocks) and bool(blocks)
+
+
+def _replace_index(reader: FileReader, blocks: list[index.Block]) -> bool:
+    with disk.commit_lock(reader.file):
+        if reader.file.path.stat().st_ino != reader.status.st_ino:
             return False
-        write_index(file, blocks)
-    return bool(blocks)
+        write_index(reader.file, blocks)
+    return True

@@ -1,20 +1,25 @@
 """The index of one file: for each block of it, the range of times and the keys of its records.
 
 A line of the index is `checksum offset length at size ending first last`, then its keys between
-tabs: pod names, an empty key, uids, an empty key, workloads. The index is only appended to and
-never synced, since a reader uses the lines whose checksum is right and scans the rest of the file.
+tabs: pod names, an empty key, uids, an empty key, workloads. For a block of `log` records, its
+tallies follow the last tab, where the first release does not look. The index is only appended to
+and never synced, since a reader uses the lines whose checksum is right and scans the rest.
 """
 
+import contextlib
+import copy
 import os
 import re
 import struct
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import accumulate, chain
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from afterpod.archive.read import tallies
+from afterpod.archive.read.tallies import Tally
 from afterpod.loglines import Origin
 from afterpod.records import Record, Reference
 
@@ -60,6 +65,17 @@ class Block(NamedTuple):
             for section, text in zip(sections, texts, strict=True)
             if text and _KEY_TYPES[section] in types
         ]
+
+    def tallies(self) -> list[Tally] | None:
+        """The lines of each container run. None if only reading the block can tell."""
+        keys, _, text = self.keys.rpartition(b"\t")
+        if not text:
+            return None
+        prefix = os.path.commonprefix([self.first, self.last])
+        return tallies.decode(text, keys.decode(errors="replace").split("\t"), prefix)
+
+    def without_tallies(self) -> "Block":
+        return self._replace(keys=self.keys[: self.keys.rfind(b"\t") + 1])
 
     def encode(self) -> bytes:
         body = " ".join(map(str, self[:-1])).encode() + self.keys
@@ -122,22 +138,54 @@ class OpenBlock:
         self.keys: set[Key] = set()
         self.first, self.last = "9", "0"
         self._ending = b""
+        self._tallies: dict[Hashable, Tally] | None = {}
 
-    def add(self, data: bytes, keys: Iterable[Key], first: str, last: str) -> None:
+    def add(
+        self,
+        data: bytes,
+        keys: Iterable[Key],
+        first: str,
+        last: str,
+        counted: Iterable[Tally] | None = None,
+    ) -> None:
         self.length += len(data)
         self.keys.update(keys)
         self.first, self.last = min(self.first, first), max(self.last, last)
         self._ending = data[-ENDING_BYTES:]
+        if counted is None or self._tallies is None:
+            self._tallies = None
+            return
+        for tally in counted:
+            if known := self._tallies.get(tally.run):
+                known.add(tally)
+            else:
+                self._tallies[tally.run] = copy.copy(tally)
 
     def closed(self) -> Block:
-        sections: dict[KeyType, list[bytes]] = {key_type: [b""] for key_type in _KEY_TYPES}
-        for key_type, text in self.keys:
-            sections[key_type].append(_key_bytes(text))
-        keys = b"\t".join(chain(*sections.values(), [b""]))
+        sections: dict[KeyType, list[str]] = {key_type: [""] for key_type in _KEY_TYPES}
+        for key_type, text in sorted(self.keys):
+            sections[key_type].append(text)
+        texts = list(chain(*sections.values()))
+        counts = b""
+        if self._tallies:
+            places: dict[str | None, int] = {text: at for at, text in enumerate(texts)}
+            prefix = os.path.commonprefix([self.first, self.last])
+            counts = tallies.encode(self._tallies.values(), places, prefix)
+        keys = b"\t".join([*map(_key_bytes, texts), counts])
         extent = self.offset, self.length
         return Block(*extent, *extent, zlib.crc32(self._ending), self.first, self.last, keys)
 
 
+class _TalliedFields(IndexedFields, kw_only=True, gc=False):
+    kind: Literal["log"]
+    namespace: msgspec.Raw
+    message: msgspec.Raw
+    container: str | None = None
+    restart: int | None = None
+    container_id: str | None = None
+
+
+_decode_logs = msgspec.json.Decoder(_TalliedFields).decode_lines
 _DECODER = msgspec.json.Decoder(IndexedFields)
 
 
@@ -152,13 +200,18 @@ def _indexed_fields(data: bytes) -> list[IndexedFields]:
 
 def describe(offset: int, data: bytes) -> Block:
     """Make the index entry for whole lines that were read from a file."""
-    records = _indexed_fields(data)
+    lines = []
+    with contextlib.suppress(ValueError):  # other kinds, or damage, which a reader must see
+        if data.isascii() or data.decode():
+            lines = _decode_logs(data)
+    records = lines or _indexed_fields(data)
     distinct = {(r.pod, r.uid, r.workload): r for r in records}.values()
     with_more_keys = [r for r in records if r.workload_uid or r.object or r.owners or r.pods]
     times = [r.time for r in records if r.time.isprintable() and " " not in r.time]
     block = OpenBlock(offset)
     keys = {key for record in (*distinct, *with_more_keys) for key in typed_keys_of(record)}
-    block.add(data, keys, min(times, default="0"), max(times, default="9"))
+    counted = tallies.tallies_of(lines) if lines and len(times) == len(lines) else None
+    block.add(data, keys, min(times, default="0"), max(times, default="9"), counted)
     return block.closed()
 
 
@@ -169,13 +222,13 @@ def _decoded(line: bytes) -> Block:
     return Block(offset, length, at, size, ending, first, last, tab + keys)
 
 
-def _is_in_file(block: Block, descriptor: int) -> bool:
+def is_in_file(block: Block, descriptor: int) -> bool:
     size = min(block.size, ENDING_BYTES)
     return zlib.crc32(os.pread(descriptor, size, block.at + block.size - size)) == block.ending
 
 
-def parse(index: bytes, descriptor: int) -> list[Block]:
-    """Decode the blocks that are valid for this open file: a contiguous range from its start."""
+def listed_blocks(index: bytes) -> list[Block]:
+    """Decode the lines that are intact: a contiguous range from the start of some file."""
     blocks: list[Block] = []
     offset = 0
     for line in index.split(b"\n")[:-1]:
@@ -183,7 +236,13 @@ def parse(index: bytes, descriptor: int) -> list[Block]:
             break
         blocks.append(block)
         offset += block.length
-    return blocks if blocks and _is_in_file(blocks[-1], descriptor) else []
+    return blocks
+
+
+def parse(index: bytes, descriptor: int) -> list[Block]:
+    """Decode the blocks, if they are valid for this open file."""
+    blocks = listed_blocks(index)
+    return blocks if blocks and is_in_file(blocks[-1], descriptor) else []
 
 
 def parse_some(index: bytes, descriptor: int, narrow: Callable[[bytes], bytes]) -> list[Block]:
@@ -198,7 +257,7 @@ def parse_some(index: bytes, descriptor: int, narrow: Callable[[bytes], bytes]) 
     if lines and sums.hex().encode() == b"".join([head[0] for head in heads]):
         last = _decoded(lines[-1])
         is_contiguous = sum([int(head[2]) for head in heads]) == last.offset + last.length
-        if is_contiguous and _is_in_file(last, descriptor):
+        if is_contiguous and is_in_file(last, descriptor):
             earlier = index[: len(index) - len(rest) - len(lines[-1]) - 1]
             return [*map(_decoded, narrow(earlier).split(b"\n")[:-1]), last]
     return parse(index, descriptor)

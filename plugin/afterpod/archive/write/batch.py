@@ -1,6 +1,6 @@
 """What a source hands over: records, together with its position after them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
@@ -9,6 +9,7 @@ import msgspec
 
 from afterpod.archive.layout import Stream
 from afterpod.archive.read.index import Key, typed_keys_of
+from afterpod.archive.read.tallies import Tally, tallies_of, tally_of
 from afterpod.loglines import Encoded, Origin
 from afterpod.records import Log, Record, encode_lines, folder_of, kind_of
 
@@ -22,6 +23,7 @@ class EncodedRecords(msgspec.Struct, gc=False):
     keys: Iterable[Key]
     first: str
     last: str
+    tallies: Sequence[Tally] | None = None  # for `log` records
 
 
 @lru_cache(maxsize=8192)
@@ -40,8 +42,9 @@ class Batch:
 
     def add_lines(self, lines: Encoded) -> None:
         stream, keys = _destination(lines.origin)
+        tallies = [tally_of(lines)]
         self.encoded.append(
-            EncodedRecords(stream, lines.data, lines.records, keys, lines.first, lines.last)
+            EncodedRecords(stream, lines.data, lines.records, keys, lines.first, lines.last, tallies)
         )
 
     def add_records(self, records: Iterable[Record]) -> None:
@@ -57,9 +60,10 @@ class Batch:
         pods = set(map(attrgetter("pod", "uid", "workload"), lines))
         origins = (Origin(folder, pod, uid, workload=workload) for pod, uid, workload in pods)
         keys = {key for origin in origins for key in _destination(origin)[1]}
-        times = list(map(attrgetter("time"), lines))
+        tallies = tallies_of(lines)
+        first, last = min(t.first for t in tallies), max(t.last for t in tallies)
         stream, data = Stream(folder, "logs"), encode_lines(lines)
-        self.encoded.append(EncodedRecords(stream, data, len(lines), keys, min(times), max(times)))
+        self.encoded.append(EncodedRecords(stream, data, len(lines), keys, first, last, tallies))
 
     @property
     def size(self) -> int:

@@ -41,7 +41,7 @@ class OpenFile:
         """Whether the file is as we left it. A purge, expiry or `rm` changes that."""
         try:
             status = os.stat(self.path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             return False
         return (status.st_ino, status.st_size) == (self.inode, self.size)
 
@@ -49,7 +49,7 @@ class OpenFile:
         full = []
         for part in parts:
             self.size += len(part.data)
-            self._block.add(part.data, part.keys, part.first, part.last)
+            self._block.add(part.data, part.keys, part.first, part.last, part.tallies)
             if self._block.length >= BLOCK_BYTES:
                 full.append(self._block.closed())
                 self._block = OpenBlock(self.size)

@@ -1,11 +1,11 @@
 """Checks whether a pod's logs are complete: each container run needs a seal and all its lines."""
 
-from collections import Counter
 from typing import Literal, NamedTuple
 
 from afterpod.history import reasons
 from afterpod.query.archives import Archives
-from afterpod.query.logs.merge import Selection, in_any_order
+from afterpod.query.logs.line_counts import LineCount, RunKey, count_lines
+from afterpod.query.logs.merge import Selection
 from afterpod.query.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
 from afterpod.query.record_set import RecordSet
 from afterpod.records import READER_STARTED, UNPROVEN, Event, Gap, Seal
@@ -16,8 +16,6 @@ Status = Literal["complete", "incomplete", "unverified", "none"]
 NOT_ABOUT_LINES = frozenset({"pod-vanished", "watch-expired", "state-lost", READER_STARTED})
 # Anyone in a namespace can write an Event with any count. This is a month of a crash loop.
 MAX_STARTS = 10_000
-
-_Counts = Counter[tuple[str | None, str | None, int | None]]  # by uid, container and restart
 
 
 class Completeness(NamedTuple):
@@ -84,36 +82,52 @@ def _run_name(run: ContainerRun) -> str:
     return f"container {run[0]}" + (f" (run {run[1] + 1})" if run[1] else "")
 
 
-def _count_lines(selection: Selection) -> _Counts:
-    counts: _Counts = Counter()
-    for lines in in_any_order(selection):
-        counts.update((line.uid, line.container, line.restart) for line in lines)
-    return counts
-
-
 def check(
     archives: Archives, record_set: RecordSet, pods: list[ArchivedPod]
 ) -> dict[ArchivedPod, Completeness]:
     # A container can start and be removed between two statuses, so `none` needs a count too.
     to_count = [pod for pod in pods if _seals(pod) or not runs_of(pod)]
-    counts = _count_lines(Selection(archives, record_set, to_count))
+    seals: dict[RunKey, Seal] = {
+        (pod.uid, *run): seal for pod in to_count for run, seal in _seals(pod).items()
+    }
+    counts = count_lines(Selection(archives, record_set, to_count), seals)
     with_lines = {uid for uid, _, _ in counts}
     return {pod: _judge(pod, _gaps(pod, record_set), counts, pod.uid in with_lines) for pod in pods}
 
 
-def _judge(pod: ArchivedPod, gaps: list[Gap], counts: _Counts, has_lines: bool) -> Completeness:
+def _is_all_here(seal: Seal, count: LineCount) -> bool:
+    # A writer commits the lines that it reads exactly once, so its own repeats were printed.
+    is_exact = not seal.via and seal.checksum is None and count.possibly_printed == count.repeats
+    return count.distinct >= seal.lines or (
+        is_exact and count.distinct + count.repeats == seal.lines
+    )
+
+
+def _shortfall(run: ContainerRun, seal: Seal, count: LineCount) -> Completeness:
+    detail = f"{_run_name(run)} wrote {seal.lines:,} log records, and {count.distinct:,} are here"
+    if not count.repeats:
+        return Completeness("incomplete", detail)
+    if count.distinct + count.possibly_printed < seal.lines:
+        return Completeness("incomplete", f"{detail}, besides {count.repeats:,} copies")
+    doubt = f"{count.repeats:,} more are identical to others, and may be copies"
+    return Completeness("unverified", f"{detail}; {doubt}")
+
+
+def _judge(pod: ArchivedPod, gaps: list[Gap], counts: dict[RunKey, LineCount], has_lines: bool) -> Completeness:
     runs, seals = runs_of(pod), _seals(pod)
     unsealed = sorted(runs - seals.keys())
-    short = [(run, seal) for run, seal in seals.items() if counts[pod.uid, *run] < seal.lines]
+    short = [
+        _shortfall(run, seal, counts[pod.uid, *run])
+        for run, seal in seals.items()
+        if not _is_all_here(seal, counts[pod.uid, *run])
+    ]
     # Where files were deleted, another archive may still hold all the lines.
     is_all_here = not unsealed and not short and bool(seals or not has_lines)
     for gap in gaps:
         if gap.reason != UNPROVEN and not (gap.pods and is_all_here):
             return Completeness("incomplete", gap.message, is_final=True)
-    for run, seal in short:
-        here = counts[pod.uid, *run]
-        detail = f"{_run_name(run)} wrote {seal.lines:,} log records, and {here:,} are here"
-        return Completeness("incomplete", detail)
+    if short:
+        return min(short, key=lambda found: found.status != "incomplete")
     for gap in gaps:
         if gap.reason == UNPROVEN and (gap.container, gap.restart) not in seals:
             return Completeness("unverified", gap.message, is_final=True)

@@ -12,7 +12,7 @@ import msgspec
 
 from afterpod.archive.layout import File
 from afterpod.archive.read import index
-from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.read.index import Block
 from afterpod.query.archives import Archives, CachedSearch, Extent
 from afterpod.query.keys import Keys, reader_for
@@ -95,6 +95,7 @@ class Spans:
                 self._keys is None or self._keys.in_block(block)
             ):
                 yield span
+        reader.check_length()
 
     def _unindexed(self, reader: FileReader, extent: Extent) -> Iterator[Span]:
         def describe(offset: int, data: bytes) -> Block | None:
@@ -108,26 +109,20 @@ class Spans:
                 if block := describe(offset, data):
                     yield Span(extent, block)
             return
-        at = reader.indexed_size
-        offset = reader.indexed_length
-        for size, _, data in reader.members(at) if self._has_members(reader) else ():
-            if block := describe(offset, data):
-                yield Span(extent, block._replace(at=at, size=size))
-            at, offset = at + size, offset + len(data)
+        at, offset = reader.indexed_size, reader.indexed_length
+        for member in reader.members(at, offset):
+            if member.size == reader.status.st_size and len(member.data) > 8 * index.BLOCK_BYTES:
+                break
+            if block := describe(member.offset, member.data):
+                yield Span(extent, block._replace(at=member.at, size=member.size))
+            at, offset = member.at + member.size, member.offset + len(member.data)
         # A file gzipped by hand cannot be read from the middle, so matching blocks are spooled.
-        for start, data in reader.read_unindexed(offset) if at < reader.status.st_size else ():
+        for start, data in reader.stream_from(at, offset, offset):
             if block := describe(start, data):
                 self._spool = self._spool or _new_spool()
                 packed, place = zlib.compress(data, 1), self._spool.tell()
                 self._spool.write(packed)
                 yield Span(extent, block._replace(at=place, size=len(packed)), is_spooled=True)
-
-    def _has_members(self, reader: FileReader) -> bool:
-        """Whether it has small gzip members. Others are streamed, keeping all before any damage."""
-        with contextlib.suppress(DamagedFileError):
-            first = next(reader.members(reader.indexed_size), None)
-            return first is not None and len(first[2]) <= 8 * index.BLOCK_BYTES
-        return False
 
     def _text(self, span: Span) -> bytes:
         block = span.block
