@@ -217,6 +217,8 @@ class Seal(Record, kw_only=True):
     container: str
     restart: int
     lines: int  # the run's `log` records
+    checksum: int | None = None  # of their times: see `loglines.checksum_of`
+    via: tuple[str, ...] = ()  # set if another afterpod read the log
 
 
 class Gap(Record, kw_only=True):

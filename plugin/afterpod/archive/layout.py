@@ -93,13 +93,13 @@ def parse_file(root: Path, folder: str, name: str) -> File | None:
 
 
 def files_in(root: Path, folder: str) -> list[File]:
-    """List a folder's files in order. While a file is being compressed, only its plain form."""
+    """List a folder's files in order. Of a file that has both forms, only the compressed one."""
     try:
         names = os.listdir(root / folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
     found = {file for name in names if (file := parse_file(root, folder, name))}
-    return sorted(file for file in found if not (file.compressed and file.other_form in found))
+    return sorted(file for file in found if file.compressed or file.other_form not in found)
 
 
 def files(

@@ -158,7 +158,13 @@ class OutputReader:
         start, purges, data = cursor.offset_in(file), len(purged_ranges(file)), b""
         try:
             with FileReader(file) as reader:
-                for _, lines in reader.read(start=start):
+                for offset, lines in reader.read(start=start):
+                    if offset > start + len(data):  # damage lies in between
+                        if data:
+                            break
+                        skipped = f"{self.name} skips a damaged part of {file.path}"
+                        metrics.dropped("damaged-file", skipped)
+                        start = offset
                     data += lines
                     if len(data) >= PORTION_BYTES:
                         break

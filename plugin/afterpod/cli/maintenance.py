@@ -11,6 +11,7 @@ from afterpod.archive import layout
 from afterpod.archive.maintain import purger, verifier
 from afterpod.cli.flags import takes
 from afterpod.history.objects import Selector
+from afterpod.query.model import Target
 from afterpod.render.terminal import printable
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import namespace_name, setting
@@ -90,15 +91,27 @@ def purge(scope: FileScope, target: str | None, dry_run: bool) -> None:
         raise UsageError(
             "say what to purge: -n NAMESPACE, a TARGET such as job/train, or -l LABELS"
         )
-    total = 0
+    try:
+        named = Target.parse(target) if target else None
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    total = problems = 0
     for folder in scope.folders():
         if target or scope.selector:
-            subject = purger.Subject(target, scope.selector.matches if scope.selector else None)
+            has_labels = scope.selector.matches if scope.selector else None
+            subject = purger.Subject(
+                str(named or ""), has_labels, named.name_part if named else None
+            )
             removals = purger.purge_subject(scope.archive, folder, subject, dry_run)
         else:
             removals = purger.purge_namespace(scope.archive, folder, dry_run)
-        for file, count in removals:
+        for file, count, problem in removals:
             total += count
-            click.echo(printable(f"{file.path}: {count:,} records"))
+            if count or not problem:
+                click.echo(printable(f"{file.path}: {count:,} records"))
+            if problem:
+                problems += 1
+                click.echo(printable(f"afterpod: {problem}"), err=True)
     done = "would remove" if dry_run else "removed"
     click.echo(f"{done} {total:,} records" if total else "nothing to remove")
+    sys.exit(1 if problems else 0)

@@ -13,7 +13,7 @@ import msgspec
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
 from afterpod.history.tracked_pod import TrackedPod
-from afterpod.loglines import Origin, Redactor
+from afterpod.loglines import CHECKSUM_MODULUS, Origin, Redactor
 from afterpod.records import CLUSTER, EXCLUDED, READER_STARTED, UNPROVEN, Gap, Seal
 from afterpod.runtime import metrics, times
 from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
@@ -107,9 +107,11 @@ class Ledger:
         if self.accounts.pop(uid, None):
             batch.positions[self._prefix + uid] = None
 
-    def seal(self, origin: Origin, lines: int, time: str) -> Seal:
+    def seal(self, origin: Origin, lines: int, time: str, checksum: int | None = None) -> Seal:
         message = f"{_log_name(origin)} is complete: {lines} line{'s' * (lines != 1)}"
-        return Seal(time=time, message=message, lines=lines, **self._identity(origin))
+        checksum = checksum and checksum % CHECKSUM_MODULUS
+        identity = self._identity(origin)
+        return Seal(time=time, message=message, lines=lines, checksum=checksum, **identity)
 
     def gap(
         self,

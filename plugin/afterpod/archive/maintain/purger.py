@@ -24,12 +24,16 @@ class _OwnerFields(index.IndexedFields, gc=False):
     containers: list[dict[str, object]] = msgspec.field(default_factory=list)
 
 
+# Valid JSON, so that jq keeps working, but not a record, so that `verify` and queries report it.
+DAMAGE_MARK = b'{"damaged":"records were lost from this file before it was purged"}\n'
+
 _decode = msgspec.json.Decoder(_OwnerFields).decode
 
 
 class Removal(NamedTuple):
     file: File
     records: int
+    problem: str | None = None  # why some of the subject's records may remain in it
 
 
 @dataclass
@@ -38,12 +42,13 @@ class Subject:
 
     target: str | None
     has_labels: Callable[[dict[str, str] | None], bool] | None
+    name_part: str | None = None  # pods and Jobs with this in their names belong to the target
     keys: set[str] = field(default_factory=set)  # uids, and the target itself
     pod_names: set[str] = field(default_factory=set)
     container_ids: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.target = self.target and self.target.lower().removeprefix("pod/")
+        self.target = self.target and self.target.lower()
         if self.target and not self.has_labels:
             self.keys.add(self.target)
 
@@ -51,6 +56,9 @@ class Subject:
         """Collect the record's ids. Lines written before their pod was known have only those."""
         keys = index.keys_of(record)
         is_named = not self.target or self.target in keys or not self.keys.isdisjoint(keys)
+        if self.name_part:
+            names = record.pod, record.object and record.object.name
+            is_named |= any(f"-{self.name_part}" in f"-{name}" for name in names)
         has_labels = not self.has_labels or (
             record.labels is not None and self.has_labels(record.labels)
         )
@@ -106,16 +114,41 @@ def purge_namespace(root: Path, folder: str, dry_run: bool) -> Iterator[Removal]
 def purge_subject(root: Path, folder: str, subject: Subject, dry_run: bool) -> Iterator[Removal]:
     files = layout.files_in(root, folder)
     for file in files:
-        for line in _lines(file) if file.family == "events" else ():
-            with contextlib.suppress(ValueError):
-                subject.learn(_decode(line))
+        with contextlib.suppress(DamagedFileError, OSError):  # reported below
+            for line in _lines(file) if file.family == "events" else ():
+                with contextlib.suppress(ValueError):
+                    subject.learn(_decode(line))
     for file in files:
-        owned = (line for line in _lines(file, subject.may_be_in) if subject.owns(line))
-        if dry_run and (count := sum(1 for _ in owned)):
-            yield Removal(file, count)
-        elif not dry_run and next(owned, None):
-            with disk.commit_lock(file), contextlib.suppress(FileNotFoundError):
-                yield _rewrite_without(file, subject)
+        try:
+            removal = _purge_file(file, subject, dry_run)
+        except FileNotFoundError:
+            continue  # it has expired
+        except DamagedFileError as error:
+            removal = Removal(file, 0, f"{error}; that part may hold records to purge")
+        except OSError as error:
+            removal = Removal(file, 0, f"cannot purge {file.path}: {error.strerror}")
+        if removal.records or removal.problem:
+            yield removal
+
+
+def _purge_file(file: File, subject: Subject, dry_run: bool) -> Removal:
+    if not dry_run and file.other_form.path.exists():
+        with disk.commit_lock(file):
+            rewriter.remove_stale_form(file)
+    count = 0
+    try:
+        for line in _lines(file, subject.may_be_in):
+            count += subject.owns(line)
+            if count and not dry_run:
+                break
+    except DamagedFileError as error:
+        if not count:
+            raise
+        return Removal(file, count, str(error))
+    if dry_run or not count:
+        return Removal(file, count)
+    with disk.commit_lock(file):
+        return _rewrite_without(file, subject)
 
 
 def _record_purge(file: File, removed: Ranges) -> None:
@@ -128,6 +161,7 @@ def _record_purge(file: File, removed: Ranges) -> None:
 def _rewrite_without(file: File, subject: Subject) -> Removal:
     removed: Ranges = []
     count = 0
+    problem: str | None = None
 
     def kept(offset: int, data: bytes) -> bytes:
         nonlocal count
@@ -142,14 +176,27 @@ def _rewrite_without(file: File, subject: Subject) -> Removal:
             removed.append((removed.pop()[0] if joins_last else start, offset))
         return b"".join(lines)
 
+    def texts(reader: FileReader) -> Iterator[bytes]:
+        nonlocal problem
+        end = 0
+        try:
+            for offset, data in reader.read():
+                if offset > end:
+                    removed.append((end, offset))
+                yield kept(offset, data)
+                end = offset + len(data)
+            reader.check_length()
+        except DamagedFileError as error:
+            # What cannot be read may be the subject's, so it goes. A mark keeps the loss known.
+            problem = f"{error}; only its intact records were kept"
+            yield DAMAGE_MARK
+
     with FileReader(file) as reader:
         file = reader.file
-        with rewriter.replacement_for(
-            reader, file, (kept(*block) for block in reader.read())
-        ) as blocks:
+        with rewriter.replacement_for(reader, file, texts(reader)) as blocks:
             if blocks:
                 _record_purge(file, removed)
                 rewriter.swap_in(file, blocks)
             else:
                 retention.remove(file)
-    return Removal(file, count)
+    return Removal(file, count, problem)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from afterpod.archive import disk
 from afterpod.archive.layout import File
 from afterpod.archive.read import index
-from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.read.index import Block
 from afterpod.archive.write.open_file import write_index
 from afterpod.archive.write.writer import Writer
@@ -60,10 +60,37 @@ def swap_in(target: File, blocks: list[Block]) -> None:
         write_index(target, blocks)
 
 
+def _fuller_form(file: File) -> File:
+    with FileReader(file._replace(compressed=True)) as reader:
+        return reader.file
+
+
+def remove_stale_form(file: File) -> None:
+    """Of a file that has both forms, delete the one that adds nothing to the other.
+
+    A backup onto an earlier copy leaves such pairs. The caller holds the writer's commit lock.
+    """
+    if not (file.path.exists() and file.other_form.path.exists()):
+        return
+    with FileReader(file._replace(compressed=True)) as fuller:
+        stale = fuller.file.other_form
+        if fuller.file.compressed:
+            with stale.path.open("rb") as text:
+                # This reads to the end, so that damage raises an error before anything is deleted.
+                agree = [data.startswith(text.read(len(data))) for _, data in fuller.scan_all()]
+                if not ((all(agree) and not text.read(1)) or stale.purged_ranges_path.exists()):
+                    raise DamagedFileError(
+                        f"{stale.path} is not read, but differs from its .gz: move one away"
+                    )
+    for path in (stale.path, stale.index_path):
+        path.unlink(missing_ok=True)
+
+
 def compress(writer: Writer, file: File) -> None:
     with FileReader(file) as source:
-        if source.file.compressed:
+        if source.file.compressed or _fuller_form(file).compressed:
             return
+        source.check_length()
         with (
             replacement_for(source, file.other_form, (data for _, data in source.read())) as blocks,
             writer.commits_paused(),
@@ -77,15 +104,11 @@ def compress(writer: Writer, file: File) -> None:
 
 def rebuild_index(reader: FileReader, keep: Iterable[Block] = ()) -> list[Block]:
     """Index the whole file, reading only what comes after those to `keep`."""
+    reader.check_length()
     blocks = list(keep)
     at, offset = (
         (blocks[-1].at + blocks[-1].size, blocks[-1].offset + blocks[-1].length)
         if blocks
         else (0, 0)
     )
-    for size, ending, data in reader.members(at):
-        blocks.append(
-            index.describe(offset, data)._replace(at=at, size=size, ending=zlib.crc32(ending))
-        )
-        at, offset = at + size, offset + len(data)
-    return blocks
+    return [*blocks, *map(reader.describe, reader.members(at, offset))]

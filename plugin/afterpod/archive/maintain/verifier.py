@@ -100,7 +100,7 @@ def _index_is_valid(reader: FileReader) -> bool:
         has_keys = set(actual.each_key()) <= set(block.each_key())
         if not (
             has_keys
-            and _counts(actual) == _counts(block)
+            and _counts(block) in (set(), _counts(actual))
             and data.endswith(b"\n")
             and (actual.first, actual.last) == (block.first, block.last)
         ):
@@ -122,9 +122,17 @@ def _reindex(reader: FileReader) -> bool:
         is_valid = False
     # A writer appends to the index of its open file. That index is completed once it is closed.
     if is_valid and (reader.indexed_size >= reader.status.st_size or _is_open(file)):
+        _add_tallies(reader)
         return False
     blocks = rewriter.rebuild_index(reader, keep=reader.blocks if is_valid else ())
     return _replace_index(reader, blocks) and bool(blocks)
+
+
+def _add_tallies(reader: FileReader) -> None:
+    """Add the tallies that the first release did not write, or that a copy made stale."""
+    lacks_some = reader.file.family == "logs" and not all(map(index.Block.tallies, reader.blocks))
+    if lacks_some and not _is_open(reader.file):
+        _replace_index(reader, rewriter.rebuild_index(reader))
 
 
 def _replace_index(reader: FileReader, blocks: list[index.Block]) -> bool:

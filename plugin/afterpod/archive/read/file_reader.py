@@ -98,7 +98,7 @@ class FileReader:
             return []
         # A file that changed without growing was edited, so its lines must be counted afresh.
         is_covered = blocks and blocks[-1].at + blocks[-1].size == self.status.st_size
-        if is_covered and self.status.st_mtime_ns > indexed_at:
+        if is_covered and self.status.st_mtime_ns >= indexed_at:
             return [block.without_tallies() for block in blocks]
         return blocks
 
@@ -230,7 +230,8 @@ class FileReader:
                 length = int.from_bytes(self._bytes_at(max(following - 4, 0), 4), "little")
                 at, offset = following, offset + (length if length <= _LONGEST_MEMBER_BYTES else 0)
                 continue
-            if member is None:
+            is_alone = member and member.size == self.status.st_size
+            if member is None or (is_alone and len(member.data) > 8 * index.BLOCK_BYTES):
                 break
             yield member
             at, offset = at + member.size, offset + len(member.data)

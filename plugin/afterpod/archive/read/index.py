@@ -71,7 +71,7 @@ class Block(NamedTuple):
         keys, _, text = self.keys.rpartition(b"\t")
         if not text:
             return None
-        prefix = os.path.commonprefix([self.first, self.last])
+        prefix = _shared_prefix(self.first, self.last)
         return tallies.decode(text, keys.decode(errors="replace").split("\t"), prefix)
 
     def without_tallies(self) -> "Block":
@@ -80,6 +80,10 @@ class Block(NamedTuple):
     def encode(self) -> bytes:
         body = " ".join(map(str, self[:-1])).encode() + self.keys
         return b"%08x %b\n" % (zlib.crc32(body), body)
+
+
+def _shared_prefix(first: str, last: str) -> str:
+    return os.path.commonprefix([first, last])  # noqa: RUF071 (they are times, not paths)
 
 
 def _key_bytes(key: str) -> bytes:
@@ -169,7 +173,7 @@ class OpenBlock:
         counts = b""
         if self._tallies:
             places: dict[str | None, int] = {text: at for at, text in enumerate(texts)}
-            prefix = os.path.commonprefix([self.first, self.last])
+            prefix = _shared_prefix(self.first, self.last)
             counts = tallies.encode(self._tallies.values(), places, prefix)
         keys = b"\t".join([*map(_key_bytes, texts), counts])
         extent = self.offset, self.length

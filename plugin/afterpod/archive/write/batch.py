@@ -44,7 +44,9 @@ class Batch:
         stream, keys = _destination(lines.origin)
         tallies = [tally_of(lines)]
         self.encoded.append(
-            EncodedRecords(stream, lines.data, lines.records, keys, lines.first, lines.last, tallies)
+            EncodedRecords(
+                stream, lines.data, lines.records, keys, lines.first, lines.last, tallies
+            )
         )
 
     def add_records(self, records: Iterable[Record]) -> None:

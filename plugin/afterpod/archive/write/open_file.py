@@ -11,6 +11,9 @@ from afterpod.archive.read.index import BLOCK_BYTES, Block, OpenBlock
 from afterpod.archive.write.batch import EncodedRecords
 from afterpod.runtime import metrics
 
+# Longer than a tick of the clock that dates files.
+CLOCK_TICK_SECONDS = 0.012
+
 
 def write_index(file: File, blocks: Sequence[Block]) -> None:
     """Write a file's index, readable by exactly those who may read the namespace's folder."""
@@ -59,6 +62,15 @@ class OpenFile:
         if self._block.length and self.is_unchanged():
             block, self._block = self._block.closed(), OpenBlock(self.size)
             self._append_to_index([block])
+
+    def close(self) -> None:
+        """Complete the index, and date it after the file: readers trust its tallies only then."""
+        self.flush_index()
+        with contextlib.suppress(OSError):
+            is_tied = self._index_path.stat().st_mtime_ns == self.path.stat().st_mtime_ns
+            if is_tied and self.file.family == "logs" and self.is_unchanged():
+                time.sleep(CLOCK_TICK_SECONDS)
+                os.utime(self._index_path)
 
     def _append_to_index(self, blocks: list[Block]) -> None:
         if not blocks:

@@ -198,7 +198,7 @@ class Writer:
     def close_file(self, stream: Stream) -> None:
         """Close a stream's current file. The caller holds `commits_paused`."""
         closed = self.open_files.pop(stream)
-        closed.flush_index()
+        closed.close()
         if not closed.size and closed.is_unchanged():
             closed.path.unlink()
 

@@ -95,12 +95,12 @@ def check(
     return {pod: _judge(pod, _gaps(pod, record_set), counts, pod.uid in with_lines) for pod in pods}
 
 
-def _is_all_here(seal: Seal, count: LineCount) -> bool:
-    # A writer commits the lines that it reads exactly once, so its own repeats were printed.
-    is_exact = not seal.via and seal.checksum is None and count.possibly_printed == count.repeats
-    return count.distinct >= seal.lines or (
-        is_exact and count.distinct + count.repeats == seal.lines
-    )
+def _is_all_here(seal: Seal, count: LineCount, has_gaps: bool) -> bool:
+    # The first release's seals have no checksum. But a writer commits what it reads itself
+    # exactly once, so unless something was lost, such repeats were printed.
+    is_exact = seal.checksum is None and not seal.via and not has_gaps
+    with_repeats = {count.distinct + count.possibly_printed, count.distinct + count.repeats}
+    return count.distinct >= seal.lines or (is_exact and with_repeats == {seal.lines})
 
 
 def _shortfall(run: ContainerRun, seal: Seal, count: LineCount) -> Completeness:
@@ -113,13 +113,15 @@ def _shortfall(run: ContainerRun, seal: Seal, count: LineCount) -> Completeness:
     return Completeness("unverified", f"{detail}; {doubt}")
 
 
-def _judge(pod: ArchivedPod, gaps: list[Gap], counts: dict[RunKey, LineCount], has_lines: bool) -> Completeness:
+def _judge(
+    pod: ArchivedPod, gaps: list[Gap], counts: dict[RunKey, LineCount], has_lines: bool
+) -> Completeness:
     runs, seals = runs_of(pod), _seals(pod)
     unsealed = sorted(runs - seals.keys())
     short = [
         _shortfall(run, seal, counts[pod.uid, *run])
         for run, seal in seals.items()
-        if not _is_all_here(seal, counts[pod.uid, *run])
+        if not _is_all_here(seal, counts[pod.uid, *run], bool(gaps))
     ]
     # Where files were deleted, another archive may still hold all the lines.
     is_all_here = not unsealed and not short and bool(seals or not has_lines)

@@ -24,7 +24,7 @@ _run_of = attrgetter("uid", "container", "restart")
 class LineCount:
     distinct: int = 0
     repeats: int = 0  # further records that equal another in time, stream and text
-    # Of those, the ones that share their time with another line. The container may have printed
+    # Of those, the ones with no line of another time in between. The container may have printed
     # them: CRI-O gives one time to all the lines of a write.
     possibly_printed: int = 0
 
@@ -109,7 +109,26 @@ def _count_by_reading(
             copies[_run_of(line)][hash((line.stream, line.message))] += 1
         for run, texts in copies.items():
             if run in periods and periods[run][0] <= time <= periods[run][1]:
-                repeats = texts.total() - len(texts)
                 counts[run].distinct += len(texts)
-                counts[run].repeats += repeats
-                counts[run].possibly_printed += repeats if len(texts) > 1 else 0
+                counts[run].repeats += texts.total() - len(texts)
+    if any(counts[run].repeats for run in periods):
+        for (run, _), repeats in _repeats_within_writes(narrowed).items():
+            count = counts[run]
+            count.possibly_printed = min(max(count.possibly_printed, repeats), count.repeats)
+
+
+def _repeats_within_writes(selection: Selection) -> Counter[tuple[RunKey, object]]:
+    """Count, by run and writer, the repeats among consecutive lines that have one time."""
+    repeats: Counter[tuple[RunKey, object]] = Counter()
+    writes: dict[Hashable, tuple[str, set[int]]] = {}
+    with selection.spans() as spans:
+        for span in spans.found:
+            for line in selection.keep(spans.read(span)):
+                key, text = (_run_of(line), span.source), hash(line.message)
+                write = writes.get((key, line.stream))
+                if write and write[0] == line.time:
+                    repeats[key] += text in write[1]
+                    write[1].add(text)
+                else:
+                    writes[key, line.stream] = line.time, {text}
+    return repeats

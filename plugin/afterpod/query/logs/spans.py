@@ -111,8 +111,6 @@ class Spans:
             return
         at, offset = reader.indexed_size, reader.indexed_length
         for member in reader.members(at, offset):
-            if member.size == reader.status.st_size and len(member.data) > 8 * index.BLOCK_BYTES:
-                break
             if block := describe(member.offset, member.data):
                 yield Span(extent, block._replace(at=member.at, size=member.size))
             at, offset = member.at + member.size, member.offset + len(member.data)

@@ -51,6 +51,7 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
     first: LinePosition | None = None
     last: LinePosition | None = None
     records: int = 0
+    checksum: int = 0
     file_bytes: int = 0
     early_bytes: int = 0  # written before the first request, and soon after the start
     was_rotated: bool = False

@@ -67,7 +67,8 @@ class RunReader:
         if flaw := run.flaw(self._read_until, has_same_start):
             batch.add_records([self._gap(flaw)])
         else:
-            batch.add_records([self._ledger.seal(run.origin, run.records, self._end_time)])
+            seal = self._ledger.seal(run.origin, run.records, self._end_time, run.checksum)
+            batch.add_records([seal])
         batch.positions[key_of(run)] = None
         self._intake.committer.submit(batch)
 
@@ -227,6 +228,7 @@ class RunReader:
             encoded = encode_each(self.run.origin, lines, self._intake.redact)
             batch.add_lines(encoded)
             self.run.add_parts(parts, encoded.records)
+            self.run.checksum += encoded.checksum
         batch.positions[key_of(self.run)] = msgspec.msgpack.encode(self.run)
         return batch
 

@@ -1,0 +1,96 @@
+"""`complete` means that each line is here, and the index proves it without reading them."""
+
+import shutil
+
+import pytest
+
+from afterpod.archive.layout import Stream
+from afterpod.loglines import checksum_of
+from afterpod.query.archives import Access, Archives
+from afterpod.query.logs import completeness
+from afterpod.query.logs.spans import Spans
+from afterpod.query.lookup import find
+from afterpod.query.model import Scope, Target
+from afterpod.records import Seal
+
+STEP = 0.001
+RELAYED = {"via": ("0123456789abcdef",)}
+
+
+def prints(pod, numbers, step=STEP):
+    for number in numbers:
+        pod.prints(f"line {number}", at=2 + number * step)
+
+
+def seal(pod, lines, step=STEP, with_checksum=False, **more):
+    times = [pod.scene.time(2 + number * step).encode() for number in range(lines)]
+    run = {"namespace": pod.namespace, "pod": pod.name, "uid": pod.uid, "container": "main"}
+    more |= {"lines": lines, "checksum": checksum_of(times) if with_checksum else None}
+    pod.scene.add(Seal(time=pod.scene.time(20), message="", restart=0, **run, **more))
+
+
+def status(scene):
+    """The pod's status, which must be the same with and without the index."""
+    scene.commit()
+    scene.writer.finish_idle_files(0)
+    indexed = scene.why("train")["pods"][0]
+    shutil.rmtree(scene.root / ".afterpod/index/ml")
+    assert scene.why("train")["pods"][0] == indexed
+    return indexed["logs"]
+
+
+@pytest.mark.parametrize("with_checksum", [False, True])
+@pytest.mark.parametrize(
+    ("arrivals", "wanted"),
+    [
+        ([range(100)], "complete"),
+        ([range(50, 100), range(50)], "complete"),
+        ([range(0, 100, 2), range(1, 100, 2)], "complete"),
+        ([range(100), range(30, 60)], "complete"),
+        ([range(50, 100), range(50, 100)], "incomplete"),
+        ([range(99), [7]], "incomplete"),
+        ([range(1, 100), range(98, 1, -1)], "incomplete"),
+        ([range(99), [98]], "unverified"),  # or it was printed twice, and the last line is late
+    ],
+)
+def test_copies_do_not_count_toward_a_seal(scene, arrivals, wanted, with_checksum):
+    pod = scene.pod().start().exit(1)
+    for numbers in arrivals:
+        prints(pod, numbers)
+    seal(pod, 100, with_checksum=with_checksum, **RELAYED)
+    assert status(scene) == wanted
+
+
+def test_copies_do_not_close_the_gap_of_a_deleted_file(scene):
+    pod = scene.pod().start().exit(1)
+    prints(pod, [*range(50, 100)] * 2, step=0)
+    seal(pod, 100)
+    period = {"from_": scene.time(2), "to": scene.time(3)}
+    scene.gap("unsent", 30, pods=["train"], files="logs", **period)
+    assert status(scene) == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("sealed", "wanted"),
+    [({"with_checksum": True, **RELAYED}, "complete"), ({}, "complete"), (RELAYED, "unverified")],
+)
+def test_identical_lines_of_one_write_as_cri_o_stamps_them(scene, sealed, wanted):
+    pod = scene.pod().start().prints("a", "", "", "b", step=0).exit(1)
+    seal(pod, 4, step=0, **sealed)
+    assert status(scene) == wanted
+
+
+@pytest.mark.parametrize(("step", "with_checksum"), [(STEP, False), (0, True)])
+def test_the_proof_reads_no_line(scene, monkeypatch, step, with_checksum):
+    pod = scene.pod().start().exit(1)
+    for start in range(0, 9000, 1000):
+        pod.prints(*["x" * 200] * 1000, at=2 + start * step, step=step)
+    seal(pod, 9000, step, with_checksum, **RELAYED)
+    scene.commit()
+    with scene.writer.commits_paused():
+        scene.writer.close_file(Stream("ml", "logs"))
+    archives = Archives(Scope(), Access((scene.root,)), pytest.fail)
+    [run] = find(archives, Target("train")).runs
+    monkeypatch.delattr(Spans, "read")
+    [found] = completeness.check(archives, run.record_set, run.pods).values()
+    assert found.status == "complete"
