@@ -1,8 +1,9 @@
 """Extracts the records that a query needs, so that it can run on a copy on another machine."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 
 import msgspec
 
@@ -11,20 +12,25 @@ from afterpod.archive.read.index import Block
 from afterpod.query import listing
 from afterpod.query.archives import Archives, Extent, GrowthTracker, StoredRecord, polls
 from afterpod.query.keys import Keys
+from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
-from afterpod.query.model import Chunk, PodRef, Target
+from afterpod.query.model import Chunk, PodRef, Scope, Target
 from afterpod.query.periods import Period
 from afterpod.query.pods import ArchivedPod
+from afterpod.query.why.changes import earlier_job
+from afterpod.query.why.culprits import has_failed
+from afterpod.query.why.diagnoses import MAX_CHARACTERS
 from afterpod.query.workload_runs import still_active
-from afterpod.records import CLUSTER, Record, encode_lines
+from afterpod.records import CLUSTER, Diagnosis, Log, Record, encode_lines, folder_of
 
 # Keeps a chunk small however many records a target has.
 RECORDS_PER_CHUNK = 1000
 
 
 def history(
-    archives: Archives, target: Target | None, follow: bool
+    archives: Archives, target: Target | None, follow: bool, only_failed: bool = False
 ) -> Iterator[Chunk | list[PodRef] | None]:
+    """`only_failed` is for a listing: it covers every run, and needs no healthy pod's log."""
     growth = GrowthTracker(archives, "events")
     sent: Counter[bytes] = Counter()
     keys = None
@@ -32,7 +38,7 @@ def history(
         new_records = archives.records(growth.advance(), keys if target else None)
         if keys is not None and not any(new_records):
             continue
-        found, keys = _relevant_pods(archives, target)
+        found, keys = (_listed_pods if only_failed else _relevant_pods)(archives, target)
         # These go first, so that no pod is judged before its node's records have been copied.
         yield [PodRef(p.node, p.namespace, p.name, uid) for p in found if p.node for uid in p.uids]
         nodes = Keys(f"node/{pod.node}" for pod in found if pod.node)
@@ -69,6 +75,27 @@ def pods(archives: Archives, wanted: list[PodRef], follow: bool) -> Iterator[Chu
             return
 
 
+def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | None]:
+    """Yield as much of each container run's log as a diagnosis reads, and any stored diagnosis."""
+    from afterpod.diagnosis.window import WINDOW_LINES
+
+    uids = Keys(pod.uid for pod in wanted)
+    ends: dict[Hashable, deque[Log]] = defaultdict(deque)
+    sizes: Counter[Hashable] = Counter()
+    with Spans(archives, archives.extents("logs"), uids) as spans:
+        for line in (x for span in spans.found for x in spans.read(span) if x.uid in uids.exact):
+            kept = ends[run := (line.uid, line.container, line.restart)]
+            kept.append(line)
+            sizes[run] += len(line.message)
+            while len(kept) > WINDOW_LINES or sizes[run] - len(kept[0].message) > MAX_CHARACTERS:
+                sizes[run] -= len(kept.popleft().message)
+    for kept in ends.values():
+        yield Chunk(folder_of(kept[0].namespace), "logs", encode_lines(kept))
+    stored = archives.records(archives.extents("events"), uids)
+    yield from _chunks(each for each in stored if isinstance(each.record, Diagnosis))
+    yield None
+
+
 def events(archives: Archives, since: str) -> Iterator[Chunk | None]:
     for folder, data in _raw_blocks(archives, archives.extents_since("events", since)):
         yield Chunk(folder, "events", data)
@@ -83,7 +110,27 @@ def _relevant_pods(archives: Archives, target: Target | None) -> tuple[list[Arch
     found = find(archives, target)
     newest = [*found.runs[-1:], *still_active(found.runs, archives.scope.since)[-1:]]
     runs = [run for run in found.runs if run.is_pod or run in newest]
-    return [pod for run in runs for pod in run.pods], found.keys
+    selected, keys = [pod for run in runs for pod in run.pods], found.keys
+    for pod in selected[:1]:  # `why` compares it with its CronJob's last success
+        unfiltered = archives.with_scope(Scope(namespace=(pod.namespace,), cluster=pod.cluster))
+        if uid := earlier_job(unfiltered, pod):
+            keys = keys.including(find(unfiltered, Target(uid)).keys.exact)
+    return selected, keys
+
+
+def _listed_pods(archives: Archives, target: Target | None) -> tuple[list[ArchivedPod], Keys]:
+    """Find the failed pods of a listing, and the keys of all that it lists."""
+    if target and target.kind != "node":
+        found = find(archives, target)
+        return [pod for run in found.runs for pod in run.pods if has_failed(pod)], found.keys
+    node = target.name if target else archives.scope.node
+    archives.scope = replace(archives.scope, node=node)
+    record_set = Period(archives).record_set()
+    selected = listing.selected_pods(archives, record_set)
+    keys = [key for pod in selected for key in (pod.name, pod.workload)]
+    if not archives.scope.filters_pods:  # workloads that never got a pod
+        keys += [record.workload or record.pod for record in record_set.unassigned]
+    return list(filter(has_failed, selected)), Keys([*keys, node and f"node/{node}"])
 
 
 def _not_yet_sent(stored: list[StoredRecord], sent: Counter[bytes]) -> Iterator[StoredRecord]:

@@ -157,10 +157,10 @@ class QueryService:
         return (stored.record for stored in archives.records(extents))
 
     def export_history(
-        self, target: Target | None, scope: Scope, follow: bool
+        self, target: Target | None, scope: Scope, follow: bool, only_failed: bool = False
     ) -> Iterator[Chunk | list[PodRef] | None]:
         """Yield the pods that a query concerns, then its records, then None once caught up."""
-        return export.history(self._open(scope), target, follow)
+        return export.history(self._open(scope), target, follow, only_failed)
 
     def export_pods(self, pods: list[PodRef], follow: bool) -> Iterator[Chunk | None]:
         """Yield these pods' log lines and records, then None once caught up."""
@@ -168,6 +168,11 @@ class QueryService:
         archives = self._open(scope)
         archives.scope = replace(scope, namespace=(CLUSTER, *scope.namespace))
         return export.pods(archives, pods, follow)
+
+    def export_ends(self, pods: list[PodRef]) -> Iterator[Chunk | None]:
+        """Yield what a diagnosis of these pods needs, then None."""
+        scope = Scope(namespace=tuple(pod.namespace for pod in pods))
+        return export.ends_of_pods(self._open(scope), pods)
 
     def export_events(self, since: str) -> Iterator[Chunk | None]:
         """Yield the `events` files from the day of `since` on, then None."""

@@ -49,11 +49,15 @@ class ExecServer:
             given = {field.name: values[field.name] for field in fields(Scope)}
             scope = Scope(**{name: value for name, value in given.items() if value is not None})
             service = self.open_service(values["archive"])
-            return service.export_history(values["target"], scope, request.follow)
+            return service.export_history(
+                values["target"], scope, request.follow, request.only_failed
+            )
         service = self.open_service([Path(request.archive)])
         if isinstance(request, protocol.SendEvents):
             return service.export_events(request.since)
         pods = [PodRef(pod.node, pod.namespace, pod.name, pod.uid) for pod in request.pods]
+        if request.only_ends:
+            return service.export_ends(pods)
         return service.export_pods(pods, request.follow)
 
 

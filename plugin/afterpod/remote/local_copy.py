@@ -34,11 +34,11 @@ ErrorQueue = queue.SimpleQueue[AfterpodError | None]
 class LocalCopy:
     """A temporary archive, filled by one thread for each stream from a pod."""
 
-    def __init__(self, client: ExecClient, archive: Path, follow: bool) -> None:
+    def __init__(self, client: ExecClient, archive: Path, follow: bool, only_ends: bool) -> None:
         self.archive = archive
         self.stream_errors: ErrorQueue = queue.SimpleQueue()  # errors that ended a followed stream
         self.has_history = False
-        self._client, self._follow = client, follow
+        self._client, self._follow, self._only_ends = client, follow, only_ends
         self._numbers = itertools.count(1)
         self._slots = threading.Semaphore(NODES_AT_ONCE)
         self._fetched: set[Wanted] = set()
@@ -140,17 +140,20 @@ class LocalCopy:
         for node in sorted(by_node.keys() - readers.keys()):
             log.warning("the logs on node %s are left out: it has no node reader", node)
         self.from_nodes(
-            (pod, protocol.SendPods(pod.archive, on_node[at : at + PODS_PER_REQUEST], self._follow))
+            (pod, protocol.SendPods(pod.archive, part, self._follow, self._only_ends))
             for node, on_node in by_node.items()
             if (pod := readers.get(node))
             for at in range(0, len(on_node), PODS_PER_REQUEST)
+            for part in [on_node[at : at + PODS_PER_REQUEST]]
         )
 
 
 @contextlib.contextmanager
-def local_copy(client: ExecClient, follow: bool = False) -> Iterator[LocalCopy]:
+def local_copy(
+    client: ExecClient, follow: bool = False, only_ends: bool = False
+) -> Iterator[LocalCopy]:
     with (
         tempfile.TemporaryDirectory(prefix="afterpod-") as folder,
-        contextlib.closing(LocalCopy(client, Path(folder), follow)) as copy,
+        contextlib.closing(LocalCopy(client, Path(folder), follow, only_ends)) as copy,
     ):
         yield copy

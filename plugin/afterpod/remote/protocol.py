@@ -23,19 +23,21 @@ class RunVerb(msgspec.Struct, tag=True):
     words: list[str]
 
 
-class SendHistory(msgspec.Struct, tag=True):
+class SendHistory(msgspec.Struct, tag=True, omit_defaults=True):
     """For the archiver: the records that this command would read, and which pods' logs it needs."""
 
     words: list[str]
     follow: bool
+    only_failed: bool = False  # no other pod's log is needed
 
 
-class SendPods(msgspec.Struct, tag=True):
+class SendPods(msgspec.Struct, tag=True, omit_defaults=True):
     """For a node reader: what it has of these pods."""
 
     archive: str
     pods: list["Wanted"]
     follow: bool
+    only_ends: bool = False  # of their logs: enough for a diagnosis
 
 
 class SendEvents(msgspec.Struct, tag=True):

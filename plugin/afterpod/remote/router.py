@@ -42,18 +42,37 @@ def route(client: ExecClient, given: Invocation) -> int:
         return _doctor(client, given)
     if given.verb not in QUERY_VERBS:
         return _in_every_archive(client, given)
-    if client.release.logs_kept_on != "nodes" or given.verb in ("events", "ls"):
-        return client.run(client.release.archiver, words)
     values = given.values
+    if client.release.logs_kept_on != "nodes" or not _needs_logs(given):
+        return client.run(client.release.archiver, words)
+    is_overview = values["target"] is None or values["target"].kind == "node"
+    if given.verb == "ls" or (given.verb == "why" and is_overview):
+        return _on_a_copy(client, words, only_failed=True, only_ends=True)
+    if values.get("failed"):
+        return _on_a_copy(client, words, follow=values["follow"], only_failed=True)
     picks_pods = any(values[name] is not None for name in ("selector", "role", "index", "attempt"))
     if values["target"] is None and not picks_pods:
         return _logs_node_by_node(client, given)
     return _on_a_copy(client, words, follow=given.verb == "wait" or bool(values.get("follow")))
 
 
-def _on_a_copy(client: ExecClient, words: list[str], follow: bool) -> int:
-    with local_copy(client, follow) as copy:
-        copy.from_archiver(protocol.SendHistory(words, follow))
+def _needs_logs(given: Invocation) -> bool:
+    """`ls` reads logs only where it shows errors."""
+    if given.verb == "ls":
+        return bool(given.values["failed"] or given.values["output"] != "text")
+    return given.verb != "events"
+
+
+def _on_a_copy(
+    client: ExecClient,
+    words: list[str],
+    *,
+    follow: bool = False,
+    only_failed: bool = False,
+    only_ends: bool = False,
+) -> int:
+    with local_copy(client, follow, only_ends) as copy:
+        copy.from_archiver(protocol.SendHistory(words, follow, only_failed))
         if not copy.has_history and words[0] != "wait":
             # Only the archiver can suggest near names.
             return client.run(client.release.archiver, words)
