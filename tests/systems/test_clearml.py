@@ -10,6 +10,7 @@ from afterpod.outputs.clearml import Account, ClearmlClient, ServerError
 from support import REPO
 from support.clearml import SECRET_KEY, Clearml, reply
 from support.product import Daemon, afterpod, eventually, free_port
+from support.scenes import Scene
 
 OOM, PULL, UNKNOWN, FINE = ("a" * 32, "b" * 32, "c" * 32, "d" * 32)
 
@@ -53,6 +54,18 @@ def test_each_failure_is_reported_once_and_an_unknown_task_is_counted(tmp_path):
     assert "container main: OOMKilled, exited with 137" in oom["msg"]
     assert "container main: was not seen to start" in pull["msg"]
     assert "Failed to pull image" in pull["msg"].partition("Warning at")[2]
+
+
+def test_the_report_quotes_the_error_from_the_pods_log(tmp_path):
+    with Scene(tmp_path / "archive") as scene:
+        trace = "Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 'lr'"
+        scene.pod(f"clearml-id-{OOM}").start().prints(*trace, stream="stderr").exit(1)
+    with Clearml(OOM) as server, reporter(tmp_path / "archive", server):
+        [report] = eventually(lambda: server.logs[OOM], 60)
+    assert report["msg"].splitlines()[1:3] == [
+        "[afterpod] Error in container main: KeyError: 'lr'",
+        "[afterpod]   Traceback (most recent call last):",
+    ]
 
 
 def test_it_tries_again_and_renews_its_token_until_the_report_is_added(tmp_path):

@@ -71,7 +71,10 @@ def _parse_target(ctx: click.Context, _: click.Parameter, text: str | None) -> T
 
 
 def reading_verb(
-    *settings: Any, needs_target: bool = False, formats: tuple[str, ...] = ("json",)
+    *settings: Any,
+    needs_target: bool = False,
+    formats: tuple[str, ...] = ("json",),
+    cls: type[click.Command] = click.Command,
 ) -> Callable[[Verb], click.Command]:
     """Make a command whose function gets a service, each of `settings`, a `Scope`, and so on."""
 
@@ -91,7 +94,7 @@ def reading_verb(
             envvar="AFTERPOD_OUTPUT",
             help="The format.",
         )(takes(*settings, Scope, ArchiveSettings)(run))
-        command = click.command()(
+        command = click.command(cls=cls)(
             click.argument(
                 "target",
                 required=needs_target,

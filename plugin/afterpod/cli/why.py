@@ -19,6 +19,17 @@ class WhySettings:
     )
 
 
+class _WhyCommand(click.Command):
+    """Checks for a target while parsing, which the kubectl plugin does before it connects."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        rest = super().parse_args(ctx, args)
+        has_subject = any(map(ctx.params.get, ("target", "selector", "node"))) or given_paths()
+        if not (has_subject or ctx.resilient_parsing):
+            ctx.fail("Missing argument 'TARGET'. Name one, or select pods with -l.")
+        return rest
+
+
 def _format_overview(overview: Overview, output: str, show_all: bool) -> str:
     if output == "json":
         return as_json(overview, indent=2)
@@ -32,7 +43,7 @@ def _format_overview(overview: Overview, output: str, show_all: bool) -> str:
 
 
 @reads_saved_files
-@reading_verb(WhySettings, formats=("json", "html"))
+@reading_verb(WhySettings, formats=("json", "html"), cls=_WhyCommand)
 def command(
     service: QueryService, settings: WhySettings, scope: Scope, target: Target | None, output: str
 ) -> None:
@@ -52,7 +63,5 @@ def command(
     elif target or scope.selector or scope.node or (given_paths() and output == "html"):
         overview = service.overview(scope, target.name if target else scope.node)
         write(_format_overview(overview, output, settings.all))
-    elif given_paths():
-        list_pods(service, ListSettings(failed=True), scope, None, output)
     else:
-        raise click.UsageError("Missing argument 'TARGET'. Name one, or select pods with -l.")
+        list_pods(service, ListSettings(failed=True), scope, None, output)

@@ -1,5 +1,6 @@
 """The `--clearml` output: appends a failed pod's ending to its ClearML task's log."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +17,8 @@ from afterpod.archive.write.writer import Writer
 from afterpod.history import messages
 from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.outputs.driver import DeliveryError, Output
-from afterpod.records import Container, End, Event, Exit, Record, decode_line
+from afterpod.query.service import QueryService
+from afterpod.records import Container, Diagnosis, End, Event, Exit, Record, decode_line
 from afterpod.runtime import metrics, times
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
@@ -91,6 +93,7 @@ class Report(NamedTuple):
     task: str
     text: str
     milliseconds: int
+    end: End
 
 
 class ReportBuilder:
@@ -118,7 +121,7 @@ class ReportBuilder:
                 return None
             task = record.workload.removeprefix(WORKLOAD_PREFIX)
             return Report(
-                task, _report_text(record, notes), times.from_text(record.time) // 1_000_000
+                task, _report_text(record, notes), times.from_text(record.time) // 1_000_000, record
             )
         if isinstance(record, Exit):
             notes.exits[record.container] = _exit_text(record)
@@ -167,6 +170,18 @@ def _report_text(end: End, notes: PodNotes) -> str:
         *notes.warnings.values(),
         f"For its log and all its Events: afterpod why {end.uid}",
     ]
+    return _prefixed(lines)
+
+
+def _error_text(diagnosis: Diagnosis | None) -> str:
+    if diagnosis is None:
+        return ""
+    first = f"Error in container {diagnosis.container or '?'}: {diagnosis.message}"
+    excerpt = diagnosis.excerpt if len(diagnosis.excerpt) > 1 else []
+    return _prefixed([first, *(f"  {line}" for line in excerpt)])
+
+
+def _prefixed(lines: list[str]) -> str:
     return "".join(f"[afterpod] {line}\n" for line in lines)
 
 
@@ -277,6 +292,7 @@ class ClearmlOutput(Output[Report]):
 
     def start(self, writer: Writer) -> None:
         self._reports = ReportBuilder(writer.positions)
+        self._queries = QueryService([writer.root], warn=logging.getLogger("afterpod").warning)
 
     def take_changes(self) -> Mapping[str, bytes | None]:
         return self._reports.take_changes()
@@ -292,9 +308,17 @@ class ClearmlOutput(Output[Report]):
                 problem = f"ClearML output: skipped a damaged record: {error}"
                 metrics.dropped("clearml-unreadable", problem)
 
+    def _append(self, report: Report) -> None:
+        """Read the pod's error only now, off the event loop, and put it after the first line."""
+        end = report.end
+        diagnosis = self._queries.diagnosis(end.namespace, end.uid) if end.uid else None
+        ending, _, rest = report.text.partition("\n")
+        text = f"{ending}\n{_error_text(diagnosis)}{rest}"
+        self._client.append(report.task, text, report.milliseconds)
+
     async def send(self, message: Report) -> None:
         try:
-            await in_daemon_thread(lambda: self._client.append(*message))
+            await in_daemon_thread(lambda: self._append(message))
             REPORTS.inc()
         except UnknownTaskError:
             metrics.dropped(

@@ -1,0 +1,91 @@
+"""Diagnoses under `kubectl afterpod` where the logs stay on the nodes.
+
+The plugin, the pod's server and both archives are real. A local process stands in for `kubectl
+exec`, which test_install.py runs.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from afterpod.cli import kubectl_arguments
+from afterpod.diagnosis.window import WINDOW_LINES
+from afterpod.query.model import Chunk, PodRef
+from afterpod.query.service import QueryService
+from afterpod.remote.exec_client import ExecClient
+from afterpod.remote.router import Invocation, route
+from support.product import environment
+from support.scenes import Scene, owner
+
+TRACE = "Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 'lr'"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    cron = owner("CronJob", "nightly", "batch/v1")
+    with Scene(folder / "archiver") as archiver, Scene(folder / "node") as node:
+        for night, code in ((1, 0), (2, 1)):
+            at = night * 100
+            job = archiver.job(f"nightly-{night}", at, owned_by=cron, labels={"sha": str(night)})
+            pod = job.pod(f"n-{night}", at).start(at).exit(code, at + 50)
+            job.report("Failed" if code else "Complete", at + 51)
+            pod.scene = node
+            pod.prints(*map(str, range(3000)), *TRACE, at=at + 1, stream="stderr")
+        archiver.event(archiver.job("refused").reference, "FailedCreate", "quota", 1, "Warning")
+        archiver.event({"kind": "Node", "name": "node-1"}, "Rebooted", "rebooted", 5, "Warning")
+    return SimpleNamespace(folder=folder, failed=pod)
+
+
+@pytest.fixture
+def plugin(cluster, capfd, monkeypatch):
+    def pod(name):
+        return SimpleNamespace(name=name, node="node-1", archive=str(cluster.folder / name))
+
+    def exec_in(pod, command, *_):
+        words = [sys.executable if word == "python" else word for word in command]
+        return ["env", f"AFTERPOD_ARCHIVE={pod.archive}", *words]
+
+    release = SimpleNamespace(
+        logs_kept_on="nodes",
+        archiver=pod("archiver"),
+        node_readers=lambda _: {"node-1": pod("node")},
+        exec_in=exec_in,
+    )
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+
+    def run(*words):
+        given = kubectl_arguments.parse(words)
+        assert not route(
+            ExecClient(release, {}), Invocation(given.verb, given.for_verb, given.values)
+        )
+        return capfd.readouterr().out
+
+    return run
+
+
+def test_ls_has_the_error_and_the_job_without_pods(plugin):
+    refused, failed = map(json.loads, plugin("ls", "--failed", "-o", "json").splitlines())
+    assert (refused["workload"], failed["diagnosis"]["line"]) == ("job/refused", TRACE[-1])
+
+
+def test_why_on_a_node_has_its_events_and_its_errors(plugin):
+    text = plugin("why", "node/node-1")
+    assert "1 of 2 pods failed" in text
+    assert TRACE[-1] in text
+    assert "Rebooted" in text
+
+
+def test_why_has_the_error_and_what_changed_since_the_cronjobs_last_success(plugin):
+    answer = json.loads(plugin("why", "job/nightly-2", "-o", "json"))
+    assert answer["diagnosis"]["line"] == TRACE[-1]
+    assert [change["key"] for change in answer["last_success"]["changes"]] == ["sha"]
+
+
+def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
+    service = QueryService([cluster.folder / "node"], warn=pytest.fail)
+    sent = service.export_ends([PodRef("node-1", "ml", "n-2", cluster.failed.uid)])
+    [chunk] = [each for each in sent if isinstance(each, Chunk)]
+    assert chunk.data.count(b"\n") == WINDOW_LINES
