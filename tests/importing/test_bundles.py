@@ -22,7 +22,15 @@ from support.product import afterpod, records
 from support.sender import UID
 
 # Not in alphabetical order, with a repeat, a blank line, and lines that look like other formats.
-LINES = ['{"kind": "Pod"}', "zebra", "", "zebra", "10%\r20%", "---", "café is closed"]
+LINES = [
+    '{"kind":"Pod","stream":"stdout"}',
+    "zebra",
+    "",
+    "zebra",
+    "10%\r20%",
+    "---",
+    "café is closed",
+]
 GATHERED = "must-gather/image/namespaces/shop"
 SUPPORT = "support-bundle/cluster-resources"
 
@@ -185,6 +193,7 @@ def test_a_bundle_gives_the_ending_and_the_lines_in_order_once(tmp_path, archive
     assert lines_of(archive, "uid", "container", "restart") == [(UID, "app", 0, x) for x in LINES]
     (exited,) = records(archive, kind="exit")
     logs = records(archive, kind="log")
+    assert not any("stream" in line for line in logs)
     assert len({line["time"] for line in logs}) == len(LINES)
     assert all("2026-01-01T00:01" < line["time"] < exited["time"] for line in logs)
     has_times = kind.startswith("must-gather") or kind.endswith("stamped")
@@ -354,6 +363,16 @@ def test_a_warning_among_a_dumps_lists_is_reported_and_costs_none_of_them(tmp_pa
     (error,) = run_import(archive, as_folder(tmp_path / "in", {"dump": dump})).errors
     assert "dump:6: not valid JSON" in error
     assert lines_of(archive, "uid") == [(UID, line) for line in LINES]
+
+
+def test_times_with_an_offset_or_fewer_digits_and_a_line_with_none(tmp_path, archive):
+    log = "2026-01-01T01:01:05.5+01:00 one\ntwo\n2026-01-01T00:01:06Z three\n"
+    run_import(archive, as_folder(tmp_path / "in", must_gather(pod(), current=log)))
+    assert lines_of(archive, "time", "fields") == [
+        ("2026-01-01T00:01:05.500000000Z", None, "one"),
+        ("2026-01-01T00:01:05.500000000Z", {"time_estimated": True}, "two"),
+        ("2026-01-01T00:01:06.000000000Z", None, "three"),
+    ]
 
 
 def test_a_pod_with_no_name_is_refused(tmp_path, archive):

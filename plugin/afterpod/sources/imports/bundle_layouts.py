@@ -112,4 +112,5 @@ class Bundles:
         return bool(is_inside) and not _ESSENTIAL.search(place)
 
     def is_unwanted(self, place: str) -> bool:
-        return bool(_UNWANTED.search(place)) and self.is_extra(place)
+        is_of_a_pod = "/pods/" in place  # which may be named `secrets`
+        return bool(_UNWANTED.search(place)) and not is_of_a_pod and self.is_extra(place)

@@ -8,7 +8,7 @@ from hashlib import blake2b
 import msgspec
 
 from afterpod.archive.write.batch import Batch
-from afterpod.loglines import Line, Origin, Redactor, as_text, encode
+from afterpod.loglines import Columns, Encoded, Line, Origin, Redactor, as_text, encode
 from afterpod.runtime import times
 from afterpod.sources.imports.bundle_layouts import Stamps
 from afterpod.sources.imports.pod_snapshots import SavedRun
@@ -21,6 +21,8 @@ RUN_NANOSECONDS = 10_000_000
 
 _ESTIMATED = {"time_estimated": True}
 _KUBELET_STAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(?:Z|[+-]\d\d:\d\d)\s")
+_STAMP_WIDTH = len("2026-01-01T00:00:00.000000000Z")
+_USUAL_STAMPS = re.compile(rb"(?:2\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z )*+")
 # What kubectl or kubelet writes in place of a log.
 _NO_LOG = re.compile(
     rb"(?:Create log request|Request log) error: "
@@ -60,9 +62,31 @@ def _stamped(lines: list[bytes], time: str) -> Iterator[Line]:
         yield Line(time, as_text(line[:-1]), fields=_ESTIMATED)
 
 
-def _unstamped(lines: list[bytes], first_time: int) -> Iterator[Line]:
-    for time, line in enumerate(lines, first_time):
-        yield Line(times.to_text(time), as_text(line[:-1]), fields=_ESTIMATED)
+def _in_bulk(origin: Origin, stamps: list[bytes], texts: list[bytes], redact: Redactor) -> Encoded:
+    """Encode on the fast path, which needs a stream, and take that out: kubelet merged them."""
+    messages = as_text(b"".join(texts)).split("\n")[:-1]
+    encoded = encode(origin, Columns(stamps, ["stdout"] * len(messages), messages), redact)
+    encoded.data = encoded.data.replace(b',"stream":"stdout"', b"")  # text has its quotes escaped
+    return encoded
+
+
+def _encode_stamped(origin: Origin, lines: list[bytes], time: str, redact: Redactor) -> Encoded:
+    """Encode lines that begin with their time. One that does not gets that of the line before."""
+    stamps = [line[:_STAMP_WIDTH] for line in lines]
+    if _USUAL_STAMPS.fullmatch(b"".join([line[: _STAMP_WIDTH + 1] for line in lines])):
+        with contextlib.suppress(ValueError):
+            for second in {stamp[:19] for stamp in stamps}:
+                times.from_text(f"{second.decode()}Z")
+            return _in_bulk(origin, stamps, [line[_STAMP_WIDTH + 1 :] for line in lines], redact)
+    return encode(origin, list(_stamped(lines, time)), redact)
+
+
+def _encode_unstamped(origin: Origin, lines: list[bytes], time: int, redact: Redactor) -> Encoded:
+    stamps = [times.to_text(each).encode() for each in range(time, time + len(lines))]
+    encoded = _in_bulk(origin, stamps, lines, redact)
+    fields = msgspec.json.encode(_ESTIMATED)
+    encoded.data = encoded.data.replace(b"}\n", b',"fields":%b}\n' % fields)
+    return encoded
 
 
 def _has_stamps(lines: list[bytes], stamps: Stamps) -> bool:
@@ -100,12 +124,13 @@ def batches(
     last_time = times.to_text(first_time)
     for end in ends if done < len(lines) else ():
         part = lines[done:end]
-        found = list(
-            _stamped(part, last_time) if has_stamps else _unstamped(part, first_time + known.lines)
-        )
+        if has_stamps:
+            encoded = _encode_stamped(origin, part, last_time, redact)
+        else:
+            encoded = _encode_unstamped(origin, part, first_time + known.lines, redact)
         known.lines += len(part)
         marks = [*known.beginnings, (end - 1, digests[end - 1]), (end, digests[end])]
         batch = Batch(positions={key: msgspec.json.encode(_Imported(known.lines, marks))})
-        batch.add_lines(encode(origin, found, redact))
+        batch.add_lines(encoded)
         yield batch
-        done, last_time = end, found[-1].time
+        done, last_time = end, encoded.last
