@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import msgspec
 
 from afterpod.doctor.findings import Finding, failure, ok, skipped, warning
+from afterpod.history.workloads import Workloads
 from afterpod.pipeline import RunSettings
 from afterpod.runtime.errors import AfterpodError
+from afterpod.sources.cluster.discovery import discover
 from afterpod.sources.cluster.list_watch import Watch, watches
 from afterpod.transport.kube_api import CONNECT_SECONDS, Api, ApiError, find_api
 
@@ -69,6 +71,29 @@ class ClusterAccess:
         if not any(problem.level == "FAIL" for problem in problems):
             names = ", ".join(dict.fromkeys(watch.resource.name for watch in needed))
             yield ok(f"may list and watch {names} in {', '.join(namespaces) or 'all namespaces'}")
+        if not node:
+            yield from self._check_owners(api)
+
+    def _check_owners(self, api: Api) -> Iterator[Finding]:
+        """Check the custom resources that own pods. `run` also works without them."""
+        try:
+            resources = discover(api, Workloads(self._settings.workloads).owner_kinds).values()
+        except ApiError as error:
+            yield warning(f"cannot look for the kinds that own pods: {error}", _FIX_NETWORK)
+            return
+        allowed = []
+        for resource in resources:
+            needed = (Watch(resource, each) for each in self._settings.scope.namespace or [None])
+            if problem := next((p for watch in needed for p in _try_watch(api, watch)), None):
+                yield warning(
+                    f"cannot watch {resource.full_name}, so their workloads are judged only by "
+                    "their Events and pods",
+                    problem.fix or _FIX_NETWORK,
+                )
+            else:
+                allowed.append(resource.full_name)
+        if allowed:
+            yield ok(f"may list and watch {', '.join(allowed)}")
 
 
 def _try_watch(api: Api, watch: Watch) -> Iterator[Finding]:

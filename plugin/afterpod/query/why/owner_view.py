@@ -54,11 +54,13 @@ def _latest(reports: list[OwnerReport]) -> OwnerReport | None:
 def _owner(run: WorkloadRun, uid: str | None, reports: list[OwnerReport]) -> _Owner | None:
     records = run.record_set.jobs.get(uid, [])
     watched = [record.status is None for record in records if record.condition == WATCHED]
+    if not all(watched[-1:]):  # its last status is out of date, unless it was an ending
+        reports = [r for r in reports if r.is_final or not isinstance(r.record, Job)]
     status = _latest([report for report in reports if isinstance(report.record, Job)])
-    has_status = status is not None and all(watched[-1:])
+    has_status = status is not None
     report = _latest(reports)
     # Volcano reports its actions even when they no longer apply, and Events come out of order.
-    if status and (status.is_final or (has_status and not (report and report.is_final))):
+    if status and (status.is_final or not (report and report.is_final)):
         report = status
     if report is None:
         return None

@@ -1,4 +1,4 @@
-"""Lists and then watches one resource, as an endless blocking generator of updates.
+"""Lists and then watches one resource, as a blocking generator of updates.
 
 The Python client's own `Watch` is not used, since it hangs on a half-open connection:
 https://github.com/kubernetes-client/python/issues/1148
@@ -35,6 +35,16 @@ class Resource(NamedTuple):
     name: str
     prefix: str
     type: type[Object]
+    owner_kind: str | None = None  # GROUP/Kind, for a custom resource
+
+    @property
+    def group(self) -> str:
+        return self.prefix.split("/")[2] if self.prefix.startswith("/apis/") else ""
+
+    @property
+    def full_name(self) -> str:
+        """With its group if it is a custom resource, since Volcano also has `jobs`."""
+        return f"{self.name}.{self.group}" if self.owner_kind else self.name
 
 
 PODS = Resource("pods", "/api/v1", PodObject)
@@ -51,7 +61,7 @@ class Watch:
     @property
     def name(self) -> str:
         return "/".join(
-            filter(None, (self.resource.name, self.namespace, self.node and f"@{self.node}"))
+            filter(None, (self.resource.full_name, self.namespace, self.node and f"@{self.node}"))
         )
 
     @property
@@ -65,7 +75,7 @@ class Watch:
 
     def rbac_fix(self, verb: str, own_namespace: str | None) -> str:
         """Tell the user which permission to grant when `verb` is forbidden."""
-        group = " (API group batch)" if self.resource is JOBS else ""
+        group = f" (API group {self.resource.group})" if self.resource.group else ""
         where = (
             f"in namespace {self.namespace}"
             if self.namespace
@@ -89,6 +99,7 @@ class Update(NamedTuple):
     version: str | None = None  # to resume from, once these are committed
     listed: set[str] | None = None  # at the end of a list, all the uids in it
     failed: bool = False
+    error: ApiError | None = None  # ends the watch of a custom resource, which may be gone
 
 
 class _ListMetadata(msgspec.Struct, rename="camel"):
@@ -142,6 +153,9 @@ def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iter
         except ApiError as error:
             if error.status == GONE:
                 version = None
+            elif watch.resource.owner_kind:
+                yield Update([], error=error)
+                return
             else:
                 may_be_another_cluster = True
                 problem = (

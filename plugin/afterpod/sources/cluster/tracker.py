@@ -19,6 +19,7 @@ from afterpod.runtime import metrics, times
 from afterpod.runtime.settings import namespace_name, setting
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends, wait_for
 from afterpod.sources.cluster.list_watch import EVENTS, JOBS, PODS, Update, Watch, updates, watches
+from afterpod.sources.cluster.owner_watch import OwnerWatcher
 from afterpod.transport.kube_api import Api, ClusterSettings
 
 # Updates read ahead of the loop, for each watch. The server drops a watcher that reads slowly.
@@ -79,7 +80,7 @@ class Tracker:
         self.listeners: list[Callable[[list[Record]], None]] = []
         self.started = asyncio.Event()  # every watch has listed, resumed or failed once
         self._settings, self._namespaces = settings, namespaces
-        self._deliver, self._room = deliver, room
+        self._saved, self._deliver, self._room = saved, deliver, room
         self._watches = watches(namespaces, settings.node) if api else []
         self._positions = {
             watch: msgspec.msgpack.decode(saved[key], type=Position)
@@ -97,6 +98,8 @@ class Tracker:
     async def run(self) -> None:
         """Watch until cancelled, and then until the endings already seen are written."""
         jobs = [self._settle(), *map(self._run_watch, self._watches)]
+        if self.api and not self._settings.node:
+            jobs.append(self._watch_owners(self.api))
         watching = asyncio.create_task(until_first_ends(jobs))
         try:
             await asyncio.shield(watching)
@@ -177,31 +180,54 @@ class Tracker:
         if watch.resource is EVENTS:  # so that the first Events find their pods and Jobs
             for resource in (PODS, JOBS):
                 await self._has_started[Watch(resource, watch.namespace)].wait()
+
+        def apply(update: Update) -> None:
+            nonlocal last_update
+            last_update = last_update if update.failed else time.monotonic()
+            self._apply(watch, update)
+
+        known = self._positions.get(watch)
+        await self._follow(watch, known.version if known else None, apply)
+
+    async def _watch_owners(self, api: Api) -> None:
+        for watch, started in self._has_started.items():
+            if watch.resource is JOBS:  # so that a queue's objects find the Jobs that they queue
+                await started.wait()
+        watcher = OwnerWatcher(
+            api, self.history, self._namespaces, self._saved, self._follow, self._publish
+        )
+        await watcher.run(self._settings.watch_timeout)
+
+    async def _follow(
+        self, watch: Watch, version: str | None, apply: Callable[[Update], None]
+    ) -> None:
+        """Read a watch in a thread, and apply its updates here, up to one with an error."""
         queue: asyncio.Queue[Update] = asyncio.Queue()
         slots = threading.Semaphore(READ_AHEAD)
         loop = asyncio.get_running_loop()
-        known = self._positions.get(watch)
 
         def read() -> None:
             assert self.api
-            for update in updates(
-                self.api, watch, known.version if known else None, self._settings.watch_timeout
-            ):
+            for update in updates(self.api, watch, version, self._settings.watch_timeout):
                 slots.acquire()
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(queue.put_nowait, update)
 
+        async def produce() -> None:
+            await in_daemon_thread(read)
+            await asyncio.Event().wait()  # its last updates are still in the queue
+
         async def consume() -> None:
-            nonlocal last_update
             while True:
                 update = await queue.get()
                 await self._room()
-                last_update = last_update if update.failed else time.monotonic()
-                self._apply(watch, update)
+                apply(update)
+                if update.error:
+                    return
                 slots.release()
                 await asyncio.sleep(0)  # a long queue must not keep the sockets waiting
 
-        await until_first_ends([in_daemon_thread(read), consume()])
+        await until_first_ends([produce(), consume()])
 
     def _apply(self, watch: Watch, update: Update) -> None:
         now = time.time()

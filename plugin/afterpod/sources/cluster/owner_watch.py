@@ -1,0 +1,140 @@
+"""Keeps a watch running on each kind of owner that the cluster has, as CRDs come and go.
+
+These watches are optional. Where one cannot run, workloads are judged by their Events and pods,
+so a failure is a warning and never makes afterpod unhealthy.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from afterpod.history.pod_history import History
+from afterpod.records import Record
+from afterpod.runtime import metrics, times
+from afterpod.runtime.tasks import in_daemon_thread
+from afterpod.sources.cluster.discovery import NOT_FOUND, discover
+from afterpod.sources.cluster.list_watch import Update, Watch
+from afterpod.transport.kube_api import Api, ApiError
+
+log = logging.getLogger("afterpod")
+
+# How often to look for new CRDs, and to restart the watches that have failed.
+DISCOVERY_SECONDS = 15
+# Each refused request is a line in the cluster's audit log, so those are repeated less often.
+ROUNDS_AFTER_REFUSAL = 4
+FORBIDDEN = 403
+_POSITIONS = "watch/owner/"
+
+# Runs a watch from a resourceVersion, and applies its updates until one has an error.
+Follow = Callable[[Watch, str | None, Callable[[Update], None]], Awaitable[None]]
+Publish = Callable[[list[Record], Mapping[str, bytes | None]], None]
+_Key = tuple[str, str | None]  # GROUP/Kind and namespace
+
+
+def _position_key(key: _Key) -> str:
+    return f"{_POSITIONS}{key[0]}/{key[1] or ''}"
+
+
+class OwnerWatcher:
+    def __init__(
+        self,
+        api: Api,
+        history: History,
+        namespaces: tuple[str, ...],
+        saved: Mapping[str, bytes],
+        follow: Follow,
+        publish: Publish,
+    ) -> None:
+        self._api, self._history, self._follow, self._publish = api, history, follow, publish
+        self._kinds = history.policy.workloads.owner_kinds
+        self._keys: list[_Key] = [
+            (kind, namespace)
+            for kind in self._kinds
+            for namespace in dict.fromkeys(namespaces) or [None]
+        ]
+        self._versions = {
+            key: saved[name].decode() for key in self._keys if (name := _position_key(key)) in saved
+        }
+        self._tasks: dict[_Key, asyncio.Future[None]] = {}
+        self._refused: set[_Key] = set()
+        self._unreported: dict[str, None] = {}  # resources that were refused for the first time
+
+    async def run(self, watch_timeout: float) -> None:
+        rounds = 0
+        try:
+            while True:
+                await self._start_watches(retries_refused=rounds % ROUNDS_AFTER_REFUSAL == 0)
+                rounds += 1
+                await asyncio.sleep(1)  # so that one warning names all that are refused
+                self._warn_of_refusals()
+                await asyncio.sleep(max(min(DISCOVERY_SECONDS, watch_timeout) - 1, 0))
+        finally:
+            for task in self._tasks.values():
+                task.cancel()
+
+    async def _start_watches(self, retries_refused: bool) -> None:
+        for key in [key for key, task in self._tasks.items() if task.done()]:
+            self._tasks.pop(key).result()  # a bug in it must not pass unnoticed
+        try:
+            resources = await in_daemon_thread(lambda: discover(self._api, self._kinds))
+        except ApiError as error:
+            if error.status:  # the pods' watch reports a server that does not answer
+                metrics.warn("discovery", f"cannot look for the kinds that own pods: {error}")
+            return
+        for key in self._keys:
+            if key in self._tasks or (key in self._refused and not retries_refused):
+                continue
+            if resource := resources.get(key[0]):
+                self._start(key, Watch(resource, key[1]))
+            else:
+                self._give_up(key)
+
+    def _start(self, key: _Key, watch: Watch) -> None:
+        following = self._follow(
+            watch, self._versions.get(key), lambda update: self._apply(key, watch, update)
+        )
+        self._tasks[key] = asyncio.ensure_future(following)
+
+    def _apply(self, key: _Key, watch: Watch, update: Update) -> None:
+        if error := update.error:
+            if error.status == FORBIDDEN and key not in self._refused:
+                self._refused.add(key)
+                self._unreported[watch.resource.full_name] = None
+            if error.status in (FORBIDDEN, NOT_FOUND):
+                self._give_up(key)
+            elif error.status:
+                metrics.warn(watch.name, f"cannot watch {watch.name}: {error}; trying again")
+            return
+        records: list[Record] = []
+        for seen, deleted in update.objects:
+            try:
+                records += self._history.observe(seen, time.time(), deleted)
+            except ValueError as problem:
+                metrics.dropped("unreadable-object", f"skipped one of the {watch.name}: {problem}")
+        if update.listed is not None:
+            records += self._history.after_listing_owners(*key, update.listed, times.now())
+        positions = {}
+        if update.version:
+            self._versions[key] = update.version
+            if records or update.listed is not None:
+                positions[_position_key(key)] = update.version.encode()
+        elif not update.objects and key in self._refused:  # the watch itself has begun
+            self._refused.discard(key)
+            log.info("the watch of %s is allowed", watch.name)
+        self._publish(records, positions)
+
+    def _give_up(self, key: _Key) -> None:
+        """Records that the status of this kind's objects is no longer seen, if it ever was."""
+        if self._versions.pop(key, None) is not None:
+            records = self._history.after_listing_owners(*key, None, times.now())
+            self._publish(records, {_position_key(key): None})
+
+    def _warn_of_refusals(self) -> None:
+        if self._unreported:
+            log.warning(
+                "may not watch %s, so their workloads are judged by their Events and pods. "
+                "Fix: grant the verbs `list` and `watch` on these resources",
+                ", ".join(self._unreported),
+            )
+            self._unreported.clear()
