@@ -139,6 +139,82 @@ rules:
     - get
     - list
     - watch
+  - apiGroups:
+    - argoproj.io
+    resources:
+    - workflows
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - batch.volcano.sh
+    resources:
+    - jobs
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - jobset.x-k8s.io
+    resources:
+    - jobsets
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - kubeflow.org
+    resources:
+    - tfjobs
+    - pytorchjobs
+    - mpijobs
+    - xgboostjobs
+    - paddlejobs
+    - jaxjobs
+    - mxjobs
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - kueue.x-k8s.io
+    resources:
+    - workloads
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - leaderworkerset.x-k8s.io
+    resources:
+    - leaderworkersets
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - ray.io
+    resources:
+    - rayjobs
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - scheduling.volcano.sh
+    resources:
+    - podgroups
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - sparkoperator.k8s.io
+    resources:
+    - sparkapplications
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - trainer.kubeflow.org
+    resources:
+    - trainjobs
+    verbs:
+    - list
+    - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

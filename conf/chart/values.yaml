@@ -24,6 +24,19 @@ namespaces: []
 selector: ""
 # A name for the `cluster` field of records.
 clusterName: ""
+# The custom resources that the archiver may list and watch for their status, by API group. They
+# need not be installed. Set a group, or `owners`, to null to grant less.
+owners:
+  argoproj.io: [workflows]
+  batch.volcano.sh: [jobs]
+  jobset.x-k8s.io: [jobsets]
+  kubeflow.org: [tfjobs, pytorchjobs, mpijobs, xgboostjobs, paddlejobs, jaxjobs, mxjobs]
+  kueue.x-k8s.io: [workloads]
+  leaderworkerset.x-k8s.io: [leaderworkersets]
+  ray.io: [rayjobs]
+  scheduling.volcano.sh: [podgroups]
+  sparkoperator.k8s.io: [sparkapplications]
+  trainer.kubeflow.org: [trainjobs]
 # Files older than this are deleted; "0" keeps them.
 maxAge: 90d
 

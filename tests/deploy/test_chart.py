@@ -9,6 +9,7 @@ import yaml
 
 from afterpod import __version__
 from afterpod.cli import daemons
+from afterpod.history.owner_kinds import BUILT_IN
 from support import REPO, fluent
 from support.deploy import CHART, program, rendered, run, template
 from support.product import Daemon, eventually, free_port
@@ -23,6 +24,7 @@ VARIANTS = {
     "per-node": {"shape": "per-node", "clusterName": "east", "maxAge": 0},
     "shared": {"shape": "per-node", "storage": {"shared": True, "chown": True}},
 }
+OWNER_RESOURCES = {f"{row.kind.lower()}s" for row in BUILT_IN}
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -47,7 +49,21 @@ def test_roles_only_read_and_never_secrets(objects):
     assert rules
     for rule in rules:
         assert set(rule["verbs"]) <= {"get", "list", "watch"}
-        assert set(rule["resources"]) <= {"pods", "pods/log", "events", "jobs"}
+        [group] = rule["apiGroups"]
+        granted = {f"{group}/{resource}" for resource in rule["resources"]}
+        assert granted <= {"/pods", "/pods/log", "/events", "batch/jobs", *OWNER_RESOURCES}
+
+
+def test_the_archiver_may_watch_every_known_owner_unless_told_otherwise():
+    def granted(values):
+        rules = named(rendered(values), "ClusterRole", "afterpod.afterpod")["rules"]
+        return {f"{rule['apiGroups'][0]}/{name}" for rule in rules for name in rule["resources"]}
+
+    basic = {"/pods", "/events", "batch/jobs"}
+    assert granted({}) == basic | OWNER_RESOURCES
+    assert granted({"owners": None}) == basic
+    changed = granted({"owners": {"ray.io": None, "example.com": ["sweeps"]}})
+    assert changed ^ granted({}) == {"ray.io/rayjobs", "example.com/sweeps"}
 
 
 def test_every_container_is_confined_probed_and_has_requests(objects):

@@ -13,9 +13,11 @@ KINDS = {
 }
 
 
-def _definition(api_version, kind):
+def definition(api_version, kind):
+    """A CRD that takes any spec and status."""
     group, version = api_version.split("/")
-    plural, schema = f"{kind.lower()}s", {"openAPIV3Schema": {"type": "object"}}
+    plural = f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -30,7 +32,7 @@ def _definition(api_version, kind):
 
 
 def define_kinds(cluster):
-    cluster.apply("default", *(_definition(*each) for each in KINDS.values()))
+    cluster.apply("default", *(definition(*each) for each in KINDS.values()))
     cluster.kubectl("wait", "crd", "--all", "--for=condition=Established", "--timeout=120s")
 
 

@@ -1,5 +1,10 @@
 {{- $watch := list "get" "list" "watch" -}}
 {{- $rules := list (dict "apiGroups" (list "") "resources" (list "pods" "events") "verbs" $watch) (dict "apiGroups" (list "batch") "resources" (list "jobs") "verbs" $watch) -}}
+{{- range $group, $resources := .Values.owners -}}
+{{- if $resources -}}
+{{- $rules = append $rules (dict "apiGroups" (list $group) "resources" $resources "verbs" (list "list" "watch")) -}}
+{{- end -}}
+{{- end -}}
 {{- if eq .Values.logs "api" -}}
 {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "pods/log") "verbs" (list "get")) -}}
 {{- end -}}
