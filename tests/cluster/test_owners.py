@@ -12,7 +12,6 @@ from support.product import AFTERPOD, afterpod, eventually, records
 from support.systems import definition
 from support.together import together
 
-QUICK = "--watch-timeout", "1s"  # which is also the interval of discovery
 SECRET = "hunter2"
 
 
@@ -64,6 +63,12 @@ class Kind:
         eventually(write, 60, f"{self.name} to be served")
 
 
+def running(cluster, archive, *options):
+    # The watch's timeout is also the interval of discovery.
+    own_socket = f"unix:{archive.with_name('socket')}"
+    return cluster.daemon(archive, "--watch-timeout", "1s", "--listen", own_socket, *options)
+
+
 def see(archive, workload, condition, count=1, **fields):
     def found():
         return len(records(archive, workload=workload, condition=condition, **fields)) >= count
@@ -77,7 +82,7 @@ def why(archive, target):
 
 def a_crd_appears_changes_and_goes_while_afterpod_runs(cluster, namespace, folder):
     archive, kind = folder / "archive", Kind(cluster, namespace, "ray.io/v1alpha1", "RayJob")
-    with cluster.daemon(archive, "-n", namespace, *QUICK):
+    with running(cluster, archive, "-n", namespace):
         kind.define()
         kind.set("tune", jobDeploymentStatus="Running")
         kind.set("left", jobDeploymentStatus="Running")
@@ -105,13 +110,13 @@ def crds_appear_change_and_go_while_afterpod_is_down(cluster, namespace, folder)
     going = Kind(cluster, namespace, "sparkoperator.k8s.io/v1beta2", "SparkApplication")
     own = Kind(cluster, namespace, "example.com/v1", "Sweep")
     row = {"kind": "example.com/Sweep", "phase": "stage", "states": {"Done": "succeeded"}}
-    options = "-n", namespace, *QUICK, "--owners", json.dumps(row)
+    options = "-n", namespace, "--owners", json.dumps(row)
     changing.define()
     going.define()
     changing.set("etl", phase="Running")
     changing.set("brief", phase="Running")
     going.set("pi", applicationState={"state": "RUNNING"})
-    with cluster.daemon(archive, *options):
+    with running(cluster, archive, *options):
         for workload in ("workflow/etl", "workflow/brief"):
             see(archive, workload, "Running")
         see(archive, "spark/pi", "RUNNING")
@@ -122,7 +127,7 @@ def crds_appear_change_and_go_while_afterpod_is_down(cluster, namespace, folder)
     going.undefine()
     own.define()
     own.set("lr", stage="Done")
-    with cluster.daemon(archive, *options):
+    with running(cluster, archive, *options):
         see(archive, "workflow/etl", "Failed")
         see(archive, "workflow/brief", "Deleted")
         see(archive, "spark/pi", "Watched", status="False")
@@ -143,7 +148,7 @@ def a_missing_right_gives_one_warning_and_can_be_granted_later(cluster, namespac
     cluster.apply(namespace, *account)
     token = cluster.kubectl("create", "token", "limited", "-n", namespace).strip()
     options = "-n", namespace, "--kubeconfig", cluster.kubeconfig(token=token)
-    with cluster.daemon(archive, *options, *QUICK) as daemon:
+    with running(cluster, archive, *options) as daemon:
         eventually(lambda: kind.name in daemon.log, 60, "the warning")
         cluster.apply(namespace, manifests.unschedulable_pod("plain"))
         eventually(lambda: daemon.records(kind="pod"), 60, "the pod")

@@ -44,13 +44,19 @@ class Clearml:
             return reply(401, 30, "Invalid token (invalid jwt token): reason=Signature has expired")
         if endpoint == "auth.login":
             self.logins += 1
-            self.tokens.add(token := secrets.token_hex())
+            self.tokens.add(token := self.new_token())
             return reply(200, data={"token": token})
         if endpoint != "events.add_batch":
-            return reply(400, 0, f"Unable to find endpoint for name {endpoint}")
+            return self.other_call(endpoint, body)
         if headers["Content-Type"] != "application/json-lines" or not body:
             return reply(400, 17, "Batch request contains no items")
         return self.faults.pop(0) if self.faults else self._add(map(json.loads, body.splitlines()))
+
+    def new_token(self):
+        return secrets.token_hex()
+
+    def other_call(self, endpoint, body):
+        return reply(400, 0, f"Unable to find endpoint for name {endpoint}")
 
     def _add(self, events):
         added, errors = 0, Counter()
@@ -79,7 +85,7 @@ class Clearml:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        endpoint = self.path.partition("?")[0].removeprefix("/")
+        endpoint = self.path.partition("?")[0].rpartition("/")[2]  # after any /v2.31
         code, text = self.server.answer(endpoint, self.headers, body)
         self.send_response(code)
         self.send_header("Content-Length", len(text.encode()))
