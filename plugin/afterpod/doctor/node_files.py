@@ -10,18 +10,16 @@ from pathlib import Path
 from afterpod.doctor.findings import Finding, failure, ok, skipped, warning
 from afterpod.doctor.storage import nearest_existing
 from afterpod.pipeline import RunSettings
+from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import size_text
-from afterpod.sources.node.hold_folder import DEFAULT_NAME
+from afterpod.sources.node import docker_logs
+from afterpod.sources.node.hold_folder import link_fix
+from afterpod.sources.node.node_source import log_and_hold_folders
 
 # Past this share of --max-held, a little more delay would lose lines.
 NEARLY_FULL = 0.5
 
 _AS_ROOT = "run as root, which owns the log files; it needs no capability"
-_FIXES = {
-    errno.EXDEV: "mount the log files and --hold-dir as one volume, on the same disk",
-    errno.EROFS: "mount the log files' parent folder read-write",
-    errno.ENOSPC: "free some space on that disk",
-}
 
 
 def check_holding(settings: RunSettings) -> Iterator[Finding]:
@@ -30,7 +28,6 @@ def check_holding(settings: RunSettings) -> Iterator[Finding]:
         yield skipped("--node-logs is not set")
         return
     pods = options.node_logs.resolve()
-    hold = (options.hold_dir or pods.parent / DEFAULT_NAME).resolve()
     try:
         os.scandir(pods).close()
     except OSError as error:
@@ -38,10 +35,13 @@ def check_holding(settings: RunSettings) -> Iterator[Finding]:
         fix = _AS_ROOT if is_denied else "give --node-logs kubelet's folder, usually /var/log/pods"
         yield failure(f"cannot read {pods}: {error.strerror}", fix)
         return
-    if hold.is_relative_to(pods):
-        yield failure(f"kubelet would delete {hold}", f"choose a --hold-dir outside {pods}")
+    try:
+        pods, hold = log_and_hold_folders(pods, options.hold_dir)
+    except UsageError:
+        problem = f"kubelet would delete {options.hold_dir}"
+        yield failure(problem, f"choose a --hold-dir outside {pods}")
         return
-    yield _try_linking(pods, hold)
+    yield _try_linking(pods, options.docker_logs, hold)
     if 0 < options.max_held * NEARLY_FULL < (held := _held_bytes(hold)):
         yield warning(
             f"{size_text(held)} is held of --max-held {size_text(options.max_held)}",
@@ -49,22 +49,26 @@ def check_holding(settings: RunSettings) -> Iterator[Finding]:
         )
 
 
-def _try_linking(pods: Path, hold: Path) -> Finding:
+def _try_linking(pods: Path, docker: Path, hold: Path) -> Finding:
     for log in pods.glob("*/*/*.log"):
-        if log.is_symlink():
-            return failure(
-                f"{log} is a link, as with Docker, and only regular files are read",
-                "send the logs with Fluent, or use --api-logs",
-            )
+        is_docker, file = log.is_symlink(), log
         try:
+            if is_docker:
+                container = docker_logs.container_of(os.readlink(log), docker)
+                file = docker_logs.live_path(docker, container)
             with tempfile.TemporaryDirectory(".doctor", ".", nearest_existing(hold)) as folder:
-                os.link(log, Path(folder, "link"))
+                os.link(file, Path(folder, "link"), follow_symlinks=False)
+        except docker_logs.LinkError as error:
+            return failure(f"{log} is {error}", error.fix)
         except FileNotFoundError:
             continue  # kubelet has just removed it
         except OSError as error:
-            return failure(
+            # A read-only Docker folder is a fair choice, since it holds the containers' settings.
+            is_choice = is_docker and error.errno in (errno.EXDEV, errno.EROFS)
+            other_fix = "free some space on that disk" if error.errno == errno.ENOSPC else _AS_ROOT
+            return (warning if is_choice else failure)(
                 f"cannot link log files into {hold}: {error.strerror}; a restart can lose lines",
-                _FIXES.get(error.errno or 0, _AS_ROOT),
+                link_fix(error, pods, docker if is_docker else None) or other_fix,
             )
         return ok(f"the files of {pods} can be held in {hold}")
     return warning(

@@ -1,12 +1,15 @@
 """Parses the CRI log format: `TIME STREAM F|P TEXT`, where P tags a partial line.
 
 A block of ordinary lines is parsed by column, with no Python step per line. Any other block is
-parsed line by line. A property test keeps the two in agreement.
+parsed line by line. A property test keeps the two in agreement. Docker's JSON lines are converted
+to this format first.
 """
 
 import codecs
 import re
 from operator import itemgetter
+
+import msgspec
 
 from afterpod.loglines import MAX_LINE_CHARACTERS, Columns, Line, as_text
 from afterpod.runtime import times
@@ -22,6 +25,28 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 # For each stream, the start time and the text of its unfinished line.
 PartialLines = dict[bytes, tuple[bytes, bytes]]
+
+
+class _DockerLine(msgspec.Struct, gc=False):
+    log: str
+    stream: str
+    time: str
+
+
+_decode_docker = msgspec.json.Decoder(_DockerLine).decode
+
+
+def docker_as_cri(line: bytes) -> bytes:
+    """Convert a line of Docker's `json-file` driver. Any other line is returned unchanged."""
+    try:
+        docker = _decode_docker(line)
+    except (ValueError, RecursionError):
+        return line
+    *whole, rest = docker.log.split("\n")
+    pieces = [("F", text) for text in whole] + [("P", rest)] * bool(rest)
+    return "".join(
+        f"{docker.time} {docker.stream} {mark} {text}\n" for mark, text in pieces
+    ).encode()
 
 
 class CriParser:

@@ -3,6 +3,7 @@
 The structs are committed with the lines. The dataclasses add what exists only in memory.
 """
 
+import io
 import re
 import time
 from dataclasses import dataclass, field
@@ -13,11 +14,12 @@ import msgspec
 
 from afterpod.loglines import Columns, Line, Origin
 from afterpod.runtime import times
-from afterpod.sources.cri import CriParser
+from afterpod.sources.cri import CriParser, docker_as_cri
 from afterpod.sources.node.log_files import LogFile
 
 # Values of `FileHistory.follows`, other than the previous file's fingerprint:
 NOTHING = "first"
+PERHAPS_NOTHING = "perhapsfirst"  # Docker can rotate a log and leave no trace
 UNKNOWN = "unknown"
 OLDEST_OF = "oldestof"  # plus the number of rotated files that the run had when first seen
 
@@ -27,6 +29,8 @@ SAME_CLOSE_SECONDS = 1
 BLOCK_BYTES = 128 << 10
 # The parts of a long line arrive together. A line that takes longer may never end.
 PARTIAL_LINE_SECONDS = 2
+# containerd and Docker keep an unfinished line to themselves until it is this long.
+RUNTIME_BUFFER_BYTES = 16 << 10
 
 _HEADER = re.compile(rb"(\S{1,64} (?:stdout|stderr)) [FP]\S{0,64} ")
 
@@ -161,6 +165,7 @@ class ContainerRun:
     # No rename has been missed since the last segment was last listed as live.
     is_followed: bool = False
     unlisted_at: float | None = None  # when none of its files was found in kubelet's folder
+    docker_id: str | None = None  # if kubelet's file is a link to this container's log
 
     @property
     def restart(self) -> int:
@@ -178,11 +183,11 @@ class ContainerRun:
         history = _history_of(file)
         return next((known for known in self.segments if known.is_same(history)), None)
 
-    def add(self, file: LogFile, listed_after: list[LogFile], rotated: int) -> Segment:
+    def add(self, file: LogFile, listed_after: list[LogFile], oldest_follows: str) -> Segment:
         """Insert a newly found file. Call it for a listing's files from oldest to newest."""
         segment, at = Segment(_history_of(file)), len(self.segments)
         if all(known.history.is_last and known.history.is_read for known in self.segments):
-            segment.history.follows = f"{OLDEST_OF}{rotated}" if rotated else NOTHING
+            segment.history.follows = oldest_follows
         elif newer := self._newer_than(file, listed_after):  # an earlier process has released it
             at = self.segments.index(newer)
         elif self.segments[-1].is_listed:  # kubelet removes the oldest first
@@ -279,6 +284,7 @@ class LineReader:
         self._parser = CriParser(progress.last_time or times.now(), progress.partial_lines)
         self._rest = b""  # read, but with no newline yet
         self._waiting: dict[tuple[bytes, bytes], float] = {}  # since when, by stream and start
+        self._is_docker = False
         self.is_at_end = False
 
     @property
@@ -291,6 +297,7 @@ class LineReader:
 
     def read(self, file: LogFile) -> Lines:
         block = file.read(self.position, BLOCK_BYTES)
+        self._is_docker = file.is_docker
         self.is_at_end = not block or (len(block) < BLOCK_BYTES and not file.compressed)
         data = self._rest + block
         end = data.rfind(b"\n") + 1
@@ -307,13 +314,24 @@ class LineReader:
         self._progress.offset, self._progress.header = 0, b""
         return lines
 
+    @property
+    def open_ended_lines(self) -> list[tuple[bytes, bytes]]:
+        """The stream and start time of each partial line that is long, or is a progress bar.
+
+        The others wait for their end however long it takes. CRI-O writes whatever a container has
+        printed so far, so a line that merely pauses arrives in parts:
+        https://github.com/containers/conmon/blob/03b64faacdf1/src/ctr_logging.c
+        """
+        return [
+            (stream, start)
+            for stream, (start, text) in self._progress.partial_lines.items()
+            if len(text) >= RUNTIME_BUFFER_BYTES or b"\r" in text
+        ]
+
     def overdue_partial_lines(self) -> list[Line]:
         """Remove and return the partial lines that have waited too long for their end."""
         now, lines = time.monotonic(), []
-        self._waiting = {
-            (stream, start): self._waiting.get((stream, start), now)
-            for stream, (start, _) in self._progress.partial_lines.items()
-        }
+        self._waiting = {line: self._waiting.get(line, now) for line in self.open_ended_lines}
         for (stream, start), since in self._waiting.items():
             # With a backlog the rest may be in the next block, so go by the log's own times.
             if now - since >= PARTIAL_LINE_SECONDS and (
@@ -340,6 +358,8 @@ class LineReader:
         return self._feed(data + b"\n")
 
     def _feed(self, data: bytes) -> Lines:
+        if self._is_docker:
+            data = b"".join(map(docker_as_cri, io.BytesIO(data)))
         lines = self._parser.feed(data)
         self._progress.partial_lines = self._parser.partial_lines
         self._progress.last_time = self._parser.last_time

@@ -20,7 +20,7 @@ from afterpod.sources.container_filter import (
     excluded_streams,
     is_own_output,
 )
-from afterpod.sources.ledger import Flaw, Intake
+from afterpod.sources.ledger import Flaw, Intake, ended_runs
 from afterpod.sources.node import proof
 from afterpod.sources.node.container_run import (
     PARTIAL_LINE_SECONDS,
@@ -118,7 +118,7 @@ class FileTailer:
                 return WRITER_SECONDS
             flaw = Flaw("damaged-file", f"a rotated file is damaged: {error}")
             return self._abandon_segment(segment, flaw)
-        if not self._progress.partial_lines:
+        if not self._reader.open_ended_lines:
             return due
         self._add(self._reader.overdue_partial_lines())
         return PARTIAL_LINE_SECONDS / 2 if due is None else min(due, PARTIAL_LINE_SECONDS / 2)
@@ -231,6 +231,8 @@ class FileTailer:
         status = self._status()
         if status.finished is None:
             runs = self._watcher.folders[self._run.folder]
+            if self._is_never_started(last):
+                return self._finish_never_started(segment, status, max(runs) > self._run.restart)
             is_replaced = self._run.unlisted_at is not None or max(runs) > self._run.restart
             if not is_replaced or status.is_over is False:
                 return None
@@ -245,12 +247,33 @@ class FileTailer:
             self._watcher.process_events()
             return IMMEDIATELY
         if status.finished and not last.history.closing.observed:
-            status = status._replace(runtime_started=_containerd_start_time())
+            status = status._replace(runtime_started=_runtime_start_time())
         flaw = proof.flaw_at_end(last, status, self._context.rotation)
         self._finish_segment(segment)
         if flaw and not self._progress.has_gap:
             self._report(flaw)
         return self._finalize()
+
+    def _is_never_started(self, last: LastFile) -> bool:
+        """Whether this is the empty file that CRI-O leaves when it cannot create a container."""
+        tracked = self._tracker.history.pods.get(self._progress.uid or "")
+        is_empty = last.size == 0 and len(self._run.segments) == 1 and last.has_writer is False
+        return bool(is_empty and tracked and proof.creation_failed(tracked, self._origin))
+
+    def _finish_never_started(
+        self, segment: Segment, status: RunStatus, has_successor: bool
+    ) -> float | None:
+        """Close the run without a gap, once kubelet cannot try again with the same file.
+
+        Kubelet can take its restart count from the names of the log files. An attempt that the
+        count includes needs a seal like any run. The last attempt is no run, and gets no record.
+        """
+        if not has_successor and not status.is_over:
+            return None
+        counts = ended_runs(self._tracker.history.pods[self._progress.uid or ""])
+        is_counted = self._run.restart < counts.get(self._origin.container or "", 0)
+        self._finish_segment(segment)
+        return self._finalize(is_run=has_successor or is_counted)
 
     def _finish_segment(self, segment: Segment) -> None:
         is_torn, segment.history.read_size = self._reader.is_within_line, self._reader.position
@@ -267,10 +290,10 @@ class FileTailer:
         segment.history.is_read = True
         return IMMEDIATELY
 
-    def _finalize(self) -> float | None:
+    def _finalize(self, is_run: bool = True) -> float | None:
         self._add(self._reader.flush())
         progress = self._progress
-        if not progress.has_gap:
+        if is_run and not progress.has_gap:
             sealed_at = max(times.now(), progress.last_time or "")
             self._batch.add_records([self._ledger.seal(self._origin, progress.lines, sealed_at)])
         progress.is_finalized, progress.finalized_uid = True, self._origin.uid
@@ -298,8 +321,8 @@ def _why_lost(segment: Segment) -> Flaw:
     return Flaw("file-lost", "a file with no hard link was removed while afterpod was down")
 
 
-def _containerd_start_time() -> float | None:
-    """Return the Unix time at which containerd last started.
+def _runtime_start_time() -> float | None:
+    """Return the Unix time at which containerd or Docker last started.
 
     The log folders do not show a restart that happened while afterpod was down. The result is None
     in a pod without `hostPID`, and with other runtimes.
@@ -307,8 +330,8 @@ def _containerd_start_time() -> float | None:
     ticks = []
     for process in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):  # the process has just exited
-            _, found, rest = Path(f"/proc/{process}/stat").read_bytes().partition(b" (containerd) ")
-            if found:
+            name, _, rest = Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")
+            if name.endswith((b" (containerd", b" (dockerd")):
                 ticks.append(int(rest.split()[_START_TICKS]))
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return booted + max(ticks) / os.sysconf("SC_CLK_TCK") if ticks else None

@@ -16,9 +16,10 @@ from pathlib import Path
 from afterpod.loglines import Origin, origin_of_path
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
-from afterpod.sources.node.container_run import ContainerRun, Segment
+from afterpod.sources.node import docker_logs
+from afterpod.sources.node.container_run import NOTHING, OLDEST_OF, ContainerRun, Segment
 from afterpod.sources.node.hold_folder import HoldFolder
-from afterpod.sources.node.log_files import LogFile, LogName, log_name, open_logs, subfolders
+from afterpod.sources.node.log_files import Listed, LogName, log_name, open_snapshot, subfolders
 
 PART = "the watch of the node's logs"
 
@@ -81,15 +82,18 @@ class Inotify:
 
 
 class FileWatcher:
-    def __init__(self, pods: Path, hold: HoldFolder, wants: Callable[[Origin], bool]) -> None:
+    def __init__(
+        self, pods: Path, docker: Path, hold: HoldFolder, wants: Callable[[Origin], bool]
+    ) -> None:
         self.hold = hold
         self.folders: dict[str, dict[int, ContainerRun]] = {}  # by container folder, then restart
         self.changed: Callable[[ContainerRun], None] = lambda _: None
         self.needs_rescan = True
-        self.pods, self._wants = pods, wants
+        self.pods, self._docker, self._wants = pods, docker, wants
         self.events = Inotify()
         self._watched_folders: dict[int, str] = {}
         self._watched_files: dict[int, tuple[ContainerRun, Segment]] = {}
+        self._watched_docker: dict[int, ContainerRun] = {}
         self._watches: dict[Segment, int] = {}
 
     def runs(self) -> Iterator[ContainerRun]:
@@ -102,6 +106,12 @@ class FileWatcher:
                 return None
             self.folders.setdefault(folder, {})[restart] = ContainerRun(folder, origin)
         return self.folders[folder][restart]
+
+    def live_path(self, run: ContainerRun) -> Path:
+        """Return the path that the runtime writes to."""
+        if run.docker_id:
+            return docker_logs.live_path(self._docker, run.docker_id)
+        return self.pods / run.name
 
     def adopt_held(self) -> None:
         """Take over the files that earlier processes left in the hold folder."""
@@ -130,6 +140,8 @@ class FileWatcher:
                 self._file_event(*self._watched_files[watch], mask)
             elif watch in self._watched_folders:
                 touched.update(self._folder_event(watch, mask, name))
+            elif watch in self._watched_docker:
+                touched.update(self._docker_event(watch, mask, name))
         self.scan(touched)
 
     def _close_segment(self, segment: Segment) -> None:
@@ -163,6 +175,9 @@ class FileWatcher:
     def forget(self, run: ContainerRun) -> None:
         for segment in run.segments:
             self._close_segment(segment)
+        for watch in [watch for watch, its in self._watched_docker.items() if its is run]:
+            del self._watched_docker[watch]
+            self.events.unwatch(watch)
         del self.folders[run.folder][run.restart]
         if not self.folders[run.folder]:
             del self.folders[run.folder]
@@ -223,6 +238,18 @@ class FileWatcher:
                 last.is_rotated |= bool(mask & IN_MOVED_FROM or (last.is_last and mask & IN_CREATE))
             run.is_followed = False
 
+    def _docker_event(self, watch: int, mask: int, name: str) -> Iterator[str]:
+        run = self._watched_docker[watch]
+        if mask & IN_IGNORED:
+            del self._watched_docker[watch]
+        elif named := docker_logs.file_name(run.restart, name):
+            yield run.folder
+            if named.is_live:
+                # A container's link is removed before its files. The other order is a rotation.
+                if mask & IN_DELETE and run.is_followed and run.segments:
+                    run.segments[-1].history.is_rotated = True
+                self._live_name_event(run.folder, run.restart, mask)
+
     def _file_event(self, run: ContainerRun, segment: Segment, mask: int) -> None:
         assert segment.file
         closing = segment.history.closing
@@ -237,27 +264,50 @@ class FileWatcher:
     def scan(self, folders: set[str]) -> None:
         for folder in folders:
             try:
-                found = open_logs(self.pods, folder)
+                found, links = open_snapshot(self.pods, folder)
                 listed = {name.restart for name, _ in found}
-                for restart in {*listed, *self.folders.get(folder, ())}:
+                linked = dict(self._docker_ids(folder, links))
+                for restart in {*listed, *linked, *self.folders.get(folder, ())}:
                     run = self.run_of(folder, restart)
                     assert run
-                    self._match(run, [each for each in found if each[0].restart == restart])
+                    if restart in linked and restart not in listed:
+                        self._match_docker(run, linked[restart])
+                    else:
+                        files = [each for each in found if each[0].restart == restart]
+                        rotated = sum(not name.is_live for name, _ in files)
+                        self._match(run, files, f"{OLDEST_OF}{rotated}" if rotated else NOTHING)
                     self.changed(run)
             except OSError as error:
                 self._fail(f"read {self.pods / folder}", error)
 
-    def _match(self, run: ContainerRun, listed: list[tuple[LogName, LogFile]]) -> None:
+    def _docker_ids(self, folder: str, links: dict[LogName, str]) -> Iterator[tuple[int, str]]:
+        for name, target in links.items():
+            try:
+                yield name.restart, docker_logs.container_of(target, self._docker)
+            except docker_logs.LinkError as error:
+                message = f"skipped {folder}/{name.text}: {error}. Fix: {error.fix}"
+                metrics.dropped("not-a-file", message)
+
+    def _match_docker(self, run: ContainerRun, container: str) -> None:
+        run.docker_id, folder = container, self._docker / container
+        try:  # before the listing, so that no rotation falls between the two
+            self._watched_docker[self.events.watch(folder, _FOLDER_EVENTS | IN_DONT_FOLLOW)] = run
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                self._fail(f"watch {folder}", error)
+        files = docker_logs.open_files(self._docker, container, run.restart)
+        self._match(run, files, docker_logs.oldest_follows(folder, files))
+
+    def _match(self, run: ContainerRun, listed: Listed, oldest_follows: str) -> None:
         for known in run.segments:
             known.is_listed, known.is_live, known.is_only_copy = False, False, True
-        rotated = sum(not name.is_live for name, _ in listed)
         for at, (name, file) in enumerate(listed):
             if file.compressed and not file.head() and file.has_writer():
                 file.close()  # kubelet is still compressing it: see log_files
                 self.needs_rescan = True
                 continue
             segment = run.segment_of(file) or run.add(
-                file, [later for _, later in listed[at + 1 :]], rotated
+                file, [later for _, later in listed[at + 1 :]], oldest_follows
             )
             if not file.compressed:
                 run.note_size(segment, file.stat().st_size)

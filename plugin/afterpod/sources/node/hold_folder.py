@@ -19,23 +19,33 @@ from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.runtime import metrics, times
 from afterpod.sources.node.container_run import ContainerRun, FileHistory, Segment
 from afterpod.sources.node.log_files import LogFile, subfolders
+from afterpod.sources.node.mounts import cross_mount_fix
 
 log = logging.getLogger("afterpod")
 
 DEFAULT_NAME = "afterpod-hold"
 
 _LINK = re.compile(r"([a-z0-9-]+)\.([0-9]+)\.[0-9]+\.([a-z0-9]+)(\.gz)?")
-_FIXES = {
-    errno.EXDEV: "put --hold-dir on the same mount as the log files",
-    errno.EROFS: "mount the logs' parent folder read-write",
-}
+
+
+def link_fix(error: OSError, pods: Path, docker: Path | None) -> str | None:
+    """Say what to set when a file of `pods`, or of Docker's folder if given, cannot be linked."""
+    if docker and error.errno in (errno.EXDEV, errno.EROFS):
+        return (
+            f"mount {docker.parent} read-write and pass --hold-dir {docker.parent / DEFAULT_NAME} "
+            "(in the chart, set nodes.holdDockerFiles to true)"
+        )
+    if error.errno == errno.EXDEV:
+        return cross_mount_fix(pods)
+    return "mount the logs' parent folder read-write" if error.errno == errno.EROFS else None
 
 
 class HoldFolder:
-    def __init__(self, parent: Path, writer: WriterSettings) -> None:
+    def __init__(self, parent: Path, writer: WriterSettings, pods: Path, docker: Path) -> None:
         # One folder per writer state, so that two archives do not release each other's files.
         state = blake2b(os.fsencode(writer.state_folder.resolve()), digest_size=4).hexdigest()
         self.path = parent / f"{writer.writer}-{state}"
+        self._pods, self._docker = pods, docker
         self._has_warned = False
         try:
             parent.mkdir(disk.PRIVATE_MODE, parents=True, exist_ok=True)
@@ -77,7 +87,7 @@ class HoldFolder:
             with contextlib.suppress(OSError):
                 path.parent.rmdir()
             if error.errno != errno.ENOENT:  # ENOENT: kubelet has just removed it
-                self._warn(error)
+                self._warn(error, run.docker_id is not None)
         else:
             segment.link = path
 
@@ -114,7 +124,7 @@ class HoldFolder:
                     found.append((f"{pod}/{named[1]}", int(named[2]), Segment(history, file, link)))
             yield from sorted(found, key=lambda each: _sort_key(each[2]))
 
-    def _warn(self, error: OSError) -> None:
+    def _warn(self, error: OSError, is_docker: bool = False) -> None:
         if not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -122,7 +132,8 @@ class HoldFolder:
                 "removes before it is archived is lost if afterpod stops. Fix: %s",
                 self.path,
                 error.strerror,
-                _FIXES.get(error.errno or 0, "run as root, with a --hold-dir that has room"),
+                link_fix(error, self._pods, self._docker if is_docker else None)
+                or "run as root, with a --hold-dir that has room",
             )
 
 

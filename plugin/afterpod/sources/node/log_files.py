@@ -13,16 +13,20 @@ import re
 import signal
 import stat
 import zlib
+from collections.abc import Callable
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
 
 from afterpod.runtime import metrics, times
+from afterpod.sources.cri import docker_as_cri
 
 # The first line starts with a time in nanoseconds, so this much of it identifies a file.
 HEAD_BYTES = 1024
-# Enough of a gzip file to decompress HEAD_BYTES.
-_COMPRESSED_HEAD_BYTES = 8192
+# Docker puts the time last, after up to 16 KiB of text, which JSON can make six times as long.
+DOCKER_HEAD_BYTES = 128 << 10
+# A gzip file needs at most this much more than its text, for its headers.
+_GZIP_OVERHEAD_BYTES = 7168
 # Rotations are seconds apart, so a listing that changed is almost always stable on retry.
 _LISTING_ATTEMPTS = 5
 
@@ -55,6 +59,7 @@ class LogFile:
         self.compressed = compressed
         self.inode = self.stat().st_ino
         self._unzipped: gzip.GzipFile | None = None
+        self._first_byte = b""
 
     @classmethod
     def open(cls, name: str | Path, compressed: bool, folder: int | None = None) -> "LogFile":
@@ -69,6 +74,12 @@ class LogFile:
         """A path to this file that stays valid when it is renamed or removed."""
         return f"/proc/self/fd/{self.descriptor}"
 
+    @property
+    def is_docker(self) -> bool:
+        """Whether it has Docker's JSON lines. Like kubelet, this goes by the first line."""
+        self._first_byte = self._first_byte or self._first_line(1)
+        return self._first_byte == b"{"
+
     def close(self) -> None:
         os.close(self.descriptor)
 
@@ -77,15 +88,19 @@ class LogFile:
 
     def head(self) -> bytes:
         """Return the start of the first line, or nothing while it is still being written."""
-        data = os.pread(
-            self.descriptor, _COMPRESSED_HEAD_BYTES if self.compressed else HEAD_BYTES, 0
-        )
+        head = self._first_line(HEAD_BYTES)
+        if head.startswith(b"{") and not head.endswith(b"\n"):
+            return self._first_line(DOCKER_HEAD_BYTES)
+        return head
+
+    def _first_line(self, limit: int) -> bytes:
+        data = os.pread(self.descriptor, limit + _GZIP_OVERHEAD_BYTES * self.compressed, 0)
         if self.compressed:
             try:
-                data = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, HEAD_BYTES)
+                data = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, limit)
             except zlib.error:
                 return b""
-        return data[: data.find(b"\n") + 1] or (data if len(data) == HEAD_BYTES else b"")
+        return data[: data.find(b"\n") + 1] or (data if len(data) == limit else b"")
 
     def fingerprint(self) -> str:
         """Hash the first line, which survives rotation and compression, unlike name and inode."""
@@ -94,7 +109,7 @@ class LogFile:
 
     def first_time(self) -> str | None:
         try:
-            return times.normalized(self.head().partition(b" ")[0].decode())
+            return times.normalized(docker_as_cri(self.head()).partition(b" ")[0].decode())
         except ValueError:
             return None
 
@@ -139,42 +154,55 @@ def subfolders(path: Path) -> list[str]:
         return []
 
 
-def open_logs(pods: Path, folder: str) -> list[tuple[LogName, LogFile]]:
+Listed = list[tuple[LogName, LogFile]]
+Links = dict[LogName, str]  # each with its target
+
+
+def open_snapshot(
+    root: Path, folder: str, parse: Callable[[str], LogName | None] = log_name
+) -> tuple[Listed, Links]:
     """Open a consistent snapshot of a container's files, oldest first. The caller closes them."""
     for _ in range(_LISTING_ATTEMPTS):
         with contextlib.ExitStack() as opened, contextlib.ExitStack() as folders:
             try:
-                inside = _open_folder(pods, folder, folders)
+                inside = _open_folder(root, folder, folders)
             except (FileNotFoundError, NotADirectoryError):
-                return []
-            names, found = _log_names(inside, folder), []
+                return [], {}
             with contextlib.suppress(FileNotFoundError):
-                for name in names:
+                listing, found = _list(inside, folder, parse), []
+                for name in listing[0]:
                     found.append((name, LogFile.open(name.text, name.compressed, inside)))
                     opened.callback(found[-1][1].close)
-                if names == _log_names(inside, folder):
+                if listing == _list(inside, folder, parse):
                     opened.pop_all()
-                    return found
+                    return found, listing[1]
     raise OSError(None, "it keeps changing")
 
 
-def _open_folder(pods: Path, folder: str, opened: contextlib.ExitStack) -> int:
-    opened.callback(os.close, inside := os.open(pods, _FOLDER))
+def _open_folder(root: Path, folder: str, opened: contextlib.ExitStack) -> int:
+    opened.callback(os.close, inside := os.open(root, _FOLDER))
     for name in folder.split("/"):
         inside = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=inside)
         opened.callback(os.close, inside)
     return inside
 
 
-def _log_names(inside: int, folder: str) -> list[LogName]:
-    names = {}
+def _list(
+    inside: int, folder: str, parse: Callable[[str], LogName | None]
+) -> tuple[dict[LogName, int], Links]:
+    """List the files with their inodes, since Docker's rotation reuses names, and the links."""
+    files, links = {}, {}
     with os.scandir(inside) as entries:
         for entry in entries:
-            if not (name := log_name(entry.name)):
+            if not (name := parse(entry.name)):
                 continue
             if entry.is_file(follow_symlinks=False):
-                names[name.text] = name
+                files[name] = entry.inode()
+            elif entry.is_symlink() and name.is_live:
+                links[name] = os.readlink(entry.name, dir_fd=inside)
             else:
                 metrics.dropped("not-a-file", f"skipped {folder}/{name.text}: not a regular file")
-    # While kubelet compresses a file, both forms exist.
-    return sorted(n for n in names.values() if not (n.compressed and n.text[:-3] in names))
+    # While a file is being compressed, both forms exist.
+    texts = {name.text for name in files}
+    names = sorted(n for n in files if not (n.compressed and n.text[:-3] in texts))
+    return {name: files[name] for name in names}, links

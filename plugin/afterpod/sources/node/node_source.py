@@ -4,6 +4,7 @@ To hold a file is to keep it open and hard-linked, so that its lines survive kub
 """
 
 import asyncio
+import errno
 import logging
 import os
 import resource
@@ -21,10 +22,12 @@ from afterpod.runtime.tasks import until_first_ends
 from afterpod.sources.container_filter import ContainerFilter
 from afterpod.sources.ledger import Intake
 from afterpod.sources.node.container_run import ContainerRun, Segment
+from afterpod.sources.node.docker_logs import DEFAULT_FOLDER
 from afterpod.sources.node.expected_runs import ExpectedRuns
 from afterpod.sources.node.file_tailer import TailContext
 from afterpod.sources.node.file_watcher import FileWatcher
 from afterpod.sources.node.hold_folder import DEFAULT_NAME, HoldFolder
+from afterpod.sources.node.mounts import linkable_path
 from afterpod.sources.node.proof import Rotation
 from afterpod.sources.node.scheduler import TailScheduler
 
@@ -54,6 +57,12 @@ class NodeLogSettings:
         "DIR",
         Path,
     )
+    docker_logs: Path = setting(
+        DEFAULT_FOLDER,
+        "With Docker as the runtime, follow kubelet's links into this folder, and no other.",
+        "DIR",
+        Path,
+    )
     max_held: int = setting(
         2 << 30,
         "Limit on unread log files kept after kubelet removed them; 0 for none. [default: 2Gi]",
@@ -68,6 +77,15 @@ class NodeLogSettings:
     )
 
 
+def log_and_hold_folders(pods: Path, hold_dir: Path | None) -> tuple[Path, Path]:
+    """Choose the path to read the logs from, and the folder for the links. Raises UsageError."""
+    linkable = linkable_path(pods)
+    hold = (hold_dir or linkable.parent / DEFAULT_NAME).resolve()
+    if hold.is_relative_to(pods) or hold.is_relative_to(linkable):
+        raise UsageError(f"--hold-dir must be outside {pods}, or kubelet will delete it")
+    return linkable, hold
+
+
 class NodeLogs:
     def __init__(
         self, settings: NodeLogSettings, writer: WriterSettings, container_filter: ContainerFilter
@@ -75,17 +93,19 @@ class NodeLogs:
         assert settings.node_logs
         if sys.platform != "linux":
             raise UsageError("--node-logs needs Linux: elsewhere, use --api-logs")
-        pods = settings.node_logs.resolve()
+        pods, docker = settings.node_logs.resolve(), settings.docker_logs
         try:
             os.scandir(pods).close()
         except OSError as error:
-            raise AfterpodError(f"cannot read --node-logs {pods}: {error.strerror}") from None
-        parent = (settings.hold_dir or pods.parent / DEFAULT_NAME).resolve()
-        if parent.is_relative_to(pods):
-            raise UsageError(f"--hold-dir must be outside {pods}, or kubelet will delete it")
+            problem = f"cannot read --node-logs {pods}: {error.strerror}"
+            if settings.node_logs.is_symlink() and error.errno == errno.ENOENT:
+                problem += f". Fix: mount it (in the chart, set nodes.logFolder to {pods.parent})"
+            raise AfterpodError(problem) from None
+        pods, parent = log_and_hold_folders(pods, settings.hold_dir)
+        hold = HoldFolder(parent, writer, pods, docker)
         self._settings = settings
         self._filter = container_filter
-        self._watcher = FileWatcher(pods, HoldFolder(parent, writer), self._filter.wants)
+        self._watcher = FileWatcher(pods, docker, hold, self._filter.wants)
         self._is_reading = False
         self._watcher.adopt_held()
         self._watcher.rescan()

@@ -10,7 +10,7 @@ from afterpod.loglines import Origin
 from afterpod.records import UNPROVEN
 from afterpod.runtime import times
 from afterpod.sources.ledger import Flaw, ended_runs
-from afterpod.sources.node.container_run import NOTHING, OLDEST_OF, FileHistory
+from afterpod.sources.node.container_run import NOTHING, OLDEST_OF, PERHAPS_NOTHING, FileHistory
 
 # A process closes its output shortly before the runtime records its exit.
 CLOSE_BEFORE_FINISH_SECONDS = 1
@@ -24,6 +24,8 @@ DRAIN_SECONDS = 30
 CLOSE_BEFORE_DELETION_SECONDS = 5
 # A first line this soon after the start leaves no time for an earlier file to fill and rotate.
 FIRST_LINE_SECONDS = 2
+# How CRI-O reports a failure that came after it had created the log file.
+CRIO_CREATE_FAILED = "container create failed"
 
 
 class Rotation(NamedTuple):
@@ -77,6 +79,17 @@ def status_of(tracked: TrackedPod | None, origin: Origin, finished: str | None) 
     )
 
 
+def creation_failed(tracked: TrackedPod, origin: Origin) -> bool:
+    """Whether CRI-O failed to create this container, and no status shows that this run began."""
+    return (origin.container, origin.restart) not in tracked.runs.values() and any(
+        container.name == origin.container
+        and container.reason == "CreateContainerError"
+        and CRIO_CREATE_FAILED in (container.message or "")
+        for pod in tracked.pods
+        for container in pod.containers
+    )
+
+
 def flaw_before(
     segment: FileHistory,
     previous: FileHistory | None,
@@ -89,6 +102,8 @@ def flaw_before(
         return None
     if previous and previous.is_last:
         return Flaw(UNPROVEN, "its file was removed, and another was created with the same name")
+    if not previous and segment.follows == PERHAPS_NOTHING:
+        return Flaw(UNPROVEN, "Docker may have rotated it before afterpod first saw it")
     if not previous and segment.follows.startswith(OLDEST_OF):
         could_keep_more = int(segment.follows.removeprefix(OLDEST_OF)) < rotation.files - 1
         is_early = (
@@ -100,7 +115,7 @@ def flaw_before(
             return None
         if could_keep_more or is_early:
             return Flaw(UNPROVEN, "it had been rotated before afterpod first saw it")
-    return Flaw("rotated-away", "kubelet removed rotated files while afterpod was not watching")
+    return Flaw("rotated-away", "rotated files were removed while afterpod was not watching")
 
 
 def flaw_at_end(last: LastFile, status: RunStatus, rotation: Rotation) -> Flaw | None:

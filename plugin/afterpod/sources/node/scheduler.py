@@ -200,7 +200,7 @@ class TailScheduler:
         last = run.segments[-1] if run.segments else None
         if not last or not last.is_live or last.history.read_size is None:
             return
-        path = self._watcher.pods / run.name
+        path = self._watcher.live_path(run)
         with contextlib.suppress(OSError):  # the next listing of its folder will notice
             self._growing[self._growth.watch(path, IN_MODIFY | IN_ONESHOT | IN_DONT_FOLLOW)] = run
             if path.lstat().st_size != last.history.read_size:
