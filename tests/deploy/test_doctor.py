@@ -86,7 +86,9 @@ def test_a_hold_folder_that_cannot_work_is_reported(tmp_path):
     if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev:
         pytest.skip("there is no second file system")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
-        assert "as one volume" in line(doctor(node.archive, *flags, elsewhere, code=1), "FAIL hold")
+        assert "the same mount" in line(
+            doctor(node.archive, *flags, elsewhere, code=1), "FAIL hold"
+        )
 
 
 def test_the_troubles_of_a_running_writer_are_passed_on(tmp_path):

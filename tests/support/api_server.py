@@ -1,6 +1,8 @@
 """Loopback stand-ins for an API server or an OIDC provider, and for a SOCKS5 proxy."""
 
+import itertools
 import json
+import queue
 import select
 import socket
 import socketserver
@@ -39,7 +41,8 @@ def http_server(answer, certificate=None):
             self.send_response(status)
             for name, value in dict(*headers).items():
                 self.send_header(name, value)
-            self.send_header("Content-Length", str(len(data := json.dumps(reply).encode())))
+            data = b"" if reply is None else json.dumps(reply).encode() + b"\n"
+            self.send_header("Content-Length", str(len(data)))
             self.end_headers()
             self.wfile.write(data)
 
@@ -57,6 +60,27 @@ def http_server(answer, certificate=None):
     server.requests = requests
     with _serving(server):
         yield server
+
+
+@contextmanager
+def pod_watch(kubeconfig):
+    """An API server with no pods at first. Yields a function that sends one down the watch."""
+    events, versions = queue.Queue(), itertools.count(2)
+
+    def answer(request):
+        if "watch" not in request.fields:
+            return 200, {"metadata": {"resourceVersion": "1"}}
+        with suppress(queue.Empty):
+            return 200, events.get(timeout=2)
+        return 200, None
+
+    def send(pod, kind="MODIFIED"):
+        metadata = pod["metadata"] | {"resourceVersion": str(next(versions))}
+        events.put({"type": kind, "object": pod | {"metadata": metadata}})
+
+    with http_server(answer) as server:
+        write_kubeconfig(kubeconfig, server.url)
+        yield send
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import gzip
 import itertools
+import json
+import secrets
 import shutil
 import time
 import uuid
@@ -42,6 +44,7 @@ class Node:
         self.pods.mkdir(parents=True)
         self.archive = Path(folder) / "archive"
         self.hold = self.pods.with_name("afterpod-hold")
+        self.docker = Path(folder) / "docker" / "containers"
 
     def daemon(self, *args, **options):
         return Daemon(self.archive, "--no-cluster", "--node-logs", self.pods, *args, **options)
@@ -106,3 +109,47 @@ class ContainerRun:
     def wait_for(self, daemon, lines):
         eventually(lambda: len(self.messages(daemon)) >= len(lines), what="the lines")
         assert self.messages(daemon) == lines
+
+
+class DockerRun(ContainerRun):
+    """Written and rotated as Docker's json-file driver does, and linked as cri-dockerd does."""
+
+    def __init__(self, node, pod="train", **log_options):
+        self.node, self.namespace, self.uid, self.restart = node, "ml", str(uuid.uuid4()), 0
+        self.options = {key.replace("_", "-"): str(value) for key, value in log_options.items()}
+        container = secrets.token_hex(32)
+        self.path = node.docker / container / f"{container}-json.log"
+        self.path.parent.mkdir(parents=True)
+        config = {"LogConfig": {"Type": "json-file", "Config": self.options}}
+        self.path.with_name("hostconfig.json").write_text(json.dumps(config))
+        self.link = node.pods / f"ml_{pod}_{self.uid}" / "main" / "0.log"
+        self.reopen()
+
+    def announce(self):
+        """The link is made only after the container has started."""
+        self.link.parent.mkdir(parents=True)
+        self.link.symlink_to(self.path)
+        return self
+
+    def print(self, *lines, stream="stdout", end="\n"):
+        for line in lines:
+            entry = {"log": line + end, "stream": stream, "time": cri_line("").split()[0].decode()}
+            self.file.write(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+
+    def rotate(self):
+        self.file.close()
+        files, suffix = int(self.options.get("max-file", 1)), ".gz" * ("compress" in self.options)
+        older = [Path(f"{self.path}.{number}{suffix}") for number in range(files - 1, 0, -1)]
+        for target, source in itertools.pairwise(older):
+            if source.exists():
+                source.rename(target)
+        plain = self.path.rename(f"{self.path}.1") if older else self.path.unlink()
+        self.reopen()
+        if suffix:
+            older[-1].write_bytes(gzip.compress(plain.read_bytes(), 1))
+            plain.unlink()
+
+    def remove(self):
+        self.exit()
+        self.link.unlink()
+        shutil.rmtree(self.path.parent)
