@@ -14,7 +14,7 @@ from support.product import afterpod, environment, records
 def test_the_demo_is_a_replay_whose_printed_commands_work(tmp_path):
     shown = afterpod("demo", "--archive", "my archive", cwd=tmp_path).stdout
     assert "This is a replay" in shown
-    assert "pod/train: oom-killed" in shown.partition("$ afterpod why")[2]
+    assert "job/ddp-slow: error: [rank1]: IndexError: Target 7" in shown.partition("$ afterpod")[2]
     first = records(tmp_path / "my archive")
     assert {"log", "event", "pod", "exit", "end", "job"} == {record["kind"] for record in first}
     afterpod("demo", "--archive", "my archive", cwd=tmp_path)
@@ -47,6 +47,6 @@ def test_the_demo_works_installed_from_a_wheel_and_from_a_git_url(tmp_path):
         shown = run(
             "venv/bin/afterpod", "demo", "--archive", str(number), env=environment(PYTHONPATH="")
         )
-        assert "oom-killed: container main was killed" in shown
+        assert "IndexError: Target 7 is out of bounds" in shown
         assert records(tmp_path / str(number), kind="log")
         run(*pip, "uninstall", "--yes", "afterpod", env=clean)

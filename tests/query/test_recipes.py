@@ -16,12 +16,12 @@ EXPECTED = {
     "A pod's whole story": r"(?s)\tpod\t.*\tlog\tloading dataset\n.*\tend\t.*32Mi.*\n\Z",
     "What a container printed": r'\Az\na "line" in pieces\nloading dataset\n\Z',
     "All lines of a workload": r"\A(\[train-\w+\] epoch 1\n.* RuntimeError: test\n){3}\Z",
-    "Search the text": r"\A(train-\w+: RuntimeError: test\n){3}\Z",
+    "Search the text": r"\A(train-\w+: RuntimeError: test\n){3}ddp.*IndexError.*\n\Z",
     "Every OOM kill": r"\Aoom-killed\ttrain\tcontainer main was killed.*\n\Z",
-    "Failures by cause": r"\A +3 error\n +1 unschedulable\n +1 oom-killed\n\Z",
+    "Failures by cause": r"\A +4 error\n +2 deleted\n +1 unschedulable\n +1 oom-killed\n\Z",
     "Warning Events since a time": r"unschedulable\tFailedScheduling\n",
     "Jobs whose pods were refused": r"\Afailedcreate-quota job/train\n\Z",
-    "The pods that print the most": r"\A +4 oom-killed/train\n",
+    "The pods that print the most": r"(?s)\A +37 team-a/ddp-slow-1.* 4 oom-killed/train\n",
     "What afterpod knows that it missed": r"\Aa gap: max-size\n\Z",
 }
 

@@ -13,9 +13,10 @@ from afterpod.cli.import_ import counts_text
 from afterpod.cli.query_flags import format_report, open_service
 from afterpod.demo.replay import replay
 from afterpod.query.model import Scope, Target
-from afterpod.records import End
 from afterpod.render.terminal import printable
 from afterpod.sources.cluster.tracker import ScopeSettings
+
+LEAD, LEAD_NAMESPACE = Target("ddp-slow", "job"), "team-a"
 
 
 @click.command()
@@ -27,23 +28,22 @@ def command(writer: WriterSettings, scope: ScopeSettings) -> None:
     logging.getLogger("afterpod").setLevel(logging.WARNING)
     records = asyncio.run(replay(writer, scope))
     root = printable(shlex.quote(str(writer.archive)))
+    namespaces = sorted({record.namespace for record in records})
+    if LEAD_NAMESPACE in namespaces:
+        click.echo("Three ranks of a PyTorch job died. Two only lost their connection, and the")
+        click.echo("third buried its traceback under a footer. The pods no longer exist.")
+        click.echo(f"\n$ afterpod why {LEAD} -n {LEAD_NAMESPACE} --archive {root}\n")
+        report = open_service([writer.archive]).why(LEAD, Scope(namespace=(LEAD_NAMESPACE,)))
+        click.echo(format_report(report, "text"))
     click.echo(f"Archived in {root}, a folder for each namespace:")
-    for namespace in sorted({record.namespace for record in records}):
-        own = [record for record in records if record.namespace == namespace]
-        click.echo(f"\n  {namespace}/  {counts_text(Counter(record.kind for record in own))}")
-        for end in own:
-            if isinstance(end, End):
-                click.echo(printable(f"    {end.pod}: {end.cause}: {end.message}"))
-    click.echo("\nThe pods no longer exist. Try:\n")
+    for namespace in namespaces:
+        own = Counter(record.kind for record in records if record.namespace == namespace)
+        click.echo(f"  {namespace}/  {counts_text(own)}")
+    click.echo("\nTry:\n")
     click.echo(f"  afterpod ls --failed --archive {root}")
-    click.echo(f"  afterpod logs job/train -n job-backoff --archive {root}")
+    click.echo(f"  afterpod why train -n oom-killed --archive {root}")
+    click.echo(f"  afterpod logs {LEAD} --collapse --archive {root}")
     click.echo(
         f"  grep -h train {root}/oom-killed/* | sort | jq -r '[.time, .kind, .message] | @tsv'"
     )
     click.echo(f"""  jq 'select(.cause == "oom-killed")' {root}/*/*.events.jsonl""")
-    if any(record.namespace == "oom-killed" for record in records):
-        click.echo(f"\n$ afterpod why train -n oom-killed --archive {root}\n")
-        report = open_service([writer.archive]).why(
-            Target("train"), Scope(namespace=("oom-killed",))
-        )
-        click.echo(format_report(report, "text"))

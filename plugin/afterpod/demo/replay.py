@@ -39,7 +39,9 @@ def _send_logs(socket: str, namespaces: set[str]) -> int:
     sent = 0
     for path in sorted(RECORDINGS.glob("*/logs/*/*/*.log")):
         tag = ".".join(path.parts[-3:])
-        for line in path.read_text("utf-8").splitlines() if path.parts[-5] in namespaces else ():
+        is_wanted = path.parts[-3].partition("_")[0] in namespaces
+        # Not splitlines, since a progress bar has carriage returns inside its line.
+        for line in path.read_bytes().decode().split("\n")[:-1] if is_wanted else ():
             time, stream, _, text = line.split(" ", 3)
             stamp = EventTime.from_unix_nano(times.from_text(time))
             if not sender.emit_with_time(tag, stamp, {"stream": stream, "log": text}):

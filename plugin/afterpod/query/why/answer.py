@@ -325,7 +325,7 @@ def explain(
     stall = hangs.stall_of(archives, run, focus) if focus and focus.cause == cause else None
     is_comparable = focus and cause not in (None, "succeeded", "deleted")
     success = last_success(archives, run, others, focus) if focus and is_comparable else None
-    notes = [hangs.deadline_note(stall), hangs.stall_note(stall)] if stall else []
+    notes = [*hangs.stall_notes(stall)] if stall else []
     notes += map(suspect_note, suspects)
     logs = completeness.check(archives, run.record_set, run.pods)
     last_lines = _last_lines(archives, run, focus, lines or 1) if focus else None
@@ -354,7 +354,7 @@ def explain(
         last_lines=last_lines if lines else None,
         next_step=error_advice.advice_of(run, findings, groups, stall, suspects, success),
         command=command,
-        notes=[*filter(None, notes), *_notes(archives, run, verdict)],
+        notes=[*notes, *_notes(archives, run, verdict)],
         other_runs=[
             OtherRun(
                 namespace=other.namespace,

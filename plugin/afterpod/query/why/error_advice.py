@@ -96,9 +96,9 @@ def _for_error(run: WorkloadRun, findings: Findings, diagnosis: Diagnosis) -> st
         if re.search(pattern, diagnosis.message):
             return advice.format(image=image or "?", node=pod.node or "?")
     exited = pod.verdict.exit
-    is_plain_error = (findings.verdict.cause or findings.verdict.trouble) == "error"
+    is_plain_error = (findings.verdict.cause or findings.verdict.trouble) in ("error", "deleted")
     if is_plain_error and not (exited and exited.exit_code in _TELLING_EXIT_CODES):
-        return "Start with this error. The full log shows what led up to it."
+        return "Fix this error first: the full log shows what led up to it."
     return None
 
 
@@ -114,10 +114,10 @@ def advice_of(
     verdict, diagnosis, blame = findings.verdict, findings.diagnosis, findings.blame
     cause = verdict.cause or verdict.trouble
     advice = None
-    if diagnosis and cause in ("error", "unknown", None):
+    if diagnosis and cause in ("error", "unknown", "deleted", None):
         advice = _for_error(run, findings, diagnosis)
     elif diagnosis and cause == "deadline":
-        advice = "It printed this error and then did not exit, so more time will not help."
+        advice = "Fix this error before you change the deadline: more time may not help."
     elif stall:
         advice = stall_advice(stall, is_deadline=cause == "deadline")
     elif (
@@ -126,7 +126,7 @@ def advice_of(
         advice = f"Find out what pod {blame.culprit.name} was doing, starting with its last lines."
     steps = [advice or sentences.next_step(run, verdict)]
     if cause not in (None, "succeeded") and sum(not g.is_consequence for g in groups) > 1:
-        steps.append("The other failures have other reasons: run `why` on each example pod.")
+        steps.append("For the other reasons, run `why` on their example pods.")
     if success and any(change.field != "node" for change in success.changes):
         steps.append("It has succeeded before, so check what changed.")
     steps += [f"`why node/{each.node}` shows what else failed on that node." for each in suspects]

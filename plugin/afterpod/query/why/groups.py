@@ -101,4 +101,7 @@ def group_failures(failures: Iterable[Failure]) -> list[FailureGroup]:
                 is_consequence=is_consequence(example),
             )
         )
+    if all(group.is_consequence for group in groups):  # a lost peer is then all that is known
+        for group in groups:
+            group.is_consequence = group.signature is None
     return sorted(groups, key=lambda group: (group.is_consequence, -group.count))

@@ -1,6 +1,7 @@
 """For a pod that a deadline or a deletion stopped: whether its log was still moving."""
 
 import re
+from collections.abc import Iterator
 
 from afterpod.query.archives import Archives
 from afterpod.query.logs import completeness
@@ -23,12 +24,16 @@ _BAR_CLOCK = re.compile(r"\[((?:\d{1,4}:)?\d\d:\d\d)[<,]")
 class Stall(Part, kw_only=True):
     stopped: str
     deadline_seconds: int | None = None
+    job_age_seconds: float | None = None  # at the stop, if the deadline was not recorded
     running_seconds: float | None = None  # from the container's start to the stop
     last_output: str | None = None  # of any pod that was stopped with it
     silent_seconds: float | None = None  # only where the lines' times show it
     # The runtime dates a line when it ends, so an unfinished one gets the time of the kill.
     unfinished_line: bool = False
     progress_seconds: int | None = None  # the elapsed time that an unfinished progress bar shows
+    # A container that lived on after the OOM killer took one of its processes, and its limit.
+    oom_container: str | None = None
+    memory_limit: str | None = None
 
     @property
     def is_long_silence(self) -> bool:
@@ -58,6 +63,14 @@ def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | 
     stall = Stall(
         stopped=stopped, deadline_seconds=_deadline(pod) if pod.cause == "deadline" else None
     )
+    for container in pod.containers:
+        runs = sorted(run for run in pod.exits if run[0] == container.name)
+        if runs and pod.exits[runs[-1]].reason == "OOMKilled":
+            stall.oom_container = container.name
+            stall.memory_limit = (container.limits or {}).get("memory")
+    if pod.cause == "deadline" and stall.deadline_seconds is None and pod.jobs:
+        # Older archives do not have the Job's deadline.
+        stall.job_age_seconds = times.seconds_between(min(job.time for job in pod.jobs), stopped)
     starts = [c.started for state in pod.states for c in state.containers if c.started]
     if not starts:
         return stall
@@ -84,14 +97,21 @@ def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | 
     return stall
 
 
-def deadline_note(stall: Stall) -> str | None:
-    if (seconds := stall.deadline_seconds) is None:
-        return None
-    return f"The deadline was {times.duration_text(seconds)} (activeDeadlineSeconds: {seconds})."
+def stall_notes(stall: Stall) -> Iterator[str]:
+    """Say what is known about the time before the stop."""
+    if (seconds := stall.deadline_seconds) is not None:
+        yield f"The deadline was {times.duration_text(seconds)} (activeDeadlineSeconds: {seconds})."
+    if stall.job_age_seconds is not None:
+        age = times.duration_text(stall.job_age_seconds)
+        yield f"The deadline passed {age} after the Job was created."
+    if stall.oom_container:
+        limit = f" (limit {stall.memory_limit})" if stall.memory_limit else ""
+        yield f"A process in container {stall.oom_container} was killed for lack of memory{limit}."
+    if silence := _silence_note(stall):
+        yield silence
 
 
-def stall_note(stall: Stall) -> str | None:
-    """Say what the log shows about the time before the stop."""
+def _silence_note(stall: Stall) -> str | None:
     ran = times.duration_text(stall.running_seconds or 0)
     if stall.unfinished_line and stall.progress_seconds is not None:
         return (
@@ -122,10 +142,15 @@ def stall_advice(stall: Stall, is_deadline: bool) -> str | None:
         "To see where it waits, run `py-spy dump` in the pod next time, or call "
         "faulthandler.dump_traceback_later."
     )
-    if stall.is_long_silence and is_deadline:
-        return f"It probably hung, and then more time will not help. {find_hang}"
+    if stall.oom_container:
+        return (
+            "A program often hangs when one of its processes is killed. Raise the memory limit of "
+            f"container {stall.oom_container}, or make it use less."
+        )
     if not is_deadline:
         return None
+    if stall.is_long_silence:
+        return f"It probably hung, and then more time will not help. {find_hang}"
     if stall.running_seconds is None:
         return "No container started before the deadline: the timeline shows what it waited for."
     if stall.silent_seconds is None:

@@ -1,0 +1,176 @@
+"""Which log a diagnosis is taken from, and which pod is blamed. The engine has its own tests."""
+
+import json
+
+import pytest
+
+from afterpod.query import listing
+from afterpod.query.model import Scope, Target
+from afterpod.query.service import QueryService
+from afterpod.query.why import diagnoses
+from afterpod.records import UNPROVEN
+from support.scenes import owner, replica
+
+LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.9]:25993"
+TIMEOUT = (
+    "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 9000ms for recv"
+)
+
+
+def raises(pod, error, at, **origin):
+    trace = "Traceback (most recent call last):", '  File "a.py", line 1, in main', "    f()", error
+    return pod.prints(*trace, at=at, stream="stderr", **origin)
+
+
+def line_of(answer):
+    return answer.get("diagnosis", {}).get("line")
+
+
+def ranks(scene, count=3):
+    job = owner("PyTorchJob", "llm")
+    return [
+        scene.pod(f"llm-{n}", owned_by=job, labels=replica("worker", n)).start()
+        for n in range(count)
+    ]
+
+
+def service(scene):
+    scene.commit()
+    return QueryService([scene.root], warn=pytest.fail)
+
+
+def test_a_success_has_no_diagnosis_whatever_it_printed(scene):
+    raises(scene.pod().start(), "KeyError: 'a'", 5).exit(0)
+    assert "diagnosis" not in json.dumps(scene.why("train"))
+
+
+def test_a_retry_that_succeeds_leaves_the_error_on_the_failed_pod(scene):
+    job = scene.job()
+    raises(job.pod("train-a").start(), "KeyError: 'a'", 5).exit(1)
+    job.pod("train-b", 20).start(21).exit(0, 30)
+    job.report("Complete", 31)
+    answer = scene.why("job/train")
+    assert list(map(line_of, [answer, *answer["pods"]])) == [None, "KeyError: 'a'", None]
+
+
+def test_a_crash_loop_is_diagnosed_by_its_latest_failed_run(scene):
+    pod = scene.pod(restart_policy="OnFailure")
+    for restart, error in enumerate(("KeyError: 'old'", "KeyError: 'new'")):
+        pod.start(restart * 20 + 1, restart)
+        raises(pod, error, restart * 20 + 5, restart=restart)
+        pod.exit(1, restart * 20 + 6, is_final=False)
+    diagnosis = scene.why("train")["diagnosis"]
+    assert (diagnosis["line"], diagnosis["restart"]) == ("KeyError: 'new'", 1)
+
+
+def test_each_failed_container_is_tried_in_turn(scene):
+    pod = scene.pod(containers=["wait", "main"]).start()
+    pod.prints(*["waiting"] * 2500, container="wait")
+    raises(pod, "KeyError: 'a'", 2).exit(1)
+    assert scene.why("train")["diagnosis"]["container"] == "main"
+
+
+def test_a_reaction_to_a_deletion_is_no_diagnosis(scene):
+    raises(scene.pod().start(), "RuntimeError: got signal 15", 11.2).delete(10)
+    scene.pod("quiet").start().prints("ERROR cache miss", at=9).delete(10)
+    assert (line_of(scene.why("train")), line_of(scene.why("quiet"))) == (None, None)
+
+
+def test_deleting_a_whole_job_makes_no_victims(scene):
+    for pod in ranks(scene):
+        raises(pod, LOST, 10.3).delete(10)
+    answer = scene.why("pytorchjob/llm")
+    assert (answer["cause"], "diagnosis" in json.dumps(answer)) == ("deleted", False)
+
+
+def test_a_stored_diagnosis_outlives_the_logs_and_still_names_the_culprit(scene):
+    pods = ranks(scene)
+    raises(pods[0], LOST, 6).exit(1, 7)
+    raises(pods[1], LOST, 6).exit(1, 7)
+    raises(pods[2], "KeyError: 'a'", 5).exit(1, 30)
+    before = scene.why("pytorchjob/llm")
+    scene.add(*(service(scene).diagnosis("ml", pod.uid) for pod in pods))
+    scene.commit()
+    for path in scene.root.glob("ml/*.logs.jsonl"):
+        path.unlink()
+    after = scene.why("pytorchjob/llm")
+    assert (after["first_failure"], after["diagnosis"]) == (pods[2].uid, before["diagnosis"])
+
+
+def test_a_culprit_that_is_still_running_is_found(scene):
+    pods = ranks(scene)
+    raises(pods[0], "KeyError: 'a'", 5)
+    for pod in pods[1:]:
+        raises(pod, LOST, 6).exit(1, 7)
+    answer = scene.why("pytorchjob/llm")
+    assert (answer["first_failure"], line_of(answer)) == (pods[0].uid, "KeyError: 'a'")
+    assert "KeyError" in scene.ask("why", "pytorchjob/llm", "-o", "html").stdout
+
+
+def test_the_culprits_cause_becomes_the_workloads(scene):
+    pods = ranks(scene)
+    for pod in pods[:2]:
+        raises(pod, LOST, 6).exit(1, 6)
+    pods[2].exit(137, 7, "OOMKilled")
+    answer = scene.why("pytorchjob/llm")
+    assert (answer["cause"], answer["focus"], line_of(answer)) == ("oom-killed", pods[2].uid, None)
+
+
+@pytest.mark.parametrize(("error", "blamed"), [(TIMEOUT, 2), (LOST, 0)])
+def test_a_quiet_pod_is_blamed_for_a_timeout_but_not_for_a_closed_connection(scene, error, blamed):
+    pods = ranks(scene)
+    for pod in pods[:2]:
+        raises(pod, error, 6).exit(1, 7)
+    pods[2].delete(20)
+    answer = scene.why("pytorchjob/llm")
+    assert answer["first_failure"] == pods[blamed].uid
+    assert ("probably" in answer["message"], line_of(answer)) == (
+        (True, None) if blamed else (False, LOST)
+    )
+
+
+def test_only_the_end_of_an_endless_progress_bar_is_read(scene, monkeypatch):
+    pod = scene.pod().start()
+    pod.prints(*["\r 50%" + " " * 16000] * 400, partial=True, stream="stderr")
+    raises(pod.prints("", at=4, stream="stderr"), "KeyError: 'a'", 5).exit(1)
+    sizes, read = [], diagnoses.last_lines
+
+    def measured(*args, **options):
+        lines = read(*args, **options)
+        sizes.append(sum(len(line.message) for line in lines))
+        return lines
+
+    monkeypatch.setattr(diagnoses, "last_lines", measured)
+    assert line_of(scene.why("train")) == "KeyError: 'a'"
+    assert max(sizes) < diagnoses.MAX_CHARACTERS + 20_000
+
+
+def test_a_listing_says_when_it_stops_reading_logs(scene, monkeypatch):
+    for n in range(3):
+        raises(scene.pod(f"p-{n}", n).start(n + 1), "KeyError: 'a'", 5).exit(1)
+    scene.commit()
+    monkeypatch.setattr(listing, "MAX_PODS", 2)
+    warnings = []
+    rows = QueryService([scene.root], warn=warnings.append).ls(None, Scope())
+    assert [row.diagnosis is not None for row in rows] == [False, True, True]
+    assert ["--since" in warning for warning in warnings] == [True]
+
+
+def test_an_excerpt_cannot_control_the_terminal(scene):
+    raises(scene.pod().start(), "KeyError: '\x1b]0;title\x07\u202eabc'", 5).exit(1)
+    for command in ("why train", "ls --failed -o wide", "why node/node-1"):
+        text = scene.ask(*command.split()).stdout
+        assert "KeyError" in text
+        assert not {"\x1b", "\x07", "\u202e"} & set(text)
+
+
+def test_a_doubt_that_a_seal_settled_is_no_warning(scene):
+    scene.reader_started()
+    scene.pod().start().prints("one").gap(UNPROVEN).seal(1).exit(1)
+    scene.pod("lossy").start().gap("log-gone").exit(1)
+
+    def gaps(name):
+        answer = service(scene).why(Target(name), Scope()).answer
+        return [(each.warning, each.routine) for each in answer.timeline if each.reason == "Gap"]
+
+    assert (gaps("train"), gaps("lossy")) == ([(False, True)], [(True, False)])
