@@ -19,6 +19,13 @@ Subcause = Literal[
     "sidecar-shutdown", "node-pressure", "storage-limit", "eviction-api", "node-taint",
     "device-taint", "scheduler-eviction", "node-shutdown", "job-deadline", "after-job-failure",
     "around-job-failure", "phase-only", "status-lost", "vanished", "no-status",
+    "earlier-post-start-hook", "probe-inferred", "restarted-in-place", "crash-loop",
+    "empty-dir-limit", "disk-pressure", "karpenter", "scale-down", "drain", "spot-rebalance",
+    "descheduler", "vertical-autoscaler", "kueue-preemption", "kueue-eviction",
+    "spot-reclaim", "cloud-termination", "node-reboot", "node-down", "node-deleted",
+    "node-not-ready", "not-readmitted", "device-refused", "node-unfit",
+    "no-gpu", "no-device", "no-claimed-device", "no-volume",
+    "volume-in-use", "network", "device-driver", "gpu-runtime",
 ]  # fmt: skip
 
 Tone = Literal["good", "live", "stopped", "bad"]
@@ -27,7 +34,7 @@ Tone = Literal["good", "live", "stopped", "bad"]
 class Wording(NamedTuple):
     """`history/messages.py` fills in the phrase, and `query/why/sentences.py` the advice."""
 
-    phrase: str  # follows "the pod" or "container NAME"
+    phrase: str  # follows "the pod" or "container NAME"; if empty, that of the cause
     advice: str | None = None  # a subcause without any gets that of its cause
     tone: Tone = "bad"
 
@@ -120,11 +127,24 @@ CAUSES: dict[Cause, Wording] = {
     ),
 }
 
+_FIX_HOOK = (
+    "Fix the postStart hook of container {container}: kubelet kills the container whenever the "
+    "hook fails. The hook's output is not in the log, so run it by hand with kubectl exec."
+)
+_SURVIVE_SPOT = (
+    "No PodDisruptionBudget or priority can prevent that. Save checkpoints and let the Job retry "
+    "(a podFailurePolicy can ignore disruptions), or run it on on-demand nodes."
+)
+_FIX_DEVICE_PLUGIN = (
+    "Check that the device plugin (for GPUs, NVIDIA's or the GPU operator) and the driver are "
+    "healthy on node {node}, and run it again. A Job would have replaced the pod by itself."
+)
+
 SUBCAUSES: dict[Subcause, Wording] = {
     "child-oom-ignored": Wording("finished{ending}, but a process in it {out_of_memory}"),
     "child-oom": Wording("failed{ending}, and a process in it {out_of_memory}"),
     "killed-by-kubelet": Wording("was killed by kubelet{ending}, for an unknown reason"),
-    "post-start-hook": Wording("was killed when its postStart hook failed{quote}"),
+    "post-start-hook": Wording("was killed when its postStart hook failed{quote}", _FIX_HOOK),
     "stopped-with-pod": Wording("ended{ending} when the pod {stop}"),
     "sidecar-shutdown": Wording("was stopped{ending}, since the main containers had ended"),
     "node-pressure": Wording(
@@ -140,14 +160,151 @@ SUBCAUSES: dict[Subcause, Wording] = {
     "node-taint": Wording("was evicted by a taint on its node{quote}"),
     "device-taint": Wording("was evicted by a taint on its device{quote}"),
     "scheduler-eviction": Wording("was evicted by its scheduler{quote}"),
-    "node-shutdown": Wording("was stopped because its node shut down{quote}"),
+    "node-shutdown": Wording(
+        "was stopped because its node shut down{quote}",
+        "Find out why node {node} shut down: a spot or preemptible machine does so when it is "
+        "reclaimed. Then run it again, with checkpoints if it is long.",
+    ),
     "job-deadline": Wording("was deleted because its Job ran past its activeDeadlineSeconds"),
     "after-job-failure": Wording("was deleted after its Job failed ({reason})"),
     "around-job-failure": Wording("was deleted at about the time that its Job failed ({reason})"),
     "phase-only": Wording("succeeded"),
-    "status-lost": Wording("is gone, and the runtime has no record of how it ended"),
+    "status-lost": Wording(
+        "is gone, and the runtime has no record of how it ended",
+        "Look for a restart of the container runtime or a crash of node {node} at that time, in "
+        "the node's journal.",
+    ),
     "vanished": Wording("vanished while afterpod was not watching"),
     "no-status": Wording("has no status in the archive, so how or whether it ended is unknown"),
+    "earlier-post-start-hook": Wording(
+        "was killed{ending}, as in the earlier runs whose postStart hook failed{quote}", _FIX_HOOK
+    ),
+    "probe-inferred": Wording(
+        "ended{ending} just after failing a probe as often as allowed, so kubelet killed it, "
+        "though no Killing Event says so{quote}"
+    ),
+    "restarted-in-place": Wording("was restarted in place by kubelet{quote}"),
+    "crash-loop": Wording(
+        "keeps exiting, and no status says with what code",
+        "See what container {container} printed last, and its last state in kubectl describe pod.",
+    ),
+    "empty-dir-limit": Wording(
+        "was evicted by kubelet{quote}",
+        "Raise the sizeLimit of that emptyDir volume, write less to it, or use a volume claim.",
+    ),
+    "disk-pressure": Wording(
+        "was evicted by kubelet{quote}",
+        "The disk of node {node} was nearly full. Request the ephemeral-storage that the pod "
+        "really uses, or write large files to a volume.",
+    ),
+    "karpenter": Wording(
+        "was evicted by Karpenter, which was draining its node{quote}",
+        "To have Karpenter wait for the pod, annotate it with karpenter.sh/do-not-disrupt: "
+        '"true". That does not hold off a forced termination, so save checkpoints too.',
+    ),
+    "scale-down": Wording(
+        "was evicted by the cluster autoscaler, in a scale-down of its node{quote}",
+        "To keep its node until it ends, annotate the pod with "
+        'cluster-autoscaler.kubernetes.io/safe-to-evict: "false".',
+    ),
+    "drain": Wording("was evicted in a drain of its node{quote}"),
+    "spot-rebalance": Wording(
+        "was evicted because its spot node was at risk of being reclaimed{quote}",
+        "Save checkpoints and let the Job retry, or run it on on-demand nodes.",
+    ),
+    "descheduler": Wording(
+        "was evicted by the descheduler{quote}",
+        "Exclude the pod in the descheduler's policy, or give it a PodDisruptionBudget.",
+    ),
+    "vertical-autoscaler": Wording(
+        "was evicted by the Vertical Pod Autoscaler (VPA){quote}",
+        "Set the VerticalPodAutoscaler's updateMode to Initial or Off, so that it leaves running "
+        "pods alone.",
+    ),
+    "kueue-preemption": Wording(
+        "was preempted by Kueue{quote}",
+        "Give it a higher WorkloadPriorityClass or keep it within its queue's own quota, and have "
+        "it save checkpoints.",
+    ),
+    "kueue-eviction": Wording(
+        "was stopped by Kueue{quote}",
+        "See why in the conditions of its Workload: kubectl describe workloads -n {namespace}",
+    ),
+    "spot-reclaim": Wording(
+        "was stopped because the cloud reclaimed its spot node{quote}", _SURVIVE_SPOT
+    ),
+    "cloud-termination": Wording(
+        "was stopped because the cloud was about to stop its node{quote}",
+        "Look up what the cloud did with the machine of node {node}. No PodDisruptionBudget can "
+        "prevent that, so save checkpoints and let the Job retry.",
+    ),
+    "node-reboot": Wording(
+        "was lost when node {node} rebooted{quote}",
+        "Find out why node {node} rebooted (journalctl -b -1 there), and run it again. Its last "
+        "lines may have been lost in the reboot.",
+    ),
+    "node-down": Wording(
+        "was lost when node {node} stopped responding, and then deleted{quote}",
+        "Find out why node {node} stopped responding (a power loss, crash, network fault or spot "
+        "reclaim), and run it again. Its last lines may have been lost with the node.",
+    ),
+    "node-deleted": Wording("was lost when node {node} was deleted{quote}"),
+    "node-not-ready": Wording(
+        "is on node {node}, which is not ready, so its status may be out of date",
+        "Check node {node}: kubectl describe node {node}",
+    ),
+    "not-readmitted": Wording(
+        "had started, but kubelet on {node} then rejected it, as it can when it restarts{quote}",
+        "After a restart kubelet admits its pods again, and can do so before a GPU's device "
+        "plugin or the node's labels are back. Check those on node {node}, and run it again.",
+    ),
+    "device-refused": Wording("", _FIX_DEVICE_PLUGIN),
+    "node-unfit": Wording(
+        "",
+        "Node {node} was taking no new pods, whatever their requests. Run it again, and if it "
+        "sets nodeName, let the scheduler choose instead.",
+    ),
+    "no-gpu": Wording(
+        "",
+        "No node has enough free GPUs for its requests ({requests}). Either they are all in use, "
+        "or the device plugin (or GPU operator) does not advertise them: compare Allocatable with "
+        "Allocated resources in kubectl describe nodes",
+    ),
+    "no-device": Wording(
+        "",
+        "No node has enough free devices for its requests ({requests}). Either they are all in "
+        "use, or their device plugin does not advertise them: kubectl describe nodes",
+    ),
+    "no-claimed-device": Wording(
+        "",
+        "Check the pod's ResourceClaims, and that the DRA driver offers a free device that "
+        "matches: kubectl get resourceslices",
+    ),
+    "no-volume": Wording(
+        "",
+        "Check that its PersistentVolumeClaims exist and are bound, in a zone that has room for "
+        "the pod: kubectl describe pvc -n {namespace}",
+    ),
+    "volume-in-use": Wording(
+        "",
+        "A ReadWriteOnce volume attaches to one node at a time, and another holds this one. Stop "
+        "the pod that uses it first (a Deployment needs strategy Recreate), or use ReadWriteMany.",
+    ),
+    "network": Wording(
+        "",
+        "The pod got no network. Check the network plugin (CNI) on node {node}, and that it has "
+        "free IP addresses.",
+    ),
+    "device-driver": Wording(
+        "could not get its devices from their DRA driver{quote}",
+        "Check the log of the DRA driver's kubelet plugin on node {node}, and the pod's "
+        "ResourceClaims.",
+    ),
+    "gpu-runtime": Wording(
+        "",
+        "The runtime could not give the container its GPU. Check the GPU driver, the container "
+        "toolkit and the RuntimeClass on node {node}.",
+    ),
 }
 
 

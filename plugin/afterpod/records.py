@@ -22,6 +22,9 @@ UNPROVEN = "unproven"  # completeness is unknown: it does not mean that lines ar
 EXCLUDED = "excluded"
 UNSENT = "unsent"
 
+# A pod's terminationGracePeriodSeconds, unless it sets one.
+DEFAULT_GRACE_SECONDS = 30
+
 # The two sets of files in a namespace's folder: log lines, and all other records.
 Family = Literal["logs", "events"]
 
@@ -55,6 +58,25 @@ class Reference(Part, kw_only=True):
     api_version: str | None = None
 
 
+class Probe(Part, kw_only=True):
+    """When a liveness or startup probe has its container killed. The defaults are Kubernetes'."""
+
+    failure_threshold: int = 3
+    period_seconds: int = 10
+    grace_seconds: int | None = None  # in place of the pod's
+
+
+class RestartRule(Part, kw_only=True):
+    """One of a container's `restartPolicyRules`."""
+
+    action: str
+    operator: str = "In"
+    exit_codes: list[int] = []
+
+    def matches(self, exit_code: int | None) -> bool:
+        return exit_code is None or (exit_code in self.exit_codes) == (self.operator == "In")
+
+
 class Container(Part, kw_only=True):
     name: str
     type: Literal["main", "init", "sidecar", "ephemeral"] = "main"
@@ -70,6 +92,10 @@ class Container(Part, kw_only=True):
     image_digest: str | None = None  # of what the runtime really ran
     requests: dict[str, str] | None = None
     limits: dict[str, str] | None = None
+    restart_policy: str | None = None  # in place of the pod's
+    restart_rules: list[RestartRule] | None = None
+    liveness_probe: Probe | None = None
+    startup_probe: Probe | None = None
 
 
 class Record(Part, kw_only=True):
@@ -132,6 +158,10 @@ class Pod(Record, kw_only=True):
     vanished: bool = False  # found gone: the rest of the record is what was last seen
     containers: list[Container] = []
     ips: list[str] | None = None  # by which other pods' errors name this one
+    node_not_ready: str | None = None  # since when the control plane has said so
+    # Of the whole pod. Like a container's, they are repeated only after a resize.
+    requests: dict[str, str] | None = None
+    limits: dict[str, str] | None = None
     # At first sight only:
     created: str | None = None
     labels: dict[str, str] | None = None
@@ -143,6 +173,7 @@ class Pod(Record, kw_only=True):
     hostname: str | None = None  # only if it is not the pod's name
     restart_policy: str | None = None
     deadline_seconds: int | None = None
+    grace_seconds: int | None = None  # only if it is not the default
     static_uid: str | None = None  # what a static pod's log folder has in place of the uid
     cluster_load: dict[str, int] | None = None  # pods by phase, while this one cannot be placed
 
@@ -151,7 +182,29 @@ class Pod(Record, kw_only=True):
         """What must change for a pod's status to be worth another record."""
         reasons = self.reason, self.unscheduled, self.disruption
         containers = tuple((c.name, c.state, c.id, c.restart, c.reason) for c in self.containers)
-        return self.phase, self.node, reasons, self.deleting, self.gone, containers
+        parts: list[Pod | Container] = [] if self.created else [self, *self.containers]
+        resized = tuple(repr((p.requests, p.limits)) for p in parts if p.requests or p.limits)
+        place = self.node, self.node_not_ready
+        return self.phase, place, reasons, self.deleting, self.gone, containers, resized
+
+    def may_restart(self, name: str, exit_code: int | None = None) -> bool:
+        """Whether kubelet restarts a container after this exit code, or by default after any.
+
+        Only a pod's first record can tell.
+        """
+        container = next((c for c in self.containers if c.name == name), Container(name=name))
+        rules = container.restart_rules or []
+        if exit_code is None:
+            rules = rules + [
+                rule
+                for other in self.containers
+                for rule in other.restart_rules or ()
+                if rule.action == "RestartAllContainers"
+            ]
+        if container.type == "sidecar" or any(rule.matches(exit_code) for rule in rules):
+            return True
+        policy = container.restart_policy or self.restart_policy
+        return policy == "Always" or (policy != "Never" and exit_code != 0)
 
 
 class Exit(Record, kw_only=True):
@@ -163,6 +216,7 @@ class Exit(Record, kw_only=True):
     reason: str | None = None
     cause: Cause | None = None
     termination_message: str | None = None
+    limits: dict[str, str] | None = None  # only if the container had been resized
     started: str | None = None
     finished: str | None = None
 
@@ -287,7 +341,13 @@ KINDS: dict[str, Kind] = {
         Kind(
             Pod,
             attrgetter("uid", "time", "created", "vanished", "significant_fields"),
-            time_fields=("created", "deletion_time", "disruption_time", *_RUN_TIMES),
+            time_fields=(
+                "created",
+                "deletion_time",
+                "disruption_time",
+                "node_not_ready",
+                *_RUN_TIMES,
+            ),
         ),
         Kind(
             Exit,

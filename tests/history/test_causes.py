@@ -127,7 +127,8 @@ def test_a_changed_recording_gets_the_changed_cause(scenario, replacements, caus
 @pytest.mark.parametrize(
     ("scenario", "left_out", "cause"),
     [
-        ("liveness-kill", "'Killing'", "killed"),
+        ("liveness-kill", "'Killing'", "probe-failed"),
+        ("liveness-kill", "involvedObject", "killed"),
         ("image-pull", "involvedObject", "image-pull"),
         ("unschedulable", "involvedObject", "unschedulable"),
         ("evict-ephemeral-storage", "involvedObject", "evicted"),

@@ -6,7 +6,7 @@ import socket
 import msgpack
 import pytest
 
-from afterpod.history.translate import without_private_values
+from afterpod.history.private_values import without_private_values
 from support import REPO
 from support.fluent import Fluent, needs, shipped
 from support.product import Daemon, afterpod, eventually, free_port, records

@@ -2,52 +2,34 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
 
-from afterpod.causes import Cause, Subcause
-from afterpod.history import reasons
-from afterpod.records import Container, Event, Exit, Job, Pod, Record
+from msgspec.structs import replace
+
+from afterpod.history import reasons, resources
+from afterpod.history.node_events import NOTICE_SECONDS, SHUTDOWN, NodeEvents
+from afterpod.history.stops import (
+    KUBELET_REPORT_SECONDS,
+    SAME_MOMENT_SECONDS,
+    Stop,
+    find_stop,
+    whole_second,
+)
+from afterpod.records import DEFAULT_GRACE_SECONDS, Container, Event, Exit, Job, Pod, Record
 from afterpod.runtime import times
 
-# Two components' timestamps for one moment, in whole seconds, can be this far apart.
-SAME_MOMENT_SECONDS = 2
-# An Event this much older than a deletion is not about that deletion.
-STOP_EVENT_SECONDS = 120
-# From the exit of a deleted pod's last container to kubelet's final delete.
-KUBELET_REPORT_SECONDS = 5
-
-
-class Stop(NamedTuple):
-    """An action from outside that ends a pod: a deletion, eviction, preemption or deadline."""
-
-    cause: Cause
-    subcause: Subcause | None  # who did it, and why
-    time: str | None  # in whole seconds; None where kubelet acted and no Event says when
-    position: int  # of the first pod record that shows it
-    is_deletion: bool
-    quote: str | None = None  # Kubernetes' own message
-    job_reason: str | None = None  # why the pod's Job failed
-    node_not_ready: bool = False
-    pod_age_seconds: float = 0  # set in `Verdict.later_stop`
-
-
-def _stop(
-    meaning: reasons.Meaning, quote: str | None, time: str | None, position: int, is_deletion: bool
-) -> Stop:
-    return Stop(*reasons.refined(meaning, quote), time, position, is_deletion, quote)
-
-
-def _second(time: str) -> str:
-    return time[:19] + ".000000000Z"
+# The exit codes after SIGKILL and SIGTERM.
+SIGNAL_EXITS = (137, 143)
 
 
 class Evidence:
     def __init__(self, records: Iterable[Record]) -> None:
-        """`records` in the order seen: the pod's own, at least one `pod`, and its Job's."""
+        """In the order seen: the pod's records, at least one `pod`, its owners' and node's."""
         self.pods: list[Pod] = []
         self.exits: dict[tuple[str, int], Exit] = {}
         self.events: list[Event] = []
         self.jobs: list[Job] = []
+        self.owner_events: list[Event] = []
+        of_node = []
         for record in records:
             match record:
                 case Pod():
@@ -56,15 +38,34 @@ class Evidence:
                     self.exits.setdefault((record.container, record.restart), record)
                 case Event() if record.object.kind == "Pod":
                     self.events.append(record)
+                case Event() if record.object.kind == "Node":
+                    of_node.append(record)
+                case Event():
+                    self.owner_events.append(record)
                 case Job() if record.status is None:
                     self.jobs.append(record)
-        self.events.sort(key=lambda event: _second(event.time))
+        self.events.sort(key=lambda event: whole_second(event.time))
+        self.node = NodeEvents(of_node)
         self.first = next((pod for pod in self.pods if pod.created), self.pods[0])
         self.last = self.pods[-1]
+        self.created = self.first.created or self.first.time
+        grace = self.first.grace_seconds
+        self.grace_seconds = DEFAULT_GRACE_SECONDS if grace is None else grace
         self.specs = {spec.name: spec for pod in (self.last, self.first) for spec in pod.containers}
 
     def spec(self, name: str) -> Container:
         return self.specs.get(name) or Container(name=name)
+
+    def memory_limit(self, exited: Exit) -> resources.MemoryLimit:
+        """The memory limits that were in force when the run ended."""
+        spec = self.spec(exited.container)
+        states = [pod for pod in self.pods if pod.time <= exited.time] or [self.first]
+        others = [c for c in self.specs.values() if c is not spec and c.type in ("main", "sidecar")]
+        return resources.memory_limit(
+            replace(spec, limits=exited.limits or spec.limits),
+            [] if spec.type == "init" else others,
+            states[-1].limits or self.first.limits,
+        )
 
     def events_of(self, reason: str, container: str | None = None) -> list[Event]:
         return [
@@ -91,54 +92,46 @@ class Evidence:
 
     @cached_property
     def stop(self) -> Stop | None:
-        for position, pod in enumerate(self.pods):
-            if reasons.is_stopped(pod):
-                return self._stop_shown_by(pod, position)
-            if reasons.is_over(pod) and (stop := self._eviction_without_status(position)):
-                return stop
-        return None
+        return find_stop(self)
 
-    def _eviction_without_status(self, position: int) -> Stop | None:
-        """Finds an eviction by its Event: the status of a pod that exits with 0 shows none."""
-        for event in self.events_of("Evicted"):
-            when = _second(event.first_time or event.time)
-            if any(when <= (exited.finished or "") for exited in self.exits.values()):
-                meaning = reasons.STATUS_REASONS["Evicted"]
-                return _stop(meaning, event.message, when, position, False)
-        return None
-
-    def _stop_shown_by(self, pod: Pod, position: int) -> Stop:
-        """Explains a stop by the status, the condition, the Job or an Event, in that order."""
-        announced = [
-            (event, meaning)
-            for event in self.events
-            if (meaning := reasons.meaning_of(event, reasons.STOP_EVENTS))
+    def kubelet_acted(self, since: str, stopped: str) -> bool:
+        """Whether kubelet did anything for the pod from `since` until just after it was stopped."""
+        end = times.shifted(stopped, self.grace_seconds + KUBELET_REPORT_SECONDS)
+        moments = [
+            *(event.time for event in self.events if event.reason in reasons.KUBELET_EVENTS),
+            *(c.started for pod in self.pods for c in pod.containers),
+            *(e.finished for e in self.exits.values() if e.reason not in reasons.STATUS_LOST),
         ]
-        if meaning := reasons.STATUS_REASONS.get(pod.reason or ""):
-            alike = [event for event, other in announced if other.cause == meaning.cause]
-            when = min((_second(event.first_time or event.time) for event in alike), default=None)
-            return _stop(meaning, pod.status_message, when, position, False)
-        requested = pod.deletion_time or pod.time
-        if meaning := reasons.disruption_of(pod):
-            cause = reasons.DISRUPTIONS[pod.disruption or ""].cause
-            quote = next((e.message for e, other in announced if other.cause == cause), None)
-            when = min(requested, pod.disruption_time or requested) if pod.deleting else None
-            stop = _stop(meaning, quote or pod.disruption_message, when, position, pod.deleting)
-            not_ready = meaning.cause == "evicted" and bool(self.events_of("NodeNotReady"))
-            return stop._replace(node_not_ready=not_ready)
-        if self.job_failure("DeadlineExceeded"):
-            return Stop("deadline", "job-deadline", requested, position, True)
-        for event, meaning in announced:
-            age = times.seconds_between(event.time, requested)
-            if -SAME_MOMENT_SECONDS <= age <= STOP_EVENT_SECONDS:
-                when = min(requested, _second(event.time))
-                return _stop(meaning, event.message, when, position, True)
-        stop = Stop("deleted", None, requested, position, True)
-        if not (failure := self.job_failure()):
-            return stop
-        # Within a second or two, either could have caused the other.
-        order: Subcause = "after-job-failure" if failure.time < requested else "around-job-failure"
-        return stop._replace(subcause=order, job_reason=failure.reason)
+        return any(moment and since <= moment <= end for moment in moments)
+
+    def node_down_since(self, time: str) -> str | None:
+        """When the pod's node stopped responding, if it still did not respond at `time`."""
+        end = times.shifted(time, SAME_MOMENT_SECONDS)
+        marked = [pod for pod in self.pods if pod.node_not_ready and pod.node_not_ready <= end]
+        moments = [
+            *self.node.not_ready_times(self.created, end),
+            *(event.time for event in self.events_of("NodeNotReady") if event.time <= end),
+            *(pod.node_not_ready or "" for pod in marked),
+        ]
+        if not moments:
+            return None
+        since = whole_second(max(moments))
+        later = times.shifted(since, SAME_MOMENT_SECONDS + 1)
+        # Kubelet rewrites the Ready condition as soon as it is back.
+        is_unmarked = marked and any(
+            marked[-1].time < pod.time < time and not pod.node_not_ready for pod in self.pods
+        )
+        is_back = is_unmarked or self.node.was_ready(later, time) or self.kubelet_acted(later, time)
+        return None if is_back else min(since, time)
+
+    def shutdown_during(self, exited: Exit) -> tuple[Event, reasons.Meaning] | None:
+        """The notice of the node's shutdown or reclaim that came just before the run ended."""
+        ended = exited.finished or exited.time
+        notice = self.node.notice(ended, exited.started or self.created, NOTICE_SECONDS)
+        if not notice or notice[1].cause != SHUTDOWN.cause:
+            return None
+        began = times.shifted(notice[0].first_time or notice[0].time, -SAME_MOMENT_SECONDS)
+        return notice if began <= ended else None
 
     @property
     def until_stop(self) -> list[Pod]:
@@ -150,6 +143,11 @@ class Evidence:
         stop = self.stop
         if stop is None:
             return True
+        if stop.cause == "not-admitted":  # kubelet judges every pod anew when it starts
+            is_lost = exited.reason in reasons.STATUS_LOST
+            is_killed = exited.exit_code in SIGNAL_EXITS and exited.reason != "OOMKilled"
+            is_early = (exited.finished or exited.time) < (stop.time or "")
+            return not (is_lost or is_killed) and (is_early or exited.exit_code == 0)
         seen_ended = any(
             status.name == exited.container
             and status.restart is not None
@@ -163,7 +161,7 @@ class Evidence:
             return (
                 seen_ended
                 and not self.events_during(exited, "Killing")
-                and (exited.reason == "OOMKilled" or exited.exit_code not in (137, 143))
+                and (exited.reason == "OOMKilled" or exited.exit_code not in SIGNAL_EXITS)
             )
         if seen_ended and stop.is_deletion:
             return True
@@ -179,39 +177,6 @@ class Evidence:
             exited.exit_code == 143 and is_near
         )
         return exited.finished < stop.time and (seen_ended or not was_signalled)
-
-    def probe_failure(self, exited: Exit) -> Event | None:
-        """The failed probe that kubelet killed this container for."""
-        for killing in self.events_during(exited, "Killing"):
-            stop = self.stop
-            if (
-                stop
-                and not (stop.time and killing.time < stop.time)
-                and not self.ended_before_stop(exited)
-            ):
-                continue
-            probes = [
-                event
-                for event in (killing, *self.events_during(exited, "Unhealthy"))
-                if reasons.FAILED_PROBE.search(event.message)
-                and (event.first_time or event.time) <= killing.time
-            ]
-            # A startup probe often fails for a while and then passes, so it must be recent.
-            # So must any probe, where the pod's stop or its main containers' end explains the kill.
-            is_explained = self.spec(exited.container).type == "sidecar" or bool(
-                stop
-                and stop.time
-                and times.seconds_between(killing.time, stop.time) <= SAME_MOMENT_SECONDS
-            )
-            fatal = [
-                event
-                for event in probes
-                if not (is_explained or event.message.startswith("Startup"))
-                or times.seconds_between(event.time, killing.time) <= SAME_MOMENT_SECONDS
-            ]
-            if fatal:
-                return fatal[-1]
-        return None
 
     def current_exit(self, container: str) -> Exit | None:
         """The exit of the container's latest run before the stop, if that run has ended."""

@@ -1,8 +1,9 @@
 """The sentences for a pod's verdict and state. No code may search or alter them."""
 
 from afterpod.causes import CAUSES, SUBCAUSES, Cause, Subcause
-from afterpod.history.evidence import Stop
 from afterpod.history.pod_verdict import Verdict
+from afterpod.history.resources import MemoryLimit
+from afterpod.history.stops import Stop
 from afterpod.records import Container, Exit, Pod
 from afterpod.runtime import times
 
@@ -15,6 +16,7 @@ _SIGNALS = {
     132: "SIGILL", 134: "SIGABRT", 135: "SIGBUS", 136: "SIGFPE", 139: "SIGSEGV", 143: "SIGTERM",
 }  # fmt: skip
 _ROLES = {"main": "container", "init": "init container", "sidecar": "sidecar container"}
+_NODE_STATES = {"not-ready": "; the node was not ready", "rebooted": "; the node had rebooted"}
 
 
 def quoted(text: str | None) -> str:
@@ -51,20 +53,24 @@ def exited(record: Exit) -> str:
     )
 
 
-def _out_of_memory(container: Container | None) -> str:
-    if container and (limit := (container.limits or {}).get("memory")):
-        return f"was killed for exceeding its {limit} memory limit"
+def _out_of_memory(memory: MemoryLimit | None) -> str:
+    own, of_pod = memory or (None, None)
+    if own:
+        alternative = f" or the pod's {of_pod}" if of_pod else ""
+        return f"was killed for exceeding its {own} memory limit{alternative}"
+    if of_pod:
+        return f"was killed for exceeding the pod's {of_pod} memory limit"
     return "was killed for lack of memory, with no limit of its own"
 
 
 def _phrase(cause: Cause | None, subcause: Subcause | None) -> str:
-    return (SUBCAUSES[subcause] if subcause else CAUSES[cause or "unknown"]).phrase
+    return (subcause and SUBCAUSES[subcause].phrase) or CAUSES[cause or "unknown"].phrase
 
 
 def _stop_phrase(stop: Stop) -> str:
     phrase = _phrase(stop.cause, stop.subcause)
-    text = phrase.format(quote=quoted(stop.quote), reason=stop.job_reason)
-    return text + "; the node was not ready" * stop.node_not_ready
+    text = phrase.format(quote=quoted(stop.quote), reason=stop.job_reason, node=stop.node)
+    return text.removesuffix(".") + _NODE_STATES[stop.node_state] if stop.node_state else text
 
 
 def clause(verdict: Verdict, pod: str = "the pod") -> str:
@@ -75,7 +81,7 @@ def clause(verdict: Verdict, pod: str = "the pod") -> str:
         quote=quoted(verdict.quote),
         ending=code + _duration(record) if record else "",
         exited=record and exited(record),
-        out_of_memory=_out_of_memory(verdict.spec),
+        out_of_memory=_out_of_memory(verdict.memory),
         stop=verdict.stop and _stop_phrase(verdict.stop),
         node=status and status.node,
         reason=status and status.reason,
@@ -129,6 +135,8 @@ def verdict_message(verdict: Verdict, pod_name: str | None = None) -> str:
     if stop := verdict.later_stop:
         age = times.duration_text(stop.pod_age_seconds)
         text = f"{text.rstrip('.')}; {age} after its creation the pod {_stop_phrase(stop)}"
+    if verdict.is_from_events:
+        text = f"{text.rstrip('.')}; only its Events are archived"
     return text + (f"; {verdict.deleted_by} deleted it" if verdict.deleted_by else "")
 
 
@@ -149,6 +157,8 @@ def pod_state(pod: Pod) -> str:
         sentence += f" ({', '.join(reasons)})"
     if pod.node:
         sentence += f" on {pod.node}"
+    if pod.node_not_ready:
+        sentence += " (not ready)"
     if pod.deleting:
         sentence += " and being deleted"
     states = [_container_state(container) for container in pod.containers if container.state]

@@ -63,11 +63,30 @@ class Resources(_Part, kw_only=True):
     limits: dict[str, str | int | float] | None = None
 
 
+class ProbeSpec(_Part, kw_only=True):
+    failure_threshold: int = 3
+    period_seconds: int = 10
+    termination_grace_period_seconds: int | None = None
+
+
+class ExitCodes(_Part, kw_only=True):
+    operator: str = "In"
+    values: list[int] | None = None
+
+
+class RestartRuleSpec(_Part, kw_only=True):
+    action: str = ""
+    exit_codes: ExitCodes | None = None
+
+
 class ContainerSpec(_Part, kw_only=True):
     name: str
     image: str | None = None
     resources: Resources | None = None
     restart_policy: str | None = None
+    restart_policy_rules: list[RestartRuleSpec] | None = None
+    liveness_probe: ProbeSpec | None = None
+    startup_probe: ProbeSpec | None = None
 
 
 class PodSpec(_Part, kw_only=True):
@@ -75,9 +94,19 @@ class PodSpec(_Part, kw_only=True):
     hostname: str | None = None
     restart_policy: str | None = None
     active_deadline_seconds: int | None = None
+    termination_grace_period_seconds: int | None = None
+    resources: Resources | None = None
     init_containers: list[ContainerSpec] | None = None
     containers: list[ContainerSpec] | None = None
     ephemeral_containers: list[ContainerSpec] | None = None
+
+    @property
+    def all_containers(self) -> list[ContainerSpec]:
+        return [
+            *(self.init_containers or ()),
+            *(self.containers or ()),
+            *(self.ephemeral_containers or ()),
+        ]
 
 
 class StateDetail(_Part, kw_only=True):
@@ -100,6 +129,7 @@ class ContainerStatus(_Part, kw_only=True):
     state: ContainerState = field(default_factory=ContainerState)
     last_state: ContainerState = field(default_factory=ContainerState)
     restart_count: int = 0
+    resources: Resources | None = None
     image_id: str | None = field(default=None, name="imageID")
     container_id: str | None = field(default=None, name="containerID")
 
@@ -115,6 +145,8 @@ class PodStatus(_Part, kw_only=True):
     conditions: list[Condition] | None = None
     pod_ip: str | None = field(default=None, name="podIP")
     pod_ips: list[PodAddress] | None = field(default=None, name="podIPs")
+    resources: Resources | None = None
+    resize: str | None = None  # before 1.33, in place of a condition
     init_container_statuses: list[ContainerStatus] | None = None
     container_statuses: list[ContainerStatus] | None = None
     ephemeral_container_statuses: list[ContainerStatus] | None = None

@@ -11,6 +11,7 @@ from afterpod.history import translate
 from afterpod.history.objects import Condition, ObjectReference, OwnerObject, version_of
 from afterpod.history.owner_kinds import OwnerKind
 from afterpod.history.owner_reports import CREATED, DELETED, WATCHED, refined
+from afterpod.history.private_values import without_private_values
 from afterpod.history.stores import Recent, Table
 from afterpod.history.workload_rules import Membership
 from afterpod.records import Job, Reference
@@ -160,7 +161,7 @@ class OwnerHistory:
         return new
 
     def _record(self, tracked: TrackedOwner, kind: OwnerKind, status: _Status, time: str) -> Job:
-        quote = self._redact(translate.without_private_values(status.message or ""))
+        quote = self._redact(without_private_values(status.message or ""))
         detail = _shortened(quote) or status.reason
         text = f"reports {status.key}" + (f": {detail}" if detail else "")
         record = _derived(tracked, time, status.name, text)

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from afterpod.history import messages, translate
+from afterpod.history import messages, reasons, resources, translate
 from afterpod.history.identities import Identities
+from afterpod.history.node_events import is_node_evidence
 from afterpod.history.objects import (
     EventObject,
     JobObject,
@@ -22,7 +23,8 @@ from afterpod.history.objects import (
     version_of,
 )
 from afterpod.history.owner_history import OwnerHistory, TrackedOwner, reference_to
-from afterpod.history.owner_reports import readable_refusal
+from afterpod.history.owner_reports import readable_refusal, report_of
+from afterpod.history.private_values import without_private_values
 from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.history.tracked_pod import TrackedPod
 from afterpod.history.workload_rules import Membership
@@ -38,6 +40,8 @@ SETTLE_SECONDS = 2.5
 MAX_HELD_EVENTS = 5000
 # Deleted pods and Jobs that are remembered, for late lines and Events.
 REMEMBERED_GONE = 10_000
+# The latest Events about a node or an owner that are kept, to explain the end of its pods.
+CONTEXT_EVENTS = 8
 # The bytes of --max-size that allow one of those: ten times its size in the state.
 BUDGET_FOR_EACH_GONE = 50_000
 
@@ -77,6 +81,10 @@ class History:
         self._counts = Table("event", tuple[str, int], self._changes, saved)
         # Events that wait for their pod, by its uid.
         self._held = Table("held", list[Event], self._changes, saved)
+        # Events that can explain a pod's end, by the name of its node or the uid of an owner.
+        self._context = Table("context", list[Event], self._changes, saved)
+        self._with_context: Recent[None] = Recent(policy.remembered_gone)
+        self._with_context.update(dict.fromkeys(self._context.uids()))
         self._held_count = sum(len(self._held[uid]) for uid in self._held.uids())
         self._due = dict.fromkeys(self._held.uids(), 0.0)  # in order of time
         self._gone_pods: Recent[None] = Recent(policy.remembered_gone)
@@ -123,7 +131,7 @@ class History:
             records += self._release_events(uid)
             tracked = self.pods.get(uid)
             if tracked and tracked.awaits_end:
-                records.append(tracked.finish(self.job_records(tracked)))
+                records.append(tracked.finish(self._context_of(tracked)))
                 self._save(uid, tracked, now)
         return self._published(records)
 
@@ -174,6 +182,25 @@ class History:
             records += self.owners.records(uid)
         return records
 
+    def _context_of(self, tracked: TrackedPod) -> list[Record]:
+        """The records of a pod's owners and node that its verdict can depend on."""
+        first = tracked.first
+        keys = {tracked.last.node, first.workload_uid, *(o.uid for o in first.owners or ())}
+        events = [event for key in keys if key for event in self._context.get(key) or ()]
+        return [*self.job_records(tracked), *events]
+
+    def _keep_as_context(self, event: Event) -> None:
+        if is_node_evidence(event):
+            key = event.object.name
+        elif (report := report_of(event)) and report.state in reasons.QUEUE_STOPS:
+            key = event.object.uid or ""
+        else:
+            return
+        others = [e for e in self._context.get(key) or () if e.event_uid != event.event_uid]
+        self._context[key] = [*others, event][-CONTEXT_EVENTS:]
+        if oldest := self._with_context.add(key, None):
+            self._context.discard(oldest)
+
     def _published(self, records: Iterable[Record]) -> list[Record]:
         known = self.identities.by_uid
         wanted = [r for r in records if not (r.uid in known and known[r.uid].ignored)]
@@ -202,6 +229,10 @@ class History:
         state = translate.pod_record(pod, deleted)
         tracked = self.pods.get(uid)
         records: list[Record] = [state]
+        for container in state.containers:
+            container.message = container.message and self.policy.redact.text(container.message)
+        if tracked:
+            resources.keep_only_resized(state, pod, tracked.first, tracked.last)
         if tracked is None:
             translate.add_initial_fields(state, pod, self.policy.workloads.of_pod(pod.metadata))
             state.message = messages.pod_state(state)
@@ -225,7 +256,7 @@ class History:
         for exited in shown:
             if exited.termination_message:
                 exited.termination_message = self.policy.redact.text(exited.termination_message)
-        records += tracked.add_exits(shown, self.job_records(tracked) if shown else [])
+        records += tracked.add_exits(shown, self._context_of(tracked) if shown else [])
         self._save(uid, tracked, now)
         return records
 
@@ -297,10 +328,11 @@ class History:
         if event.count <= (self._counts.get(event.event_uid) or ("", 0))[1]:
             return []
         if event.reason == "FailedCreate" and (refusal := readable_refusal(event.message)):
-            event.message = translate.without_private_values(refusal)
+            event.message = without_private_values(refusal)
         event.message = self.policy.redact.text(event.message)  # a failed probe's output is in it
         self._counts[event.event_uid] = seen.metadata.namespace, event.count
         if event.pod is None:
+            self._keep_as_context(event)
             if event.namespace != CLUSTER:
                 event.workload, event.workload_uid, *_ = self._workload_of(seen)
             return [event]

@@ -8,10 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from afterpod.causes import Cause, Subcause
-from afterpod.history import reasons
-from afterpod.history.evidence import Evidence, Stop
+from afterpod.history import probes, reasons, stuck
+from afterpod.history.evidence import SIGNAL_EXITS, Evidence
+from afterpod.history.reasons import Meaning
+from afterpod.history.resources import MemoryLimit
+from afterpod.history.stops import Stop
 from afterpod.records import Container, Exit, Pod
 from afterpod.runtime import times
+
+# A postStart hook that takes longer than this to fail is rare.
+HOOK_SECONDS = 30
 
 
 class Verdict(NamedTuple):
@@ -31,6 +37,8 @@ class Verdict(NamedTuple):
     later_stop: Stop | None = None  # came when the pod was already failing or stuck
     deleted_by: str | None = None  # the user, from the audit log
     stored_message: str | None = None  # where only the `end` record is left
+    memory: MemoryLimit | None = None  # for an OOM kill
+    is_from_events: bool = False  # the archive has no status of the pod
 
     @property
     def container(self) -> str | None:
@@ -54,28 +62,92 @@ def judge_exit(evidence: Evidence, exited: Exit) -> Verdict:
         cause: Cause | None, subcause: Subcause | None = None, quote: str | None = None
     ) -> Verdict:
         time = exited.finished or exited.time
-        return Verdict(cause, time, subcause, quote, spec, exited, stop=stop)
+        memory = evidence.memory_limit(exited) if exited.reason == "OOMKilled" else None
+        if cause:
+            subcause = reasons.refined(Meaning(cause, subcause), quote).subcause
+        return Verdict(
+            cause, time, subcause, quote, spec, exited, evidence.last, stop=stop, memory=memory
+        )
 
-    if probe := evidence.probe_failure(exited):
+    if probe := probes.announced_probe_kill(evidence, exited):
         return found("probe-failed", quote=probe.message)
     if stop:
         return found(stop.cause, "stopped-with-pod")
     if exited.reason in reasons.START_FAILURES:
         return found("start-error", quote=exited.termination_message)
-    if exited.reason in reasons.STATUS_LOST:
-        return found("unknown", "status-lost")
     if exited.reason == "OOMKilled":
         if exited.exit_code == 0:
             return found("succeeded", "child-oom-ignored")
         return found("oom-killed", None if exited.exit_code == 137 else "child-oom")
+    if loss := _lost_with_node(evidence, exited):
+        return found("node-lost", *loss)
+    if exited.reason in reasons.STATUS_LOST:
+        return found("unknown", "status-lost")
     if spec.type == "sidecar" and _outlived_main_containers(evidence, exited):
         return found(None, "sidecar-shutdown")
-    if hooks := evidence.events_during(exited, "FailedPostStartHook"):
-        return found("start-error", "post-start-hook", hooks[-1].message)
+    killings = evidence.events_during(exited, "Killing")
+    planned = [event for event in killings if reasons.PLANNED_RESTART.search(event.message)]
+    if planned or exited.reason == reasons.RESTARTING_ALL:
+        return found(None, "restarted-in-place", planned[-1].message if planned else None)
+    if hook := _failed_hook(evidence, exited):
+        return found("start-error", *hook)
+    if probe := probes.inferred_probe_kill(evidence, exited):
+        return found("probe-failed", "probe-inferred", probe.message)
     if exited.exit_code == 137:
-        by_kubelet = evidence.events_during(exited, "Killing")
-        return found("killed", "killed-by-kubelet" if by_kubelet else None)
+        return found("killed", "killed-by-kubelet" if killings else None)
     return found("succeeded" if exited.exit_code == 0 else "error")
+
+
+def _lost_with_node(evidence: Evidence, exited: Exit) -> tuple[Subcause | None, str] | None:
+    """The shutdown or reboot that ended a run, and its Event's message."""
+    is_lost = exited.reason in reasons.STATUS_LOST or exited.exit_code == 255
+    is_signalled = exited.exit_code in SIGNAL_EXITS
+    was_killed = bool(evidence.events_during(exited, "Killing"))
+    notice = evidence.shutdown_during(exited)
+    if notice and (exited.reason in reasons.STATUS_LOST or is_signalled or was_killed):
+        return notice[1].subcause, notice[0].message
+    ended = exited.finished or exited.time
+    # Without a reboot, the same status means only that the runtime was restarted.
+    if not (boot := evidence.node.reboot(exited.started or evidence.created, ended)):
+        return None
+    booted = boot.first_time or boot.time
+    was_reported = any(
+        (status.id, status.state) == (exited.container_id, "terminated")
+        for pod in evidence.pods
+        if exited.reason not in reasons.STATUS_LOST and pod.time < booted
+        for status in pod.containers
+    )
+    is_in_time = exited.reason in reasons.STATUS_LOST or ended <= times.shifted(booted, 1)
+    if (is_lost or (is_signalled and not was_killed)) and is_in_time and not was_reported:
+        return "node-reboot", boot.message
+    return None
+
+
+def _failed_hook(evidence: Evidence, exited: Exit) -> tuple[Subcause, str | None] | None:
+    """The failed postStart hook that kubelet killed a run for, and the message about it."""
+    messages = [
+        *(event.message for event in evidence.events_during(exited, "FailedPostStartHook")),
+        *(
+            status.message
+            for pod in evidence.pods
+            for status in pod.containers
+            if (status.name, status.restart) == (exited.container, exited.restart)
+            and status.reason == "PostStartHookError"
+        ),
+    ]
+    is_signalled = exited.exit_code in SIGNAL_EXITS
+    if messages:
+        crashed_first = not is_signalled and reasons.HOOK_WAS_TOO_LATE.search(messages[-1] or "")
+        return None if crashed_first and exited.exit_code else ("post-start-hook", messages[-1])
+    if any("FailedPostStartHook" in e.message for e in evidence.events_during(exited, "Killing")):
+        return "post-start-hook", None
+    # In a crash loop kubelet soon drops the Events, and the status moves on to CrashLoopBackOff.
+    earlier = evidence.events_of("FailedPostStartHook", exited.container)
+    seconds = times.seconds_between(exited.started or evidence.created, exited.time)
+    is_habit = earlier and 2 * earlier[-1].count > exited.restart and earlier[-1].count > 1
+    if is_signalled and is_habit and seconds <= evidence.grace_seconds + HOOK_SECONDS:
+        return "earlier-post-start-hook", earlier[-1].message
+    return None
 
 
 def _main_exits(evidence: Evidence) -> list[Exit | None]:
@@ -83,8 +155,11 @@ def _main_exits(evidence: Evidence) -> list[Exit | None]:
 
 
 def _outlived_main_containers(evidence: Evidence, sidecar: Exit) -> bool:
-    return evidence.first.restart_policy != "Always" and all(
-        exited and exited.time <= sidecar.time for exited in _main_exits(evidence)
+    return all(
+        exited
+        and exited.time <= sidecar.time
+        and not evidence.first.may_restart(exited.container, exit_code=0)
+        for exited in _main_exits(evidence)
     )
 
 
@@ -113,39 +188,25 @@ def _failed_containers(evidence: Evidence) -> Iterator[Verdict]:
             yield verdict
 
 
-def _stuck_containers(evidence: Evidence) -> Iterator[Verdict]:
-    pods = evidence.until_stop
-    for now in pods[-1].containers:
-        # The reason goes back to ContainerCreating between tries, and at deletion.
-        waits = [
-            (pod, then, reasons.WAITING_REASONS[then.reason])
-            for pod in pods
-            for then in pod.containers
-            if (then.name, then.id) == (now.name, now.id) and then.reason in reasons.WAITING_REASONS
-        ]
-        if not waits or now.state == "running" or now.type == "ephemeral":
-            continue
-        pod, status, (cause, subcause) = waits[-1]
-        quote = status.message or status.reason
-        if cause == "image-pull":
-            if any(event.time > pod.time for event in evidence.events_of("Pulled", now.name)):
-                continue
-            pulls = [e for e in evidence.events_of("Failed", now.name) if "pull image" in e.message]
-            quote = pulls[-1].message if pulls else quote
-        yield Verdict(cause, waits[0][0].time, subcause, quote, now)
+def _stuck(obstacle: stuck.Obstacle) -> Verdict:
+    cause, subcause = reasons.refined(obstacle.meaning, obstacle.quote)
+    return Verdict(cause, obstacle.since, subcause, obstacle.quote, obstacle.container)
 
 
 def _not_admitted(evidence: Evidence) -> Verdict | None:
     for pod in evidence.pods:
         if pod.phase == "Failed" and reasons.is_rejection(pod) and not evidence.has_started():
-            return Verdict("not-admitted", pod.time, quote=pod.status_message, status=pod)
+            subcause = reasons.refined(Meaning("not-admitted"), pod.status_message).subcause
+            return Verdict("not-admitted", pod.time, subcause, pod.status_message, status=pod)
     return None
 
 
 def _succeeded(evidence: Evidence) -> Verdict | None:
     exits = _main_exits(evidence)
     verdicts = tuple(judge_exit(evidence, exited) for exited in exits if exited)
-    if not verdicts or len(verdicts) < len(exits) or evidence.first.restart_policy == "Always":
+    if not verdicts or len(verdicts) < len(exits):
+        return None
+    if any(evidence.first.may_restart(each.container or "", exit_code=0) for each in verdicts):
         return None
     if any(verdict.cause != "succeeded" for verdict in verdicts):
         return None
@@ -155,7 +216,8 @@ def _succeeded(evidence: Evidence) -> Verdict | None:
 def _failing_or_stuck(evidence: Evidence) -> Verdict | None:
     failed = list(_failed_containers(evidence))
     names = {verdict.container for verdict in failed}
-    found = failed + [v for v in _stuck_containers(evidence) if v.container not in names]
+    waiting = map(_stuck, stuck.waiting_containers(evidence))
+    found = failed + [v for v in waiting if v.container not in names]
     # A failed sidecar is restarted, so any other container's failure explains more.
     found.sort(key=lambda verdict: (verdict.is_about_sidecar, verdict.time))
     return found[0]._replace(containers=tuple(found)) if found else None
@@ -167,27 +229,13 @@ def _unschedulable(evidence: Evidence) -> Verdict | None:
     if pod.node or not (events or pod.unscheduled == "Unschedulable"):
         return None
     quote = pod.unscheduled_message or (events[-1].message if events else None)
-    return Verdict("unschedulable", evidence.first.created or pod.time, quote=quote)
+    subcause = reasons.refined(Meaning("unschedulable"), quote).subcause
+    return Verdict("unschedulable", evidence.first.created or pod.time, subcause, quote)
 
 
 def _stuck_by_events(evidence: Evidence) -> Verdict | None:
-    stop_time = evidence.stop.time if evidence.stop else None
-    verdict = None
-    for event in evidence.events:
-        meaning = reasons.meaning_of(event, reasons.STUCK_EVENTS)
-        # Stopping a pod makes its mounts and pulls fail, so later failures do not count.
-        is_before_stop = event.time <= (stop_time or event.time)
-        if meaning and is_before_stop and not evidence.has_started(event.container):
-            if event.time == stop_time and "context canceled" in event.message:
-                continue
-            spec = evidence.spec(event.container) if event.container else None
-            since = event.first_time or event.time
-            verdict = Verdict(meaning.cause, since, meaning.subcause, event.message, spec)
-        elif verdict and event.reason in reasons.PROGRESS_EVENTS:
-            is_pulled = event.reason == "Pulled" and verdict.cause == "image-pull"
-            if verdict.container is None or (is_pulled and verdict.container == event.container):
-                verdict = None
-    return verdict
+    obstacle = stuck.obstacle_in_events(evidence)
+    return _stuck(obstacle) if obstacle else None
 
 
 def _stopped(evidence: Evidence) -> Verdict | None:
@@ -214,6 +262,16 @@ def _stopped(evidence: Evidence) -> Verdict | None:
     )
 
 
+def _node_not_ready(evidence: Evidence) -> Verdict | None:
+    """The trouble of a pod that still exists. Kubelet may yet come back and find it running."""
+    pod = evidence.last
+    if not pod.node_not_ready or reasons.is_over(pod):
+        return None
+    if evidence.node.was_ready(times.shifted(pod.node_not_ready, 1), "9"):
+        return None
+    return Verdict("node-lost", pod.node_not_ready, "node-not-ready", status=pod)
+
+
 def _by_phase(evidence: Evidence) -> Verdict:
     pod = evidence.last
     if pod.phase == "Succeeded":
@@ -230,6 +288,7 @@ RULES: tuple[Callable[[Evidence], Verdict | None], ...] = (
     _unschedulable,
     _stuck_by_events,
     _stopped,
+    _node_not_ready,
 )
 
 
@@ -251,5 +310,5 @@ def _is_final(evidence: Evidence, verdict: Verdict) -> bool:
     """Whether the verdict holds whatever happened while afterpod was not watching."""
     if evidence.stop or verdict.cause == "succeeded" or evidence.last.phase == "Failed":
         return True
-    never_restarts = evidence.first.restart_policy == "Never" and not verdict.is_about_sidecar
-    return verdict.exit is not None and never_restarts
+    exited = verdict.exit
+    return bool(exited and not evidence.first.may_restart(exited.container, exited.exit_code))

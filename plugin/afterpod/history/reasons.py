@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from afterpod.causes import Cause, Subcause
-from afterpod.records import Event, Pod
+from afterpod.records import Event, OwnerState, Pod
 
 
 class Meaning(NamedTuple):
@@ -20,6 +20,10 @@ _TAINTED = Meaning("evicted", "node-taint")
 _NO_IMAGE = Meaning("image-pull")
 _NO_START = Meaning("start-error")
 _NO_VOLUME = Meaning("mount-failed")
+_HOOK = Meaning("start-error", "post-start-hook")
+_KUEUE_PREEMPTION = Meaning("preempted", "kueue-preemption")
+_KUEUE_EVICTION = Meaning("evicted", "kueue-eviction")
+EVICTION_API = Meaning("evicted", "eviction-api")
 
 # status.reason: kubelet, or a controller, ended the pod without deleting it.
 STATUS_REASONS = {
@@ -34,7 +38,7 @@ STATUS_REASONS = {
 
 # The DisruptionTarget condition. It announces a deletion that may still be cancelled.
 DISRUPTIONS = {
-    "EvictionByEvictionAPI": Meaning("evicted", "eviction-api"),
+    "EvictionByEvictionAPI": EVICTION_API,
     "DeletionByTaintManager": _TAINTED,
     "DeletionByDeviceTaintManager": Meaning("evicted", "device-taint"),
     "PreemptionByScheduler": _PREEMPTED,
@@ -44,6 +48,19 @@ DISRUPTIONS = {
 }
 # These two come with the Failed phase, and need no deletion.
 FINAL_DISRUPTIONS = frozenset({"DeletionByPodGC", "TerminationByKubelet"})
+# Kueue's TerminationTarget condition, on a plain pod, has its own reasons.
+_KUEUE_DISRUPTION = re.compile(r"Workload\w+|StoppedByKueue|NotAdmitted|NoMatchingWorkload")
+# What a queue reports about a pod's owner.
+QUEUE_STOPS: dict[OwnerState, Meaning] = {
+    "preempted": _KUEUE_PREEMPTION,
+    "evicted": _KUEUE_EVICTION,
+}
+
+# status.reason, and the Event's, when kubelet does not admit a pod.
+REFUSALS = re.compile(
+    r"UnexpectedAdmissionError|OutOf\S+|Node(Affinity|Ports|Name|SelectorMismatching)|MatchNodeSelector"
+    r"|(TopologyAffinity|SMTAlignment)Error|TaintToleration|PodOSNotSupported|SysctlForbidden"
+)
 
 # A waiting container's reason.
 WAITING_REASONS = {
@@ -59,22 +76,36 @@ WAITING_REASONS = {
     "RunContainerError": _NO_START,
     "PreCreateHookError": _NO_START,
     "PreStartHookError": _NO_START,
-    "PostStartHookError": _NO_START,
+    "PostStartHookError": _HOOK,
 }
 
 # A terminated container's reason.
 START_FAILURES = frozenset({"StartError", "ContainerCannotRun"})
 STATUS_LOST = frozenset({"ContainerStatusUnknown", "Unknown"})
+# Kubelet's reason for the containers that it removed for a RestartAllContainers rule:
+# https://github.com/kubernetes/kubernetes/pull/136964
+RESTARTING_ALL = "RestartingAllContainers"
 
 
 class EventPattern(NamedTuple):
-    reason: str
+    reason: str | None  # None matches any
     message: str  # a regular expression to search for
     meaning: Meaning
 
 
 # Events that name what stopped a pod, for clusters and schedulers that set no condition.
 STOP_EVENTS = (
+    # https://github.com/kubernetes-sigs/karpenter/blob/2266468104f36373ed002241afaee2d3bbc26078/pkg/controllers/node/termination/terminator/events/events.go
+    EventPattern("Evicted", "^Evicted pod", Meaning("evicted", "karpenter")),
+    EventPattern("Disrupted", "^Deleting the pod", Meaning("evicted", "karpenter")),
+    EventPattern("ScaleDown", "^deleting pod", Meaning("evicted", "scale-down")),
+    EventPattern("PodEviction", "node drain", Meaning("evicted", "drain")),  # AWS's handler
+    EventPattern("EvictedByVPA", "", Meaning("evicted", "vertical-autoscaler")),
+    # The descheduler's reason is the name of its strategy.
+    EventPattern(None, "^pod evict.* by sigs.k8s.io/descheduler(?! failed)",
+                 Meaning("evicted", "descheduler")),
+    EventPattern("Stopped", "^Preempted", _KUEUE_PREEMPTION),
+    EventPattern("Stopped", "(?i)workload|queue|PodsReady|admission", _KUEUE_EVICTION),
     EventPattern("Evicted", "", _EVICTED),
     EventPattern("Preempting", "", _PREEMPTED),
     EventPattern("Preempted", "", _PREEMPTED),
@@ -82,7 +113,12 @@ STOP_EVENTS = (
     EventPattern("TaintManagerEviction", "^Marking for deletion", _TAINTED),
     EventPattern("Evict", "preempt|reclaim", _PREEMPTED),  # Volcano's scheduler
     EventPattern("Evict", "", Meaning("evicted", "scheduler-eviction")),
-)
+)  # fmt: skip
+# Those of them that call the eviction API, and all that can be part of a node's drain.
+DRAINS: frozenset[Subcause] = frozenset({"eviction-api", "karpenter", "scale-down", "drain"})
+EVICTION_CALLERS: frozenset[Subcause] = DRAINS | {"vertical-autoscaler", "descheduler"}
+# `Reason: message` of an Event that shows that an announced stop did not happen.
+CALLED_OFF = re.compile(r"TaintManagerEviction: Cancel|ScaleDownFailed:|Started: Started cont")
 
 # Events that say why nothing has started, where the status does not.
 STUCK_EVENTS = (
@@ -90,37 +126,86 @@ STUCK_EVENTS = (
     EventPattern("FailedAttachVolume", "", _NO_VOLUME),
     EventPattern("FailedMapVolume", "", _NO_VOLUME),
     EventPattern("FailedCreatePodSandBox", "", _NO_START),
+    EventPattern("NetworkNotReady", "", Meaning("start-error", "network")),
+    EventPattern("FailedPrepareDynamicResources", "", Meaning("start-error", "device-driver")),
+    EventPattern("FailedCreatePodContainer", "", _NO_START),
     EventPattern("Failed", "^Failed to pull image", _NO_IMAGE),
     EventPattern("InspectFailed", "", _NO_IMAGE),
     EventPattern("ErrImageNeverPull", "", _NO_IMAGE),
     EventPattern("Failed", '^Error: (secret|configmap) "|^Error: couldn\'t find key',
               WAITING_REASONS["CreateContainerConfigError"]),
+    EventPattern("Failed", "^Error: .*(OCI runtime|container create failed)", _NO_START),
+)  # fmt: skip
+# Messages that say only that a wait timed out, or that follow from a node that is not ready.
+SYMPTOM = re.compile(
+    r"^Unable to (attach or )?mount volumes.*(timed out|timeout expired|deadline exceeded)"
+    r"|object .* not registered|failed to sync \w+ cache"
+)
+VOLUME_NAME = re.compile(r'volume "[^"]+"')
+ASSIGNED_NODE = re.compile(r" to (\S+)$")
+
+# Events that show a run failing, for a pod that has no status.
+FAILED_RUN_EVENTS = (
+    EventPattern("Killing", "(?i)failed (liveness|startup) probe", Meaning("probe-failed")),
+    EventPattern("FailedPostStartHook", "", _HOOK),
+    EventPattern("BackOff", "^Back-off restarting", Meaning("error", "crash-loop")),
+)
+
+# Special cases that only Kubernetes' message tells apart: a meaning, a pattern, and the subcause.
+_NO_NODE, _REFUSED = Meaning("unschedulable"), Meaning("not-admitted")
+_REFINEMENTS: tuple[tuple[Meaning, str, Subcause], ...] = (
+    # https://github.com/kubernetes/kubernetes/blob/0a2f5b122db7f5dab90e3b6384811a68dd030ca3/pkg/kubelet/eviction/eviction_manager.go
+    (_EVICTED, "EmptyDir volume", "empty-dir-limit"),
+    (_EVICTED, "low on resource: .?(ephemeral|nodefs|imagefs|inodes|DiskPress)", "disk-pressure"),
+    (_EVICTED, "storage.* exceed|exceed.* storage", "storage-limit"),
+    (_NO_NODE, r"Insufficient \S+/\S*(gpu|mig-)", "no-gpu"),
+    (_NO_NODE, r"Insufficient \S+\.\S+/", "no-device"),
+    (_NO_NODE, "allocate all claims|resource ?claim|device ?class", "no-claimed-device"),
+    (_NO_NODE, "persistent ?volume|volume node affinity|volume zone", "no-volume"),
+    (_REFUSED, r"Allocate failed|resource: \S+\.\S+/|Insufficient \S+\.\S+/", "device-refused"),
+    (_REFUSED, "shutting down|had condition|low on resource", "node-unfit"),
+    (_NO_VOLUME, "Multi-Attach|already (exclusively )?attached|already used by", "volume-in-use"),
+    (_NO_START, r"set ?up (pod )?network|network (plugin|sandbox)|\bcni\b", "network"),
+    (_NO_START, "nvidia-container|CDI dev|device driver|runtime for .+nvidia", "gpu-runtime"),
 )  # fmt: skip
 
 # Kubelet only gets this far once volumes and sandbox are ready.
 PROGRESS_EVENTS = frozenset({"Pulling", "Pulled"})
-FAILED_PROBE = re.compile(r"^(liveness|startup) probe failed|failed (liveness|startup) probe", re.I)
+FAILED_PROBE = re.compile(
+    r"^(liveness|startup) probe failed|failed (liveness|startup) probe|is unhealthy, it will be",
+    re.I,
+)
+# Why kubelet restarts a healthy container.
+PLANNED_RESTART = re.compile(r"definition changed|resize requires restart|spec hash changed")
+# A hook fails like this when its container has already exited.
+HOOK_WAS_TOO_LATE = re.compile(
+    r"exited with 137|stopped|CONTAINER_EXITED|not (created or )?running"
+)
+# Events that only a working kubelet sends.
+KUBELET_EVENTS = frozenset(
+    {"Killing", "Pulling", "Pulled", "Unhealthy", "NetworkNotReady", "FailedMount",
+     "FailedCreatePodSandBox"}
+)  # fmt: skip
 # https://github.com/kubernetes/kubernetes/blob/006d7620a8c10a652bfd9bd570ddd62fd98dc2c7/pkg/scheduler/framework/preemption/preemption.go
 _PREEMPTOR = re.compile(r"Preempted by pod ([0-9a-f-]{36})")
 
 _EVIDENCE = {pattern.reason for pattern in (*STOP_EVENTS, *STUCK_EVENTS)} | PROGRESS_EVENTS
 _EVIDENCE |= {"Killing", "FailedScheduling", "FailedPostStartHook", "NodeNotReady"}
+_EVIDENCE |= {"SuccessfulAttachVolume"}
 
 
 def meaning_of(event: Event, patterns: tuple[EventPattern, ...]) -> Meaning | None:
     for pattern in patterns:
-        if pattern.reason == event.reason and re.search(pattern.message, event.message):
+        if pattern.reason in (None, event.reason) and re.search(pattern.message, event.message):
             return pattern.meaning
     return None
 
 
 def refined(meaning: Meaning, message: str | None) -> Meaning:
-    """Tells an eviction for a storage limit from one for node pressure: they share a reason.
-
-    https://github.com/kubernetes/kubernetes/blob/0a2f5b122db7f5dab90e3b6384811a68dd030ca3/pkg/kubelet/eviction/eviction_manager.go
-    """
-    if meaning == _EVICTED and message and "exceed" in message and "storage" in message:
-        return Meaning("evicted", "storage-limit")
+    """The special case of a meaning that the message shows, if any."""
+    for general, pattern, subcause in _REFINEMENTS:
+        if general == meaning and re.search(pattern, message or "", re.IGNORECASE):
+            return Meaning(meaning.cause, subcause)
     return meaning
 
 
@@ -130,6 +215,9 @@ def disruption_of(pod: Pod) -> Meaning | None:
     # https://github.com/kubernetes/kubernetes/blob/0239cd73842a07dedf025bc1c93e1b62002cd0aa/pkg/kubelet/nodeshutdown/nodeshutdown_manager_linux.go
     if pod.disruption == "TerminationByKubelet" and "shutdown" in (pod.disruption_message or ""):
         return _SHUTDOWN
+    if pod.disruption and _KUEUE_DISRUPTION.fullmatch(pod.disruption):
+        is_preemption = "Preempted" in f"{pod.disruption} {pod.disruption_message}"
+        return _KUEUE_PREEMPTION if is_preemption else _KUEUE_EVICTION
     return DISRUPTIONS.get(pod.disruption or "")
 
 
@@ -144,20 +232,39 @@ def is_rejection(pod: Pod) -> bool:
     return bool(pod.reason) and (is_explicit or pod.reason not in STATUS_REASONS)
 
 
+def is_refused_by_kubelet(pod: Pod) -> bool:
+    """Like `is_rejection`, but only for reasons that cannot mean anything else."""
+    is_explicit = (pod.status_message or "").startswith("Pod was rejected")
+    return pod.phase == "Failed" and bool(is_explicit or REFUSALS.fullmatch(pod.reason or ""))
+
+
 def is_evidence(event: Event) -> bool:
     """Whether a verdict can depend on this Event."""
     if event.reason == "Unhealthy":
         return FAILED_PROBE.search(event.message) is not None
-    return event.reason in _EVIDENCE
+    is_refusal = REFUSALS.fullmatch(event.reason or "")
+    return event.reason in _EVIDENCE or bool(is_refusal or meaning_of(event, STOP_EVENTS))
 
 
-def is_stopped(pod: Pod) -> bool:
-    """Whether the record shows that something outside the pod is stopping it."""
-    if pod.deleting:
-        return True
-    return pod.phase in ("Failed", "Succeeded") and (
-        pod.reason in STATUS_REASONS or pod.disruption in FINAL_DISRUPTIONS
-    )
+def _is_shutting_down(pod: Pod) -> bool:
+    """Kubelet can lose power before it sets the phase, or leave it at Running.
+
+    https://github.com/kubernetes/kubernetes/issues/104531
+    """
+    meanings = STATUS_REASONS.get(pod.reason or ""), disruption_of(pod)
+    return _SHUTDOWN in meanings and any(c.state == "terminated" for c in pod.containers)
+
+
+def first_stopped(pods: list[Pod]) -> int:
+    """The position of the first state that shows a stop from outside, or else their number."""
+    for at, pod in enumerate(pods):
+        is_final = pod.reason in STATUS_REASONS or pod.disruption in FINAL_DISRUPTIONS
+        if pod.deleting or (is_over(pod) and (is_final or is_refused_by_kubelet(pod))):
+            return at
+        starts = (c.started or "" for later in pods[at:] for c in later.containers)
+        if _is_shutting_down(pod) and max(starts) <= pod.time:  # or the node came back
+            return at
+    return len(pods)
 
 
 def is_over(pod: Pod) -> bool:

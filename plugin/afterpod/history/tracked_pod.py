@@ -1,13 +1,15 @@
 """What the writer keeps of one pod: the few records that its verdict can depend on."""
 
+from collections.abc import Sequence
+
 import msgspec
 from msgspec.structs import replace
 
 from afterpod.history import messages, reasons
 from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import judge, judge_exit
-from afterpod.history.translate import STATUS_UNKNOWN, subject_fields
-from afterpod.records import End, Event, Exit, Job, Pod
+from afterpod.history.translate import MADE_UP_EXITS, subject_fields
+from afterpod.records import End, Event, Exit, Pod, Record
 from afterpod.runtime import times
 
 # Fluent can be several runs behind in a crash loop.
@@ -17,6 +19,9 @@ RUNS_PER_CONTAINER = 2
 # Kubelet gives even a force-deleted pod 2 s, and the deletion's time is in whole seconds:
 # https://github.com/kubernetes/kubernetes/blob/000f26050b9be6fb3d79fae95e06b47fc96128cd/pkg/kubelet/kuberuntime/kuberuntime_manager.go
 LINES_AFTER_DELETION_SECONDS = 3.25
+
+# Of each kind of Event: enough to count the failures of a probe with the usual threshold.
+EVENTS_OF_A_KIND = 3
 
 
 def _is_stuck(pod: Pod) -> bool:
@@ -47,8 +52,9 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
     def awaits_end(self) -> bool:
         return self.end is None and reasons.is_over(self.last)
 
-    def evidence(self, jobs: list[Job]) -> Evidence:
-        return Evidence([*self.pods, *self.exits, *self.events, *jobs])
+    def evidence(self, context: Sequence[Record]) -> Evidence:
+        """`context` is the records of its owners and its node."""
+        return Evidence([*self.pods, *self.exits, *self.events, *context])
 
     def add_state(self, pod: Pod) -> bool:
         """Adds a state, and returns whether it differs enough from the last to be recorded."""
@@ -59,13 +65,13 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         pod.workload, pod.workload_uid = self.first.workload, self.first.workload_uid
         pod.message = messages.pod_state(pod)
         pods = [*self.pods, pod]
-        stop = next((at for at, each in enumerate(pods) if reasons.is_stopped(each)), len(pods))
+        stop = reasons.first_stopped(pods)
         stuck = max((at for at, each in enumerate(pods[:stop]) if _is_stuck(each)), default=0)
         keep = {0, stuck, stop - 1, stop, len(pods) - 1}
         self.pods = [each for at, each in enumerate(pods) if at in keep]
         return True
 
-    def add_exits(self, shown: list[Exit], jobs: list[Job]) -> list[Exit]:
+    def add_exits(self, shown: list[Exit], context: Sequence[Record]) -> list[Exit]:
         """Judges, keeps and returns the exits that are new."""
         for container in self.last.containers:
             if container.id:
@@ -80,7 +86,7 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         self.runs = dict(list(self.runs.items())[-MAX_CONTAINER_IDS:])
         if not new:
             return []
-        evidence = self.evidence(jobs)
+        evidence = self.evidence(context)
         for exited in new:
             verdict = judge_exit(evidence, exited)
             exited.cause, exited.message = verdict.cause, messages.clause(verdict)
@@ -92,7 +98,7 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
 
     def _is_new(self, exited: Exit) -> bool:
         if (
-            exited.reason == STATUS_UNKNOWN
+            exited.reason in MADE_UP_EXITS
             and (exited.container, exited.restart) not in self.runs.values()
         ):
             return False  # it never ran
@@ -116,14 +122,15 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
         brief = replace(
             event, pod=None, uid=None, node=None, workload=None, workload_uid=None, source=None
         )
-        # The last two of a kind: one about the latest exit, and one about the stop.
+        # The last few of a kind: there can be one about the latest exit, and one about the stop.
         same = [known for known in self.events if _event_key(known) == _event_key(brief)]
-        self.events = [known for known in self.events if not any(known is old for old in same[:-1])]
+        old = same[: 1 - EVENTS_OF_A_KIND]
+        self.events = [known for known in self.events if not any(known is each for each in old)]
         self.events.append(brief)
 
-    def finish(self, jobs: list[Job]) -> End:
+    def finish(self, context: Sequence[Record]) -> End:
         """Judges the pod and returns its `end` record."""
-        verdict = judge(self.evidence(jobs))
+        verdict = judge(self.evidence(context))
         last = self.last
         over = next(pod for pod in self.pods if reasons.is_over(pod))
         moments = [over.time, *(exited.time for exited in self.exits)]
@@ -138,7 +145,12 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
             phase=last.phase,
             cause=verdict.cause or "unknown",
             containers=[
-                replace(now, image=spec.image, requests=spec.requests, limits=spec.limits)
+                replace(
+                    now,
+                    image=spec.image,
+                    requests=now.requests or spec.requests,
+                    limits=now.limits or spec.limits,
+                )
                 for now in last.containers
                 for spec in [specs.get(now.name, now)]
             ],

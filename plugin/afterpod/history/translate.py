@@ -1,9 +1,10 @@
 """Turns one Kubernetes object into records. Times come from the object, so replays agree."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+from afterpod.history import reasons, resources
 from afterpod.history.objects import (
     ContainerSpec,
     ContainerStatus,
@@ -14,11 +15,24 @@ from afterpod.history.objects import (
     Metadata,
     ObjectReference,
     PodObject,
+    PodStatus,
+    ProbeSpec,
     StateDetail,
 )
+from afterpod.history.private_values import without_commands, without_private_values
 from afterpod.history.workload_rules import Membership
-from afterpod.loglines import REDACTED
-from afterpod.records import CLUSTER, Container, Event, Exit, Job, Pod, Reference
+from afterpod.records import (
+    CLUSTER,
+    DEFAULT_GRACE_SECONDS,
+    Container,
+    Event,
+    Exit,
+    Job,
+    Pod,
+    Probe,
+    Reference,
+    RestartRule,
+)
 from afterpod.runtime import times
 
 # Every other annotation is dropped: last-applied-configuration, for one, holds the environment.
@@ -29,26 +43,10 @@ EXIT_AFTER_FINISH_SECONDS = 1.25
 # Kubelet's reason for a container that it cannot find. The exit code 137 with it is made up:
 # https://github.com/kubernetes/kubernetes/blob/001a80e975bb880d0fe60b304d30950fe661f278/pkg/kubelet/kubelet_pods.go
 STATUS_UNKNOWN = "ContainerStatusUnknown"
+MADE_UP_EXITS = (STATUS_UNKNOWN, reasons.RESTARTING_ALL)
 
 _EPOCH = times.to_text(0)
 _CONTAINER_PATH = re.compile(r"spec\.\w*ontainers\{(.+)\}")
-
-# How a refusal or a Warning can quote environment values and commands.
-_STRING = r'"(?:[^"\\]|\\.)*"?'
-# The API server's validation errors read `field.path: Invalid value: VALUE: detail`:
-# https://github.com/kubernetes/kubernetes/blob/008b3652959ca58af8be3fb5b6ecfe9ae7638282/staging/src/k8s.io/apimachinery/pkg/util/validation/field/errors.go
-_FIELD_ERROR = re.compile(r"(?:Invalid value|Unsupported value|Duplicate value|Not found): ")
-_PRIVATE_FIELD = re.compile(r"\.(?:env\[|(?:command|args|annotations|httpHeaders)\b)")
-_SIMPLE_VALUE = re.compile(r'"|-?\d|true|false|null')
-_TOKEN = re.compile(rf"{_STRING}|[^\"]", re.DOTALL)
-# Older servers show the bytes around a syntax error.
-_BODY_EXCERPT = re.compile(r", error found in #\d+ byte.*", re.DOTALL)
-# A webhook words its refusal freely, but often prints a piece of the pod as JSON or as Go does.
-_PRINTED_VALUE = re.compile(rf'("value": ?|\bValue: ?){_STRING}')
-# Kubelet quotes the command of a probe that timed out, and once did that of a failed hook.
-_COMMAND = re.compile(
-    rf"(command(?: timed out:)? |Exec lifecycle hook )(?:{_STRING}|'.*'|\(\[.*?\]\))"
-)
 
 
 def _time(text: str | None) -> str | None:
@@ -94,8 +92,44 @@ def owners_of(metadata: Metadata) -> list[Reference] | None:
     return [_reference(owner) for owner in metadata.owner_references or ()] or None
 
 
-def _quantities(amounts: Mapping[str, object] | None) -> dict[str, str] | None:
-    return {name: str(amount) for name, amount in amounts.items()} if amounts else None
+def _safe(message: str | None) -> str | None:
+    return message and without_private_values(message)
+
+
+def _reason_and_message(detail: StateDetail) -> tuple[str | None, str | None]:
+    """Older kubelets put a whole error, with any command that it quotes, in the reason."""
+    reason, message = detail.reason, detail.message
+    if reason and " " in reason:
+        name, _, rest = reason.partition(": ")
+        if name.isalnum():
+            reason, message = name, f"{rest}: {message}" if message else rest
+    return _safe(reason), _safe(message)
+
+
+def _probe(spec: ProbeSpec | None) -> Probe | None:
+    if spec is None:
+        return None
+    return Probe(
+        failure_threshold=spec.failure_threshold,
+        period_seconds=spec.period_seconds,
+        grace_seconds=spec.termination_grace_period_seconds,
+    )
+
+
+def _restart_rules(spec: ContainerSpec) -> list[RestartRule] | None:
+    return [
+        RestartRule(action=rule.action, operator=codes.operator, exit_codes=codes.values or [])
+        for rule in spec.restart_policy_rules or ()
+        if (codes := rule.exit_codes)
+    ] or None
+
+
+def _node_not_ready(status: PodStatus) -> str | None:
+    """When the node controller marked the pod unready. Kubelet would have given its own reason."""
+    ready = status.condition("Ready", "False")
+    is_marked = ready and ready.reason in (None, "", "NodeNotReady") and not ready.message
+    is_running = any(each.state.running for each in status.all_containers)
+    return _time(ready.last_transition_time) if ready and is_marked and is_running else None
 
 
 def _specs(pod: PodObject) -> Iterator[tuple[ContainerSpec, Container]]:
@@ -116,8 +150,11 @@ def _add_status(container: Container, status: ContainerStatus) -> None:
         if detail := getattr(status.state, state):
             container.state = state
             container.reason = detail.reason
-            container.message = detail.message if state == "waiting" else None
-            container.exit_code = None if detail.reason == STATUS_UNKNOWN else detail.exit_code
+            if state == "waiting":
+                container.reason, container.message = _reason_and_message(detail)
+            if detail.reason == reasons.RESTARTING_ALL:
+                container.id = None  # it is that of the run before the one that the count names
+            container.exit_code = None if detail.reason in MADE_UP_EXITS else detail.exit_code
             container.started = _time(detail.started_at)
             container.finished = _time(detail.finished_at)
             return
@@ -147,17 +184,21 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
         message="",
         phase=status.phase,
         reason=status.reason,
-        status_message=status.message,
+        status_message=_safe(status.message),
+        node_not_ready=_node_not_ready(status),
         deleting=gone or deletion_time is not None,
         deletion_time=deletion_time,
         gone=gone,
         containers=containers,
         ips=list(dict.fromkeys(filter(None, ips))) or None,
     )
+    resources.add_resources(record, pod)
     if unscheduled := status.condition("PodScheduled", "False"):
-        record.unscheduled, record.unscheduled_message = unscheduled.reason, unscheduled.message
-    if disruption := status.condition("DisruptionTarget", "True"):
-        record.disruption, record.disruption_message = disruption.reason, disruption.message
+        record.unscheduled = unscheduled.reason
+        record.unscheduled_message = _safe(unscheduled.message)
+    by_kueue = status.condition("TerminationTarget", "True")
+    if disruption := status.condition("DisruptionTarget", "True") or by_kueue:
+        record.disruption, record.disruption_message = disruption.reason, _safe(disruption.message)
         record.disruption_time = _time(disruption.last_transition_time)
     return record
 
@@ -175,13 +216,16 @@ def add_initial_fields(record: Pod, pod: PodObject, membership: Membership) -> N
     record.hostname = pod.spec.hostname if pod.spec.hostname != record.pod else None
     record.restart_policy = pod.spec.restart_policy
     record.deadline_seconds = pod.spec.active_deadline_seconds
+    if pod.spec.termination_grace_period_seconds != DEFAULT_GRACE_SECONDS:
+        record.grace_seconds = pod.spec.termination_grace_period_seconds
     # https://github.com/kubernetes/kubernetes/blob/0188fd66a1bdad06ea9ab80faa3c61ff2823018e/pkg/kubelet/pod/mirror_client.go
     record.static_uid = annotations.get("kubernetes.io/config.mirror")
     for container, (spec, _) in zip(record.containers, _specs(pod), strict=True):
         container.image = spec.image
-        if spec.resources:
-            container.requests = _quantities(spec.resources.requests)
-            container.limits = _quantities(spec.resources.limits)
+        container.restart_policy = None if container.type == "sidecar" else spec.restart_policy
+        container.restart_rules = _restart_rules(spec)
+        container.liveness_probe = _probe(spec.liveness_probe)
+        container.startup_probe = _probe(spec.startup_probe)
 
 
 def subject_fields(state: Pod) -> dict[str, Any]:
@@ -194,7 +238,8 @@ def exit_records(pod: PodObject, state: Pod) -> Iterator[Exit]:
     """Every container exit that the status shows, oldest first, not yet judged."""
     for status in pod.status.all_containers:
         # While a container waits, its count still names the run that has just ended.
-        previous = status.restart_count - (status.state.waiting is None)
+        waiting = status.state.waiting
+        previous = status.restart_count - (not waiting or waiting.reason == reasons.RESTARTING_ALL)
         runs = (
             (status.last_state.terminated, previous),
             (status.state.terminated, status.restart_count),
@@ -206,7 +251,10 @@ def exit_records(pod: PodObject, state: Pod) -> Iterator[Exit]:
 
 def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) -> Exit:
     finished = _time(detail.finished_at)
-    is_known = detail.reason != STATUS_UNKNOWN
+    is_known = detail.reason not in MADE_UP_EXITS
+    # Otherwise the message is the program's own, like a line of its log.
+    message = _safe(detail.message) if detail.reason in reasons.START_FAILURES else detail.message
+    limits = next((c.limits for c in state.containers if c.name == container), None)
     return Exit(
         time=times.shifted(finished or state.time, EXIT_AFTER_FINISH_SECONDS),
         **subject_fields(state),
@@ -216,32 +264,11 @@ def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) 
         container_id=_bare_id(detail.container_id),
         exit_code=detail.exit_code if is_known else None,
         reason=detail.reason,
-        termination_message=detail.message if is_known else None,
+        termination_message=message if is_known else None,
+        limits=None if state.created else limits,
         started=_time(detail.started_at),
         finished=finished,
     )
-
-
-def _end_of_value(message: str, start: int) -> int:
-    depth = 0
-    for token in _TOKEN.finditer(message, start):
-        if depth == 0 and token[0] in (":", ",", "]"):
-            return token.start()
-        depth += (token[0] in ("{", "[", "(")) - (token[0] in ("}", "]", ")"))
-    return len(message)
-
-
-def without_private_values(message: str) -> str:
-    """Redacts each value of a private field, and each structure, which could hold one."""
-    message = _COMMAND.sub(rf"\1{REDACTED}", _BODY_EXCERPT.sub("", message))
-    kept, at = [], 0
-    while error := _FIELD_ERROR.search(message, at):
-        end = _end_of_value(message, error.end())
-        field = message[at : error.start()].rstrip().rpartition(" ")[2]
-        is_safe = _SIMPLE_VALUE.match(message, error.end()) and not _PRIVATE_FIELD.search(field)
-        kept.append(message[at:end] if is_safe else message[at : error.end()] + REDACTED)
-        at = end
-    return _PRINTED_VALUE.sub(rf"\1{REDACTED}", "".join(kept) + message[at:])
 
 
 def subject_of(event: EventObject) -> ObjectReference:
@@ -268,7 +295,7 @@ def event_record(event: EventObject) -> Event:
         pod=subject.name if is_pod else None,
         uid=subject.uid or None if is_pod else None,
         node=subject.name if is_node else source.host or None,
-        message=without_private_values(message) if event.type != "Normal" else message,
+        message=(without_commands if event.type == "Normal" else without_private_values)(message),
         object=_reference(subject),
         container=container[1] if container else None,
         type=event.type or None,
@@ -303,7 +330,7 @@ def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[
     for condition in job.status.conditions or ():
         holds = condition.status == "True"
         verb = f"reports {condition.type}" if holds else f"no longer reports {condition.type}"
-        detail = condition.message or condition.reason
+        detail = _safe(condition.message) or condition.reason
         change = record(condition.last_transition_time, condition.type, verb)
         change.message += f": {detail}" if detail else ""
         change.status, change.reason = None if holds else condition.status, condition.reason

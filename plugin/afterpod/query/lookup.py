@@ -8,6 +8,7 @@ from afterpod.query.archives import Archives, StoredRecord
 from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Spans
+from afterpod.query.pod_context import add_context
 from afterpod.query.record_set import RecordSet, number_attempts
 from afterpod.query.targets import Target
 from afterpod.query.workload_runs import WorkloadRun, runs_in
@@ -47,7 +48,8 @@ def _load(archives: Archives, target: Target) -> tuple[RecordSet, Keys]:
         keys = wider
     jobs = missing_jobs(stored)
     stored += [each for each in archives.records(extents, jobs) if not each.record.pod]
-    return connect_logs(archives, RecordSet(stored)), keys.including(jobs.exact)
+    record_set = add_context(archives, RecordSet(stored))
+    return connect_logs(archives, record_set), keys.including(jobs.exact)
 
 
 def missing_jobs(stored: list[StoredRecord]) -> Keys:

@@ -9,6 +9,7 @@ from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import missing_jobs
+from afterpod.query.pod_context import add_context
 from afterpod.query.record_set import RecordSet
 from afterpod.records import Log, Record
 
@@ -76,7 +77,7 @@ class Period:
         for name in sorted(keys.exact & self._lines.keys()):
             for line in self._lines[name]:
                 record_set.learn_from_line(line)
-        return connect_logs(self._archives, record_set)
+        return connect_logs(self._archives, add_context(self._archives, record_set))
 
 
 def _a_line_of_each_pod(archives: Archives, known: set[str | None]) -> list[Log]:

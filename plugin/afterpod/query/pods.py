@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from afterpod.causes import Cause
 from afterpod.history import reasons
+from afterpod.history.event_verdict import EventVerdict, judge_events
 from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import Verdict, judge
 from afterpod.query.scope import Scope
-from afterpod.records import Audit, Container, End, Exit, Job, Log, Pod, Record, Reference
+from afterpod.records import Audit, Container, End, Event, Exit, Job, Log, Pod, Record, Reference
 from afterpod.runtime import times
 
 # A node's clock and the API server's can differ, and the latter's timestamps are whole seconds.
@@ -30,6 +33,7 @@ class ArchivedPod:
     cluster: str | None
     records: list[Record] = field(default_factory=list)  # in the order seen
     jobs: list[Job] = field(default_factory=list)  # of the Job that owns it
+    context: list[Event] = field(default_factory=list)  # of its node and its owners
     # Its last lines, where its verdict depends on them.
     closing_lines: Callable[[], list[Log]] = list
     node: str | None = None
@@ -96,7 +100,11 @@ class ArchivedPod:
     def containers(self) -> list[Container]:
         """The containers with their images and resources. Their state may be out of date."""
         sources: list[Pod | End | None] = [self.end, *self.states[-1:], self.first]
-        return list({c.name: c for record in sources if record for c in record.containers}.values())
+        found = {c.name: c for record in sources if record for c in record.containers}
+        for now in self.states[-1].containers if self.states else ():
+            if now.requests or now.limits:  # it was resized
+                found[now.name] = replace(found[now.name], requests=now.requests, limits=now.limits)
+        return list(found.values())
 
     @cached_property
     def container_ids(self) -> dict[str, ContainerRun]:
@@ -113,7 +121,11 @@ class ArchivedPod:
     def ended(self) -> str | None:
         """When it reached its last phase or was deleted."""
         over = next(filter(reasons.is_over, self.states), self.end)
-        return over.time if over else None
+        return over.time if over else self._by_events and self._by_events.ended
+
+    @cached_property
+    def _by_events(self) -> EventVerdict | None:
+        return None if self.is_watched else judge_events([*self.records, *self.context])
 
     @property
     def is_watched(self) -> bool:
@@ -140,15 +152,22 @@ class ArchivedPod:
 
     @cached_property
     def evidence(self) -> Evidence | None:
-        return Evidence([*self.records, *self.jobs, *self.closing_lines()]) if self.states else None
+        if not self.states:
+            return None
+        return Evidence([*self.records, *self.jobs, *self.context, *self.closing_lines()])
 
     @cached_property
     def verdict(self) -> Verdict:
         """How it ended or, for a live pod, its current trouble."""
-        if self.evidence:
-            verdict = judge(self.evidence)
+        # The writer can have seen node Events that this reader may not.
+        knew_more = self.end and self.end.cause == "node-lost" and not self.context
+        judged = judge(self.evidence) if self.evidence else None
+        if judged and not (knew_more and judged.cause != "node-lost"):
+            verdict = judged
         elif self.end:
             verdict = Verdict(self.end.cause, self.end.time, stored_message=self.end.message)
+        elif self._by_events:
+            verdict = self._by_events.verdict
         else:
             return Verdict(None, self.created, "no-status")
         is_deleted = self.ended and verdict.cause == "deleted"
@@ -170,7 +189,7 @@ class ArchivedPod:
     @property
     def trouble(self) -> Cause | None:
         """What keeps a live pod from running."""
-        cause = self.verdict.cause if self.is_live else None
+        cause = None if self.ended else self.verdict.cause
         return None if cause in ("succeeded", "deleted") else cause
 
     @property
@@ -190,7 +209,7 @@ class ArchivedPod:
         verdict = self.verdict
         if verdict.exit:
             return self.exits.get((verdict.exit.container, verdict.exit.restart))
-        if verdict.stop:
+        if verdict.stop and self.states:
             return self.states[verdict.stop.position]
         return next(iter(self.records), None)
 

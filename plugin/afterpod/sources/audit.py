@@ -16,7 +16,7 @@ from afterpod.forward.tolerant_decoder import open_entry, plain
 from afterpod.history.identities import Identity
 from afterpod.history.objects import Metadata, ObjectReference
 from afterpod.history.pod_history import History
-from afterpod.history.translate import without_private_values
+from afterpod.history.private_values import without_private_values
 from afterpod.records import CLUSTER, Audit, Record, Reference
 from afterpod.runtime import metrics, times
 from afterpod.sources.cluster.tracker import Tracker

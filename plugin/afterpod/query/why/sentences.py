@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from typing import assert_never
 
 from afterpod.causes import CAUSES, SUBCAUSES, Cause
@@ -10,11 +11,14 @@ from afterpod.history.owner_reports import OwnerReport
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.why.workload_verdict import WorkloadVerdict
 from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import Audit, Event
+from afterpod.records import Audit, Container, Event, Pod
 
 _NO_MEMORY_LIMIT = (
     "Node {node} or the pod as a whole ran out of memory. Give container {container} a memory "
     "request that covers its peak."
+)
+_POD_MEMORY_LIMIT = (
+    "Raise the pod's memory limit (spec.resources) above {memory}, or make its containers use less."
 )
 _CHILD_KILLED = "Check its results, since a process in it was killed for lack of memory."
 # By the shell's conventions. A program is free to mean something else.
@@ -137,6 +141,8 @@ def _advice(cause: Cause, pod: ArchivedPod | None, has_memory_limit: bool) -> st
     """The most specific advice that the facts allow, as a template."""
     if cause == "oom-killed" and not has_memory_limit:
         return _NO_MEMORY_LIMIT
+    if cause == "oom-killed" and pod and pod.verdict.memory and not pod.verdict.memory.own:
+        return _POD_MEMORY_LIMIT
     if pod and pod.verdict.cause == cause:
         verdict = pod.verdict
         if cause == "error" and verdict.exit and verdict.exit.exit_code in _BY_EXIT_CODE:
@@ -168,7 +174,12 @@ def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
     named = [c for c in containers if pod and c.name == pod.verdict.container]
     container = next(iter(named or [c for c in containers if c.type == "main"]), None)
     memory = (container.limits or {}).get("memory") if container else None
-    requests = [f"{k}={v}" for c in containers for k, v in (c.requests or {}).items()]
+    if pod and (in_force := pod.verdict.memory):
+        memory = in_force.own or in_force.of_pod
+    parts: Sequence[Container | Pod] = containers
+    if pod and pod.first and pod.first.requests:
+        parts = [pod.first]
+    requests = [f"{k}={v}" for c in parts for k, v in (c.requests or {}).items()]
     template = _advice(cause, pod, memory is not None)
     return template and template.format(
         container=container.name if container else "?",

@@ -191,7 +191,8 @@ def _has_ended(run: WorkloadRun, owner: OwnerView, refusals: list[Record]) -> bo
     if not run.pods:
         return bool(refusals) or owner.is_deleted
     # A pod that is known only by its lines does not keep the run open, unless it is the newest.
-    return run.pods[-1].is_watched and not any(pod.is_live for pod in run.pods)
+    is_known = run.pods[-1].is_watched or run.pods[-1].ended is not None
+    return is_known and not any(pod.is_live for pod in run.pods)
 
 
 def _outcome(

@@ -1,0 +1,82 @@
+"""The requests and limits in force, which an in-place resize can change."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from afterpod.history.objects import PodObject, Resources
+from afterpod.records import Container, Pod
+from afterpod.runtime.settings import size
+
+Amounts = dict[str, str] | None
+_Holder = Container | Pod
+
+
+class MemoryLimit(NamedTuple):
+    """The limits that a container can have run into."""
+
+    own: str | None = None
+    of_pod: str | None = None  # from `spec.resources`, unless its own must have come first
+
+
+def _number(quantity: str) -> float | str:
+    """A quantity's value, since kubelet can spell it differently from the spec."""
+    try:
+        return float(quantity[:-1]) / 1000 if quantity.endswith("m") else _whole(quantity)
+    except ValueError:
+        return quantity
+
+
+def _whole(quantity: str) -> float:
+    return size(quantity) if quantity[-1:].isalpha() else float(quantity)
+
+
+def _amounts(asked: Mapping[str, object] | None, actual: Mapping[str, object] | None) -> Amounts:
+    amounts = {name: str(amount) for name, amount in (asked or {}).items()}
+    for name, amount in (actual or {}).items():
+        if name in amounts and _number(str(amount)) != _number(amounts[name]):
+            amounts[name] = str(amount)
+    return amounts or None
+
+
+def _set(record: _Holder, asked: Resources | None, actual: Resources | None) -> None:
+    if asked:
+        actual = actual or asked
+        record.requests = _amounts(asked.requests, actual.requests)
+        record.limits = _amounts(asked.limits, actual.limits)
+
+
+def add_resources(state: Pod, pod: PodObject) -> None:
+    """Adds those in force. The spec has what was asked for, and the status what kubelet applied."""
+    specs = {spec.name: spec.resources for spec in pod.spec.all_containers}
+    statuses = {status.name: status.resources for status in pod.status.all_containers}
+    _set(state, pod.spec.resources, pod.status.resources)
+    for container in state.containers:
+        _set(container, specs[container.name], statuses.get(container.name))
+
+
+def keep_only_resized(state: Pod, pod: PodObject, first: Pod, previous: Pod) -> None:
+    """Leaves resources in a later state only where they differ from those of the first."""
+    status = pod.status
+    is_pending = status.resize or status.condition("PodResizePending", "True")
+    reported = {each.name for each in status.all_containers if each.resources}
+    originals, latest = ({c.name: c for c in each.containers} for each in (first, previous))
+    parts: list[tuple[_Holder, _Holder | None, _Holder | None, bool]] = [
+        (c, originals.get(c.name), latest.get(c.name), c.name in reported) for c in state.containers
+    ]
+    parts.append((state, first, previous, status.resources is not None))
+    for now, original, before, is_reported in parts:
+        if is_pending and before and not is_reported:
+            now.requests, now.limits = before.requests, before.limits
+        if original and (now.requests, now.limits) == (original.requests, original.limits):
+            now.requests = now.limits = None
+
+
+def memory_limit(container: Container, others: list[Container], pod_limits: Amounts) -> MemoryLimit:
+    """The limits that an OOM kill of this container can be due to."""
+    own, of_pod = (container.limits or {}).get("memory"), (pod_limits or {}).get("memory")
+    if own and of_pod:
+        sizes = [_number((c.limits or {}).get("memory", of_pod)) for c in (container, *others)]
+        total, allowed = sum(s for s in sizes if not isinstance(s, str)), _number(of_pod)
+        if isinstance(allowed, str) or total <= allowed:
+            return MemoryLimit(own)
+    return MemoryLimit(own, of_pod)

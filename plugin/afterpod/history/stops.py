@@ -1,0 +1,166 @@
+"""Finds the action from outside that ended a pod, and who or what was behind it."""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from afterpod.causes import Cause, Subcause
+from afterpod.history import node_events, reasons
+from afterpod.history.owner_reports import reports_in
+from afterpod.history.reasons import Meaning
+from afterpod.records import Event, Pod
+from afterpod.runtime import times
+
+if TYPE_CHECKING:
+    from afterpod.history.evidence import Evidence
+
+# Two components' timestamps for one moment, in whole seconds, can be this far apart.
+SAME_MOMENT_SECONDS = 2
+# An Event this much older than a deletion is not about that deletion.
+STOP_EVENT_SECONDS = 120
+# From the exit of a deleted pod's last container to kubelet's final delete.
+KUBELET_REPORT_SECONDS = 5
+
+
+class Stop(NamedTuple):
+    """An action from outside that ends a pod: a deletion, eviction, preemption or deadline."""
+
+    cause: Cause
+    subcause: Subcause | None  # who did it, and why
+    time: str | None  # in whole seconds; None where kubelet acted and no Event says when
+    position: int  # of the first pod record that shows it
+    is_deletion: bool
+    quote: str | None = None  # Kubernetes' own message
+    job_reason: str | None = None  # why the pod's Job failed
+    node: str | None = None
+    node_state: Literal["not-ready", "rebooted"] | None = None
+    pod_age_seconds: float = 0  # set in `Verdict.later_stop`
+
+
+def whole_second(time: str) -> str:
+    return time[:19] + ".000000000Z"
+
+
+def _stop(
+    meaning: Meaning, quote: str | None, time: str | None, position: int, is_deletion: bool
+) -> Stop:
+    return Stop(*reasons.refined(meaning, quote), time, position, is_deletion, quote)
+
+
+def _first_time(events: list[Event]) -> str | None:
+    return min((whole_second(event.first_time or event.time) for event in events), default=None)
+
+
+def find_stop(evidence: "Evidence") -> Stop | None:
+    first = reasons.first_stopped(evidence.pods)
+    for position, pod in enumerate(evidence.pods):
+        if position == first:
+            stop = _stop_shown_by(evidence, pod, position)
+            return _explained_by_node(evidence, stop._replace(node=pod.node), pod)
+        if reasons.is_over(pod) and (evicted := _eviction_without_status(evidence, position)):
+            return evicted
+    return None
+
+
+def _eviction_without_status(evidence: "Evidence", position: int) -> Stop | None:
+    """Finds an eviction by its Event: the status of a pod that exits with 0 shows none."""
+    meaning = reasons.STATUS_REASONS["Evicted"]
+    for event in evidence.events_of("Evicted"):
+        when = whole_second(event.first_time or event.time)
+        is_kubelets = reasons.meaning_of(event, reasons.STOP_EVENTS) == meaning
+        if is_kubelets and any(when <= (e.finished or "") for e in evidence.exits.values()):
+            return _stop(meaning, event.message, when, position, False)
+    return None
+
+
+def _stop_shown_by(evidence: "Evidence", pod: Pod, position: int) -> Stop:
+    """Explains a stop by the status, the condition, the owner or an Event, in that order."""
+    announced = [
+        (event, meaning)
+        for event in evidence.events
+        if (meaning := reasons.meaning_of(event, reasons.STOP_EVENTS))
+    ]
+    if meaning := reasons.STATUS_REASONS.get(pod.reason or ""):
+        when = _first_time([event for event, other in announced if other.cause == meaning.cause])
+        return _stop(meaning, pod.status_message, when, position, False)
+    if reasons.is_refused_by_kubelet(pod):
+        when = _first_time(evidence.events_of(pod.reason or "")) or pod.time
+        return Stop("not-admitted", "not-readmitted", when, position, False, pod.status_message)
+    requested = pod.deletion_time or pod.time
+    if meaning := reasons.disruption_of(pod):
+        quote = next((e.message for e, other in announced if other.cause == meaning.cause), None)
+        if meaning == reasons.EVICTION_API:  # only its caller's Event says who that was
+            for event, caller in announced:
+                if caller.subcause in reasons.EVICTION_CALLERS:
+                    quote, meaning = event.message, caller
+        when = min(requested, pod.disruption_time or requested) if pod.deleting else None
+        return _stop(meaning, quote or pod.disruption_message, when, position, pod.deleting)
+    if evidence.job_failure("DeadlineExceeded"):
+        return Stop("deadline", "job-deadline", requested, position, True)
+    for event, meaning in announced:
+        age = times.seconds_between(event.time, requested)
+        if -SAME_MOMENT_SECONDS <= age <= STOP_EVENT_SECONDS:
+            when = min(requested, whole_second(event.time))
+            return _stop(meaning, event.message, when, position, True)
+    return _stop_by_queue(evidence, requested, position) or _deletion(evidence, requested, position)
+
+
+def _stop_by_queue(evidence: "Evidence", requested: str, position: int) -> Stop | None:
+    """Kueue evicts a job by suspending it, and reports that only on the job and its Workload."""
+    for report in reversed(reports_in([*evidence.jobs, *evidence.owner_events])):
+        age = times.seconds_between(report.time, requested)
+        is_near = -KUBELET_REPORT_SECONDS <= age <= STOP_EVENT_SECONDS
+        if is_near and (meaning := reasons.QUEUE_STOPS.get(report.state)):
+            return _stop(meaning, report.record.message, requested, position, True)
+    return None
+
+
+def _deletion(evidence: "Evidence", requested: str, position: int) -> Stop:
+    stop = Stop("deleted", None, requested, position, True)
+    if not (failure := evidence.job_failure()):
+        return stop
+    # Within a second or two, either could have caused the other.
+    order: Subcause = "after-job-failure" if failure.time < requested else "around-job-failure"
+    return stop._replace(subcause=order, job_reason=failure.reason)
+
+
+def _explained_by_node(evidence: "Evidence", stop: Stop, pod: Pod) -> Stop:
+    """Replaces a stop by what happened to the pod's node, where that was the reason for it."""
+    node, since, time = evidence.node, evidence.created, stop.time or pod.time
+    if stop.cause == "not-admitted":
+        return stop._replace(node_state="rebooted") if node.reboot(since, time) else stop
+    is_eviction = stop.subcause in reasons.DRAINS
+    if not (is_eviction or stop.cause in ("deleted", "node-lost") or stop.subcause == "node-taint"):
+        return stop
+    down = evidence.node_down_since(time)
+    removal = None if evidence.kubelet_acted(time, time) else node.removal(since, time)
+    is_lost = bool(down or removal) or stop.cause == "node-lost"
+    lost = stop._replace(cause="node-lost", time=down or stop.time, job_reason=None)
+    # Anyone can delete a pod, so only a fresh notice explains a plain deletion.
+    seconds = STOP_EVENT_SECONDS
+    if is_eviction or is_lost:
+        seconds = node_events.NOTICE_SECONDS if is_lost else node_events.DRAIN_SECONDS
+    event, meaning = node.notice(down or time, since, seconds) or (None, None)
+    if event and meaning and not (stop.cause == "deleted" and stop.subcause and not is_lost):
+        if meaning.cause == "node-lost" and meaning != node_events.SHUTDOWN:
+            cause: Cause = "evicted" if is_eviction and not is_lost else "node-lost"
+            return lost._replace(cause=cause, subcause=meaning.subcause, quote=event.message)
+        if meaning == node_events.SHUTDOWN and is_lost and stop.subcause != meaning.subcause:
+            return lost._replace(subcause=meaning.subcause, quote=event.message)
+        if meaning.cause == "evicted" and not is_lost and _adds_to(stop, meaning):
+            return stop._replace(cause="evicted", subcause=meaning.subcause, quote=event.message)
+    if removal and stop.subcause != "node-shutdown":
+        return lost._replace(subcause="node-deleted", quote=removal.message)
+    if stop.cause == "node-lost":
+        return lost
+    if down:
+        return lost._replace(subcause="node-down", quote=stop.quote)
+    was_not_ready = stop.cause == "evicted" and bool(evidence.events_of("NodeNotReady"))
+    return stop._replace(node_state="not-ready") if was_not_ready else stop
+
+
+def _adds_to(stop: Stop, notice: Meaning) -> bool:
+    """Whether a node's notice of a drain says more than the pod's own records."""
+    if stop.cause == "deleted":
+        return notice.subcause in ("karpenter", "scale-down")
+    # Karpenter gives its reason on the node, and only lately on the pod as well.
+    is_vague = stop.subcause in ("eviction-api", "drain")
+    return is_vague or stop.subcause == notice.subcause == "karpenter"

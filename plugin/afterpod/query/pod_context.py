@@ -1,0 +1,27 @@
+"""Gives each pod the Events of its node and its owners, on which its verdict can depend."""
+
+from collections import defaultdict
+
+from afterpod.history.node_events import is_node_evidence
+from afterpod.query.archives import Archives
+from afterpod.query.keys import Keys
+from afterpod.query.record_set import RecordSet, deduplicated
+from afterpod.records import CLUSTER, Event
+
+
+def add_context(archives: Archives, record_set: RecordSet) -> RecordSet:
+    """Must come before any pod is judged."""
+    # Nothing that happens to its node changes a success, and most pods succeed.
+    pods = [pod for pod in record_set.pods if not (pod.end and pod.end.cause == "succeeded")]
+    about: dict[tuple[str | None, str | None], list[Event]] = defaultdict(list)
+    if nodes := Keys(f"node/{pod.node}" for pod in pods if pod.node):
+        for record in deduplicated(archives.records(archives.extents("events", [CLUSTER]), nodes)):
+            if isinstance(record, Event) and is_node_evidence(record):
+                about[record.cluster, record.object.name].append(record)
+    for record in record_set.unassigned:
+        if isinstance(record, Event) and record.object.uid and record.object.kind != "Node":
+            about[record.cluster, record.object.uid].append(record)
+    for pod in pods:
+        subjects = dict.fromkeys([pod.node, pod.workload_uid, *(o.uid for o in pod.owners)])
+        pod.context = [event for each in subjects for event in about.get((pod.cluster, each), ())]
+    return record_set
