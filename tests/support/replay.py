@@ -4,9 +4,6 @@ import copy
 import json
 import math
 
-import msgspec
-
-from afterpod.history.objects import TYPES
 from afterpod.history.pod_history import History, Policy
 from support import RECORDINGS
 
@@ -40,9 +37,8 @@ def of_kind(lines, kind):
 
 
 def observe(history, line, now=0):
-    seen = msgspec.convert(
-        line["object"], TYPES[line["object"]["apiVersion"], line["object"]["kind"]]
-    )
+    content = line["object"]
+    seen = history.policy.workloads.convert(content["apiVersion"], content["kind"], content)
     return history.observe(seen, now, line["type"] == "DELETED")
 
 

@@ -1,5 +1,6 @@
 """The `--clearml` output: appends a failed pod's ending to its ClearML task's log."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,10 @@ from afterpod import __version__
 from afterpod.archive.output_cursor import Portion
 from afterpod.archive.write.writer import Writer
 from afterpod.history import messages
+from afterpod.history.clearml_tasks import LATE_LINES_SECONDS, WORKLOAD_PREFIX
 from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.outputs.driver import DeliveryError, Output
+from afterpod.query.model import PodEnding
 from afterpod.query.service import QueryService
 from afterpod.records import Container, Diagnosis, End, Event, Exit, Record, decode_line
 from afterpod.runtime import metrics, times
@@ -26,7 +29,6 @@ from afterpod.runtime.tasks import in_daemon_thread
 
 REPORTS = Counter("afterpod_clearml_reports", "Endings appended to a ClearML task's log")
 
-WORKLOAD_PREFIX = "clearml/"
 # An Event that comes after its pod's `end` would otherwise be remembered for ever.
 MAX_PODS = 10_000
 # Each is cut to a few hundred characters, so a report stays under the agent's 64 KiB limit.
@@ -91,13 +93,13 @@ class PodNotes(msgspec.Struct, omit_defaults=True, gc=False):
 
 class Report(NamedTuple):
     task: str
-    text: str
+    details: str  # what follows the ending and the error
     milliseconds: int
     end: End
 
 
 class ReportBuilder:
-    """Collects each task's exits and Warnings, and writes its report when its pod fails."""
+    """Collects each task's exits and Warnings, and drafts a report when its pod ends."""
 
     def __init__(self, saved: Saved) -> None:
         self._changes = Changes()
@@ -117,8 +119,6 @@ class ReportBuilder:
         if isinstance(record, End):
             self._notes.discard(run)
             self._order.pop(run, None)
-            if record.cause == "succeeded":
-                return None
             task = record.workload.removeprefix(WORKLOAD_PREFIX)
             return Report(
                 task, _report_text(record, notes), times.from_text(record.time) // 1_000_000, record
@@ -162,15 +162,19 @@ def _container_text(container: Container, notes: PodNotes) -> str:
 
 
 def _report_text(end: End, notes: PodNotes) -> str:
-    node = f" on node {end.node}" if end.node else ""
     lines = [
-        f"Pod {end.namespace}/{end.pod}{node} ended ({end.cause}): {end.message}",
         *(f"{messages.subject(each)}: {_container_text(each, notes)}" for each in end.containers),
         *([f"{notes.left_out} older Warnings are left out"] if notes.left_out else []),
         *notes.warnings.values(),
         f"For its log and all its Events: afterpod why {end.uid}",
     ]
     return _prefixed(lines)
+
+
+def _ending_text(end: End, ending: PodEnding) -> str:
+    node = f" on node {end.node}" if end.node else ""
+    pod = f"{end.namespace}/{end.pod}{node}"
+    return _prefixed([f"Pod {pod} ended ({ending.cause}): {ending.message}"])
 
 
 def _error_text(diagnosis: Diagnosis | None) -> str:
@@ -292,6 +296,7 @@ class ClearmlOutput(Output[Report]):
 
     def start(self, writer: Writer) -> None:
         self._reports = ReportBuilder(writer.positions)
+        self._started = times.now()
         self._queries = QueryService([writer.root], warn=logging.getLogger("afterpod").warning)
 
     def take_changes(self) -> Mapping[str, bytes | None]:
@@ -308,17 +313,33 @@ class ClearmlOutput(Output[Report]):
                 problem = f"ClearML output: skipped a damaged record: {error}"
                 metrics.dropped("clearml-unreadable", problem)
 
-    def _append(self, report: Report) -> None:
+    async def _judge(self, end: End) -> PodEnding:
+        """Judge the pod again, with the agent's line, which can come after the `end` record."""
+        # Counted from the end, so that a backlog of pods does not wait for each in turn.
+        since = min(max(end.time, self._started), times.now())
+        while True:
+            found = await in_daemon_thread(
+                lambda: self._queries.ending(end.namespace, end.uid or "")
+            )
+            ending = found or PodEnding(end.cause, end.message, awaits_log=False)
+            waited = times.seconds_between(since, times.now())
+            if not ending.awaits_log or waited >= LATE_LINES_SECONDS:
+                return ending
+            await asyncio.sleep(1 + waited / 10)
+
+    def _append(self, report: Report, ending: PodEnding) -> None:
         """Read the pod's error only now, off the event loop, and put it after the first line."""
         end = report.end
         diagnosis = self._queries.diagnosis(end.namespace, end.uid) if end.uid else None
-        ending, _, rest = report.text.partition("\n")
-        text = f"{ending}\n{_error_text(diagnosis)}{rest}"
+        text = _ending_text(end, ending) + _error_text(diagnosis) + report.details
         self._client.append(report.task, text, report.milliseconds)
 
     async def send(self, message: Report) -> None:
+        ending = await self._judge(message.end)
+        if ending.cause == "succeeded":
+            return
         try:
-            await in_daemon_thread(lambda: self._append(message))
+            await in_daemon_thread(lambda: self._append(message, ending))
             REPORTS.inc()
         except UnknownTaskError:
             metrics.dropped(

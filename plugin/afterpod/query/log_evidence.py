@@ -1,11 +1,31 @@
 """Gives the judges the last lines of the few pods whose verdict is only in their log."""
 
+from collections import defaultdict
+from functools import cache, partial
+
+from afterpod.history import clearml_tasks
 from afterpod.query.archives import Archives
 from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.record_set import RecordSet
-from afterpod.records import Log
+from afterpod.records import Log, Seal
+
+
+def _is_finished_task(pod: ArchivedPod) -> bool:
+    is_task = (pod.workload or "").startswith(clearml_tasks.WORKLOAD_PREFIX)
+    mains = {container.name for container in pod.containers if container.type == "main"}
+    return is_task and any(e.exit_code == 0 and e.container in mains for e in pod.exits.values())
+
+
+def awaits_log(pod: ArchivedPod) -> bool:
+    """Whether a line that has yet to reach the archive can still change the pod's verdict."""
+    if not _is_finished_task(pod) or clearml_tasks.AGENT_LABELS.isdisjoint(pod.labels or ()):
+        return False
+    sealed = {(r.container, r.restart) for r in pod.records if isinstance(r, Seal)}
+    lines = [line.message for line in pod.closing_lines()]
+    is_reported = clearml_tasks.reported_status(pod.workload or "", lines) is not None
+    return not (is_reported or sealed.issuperset(pod.exits))
 
 
 def connect_logs(archives: Archives, record_set: RecordSet) -> RecordSet:
@@ -14,5 +34,16 @@ def connect_logs(archives: Archives, record_set: RecordSet) -> RecordSet:
     def read_tail(pods: list[ArchivedPod], count: int) -> list[Log]:
         return tail(Selection(archives, record_set, pods), count)
 
+    tasks = list(filter(_is_finished_task, record_set.pods))
+
+    @cache
+    def by_pod() -> dict[str | None, list[Log]]:
+        lines = defaultdict(list)
+        for line in read_tail(tasks, clearml_tasks.CLOSING_LINES):
+            lines[line.uid].append(line)
+        return lines
+
     record_set.read_tail = read_tail
+    for pod in tasks:
+        pod.closing_lines = partial(lambda uid: by_pod().get(uid, []), pod.uid)
     return record_set

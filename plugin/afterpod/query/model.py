@@ -39,6 +39,7 @@ __all__ = [
     "Overview",
     "PodAnswer",
     "PodDetail",
+    "PodEnding",
     "PodRef",
     "Report",
     "Row",
@@ -192,6 +193,14 @@ class WaitResult(NamedTuple):
 class WaitUpdate(NamedTuple):
     events: list[Event]  # new since the previous update
     result: WaitResult | None = None  # only in the last update
+
+
+class PodEnding(NamedTuple):
+    """A pod's verdict with all that is known now, which can be more than its `end` record had."""
+
+    cause: Cause
+    message: str
+    awaits_log: bool  # a line that has yet to arrive can still change it
 
 
 class PodRef(NamedTuple):

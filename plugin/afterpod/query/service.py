@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from afterpod.archive.layout import Family
+from afterpod.history.messages import verdict_message
 from afterpod.query import export, listing, names, overview
 from afterpod.query.archives import Access, Archives
+from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs.request import LogRequest, search_for
 from afterpod.query.lookup import find
 from afterpod.query.model import (
@@ -16,6 +18,7 @@ from afterpod.query.model import (
     LogOptions,
     LogResult,
     Overview,
+    PodEnding,
     PodRef,
     Report,
     Row,
@@ -80,6 +83,14 @@ class QueryService:
     def overview(self, scope: Scope, node: str | None = None) -> Overview:
         """Group the failures of all pods in the scope, or of a node, with that node's Events."""
         return overview.overview(self._open(scope), node)
+
+    def ending(self, namespace: str, uid: str) -> PodEnding | None:
+        """Judge one pod, if it is known and has ended."""
+        for run in find(self._open(Scope(namespace=(namespace,))), Target(uid)).runs:
+            for pod in run.pods:
+                if uid in pod.uids and pod.cause:
+                    return PodEnding(pod.cause, verdict_message(pod.verdict), awaits_log(pod))
+        return None
 
     def diagnosis(self, namespace: str, uid: str) -> Diagnosis | None:
         """Give one pod's stored diagnosis, or else make it from the pod's log."""

@@ -4,9 +4,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from afterpod.history.clearml_tasks import LATE_LINES_SECONDS
 from afterpod.query import names
 from afterpod.query.archives import Archives, GrowthTracker, polls
 from afterpod.query.keys import Keys
+from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs import completeness
 from afterpod.query.lookup import find
 from afterpod.query.model import Target, WaitOptions, WaitReason, WaitResult, WaitUpdate
@@ -82,6 +84,8 @@ class Waiter:
                 ]
             added += added_to_cluster
             has_changed = self._keys is None or any(self._archives.records(added, self._keys))
+            if self._run and time.monotonic() - checked > RECHECK_SECONDS:
+                has_changed |= any(map(awaits_log, self._run.pods))
             if has_changed:
                 self._reload()
             now = time.monotonic()
@@ -157,6 +161,8 @@ class Waiter:
         """Whether the last records have arrived, and a controller has had time to retry."""
         quiet = self._quiet_seconds(run, now)
         if may_resume and quiet < self._options.settle:
+            return False
+        if quiet < LATE_LINES_SECONDS and any(map(awaits_log, run.pods)):
             return False
         has_all_ends = all(pod.end or not pod.is_watched for pod in run.pods)
         is_refused = not run.pods and judge_workload(run).cause == "never-created"

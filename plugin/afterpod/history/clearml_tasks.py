@@ -1,0 +1,38 @@
+"""Reads how a ClearML task ended from its pod's log, since the pod exits with 0 in any case.
+
+The lines are those of clearml-agent 3.0.3, in `commands/worker.py`.
+"""
+
+import re
+from collections.abc import Sequence
+
+WORKLOAD_PREFIX = "clearml/"
+# The agent prints a few lines after its verdict, and a user's own script can add more.
+CLOSING_LINES = 50
+# How long after a pod's end its last lines may still be on their way to the archive.
+LATE_LINES_SECONDS = 60
+AGENT_LABELS = frozenset({"CLEARML", "clearml-agent-queue"})
+
+_DONE = re.compile(
+    r"DONE: Running task '(?P<task>[^']+)'(?:, exit status (?P<status>-?\d{1,9})| \(user aborted\))"
+)
+# It has no newline, so it ends the log or runs into the agent's next line. A task can quote it.
+_PROCESS_FAILED = re.compile(r"Process failed, exit code (?P<status>-?\d{1,9})(?=Running task '|$)")
+# The agent could not run, or was killed before it could report.
+_AGENT_FAILED = re.compile(
+    r"clearml_agent: ERROR: .*|.*No module named '?clearml_agent.*|.*\d Killed .*clearml_agent.*"
+)
+_INTERRUPTED = (-2, 254)
+_KILLED = (-9, 137, 247)
+
+
+def reported_status(workload: str, lines: Sequence[str]) -> int | None:
+    """The task's exit status, if the agent gives it in these last lines of the log."""
+    for line in reversed(lines):
+        if (done := _DONE.search(line)) and done["task"].lower() in workload:
+            return int(done["status"] or _INTERRUPTED[0])
+    for from_end, line in enumerate(reversed(lines)):
+        failed = _PROCESS_FAILED.match(line)
+        if failed and (from_end == 0 or failed.end() < len(line)):
+            return int(failed["status"])
+    return None
