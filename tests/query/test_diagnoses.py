@@ -145,6 +145,24 @@ def test_only_the_end_of_an_endless_progress_bar_is_read(scene, monkeypatch):
     assert max(sizes) < diagnoses.MAX_CHARACTERS + 20_000
 
 
+def test_among_many_pods_a_long_aftermath_hides_no_error(scene):
+    pods = ranks(scene, diagnoses.FEW_PODS + 2)
+    for pod in pods:
+        pod.prints(*(f"step {n}" for n in range(400)))
+    for pod in pods[:-2]:
+        raises(pod, LOST, 6).exit(1, 7)
+    raises(pods[-2], "KeyError: 'a'", 5)
+    for other_rank in range(100):
+        raises(pods[-2], LOST, 6 + other_rank / 100)
+    raises(pods[-1], "KeyError: 'b'", 5.5).prints(*["wandb: syncing"] * 900, at=6)
+    for pod in pods[-2:]:
+        pod.exit(1, 9)
+    assert list(map(line_of, scene.why("pytorchjob/llm")["pods"][-2:])) == [
+        "KeyError: 'a'",
+        "KeyError: 'b'",
+    ]
+
+
 def test_a_listing_says_when_it_stops_reading_logs(scene, monkeypatch):
     for n in range(3):
         raises(scene.pod(f"p-{n}", n).start(n + 1), "KeyError: 'a'", 5).exit(1)

@@ -134,6 +134,8 @@ def investigate(archives: Archives, run: WorkloadRun) -> Findings:
         if blame is None:
             continue
         findings.victims.update(blame.victims)
+        if blame.culprit not in diagnoses:  # among many pods, less of its log may have been read
+            diagnoses |= diagnose_pods(archives, run.record_set, [blame.culprit])
         own = diagnoses.get(blame.culprit)
         if own and blame.evidence == "silent":  # it came late, and found the others gone
             findings.victims.add(blame.culprit)

@@ -4,9 +4,9 @@ Queries and the writer's `diagnosis` records both come from `diagnose_pods`, so 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from afterpod.causes import Cause
 from afterpod.history import reasons
@@ -18,15 +18,23 @@ from afterpod.query.record_set import RecordSet
 from afterpod.records import Diagnosis, Exit, Log, Part
 from afterpod.runtime import times
 
+if TYPE_CHECKING:
+    from afterpod.diagnosis.engine import Finding
+
 # Text read from the end of one log. More than the engine's window, which counts only the last
 # frame of a progress bar.
 MAX_CHARACTERS = 2 << 20
 # Bounds the memory for lines that wait for the engine.
 PODS_AT_ONCE = 64
-# Logs that one request reads, which takes up to about half a minute.
+# This many logs get the engine's whole window at once. The others start with a short one, and
+# keep its result if its first QUIET_LINES hold no error.
+FEW_PODS = 4
+SHORT_WINDOWS = (300, 800)
+QUIET_LINES = 100
+# Logs that one request reads, so that it ends within seconds.
 MAX_PODS = 1000
-# With this exit code, the engine accepts only a stack trace or a crash.
-_STOPPED = 143
+# With these exit codes, the engine accepts only a stack trace or a crash.
+_SIGNALLED = (137, 143)
 # These explain an ending by themselves. An error in the log then usually follows from them.
 _IMPOSED_CAUSES = ("oom-killed", "evicted", "preempted", "node-lost")
 
@@ -78,6 +86,16 @@ class _Candidate(NamedTuple):
     is_own_exit: bool = False
     stopped: str | None = None  # when the pod was stopped from outside, in whole seconds
 
+    @property
+    def exit_code(self) -> int:
+        """A run that did not exit by itself counts as signalled, whatever code it then gave."""
+        code = self.exit.exit_code if self.exit else None
+        return code if code and not self.stopped else _SIGNALLED[-1]
+
+    @property
+    def termination_message(self) -> str | None:
+        return self.exit.termination_message if self.exit and self.is_own_exit else None
+
 
 def _candidates(pod: ArchivedPod) -> Iterator[_Candidate]:
     """Yield the runs that failed by themselves, then those that were stopped or still run."""
@@ -126,36 +144,59 @@ def _selections(
             yield Selection(archives, record_set, pods, container=container), part
 
 
-def _ends_of_logs(selection: Selection) -> dict[tuple[str | None, str | None], list[Log]]:
-    from afterpod.diagnosis.window import WINDOW_LINES
+def _lines_of(candidate: _Candidate, pieces: list[Log]) -> list[Log]:
+    """Join the candidate's lines, up to its stop: what follows SIGTERM is only a reaction."""
+    container, restart = candidate.container, candidate.restart
+    if container is None and pieces:
+        container, restart = pieces[-1].container, pieces[-1].restart
+    cutoff = times.shifted(candidate.stopped, 1) if candidate.stopped else "9"
+    pieces = [x for x in pieces if x.restart in (None, restart) and x.time < cutoff]
+    joiner = LineJoiner([candidate.pod])
+    whole = joiner.add([x for x in pieces if x.container in (None, container)])
+    return [*whole, *joiner.unfinished()]
 
-    by_pod = defaultdict(list)
-    for line in last_lines(selection, WINDOW_LINES, max_characters=MAX_CHARACTERS):
-        by_pod[line.pod, line.uid].append(line)
-    return by_pod
 
-
-def _diagnose(candidate: _Candidate, pieces: list[Log]) -> Diagnosis | None:
+def _find(lines: list[Log], message: str | None, exit_code: int | None) -> "Finding | None":
     # Imported late, so that a query without a failure starts faster.
     from afterpod.diagnosis.engine import diagnose
     from afterpod.diagnosis.window import LogLine
 
-    pod, container, restart, exited, is_own_exit, stopped = candidate
-    if container is None and pieces:
-        container, restart = pieces[-1].container, pieces[-1].restart
-    # What a program prints after SIGTERM is its reaction, and not why it was stopped.
-    cutoff = times.shifted(stopped, 1) if stopped else "9"
-    pieces = [x for x in pieces if x.restart in (None, restart) and x.time < cutoff]
-    pieces = [x for x in pieces if x.container in (None, container)]
-    joiner = LineJoiner([pod])
-    lines = [*joiner.add(pieces), *joiner.unfinished()]
-    message = exited.termination_message if exited and is_own_exit else None
-    code = exited.exit_code if exited else None
-    finding = diagnose(
-        [LogLine(line.message, line.time, line.stream) for line in lines],
-        message,
-        code if code and not stopped else _STOPPED,
-    )
+    return diagnose([LogLine(x.message, x.time, x.stream) for x in lines], message, exit_code)
+
+
+def _search(
+    archives: Archives, record_set: RecordSet, candidates: list[_Candidate], windows: Sequence[int]
+) -> Iterator[tuple[ArchivedPod, Diagnosis]]:
+    """Try each window in turn, on the logs whose failure may have begun before the last one."""
+    for window in windows:
+        unsure = []
+        for selection, part in _selections(archives, record_set, candidates):
+            ends = defaultdict(list)
+            for line in last_lines(selection, window, max_characters=MAX_CHARACTERS):
+                ends[line.pod, line.uid].append(line)
+            for each in part:
+                pieces = ends[each.pod.name, each.pod.uid]
+                lines = _lines_of(each, pieces)
+                finding = _find(lines, each.termination_message, each.exit_code)
+                is_last = window == windows[-1] or len(pieces) <= window
+                if not (is_last or _is_conclusive(each, lines, finding)):
+                    unsure.append(each)
+                elif diagnosis := _record(each, lines, finding):
+                    yield each.pod, diagnosis
+        candidates = unsure
+
+
+def _is_conclusive(candidate: _Candidate, lines: list[Log], finding: "Finding | None") -> bool:
+    """Whether a short window begins with ordinary output, so that it holds the whole failure."""
+    if finding is None and candidate.exit_code not in _SIGNALLED:
+        return False
+    return len(lines) > QUIET_LINES and _find(lines[:QUIET_LINES], None, 1) is None
+
+
+def _record(candidate: _Candidate, lines: list[Log], finding: "Finding | None") -> Diagnosis | None:
+    pod, container, restart, exited, _, stopped = candidate
+    if container is None and lines:
+        container, restart = lines[-1].container, lines[-1].restart
     if finding is None:
         return None
     time = finding.time or (exited and exited.finished) or pod.verdict.time
@@ -213,11 +254,10 @@ def diagnose_pods(
         )
         del waiting[limit:]
     while waiting:
+        from afterpod.diagnosis.window import WINDOW_LINES
+
         turn = [candidates.pop(0) for candidates in waiting]
-        for selection, part in _selections(archives, record_set, turn):
-            ends = _ends_of_logs(selection)
-            for each in part:
-                if diagnosis := _diagnose(each, ends[each.pod.name, each.pod.uid]):
-                    found[each.pod] = diagnosis
+        found.update(_search(archives, record_set, turn[:FEW_PODS], [WINDOW_LINES]))
+        found.update(_search(archives, record_set, turn[FEW_PODS:], [*SHORT_WINDOWS, WINDOW_LINES]))
         waiting = [rest for rest in waiting if rest and rest[0].pod not in found]
     return found
