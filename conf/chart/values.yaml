@@ -4,6 +4,7 @@ image:
   # Required. The image is not published: build docker/Dockerfile and push it to your registry.
   repository: ""
   tag: ""  # the chart's appVersion if empty
+  digest: ""  # sha256:…, which then decides what runs
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -40,6 +41,19 @@ owners:
 # Files older than this are deleted; "0" keeps them.
 maxAge: 90d
 
+serviceAccount:
+  # If false, all pods use the existing account that `name` names.
+  create: true
+  name: ""  # the release's name if empty. The pods on the nodes get their own, with `-node` added.
+  annotations: {}
+rbac:
+  # If false, no roles, bindings or OpenShift constraints are created, and you grant the access.
+  create: true
+
+# Lets OpenShift choose the archiver's user, and gives the pods that use host folders the SELinux
+# type spc_t and SecurityContextConstraints of their own.
+openshift: false
+
 # The archiver's volume.
 storage:
   # claim, or hostPath: a folder on the node named below, to which the archiver is then pinned.
@@ -71,6 +85,7 @@ archiver:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+  seLinuxOptions: {}  # for storage.type=hostPath: see nodes.seLinuxOptions
   # Further flags of `afterpod run`, without their dashes: {plain-days: 7, redact: [a, b]}.
   settings: {}
   env: []
@@ -87,7 +102,15 @@ nodes:
   # Its state, and its archive unless storage.shared, go in a folder for the release under this one.
   hostPath: /var/lib/afterpod-node
   # The parent of the `pods` log folder. Files are held by hard links, so it must be on their disk.
+  # Where /var/log/pods is a bind mount, name the original's parent: on EKS, /mnt/k8s-disks/0.
   logFolder: /var/log
+  # With Docker as the runtime, its data-root, usually /var/lib/docker. The logs are in there.
+  dockerFolder: ""
+  # Mount that folder read-write, to hold Docker's files across a restart of the node reader. Off,
+  # since the pod could then change any container on its node.
+  holdDockerFiles: false
+  # Where SELinux is enforced, only a special type may use the node's logs: {type: spc_t}.
+  seLinuxOptions: {}
   # Lets the node reader detect a containerd restart during its own downtime, which can cut a log
   # unnoticed (docs/node-logs.md). Off, since uid 0 could then signal the host's processes.
   hostPID: false

@@ -25,6 +25,9 @@ extraContainers: |
       - {name: varlibdockercontainers, mountPath: /var/lib/docker/containers, readOnly: true}
 
 config:
+  # Only the fluent-bit-collector chart reads this. It ignores the rest, and would send nothing.
+  env:
+    WRONG_CHART: '{{ fail "these values are for the fluent-bit chart: use helm-collector-values.yaml" }}'
   extraFiles:
     # output.conf gives the reason for each setting.
     afterpod.conf: |

@@ -23,6 +23,8 @@ VARIANTS = {
     "one-namespace": {"logs": "api", "namespaces": ["team"], "selector": "a in (b,c)"},
     "per-node": {"shape": "per-node", "clusterName": "east", "maxAge": 0},
     "shared": {"shape": "per-node", "storage": {"shared": True, "chown": True}},
+    "docker": {"nodes": {"dockerFolder": "/var/lib/docker"}},
+    "docker-held": {"nodes": {"dockerFolder": "/data/docker", "holdDockerFiles": True}},
 }
 OWNER_RESOURCES = {f"{row.kind.lower()}s" for row in BUILT_IN}
 
@@ -114,6 +116,68 @@ def test_a_release_for_one_namespace_needs_nothing_outside_it():
     assert "initContainers" not in str(objects)
 
 
+@pytest.mark.parametrize("logs", ["node-reader", "fluent-bit"])
+def test_the_pod_on_each_node_gets_dockers_logs_and_the_extra_volumes(logs):
+    volume, mount = {"name": "more", "emptyDir": {}}, {"name": "more", "mountPath": "/more"}
+    nodes = {"dockerFolder": "/d", "volumes": [volume], "volumeMounts": [mount]}
+    nodes |= {"env": [{"name": "A", "value": "b"}], "seLinuxOptions": {"type": "super_t"}}
+    objects = rendered({"logs": logs, "nodes": nodes})
+    pod = of_kind(objects, "DaemonSet")[0]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    docker = {"name": "docker", "hostPath": {"path": "/d/containers", "type": "Directory"}}
+    assert all(each in pod["volumes"] for each in (volume, docker))
+    docker = {"name": "docker", "mountPath": "/d/containers", "readOnly": True}
+    assert all(each in container["volumeMounts"] for each in (mount, docker))
+    assert nodes["env"][0] in container["env"]
+    assert pod["securityContext"]["seLinuxOptions"] == {"type": "super_t"}
+    assert named(objects, "ServiceAccount", pod["serviceAccountName"])
+
+
+def test_an_existing_account_and_a_digest_are_used_everywhere():
+    image = {"repository": "a", "tag": "1", "digest": "sha256:" + "0" * 64}
+    objects = rendered({"image": image, "serviceAccount": {"create": False, "name": "ours"}})
+    assert not of_kind(objects, "ServiceAccount")
+    pods = [pod["spec"] for pod in workloads(objects)]
+    assert [pod["serviceAccountName"] for pod in pods] == ["ours", "ours"]
+    assert {pod["containers"][0]["image"] for pod in pods} == {f"a:1@{image['digest']}"}
+    bindings = of_kind(objects, "ClusterRoleBinding")
+    assert {binding["subjects"][0]["name"] for binding in bindings} == {"ours"}
+
+
+@pytest.mark.parametrize(
+    ("variant", "constrained"),
+    [
+        ("default", {"afterpod-node"}),
+        ("fluent-bit", {"afterpod-node"}),
+        ("host-path", {"afterpod-node", "afterpod"}),
+        ("one-namespace", set()),
+    ],
+)
+def test_on_openshift_only_pods_with_host_folders_get_constraints(variant, constrained):
+    objects = rendered(VARIANTS[variant] | {"openshift": True})
+    users = [u for each in of_kind(objects, "SecurityContextConstraints") for u in each["users"]]
+    assert set(users) == {f"system:serviceaccount:afterpod:{name}" for name in constrained}
+    for pod in (each["spec"] for each in workloads(objects)):
+        if pod["serviceAccountName"] in constrained:
+            assert pod["securityContext"]["seLinuxOptions"] == {"type": "spc_t"}
+        else:  # what the default constraints, restricted-v2, allow
+            assert not {"runAsUser", "fsGroup", "seLinuxOptions"} & pod["securityContext"].keys()
+            assert "hostPath" not in str(pod)
+
+
+def test_the_collector_values_have_every_setting_of_the_shipped_stanza():
+    ours = yaml.safe_load(fluent.shipped("fluent-bit/helm-collector-values.yaml"))["config"]
+    stanza = yaml.safe_load(fluent.shipped("fluent-bit/output.yaml"))
+
+    def settings(config):
+        return (
+            config["service"] | config["pipeline"]["inputs"][0] | config["pipeline"]["outputs"][0]
+        )
+
+    differing = {key for key, value in settings(stanza).items() if settings(ours).get(key) != value}
+    assert differing == {"storage.path", "db", "host", "port"}
+
+
 def test_a_node_reader_is_never_stopped_before_its_successor_is_ready():
     daemons = named(rendered({}), "DaemonSet", "afterpod-node")["spec"]
     assert daemons["updateStrategy"]["rollingUpdate"] == {"maxSurge": "10%", "maxUnavailable": 0}
@@ -156,6 +220,9 @@ def test_the_network_policy_lets_the_senders_in(values, peers):
         ({"archiver": {"maxsize": "1Gi"}}, "maxsize"),
         ({"maxAge": 30}, "maxAge"),
         ({"user": 0}, "user"),
+        ({"image": {"repository": "a", "digest": "latest"}}, "digest"),
+        ({"serviceAccount": {"create": False}}, "needs serviceAccount.name"),
+        ({"nodes": {"holdDockerFiles": True}}, "needs nodes.dockerFolder"),
         ({"storage": {"type": "hostPath"}}, "needs storage.node"),
         ({"storage": {"shared": True}}, "needs shape=per-node"),
         ({"shape": "per-node", "logs": "fluent-bit"}, "needs logs=node-reader"),

@@ -27,6 +27,7 @@ LINES = 200
 FLUENT = f"{NODE_IP}:24225"
 # What docs/deploying.md says that a user of the plugin needs.
 ACCESS = [manifests.rule("pods", "get list"), manifests.rule("pods/exec", "get create")]
+TEAM = {"serviceAccount": {"create": False, "name": "reader"}, "rbac": {"create": False}}
 
 
 class Release:
@@ -34,13 +35,14 @@ class Release:
         self.cluster, self.folder, self.namespace = cluster, folder, namespace
         self.values = {"image": {"repository": REPOSITORY, "pullPolicy": "Never"}, **values}
         self.user = self.kubeconfig(ACCESS)
+        self.installer = []  # flags that name another user than the admin
 
     def helm(self, *args):
         command = [program("helm"), *args, "-n", self.namespace]
         return self.cluster.run(*command, input=json.dumps(self.values))
 
     def install(self, *flags):
-        self.helm("upgrade", "--install", "afterpod", CHART, "-f", "-", *flags)
+        self.helm("upgrade", "--install", "afterpod", CHART, "-f", "-", *self.installer, *flags)
 
     def wait_until_rolled_out(self):
         for name in self.cluster.kubectl(
@@ -99,6 +101,16 @@ def local_volume(cluster, folder, namespace, mode):
     cluster.apply(namespace, {**volume, "spec": spec})
 
 
+def hand_over_to_a_team(cluster, release, watched):
+    """Does the admin's part of docs/deploying.md. The installer has only the `edit` role."""
+    own = release.namespace
+    cluster.kubectl("create", "serviceaccount", "reader", "-n", own)
+    reader = ["reader", "--clusterrole=view", f"--serviceaccount={own}:reader"]
+    cluster.kubectl("create", "rolebinding", *reader, "-n", watched)
+    cluster.kubectl("create", "rolebinding", "team", "--clusterrole=edit", "--user=team", "-n", own)
+    release.installer = ["--kube-as-user=team"]
+
+
 @pytest.fixture
 def their_fluent(cluster, tmp_path):
     """For the input role, an afterpod with no key stands where the user's Fluent would."""
@@ -124,7 +136,7 @@ def releases(cluster, namespace, tmp_path):
         },
         "host-disks": {"shape": "per-node", "namespaces": [namespace]},
         "shared": {"shape": "per-node", "namespaces": [namespace], "storage": {"shared": True}},
-        "api": {"logs": "api", "namespaces": [namespace]},
+        "api": {"logs": "api", "namespaces": [namespace], **TEAM},
     }
     with ExitStack() as stack:
         made = {
@@ -134,6 +146,7 @@ def releases(cluster, namespace, tmp_path):
         for name in ("host-disks", "shared", "api"):
             mode = "ReadWriteMany" if name == "shared" else "ReadWriteOnce"
             local_volume(cluster, tmp_path / name, made[name].namespace, mode)
+        hand_over_to_a_team(cluster, made["api"], namespace)
         stack.enter_context(service_on_node(cluster, made["central"].namespace, "afterpod", 24224))
         for release in made.values():
             stack.callback(release.helm, "uninstall", "afterpod", "--ignore-not-found")

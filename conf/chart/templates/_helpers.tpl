@@ -62,8 +62,33 @@ annotations:
 
 {{- define "afterpod.image" -}}
 {{- $repository := required "set image.repository to where you pushed the image of docker/Dockerfile" .Values.image.repository -}}
-image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $tagged := printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion) -}}
+image: {{ list $tagged .Values.image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* (list $ SUFFIX) */}}
+{{- define "afterpod.account" -}}
+{{- $account := (first .).Values.serviceAccount -}}
+{{- $account.name | default (include "afterpod.name" (first .)) }}{{ if $account.create }}{{ last . }}{{ end -}}
+{{- end }}
+
+{{/* Not empty unless OpenShift can choose the archiver's user and group. */}}
+{{- define "afterpod.hasFixedUser" -}}
+{{- $storage := .Values.storage -}}
+{{- if or (not .Values.openshift) $storage.chown $storage.shared (eq $storage.type "hostPath") }}yes{{ end -}}
+{{- end }}
+
+{{/* (list $ OPTIONS USES_HOST_FOLDERS) */}}
+{{- define "afterpod.seLinux" -}}
+{{- $default := ternary (dict "type" "spc_t") dict (and (first .).Values.openshift (last .)) -}}
+{{- with index . 1 | default $default }}seLinuxOptions: {{ toJson . }}{{ end -}}
+{{- end }}
+
+{{/* The part of Docker's folder that a node's pod mounts, if any. */}}
+{{- define "afterpod.dockerMount" -}}
+{{- $isWhole := and .Values.nodes.holdDockerFiles (eq .Values.logs "node-reader") -}}
+{{- with .Values.nodes.dockerFolder }}{{ . }}{{ if not $isWhole }}/containers{{ end }}{{ end -}}
 {{- end }}
 
 {{- define "afterpod.confined" -}}

@@ -42,7 +42,10 @@ emit-kinds: {{ quote . }}
 {{- define "afterpod.nodeDefaults" -}}
 {{ include "afterpod.commonSettings" . }}
 node-logs: {{ .Values.nodes.logFolder }}/pods
-hold-dir: {{ .Values.nodes.logFolder }}/afterpod-held.{{ include "afterpod.uniqueName" . }}
+{{- with .Values.nodes.dockerFolder }}
+docker-logs: {{ . }}/containers
+{{- end }}
+hold-dir: {{ ternary .Values.nodes.dockerFolder .Values.nodes.logFolder .Values.nodes.holdDockerFiles }}/afterpod-held.{{ include "afterpod.uniqueName" . }}
 writer-from-node: true
 max-size: {{ quote .Values.nodes.maxSize }}
 {{- if eq .Values.shape "central" }}

@@ -30,15 +30,18 @@ spec:
     metadata:
       {{- include "afterpod.podMetadata" (list . "archiver" $settings) | nindent 6 }}
     spec:
-      serviceAccountName: {{ include "afterpod.name" . }}
+      serviceAccountName: {{ include "afterpod.account" (list . "") }}
       {{- include "afterpod.placement" (list . $placement) | nindent 6 }}
       securityContext:
         runAsNonRoot: true
+        {{- if include "afterpod.hasFixedUser" . }}
         runAsUser: {{ int .Values.user }}
         runAsGroup: {{ int .Values.group }}
         fsGroup: {{ int .Values.group }}
+        {{- end }}
         # Otherwise every start would walk the archive and make all of it group-writable.
         fsGroupChangePolicy: OnRootMismatch
+        {{- with include "afterpod.seLinux" (list . .Values.archiver.seLinuxOptions (eq $storage.type "hostPath")) }}{{ nindent 8 . }}{{ end }}
         seccompProfile: {type: RuntimeDefault}
       {{- if or $storage.chown (eq $storage.type "hostPath") }}
       initContainers:

@@ -9,3 +9,9 @@
 {{- if and (eq $storage.type "hostPath") (not $storage.node) -}}
 {{- fail "storage.type=hostPath needs storage.node, or the archiver could move away from its files" -}}
 {{- end -}}
+{{- if and .Values.nodes.holdDockerFiles (not .Values.nodes.dockerFolder) -}}
+{{- fail "nodes.holdDockerFiles needs nodes.dockerFolder" -}}
+{{- end -}}
+{{- if and (not .Values.serviceAccount.create) (not .Values.serviceAccount.name) -}}
+{{- fail "serviceAccount.create=false needs serviceAccount.name" -}}
+{{- end -}}

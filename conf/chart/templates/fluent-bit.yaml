@@ -24,11 +24,13 @@ spec:
     metadata:
       {{- include "afterpod.podMetadata" (list . "fluent-bit" $settings) | nindent 6 }}
     spec:
+      serviceAccountName: {{ include "afterpod.account" (list . "-node") }}
       automountServiceAccountToken: false
       {{- include "afterpod.placement" (list . .Values.nodes) | nindent 6 }}
       securityContext:
         # Only root may read the log files.
         runAsUser: 0
+        {{- with include "afterpod.seLinux" (list . .Values.nodes.seLinuxOptions true) }}{{ nindent 8 . }}{{ end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: fluent-bit
@@ -42,6 +44,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: SHARED_KEY
               valueFrom: {secretKeyRef: {name: {{ include "afterpod.secret" . }}, key: shared-key}}
+            {{- with .Values.nodes.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: {{ .Values.metrics.port }}}
           readinessProbe:
@@ -54,9 +57,18 @@ spec:
           volumeMounts:
             - {name: logs, mountPath: {{ quote .Values.nodes.logFolder }}}
             - {name: settings, mountPath: /etc/afterpod, readOnly: true}
+            {{- with include "afterpod.dockerMount" . }}
+            - {name: docker, mountPath: {{ quote . }}, readOnly: true}
+            {{- end }}
+            {{- with .Values.nodes.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: logs
           hostPath: {path: {{ quote .Values.nodes.logFolder }}, type: Directory}
         - name: settings
           configMap: {name: {{ include "afterpod.name" . }}-fluent-bit}
+        {{- with include "afterpod.dockerMount" . }}
+        - name: docker
+          hostPath: {path: {{ quote . }}, type: Directory}
+        {{- end }}
+        {{- with .Values.nodes.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{- end }}

@@ -27,7 +27,7 @@ spec:
     metadata:
       {{- include "afterpod.podMetadata" (list . "node-reader" $settings) | nindent 6 }}
     spec:
-      serviceAccountName: {{ include "afterpod.name" . }}-node
+      serviceAccountName: {{ include "afterpod.account" (list . "-node") }}
       {{- include "afterpod.placement" (list . $nodes) | nindent 6 }}
       {{- if $nodes.hostPID }}
       hostPID: true
@@ -41,6 +41,7 @@ spec:
         fsGroup: {{ int .Values.group }}
         fsGroupChangePolicy: OnRootMismatch
         {{- end }}
+        {{- with include "afterpod.seLinux" (list . $nodes.seLinuxOptions true) }}{{ nindent 8 . }}{{ end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: afterpod
@@ -59,6 +60,9 @@ spec:
           volumeMounts:
             # One writable mount for the logs and the held files: links cannot cross mounts.
             - {name: logs, mountPath: {{ quote $nodes.logFolder }}}
+            {{- with include "afterpod.dockerMount" . }}
+            - {name: docker, mountPath: {{ quote . }}, readOnly: {{ not $nodes.holdDockerFiles }}}
+            {{- end }}
             - {name: host, mountPath: {{ ternary "/state" "/archive" $shared }}}
             - {name: settings, mountPath: /etc/afterpod, readOnly: true}
             - {name: tmp, mountPath: /tmp}
@@ -72,6 +76,10 @@ spec:
       volumes:
         - name: logs
           hostPath: {path: {{ quote $nodes.logFolder }}, type: Directory}
+        {{- with include "afterpod.dockerMount" . }}
+        - name: docker
+          hostPath: {path: {{ quote . }}, type: Directory}
+        {{- end }}
         - name: host
           hostPath: {path: "{{ $nodes.hostPath }}/{{ include "afterpod.uniqueName" . }}", type: DirectoryOrCreate}
         - name: settings

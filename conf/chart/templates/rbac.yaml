@@ -11,17 +11,29 @@
 {{- $accounts := list (list "archiver" "" $rules) -}}
 {{- if eq .Values.logs "node-reader" -}}
 {{- $accounts = append $accounts (list "node-reader" "-node" (list (dict "apiGroups" (list "") "resources" (list "pods") "verbs" $watch))) -}}
+{{- else if eq .Values.logs "fluent-bit" -}}
+{{- $accounts = append $accounts (list "fluent-bit" "-node" list) -}}
 {{- end -}}
 
 {{- range $accounts }}
 {{- $component := index . 0 }}{{ $suffix := index . 1 }}{{ $rules := index . 2 }}
 {{- $role := printf "%s%s" (include "afterpod.uniqueName" $) $suffix }}
+{{- $account := include "afterpod.account" (list $ $suffix) }}
+{{- if $.Values.serviceAccount.create }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "afterpod.metadata" (list $ $component $suffix) | nindent 2 }}
-{{- range $.Values.namespaces | default (list "") }}
+  name: {{ $account }}
+  namespace: {{ quote $.Release.Namespace }}
+  labels:
+    {{- include "afterpod.selector" (list $ $component) | nindent 4 }}
+  {{- with $.Values.serviceAccount.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+{{- $scopes := $.Values.namespaces | default (list "") }}
+{{- range ternary $scopes list (and $.Values.rbac.create (not (empty $rules))) }}
 {{- $kind := ternary "ClusterRole" "Role" (empty .) }}
 {{- $metadata := dict "name" $role "labels" (include "afterpod.selector" (list $ $component) | fromYaml) }}
 {{- with . }}{{ $_ := set $metadata "namespace" . }}{{ end }}
@@ -36,6 +48,6 @@ kind: {{ $kind }}Binding
 metadata: {{- toYaml $metadata | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ include "afterpod.name" $ }}{{ $suffix }}, namespace: {{ quote $.Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote $.Release.Namespace }}}
 {{- end }}
 {{- end }}
