@@ -92,9 +92,8 @@ async def _commit_during(
             await work(committer)
         finally:
             try:
-                await asyncio.wait_for(
-                    committer.drained(), DRAIN_SECONDS if waits_for_disk else 0.1
-                )
+                can_drain = waits_for_disk and not committing.done()
+                await asyncio.wait_for(committer.drained(), DRAIN_SECONDS if can_drain else 0.1)
             except TimeoutError:
                 log.warning("stopping with records uncommitted: none of them was acknowledged")
 

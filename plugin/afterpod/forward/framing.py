@@ -25,12 +25,15 @@ MAX_MESSAGE_BYTES = 300 << 20
 MAX_TAG_BYTES = 4096
 # Entries are decoded this much at a time, so that a large chunk costs little beyond its bytes.
 SLICE_BYTES = 4 << 20
+# A record can be twenty times the size of a short entry.
+SLICE_ENTRIES = 1 << 15
 # What msgpack's own parser allows.
 MAX_NESTING = 1024
 
 _LOGS = 0  # of Fluent Bit's `fluent_signal`; the others are metrics and traces
 _ARRAY = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _NIL = 0xC0
+_LONG_TEXT = (0xC6, 0xDB)  # bin 32 and str 32
 _PART_COUNTS = range(2, 5)
 # Up to this size, a guess that the bytes are one whole message costs little when it is wrong.
 _SMALL_BYTES = 8 << 10
@@ -62,7 +65,8 @@ class Framer:
     """Buffers received bytes, and yields each complete message split into its parts."""
 
     def __init__(self) -> None:
-        self._reads: list[bytes] = []
+        self._buffer = bytearray()
+        self._unscanned = 0  # bytes still to come of packed entries, which bypass the scanner
         self._scanner: Any = None
         self._start = 0  # the scanner's offset of the current message
         self._part_count = 0
@@ -73,6 +77,14 @@ class Framer:
         if not self.buffered and (frame := _as_one_message(data)):
             yield frame
             return
+        if self._unscanned:
+            packed, data = data[: self._unscanned], data[self._unscanned :]
+            self._add(packed)
+            self._unscanned -= len(packed)
+            if not self._unscanned and len(self._boundaries) > self._part_count:
+                yield self._take()
+            if not data:
+                return
         if self._scanner is None:
             # A small first buffer: the default is 1 MiB, for each connection.
             self._scanner = msgpack.Unpacker(read_size=4096, max_buffer_size=2 * MAX_MESSAGE_BYTES)
@@ -89,10 +101,9 @@ class Framer:
                 self._start = self._scanner.tell()
             is_complete = self._scan()
             end = start + self._boundaries[-1] - self.buffered if is_complete else len(data)
-            self._reads.append(data[start:end])
-            self.buffered += end - start
-            self._check_size()
+            self._add(data[start:end])
             if not is_complete:
+                self._bypass_scanner()
                 return
             start = end
             yield self._take()
@@ -117,13 +128,23 @@ class Framer:
             raise ProtocolError("not-forward", "what it sent is not msgpack") from None
         return True
 
+    def _bypass_scanner(self) -> None:
+        """Skip long packed entries by their length. The scanner would keep a second copy."""
+        at = self._boundaries[1] if len(self._boundaries) == 2 else self.buffered
+        if self.buffered >= at + 5 and self._buffer[at] in _LONG_TEXT:
+            end = at + 5 + int.from_bytes(self._buffer[at + 1 : at + 5])
+            self._boundaries.append(end)
+            self._scanner, self._start, self._unscanned = None, -end, end - self.buffered
+
     def _take(self) -> Frame:
-        message, boundaries = memoryview(b"".join(self._reads)), self._boundaries
-        self._reads, self._boundaries, self.buffered = [], [], 0
+        message, boundaries = memoryview(self._buffer), self._boundaries
+        self._buffer, self._boundaries, self.buffered = bytearray(), [], 0
         return [message[start:end] for start, end in pairwise(boundaries)]
 
-    def _check_size(self) -> None:
-        if self.buffered > MAX_MESSAGE_BYTES or _declared_size(self._reads[0]) > MAX_MESSAGE_BYTES:
+    def _add(self, data: bytes) -> None:
+        self._buffer += data
+        self.buffered += len(data)
+        if max(self.buffered, _declared_size(self._buffer)) > MAX_MESSAGE_BYTES:
             raise _too_large("a message")
 
 
@@ -138,13 +159,13 @@ def _as_one_message(data: bytes) -> Frame | None:
     return [memoryview(part) for part in parts] if len(parts) in _PART_COUNTS else None
 
 
-def _declared_size(start: bytes) -> int:
+def _declared_size(start: bytearray) -> int:
     """Return the size that a message's headers declare, so that it can be refused early."""
     header = _TEXT_HEADER.get(start[1]) if len(start) > 1 else None
     if header is None:
         return 0
     tag = int.from_bytes(start[2 : 1 + header]) if header > 1 else start[1] & 0x1F
-    entries = start[1 + header + tag :][:5] if tag <= MAX_TAG_BYTES else b""
+    entries = start[1 + header + tag : 6 + header + tag] if tag <= MAX_TAG_BYTES else b""
     is_sized = len(entries) == 5 and entries[0] in (0xC6, 0xDB, 0xDD)
     return tag + (int.from_bytes(entries[1:]) if is_sized else 0)
 
@@ -241,13 +262,14 @@ def _decompressed(message: Message) -> memoryview:
 def entry_slices(message: Message) -> Iterator[tuple[memoryview, int]]:
     """Yield the entries in slices of about SLICE_BYTES, each with its expected entry count."""
     entries = _decompressed(message)
-    if len(entries) <= SLICE_BYTES and 0 < (message.count_hint or 0) <= len(entries):
+    most = min(len(entries), SLICE_ENTRIES)
+    if len(entries) <= SLICE_BYTES and 0 < (message.count_hint or 0) <= most:
         yield entries, message.count_hint or 0
         return
     start = end = count = 0
     for entry in each_entry(entries):
         end, count = end + len(entry), count + 1
-        if end - start >= SLICE_BYTES or end == len(entries):
+        if end - start >= SLICE_BYTES or count == SLICE_ENTRIES or end == len(entries):
             yield entries[start:end], count
             start, count = end, 0
 

@@ -60,15 +60,10 @@ def swap_in(target: File, blocks: list[Block]) -> None:
         write_index(target, blocks)
 
 
-def _fuller_form(file: File) -> File:
-    with FileReader(file._replace(compressed=True)) as reader:
-        return reader.file
-
-
 def remove_stale_form(file: File) -> None:
     """Of a file that has both forms, delete the one that adds nothing to the other.
 
-    A backup onto an earlier copy leaves such pairs. The caller holds the writer's commit lock.
+    A crash or a repeated backup leaves such pairs. The caller holds the writer's commit lock.
     """
     if not (file.path.exists() and file.other_form.path.exists()):
         return
@@ -87,8 +82,11 @@ def remove_stale_form(file: File) -> None:
 
 
 def compress(writer: Writer, file: File) -> None:
+    if file.other_form.path.exists():
+        with writer.commits_paused():
+            remove_stale_form(file)
     with FileReader(file) as source:
-        if source.file.compressed or _fuller_form(file).compressed:
+        if source.file.compressed:
             return
         source.check_length()
         with (

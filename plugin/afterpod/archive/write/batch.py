@@ -13,6 +13,8 @@ from afterpod.archive.read.tallies import Tally, tallies_of, tally_of
 from afterpod.loglines import Encoded, Origin
 from afterpod.records import Log, Record, encode_lines, folder_of, kind_of
 
+BATCH_OVERHEAD_BYTES = 512
+
 
 class EncodedRecords(msgspec.Struct, gc=False):
     """Whole lines for one stream, with what the index needs to know of them."""
@@ -39,6 +41,18 @@ class Batch:
     # Each source has its own key prefix. None deletes the key.
     positions: dict[str, bytes | None] = field(default_factory=dict)
     chunk: bytes | None = None  # from `seen_chunks.chunk_key`
+    # These two matter only while a folder cannot be written: see `blocked_folders`.
+    folder: str | None = None  # the batch must follow everything submitted for this folder
+    position_folders: dict[str, str] = field(default_factory=dict)
+
+    def set_position(self, key: str, value: bytes | None, folder: str | None) -> None:
+        """Set a position that covers the records of just one folder."""
+        self.positions[key] = value
+        if folder:
+            self.position_folders[key] = folder
+
+    def is_for_any(self, folders: set[str]) -> bool:
+        return self.folder in folders or any(e.stream.folder in folders for e in self.encoded)
 
     def add_lines(self, lines: Encoded) -> None:
         stream, keys = _destination(lines.origin)
@@ -71,3 +85,8 @@ class Batch:
     def size(self) -> int:
         positions = sum(len(value or b"") for value in self.positions.values())
         return positions + sum(len(each.data) for each in self.encoded)
+
+    @property
+    def cost(self) -> int:
+        """About how much memory it takes."""
+        return self.size + BATCH_OVERHEAD_BYTES

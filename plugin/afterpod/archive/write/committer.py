@@ -1,7 +1,8 @@
 """The one queue into the archive. It takes all waiting batches at once, so that they share syncs.
 
 A commit never fails, it only takes longer: on a bad disk the same batches are tried again, in
-order, while their sources wait for room and so push back on their senders.
+order, while their sources wait for room and so push back on their senders. If only one
+folder fails, just its batches wait.
 """
 
 import asyncio
@@ -10,8 +11,9 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from afterpod.archive.layout import Stream
-from afterpod.archive.write.batch import Batch
-from afterpod.archive.write.writer import Writer
+from afterpod.archive.write.batch import BATCH_OVERHEAD_BYTES, Batch
+from afterpod.archive.write.blocked_folders import BlockedFolders, Submission
+from afterpod.archive.write.writer import FolderError, Writer
 from afterpod.records import Record
 from afterpod.runtime import metrics
 from afterpod.runtime.tasks import Backoff, wait_for
@@ -20,8 +22,11 @@ from afterpod.runtime.tasks import Backoff, wait_for
 QUEUE_BYTES = 12 << 20
 # The watch has a separate allowance, so that a flood of lines cannot hold up an ending.
 ESSENTIAL_QUEUE_BYTES = 4 << 20
-# Each batch costs memory beyond its bytes.
-BATCH_OVERHEAD_BYTES = 512
+# While this much is held for blocked folders, further chunks for them are refused.
+HELD_CHUNK_BYTES = 8 << 20
+# The watch cannot be refused, so at this much everything waits.
+HELD_BYTES = 64 << 20
+BLOCKED_RETRY_SECONDS = 2
 # After this long without a commit, the last intent is applied.
 IDLE_SECONDS = 0.25
 # A commit costs as much as a thousand lines, so a busy loop holds it back for this long at most.
@@ -37,8 +42,10 @@ class Committer:
         self.written_bytes = 0
         # Resolved with the first disk error, for a caller that would rather stop than wait.
         self.first_error: asyncio.Future[OSError] = asyncio.get_running_loop().create_future()
-        self._queue: list[Batch] = []
-        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._queue: list[Submission] = []
+        self._blocked = BlockedFolders()
+        self._reported: set[str] = set()  # the blocked folders, also while they are tried again
+        self._retry_at = 0.0
         self._last_done: asyncio.Future[None] | None = None
         self._in_flight: dict[bytes, asyncio.Future[None]] = {}
         self._queued = {False: 0, True: 0}  # bytes, by whether they are essential
@@ -48,13 +55,23 @@ class Committer:
         self._progress = asyncio.Event()
 
     def has_room(self, essential: bool = False) -> bool:
+        if self._blocked.held_bytes >= HELD_BYTES:
+            return False
         if essential:
             return self._queued[True] < ESSENTIAL_QUEUE_BYTES
         return self._takes_logs and self._queued[False] < self._queue_bytes
 
-    async def room(self, essential: bool = False) -> None:
+    def is_blocked(self, folder: str) -> bool:
+        """Whether the folder cannot be written. A log reader leaves its logs unread meanwhile."""
+        return folder in self._reported
+
+    def refuses(self, batch: Batch) -> bool:
+        """Whether the batch would be held for a blocked folder, and there is no room for that."""
+        return self._blocked.held_bytes >= HELD_CHUNK_BYTES and batch.is_for_any(self._reported)
+
+    async def room(self, essential: bool = False, folder: str = "") -> None:
         """Wait until the queue has room. Sources await this before they make a batch."""
-        while not self.has_room(essential):
+        while not self.has_room(essential) or self.is_blocked(folder):
             self._progress.clear()
             await self._progress.wait()
 
@@ -63,14 +80,15 @@ class Committer:
         self._progress.set()
 
     def submit(self, batch: Batch, essential: bool = False) -> asyncio.Future[None]:
-        """Queue a batch, to be committed in order. The future is shared: shield it to await it."""
-        self._queue.append(batch)
-        self._queued[essential] += batch.size + BATCH_OVERHEAD_BYTES
+        """Queue a batch, to be committed in order. Shield the future to await it."""
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._queue.append(Submission(batch, done))
+        self._queued[essential] += batch.cost
         if batch.chunk:
-            self._in_flight[batch.chunk] = self._done
+            self._in_flight[batch.chunk] = done
         self._has_work.set()
-        self._last_done = self._done
-        return self._done
+        self._last_done = done
+        return done
 
     def submit_records(
         self, records: Iterable[Record], positions: Mapping[str, bytes | None] | None = None
@@ -95,12 +113,18 @@ class Committer:
     async def drained(self) -> None:
         if self._last_done:
             await asyncio.shield(self._last_done)
+        while self._reported:
+            self._progress.clear()
+            await self._progress.wait()
 
     async def run(self) -> None:
         # A thread of its own, which nothing else can keep busy.
         with ThreadPoolExecutor(1, "commit") as thread:
             while True:
-                await self._has_work.wait()
+                if self._reported:
+                    await wait_for(self._has_work, BLOCKED_RETRY_SECONDS)
+                else:
+                    await self._has_work.wait()
                 await self._gather()
                 await self._commit_all(thread)
                 if not self._queue and not await wait_for(self._has_work, IDLE_SECONDS):
@@ -122,33 +146,61 @@ class Committer:
             metrics.warn("archive", f"cannot write the state: {error}")
 
     async def _commit_all(self, thread: ThreadPoolExecutor) -> None:
-        batches, done, sizes = self._queue, self._done, self._queued.copy()
-        self._queue, self._done = [], asyncio.get_running_loop().create_future()
+        submissions, self._queue, sizes = self._queue, [], self._queued.copy()
         self._has_work.clear()
+        if self._reported and time.monotonic() >= self._retry_at:
+            self._retry_at = time.monotonic() + BLOCKED_RETRY_SECONDS
+            submissions = self._blocked.release() + submissions
         backoff = Backoff(longest=2)
+        streams: list[Stream] = []
         while True:
+            ready, waiting = self._blocked.divide(submissions)
+            if not (batches := [each.batch for each in ready]):
+                break
             try:
                 streams = await asyncio.wrap_future(thread.submit(self.writer.commit, batches))
+                metrics.working("archive")
+                metrics.COMMITS.inc()
                 break
             except OSError as error:
-                report_failure(error)
                 if not self.first_error.done():
                     self.first_error.set_result(error)
+                if isinstance(error, FolderError):
+                    self._block(error)
+                    continue
+                report_failure(error)
                 await asyncio.sleep(backoff.next())
-        metrics.working("archive")
-        for batch in batches:
-            if batch.chunk:
-                self.writer.seen_chunks.add(batch.chunk)
-                self._in_flight.pop(batch.chunk, None)
+        self._blocked.hold(waiting)
+        for folder in self._reported - self._blocked.folders:
+            self._reported.remove(folder)
+            metrics.working(_part_of(folder))
         for essential, size in sizes.items():
             self._queued[essential] -= size
-        self.written_bytes += sum(sizes.values())
-        metrics.WRITTEN.inc(sum(sizes.values()) - len(batches) * BATCH_OVERHEAD_BYTES)
-        metrics.COMMITS.inc()
-        done.set_result(None)
+        self._finish(ready)
         self._progress.set()
         for listener in self.listeners:
             listener(streams)
+
+    def _block(self, error: FolderError) -> None:
+        self._blocked.folders.add(error.folder)
+        self._reported.add(error.folder)
+        problem = f"nothing for namespace {error.folder} is acknowledged until that is fixed"
+        metrics.failing(_part_of(error.folder), f"{describe_failure(error)}; {problem}")
+
+    def _finish(self, committed: list[Submission]) -> None:
+        for batch, done in committed:
+            if batch.chunk:
+                self.writer.seen_chunks.add(batch.chunk)
+                self._in_flight.pop(batch.chunk, None)
+            if done:
+                done.set_result(None)
+        written = sum(each.batch.size for each in committed)
+        self.written_bytes += written + len(committed) * BATCH_OVERHEAD_BYTES
+        metrics.WRITTEN.inc(written)
+
+
+def _part_of(folder: str) -> str:
+    return f"namespace {folder}"
 
 
 def describe_failure(error: OSError) -> str:

@@ -25,7 +25,7 @@ class _AppendState(enum.Enum):
 def _inspect(root: Path, append: Append) -> _AppendState:
     try:
         file = (root / append.folder / append.name).open("rb")
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return _AppendState.CHANGED
     with file:
         status = os.fstat(file.fileno())
@@ -51,7 +51,8 @@ def resolve(root: Path, intent: Intent) -> bool | None:
     found = {_inspect(root, append) for append in intent.appends}
     if found == {_AppendState.WHOLE}:
         for append in intent.appends:  # it may have died just before syncing them
-            disk.truncate(root / append.folder / append.name, append.end)
+            with (root / append.folder / append.name).open("rb") as file:
+                disk.sync(file.fileno())
         return True
     if _AppendState.CHANGED in found:
         return None
@@ -64,7 +65,7 @@ def undo(root: Path, intent: Intent) -> None:
         path = root / append.folder / append.name
         try:
             status = path.stat()
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             continue
         if status.st_ino == append.inode and status.st_size > append.start:
             disk.truncate(path, append.start)

@@ -4,11 +4,13 @@ Each start begins new files, so a file only ever grows within the life of one pr
 """
 
 import contextlib
+import errno
 import os
 import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import HIDDEN, Family, File, Stream
@@ -20,11 +22,26 @@ from afterpod.archive.write.state import Append, DamagedStateError, Intent, Stat
 from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
 from afterpod.records import CLUSTER, Gap
 from afterpod.runtime import metrics, times
+from afterpod.runtime.errors import AfterpodError
 
 # Files written before any is synced, which lets one journal commit serve them all.
 FILES_AT_ONCE = 128
 
 _LAST_FILE = "file/"
+# These concern the whole disk, unless the folder is a disk of its own.
+_DISK_ERRORS = (errno.ENOSPC, errno.EIO, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class FolderError(OSError):
+    """One namespace's folder cannot be written. The others may be fine."""
+
+    def __init__(self, folder: str, error: OSError) -> None:
+        super().__init__(error.errno, error.strerror, error.filename)
+        self.folder = folder
+
+
+class StateRemovedError(AfterpodError):
+    """The writer's lock or state is gone, so it must stop. A new start makes them again."""
 
 
 def claim(settings: WriterSettings) -> int | None:
@@ -51,15 +68,33 @@ class Writer:
         self.outputs: dict[str, tuple[Family, ...]] = {}  # the running outputs, by name
         self._last_places: dict[Stream, tuple[str, int]] = {}
         self._failed: Intent | None = None
+        self._own_files: dict[Path, int] = {}  # the inodes of its lock and its state
         self._lock = threading.Lock()
         self._lock_path = layout.writer_path(self.root, self.name, "commit")
 
     @contextlib.contextmanager
     def commits_paused(self) -> Iterator[None]:
         """Block commits and `purge`. Meanwhile the files hold only what was committed."""
+        self._check_own_files()
         with self._lock, disk.locked(self._lock_path):
             self._undo_failed()
             yield
+
+    def _check_own_files(self) -> None:
+        for path, inode in self._own_files.items():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if os.stat(path).st_ino == inode:
+                    continue
+            raise StateRemovedError(
+                f"{path} was removed or replaced while afterpod was writing, so it stops. "
+                "Everything that it acknowledged was stored: start it again"
+            )
+
+    def _blamed(self, stream: Stream, error: OSError) -> OSError:
+        """Return the error as a FolderError, if it is particular to the stream's folder."""
+        if error.errno in _DISK_ERRORS and not os.path.ismount(self.root / stream.folder):
+            return error
+        return FolderError(stream.folder, error)
 
     def open(self) -> None:
         with self.commits_paused():
@@ -70,20 +105,33 @@ class Writer:
                 if not path.exists() or not path.stat().st_size:
                     disk.replace_atomically(path, f"{text}\n".encode())
             self.id = layout.writer_path(self.root, self.name, "id").read_text().strip()
-            newest = {file.stream: file for file in layout.files(self.root, writer=self.name)}
+            newest = self._newest_files()
             self._open_state(has_files=bool(newest))
             try:
                 self._recover(newest)
             except BaseException:
                 self._state.close()
                 raise
+            own = layout.writer_path(self.root, self.name, "lock"), self._state_path
+            self._own_files = {path: path.stat().st_ino for path in own}
+
+    @property
+    def _state_path(self) -> Path:
+        return self.settings.state_folder / "state.db"
+
+    def _newest_files(self) -> dict[Stream, File]:
+        newest: dict[Stream, File] = {}
+        for folder in layout.folders(self.root):
+            with contextlib.suppress(PermissionError):  # the first commit to it reports that
+                newest |= {f.stream: f for f in layout.files(self.root, [folder], self.name)}
+        return newest
 
     def _open_state(self, has_files: bool) -> None:
         folder = self.settings.state_folder
         folder.parent.parent.mkdir(parents=True, exist_ok=True)
         disk.make_folder(folder.parent, disk.TRAVERSE_MODE)
         disk.make_folder(folder, disk.PRIVATE_MODE)
-        path = folder / "state.db"
+        path = self._state_path
         if has_files and not (path.exists() and path.stat().st_size):
             self._note_lost_state(f"{path} is missing")
         try:
@@ -116,7 +164,8 @@ class Writer:
         for stream, file in newest.items():
             self._last_places[stream] = file.place
             if not file.compressed:
-                recovery.trim(file)
+                with contextlib.suppress(PermissionError):  # readers skip a partial last line
+                    recovery.trim(file)
         # Numbers are never reused, even after their files expire, or outputs would skip them.
         for key, name in self._state.positions(_LAST_FILE):
             if last := layout.parse_file(self.root, key.split("/")[1], name.decode()):
@@ -141,14 +190,20 @@ class Writer:
                 parts.setdefault(part.stream, []).append(part)
         with self.commits_paused():
             today = times.now()[:10]
-            plan = [(self._file_for(stream, today), encoded) for stream, encoded in parts.items()]
-            for target, encoded in plan:
+            plan = []
+            for stream, encoded in parts.items():
+                try:
+                    target = self._file_for(stream, today)
+                    if not target.size:
+                        disk.sync_folder(target.path.parent)
+                except OSError as error:
+                    raise self._blamed(stream, error) from None
+                plan.append((target, encoded))
                 file, end = target.file, target.size + sum(len(part.data) for part in encoded)
                 intent.appends.append(
                     Append(file.folder, file.name, target.inode, target.size, end)
                 )
                 if not target.size:
-                    disk.sync_folder(target.path.parent)
                     intent.positions[f"{_LAST_FILE}{file.folder}/{file.family}"] = (
                         file.name.encode()
                     )
@@ -160,7 +215,7 @@ class Writer:
     def _append(self, intent: Intent, plan: list[tuple[OpenFile, list[EncodedRecords]]]) -> None:
         try:
             for start in range(0, len(plan), FILES_AT_ONCE):
-                _append_and_sync(plan[start : start + FILES_AT_ONCE])
+                self._append_and_sync(plan[start : start + FILES_AT_ONCE])
         except OSError:
             self._failed = intent
             with contextlib.suppress(OSError):
@@ -170,6 +225,21 @@ class Writer:
         for target, parts in plan:
             target.committed(parts)
             metrics.RECORDS.labels(target.file.family).inc(sum(part.records for part in parts))
+
+    def _append_and_sync(self, plan: list[tuple[OpenFile, list[EncodedRecords]]]) -> None:
+        descriptors: list[int] = []
+        try:
+            for target, parts in plan:
+                descriptors.append(os.open(target.path, os.O_WRONLY | os.O_NOFOLLOW))
+                disk.write_at(descriptors[-1], b"".join(part.data for part in parts), target.size)
+            for (target, _), descriptor in zip(plan, descriptors, strict=True):  # noqa: B007
+                disk.sync(descriptor)
+        except OSError as error:
+            error.filename = error.filename or str(target.path)
+            raise self._blamed(target.file.stream, error) from None
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
     def _undo_failed(self) -> None:
         """Roll back a failed commit, even whole lines: they may not have reached the disk."""
@@ -218,25 +288,9 @@ class Writer:
                     target.flush_index()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # recovery does all this too
+        with contextlib.suppress(OSError, StateRemovedError):  # recovery does all this too
             self.apply_intent()
             with self.commits_paused():
                 for stream in list(self.open_files):
                     self.close_file(stream)
         self._state.close()
-
-
-def _append_and_sync(plan: list[tuple[OpenFile, list[EncodedRecords]]]) -> None:
-    descriptors: list[int] = []
-    try:
-        for target, parts in plan:
-            descriptors.append(os.open(target.path, os.O_WRONLY | os.O_NOFOLLOW))
-            disk.write_at(descriptors[-1], b"".join(part.data for part in parts), target.size)
-        for (target, _), descriptor in zip(plan, descriptors, strict=True):  # noqa: B007
-            disk.sync(descriptor)
-    except OSError as error:
-        error.filename = error.filename or str(target.path)
-        raise
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)

@@ -62,7 +62,7 @@ class RunReader:
         run = self.run
         await self._read_all()
         has_same_start = run.could_have_rotated and await self._has_same_start()
-        await self._intake.committer.room()
+        await self._intake.committer.room(folder=run.origin.namespace)
         batch = self._batch([self._unfinished] if self._unfinished else [])
         if flaw := run.flaw(self._read_until, has_same_start):
             batch.add_records([self._gap(flaw)])
@@ -205,7 +205,7 @@ class RunReader:
             gaps = self._note_rotation(parts)
         self._has_missed_position &= seeker.is_seeking
         if parts or gaps:
-            await self._intake.committer.room()
+            await self._intake.committer.room(folder=self.run.origin.namespace)
             self._read_until = self._unfinished = None
             batch = self._batch(parts)
             batch.add_records(gaps)

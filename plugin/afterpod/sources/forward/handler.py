@@ -1,10 +1,13 @@
-"""Turns a Forward message into a batch for the archive."""
+"""Turns a Forward message into batches for the archive."""
 
 import asyncio
 import time
 from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import cast
 
 from afterpod.archive.write.batch import Batch
+from afterpod.archive.write.committer import BLOCKED_RETRY_SECONDS
 from afterpod.archive.write.seen_chunks import chunk_key
 from afterpod.forward import fast_decoder, tolerant_decoder
 from afterpod.forward.framing import Message, entry_slices
@@ -19,13 +22,43 @@ from afterpod.sources.ledger import Intake
 Decoded = Iterator[tuple[Origin, Columns | list[Line]]]
 
 
-def _decode(message: Message) -> Decoded:
-    for entries, count in entry_slices(message):
-        array = message.array if entries is message.entries else None
-        if decoded := fast_decoder.decode(message.tag, entries, count, array):
-            yield decoded
-        else:
-            yield from tolerant_decoder.decode(message.tag, entries, time.time_ns())
+# A refused chunk's connection is closed this late, so that its other chunks are acknowledged first.
+REFUSAL_SECONDS = 30
+
+
+def _decode(message: Message, entries: memoryview, count: int) -> Decoded:
+    array = message.array if entries is message.entries else None
+    if decoded := fast_decoder.decode(message.tag, entries, count, array):
+        yield decoded
+    else:
+        yield from tolerant_decoder.decode(message.tag, entries, time.time_ns())
+
+
+def _keyed_slices(message: Message) -> Iterator[tuple[bytes | None, memoryview, int]]:
+    """Yield each slice after its key. A chunk that is sent again has the same slices and keys."""
+    start = 0
+    for current, following in pairwise(chain(entry_slices(message), [None])):
+        assert current
+        entries, count = current
+        place = b"/%d+%d" % (start, len(entries)) if start or following else b""
+        start += len(entries)
+        key = chunk_key(message.tag, message.chunk + place) if message.chunk else None
+        yield key, entries, count
+
+
+def _refusal() -> asyncio.Future[None]:
+    """Return a commit that fails, so that the chunk is not acknowledged."""
+    metrics.dropped("folder-blocked", "refused a chunk for a blocked folder: its sender will retry")
+    loop = asyncio.get_running_loop()
+    refusal: asyncio.Future[None] = loop.create_future()
+    loop.call_later(REFUSAL_SECONDS, refusal.cancel)
+    return refusal
+
+
+def _after_all(commits: list[asyncio.Future[None]]) -> asyncio.Future[None] | None:
+    if len(commits) < 2:
+        return commits[0] if commits else None
+    return cast(asyncio.Future[None], asyncio.gather(*commits))
 
 
 class ForwardHandler:
@@ -41,20 +74,45 @@ class ForwardHandler:
         if not message.is_logs:
             metrics.dropped("not-logs", "Fluent sends metrics or traces, which are not archived")
             return None
-        batch = Batch(chunk=chunk_key(message.tag, message.chunk) if message.chunk else None)
-        if repeated := self._earlier_commit(batch):
+        whole = Batch(chunk=chunk_key(message.tag, message.chunk) if message.chunk else None)
+        if repeated := self._earlier_commit(whole):
             return repeated
         # The tag alone decides what a record is, since a container can print any keys.
-        if (named := kind_and_folder(message.tag)) and named[0] in KINDS:
-            await self._add_relayed(batch, message, *named)
-        elif is_audit_tag(message.tag):
+        named = kind_and_folder(message.tag)
+        relayed = named if named and named[0] in KINDS else None
+        if not relayed:
             await self._committer.room()
-            for entries, _ in entry_slices(message):
+        # Each slice is committed by itself, so that a large chunk is never in memory as records.
+        commits: list[asyncio.Future[None]] = []
+        for key, entries, count in _keyed_slices(message):
+            if commits:
+                await asyncio.sleep(0)  # a huge chunk must not hold up the other senders
+            batch = Batch(chunk=key, folder=relayed[1] if relayed else None)
+            if repeated := self._earlier_commit(batch):
+                commits.append(repeated)
+                continue
+            if await self._is_refused(batch, message):
+                return _refusal()
+            if relayed:
+                await self._add_relayed(batch, message.tag, *relayed, entries, count)
+            elif is_audit_tag(message.tag):
+                await self._committer.room()
                 batch.add_records(audit_records(entries, self._tracker))
-        else:
-            await self._add_lines(batch, _decode(message))
-        # Check again, since a retry on another connection may have been queued meanwhile.
-        return self._earlier_commit(batch) or self._committer.submit(batch)
+            else:
+                await self._add_lines(batch, _decode(message, entries, count))
+            if await self._is_refused(batch, message):
+                return _refusal()
+            # Check again, since a retry on another connection may have been queued meanwhile.
+            commits.append(self._earlier_commit(batch) or self._committer.submit(batch))
+        return _after_all(commits)
+
+    async def _is_refused(self, batch: Batch, message: Message) -> bool:
+        """Whether a blocked folder rules it out. A sender that would not retry waits instead."""
+        while self._committer.refuses(batch):
+            if message.ack:
+                return True
+            await asyncio.sleep(BLOCKED_RETRY_SECONDS)
+        return False
 
     async def _add_lines(self, batch: Batch, decoded: Decoded) -> None:
         await self._committer.room()
@@ -67,14 +125,15 @@ class ForwardHandler:
                 known = self._tracker.identify(origin)
             batch.add_lines(encode(known, lines, self._redact))
 
-    async def _add_relayed(self, batch: Batch, message: Message, kind: str, folder: str) -> None:
+    async def _add_relayed(
+        self, batch: Batch, tag: str, kind: str, folder: str, entries: memoryview, count: int
+    ) -> None:
         """Queue an afterpod's records. `batch` is queued after them, so its commit covers them."""
-        for entries, count in entry_slices(message):
-            if invalid := await self._relayed.submit(kind, folder, entries, count):
-                problem = f"entries under {message.tag} are not afterpod's records"
-                metrics.warn("not-a-record", f"{problem}: they are kept as plain lines")
-                decoded = tolerant_decoder.decode(message.tag, memoryview(invalid), time.time_ns())
-                await self._add_lines(batch, decoded)
+        if invalid := await self._relayed.submit(kind, folder, entries, count):
+            problem = f"entries under {tag} are not afterpod's records"
+            metrics.warn("not-a-record", f"{problem}: they are kept as plain lines")
+            decoded = tolerant_decoder.decode(tag, memoryview(invalid), time.time_ns())
+            await self._add_lines(batch, decoded)
         if not batch.encoded:
             batch.chunk = None  # their origins already identify duplicates
 

@@ -50,7 +50,7 @@ class RelayedRecords:
         # No await from here on: what is marked as received must be in the committer's queue.
         if records := self._new_among(records):
             self._redact_records(kind, records)
-            batch = Batch(positions=self._received.take_changes())
+            batch = Batch(positions=self._received.take_changes(), folder=folder)
             if kind == "log":
                 batch.add_log_records(folder, records)
             else:
