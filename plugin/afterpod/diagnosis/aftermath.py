@@ -1,11 +1,11 @@
 """What a program printed after an error: did it go back to work, or only shut down?"""
 
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import words
-from afterpod.diagnosis.reports import Report, Strength
-from afterpod.diagnosis.rules import is_warning
+from afterpod.diagnosis.reports import Report, Role, Strength
 from afterpod.diagnosis.window import Level, Row, seconds_between
 
 # The rows before an error that show what the program's ordinary work looks like.
@@ -38,7 +38,7 @@ _RECOVERED = words(
     r"attempt \S{0,3} ?ok",
 )
 _SHUTDOWN = words(
-    r"shut(?:ting)? ?down|clean(?:ing|ed)? ?up|clos(?:ing|ed)|exit(?:ing| hook)|atexit|terminat",
+    r"shut(?:ting)? ?down|clean(?:ing|ed)? ?up|clos(?:ing|ed)|exit(?:ing| hook)|atexit|terminating",
     r"waiting for|flush|tear(?:ing)? ?down|releas(?:ing|ed)|roll(?:ing|ed)? ?back|finaliz",
     r"wandb|mlflow|clearml|neptune|comet|tracker|destroy|draining|disconnect|sentry",
     r"stopp(?:ing|ed)|(?:good)?bye",
@@ -77,7 +77,9 @@ class Output:
 
     def is_routine(self, report: Report) -> bool:
         """Whether mere error words recur so often that they are the program's ordinary output."""
-        if report.strength > Strength.HINT or ": " in report.quoted.message:
+        if report.strength > Strength.HINT or report.role is Role.STEP:
+            return False
+        if report.role is Role.CAUSE and ": " in report.quoted.message:
             return False
         return self.rows_like(report.quoted) >= _LOOP_ROWS
 
@@ -86,7 +88,7 @@ class Output:
         first, last = report.rows[0], report.rows[-1]
         if not (following := self.between(last.index + 1, end)):
             return Aftermath(False, False, 0)
-        plain = [row for row in following if not (row.is_indented or is_warning(row))]
+        plain = [row for row in following if not (row.is_indented or row.is_warning)]
         plain = [row for row in plain if not row.body.startswith("+")]
         earlier = self.between(first.index - WORK_SAMPLE_ROWS, first.index)
         usual = {self._outlines[row.index] for row in earlier if "heartbeat" not in row.shape}
@@ -95,9 +97,10 @@ class Output:
         resumed = [row for row in plain if self._outlines[row.index] in usual]
         steps = len(resumed if closing else plain)
         work = resumed if closing else self._without_tidying(plain, usual)
-        if work and _says_it_goes_on(report, following[:_OPENING_ROWS], work):
+        next_rows = [row for row in following[:_OPENING_ROWS] if not row.is_indented]
+        if work and _says_it_goes_on(report, next_rows, work):
             return Aftermath(True, True, steps)
-        if report.certain:
+        if report.certain or (crashed and self._outlived_by_side_thread(earlier, work)):
             return Aftermath(False, False, steps)
         if report.strength >= Strength.REPORTED:
             work = without_backlog(work, last)
@@ -108,6 +111,14 @@ class Output:
             or _exceeds_tolerance(report, work)
         )
         return Aftermath(moved_on, False, steps)
+
+    def _outlived_by_side_thread(self, earlier: list[Row], later: list[Row]) -> bool:
+        """Whether the main loop stopped at the error, and only what ran beside it went on."""
+        before = Counter(self._outlines[row.index] for row in earlier)
+        after = {self._outlines[row.index] for row in later}
+        last = {self._outlines[row.index] for row in earlier[-_OPENING_ROWS:]}
+        stopped = any(before[outline] >= _LOOP_ROWS for outline in last - after)
+        return stopped and all(before[outline] > 1 for outline in after)
 
     def _without_tidying(self, rows: list[Row], usual: set[str]) -> list[Row]:
         """Drop a few rows of housekeeping. A long run of it, with no shutdown, is work."""
@@ -155,6 +166,10 @@ def _exceeds_tolerance(report: Report, work: list[Row]) -> bool:
         own = sum(bool(row.level) or row.line.stream != stream for row in work)
         if own > (0 if logged_at is Level.WARNING else 2):
             return True
+    if report.strength < Strength.CRASH and len(work) <= _TOLERATED_ROWS[report.strength]:
+        # A tool prints its advice at once. Rows that come one by one are further steps.
+        pauses = (seconds_between(*pair) for pair in pairwise([report.rows[-1], *work]))
+        return sum(pause > _STREAM_SKEW_SECONDS for pause in pauses) >= _OPENING_ROWS
     return len(work) > _TOLERATED_ROWS[report.strength]
 
 

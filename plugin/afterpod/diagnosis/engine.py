@@ -8,7 +8,7 @@ from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.peers import Peer, peer_of
 from afterpod.diagnosis.reports import Report, Role, Strength
 from afterpod.diagnosis.roles import role_of
-from afterpod.diagnosis.rules import find_reports
+from afterpod.diagnosis.scanner import find_reports
 from afterpod.diagnosis.signatures import signature_of
 from afterpod.diagnosis.window import Level, LogLine, Row, read_window
 

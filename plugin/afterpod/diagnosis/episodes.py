@@ -16,10 +16,13 @@ from afterpod.diagnosis.window import Row
 _EARLIER_REPORTS = 8
 # A program whose thread has died may still empty a queue before it hangs.
 _DRAINING_ROWS = 20
+# How far above a summary mere error words may be what it sums up.
+_SUMMED_UP_ROWS = 40
+_EXCUSE_ROWS = 6
 # SIGKILL and SIGTERM, which come from outside; and any signal.
 _KILLED, _SIGNALLED = (137, 143), range(129, 160)
 
-_SUMMARIES = {Role.WRAPPER, Role.TALLY, Role.LAUNCHER, Role.EXIT}
+_SUMMARIES = {Role.WRAPPER, Role.TALLY, Role.STEP, Role.LAUNCHER, Role.EXIT}
 _QUOTABLE = (Role.CAUSE, Role.PEER, Role.SYMPTOM, Role.WRAPPER, Role.TALLY)  # best first
 
 
@@ -31,20 +34,38 @@ class _Entry(NamedTuple):
 def pick_report(rows: list[Row], reports: list[Report], exit_code: int | None) -> Report | None:
     if exit_code in _KILLED:  # the signal ended it, so an error that it merely logged did not
         reports = [report for report in reports if report.strength >= Strength.TRACE]
+    if step := next((report for report in reports if report.role is Role.STEP), None):
+        rows, reports = _within_step(rows, reports, step)
     output = Output(rows, reports)
     reports = [report for report in reports if not (report.teardown or output.is_routine(report))]
     entries = _last_episode(reports, output)
     episode = [entry.report for entry in entries]
     best = _best(entries)
     found = _look_back(reports, episode, best, output) or best
-    if found and found.role not in _SUMMARIES:
+    if found and found.role not in _SUMMARIES and not _hides_a_quiet_exit(found, episode):
         return found
     if exit_code in _SIGNALLED:
         return found or _dead_thread(reports, output)
+    if found and found.role is Role.PEER and episode[-1].role is Role.CAUSE:
+        return episode[-1]
     end = episode[-1].rows[0].index if episode else len(rows)
     row = (found and found.role is Role.WRAPPER and last_attempt(output, end)) or None
     row = row or parting_words(output, end)
     return Report(row, [row], Strength.HINT) if row else found
+
+
+def _hides_a_quiet_exit(found: Report, episode: list[Report]) -> bool:
+    """Whether the lost peer may be a process of this very pod, which left a plain message."""
+    return found.role is Role.PEER and any(report.role is Role.LAUNCHER for report in episode)
+
+
+def _within_step(
+    rows: list[Row], reports: list[Report], step: Report
+) -> tuple[list[Row], list[Report]]:
+    """Keep what a CI runner's first failed command printed, from its `$` prompt on."""
+    rows = rows[: step.rows[-1].index + 1]
+    start = next((row.index for row in reversed(rows) if row.body.startswith("$ ")), 0)
+    return rows, [report for report in reports if start <= report.rows[-1].index < len(rows)]
 
 
 def _last_episode(reports: list[Report], output: Output) -> list[_Entry]:
@@ -52,6 +73,7 @@ def _last_episode(reports: list[Report], output: Output) -> list[_Entry]:
     episode: list[_Entry] = []
     end, tries = len(output.rows), _EARLIER_REPORTS
     summed_up = passed_over = False
+    has_lasting = any(report.lasting for report in reports)
     for report in reversed(reports):
         sums_up = report.role in (Role.TALLY, Role.LAUNCHER)
         # Exit hooks log errors of their own, so a stack trace above those is still weighed.
@@ -59,7 +81,8 @@ def _last_episode(reports: list[Report], output: Output) -> list[_Entry]:
             continue
         after = output.after(report, end)
         # Later steps do not undo a failed one, if the program then ends in failure.
-        stands = sums_up and not after.recovered and (summed_up or report.strength > Strength.HINT)
+        final_tally = report.strength > Strength.HINT or (has_lasting and not episode)
+        stands = sums_up and not after.recovered and (summed_up or final_tally)
         if passed_over := after.moved_on and not stands:
             if not (tries := tries - 1):
                 break
@@ -81,7 +104,7 @@ def _best(episode: list[_Entry]) -> Report | None:
 def _beats(earlier: Report, later: Report, steps_between: int) -> bool:
     if earlier.role is later.role:
         if earlier.strength == later.strength:
-            return not steps_between or earlier.certain
+            return not steps_between or earlier.certain or earlier.background
         decisive = earlier.strength >= Strength.TRACE or later.strength is Strength.HINT
         return earlier.strength > later.strength and (decisive or not steps_between)
     ranks_higher = _QUOTABLE.index(earlier.role) < _QUOTABLE.index(later.role)
@@ -103,7 +126,9 @@ def _look_back(
         tally = next((report for report in episode if report.role is Role.TALLY), None)
         if tally is None or cause.quoted.index > tally.quoted.index:
             return None
-    lasting = [report for report in causes if report.lasting]
+    lasting = [report for report in causes if report.lasting][:_EARLIER_REPORTS]
+    if Role.TALLY not in roles:
+        lasting = [report for report in lasting if not _was_excused(report, output)]
     if lasting and (roles & _SUMMARIES or (cause and cause.lasting)):
         return lasting[0]
     if cause:
@@ -111,13 +136,19 @@ def _look_back(
     dead = [report for report in causes if report.background]
     if dead and roles & {Role.SYMPTOM, Role.WRAPPER, Role.TALLY, Role.LAUNCHER}:
         return dead[-1]
-    if not roles & {Role.TALLY, Role.LAUNCHER}:
-        return None
-    counted = Role.TALLY in roles and not (best and best.role is Role.PEER)
-    least = Strength.LOGGED if counted else Strength.CRASH
-    standing = [report for report in causes if report.strength >= least][-_EARLIER_REPORTS:]
-    standing = [r for r in standing if not output.after(r, r.rows[-1].index + 6).recovered]
+    if roles & {Role.TALLY, Role.STEP} and not (best and best.role is Role.PEER):
+        near = episode[-1].rows[0].index - _SUMMED_UP_ROWS
+        standing = [r for r in causes if r.strength > Strength.HINT or r.quoted.index >= near]
+    else:
+        standing = [r for r in causes if r.strength is Strength.CRASH and Role.LAUNCHER in roles]
+    standing = standing[-_EARLIER_REPORTS:]
+    standing = [r for r in standing if not _was_excused(r, output)]
     return max(reversed(standing), key=lambda report: report.strength, default=None)
+
+
+def _was_excused(report: Report, output: Output) -> bool:
+    """Whether the program said, right after an error, that it would go on."""
+    return output.after(report, report.rows[-1].index + _EXCUSE_ROWS).recovered
 
 
 def _dead_thread(reports: list[Report], output: Output) -> Report | None:

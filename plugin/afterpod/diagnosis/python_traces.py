@@ -162,7 +162,8 @@ def _supersedes(later: _Raised, root: _Raised) -> bool:
     caught_in = _function(root.frames[0]) if root.frames else ""
     if len(code) > 1 and code[-1].startswith("raise ") and _function(code[-2]) == caught_in:
         return root.type == "KeyError" and root.said.strip("'") in later.said
-    return True
+    # A look-up fails right in its `try`. An error from deeper down met a catch-all handler.
+    return sum("File " in frame for frame in root.frames) == 1 or "Import" in root.type
 
 
 def _function(frame: str) -> str:
@@ -187,6 +188,7 @@ def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised)
     from_top = any(_TOP_FRAME.search(frame) for frame in last.frames[:2])
     if _TEARDOWN.match(said_before):
         report.teardown = True
+        report.rows.insert(0, before[-1])
     elif _BACKGROUND.search(said_before):
         report.strength, report.background = Strength.CRASH, True
         report.rows.insert(0, before[-1])

@@ -53,7 +53,7 @@ def message_below(rows: list[Row], start: int) -> tuple[int, int]:
 
 
 def message_above(rows: list[Row], start: int) -> tuple[int, int]:
-    return max(start - 1, 0), start
+    return max(start - 1, 0), _block_end(rows, start)
 
 
 def first_below(*alternatives: str, more: str | None = None) -> Reader:
@@ -86,14 +86,18 @@ def followed_by(more: str) -> Reader:
     return lambda rows, start: (start, _block_end(rows, start, continued))
 
 
-_FRAME = LazyPattern(r"\s++at \S")
+_FRAME = LazyPattern(r"\s++at (?:.*[:(]|\S++$)")
 _caused_by = last_cause(
     r"Caused by: |\s*+\[cause\]: |\s*+---> |\s++cause: \w*Error|\s++\[errors\]: \[\s*+\w",
-    r"[}\]]|Node\.js v\d|Require stack:|- /",
+    r"[}\]]|Node\.js v\d|Require stack:|- /|Emitted 'error' event",
 )
 
 
-def has_frames(rows: list[Row], start: int) -> int | None:
+def is_frame(rows: list[Row], at: int) -> bool:
+    return at < len(rows) and rows[at].is_indented and bool(_FRAME.match(rows[at].body))
+
+
+def _first_frame(rows: list[Row], start: int) -> int | None:
     """Find the first `at ...` frame of the JVM, Node or .NET, below a message of several rows."""
     for index in range(start + 1, min(start + _NEARBY_ROWS, len(rows))):
         if _FRAME.match(rows[index].body):
@@ -106,7 +110,7 @@ def has_frames(rows: list[Row], start: int) -> int | None:
 def stack_trace(rows: list[Row], start: int) -> tuple[int, int]:
     """A trace of the JVM, Node or .NET, whose innermost cause comes last."""
     quoted, end = start, start
-    while (frame := has_frames(rows, end)) is not None:
+    while (frame := _first_frame(rows, end)) is not None:
         cause, end = _caused_by(rows, frame - 1)
         quoted = cause if cause >= frame else quoted
         if cause != end:  # else the cause's message goes on, above its frames
@@ -115,7 +119,7 @@ def stack_trace(rows: list[Row], start: int) -> tuple[int, int]:
 
 
 _R_FOOTER = LazyPattern(
-    r"Calls: |In addition: |Execution halted|Backtrace:|Caused by "
+    r"Calls: |In addition: |In \w|\d++: In |Execution halted|Backtrace:|Caused by "
     r"|[!\u2139✖] "
 )
 
@@ -125,10 +129,35 @@ def r_error(rows: list[Row], start: int) -> tuple[int, int]:
     end = _block_end(rows, start, _R_FOOTER)
     marked = (index for index in range(end, start, -1) if rows[index].body.startswith("! "))
     below = rows[start].body.endswith(":") and end > start
+    if "cannot open the connection" in rows[start + below].body:  # the warning names the file
+        nearby = range(end, min(end + 4, len(rows)))
+        if named := next(
+            (i for i in nearby if "cannot open " in rows[i].body and i > start + below), 0
+        ):
+            return named, _block_end(rows, named, _R_FOOTER)
     return next(marked, start + below), end
 
 
-_GO_TEST_MESSAGE = LazyPattern(r"\s++\w++\.go:\d++: \S|\s++Error: ")
+_NPM_FIELD = LazyPattern(
+    r"npm \S++(?:$| (?:code (?!ELIFECYCLE)|(?:errno|syscall|path|argv|node|npm|Linux|Darwin) ))"
+)
+
+
+_NPM_RELAYED_ERROR = LazyPattern(r"npm \S++ (?!command ).*(?:[Ee]rror:|not found|No such file)")
+
+
+def npm_error(rows: list[Row], start: int) -> tuple[int, int]:
+    """npm puts the same prefix on its fields, its message and its advice."""
+    end = start
+    while end + 1 < len(rows) and (rows[end + 1].body or "npm e").lower().startswith("npm e"):
+        end += 1
+    said = [i for i in range(start, end + 1) if rows[i].body and not _NPM_FIELD.match(rows[i].body)]
+    if said and rows[said[0]].body.endswith(" command failed"):  # the command's output follows
+        said = [i for i in said if _NPM_RELAYED_ERROR.match(rows[i].body)] or said
+    return next(iter(said), start), end
+
+
+_GO_TEST_MESSAGE = LazyPattern(r"\s++\w++\.go:\d++: \S|\s++Error: ?\s*+\S")
 
 
 def go_test(rows: list[Row], start: int) -> tuple[int, int]:

@@ -24,6 +24,7 @@ class Role(Enum):
     PEER = auto()  # another process of the job died or went silent
     WRAPPER = auto()  # names the step that failed, but not why
     TALLY = auto()  # sums up a build or a test run, whose errors may lie far above
+    STEP = auto()  # a CI runner's word that a command failed; never quoted
     LAUNCHER = auto()  # a child failed, perhaps long before; never quoted
     EXIT = auto()  # says only that the program failed; never quoted
 

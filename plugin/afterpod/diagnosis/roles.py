@@ -23,10 +23,13 @@ _ANY_WORK = words(
 # The first row whose pattern is found in a line, in lower case, gives its role.
 # fmt: off
 ROLES = (
+    (Role.STEP, LazyPattern(
+        r'" (?:failed and )?exited with [1-9]|^##\[error\]process completed with exit code',
+        r"^the command '.*' returned a non-zero code",
+    )),
     (Role.LAUNCHER, LazyPattern(
         r"childfailederror|failed \(exitcode: |^root cause \(first|^failures:$|<no_other_failures>",
         r"exits with return code|(?:mpirun|prterun) (?:detected|has exited)|^primary job ",
-        r"^the command .{1,300} (?:failed and )?exited with [1-9]",
     )),
     (Role.EXIT, LazyPattern(
         r"^keyboardinterrupt|^systemexit: \d|signalexception: |closing signal sig|cancell?ederror$",
@@ -34,42 +37,41 @@ ROLES = (
         r"for help visit|complete log of this run|re-run maven|to see the full stack|\[help \d\] h",
         r"for more information about|hydra_full_error|run with `rust_backtrace|^-> \[help",
         r"this (?:error originates|is an issue with|is (?:most likely|probably) (?:not )?a prob)",
-        r"exiting with failure status|error is not recoverable|child returned status|^exit status",
+        r"exiting with failure status|error is not recoverable|child returned status",
         r"current transaction is aborted|^wandb: |^fail$|^error executing job with",
-        r"^npm (?:err!|error) (?:command |lifecycle |workspace |location |exit status|failed at)",
+        r"exception was never retrieved|^==\d++==aborting|^\S{0,60} ?exit status \d++$",
         rf"{_LABELS}(?:[\w'.-]++ ){{0,4}}(?:failed|exit(?:ed|ing)?|finished|ended|terminated|died)"
-        rf"[ ,:(]++(?:with |on line \d++ with )?(?:an? )?{_STATUS}\W*+$",
-        r"exception was never retrieved|^==\d++==aborting",
+        rf"[ ,:(]++(?:(?:at|on) line \d++ )?(?:with )?(?:an? )?{_STATUS}\W*+$",
         rf"{_LABELS}(?:aborting|exiting|giving up|fatal error|(?:an )?(?:unexpected |unhandled "
-        r"|uncaught )?(?:error|exception)(?: occurred)?|something went wrong)\W*+$",
+        r"|uncaught )?(?:error|exception)(?: occurred)?(?: (?:at|on) line \d++)?"
+        r"|something went wrong)\W*+$",
     )),
     (Role.TALLY, LazyPattern(
         r"\*\*\* \[.{0,300}\] error \d|not remade because|waiting for unfinished jobs|^failed: \S",
-        r"build (?:failed|failure|stopped)|could not compile|aborting due to|compilation (?:err"
-        r"|fail)",
+        r"recipe for target|build (?:failed|failure|stopped)|could not compile|aborting due to",
         r"(?:ld|linker command) (?:returned|failed)|configuring incomplete|linking with `",
-        r"failed to execute goal.{0,200}(?:test failures|compilation fail)|tests? (?:run|result): ",
-        r"^failed \(|^(?:failed|error) \S++(?: - |$)|^fail\s|^error: test failed|^# fail ",
-        r"(?<![\w.=-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
-        r"|errors?)(?:$|[,.;)]| in \d| generated| during| found| \()(?<!\d:)",
-        r"subprocess-exited-with-error|did not run successfully|failed building wheel"
-        r"|too many (?:err|fail)",
-        r"metadata-generation-failed|failed to build|could not build wheels"
-        r"|sub-process \S++ returned",
+        r"compilation (?:err|fail)|failed to execute goal.{0,200}test failures|too many (?:err"
+        r"|fail)",
+        r"^failed \(|^(?:failed|error) \S++(?: - |$)|^fail\s|tests? (?:run: |result: |failed)",
+        r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
+        r"|errors?|problems?)(?:$|[,.;)!]|:$| in \d| generated| during| found| \(| test)",
+        r"^failed \d++ |^# fail |^tests:.*(?:failures|errors): [1-9]|^failures!",
+        r"subprocess-exited-with-error|did not run successfully|failed building wheel",
+        r"metadata-generation-failed|failed to build|could not build wheels|sub-process \S++ ret",
+        r"^npm (?:err!|error) (?:code elifecycle|lifecycle |command failed|failed at the)",
     )),
     (Role.WRAPPER, LazyPattern(
         r"returned non-zero exit status|calledprocesserror|command failed|non-zero (?:exit )?code",
         r"caught \w++ in (?:dataloader|replica|pin memory)|processraisedexception|raytaskerror",
         r"processexitedexception.*(?:exit code|sigterm|sigabrt)|remotetraceback|exceptiongroup: ",
-        r"aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
-        r"giving up|gave up|retries exhausted|(?:failed|aborting) after \d++ (?:attempts|retries"
-        r"|tries)",
-        r"failed to clone|clone of .{0,300} failed$|could not read from remote"
-        r"|see (?:the )?(?:logs?|above)",
-        r"(?:worker|child|process|thread|task|producer)s?\b.{0,40}(?:died|exited|exit code"
+        r"(?:^|\d )aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
+        r"(?:giving|gave) up(?![^:]*+: )|retries exhausted$|didn't exit successfully",
+        r"(?:failed|aborting) after \d++ (?:attempts|retries|tries)\W*+$|failed \d times",
+        r"failed to clone|clone of .{0,300} failed$|could not read from remote",
+        r"see (?:the )?(?:logs?|above)|automatic merge failed|failed to push some refs",
+        r"(?:worker|child|process|thread|task|producer)s?\b.{0,40}(?:died|exited|exit ?code"
         r"|crashed)",
-        r"called `result::unwrap\(\)` on an `err` value: (?:any|joinerror)"
-        r"|a scoped thread panicked",
+        r"called `result::unwrap\(\)` on an `err` value: (?:any|joinerror)|scoped thread panicked",
     )),
     (Role.SYMPTOM, LazyPattern(
         r"timeouterror|timeoutexception|queue\.(?:empty|full)|eoferror$|brokenpipe|broken pipe",
@@ -81,30 +83,34 @@ ROLES = (
 
 # Error words that tell of no error.
 _HARMLESS = LazyPattern(
-    r"\b(?:0|no|zero|without(?: any)?) (?:[a-z]++ )?(?:errors?|fail\w*+|missing|invalid|problems?)",
-    r"\b(?:err(?:ors?)?|fail\w*+|missing|invalid)\"?(?: \w++)?\s*+[:=]?\s*+"
-    r"(?:0\b|0\.\d|none|null|<nil>|false|\[\])",
+    r"\b(?:0|no|zero|without(?: any)?) (?:[a-z]++ )?(?:errors?|fail\w*+|missing|invalid|problems?)"
+    r"(?: found| occurred)?",
+    r"\b(?:err(?:ors?)?|fail\w*+|missing|invalid)\"?(?: (?!in\b|after)\w++)?\s*+[:=]?\s*+"
+    r"(?:0\b|\d++\.\d++(?![.\w])|\d++%|none|null|<nil>|false|\[\])",
     r"\b(?:std\.?|standard|squared?|absolute|relative|mean|test|val\w*+|train\w*+) error",
-    r"\berror[ -](?:rate|bars?|budget|handl|pages?|logs?|count)",
-    r"[\w.-]*+[/_][\w./-]*+",
+    r"(?<![\w./-])[\w.-]*+/[\w./-]*+",  # a path
 )
 _COMPLAINT = words(
-    r"(?<![.=-])(?:error|fatal|exception|failed|failure|failing|panic)\b(?![.-]\w)",
+    r"(?<![.=-])(?:failed|failing|fatal)\b(?![.-]\w)",
+    r"(?<![.=-])(?:error|exception|failure|panic)"
+    r"(?:[:!,\]]| ?[(\d]|\.?$| (?:in|on|at|from|when|with|while|was|occurred|[a-z]{2,20}ing)\b)",
     r"[1-9]\d*+ (?:errors|failures)\b|exited with [1-9]|exit (?:code|status):? [1-9]",
     r"can(?:no|')t\b|could(?: no|n')t\b|unable to|not (?:found|set|exist|permitted|allowed|valid)",
-    r"no such |denied|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",
+    r"no such |denied\b|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",
     r"timed out|out of memory|abort(?:ed|ing)|giving up|is required|must (?:be|have|not)",
-    r"unknown (?:option|flag|command|arg)|unexpected|mismatch|corrupt|unsupported|did not match",
-    r"not remade|does(?: no|n')t (?:exist|match)|no space left|missing\b",
+    r"unknown (?:option|flag|command|arg)|unexpected\b|mismatch\b|corrupt(?:ed)?\b|unsupported\b",
+    r"errors occurred|(?:not|never) defined|no \w++ found|not remade|no space left|missing\b",
+    r"(?:does|did)(?: no|n')t (?:exist|match)|already (?:exists|in use)|bad file desc|unterminated",
 )
-_COMPLAINT_STEMS = (
-    *("err", "fa", "ex", "panic", "not", "n't", "un", "no s", "denied", "refus", "invalid"),
-    *("out", "abort", "giving", "required", "must", "mis", "corrupt"),
+# A complaint holds one of these. Looking for them first spares most rows the pattern.
+_STEMS = (
+    *("fa", "err", "ex", "panic", "no", "n't", "un", "denied", "refus", "invalid", " out", "out "),
+    *("abort", "giving", "required", "must", "mis", "corrupt", "never", "forb", "already", "bad"),
 )
-_PASSED = LazyPattern(
+_NO_COMPLAINT = LazyPattern(
     r"exception ignored |exception in thread ",  # the traceback below it tells more
-    r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check))",
-    r".*(?:\bpassed\s++\[|\.\.\. ok$|\bxfail|\bskipp)",
+    r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
+    r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\bskipping|\bskipped(?![,=]| in|$))",
 )
 
 
@@ -125,9 +131,9 @@ def role_of(row: Row, raised: bool = False) -> Role | None:
 
 def complains(row: Row) -> bool:
     """Whether a row of no known format reads like an error."""
-    if not any(stem in row.shape for stem in _COMPLAINT_STEMS):
+    if not any(map(row.shape.__contains__, _STEMS)):
         return False
     text = row.message.lower()
-    if not _COMPLAINT.search(text) or _PASSED.match(text):
+    if not _COMPLAINT.search(text) or _NO_COMPLAINT.match(text):
         return False
     return bool(_COMPLAINT.search(_HARMLESS.sub(" ", text)))

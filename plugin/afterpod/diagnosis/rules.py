@@ -1,14 +1,10 @@
 """The ordered table of error formats. A new language or tool is a row here, and a sample."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
-from afterpod.diagnosis import python_traces
 from afterpod.diagnosis import report_readers as read
 from afterpod.diagnosis.lazy_pattern import LazyPattern
-from afterpod.diagnosis.reports import Report, Role, Strength
-from afterpod.diagnosis.roles import complains, role_of
-from afterpod.diagnosis.window import Level, Row
+from afterpod.diagnosis.reports import Strength
 
 HINT, LOGGED, REPORTED, TRACE, CRASH = Strength
 
@@ -90,9 +86,11 @@ RULES = (
     _rule("error in |error: ", r"Error in .{1,300}?(?: :|`:|\):)(?: |$)", TRACE, read.r_error),
     _crash("fatal error|parse error", r"(?:PHP )?(?:Fatal|Parse) error: ",
            read.followed_by(r"Stack trace:|#\d")),
+    _crash("stack traceback:", r"stack traceback:$", read.message_above),
     _crash("** (", r"\s*+\*\* \([\w.]++\) "),
-    _rule("segmentation|bus error|killed|illegal instr|floating point exc|aborted|trace/break",
+    _rule("limit exceeded|segmentation|bus error|killed|illegal instr|point exc|aborted",
           r"(?:\S{1,200}: line \d++: ++\d++ )?(?:Segmentation fault|Bus error|Killed|Aborted"
+          r"|(?:File size|CPU time) limit exceeded"
           r"|Illegal instruction|Floating point exception)(?: \(core dumped\)|$|  )", CRASH),
     _rule("received by pid", r"\s++traceback : Signal \d++ \(SIG(?!TERM|INT)", CRASH, read.single),
     _rule("exited on signal", r".{0,20} noticed that process rank .* exited on signal", CRASH),
@@ -108,6 +106,9 @@ RULES = (
     _lasting("not ok", r"\s*+not ok \d++(?!.*# (?:TODO|SKIP))",
              read.first_below(r"\s++error: (?!["
              r"|>])", r" {4,}+(?![\w]++: )\w.*[a-z]", r"#\s++Failed")),
+    _lasting("failed asserting", r"Failed asserting that "),
+    _lasting(") test |::test", r"\s*+\d++\) (?:test .*\)$|[\w\\]++::test)", read.message_below),
+    _lasting("xctassert", r".{0,300}XCTAssert\w*+ failed"),
     _lasting("failed test", r"#\s++Failed test"),
     # Compilers, linkers and linters
     _lasting("error", _FILE + r"(?::\d++(?::\d++)?:|\(\d++(?:,\d++)?\) ?:| ?:\d++:\d++ -) "
@@ -120,13 +121,18 @@ RULES = (
              r"|error: undefined symbol)|Undefined symbols for"),
     _lasting("  error  ", r"\s++\d++:\d++ ++error  "),
     _lasting(".py:", r"\S{1,200}?\.py:\d++:\d++: [EF]\d"),
+    _lasting(".js:|.ts:|.rb:|.md:|.jsx:|.tsx:|.sh:|.yml:|.yaml:",
+             r"\s*+[\w./-]{1,200}\.\w{2,4}: ?\d++(?::\d++)?:? (?!in |\(|\[?warn|note)\S++ \S++ \S"),
+    _lasting("conflict (", r"CONFLICT \("),
     _lasting("cmake error", r"CMake Error(?: at .*)?:$", read.message_below),
     _lasting("! ", r"! (?:LaTeX Error|Undefined control|Package \w++ Error|Missing )"),
     _rule("*** ", r"\S{1,100}+ \*\*\* ", REPORTED, read.single),
     # Package managers and build tools
     _rule("what went wrong", r"\* What went wrong:", REPORTED,
           read.last_cause(r"\s*+> ", r"Execution failed|A problem|Could not")),
-    _rule("npm err", r"npm (?:ERR!|error) (?!code |errno |syscall |path |$)", LOGGED, read.single),
+    _rule("npm err", r"npm (?:ERR!|error)", REPORTED, read.npm_error),
+    _rule("rake aborted", r"rake aborted!", REPORTED, read.message_below),
+    _rule("error response from", r".{0,40}Error response from daemon: ", REPORTED),
     _rule("e: ", r"E: \S", REPORTED, read.single),
     _rule("×|╰─▶", r"\s*+(?:×|╰─▶) ", LOGGED, read.single),  # noqa: RUF001
     # Any language's exception, with or without frames
@@ -142,6 +148,7 @@ RULES = (
           REPORTED, _CAUSE_LIST),
     _rule("error|fatal", r"\s*+[\w./+ -]{1,80}+: (?:fatal error|error|Error|fatal|ERROR): ",
           REPORTED),
+    _rule("rejected]", r" ! \[(?:remote )?rejected\]", REPORTED),
     _rule("fatal: [", r"fatal: \[", REPORTED),
     _rule("an error occurred|error from server", r"An error occurred \(|Error from server",
           REPORTED),
@@ -158,88 +165,11 @@ RULES = (
 )
 # fmt: on
 
-_WARNING = LazyPattern(r".{0,200}?(?:: |\) )(?:\w*Warning|warning|note|NOTICE|WARNING)\b:?")
-_FINAL_FOOTER = ("Node.js v", "Execution halted")
-_BY_LEVEL = {Level.ERROR: LOGGED, Level.FATAL: REPORTED}
-
-
-def is_warning(row: Row) -> bool:
-    if row.level:
-        return row.level is Level.WARNING
-    return ("warning" in row.shape or "not" in row.shape) and bool(_WARNING.match(row.body))
-
-
-def find_reports(rows: list[Row]) -> list[Report]:
-    """Find every error report, in the order in which they end."""
-    channels: dict[tuple[str | None, str], list[Row]] = defaultdict(list)
-    for row in rows:
-        channels[row.line.stream, row.source].append(row)
-    matcher = _Matcher()
-    reports = []
-    for channel in channels.values():
-        at = 0
-        while at < len(channel):
-            report = matcher.report_at(channel, at)
-            if report:
-                reports.append(report)
-            while at < len(channel) - 1 and report and channel[at] is not report.rows[-1]:
-                at += 1
-            at += 1
-    return sorted(reports, key=lambda report: report.rows[-1].index)
-
-
-class _Matcher:
-    """Applies the table. It remembers which rules can fit a shape, since logs repeat."""
-
-    def __init__(self) -> None:
-        self._fitting: dict[str, list[Rule]] = {}
-
-    def report_at(self, rows: list[Row], at: int) -> Report | None:
-        row = rows[at]
-        if not row.body or row.level is Level.INFO or row.is_native_frame:
-            return None
-        if row.body.startswith(("+ ", "++ ")):  # a command that `set -x` shows
-            return None
-        if "traceback (" in row.shape and python_traces.HEADER.match(row.body):
-            report = python_traces.read_traceback(rows, at)
-        elif is_warning(row):
-            return None
-        else:
-            report = self._by_rule(rows, at) or _by_wording(rows, at)
-        if report and report.role is Role.CAUSE:
-            report.role = role_of(report.quoted, raised=report.strength >= TRACE) or Role.CAUSE
-        return report
-
-    def _by_rule(self, rows: list[Row], at: int) -> Report | None:
-        row = rows[at]
-        if (rules := self._fitting.get(row.shape)) is None:
-            rules = [rule for word, rule in _KEYWORDS if word in row.shape]
-            self._fitting[row.shape] = rules
-        rule = next((rule for rule in rules if rule.pattern.match(row.body)), None)
-        if rule is None:
-            return None
-        reader = rule.reader
-        report = _read(rows, at, reader, rule.strength)
-        report.certain, report.background = rule.certain, rule.background
-        report.lasting = rule.lasting
-        if reader is read.stack_trace and rule.strength < TRACE and len(report.rows) > 1:
-            report.strength, report.introduction = TRACE, rows[at - 1] if at else None
-        if report.rows[-1].body.startswith(_FINAL_FOOTER):
-            report.strength, report.certain = CRASH, True
-        return report
-
-
+# For a message of any other form above `at ...` frames.
+ANY_TRACE = _rule("", "", REPORTED, read.stack_trace)
 _KEYWORDS = [(word, rule) for rule in RULES for word in rule.keywords]
 
 
-def _read(rows: list[Row], at: int, reader: read.Reader, strength: Strength) -> Report:
-    quoted, end = reader(rows, at)
-    return Report(rows[quoted], rows[min(at, quoted) : end + 1], strength)
-
-
-def _by_wording(rows: list[Row], at: int) -> Report | None:
-    """The general rule, for a row of no known format: its level, or else its words."""
-    row = rows[at]
-    if row.level:
-        return _read(rows, at, read.with_details, _BY_LEVEL[row.level]) if row.message else None
-    return Report(row, [row], HINT) if complains(row) else None
+def rules_that_fit(shape: str) -> list[Rule]:
+    """List, in the table's order, the rules with a keyword that a row's shape holds."""
+    return [rule for word, rule in _KEYWORDS if word in shape]

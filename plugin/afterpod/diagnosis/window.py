@@ -63,6 +63,10 @@ class Row:
         return self.body[:1] in (" ", "\t") or self.is_native_frame
 
     @property
+    def is_warning(self) -> bool:
+        return self.level is Level.WARNING
+
+    @property
     def is_native_frame(self) -> bool:
         return self.body.startswith(("frame #", "Exception raised from "))
 
@@ -83,7 +87,7 @@ _SOURCE = LazyPattern(
     r"#\d++ (?=\d++\.\d++ )",  # BuildKit
 )
 _BARE_TIME = LazyPattern(
-    r"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]*+(?:Z|[+-][\d:]{4,5})?\]? ",
+    r"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]*+(?:Z|[+-][\d:]{4,5})?[\]:]? ",
     r"\d++\.\d{3} ",
 )
 _GLOG_HEADER = LazyPattern(
@@ -95,6 +99,11 @@ _LEVEL_WORD = LazyPattern(
     r"|CRITICAL|PANIC)(?![\w=/.])[\s\]:|!-]*+",
     r"\[(debug|info|notice|warn(?:ing)?|error|crit(?:ical)?|fatal|emerg) *+\]:? *+",
     r"^(?:npm )?([Ww]arn(?:ing)?|[Nn]ot(?:ic)?e|[Ii]nfo|[Hh]int|[Dd]ebug)(?::|(?<=warn) ) *+",
+)
+_WARNING = LazyPattern(
+    r".{0,200}?(?:: |\) )(?:\w{0,60}Warning|warning|note|NOTICE|WARNING)\b(?!.*NOT match)",
+    r"(?:In addition: )?Warning messages?:$",  # R
+    r".{0,200}Unable to register cu\w++ factory",  # TensorFlow's harmless error at every start
 )
 _CLOCK = LazyPattern(r"\d:\d\d")
 _NOT_A_WORD = LazyPattern(r"\[[^\]\[]*+\]?|\S*?\d\S*+|[^\w\s.]")
@@ -179,23 +188,25 @@ def _row(
     body = text[len(source) : len(source) + MATCHED_CHARS]
     if stamp := _BARE_TIME.match(body):
         body = body[stamp.end() :]
-    message = body
+    message, shape = body, body.translate(_WITHOUT_DIGITS).lower()
     if level is None:
-        level, message = _read_header(body, timed=stamp is not None)
-    shape = body.translate(_WITHOUT_DIGITS).lower()
+        level, message = _read_header(body, shape, timed=stamp is not None)
     return Row(index, position, line, text, source.strip(), body, message, level, shape, structured)
 
 
-def _read_header(body: str, timed: bool) -> tuple[Level, str]:
+def _read_header(body: str, shape: str, timed: bool) -> tuple[Level, str]:
     """Find a logger's level, which only a time, brackets or the logger's name may precede."""
-    if body.startswith(("  ", "\t")) and not body.lstrip().startswith(("WARN", "INFO")):
-        return Level.NONE, body
     found = _GLOG_HEADER.match(body)
-    if not found and (found := _LEVEL_WORD.search(body[:120])) and found.start():
-        before = body[: found.start()]
-        allowed = 3 if timed or _CLOCK.search(before) else int(before.endswith(": "))
-        if len(_NOT_A_WORD.sub(" ", before).split()) > allowed + before.endswith("NCCL "):
-            found = None
-    if not found:
+    if not found and not body.startswith(("  ", "\t")):
+        found = _LEVEL_WORD.search(body[:120])
+        if found and (before := body[: found.start()]):
+            allowed = 3 if timed or _CLOCK.search(before) else int(before.endswith(": "))
+            if len(_NOT_A_WORD.sub(" ", before).split()) > allowed + before.endswith("NCCL "):
+                found = None
+    level = _LEVELS.get(found[found.lastindex or 0].lower(), Level.INFO) if found else Level.NONE
+    if "not match" in shape and level is Level.WARNING:  # sha256sum fails with a warning
         return Level.NONE, body
-    return _LEVELS.get(found[found.lastindex or 0].lower(), Level.INFO), body[found.end() :]
+    suspect = "factory" in shape or (not level and ("warning" in shape or ": not" in shape))
+    if suspect and not body.startswith("E   ") and _WARNING.match(body):
+        level = Level.WARNING
+    return level, body[found.end() :] if found else body
