@@ -5,9 +5,11 @@ CPU milliseconds, the best of three.
 """
 
 import argparse
+import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 
@@ -47,6 +49,7 @@ def ordinary() -> Iterator[tuple[str, Log]]:
 
     yield "plain lines", ending("step # loss 0.# lr 0.001 tokens/s #")
     yield "logger lines", ending("2026-01-01 10:00:00,# INFO train: step # loss 0.#")
+    yield "lines with error words", ending("partition #: # rows, 0 failed")
     yield "JSON lines", ending('{"level": "info", "message": "row stored", "row": #}')
 
 
@@ -89,7 +92,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--slowest", type=int, default=5, help="how many hostile logs to show")
     arguments = parser.parse_args()
-    first = min(float(subprocess.check_output([sys.executable, "-c", FIRST_USE])) for _ in range(3))
+    with tempfile.TemporaryDirectory() as folder:  # an installed package has its bytecode
+        cached = {**os.environ, "PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", FIRST_USE]
+        first = min(float(subprocess.check_output(command, env=cached)) for _ in range(4))
     print(f"{'import and first use':44} {first:7.1f} ms")
     for name, log in ordinary():
         report(name, log)

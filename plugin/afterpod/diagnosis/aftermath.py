@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import words
 from afterpod.diagnosis.reports import Report, Role, Strength
-from afterpod.diagnosis.window import Level, Row, seconds_between
+from afterpod.diagnosis.window import WITHOUT_DIGITS, Level, Row, seconds_between
 
 # The rows before an error that show what the program's ordinary work looks like.
 WORK_SAMPLE_ROWS = 40
@@ -41,7 +41,7 @@ _SHUTDOWN = words(
     r"shut(?:ting)? ?down|clean(?:ing|ed)? ?up|clos(?:ing|ed)|exit(?:ing| hook)|atexit|terminating",
     r"waiting for|flush|tear(?:ing)? ?down|releas(?:ing|ed)|roll(?:ing|ed)? ?back|finaliz",
     r"wandb|mlflow|clearml|neptune|comet|tracker|destroy|draining|disconnect|sentry",
-    r"stopp(?:ing|ed)|(?:good)?bye",
+    r"stopp(?:ing|ed)|(?:good)?bye|leaving process",
 )
 # Exit hooks do these, but so does ordinary work.
 _HOUSEKEEPING = words(
@@ -93,8 +93,11 @@ class Output:
         earlier = self.between(first.index - WORK_SAMPLE_ROWS, first.index)
         usual = {self._outlines[row.index] for row in earlier if "heartbeat" not in row.shape}
         crashed = report.strength is Strength.CRASH
-        closing = any(tidies(row) if crashed else closes(row) for row in plain[:_OPENING_ROWS])
+        new = [row for row in plain[:_OPENING_ROWS] if self._outlines[row.index] not in usual]
+        closing = any(map(tidies if crashed else closes, new))
         resumed = [row for row in plain if self._outlines[row.index] in usual]
+        if closing:
+            resumed = [row for row in resumed[:WORK_SAMPLE_ROWS] if not closes(row)]
         steps = len(resumed if closing else plain)
         work = resumed if closing else self._without_tidying(plain, usual)
         next_rows = [row for row in following[:_OPENING_ROWS] if not row.is_indented]
@@ -129,8 +132,9 @@ class Output:
 
 def _outline(row: Row) -> str:
     """A row's first words, which stay the same as a loop goes through its items."""
-    count = 4 if row.level and not row.structured else 2
-    return " ".join(row.shape.split(None, count)[:count])[:48]
+    first = row.message[:80].translate(WITHOUT_DIGITS).split(None, 3)
+    named = bool(row.level and first and first[0].endswith(":"))  # by its logger
+    return " ".join(first[: 2 + named])
 
 
 def closes(row: Row) -> bool:
@@ -149,7 +153,8 @@ def _says_it_goes_on(report: Report, next_rows: list[Row], work: list[Row]) -> b
         said.append(report.introduction)
     if any(CARRYING_ON.search(row.shape) and not _is_advice(row, report) for row in said):
         return True
-    return any(_RECOVERED.search(row.shape) for row in (*work[:_OPENING_ROWS], work[-1]))
+    later = (*work[:_OPENING_ROWS], work[-1])
+    return any(_RECOVERED.search(row.shape) and not closes(row) for row in later)
 
 
 def _is_advice(row: Row, report: Report) -> bool:

@@ -61,12 +61,13 @@ def pick_culprit(members: Sequence[Member]) -> Culprit | None:
     broken = [m for m in others if not m.succeeded and (m.finding or m.failed)]
     before = [m for m in broken if _seconds(victims[0], m) <= CLOCK_SKEW_SECONDS]
     unfinished = [m for m in others if not m.succeeded]
+    waited = any(m.finding and m.finding.peer and m.finding.peer.silent for m in victims)
     suspects = (
         (Basis.NAMED, [m for m in before if m.uid in accused]),
         (Basis.FAILED_FIRST, before),
         (Basis.NAMED, [m for m in others if m.uid in accused]),
         (Basis.OWN_ERROR, [m for m in broken if m.finding]),
-        (Basis.SILENT, unfinished if len(unfinished) == 1 else []),
+        (Basis.SILENT, unfinished if waited and len(unfinished) == 1 else []),
         (Basis.SILENT, [] if unfinished else _straggler(victims)),
     )
     for basis, found in suspects:

@@ -7,7 +7,6 @@ from afterpod.diagnosis.episodes import pick_report
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.peers import Peer, peer_of
 from afterpod.diagnosis.reports import Report, Role, Strength
-from afterpod.diagnosis.roles import role_of
 from afterpod.diagnosis.scanner import find_reports
 from afterpod.diagnosis.signatures import signature_of
 from afterpod.diagnosis.window import Level, LogLine, Row, read_window
@@ -17,6 +16,8 @@ EXCERPT_LINES = 14
 EXCERPT_LINE_CHARS = 300
 OMITTED = "..."
 
+# kubelet copies at most so many lines into a termination message.
+_FALLBACK_LINES = 80
 _OWN_RANK = LazyPattern(r"\[rank(\d{1,7})\]")
 _POINTERS = " ^~|"
 
@@ -45,31 +46,21 @@ def diagnose(
     `lines` are the log's last lines, oldest first. Only the window at their end is read.
     """
     rows = read_window(lines)
-    logged = _find(rows, exit_code)
-    if not termination_message or not termination_message.strip():
-        return logged
-    written = read_window([LogLine(text) for text in termination_message.strip().split("\n")])
+    logged = pick_report(rows, find_reports(rows), exit_code)
+    finding = _finding(logged, rows) if logged else None
+    texts = (termination_message or "").strip().split("\n")
+    written = read_window([LogLine(text, stream="stderr") for text in texts if text])
     # With FallbackToLogsOnError the message is the log's end, and the log has more context.
-    if not written or any(row.text == written[-1].text for row in rows[-80:]):
-        return logged
-    stated = _find(written, exit_code)
-    if not stated and not logged and _is_statement(written):
-        stated = _finding(Report(written[0], written, Strength.HINT), written)
-    if stated and not (logged and (stated.blames_peer or role_of(written[stated.position or 0]))):
-        return replace(stated, position=None, time=logged.time if logged else None)
-    return logged
+    if not written or any(row.text == written[-1].text for row in rows[-_FALLBACK_LINES:]):
+        return finding
+    stated = pick_report(written, find_reports(written), exit_code)
+    if stated is None or (logged and (stated.role is not Role.CAUSE or _says_more(logged, stated))):
+        return finding
+    return replace(_finding(stated, written), position=None, time=finding.time if finding else None)
 
 
-def _is_statement(written: list[Row]) -> bool:
-    """Whether a termination message is a sentence, and no result such as Tekton's JSON."""
-    first = written[0]
-    plain = not first.structured and not first.level and not first.body.startswith(("[", "{"))
-    return len(written) == 1 and plain and " " in first.body and role_of(first) is None
-
-
-def _find(rows: list[Row], exit_code: int | None) -> Finding | None:
-    report = pick_report(rows, find_reports(rows), exit_code)
-    return _finding(report, rows) if report else None
+def _says_more(logged: Report, stated: Report) -> bool:
+    return logged.role is Role.CAUSE and logged.strength > stated.strength
 
 
 def _finding(report: Report, rows: list[Row]) -> Finding:
@@ -78,7 +69,7 @@ def _finding(report: Report, rows: list[Row]) -> Finding:
     nearby = rows[quoted.index + 1 : quoted.index + 12] if report.role is Role.PEER else []
     rank = _OWN_RANK.search(quoted.source)
     return Finding(
-        line=quoted.text.strip().lstrip("| ") or quoted.text.strip(),
+        line=quoted.text.strip().lstrip("|: ") or quoted.text.strip(),
         position=quoted.position,
         time=quoted.line.time,
         excerpt=_excerpt(shown, quoted),
@@ -117,7 +108,7 @@ def _excerpt(rows: list[Row], quoted: Row) -> tuple[str, ...]:
         at = next(index for index, row in enumerate(rows) if row is quoted)
         room = EXCERPT_LINES - 2
         # Python prints the frames above the message, and most others below it.
-        above = room - 3 if at and rows[at - 1].body.lstrip()[:3] not in ("at ", "...") else 2
+        above = room - 1 if at and rows[at - 1].body.lstrip()[:3] not in ("at ", "...") else 2
         start = max(min(at - above, len(rows) - room), 0)
         end = start + room
     texts = [row.text[:EXCERPT_LINE_CHARS] for row in rows[start:end]]

@@ -30,6 +30,7 @@ ROLES = (
     (Role.LAUNCHER, LazyPattern(
         r"childfailederror|failed \(exitcode: |^root cause \(first|^failures:$|<no_other_failures>",
         r"exits with return code|(?:mpirun|prterun) (?:detected|has exited)|^primary job ",
+        r"^process failed, exit code -?[1-9]",  # ClearML's agent
     )),
     (Role.EXIT, LazyPattern(
         r"^keyboardinterrupt|^systemexit: \d|signalexception: |closing signal sig|cancell?ederror$",
@@ -39,7 +40,8 @@ ROLES = (
         r"this (?:error originates|is an issue with|is (?:most likely|probably) (?:not )?a prob)",
         r"exiting with failure status|error is not recoverable|child returned status",
         r"current transaction is aborted|^wandb: |^fail$|^error executing job with",
-        r"exception was never retrieved|^==\d++==aborting|^\S{0,60} ?exit status \d++$",
+        r"exception was never retrieved|^==\d++==aborting",
+        r"^(?:done: .*|\S{0,60} ?)exit status \d++$",
         rf"{_LABELS}(?:[\w'.-]++ ){{0,4}}(?:failed|exit(?:ed|ing)?|finished|ended|terminated|died)"
         rf"[ ,:(]++(?:(?:at|on) line \d++ )?(?:with )?(?:an? )?{_STATUS}\W*+$",
         rf"{_LABELS}(?:aborting|exiting|giving up|fatal error|(?:an )?(?:unexpected |unhandled "
@@ -62,6 +64,7 @@ ROLES = (
     )),
     (Role.WRAPPER, LazyPattern(
         r"returned non-zero exit status|calledprocesserror|command failed|non-zero (?:exit )?code",
+        r"py4jjavaerror: an error occurred while calling",
         r"caught \w++ in (?:dataloader|replica|pin memory)|processraisedexception|raytaskerror",
         r"processexitedexception.*(?:exit code|sigterm|sigabrt)|remotetraceback|exceptiongroup: ",
         r"(?:^|\d )aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
@@ -129,10 +132,12 @@ def role_of(row: Row, raised: bool = False) -> Role | None:
     return role
 
 
+def may_complain(shape: str) -> bool:
+    return any(map(shape.__contains__, _STEMS))
+
+
 def complains(row: Row) -> bool:
     """Whether a row of no known format reads like an error."""
-    if not any(map(row.shape.__contains__, _STEMS)):
-        return False
     text = row.message.lower()
     if not _COMPLAINT.search(text) or _NO_COMPLAINT.match(text):
         return False

@@ -149,6 +149,8 @@ RULES = (
     _rule("error|fatal", r"\s*+[\w./+ -]{1,80}+: (?:fatal error|error|Error|fatal|ERROR): ",
           REPORTED),
     _rule("rejected]", r" ! \[(?:remote )?rejected\]", REPORTED),
+    _rule('" exited with|" failed and exited', r'.*" (?:failed and )?exited with [1-9]', HINT,
+          read.single),
     _rule("fatal: [", r"fatal: \[", REPORTED),
     _rule("an error occurred|error from server", r"An error occurred \(|Error from server",
           REPORTED),

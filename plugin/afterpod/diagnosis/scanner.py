@@ -3,13 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 
 from afterpod.diagnosis import python_traces, report_readers
 from afterpod.diagnosis.reports import Report, Role, Strength
-from afterpod.diagnosis.roles import complains, role_of
+from afterpod.diagnosis.roles import complains, may_complain, role_of
 from afterpod.diagnosis.rules import ANY_TRACE, Rule, rules_that_fit
 from afterpod.diagnosis.window import Level, Row
 
+# Weighing words is the costly step. In a log full of errors, the cause is among the first of a
+# cascade or among the last.
+_FIRST_REPORTS, _LAST_REPORTS = 20, 80
+_WORDED_ROWS = 300
 # Node and R print these only as they die.
 _FINAL_FOOTERS = ("Node.js v", "Execution halted")
 # `set -x` and CI runners show each command, whatever words it holds.
@@ -27,12 +32,22 @@ def find_reports(rows: list[Row]) -> list[Report]:
         channels[row.line.stream, row.source].append(row)
     scanner = _Scanner()
     reports = [report for channel in channels.values() for report in scanner.scan(channel)]
-    return sorted(reports, key=lambda report: report.rows[-1].index)
+    unknown = sorted(scanner.unknown, key=lambda place: -place[0][place[1]].index)
+    worded = (_by_wording(*place) for place in unknown[:_WORDED_ROWS])
+    reports += islice(filter(None, worded), _LAST_REPORTS)
+    reports.sort(key=lambda report: report.rows[-1].index)
+    earlier = [report for report in reports[:-_LAST_REPORTS] if report.strength > Strength.LOGGED]
+    reports = earlier[:_FIRST_REPORTS] + reports[-_LAST_REPORTS:]
+    for report in reports:
+        report.role = role_of(report.quoted, report.strength >= Strength.TRACE) or Role.CAUSE
+    return reports
 
 
 class _Scanner:
     def __init__(self) -> None:
+        self.unknown: list[tuple[list[Row], int]] = []  # where the general rule may apply
         self._rules_that_fit = cache(rules_that_fit)  # logs repeat their shapes
+        self._may_complain = cache(may_complain)
 
     def scan(self, rows: list[Row]) -> Iterator[Report]:
         read_until, in_warning = -1, False
@@ -48,11 +63,11 @@ class _Scanner:
             elif rule := self._rule_for(rows, at):
                 report = _by_rule(rows, at, rule)
             else:
-                report = None if in_warning or row.is_native_frame else _by_wording(rows, at)
+                report = None
+                suspect = row.level or (not in_warning and self._may_complain(row.shape))
+                if suspect and not row.is_native_frame:
+                    self.unknown.append((rows, at))
             if report:
-                report.role = (
-                    role_of(report.quoted, report.strength >= Strength.TRACE) or Role.CAUSE
-                )
                 read_until = report.rows[-1].index
                 yield report
 

@@ -14,7 +14,7 @@ _VARIABLE_PARTS = (
     # The random end of a pod's name, in Kubernetes' alphabet without vowels.
     (LazyPattern(r"-[b-df-hj-np-tv-xz24-9]{5}\b"), "-#"),
     (LazyPattern(r"\b[\da-f]{8}(?:-[\w#]{4}){3}-[\da-f]{12}\b"), "#"),
-    (LazyPattern(r"(?<![\w:])(?:[\da-f]{0,4}+:){2,7}[\da-f]{1,4}\b"), "#"),
+    (LazyPattern(r"\[?(?<![\w:])(?:[\da-f]{0,4}+:){2,7}[\da-f]{1,4}\b\]?"), "#"),
     (
         LazyPattern(
             r"\b0x[\da-f]++|(?<![a-z\d])(?:(?=[a-f]*+\d)[\da-f]{6,}+|[a-f]{7,}+)(?![a-z\d])"

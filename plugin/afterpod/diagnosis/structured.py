@@ -15,6 +15,7 @@ _TRACE_KEYS = (
 )
 # pino and bunyan: 10 is trace, 60 is fatal.
 _NUMBERED_LEVELS = {10: "trace", 20: "debug", 30: "info", 40: "warn", 50: "error", 60: "fatal"}
+_QUIET_LEVELS = ("info", "INFO", "debug", "DEBUG")
 _NO_ERROR = ("", "<nil>", "nil", "null", "none", "false")
 _LOGFMT_PAIR = LazyPattern(r'(?:^| )([\w.@]{1,40}+)=(?:"((?:[^"\\]|\\.)*+)"?|(\S*+))')
 _LOGFMT_LEVEL = LazyPattern(r"\b(?:level|lvl|severity)=\"?[A-Za-z]")
@@ -35,6 +36,8 @@ def parse_entry(text: str) -> Entry | None:
     level = next((fields[key] for key in _LEVEL_KEYS if key in fields), "")
     if isinstance(level, int):
         level = _NUMBERED_LEVELS.get(level, "")
+    if level in _QUIET_LEVELS:  # most lines, and their errors do not count
+        return Entry("info", _first_text(fields, _MESSAGE_KEYS), "", "")
     error, trace = _first_text(fields, _ERROR_KEYS), _first_text(fields, _TRACE_KEYS)
     for key in (*_ERROR_KEYS, *_TRACE_KEYS):
         nested = fields.get(key)

@@ -19,6 +19,15 @@ LINE_CHARS = 32 * 1024
 MATCHED_CHARS = 400
 QUOTED_CHARS = 1000
 
+# Further from the end only a crash, a build's error or a failed test can count, and each of
+# those holds one of these marks. Most long logs hold none, and so cost no more than a short one.
+_ALWAYS_READ_LINES = 200
+_CONTEXT_LINES = 50
+_ERROR_MARKS = (
+    *("traceback", "exception", "error:", "error ", "error]", "error[", "error)", "fail", "fatal"),
+    *("panic", "assert", "undefined", "exited with", "*** ", "not ok", "terminate", "●", ".go:"),
+)
+
 
 class LogLine(NamedTuple):
     text: str
@@ -107,7 +116,7 @@ _WARNING = LazyPattern(
 )
 _CLOCK = LazyPattern(r"\d:\d\d")
 _NOT_A_WORD = LazyPattern(r"\[[^\]\[]*+\]?|\S*?\d\S*+|[^\w\s.]")
-_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
 
 def seconds_between(earlier: Row, later: Row) -> float:
@@ -137,11 +146,22 @@ def read_window(lines: Sequence[LogLine]) -> list[Row]:
         if (room := room - len(text)) < 0:
             break
         kept.append((position, text))
-    parts = [(position, part) for position, text in reversed(kept) for part in _split(text)]
+    kept.reverse()
+    del kept[: _uneventful_start([text for _, text in kept])]
+    parts = [(position, part) for position, text in kept for part in _split(text)]
     return [
         _row(index, position, lines[position], *part)
         for index, (position, part) in enumerate(parts[-WINDOW_LINES:])
     ]
+
+
+def _uneventful_start(texts: list[str]) -> int:
+    """Count the first lines that need no reading, as they are far from any error and the end."""
+    far = "\0".join(texts[:-_ALWAYS_READ_LINES]).lower()
+    first = min((at for word in _ERROR_MARKS if (at := far.find(word)) >= 0), default=len(far))
+    if far.count("\0") >= len(texts[:-_ALWAYS_READ_LINES]):  # the lines hold the separator
+        return 0
+    return max(far.count("\0", 0, first) - _CONTEXT_LINES, 0)
 
 
 class _Part(NamedTuple):
@@ -188,7 +208,7 @@ def _row(
     body = text[len(source) : len(source) + MATCHED_CHARS]
     if stamp := _BARE_TIME.match(body):
         body = body[stamp.end() :]
-    message, shape = body, body.translate(_WITHOUT_DIGITS).lower()
+    message, shape = body, body.translate(WITHOUT_DIGITS).lower()
     if level is None:
         level, message = _read_header(body, shape, timed=stamp is not None)
     return Row(index, position, line, text, source.strip(), body, message, level, shape, structured)

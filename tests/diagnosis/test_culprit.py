@@ -1,0 +1,94 @@
+"""Which pod of a distributed job is blamed."""
+
+from afterpod.diagnosis.culprit import Basis, Member, pick_culprit
+from afterpod.diagnosis.engine import diagnose
+from afterpod.diagnosis.window import LogLine
+from afterpod.runtime import times
+
+CLOSED = "RuntimeError: [gloo/pair.cc:553] Connection closed by peer [{}]:5010."
+LOST = CLOSED.format("127.0.0.1")
+TIMED_OUT = "RuntimeError: [gloo/buffer.cc:78] Timed out waiting 8000ms for recv operation"
+BARRIER = "RuntimeError: [Rank 0]: Ranks 2 failed to pass monitoredBarrier in 2000 ms"
+OWN = "KeyError: 'label'"
+
+
+def at(seconds):
+    return times.to_text(int(seconds * times.SECOND))
+
+
+def pod(index, error=None, printed=10, ended=20, rank=None, **facts):
+    prefix = f"[rank{index if rank is None else rank}]: "
+    texts = ["Traceback (most recent call last):", '  File "a.py", line 1, in <module>', error]
+    finding = diagnose([LogLine(prefix + text, at(printed)) for text in texts]) if error else None
+    facts.setdefault("failed", error is not None)
+    names = {"addresses": (f"10.0.0.{index}",), "hosts": (f"job-{index}",), "index": index}
+    return Member(f"pod-{index}", finding, at(ended), **names, **facts)
+
+
+def blamed(*members):
+    culprit = pick_culprit(members)
+    return culprit and (culprit.uid, culprit.basis)
+
+
+def test_without_a_victim_nobody_is_singled_out():
+    assert blamed(pod(0, OWN), pod(1, "ValueError: x"), pod(2)) is None
+
+
+def test_the_culprit_may_exit_last_or_be_deleted_while_it_exits():
+    culprit = pick_culprit([pod(0, LOST, 11, 12), pod(1, OWN, 10, 60, failed=False)])
+    assert (culprit.uid, culprit.basis) == ("pod-1", Basis.FAILED_FIRST)
+    assert (culprit.finding.line, culprit.victims) == (f"[rank1]: {OWN}", ("pod-0",))
+
+
+def test_a_culprit_that_was_killed_gets_no_victims_error():
+    culprit = pick_culprit([pod(0, LOST), pod(1, ended=10, failed=True), pod(2)])
+    assert (culprit.uid, culprit.finding) == ("pod-1", None)
+
+
+def test_an_address_picks_among_pods_that_failed_together():
+    members = pod(0, CLOSED.format("10.0.0.2")), pod(1, OWN, 9), pod(2, OWN, 9.5)
+    assert blamed(*members) == ("pod-2", Basis.NAMED)
+
+
+def test_a_named_pod_that_was_stopped_later_loses_to_an_earlier_error():
+    members = pod(0, CLOSED.format("10.0.0.2")), pod(1, OWN, 9), pod(2, ended=50)
+    assert blamed(*members) == ("pod-1", Basis.FAILED_FIRST)
+
+
+def test_an_error_printed_after_the_victims_still_counts():
+    assert blamed(pod(0, LOST), pod(1, OWN, 30, 31), pod(2)) == ("pod-1", Basis.OWN_ERROR)
+
+
+def test_a_rank_names_a_pod_only_where_indexes_are_ranks():
+    assert blamed(pod(1, BARRIER), pod(0), pod(2)) == ("pod-2", Basis.NAMED)
+    assert blamed(pod(1, BARRIER, rank=8), pod(0), pod(2)) is None
+
+
+def test_a_refused_connection_makes_a_victim_only_if_it_names_a_pod_of_the_job():
+    refused = "OSError: HTTPConnection(host='{}.svc', port=80): Connection refused"
+    assert blamed(pod(0, refused.format("job-1")), pod(1, OWN, 9)) == ("pod-1", Basis.NAMED)
+    assert blamed(pod(0, refused.format("postgres")), pod(1, OWN, 9)) is None
+
+
+def test_the_only_silent_pod_is_blamed_but_not_one_of_several():
+    assert blamed(pod(0, TIMED_OUT), pod(1), pod(2, TIMED_OUT)) == ("pod-1", Basis.SILENT)
+    assert blamed(pod(0, TIMED_OUT), pod(1), pod(2)) is None
+
+
+def test_a_closed_connection_does_not_blame_a_pod_that_ran_on():
+    assert blamed(pod(0, LOST), pod(1, ended=50)) is None
+
+
+def test_a_rank_that_arrives_after_the_others_gave_up_is_blamed():
+    culprit = pick_culprit([pod(0, TIMED_OUT), pod(1, LOST, 25, 26), pod(2, TIMED_OUT)])
+    assert (culprit.uid, culprit.finding) == ("pod-1", None)
+
+
+def test_ranks_that_all_time_out_have_no_culprit():
+    assert blamed(pod(0, TIMED_OUT), pod(1, TIMED_OUT, 15)) is None
+
+
+def test_a_pod_that_succeeded_early_is_blamed_only_if_it_is_named():
+    early = pod(1, ended=5, succeeded=True)
+    assert blamed(pod(0, LOST), early) is None
+    assert blamed(pod(0, CLOSED.format("10.0.0.1")), early) == ("pod-1", Basis.NAMED)

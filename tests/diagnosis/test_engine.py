@@ -1,0 +1,178 @@
+"""The window's bounds, termination messages, signatures and peers."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from afterpod.diagnosis.engine import EXCERPT_LINES, OMITTED, diagnose
+from afterpod.diagnosis.peers import Peer
+from afterpod.diagnosis.rules import RULES
+from afterpod.diagnosis.window import LINE_CHARS, QUOTED_CHARS, WINDOW_CHARS, WINDOW_LINES, LogLine
+
+HEADER = "Traceback (most recent call last):"
+
+
+def log(*texts):
+    return [LogLine(text) for text in texts]
+
+
+def raised(message, code="main()"):
+    return log(HEADER, '  File "/app/job.py", line 9, in <module>', f"    {code}", message)
+
+
+def uploads(count):
+    return log(*(f"tracker: uploaded file {n}" for n in range(count)))
+
+
+def test_an_error_counts_only_inside_the_window():
+    error = raised("KeyError: 'a'")
+    assert diagnose(log("x") * 5000 + error + uploads(WINDOW_LINES - 4)).position == 5003
+    assert diagnose(error + uploads(WINDOW_LINES)) is None
+
+
+def test_long_lines_fill_the_window_but_progress_bars_do_not():
+    count = WINDOW_CHARS // LINE_CHARS + 1
+    assert diagnose(raised("KeyError: 'a'") + log("tracker: " + "x" * LINE_CHARS) * count) is None
+    assert diagnose(raised("KeyError: 'a'") + log("\rtracker: 1%" * LINE_CHARS) * count)
+
+
+def test_the_first_compile_error_is_found_among_hundreds():
+    errors = log(*(f"a.c:{n}:1: error: unknown type name 't{n}'" for n in range(1, 500)))
+    assert diagnose(errors + log("make: *** [a.o] Error 1")).position == 0
+
+
+def test_a_quotation_is_bounded_and_cannot_drive_a_terminal():
+    line = diagnose(raised("ValueError: \x1b]0;title\x07a\x08\x9b\x1b[31mb" + "c" * 5000)).line
+    assert line == "ValueError: ab".ljust(len(line), "c")
+    assert QUOTED_CHARS - 5 < len(line) <= QUOTED_CHARS
+
+
+def test_the_excerpt_keeps_the_frames_next_to_the_error():
+    frames = [f'  File "a.py", line {n}, in f' for n in range(50)]
+    python = diagnose(log(HEADER, *frames, "KeyError: 1")).excerpt
+    assert (python[0], *python[-2:]) == (OMITTED, frames[-1], "KeyError: 1")
+    frames = [f"\tat A.f(A.java:{n})" for n in range(50)]
+    java = diagnose(log('Exception in thread "main" a.BError: x', *frames)).excerpt
+    assert (java[1], java[-1]) == (frames[0], OMITTED)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message", "line", "position"),
+    [
+        ([], "the licence expired on 1 May", "the licence expired on 1 May", None),
+        (log("step 1"), "ValueError: no rows\n", "ValueError: no rows", None),
+        ([], "step 1\nfatal: bad object HEAD\n", "fatal: bad object HEAD", None),
+        (raised("KeyError: 'a'"), "    main()\nKeyError: 'a'\n", "KeyError: 'a'", 3),
+        (raised("KeyError: 'a'"), "job failed with exit code 1", "KeyError: 'a'", 3),
+    ],
+)
+def test_termination_message(lines, message, line, position):
+    finding = diagnose(lines, message, 1)
+    assert (finding.line, finding.position) == (line, position)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        '[{"key":"StartedAt","value":"x"}]',
+        "step 1 ok\nstep 2 ok",
+        "job failed",
+        " \n",
+        "step 1 done",
+    ],
+)
+def test_a_termination_message_that_gives_no_reason(message):
+    assert diagnose([], message, 1) is None
+
+
+def signature(message, **options):
+    return diagnose(raised(message, **options)).signature
+
+
+@pytest.mark.parametrize(
+    ("template", "one", "other"),
+    [
+        ("ValueError: loss is NaN at step {}", "7", "1840"),
+        ("OSError: no file '/data/shard-{}.tar'", "0004", "0019"),
+        ("RuntimeError: CUDA out of memory. Tried to allocate {}.", "260.00 MiB", "3.91 GiB"),
+        (
+            "KeyError: '{}'",
+            "0f8fad5b-d9cb-469f-a165-70867728950e",
+            "7c9e6679-7425-40de-944b-e07fc1f90ae7",
+        ),
+        ("OSError: cannot reach {}", "10.0.0.4:80", "[fd00::1a]:5432"),
+        ("TypeError: <A object at {}> is no list", "0x7f3a1c2b", "0x55fc2ca4f1bb"),
+        ("OSError: cannot read {}/x", "/tmp/tmpk2_abx9q", "/tmp/tmpzzyyxxww"),
+        ("OSError: pod {} is gone", "train-brlt7", "train-qvzgg"),
+        ("ValueError: stale since {}", "2026-01-01T10:00:00Z", "2027-11-21T23:59:01.5Z"),
+        ("ValueError: bad shape {}", "(3, 4)", "(16, 3, 224)"),
+    ],
+)
+def test_the_same_error_has_the_same_signature(template, one, other):
+    assert signature(template.format(one)) == signature(template.format(other))
+
+
+def test_a_rank_or_a_loggers_time_does_not_change_the_signature():
+    prefixes = ("2026-01-01 10:00:00,1 ERROR ", "[rank3]: 2026-02-03 11:00:00,2 ERROR ")
+    assert len({diagnose(log(prefix + "disk is full")).signature for prefix in prefixes}) == 1
+
+
+def test_different_errors_have_different_signatures():
+    messages = ("KeyError: 'a'", "KeyError: 'b'", "ValueError: 'a'")
+    messages += ("OSError: HTTP 404", "OSError: HTTP 503")
+    signatures = [signature(message) for message in messages]
+    signatures += [signature("AssertionError", code=code) for code in ("assert a", "assert b")]
+    assert len(set(signatures)) == len(signatures)
+
+
+@pytest.mark.parametrize(
+    ("message", "peer"),
+    [
+        (
+            "RuntimeError: [gloo/pair.cc:553] Connection closed by peer [10.244.0.51]:25993.",
+            Peer(True, False, address="10.244.0.51"),
+        ),
+        (
+            "RuntimeError: [gloo/pair.cc:537] Read error [fd00::a:1]:9: Connection reset by peer",
+            Peer(True, False, address="fd00::a:1"),
+        ),
+        ("RuntimeError: Timed out waiting 8000ms for recv operation to complete", Peer(True, True)),
+        (
+            "RuntimeError: [Rank 0]: Ranks 2 failed to pass monitoredBarrier in 2000 ms",
+            Peer(True, True, rank=2),
+        ),
+        (
+            "OSError: HTTPConnection(host='ps-0.job', port=80): Connection refused",
+            Peer(False, False, host="ps-0.job"),
+        ),
+        ("RuntimeError: CUDA out of memory", None),
+    ],
+)
+def test_peer(message, peer):
+    assert diagnose(raised(message)).peer == peer
+
+
+PIECES = [word for rule in RULES for word in rule.keywords] + [
+    *(HEADER, "  + Exception Group " + HEADER, "  +-+--- 1 ---", "    | ", "KeyError: 1", "\r"),
+    *("During handling of the above", "\tat a(b:1)", "Caused by: ", "ERROR ", "npm error ", "\n"),
+    *('{"level":"error","error":', '{"level":[', "level=error msg=", "E   ", "\x1b[", "[rank0]: "),
+    *(
+        "stack traceback:",
+        "--- FAIL: ",
+        "Error in f() :",
+        "Exception ignored ",
+        "}",
+        "\0",
+        "\ud800",
+    ),
+]
+TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=3).map("".join)
+
+
+@settings(max_examples=200, deadline=None)
+@given(st.lists(TEXTS, max_size=10), st.none() | TEXTS, st.sampled_from([None, 1, 137]))
+def test_any_lines_give_a_bounded_finding_or_none(texts, message, exit_code):
+    if finding := diagnose(log(*texts), message, exit_code):
+        assert finding.line
+        assert "\x1b" not in finding.line
+        assert len(finding.excerpt) <= EXCERPT_LINES

@@ -1,0 +1,44 @@
+"""The diagnosis of real programs' failures.
+
+Each file in samples/ holds trimmed logs of programs that were made to fail; the expectations are
+model-labelled. A sample begins with `=== NAME exit=CODE quotes=TEXT`, without `quotes` if the log
+does not say why. Each line then has its milliseconds, `o` or `e` for its stream, and its text, in
+which ␛ and ␍ stand for ESC and CR.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from afterpod.diagnosis.engine import EXCERPT_LINES, diagnose
+from afterpod.diagnosis.window import LogLine
+from afterpod.runtime import times
+
+SAMPLE = re.compile(r"^=== (\S+) exit=(\d+)(?: quotes=(.*))?\n((?:\d.*\n)+)", re.MULTILINE)
+STREAMS = {"o": "stdout", "e": "stderr"}
+
+
+def log_line(written):
+    milliseconds, stream, text = f"{written} ".split(" ", 2)
+    text = text[:-1].replace("␛", "\x1b").replace("␍", "\r")
+    return LogLine(text, times.to_text(int(milliseconds) * 10**6), STREAMS[stream])
+
+
+def samples():
+    for file in sorted(Path(__file__).with_name("samples").glob("*.txt")):
+        for name, code, quotes, body in SAMPLE.findall(file.read_text("utf-8")):
+            lines = [log_line(written) for written in body[:-1].split("\n")]
+            yield pytest.param(lines, int(code), quotes, id=name)
+
+
+@pytest.mark.parametrize(("lines", "exit_code", "quotes"), list(samples()))
+def test_sample(lines, exit_code, quotes):
+    finding = diagnose(lines, exit_code=exit_code)
+    if not quotes:
+        assert finding is None
+        return
+    assert quotes in finding.line
+    assert finding.time == lines[finding.position].time
+    assert len(finding.excerpt) <= EXCERPT_LINES
+    assert any(finding.line[:100] in shown for shown in finding.excerpt)
