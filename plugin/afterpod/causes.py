@@ -26,6 +26,10 @@ Subcause = Literal[
     "node-not-ready", "not-readmitted", "device-refused", "node-unfit",
     "no-gpu", "no-device", "no-claimed-device", "no-volume",
     "volume-in-use", "network", "device-driver", "gpu-runtime",
+    "owner-deadline", "owner-backoff", "owner-suspended", "owner-restarted", "owner-aborted",
+    "owner-succeeded", "group-recreated", "airflow-deletion",
+    "task-failed", "task-oom", "task-killed", "task-aborted", "task-unconfirmed",
+    "task-oom-unconfirmed",
 ]  # fmt: skip
 
 Tone = Literal["good", "live", "stopped", "bad"]
@@ -140,6 +144,8 @@ _FIX_DEVICE_PLUGIN = (
     "healthy on node {node}, and run it again. A Job would have replaced the pod by itself."
 )
 
+_ASK_OWNER = "Run `why` on its workload to see what set that off."
+
 SUBCAUSES: dict[Subcause, Wording] = {
     "child-oom-ignored": Wording("finished{ending}, but a process in it {out_of_memory}"),
     "child-oom": Wording("failed{ending}, and a process in it {out_of_memory}"),
@@ -168,6 +174,39 @@ SUBCAUSES: dict[Subcause, Wording] = {
     "job-deadline": Wording("was deleted because its Job ran past its activeDeadlineSeconds"),
     "after-job-failure": Wording("was deleted after its Job failed ({reason})"),
     "around-job-failure": Wording("was deleted at about the time that its Job failed ({reason})"),
+    "owner-deadline": Wording("was deleted because its job ran past its deadline"),
+    "owner-backoff": Wording("was deleted when its job reached its backoff limit", _ASK_OWNER),
+    "owner-suspended": Wording(
+        "was deleted when its job was suspended",
+        "The job gets new pods when it is resumed, by a user or by the queue that manages it.",
+    ),
+    "owner-restarted": Wording("was deleted at about the time that its job restarted", _ASK_OWNER),
+    "owner-aborted": Wording("was deleted at about the time that its job was aborted", _ASK_OWNER),
+    "owner-succeeded": Wording(
+        "was deleted when its job had succeeded", "This was a routine clean-up: nothing failed."
+    ),
+    "group-recreated": Wording("was deleted to recreate its group", _ASK_OWNER),
+    "airflow-deletion": Wording(
+        "was deleted, perhaps by Airflow at a timeout",
+        "Airflow deletes a running pod at the task's execution_timeout, and when the task is "
+        "cleared or marked as failed. The task's log in Airflow says which.",
+    ),
+    "task-failed": Wording("finished{ending}, but its ClearML task failed{quote}"),
+    "task-oom": Wording("finished{ending}, but its ClearML task {out_of_memory}{quote}"),
+    "task-killed": Wording("finished{ending}, but its ClearML task was killed{quote}"),
+    "task-aborted": Wording(
+        "finished{ending}, after its ClearML task was aborted",
+        "The task was stopped, and did not fail. Its status message in ClearML says by whom.",
+    ),
+    "task-unconfirmed": Wording(
+        "finished{ending}, but its ClearML task's success is not confirmed: the agent's exit "
+        "status is not in the archived log",
+        "The agent's pod exits with 0 whatever the task did, so check the task in ClearML.",
+    ),
+    "task-oom-unconfirmed": Wording(
+        "finished{ending}, but a process in it {out_of_memory}: probably its ClearML task, since "
+        "the agent's exit status is not in the archived log"
+    ),
     "phase-only": Wording("succeeded"),
     "status-lost": Wording(
         "is gone, and the runtime has no record of how it ended",

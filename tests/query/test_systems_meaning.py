@@ -1,4 +1,4 @@
-"""Verdicts under each batch system: recordings of the real controllers, and staged other endings."""
+"""Verdicts under each batch system: recordings of its real controller, and other endings."""
 
 import json
 import uuid

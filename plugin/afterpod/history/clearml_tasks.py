@@ -5,6 +5,10 @@ The lines are those of clearml-agent 3.0.3, in `commands/worker.py`.
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
+
+from afterpod.causes import Cause, Subcause
+from afterpod.records import Exit
 
 WORKLOAD_PREFIX = "clearml/"
 # The agent prints a few lines after its verdict, and a user's own script can add more.
@@ -36,3 +40,34 @@ def reported_status(workload: str, lines: Sequence[str]) -> int | None:
         if failed and (from_end == 0 or failed.end() < len(line)):
             return int(failed["status"])
     return None
+
+
+class TaskEnding(NamedTuple):
+    cause: Cause
+    subcause: Subcause | None = None
+    quote: str | None = None
+
+
+def _by_status(status: int, was_oom_killed: bool) -> TaskEnding | None:
+    quote = f"exit status {status}"
+    if status == 0:
+        return None
+    if status in _INTERRUPTED:
+        return TaskEnding("deleted", "task-aborted")
+    if was_oom_killed:
+        return TaskEnding("oom-killed", "task-oom", quote)
+    if status in _KILLED:
+        return TaskEnding("killed", "task-killed", quote)
+    return TaskEnding("error", "task-failed", quote)
+
+
+def task_ending(workload: str, exited: Exit, lines: Sequence[str]) -> TaskEnding | None:
+    """How the task ended in a container that exited with 0. None if the agent reports success."""
+    was_oom_killed = exited.reason == "OOMKilled"
+    if (status := reported_status(workload, lines)) is not None:
+        return _by_status(status, was_oom_killed)
+    if was_oom_killed:
+        return TaskEnding("oom-killed", "task-oom-unconfirmed")
+    if error := next(filter(None, map(_AGENT_FAILED.fullmatch, reversed(lines))), None):
+        return TaskEnding("error", "task-failed", error[0])
+    return TaskEnding("succeeded", "task-unconfirmed")

@@ -14,11 +14,13 @@ from afterpod.history.stops import (
     find_stop,
     whole_second,
 )
-from afterpod.records import DEFAULT_GRACE_SECONDS, Container, Event, Exit, Job, Pod, Record
+from afterpod.records import DEFAULT_GRACE_SECONDS, Container, Event, Exit, Job, Log, Pod, Record
 from afterpod.runtime import times
 
 # The exit codes after SIGKILL and SIGTERM.
 SIGNAL_EXITS = (137, 143)
+# With one of these in its pod, Airflow goes by the container `base` alone.
+_AIRFLOW_SIDECARS = frozenset({"airflow-xcom-sidecar", "istio-proxy"})
 
 
 class Evidence:
@@ -29,6 +31,7 @@ class Evidence:
         self.events: list[Event] = []
         self.jobs: list[Job] = []
         self.owner_events: list[Event] = []
+        self.closing_lines: list[Log] = []  # only where the verdict depends on them
         of_node = []
         for record in records:
             match record:
@@ -44,6 +47,8 @@ class Evidence:
                     self.owner_events.append(record)
                 case Job() if record.status is None:
                     self.jobs.append(record)
+                case Log():
+                    self.closing_lines.append(record)
         self.events.sort(key=lambda event: whole_second(event.time))
         self.node = NodeEvents(of_node)
         self.first = next((pod for pod in self.pods if pod.created), self.pods[0])
@@ -52,6 +57,11 @@ class Evidence:
         grace = self.first.grace_seconds
         self.grace_seconds = DEFAULT_GRACE_SECONDS if grace is None else grace
         self.specs = {spec.name: spec for pod in (self.last, self.first) for spec in pod.containers}
+        self.system = (self.first.workload or "").partition("/")[0]
+        if self.system == "airflow" and (known := _AIRFLOW_SIDECARS & self.specs.keys()):
+            for name in self.specs.keys() - {"base"} if "base" in self.specs else known:
+                if self.specs[name].type == "main":
+                    self.specs[name] = replace(self.specs[name], type="sidecar")
 
     def spec(self, name: str) -> Container:
         return self.specs.get(name) or Container(name=name)
@@ -87,7 +97,8 @@ class Evidence:
         if requested is None:
             return None
         latest = times.shifted(requested, SAME_MOMENT_SECONDS)
-        failures = (job for job in self.jobs if job.condition in ("FailureTarget", "Failed"))
+        batch = (job for job in self.jobs if not job.object.api_version)
+        failures = (job for job in batch if job.condition in ("FailureTarget", "Failed"))
         return next((j for j in failures if reason in (None, j.reason) and j.time <= latest), None)
 
     @cached_property

@@ -192,7 +192,9 @@ class History:
     def _keep_as_context(self, event: Event) -> None:
         if is_node_evidence(event):
             key = event.object.name
-        elif (report := report_of(event)) and report.state in reasons.QUEUE_STOPS:
+        elif (report := report_of(event)) and (
+            report.state in reasons.QUEUE_STOPS or not report.is_of_batch_job
+        ):
             key = event.object.uid or ""
         else:
             return

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from afterpod.causes import Cause, Subcause
-from afterpod.history import probes, reasons, stuck
+from afterpod.history import clearml_tasks, probes, reasons, stuck
 from afterpod.history.evidence import SIGNAL_EXITS, Evidence
 from afterpod.history.reasons import Meaning
 from afterpod.history.resources import MemoryLimit
@@ -75,6 +75,8 @@ def judge_exit(evidence: Evidence, exited: Exit) -> Verdict:
         return found(stop.cause, "stopped-with-pod")
     if exited.reason in reasons.START_FAILURES:
         return found("start-error", quote=exited.termination_message)
+    if task := _clearml_task(evidence, exited):
+        return found(*task)
     if exited.reason == "OOMKilled":
         if exited.exit_code == 0:
             return found("succeeded", "child-oom-ignored")
@@ -96,6 +98,21 @@ def judge_exit(evidence: Evidence, exited: Exit) -> Verdict:
     if exited.exit_code == 137:
         return found("killed", "killed-by-kubelet" if killings else None)
     return found("succeeded" if exited.exit_code == 0 else "error")
+
+
+def _clearml_task(evidence: Evidence, exited: Exit) -> clearml_tasks.TaskEnding | None:
+    """How the task ended, if this is the container of ClearML's agent and it exited with 0."""
+    if evidence.system != "clearml" or exited.exit_code != 0:
+        return None
+    agent = next((name for name, spec in evidence.specs.items() if spec.type == "main"), None)
+    if exited.container != agent:  # the glue uses the first container of its template
+        return None
+    lines = [
+        line.message
+        for line in evidence.closing_lines
+        if line.container in (agent, None) and line.restart in (exited.restart, None)
+    ]
+    return clearml_tasks.task_ending(evidence.first.workload or "", exited, lines)
 
 
 def _lost_with_node(evidence: Evidence, exited: Exit) -> tuple[Subcause | None, str] | None:
@@ -176,6 +193,8 @@ def _own_failure(evidence: Evidence, exited: Exit | None) -> Verdict | None:
 def _failed_containers(evidence: Evidence) -> Iterator[Verdict]:
     # A Job counts restarts, so it can reach its backoff limit while the container runs again.
     job_gave_up = evidence.job_failure("BackoffLimitExceeded") is not None
+    if evidence.stop and evidence.stop.subcause in ("owner-backoff", "group-recreated"):
+        job_gave_up = True
     for name in evidence.specs:
         current = evidence.current_exit(name)
         verdict = _own_failure(evidence, current)

@@ -6,7 +6,7 @@ from afterpod.causes import Cause, Subcause
 from afterpod.history import node_events, reasons
 from afterpod.history.owner_reports import reports_in
 from afterpod.history.reasons import Meaning
-from afterpod.records import Event, Pod
+from afterpod.records import Event, Job, OwnerState, Pod
 from afterpod.runtime import times
 
 if TYPE_CHECKING:
@@ -18,6 +18,20 @@ SAME_MOMENT_SECONDS = 2
 STOP_EVENT_SECONDS = 120
 # From the exit of a deleted pod's last container to kubelet's final delete.
 KUBELET_REPORT_SECONDS = 5
+# Kubeflow deletes all the pods before it reports a limit, which takes a while for a large job.
+LATE_REPORT_SECONDS = 60
+
+# What an owner's report makes of a deletion, and how many seconds later it may come.
+_OWNER_STOPS: dict[OwnerState, tuple[Meaning, int]] = {
+    "timed-out": (Meaning("deadline", "owner-deadline"), LATE_REPORT_SECONDS),
+    "gave-up": (Meaning("deleted", "owner-backoff"), LATE_REPORT_SECONDS),
+    "suspended": (Meaning("deleted", "owner-suspended"), KUBELET_REPORT_SECONDS),
+    "restarting": (Meaning("deleted", "owner-restarted"), KUBELET_REPORT_SECONDS),
+    "aborted": (Meaning("deleted", "owner-aborted"), KUBELET_REPORT_SECONDS),
+    "succeeded": (Meaning("deleted", "owner-succeeded"), SAME_MOMENT_SECONDS),
+    "failed": (Meaning("deleted", "around-job-failure"), SAME_MOMENT_SECONDS),
+    "crashed": (Meaning("deleted", "around-job-failure"), SAME_MOMENT_SECONDS),
+}
 
 
 class Stop(NamedTuple):
@@ -100,7 +114,11 @@ def _stop_shown_by(evidence: "Evidence", pod: Pod, position: int) -> Stop:
         if -SAME_MOMENT_SECONDS <= age <= STOP_EVENT_SECONDS:
             when = min(requested, whole_second(event.time))
             return _stop(meaning, event.message, when, position, True)
-    return _stop_by_queue(evidence, requested, position) or _deletion(evidence, requested, position)
+    return (
+        _stop_by_queue(evidence, requested, position)
+        or _stop_by_owner(evidence, requested, position)
+        or _deletion(evidence, requested, position)
+    )
 
 
 def _stop_by_queue(evidence: "Evidence", requested: str, position: int) -> Stop | None:
@@ -113,10 +131,39 @@ def _stop_by_queue(evidence: "Evidence", requested: str, position: int) -> Stop 
     return None
 
 
+def _stop_by_owner(evidence: "Evidence", requested: str, position: int) -> Stop | None:
+    """Explains a deletion by what the pod's owner reported during its life, an ending first."""
+    reports = reports_in([*evidence.jobs, *evidence.owner_events])[::-1]
+    for report in sorted(reports, key=lambda report: not report.is_final):
+        if report.state not in _OWNER_STOPS or report.time <= evidence.created:
+            continue
+        if report.is_of_batch_job and report.state != "suspended":
+            continue  # `_deletion` has the rest
+        (cause, subcause), delay = _OWNER_STOPS[report.state]
+        record, age = report.record, times.seconds_between(report.time, requested)
+        if age < -delay or (age > STOP_EVENT_SECONDS and not report.is_final):
+            continue
+        if record.object.kind == "LeaderWorkerSet":  # it reports on each of its groups
+            if evidence.first.pod not in record.message.split():
+                continue
+            subcause = "group-recreated"
+        if subcause == "around-job-failure" and age > 0:
+            subcause = "after-job-failure"
+        reason = record.reason or (record.condition if isinstance(record, Job) else None)
+        is_cleanup = cause == "deleted" and report.state != "suspended"
+        return Stop(
+            cause, subcause, requested, position, True, None, reason if is_cleanup else None
+        )
+    return None
+
+
 def _deletion(evidence: "Evidence", requested: str, position: int) -> Stop:
     stop = Stop("deleted", None, requested, position, True)
     if not (failure := evidence.job_failure()):
-        return stop
+        running = (c.name for c in evidence.pods[position].containers if c.state == "running")
+        is_busy = any(evidence.spec(name).type == "main" for name in running)
+        is_task = evidence.system == "airflow" and is_busy
+        return stop._replace(subcause="airflow-deletion") if is_task else stop
     # Within a second or two, either could have caused the other.
     order: Subcause = "after-job-failure" if failure.time < requested else "around-job-failure"
     return stop._replace(subcause=order, job_reason=failure.reason)

@@ -169,7 +169,7 @@ class _RowBuilder:
         self, record_set: RecordSet, pods: list[ArchivedPod], empty: list[WorkloadRun]
     ) -> list[Row]:
         scope = self._archives.scope
-        failures = set(filter(has_failed, pods))
+        failures = {p for p in pods if has_failed(p) and p.verdict.subcause != "task-aborted"}
         failures -= _routine_stops(record_set) if failures else set()
         pods = [pod for pod in pods if pod in failures or not self._only_failed]
         pods = [pod for pod in pods if scope.overlaps(pod.created, pod.last_active)]

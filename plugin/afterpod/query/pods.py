@@ -33,7 +33,7 @@ class ArchivedPod:
     cluster: str | None
     records: list[Record] = field(default_factory=list)  # in the order seen
     jobs: list[Job] = field(default_factory=list)  # of the Job that owns it
-    context: list[Event] = field(default_factory=list)  # of its node and its owners
+    context: list[Event | Job] = field(default_factory=list)  # of its node and its owners
     # Its last lines, where its verdict depends on them.
     closing_lines: Callable[[], list[Log]] = list
     node: str | None = None

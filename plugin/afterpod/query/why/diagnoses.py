@@ -90,6 +90,8 @@ class _Candidate(NamedTuple):
     def exit_code(self) -> int:
         """A run that did not exit by itself counts as signalled, whatever code it then gave."""
         code = self.exit.exit_code if self.exit else None
+        if code == 0 and self.pod.verdict.subcause == "task-failed":
+            code = 1  # ClearML's agent hides its task's own
         return code if code and not self.stopped else _SIGNALLED[-1]
 
     @property
