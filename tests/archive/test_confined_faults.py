@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import sys
 
 import msgpack
 import pytest
@@ -11,6 +12,8 @@ from afterpod.archive.write import committer as committing
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer import StateRemovedError
 from afterpod.forward.framing import SLICE_ENTRIES, Framer, open_message
+from afterpod.loglines import checksum_of
+from support.node import Node
 from support.product import AFTERPOD, eventually, records
 from support.sender import Receiver, Sender, entry, message, pod_tag
 from support.writing import lines, opened
@@ -139,3 +142,28 @@ def test_long_packed_entries_are_framed_however_they_arrive(read_bytes, options)
     found = [open_message(frame) for data in reads for frame in framer.feed(data)]
     assert [(each.entries, bool(each.ack)) for each in found] == [(entries, bool(options))] * 2
     assert not framer.buffered
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="--node-logs needs Linux")
+def test_a_node_reader_goes_on_with_other_namespaces_and_loses_nothing_in_a_kill(tmp_path):
+    node = Node(tmp_path)
+    bad, good = node.start(namespace="bad"), node.start(namespace="good")
+    node.archive.mkdir()
+    (node.archive / "bad").touch()
+    for run in (bad, good):
+        run.print("one")
+    with node.daemon() as daemon:
+        good.wait_for(daemon, ["one"])
+        for run in (bad, good):
+            run.print("two")
+            run.remove()
+        eventually(lambda: good.verdicts(daemon))
+        daemon.kill()
+    (node.archive / "bad").unlink()
+    with daemon:
+        eventually(lambda: bad.verdicts(daemon))
+    assert (bad.messages(daemon), good.messages(daemon)) == (["one", "two"], ["one", "two"])
+    times = [line["time"].encode() for line in daemon.records("good", kind="log")]
+    assert [seal["checksum"] for seal in daemon.records("good", kind="seal")] == [
+        checksum_of(times)
+    ]

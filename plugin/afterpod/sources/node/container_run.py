@@ -142,6 +142,7 @@ class FileProgress(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_
     partial_lines: dict[bytes, tuple[bytes, bytes]] = {}  # by stream
     last_time: str | None = None
     lines: int = 0
+    checksum: int = 0
     uid: str | None = None  # the pod's uid in the API, once known
     finished: str | None = None  # saved, since the status keeps only the last two runs
     has_gap: bool = False

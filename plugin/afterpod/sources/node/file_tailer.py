@@ -295,7 +295,8 @@ class FileTailer:
         progress = self._progress
         if is_run and not progress.has_gap:
             sealed_at = max(times.now(), progress.last_time or "")
-            self._batch.add_records([self._ledger.seal(self._origin, progress.lines, sealed_at)])
+            seal = self._ledger.seal(self._origin, progress.lines, sealed_at, progress.checksum)
+            self._batch.add_records([seal])
         progress.is_finalized, progress.finalized_uid = True, self._origin.uid
         self._context.expected_runs.note_finalized(self._run, self._origin, self._batch)
         return None
@@ -313,6 +314,7 @@ class FileTailer:
             encoded = encode(self._origin, lines, self._context.intake.redact)
             self._batch.add_lines(encoded)
             self._progress.lines += encoded.records
+            self._progress.checksum += encoded.checksum
 
 
 def _why_lost(segment: Segment) -> Flaw:

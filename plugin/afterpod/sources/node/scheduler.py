@@ -149,6 +149,10 @@ class TailScheduler:
             timer.cancel()
         if run in self._pod_waits:
             return
+        if self._committer.is_blocked(run.origin.namespace):  # its files stay held meanwhile
+            loop = asyncio.get_running_loop()
+            self._timers[run] = loop.call_later(RETRY_SECONDS, self._wake, run)
+            return
         if run.progress.is_finalized and not run.unread:
             self._await_late_lines(run)
             return
@@ -211,7 +215,7 @@ class TailScheduler:
         encoded = run.encoded()
         if self._saved.get(run) != hash(encoded):
             self._saved[run] = hash(encoded)
-            self._batch.positions[RUNS + run.name] = encoded
+            self._batch.set_position(RUNS + run.name, encoded, run.origin.namespace)
 
     def _submit(self) -> None:
         """Submit the batch. Only one is ever open, so that positions are committed in order."""
@@ -257,5 +261,5 @@ class TailScheduler:
         for watch in [watch for watch, its in self._growing.items() if its is run]:
             del self._growing[watch]
             self._growth.unwatch(watch)
-        self._batch.positions[RUNS + run.name] = None
+        self._batch.set_position(RUNS + run.name, None, run.origin.namespace)
         self._batch.positions[FORGOTTEN] = b"%f" % run.unlisted_at
