@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,8 @@ from afterpod.archive.read.file_reader import (
 from afterpod.archive.read.index import Block
 from afterpod.query.keys import Keys, reader_for
 from afterpod.query.scope import Scope
-from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Record, decode_line
+from afterpod.query.visibility import Visibility
+from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, decode_line
 from afterpod.runtime.errors import AfterpodError
 
 DEFAULT_ROOT = Path("archive")
@@ -38,6 +39,8 @@ class Access(NamedTuple):
     roots: tuple[Path, ...]
     namespaces: frozenset[str] | None = None
     node_events: bool = False
+    created: Mapping[str, str] | None = None
+    cluster: str | None = None
 
     def allows(self, folder: str) -> bool:
         return self.namespaces is None or folder in self.namespaces
@@ -97,6 +100,14 @@ class Archives:
         self._warn: Callable[[str], None] | None = warn
         self.search_cache: dict[File, CachedSearch] = {}
         self._warned: set[str] = set()
+        self.visibility: Visibility | None = None  # None if every record is shown as it is
+        if access.namespaces is not None:
+            self.visibility = Visibility(
+                access.namespaces,
+                access.created or {},
+                access.cluster,
+                lambda folder: self.files("events", [folder]),
+            )
         for root in self.roots:
             if not root.is_dir():
                 if must_exist:
@@ -189,8 +200,19 @@ class Archives:
                             and (keys is None or keys.match(record))
                             and self._is_in_cluster(record)
                             and (is_allowed or _is_about_a_node(record))
+                            and (record := self._shown(file, record))
                         ):
                             yield StoredRecord(file, offset, number, record)
+
+    def _shown(self, file: File, record: Record) -> Record | None:
+        return self.visibility.shown(file.folder, record) if self.visibility else record
+
+    def shown_lines(self, file: File, lines: list[Log]) -> list[Log]:
+        if self.visibility is None:
+            return lines
+        with self.skipping_errors(file.path):
+            return self.visibility.shown_lines(file.folder, lines)
+        return []
 
     def _is_in_cluster(self, record: Record) -> bool:
         # A writer's gap about its own files has no cluster, and applies to all.

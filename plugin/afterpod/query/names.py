@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from afterpod.archive.layout import FAMILIES, Family
 from afterpod.archive.read.file_reader import FileReader
-from afterpod.archive.read.index import KeyType
-from afterpod.query.archives import Archives
+from afterpod.archive.read.index import Block, KeyType, typed_keys_of
+from afterpod.query.archives import Archives, Extent
 from afterpod.query.lookup import find
 from afterpod.query.model import NotFoundError, Scope, Target
 from afterpod.query.workload_runs import WorkloadRun
@@ -26,8 +26,23 @@ def index_keys(
     for file in archives.files(family, folders):
         if archives.access.allows(file.folder):
             with archives.skipping_errors(file.path), FileReader(file) as reader:
-                keys = {key for block in reader.all_blocks() for key in block.each_key(*types)}
+                keys = _keys_in(archives, reader, types)
                 yield from ((file.folder, key) for key in keys)
+
+
+def _keys_in(archives: Archives, reader: FileReader, types: tuple[KeyType, ...]) -> set[str]:
+    """Take the keys from the index, but from the records where a block has hidden ones."""
+    visibility, folder = archives.visibility, reader.file.folder
+
+    def has_hidden(block: Block) -> bool:
+        return visibility is not None and not visibility.shows_all_of(folder, block)
+
+    blocks = list(reader.all_blocks())
+    keys = {key for block in blocks if not has_hidden(block) for key in block.each_key(*types)}
+    if any(map(has_hidden, blocks)):
+        for stored in archives.records([Extent(reader.file)], wanted=has_hidden):
+            keys.update(key for of, key in typed_keys_of(stored.record) if of in types or not types)
+    return keys
 
 
 def known_names(archives: Archives) -> dict[str, set[str]]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
 import urllib3
@@ -120,8 +121,24 @@ class Api:
         with self.stream(path, query, read_timeout) as body:
             return b"".join(body)
 
+    def ask(self, path: str, posted: bytes | None, timeout: float) -> bytes:
+        """GET a path, or POST JSON to it, for a caller who is waiting: it is tried only once."""
+        try:
+            response = self._request(path, {}, timeout, posted)
+            body = response.read()  # which also returns the connection to the pool
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            self._session.expires = 0
+            raise ApiError(0, f"no answer from {self.host}: {error}") from None
+        if response.status not in (200, 201):
+            raise self._error_of(response.status, body)
+        return body
+
     def _request(
-        self, path: str, query: Mapping[str, Any], read_timeout: float | None
+        self,
+        path: str,
+        query: Mapping[str, Any],
+        read_timeout: float | None,
+        posted: bytes | None = None,
     ) -> urllib3.BaseHTTPResponse:
         with self._lock:
             if time.monotonic() > self._session.expires:
@@ -131,10 +148,13 @@ class Api:
                     raise ApiError(0, str(error)) from None
             session, headers = self._session, self._session.headers()
         headers.update({"User-Agent": f"afterpod/{__version__}", "Accept": "application/json, */*"})
+        if posted is not None:
+            headers["Content-Type"] = "application/json"
+        fields = urlencode({key: value for key, value in query.items() if value is not None})
         return session.pool.request(
-            "GET",
-            session.host + path,
-            fields={key: str(value) for key, value in query.items() if value is not None},
+            "GET" if posted is None else "POST",
+            session.host + path + (fields and f"?{fields}"),
+            body=posted,
             headers=headers,
             timeout=urllib3.Timeout(
                 connect=min(CONNECT_SECONDS, read_timeout or CONNECT_SECONDS), read=read_timeout

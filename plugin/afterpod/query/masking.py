@@ -1,0 +1,107 @@
+"""Removes what a record's free text says about other namespaces, for a reader who is limited.
+
+The rules go by the form of a message, never by which namespaces exist. Otherwise a reader could
+write an Event that names a namespace, and see from the masking whether there is one.
+"""
+
+import re
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from afterpod.records import Audit, Event, Job, Pod, Record
+
+MASK = "(hidden)"
+WITHHELD = "(the message is hidden, since it can name pods of other namespaces)"
+
+_UID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_NAMESPACE = r"(?P<namespace>[a-z0-9][a-z0-9-]{0,62})"
+_NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
+_WORD_START = r"(?<![\w./-])"
+
+# How kubelet and the runtimes name a pod: name_namespace(uid) or name_namespace_uid.
+_KUBELET_NAME = re.compile(rf"(?<![a-z0-9.-]){_NAME}_{_NAMESPACE}(?:\({_UID}\)|_{_UID})")
+# How schedulers and the volume controllers name the other party. The first excludes fractions,
+# paths, URLs, images with a tag, and resources such as nvidia.com/gpu.
+_QUALIFIED_NAMES = (
+    re.compile(rf"{_WORD_START}(?!\d+/\d){_NAMESPACE}/{_NAME}(?![\w/@-]|[.:]\w)"),
+    re.compile(
+        rf"(?:{_WORD_START}[\"'<]?{_NAME}[\"'>]? (?=(?:in|from|of) namespace ))?"
+        rf"(?:(?:in|from|of) namespace |[Nn]amespace(?:[:=] ?| (?=[\"'<])))[\"'<]?{_NAMESPACE}[\"'>]?"
+    ),
+)
+_OTHER_DETAILS = re.compile(
+    r"\d+(?= pod\(s\) in different namespaces)"  # the attach-detach controller
+    r"|(?<=preemptor path: )[^\s;]+"  # Kueue, whose queues are named after teams
+)
+_UIDS = re.compile(_UID)
+
+# Reasons and causes of messages that can concern a second party.
+_PREEMPTION = re.compile(r"preempt|reclaim|nominat", re.IGNORECASE)
+_CONTENTION = re.compile(
+    r"preempt|reclaim|nominat|evict|schedul|attach|mount|volume|claim|bind|provision|conflict"
+    r"|admi[st]|stopped|suspend|pending",
+    re.IGNORECASE,
+)
+# Events whose message, as kubelet and the node controller write it, is about the node alone.
+_NODE_REASONS = re.compile(
+    r"Node(Ready|NotReady|Schedulable|NotSchedulable|AllocatableEnforced|Has\w+)"
+    r"|Rebooted|Starting|Shutdown|RegisteredNode|RemovingNode|DeletingNode|EvictionThresholdMet"
+)
+# The driver's line goes on to name the process.
+_GPU_ERROR = re.compile(r"\bXid\b(?: \(PCI:[0-9a-fA-F:.]+\))?:? ?\d+")
+
+
+class Masker:
+    """`is_own_uid` says whether an object is in one of the reader's `namespaces`."""
+
+    def __init__(self, namespaces: frozenset[str], is_own_uid: Callable[[str], bool]) -> None:
+        self._namespaces = namespaces
+        self._is_own_uid = is_own_uid
+
+    def masked(self, record: Record) -> Record:
+        if isinstance(record, Event) and record.object.kind == "Node":
+            return replace(record, message=_node_message(record))
+        if isinstance(record, Pod):
+            return self._masked_status(record)
+        if isinstance(record, Event | Job | Audit):
+            topic = record.reason or ""
+        elif not (topic := getattr(record, "cause", None) or ""):
+            return record
+        message = self._text(record.message, topic)
+        return record if message == record.message else replace(record, message=message)
+
+    def _masked_status(self, pod: Pod) -> Pod:
+        quotes = {
+            name: text
+            for name in ("status_message", "unscheduled_message", "disruption_message")
+            if (text := getattr(pod, name))
+        }
+        if not (quotes or pod.cluster_load):
+            return pod
+        quotes["message"] = pod.message
+        topic = f"{pod.reason} {pod.unscheduled} {pod.disruption} admission"
+        masked = {name: self._text(text, topic) for name, text in quotes.items()}
+        return replace(pod, cluster_load=None, **masked)  # the load counts every team's pods
+
+    def _text(self, text: str, topic: str) -> str:
+        text = _KUBELET_NAME.sub(self._unless_own, text)
+        is_preemption = _PREEMPTION.search(f"{topic} {text}")
+        if not (is_preemption or _CONTENTION.search(topic)):
+            return text
+        for pattern in _QUALIFIED_NAMES:
+            text = pattern.sub(self._unless_own, text)
+        if is_preemption:
+            text = _UIDS.sub(lambda uid: uid[0] if self._is_own_uid(uid[0]) else MASK, text)
+        return _OTHER_DETAILS.sub(MASK, text)
+
+    def _unless_own(self, match: re.Match[str]) -> str:
+        return match[0] if match["namespace"] in self._namespaces else MASK
+
+
+def _node_message(event: Event) -> str:
+    """Keep only messages that are known to be safe: any agent can write a node's Events."""
+    if _NODE_REASONS.fullmatch(event.reason or "") and not re.search(r"\w[/_]\w", event.message):
+        return event.message
+    gpu_error = _GPU_ERROR.search(event.message)
+    return f"{gpu_error[0]}, {WITHHELD}" if gpu_error else WITHHELD

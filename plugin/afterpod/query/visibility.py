@@ -1,0 +1,132 @@
+"""Decides which records of its own namespaces a limited reader sees.
+
+A namespace's folder can also hold the records of an earlier namespace of that name, or of one in
+another cluster. Time alone does not separate the earlier one's: a writer that was down reports
+its pods as vanished, and seals their logs, after the new namespace was created. So the objects
+that existed before are hidden by uid as well.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+
+from afterpod.archive.layout import File
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.read.index import Block
+from afterpod.query.masking import Masker
+from afterpod.records import Event, Gap, Job, Log, Pod, Record, decode_line
+from afterpod.runtime import times
+
+# A resumed watch replays what it missed, so an earlier pod can be first written a little later.
+REPLAY_SECONDS = 86_400
+# A node's clock can be behind the API server's by this much without its pods being hidden.
+NODE_CLOCK_SECONDS = 300
+# A container that could not start has its start in 1970.
+_REAL_TIMES = "2000"
+
+
+class Visibility:
+    """`created` has the creation time of those `namespaces` that do not inherit older records."""
+
+    def __init__(
+        self,
+        namespaces: frozenset[str],
+        created: Mapping[str, str],
+        cluster: str | None,
+        events_files: Callable[[str], list[File]],
+    ) -> None:
+        self._namespaces = namespaces
+        self._created = created
+        self._cluster = cluster
+        self._events_files = events_files
+        self._earlier: dict[str, set[str]] = {}
+        self._masker = Masker(namespaces, lambda uid: uid in self._own_uids)
+
+    def shown(self, folder: str, record: Record) -> Record | None:
+        """Return the record as the reader may see it, if at all."""
+        if not self._is_in_cluster(record):
+            return None
+        if (created := self._created.get(folder)) and (
+            _began_before(record, created)
+            or not self._earlier_uids(folder).isdisjoint(_uids_of(record))
+        ):
+            return None
+        return self._masker.masked(record)
+
+    def shown_lines(self, folder: str, lines: list[Log]) -> list[Log]:
+        if self._cluster:
+            lines = list(filter(self._is_in_cluster, lines))
+        if not (created := self._created.get(folder)):
+            return lines
+        earlier = self._earlier_uids(folder)
+        return [line for line in lines if line.time >= created and line.uid not in earlier]
+
+    def shows_all_of(self, folder: str, block: Block) -> bool:
+        """Whether the index alone proves that no record of the block is hidden."""
+        if self._cluster:
+            return False
+        if not (created := self._created.get(folder)):
+            return True
+        return block.first >= created and self._earlier_uids(folder).isdisjoint(block.each_key())
+
+    def _is_in_cluster(self, record: Record) -> bool:
+        return self._cluster is None or record.cluster in (None, self._cluster)
+
+    def _earlier_uids(self, folder: str) -> set[str]:
+        """Find the objects of the earlier namespace. A read error is raised, to hide the file."""
+        if folder not in self._earlier:
+            created, uids = self._created[folder], set[str]()
+            last_day = times.shifted(created, REPLAY_SECONDS)[:10]
+            for file in self._events_files(folder):
+                if file.day <= last_day:
+                    with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
+                        uids.update(_uids_from_before(reader, created))
+            self._earlier[folder] = uids
+        return self._earlier[folder]
+
+    @cached_property
+    def _own_uids(self) -> set[str]:
+        uids: set[str] = set()
+        for folder in self._namespaces:
+            for file in self._events_files(folder):
+                with contextlib.suppress(OSError, DamagedFileError), FileReader(file) as reader:
+                    uids.update(uid for b in reader.all_blocks() for uid in b.each_key("uid"))
+        return uids
+
+
+def _uids_from_before(reader: FileReader, created: str) -> Iterator[str]:
+    def straddles(block: Block) -> bool:
+        return block.first < created <= block.last
+
+    for block in reader.blocks:
+        if block.last < created:
+            yield from block.each_key("uid")
+    for _, data in reader.read(straddles):
+        for line in data.splitlines():
+            with contextlib.suppress(ValueError):
+                record = decode_line(line)
+                # Only these two have their creation time from the API server's own clock.
+                if isinstance(record, Pod) and record.created and record.created < created:
+                    yield from filter(None, _uids_of(record))
+                elif isinstance(record, Job) and record.time < created and record.object.uid:
+                    yield record.object.uid
+
+
+def _uids_of(record: Record) -> list[str | None]:
+    own = getattr(record, "object", None)
+    return [record.uid, record.workload_uid, own.uid if own else None]
+
+
+def _began_before(record: Record, created: str) -> bool:
+    """Whether the record's own times show that it is from before the namespace was created."""
+    if record.time < created:
+        return True
+    if isinstance(record, Gap):
+        return (record.to or created) < created
+    if isinstance(record, Pod) and record.created:
+        return record.created < created
+    starts = [container.started for container in getattr(record, "containers", ())]
+    starts.append(getattr(record, "started", None))
+    starts.append(record.first_time if isinstance(record, Event) else None)
+    early = [start for start in starts if start and _REAL_TIMES < start < created]
+    return bool(early) and times.seconds_between(min(early), created) > NODE_CLOCK_SECONDS
