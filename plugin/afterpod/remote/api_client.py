@@ -1,0 +1,89 @@
+"""A query service whose archive is behind `afterpod serve`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+
+from afterpod.query.model import ForbiddenError, Scope
+from afterpod.query.service import QueryService
+from afterpod.remote.api_connections import Connection
+from afterpod.remote.api_format import (
+    INVOKED_AS,
+    QUERIES,
+    Frame,
+    Query,
+    UnavailableError,
+    error_of,
+    path_of,
+)
+from afterpod.runtime.errors import AfterpodError
+
+_FRAME = msgspec.json.Decoder(Frame)
+
+
+class RemoteService(QueryService):
+    """Has the methods of `QUERIES`, with the same answers and errors as on a local archive.
+
+    A query that names no namespace covers all, for a user who may read all. For anyone else it
+    covers the connection's default namespace, or else those that the user may read.
+    """
+
+    def __init__(self, connection: Connection, *, warn: Callable[[str], None]) -> None:
+        self._connection, self._warn = connection, warn
+        for query in QUERIES.values():
+            setattr(self, query.name, functools.partial(self._call, query))
+
+    def _open(self, *_: Any, **__: Any) -> Any:
+        raise AfterpodError("this needs the archive's own files, which the server does not offer")
+
+    def _call(self, query: Query, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = query.signature.bind(*args, **kwargs).arguments
+        scope: Scope | None = arguments.get("scope")
+        try:
+            return self._ask(query, arguments)
+        except ForbiddenError:
+            if scope and scope.namespace:
+                raise
+            default = self._connection.default_namespace()
+            if scope is None and default:
+                return {default}
+            own = [default] if default else sorted(self.namespaces()) if scope else []
+            if not (scope and own):
+                raise
+        return self._ask(query, {**arguments, "scope": replace(scope, namespace=tuple(own))})
+
+    def _ask(self, query: Query, arguments: dict[str, Any]) -> Any:
+        # The server reviews each namespace of the scope. The one in the path is for kube-apiserver.
+        namespace = next(iter(arguments.get("scope", Scope()).namespace), None)
+        parameters = {**query.parameters(arguments), INVOKED_AS: self._connection.invoked_as}
+        path = f"{path_of(query.name, namespace)}?{urlencode(parameters, errors='replace')}"
+        try:
+            return query.answer(self._frames(path))
+        except (msgspec.ValidationError, TypeError, KeyError) as error:
+            raise AfterpodError(
+                f"cannot read the server's answer ({error}): use the same release as the server"
+            ) from None
+
+    def _frames(self, path: str) -> Iterator[Frame]:
+        is_complete = False
+        for line in self._connection.lines(path):
+            if not line.endswith(b"\n"):
+                continue  # it was cut off
+            try:
+                frame = _FRAME.decode(line)
+            except ValueError:
+                raise AfterpodError("the server's answer is not from `afterpod serve`") from None
+            if frame.error:
+                raise error_of(frame.error.reason, frame.error.message)
+            if frame.warning is not None:
+                self._warn(frame.warning)
+            elif frame.end:
+                is_complete = True
+            elif frame.value is not msgspec.UNSET or frame.item is not msgspec.UNSET:
+                yield frame
+        if not is_complete:
+            raise UnavailableError("the connection closed before the answer was complete")

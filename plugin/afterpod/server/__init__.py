@@ -1,0 +1,1 @@
+"""`afterpod serve`: the read-only HTTP API, with Kubernetes' own access control."""

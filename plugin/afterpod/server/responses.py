@@ -1,0 +1,109 @@
+"""Relays a worker's answer to the client, for as long as the client listens and has the right."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from afterpod.remote.api_format import Frame, Status, status_of
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.tasks import until_first_ends
+from afterpod.server import workers
+
+JSON = "application/json"
+JSON_LINES = "application/x-ndjson"
+TEXT = "text/plain; charset=utf-8"
+# Log text must never be taken for a page, or kept by a shared cache.
+SAFE_HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
+
+RECHECK_SECONDS = 10
+# A client that reads nothing for this long loses its worker.
+STALLED_SECONDS = 300
+MAX_WARNING_HEADERS = 10
+
+
+def status_response(status: Status) -> Response:
+    headers = SAFE_HEADERS | ({"www-authenticate": "Bearer"} if status.code == 401 else {})
+    return Response(msgspec.json.encode(status), status.code, headers, JSON)
+
+
+class RelayedResponse(Response):
+    """An error before the first data sets the HTTP code. A later one ends the stream visibly.
+
+    `recheck` raises if the caller has lost the right. `on_start` gets the HTTP code.
+    """
+
+    def __init__(
+        self,
+        messages: AsyncGenerator[tuple[bytes, bytes], None],
+        content_type: str,
+        recheck: Callable[[], Awaitable[None]],
+        on_start: Callable[[int], None],
+    ) -> None:
+        self._messages, self._content_type = messages, content_type
+        self._recheck, self._on_start = recheck, on_start
+        self._has_started = False
+        self._is_between_lines = True
+        self._warnings: list[str] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_disconnected() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        with contextlib.suppress(TimeoutError):
+            await until_first_ends([self._respond(scope, receive, send), until_disconnected()])
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with contextlib.aclosing(self._messages):
+                status = await self._relay(send)
+        except AfterpodError as error:
+            status = status_of(error)
+        except asyncio.CancelledError:
+            if not self._has_started:
+                self._on_start(499)  # the client left first, as nginx logs it
+            raise
+        if status and not self._has_started:
+            status.message = "\n".join([status.message, *self._warnings])
+            self._on_start(status.code)
+            await status_response(status)(scope, receive, send)
+        elif status is None or (self._content_type == JSON_LINES and self._is_between_lines):
+            await self._write(send, Frame(error=status).line() if status else b"", is_last=True)
+        # Otherwise the body is left unfinished, which closes the connection: it has no other way.
+
+    async def _relay(self, send: Send) -> Status | None:
+        status, checked = None, time.monotonic()
+        async for kind, body in self._messages:
+            if time.monotonic() - checked > RECHECK_SECONDS:
+                await self._recheck()
+                checked = time.monotonic()
+            if kind == workers.ERROR:
+                status = msgspec.json.decode(body, type=Status)
+            elif kind == workers.DATA:
+                await self._write(send, body)
+            else:
+                self._warnings.append(body.decode())
+        return status
+
+    async def _write(self, send: Send, body: bytes, is_last: bool = False) -> None:
+        headers = [*SAFE_HEADERS.items(), ("content-type", self._content_type)]
+        if self._content_type == JSON_LINES:
+            body = b"".join(Frame(warning=text).line() for text in self._warnings) + body
+        else:
+            shown = self._warnings[:MAX_WARNING_HEADERS]
+            headers += [("warning", f"299 - {json.dumps(text)}") for text in shown]
+        self._warnings.clear()
+        self._is_between_lines = body.endswith(b"\n")
+        async with asyncio.timeout(STALLED_SECONDS):
+            if not self._has_started:
+                self._has_started = True
+                self._on_start(200)
+                raw = [(name.encode(), value.encode()) for name, value in headers]
+                await send({"type": "http.response.start", "status": 200, "headers": raw})
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})

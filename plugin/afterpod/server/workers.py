@@ -1,0 +1,113 @@
+"""A worker process, which answers one query at a time within limits that the kernel enforces.
+
+A regular expression cannot be interrupted inside a thread, and holds up all the others. A process
+can be ended, and its memory goes with it.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import pickle
+import resource
+import signal
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from afterpod.query.service import QueryService
+from afterpod.remote.api_format import LimitError, Status, status_of
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import size_text
+
+log = logging.getLogger("afterpod")
+
+# A message to the server is this header, with one of the kinds below and a length, then the bytes.
+HEADER = struct.Struct("!cI")
+DATA, WARNING, ERROR, END = b"D", b"W", b"E", b"Z"
+REUSABLE = b"reusable"  # the body of END, from a worker that has stayed small
+PIECE_BYTES = 256 << 10
+# Below the writer and the server, when they share a CPU.
+NICENESS = 5
+MAX_IDLE_BYTES = 96 << 20
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
+
+class Task(NamedTuple):
+    answer: Callable[[QueryService], Iterator[bytes]]  # yields the parts of the response's body
+    roots: tuple[Path, ...]  # absolute
+    namespaces: tuple[str, ...] | None
+    created: dict[str, str]
+    cluster: str | None
+    invoked_as: str
+
+
+def work(connection: socket.socket, cpu_seconds: float, memory_bytes: int) -> None:
+    """Answer tasks until the server closes the connection."""
+    os.nice(NICENESS)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses it
+        resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+    with contextlib.suppress(EOFError, ConnectionError), connection.makefile("rb") as tasks:
+        while True:
+            _answer(_next_task(tasks), connection, cpu_seconds, memory_bytes)
+
+
+def _next_task(tasks: BinaryIO) -> Task:
+    task: Task = pickle.load(tasks)
+    return task
+
+
+def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_bytes: int) -> None:
+    def send(kind: bytes, body: bytes) -> None:
+        connection.sendall(HEADER.pack(kind, len(body)) + body)
+
+    def warn(text: str) -> None:
+        send(WARNING, without_paths(text, task.roots).encode(errors="backslashreplace"))
+
+    os.environ["AFTERPOD_INVOKED_AS"] = task.invoked_as
+    service = QueryService(
+        task.roots,
+        task.namespaces,
+        node_events=True,
+        created=task.created,
+        cluster=task.cluster,
+        warn=warn,
+    )
+    status = None
+    try:
+        # The timer counts CPU time, and its signal ends the process.
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        for part in task.answer(service):
+            for start in range(0, len(part) or 1, PIECE_BYTES):  # an empty part is a heartbeat
+                send(DATA, part[start : start + PIECE_BYTES])
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+    except AfterpodError as error:
+        status = status_of(error)
+        status.message = without_paths(status.message, task.roots)
+    except MemoryError:
+        limit = f"the server's limit of {size_text(memory_bytes)} of memory"
+        status = status_of(LimitError(f"the query passed {limit}: narrow it with -n or --since"))
+    except ConnectionError:
+        raise
+    except Exception:
+        log.exception("a query failed")
+        message = "the query failed; the log of `afterpod serve` says why"
+        status = Status(message=message, reason="InternalError")
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    if status:
+        send(ERROR, msgspec.json.encode(status))
+    is_small = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 < MAX_IDLE_BYTES
+    send(END, REUSABLE * is_small)
+
+
+def without_paths(text: str, roots: tuple[Path, ...]) -> str:
+    """Name files by their place in the archive: where it is mounted is not the caller's concern."""
+    for root in roots:
+        text = text.replace(f"{root}/", "").replace(str(root), "the archive")
+    return text
