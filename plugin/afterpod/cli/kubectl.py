@@ -10,6 +10,7 @@ import click
 from afterpod.cli import kubectl_arguments
 from afterpod.cli.kubectl_arguments import KUBECTL_FLAGS, RELEASE_FLAG
 from afterpod.cli.main import afterpod, exit_with
+from afterpod.cli.query_source import cluster_service
 from afterpod.remote.exec_client import ExecClient
 from afterpod.remote.release import find_release
 from afterpod.remote.router import QUERY_VERBS, REMOTE_VERBS, Invocation, route
@@ -18,8 +19,8 @@ from afterpod.runtime.errors import AfterpodError
 NAME = "kubectl afterpod"
 
 _HELP = f"""\
-Without --archive or AFTERPOD_ARCHIVE, {", ".join(REMOTE_VERBS)} use the archive in the cluster,
-through `kubectl exec`. They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, and
+Without --archive, --server or their variables, {", ".join(REMOTE_VERBS)} use the archive in the cluster:
+through its API where that is served, and otherwise through `kubectl exec`. They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, and
 {RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to choose the installation."""
 
 
@@ -27,8 +28,8 @@ def _is_local(given: kubectl_arguments.Arguments) -> bool:
     if given.verb not in REMOTE_VERBS or given.flags & {"-h", "--help"}:
         return True
     # A local config file can only refer to a local archive.
-    is_in_environment = os.environ.get("AFTERPOD_ARCHIVE") or os.environ.get("AFTERPOD_CONFIG")
-    return bool(given.flags & {"--archive", "--config", "--from"} or is_in_environment)
+    is_in_environment = any(os.environ.get(f"AFTERPOD_{n}") for n in ("ARCHIVE", "CONFIG", "SERVER"))
+    return bool(given.flags & {"--archive", "--config", "--from", "--server"} or is_in_environment)
 
 
 def _run(words: list[str]) -> int:
@@ -41,6 +42,11 @@ def _run(words: list[str]) -> int:
     invocation = Invocation(given.verb, given.for_verb, given.values)
     assert afterpod.callback
     afterpod.callback()  # sets up the log, as before any verb
+    needs_logs = given.verb not in ("events", "ls")
+    if given.verb in QUERY_VERBS and (
+        service := cluster_service(given.for_kubectl, given.release, needs_logs)
+    ):
+        afterpod([given.verb, *given.for_verb], prog_name=NAME, obj=service)
     release = find_release(given.for_kubectl, given.release)
     chosen = [f"{RELEASE_FLAG}={given.release}"] if given.release else []
     variables = given.variables if given.verb in QUERY_VERBS else {}

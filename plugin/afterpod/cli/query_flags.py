@@ -13,30 +13,17 @@ from typing import Any
 import click
 
 from afterpod.cli.flags import Verb, takes
+from afterpod.cli.query_source import SourceSettings, service_for
 from afterpod.query.model import Report, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.render.terminal import as_json
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import setting
 
-log = logging.getLogger("afterpod")
-
 # More than a shell can usefully offer.
 MAX_COMPLETIONS = 500
 # Readers make millions of objects and hardly any cycles, so collecting often is a waste.
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
-
-
-@dataclass(frozen=True)
-class ArchiveSettings:
-    archive: tuple[Path, ...] = setting(
-        (), "The archive's folder; repeat it to merge several. [default: archive]", "DIR", Path
-    )
-
-
-def open_service(roots: Iterable[Path]) -> QueryService:
-    """Create a service for all namespaces that logs its warnings. File modes still limit it."""
-    return QueryService(roots, warn=lambda text: log.warning("%s", text))
 
 
 def _service_for_completion(ctx: click.Context) -> QueryService:
@@ -83,8 +70,8 @@ def reading_verb(
         def run(*args: Any, **values: Any) -> None:
             gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
             atexit.register(gc.freeze)  # skips the collection at exit, a tenth of a lookup
-            *own, archives = args
-            verb(open_service(archives.archive), *own, **values)
+            *own, source = args
+            verb(service_for(source), *own, **values)
 
         with_flags = click.option(
             "-o",
@@ -93,7 +80,7 @@ def reading_verb(
             default="text",
             envvar="AFTERPOD_OUTPUT",
             help="The format.",
-        )(takes(*settings, Scope, ArchiveSettings)(run))
+        )(takes(*settings, Scope, SourceSettings)(run))
         command = click.command(cls=cls)(
             click.argument(
                 "target",

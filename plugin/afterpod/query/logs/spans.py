@@ -136,22 +136,36 @@ class Spans:
                 break
         return data[: block.length]
 
-    def read(self, span: Span) -> list[Log]:
-        """Decode a span's lines that have the keys, and possibly others."""
+    def _data(self, span: Span) -> bytes:
         (file, start, end), offset = span.extent, span.block.offset
-        data = b""
         with self._archives.skipping_errors(file.path):
             try:
-                data = self._text(span)[max(start - offset, 0) : end - offset]
+                return self._text(span)[max(start - offset, 0) : end - offset]
             except FileNotFoundError:
                 self._archives.warn(f"{file.path} expired while it was being read")
-        data = self._archives.narrowed(file, data, self._keys)
+        return b""
+
+    def read(self, span: Span) -> list[Log]:
+        """Decode a span's lines that have the keys, and possibly others."""
+        file = span.extent.file
+        data = self._archives.narrowed(file, self._data(span), self._keys)
         try:
-            return _LOG.decode_lines(data)
+            lines = _LOG.decode_lines(data)
         except ValueError:
-            self._archives.warn_of_bad_lines(file)
-        lines = []
-        for line in data.splitlines():
-            with contextlib.suppress(ValueError):
-                lines.append(_LOG.decode(line))
-        return lines
+            lines = [line for _, line in self._each_decoded(file, data, 0)]
+        return self._archives.shown_lines(file, lines)
+
+    def read_with_offsets(self, span: Span) -> list[tuple[int, Log]]:
+        """Decode all of a span's lines, each after its offset in the file's plain text."""
+        file, start = span.extent.file, max(span.extent.start, span.block.offset)
+        located = list(self._each_decoded(file, self._data(span), start))
+        shown = set(map(id, self._archives.shown_lines(file, [line for _, line in located])))
+        return [pair for pair in located if id(pair[1]) in shown]
+
+    def _each_decoded(self, file: File, data: bytes, offset: int) -> Iterator[tuple[int, Log]]:
+        for line in data.splitlines(keepends=True):
+            try:
+                yield offset, _LOG.decode(line)
+            except ValueError:
+                self._archives.warn_of_bad_lines(file)
+            offset += len(line)
