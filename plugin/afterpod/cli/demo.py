@@ -10,7 +10,8 @@ import click
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.cli.flags import takes
 from afterpod.cli.import_ import counts_text
-from afterpod.cli.query_flags import format_report, open_service
+from afterpod.cli.query_flags import format_report
+from afterpod.cli.query_source import open_service
 from afterpod.demo.replay import replay
 from afterpod.query.model import Scope, Target
 from afterpod.render.terminal import printable

@@ -4,7 +4,7 @@ import sys
 
 from afterpod.cli import kubectl_arguments
 from afterpod.cli.main import afterpod
-from afterpod.cli.query_flags import open_service
+from afterpod.cli.query_source import open_service
 from afterpod.remote.exec_server import ExecServer
 
 ExecServer(
