@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from afterpod.archive.layout import Family
 from afterpod.causes import Cause
 from afterpod.query.logs.grep import without_escapes
+from afterpod.query.logs.paging import LogPage, PageRequest
 from afterpod.query.logs.partial_lines import stream_of
 from afterpod.query.scope import Scope, count
 from afterpod.query.targets import Target
@@ -33,10 +34,12 @@ __all__ = [
     "LastSuccess",
     "LogBatch",
     "LogOptions",
+    "LogPage",
     "LogResult",
     "LogTail",
     "NotFoundError",
     "Overview",
+    "PageRequest",
     "PodAnswer",
     "PodDetail",
     "PodEnding",

@@ -1,14 +1,17 @@
 """The one entry point for reading an archive."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+
+from msgspec import structs
 
 from afterpod.archive.layout import Family
 from afterpod.history.messages import verdict_message
 from afterpod.query import export, listing, names, overview
 from afterpod.query.archives import Access, Archives
 from afterpod.query.log_evidence import awaits_log
+from afterpod.query.logs.paging import LogPage, PageRequest, read_page
 from afterpod.query.logs.request import LogRequest, search_for
 from afterpod.query.lookup import find
 from afterpod.query.model import (
@@ -42,6 +45,8 @@ class QueryService:
     `namespaces` is an access limit, and None means all. A request's `Scope.namespace` is only a
     filter within it. With `node_events`, a bound service also reads the Events of nodes and the
     start records of log readers, which are kept in `_cluster`; nothing else there is readable.
+    A bound service masks what messages say about other namespaces. It also hides the records from
+    before the time that `created` gives for a namespace, and those of any but this `cluster`.
 
     It prints nothing: `warn` is called once per request for each file that cannot be read. It
     keeps no state between requests, so it is cheap to create and safe to share between threads.
@@ -53,10 +58,12 @@ class QueryService:
         namespaces: Iterable[str] | None = None,
         *,
         node_events: bool = False,
+        created: Mapping[str, str] | None = None,
+        cluster: str | None = None,
         warn: Callable[[str], None],
     ) -> None:
         bound = None if namespaces is None else frozenset(namespaces)
-        self._access = Access(tuple(roots), bound, node_events)
+        self._access = Access(tuple(roots), bound, node_events, created, cluster)
         self._warn = warn
 
     def _open(self, scope: Scope, must_exist: bool = True) -> Archives:
@@ -104,7 +111,19 @@ class QueryService:
     def logs(self, target: Target | None, scope: Scope, options: LogOptions) -> LogResult:
         """Select log lines. A bad request raises here, and the lines are read as they are used."""
         search = search_for(options)
-        return LogRequest(self._open(scope), target, options).result(search)
+        result = LogRequest(self._open(scope), target, options).result(search)
+        if self._access.created:  # a gap can list an earlier namespace's pods with this one's
+            return result._replace(gaps=[structs.replace(gap, pods=None) for gap in result.gaps])
+        return result
+
+    def log_page(
+        self, target: Target | None, scope: Scope, options: LogOptions, page: PageRequest
+    ) -> LogPage:
+        """Read the lines around one position of what `logs` selects."""
+        if options.follow or options.tail is not None or options.context_lines:
+            raise UsageError("a page cannot follow, or have a tail or context lines")
+        search = search_for(options)
+        return read_page(LogRequest(self._open(scope), target, options).selection, page, search)
 
     def events(
         self, target: Target | None, scope: Scope, *, only_warnings: bool = False

@@ -34,7 +34,7 @@ _KUBECTL_STATUS = re.compile(r"^Error from server(?: \((\w+)\))?: (.*)", re.MULT
 
 
 class Connection(Protocol):
-    invoked_as: str  # the command that comes here again, with {} for the verb and its arguments
+    invoked_as: str  # the command that comes here again, with {} if the verb is not last
 
     def lines(self, path: str) -> Iterator[bytes]:
         """GET a path, and yield the body's lines as they arrive. Raises the server's error."""
@@ -129,7 +129,7 @@ class KubectlConnection:
 
     def __init__(self, program: str, cluster_flags: Sequence[str]) -> None:
         self._kubectl = [program, *cluster_flags]
-        self.invoked_as = shlex.join(["kubectl", "afterpod", *cluster_flags]) + " {}"
+        self.invoked_as = shlex.join(["kubectl", "afterpod", *cluster_flags])
 
     def installation(self) -> Installation | None:
         """Ask whether the cluster serves the API. Raises UnavailableError if it is down."""
