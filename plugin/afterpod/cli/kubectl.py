@@ -20,7 +20,8 @@ NAME = "kubectl afterpod"
 
 _HELP = f"""\
 Without --archive, --server or their variables, {", ".join(REMOTE_VERBS)} use the archive in the cluster:
-through its API where that is served, and otherwise through `kubectl exec`. They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, and
+through its API where that is served, and otherwise through `kubectl exec`.
+They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, and
 {RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to choose the installation."""
 
 
@@ -28,7 +29,9 @@ def _is_local(given: kubectl_arguments.Arguments) -> bool:
     if given.verb not in REMOTE_VERBS or given.flags & {"-h", "--help"}:
         return True
     # A local config file can only refer to a local archive.
-    is_in_environment = any(os.environ.get(f"AFTERPOD_{n}") for n in ("ARCHIVE", "CONFIG", "SERVER"))
+    is_in_environment = any(
+        os.environ.get(f"AFTERPOD_{n}") for n in ("ARCHIVE", "CONFIG", "SERVER")
+    )
     return bool(given.flags & {"--archive", "--config", "--from", "--server"} or is_in_environment)
 
 

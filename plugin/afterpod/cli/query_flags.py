@@ -3,11 +3,8 @@
 import atexit
 import functools
 import gc
-import logging
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -18,7 +15,6 @@ from afterpod.query.model import Report, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.render.terminal import as_json
 from afterpod.runtime.errors import AfterpodError
-from afterpod.runtime.settings import setting
 
 # More than a shell can usefully offer.
 MAX_COMPLETIONS = 500

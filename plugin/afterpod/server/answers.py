@@ -78,7 +78,10 @@ def pod_list(listing: Listing, service: QueryService) -> Iterator[bytes]:
         del rows[listing.limit :]
         token = base64.urlsafe_b64encode(msgspec.json.encode(_order(rows[-1])))
         metadata["continue"] = token.decode()
-    items = {"apiVersion": _API_VERSION, "kind": "ArchivedPodList", }
+    items = {
+        "apiVersion": _API_VERSION,
+        "kind": "ArchivedPodList",
+    }
     body = _table(rows) if listing.as_table else {**items, "items": list(map(_object, rows))}
     yield msgspec.json.encode({**body, "metadata": metadata})
 

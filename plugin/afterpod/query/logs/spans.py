@@ -1,6 +1,5 @@
 """Finds the blocks of log files that can hold the requested lines, and reads them in any order."""
 
-import contextlib
 import itertools
 import os
 import zlib

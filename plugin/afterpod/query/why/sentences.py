@@ -199,5 +199,6 @@ def logs_command(run: WorkloadRun, pod: ArchivedPod | None, roots: list[str]) ->
     words = ["logs", target, "-n", run.namespace]
     # The kubectl plugin finds the archive by itself, and its path means nothing to the user.
     if plugin := os.environ.get("AFTERPOD_INVOKED_AS"):
-        return f"{plugin} {shlex.join(words)}"
+        program, _, last_flags = plugin.partition(" {}")  # --server has to follow the verb
+        return f"{program} {shlex.join(words)}{last_flags}"
     return shlex.join(["afterpod", *words, *(w for root in roots for w in ("--archive", root))])
