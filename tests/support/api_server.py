@@ -36,7 +36,9 @@ def http_server(answer, certificate=None):
                 self.rfile.read(int(self.headers["Content-Length"] or 0)),
             )
             fields = dict(parse_qsl(url.query or body.decode()))
-            requests.append(SimpleNamespace(path=url.path, fields=fields, headers=self.headers))
+            requests.append(
+                SimpleNamespace(path=url.path, fields=fields, headers=self.headers, body=body)
+            )
             status, reply, *headers = answer(requests[-1])
             self.send_response(status)
             for name, value in dict(*headers).items():

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from afterpod.history.node_events import NOTICES
 from afterpod.records import Audit, Event, Job, Pod, Record
 
 MASK = "(hidden)"
@@ -27,7 +28,8 @@ _QUALIFIED_NAMES = (
     re.compile(rf"{_WORD_START}(?!\d+/\d){_NAMESPACE}/{_NAME}(?![\w/@-]|[.:]\w)"),
     re.compile(
         rf"(?:{_WORD_START}[\"'<]?{_NAME}[\"'>]? (?=(?:in|from|of) namespace ))?"
-        rf"(?:(?:in|from|of) namespace |[Nn]amespace(?:[:=] ?| (?=[\"'<])))[\"'<]?{_NAMESPACE}[\"'>]?"
+        rf"(?:(?:in|from|of) namespace |[Nn]amespace(?:[:=] ?| (?=[\"'<])))"
+        rf"[\"'<]?{_NAMESPACE}[\"'>]?"
     ),
 )
 _OTHER_DETAILS = re.compile(
@@ -48,6 +50,7 @@ _NODE_REASONS = re.compile(
     r"Node(Ready|NotReady|Schedulable|NotSchedulable|AllocatableEnforced|Has\w+)"
     r"|Rebooted|Starting|Shutdown|RegisteredNode|RemovingNode|DeletingNode|EvictionThresholdMet"
 )
+_CLOUD_NOTICES = {notice.reason for notice in NOTICES if notice.meaning.cause == "node-lost"}
 # The driver's line goes on to name the process.
 _GPU_ERROR = re.compile(r"\bXid\b(?: \(PCI:[0-9a-fA-F:.]+\))?:? ?\d+")
 
@@ -61,7 +64,7 @@ class Masker:
 
     def masked(self, record: Record) -> Record:
         if isinstance(record, Event) and record.object.kind == "Node":
-            return replace(record, message=_node_message(record))
+            return replace(record, message=self._node_message(record))
         if isinstance(record, Pod):
             return self._masked_status(record)
         if isinstance(record, Event | Job | Audit):
@@ -70,6 +73,13 @@ class Masker:
             return record
         message = self._text(record.message, topic)
         return record if message == record.message else replace(record, message=message)
+
+    def _node_message(self, event: Event) -> str:
+        """Keep only messages that are known to be safe: any agent can write a node's Events."""
+        if event.reason in _CLOUD_NOTICES or _NODE_REASONS.fullmatch(event.reason or ""):
+            return self._text(event.message, "eviction")
+        gpu_error = _GPU_ERROR.search(event.message)
+        return f"{gpu_error[0]} {WITHHELD}" if gpu_error else WITHHELD
 
     def _masked_status(self, pod: Pod) -> Pod:
         quotes = {
@@ -97,11 +107,3 @@ class Masker:
 
     def _unless_own(self, match: re.Match[str]) -> str:
         return match[0] if match["namespace"] in self._namespaces else MASK
-
-
-def _node_message(event: Event) -> str:
-    """Keep only messages that are known to be safe: any agent can write a node's Events."""
-    if _NODE_REASONS.fullmatch(event.reason or "") and not re.search(r"\w[/_]\w", event.message):
-        return event.message
-    gpu_error = _GPU_ERROR.search(event.message)
-    return f"{gpu_error[0]}, {WITHHELD}" if gpu_error else WITHHELD

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
@@ -195,6 +196,9 @@ class Query(NamedTuple):
                 value = arguments[name] = msgspec.convert(data, hint)
             except (ValueError, RecursionError) as error:
                 raise UsageError(f"the parameter {name} is not valid: {error}") from None
+            for key, number in data.items() if isinstance(data, dict) else [(name, data)]:
+                if isinstance(number, int | float) and not 0 <= number <= sys.maxsize:
+                    raise UsageError(f"{key} must be a number from 0 to {sys.maxsize}")
             if dataclasses.is_dataclass(value):
                 unknown += data.keys() - {field.name for field in dataclasses.fields(value)}
         if unknown:

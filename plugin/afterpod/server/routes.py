@@ -165,6 +165,10 @@ class Routes:
         if "scope" not in arguments:
             return await self._namespaces(request, user)
         scope = arguments["scope"]
+        since, until = (
+            t and _parsed("the time", times.normalized, t) for t in (scope.since, scope.until)
+        )
+        scope = arguments["scope"] = replace(scope, since=since, until=until)
         if (named := request.path_params.get("namespace")) and named not in scope.namespace:
             scope = arguments["scope"] = replace(scope, namespace=(named, *scope.namespace))
         answer = functools.partial(answers.query, name, arguments, self.installation.logs_on_nodes)
