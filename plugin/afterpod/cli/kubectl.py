@@ -19,8 +19,8 @@ from afterpod.runtime.errors import AfterpodError
 NAME = "kubectl afterpod"
 
 _HELP = f"""\
-Without --archive, --server or their variables, {", ".join(REMOTE_VERBS)} use the archive in the cluster:
-through its API where that is served, and otherwise through `kubectl exec`.
+Without --archive, --server or their variables, {", ".join(REMOTE_VERBS)} use the archive in the
+cluster: through its API where that is served, and otherwise through `kubectl exec`.
 They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, and
 {RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to choose the installation."""
 
