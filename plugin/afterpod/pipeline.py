@@ -125,15 +125,22 @@ async def _serve(
         jobs.append(server.run())
     if node_logs:
         jobs.append(node_logs.read(intake))
+    api_logs = None
     if settings.api_logs.api_logs:
-        jobs.append(ApiLogs(settings.api_logs, intake, ContainerFilter(settings.containers)).run())
+        api_logs = ApiLogs(settings.api_logs, intake, ContainerFilter(settings.containers))
+        jobs.append(api_logs.run())
     jobs += [run_output(output, committer) for output in outputs]
 
     async def announce() -> None:
         await tracker.started.wait()
+        if api_logs:
+            await api_logs.wait_for_access()
         activities = [f"writing {settings.writer.archive}"]
         activities += [f"listening on {address}" for address in listen.listen]
-        activities += [f"watching {api.host}"] if api else []
+        if api:
+            activities.append(
+                f"{'' if tracker.is_watching_pods else 'not yet '}watching {api.host}"
+            )
         metrics.ready.set()
         log.info("ready: %s", ", ".join(activities))
         await asyncio.Event().wait()

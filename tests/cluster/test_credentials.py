@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -97,3 +98,23 @@ def test_impersonation_takes_the_rights_of_the_other_user(cluster, namespace, tm
     with cluster.daemon(tmp_path / "archive", *flags) as daemon:
         assert 'User "alice" cannot list resource "pods"' in daemon.log
         assert sees_a_new_pod(cluster, namespace, daemon, "train")
+
+
+def test_api_logs_is_not_ready_until_it_may_read_them(cluster, namespace, tmp_path):
+    path = cluster.kubeconfig(token=cluster.token(namespace, cluster_wide=False))
+    config = json.loads(path.read_text())
+    config["contexts"][0]["context"]["namespace"] = namespace
+    path.write_text(json.dumps(config))
+    flags = ["--api-logs", "--kubeconfig", path]
+    everywhere = cluster.daemon(tmp_path / "everywhere", *flags)
+    here = cluster.daemon(tmp_path / "here", *flags, "-n", namespace)
+    with ExitStack() as stack:
+        for daemon in (everywhere, here):
+            stack.push(daemon.start(until="waiting for access"))
+        assert f"pass -n {namespace}" in everywhere.log
+        assert "allow the verb get on the resource pods/log" in here.log
+        assert "ready" not in here.log
+        group = f"--group=system:serviceaccounts:{namespace}"
+        cluster.kubectl("create", "rolebinding", "v", "--clusterrole=view", group, "-n", namespace)
+        eventually(lambda: "afterpod: ready" in here.log)
+        assert "ready" not in everywhere.log

@@ -5,7 +5,7 @@ When its connection to kubelet breaks, the API server ends the response as if it
 
 import asyncio
 import json
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -54,14 +54,14 @@ def read(*responses, is_running=False):
     intake = SimpleNamespace(
         tracker=SimpleNamespace(api=api, history=History(Policy())),
         committer=SimpleNamespace(
-            room=lambda: asyncio.sleep(0),
+            room=lambda **_: asyncio.sleep(0),
             submit=batches.append,
             writer=SimpleNamespace(positions=lambda _: {}),
         ),
         node=None,
         redact=NO_REDACTION,
     )
-    reader = run_reader.RunReader(run, intake, Ledger(intake, "", "the API"), StreamSlots(10))
+    reader = run_reader.RunReader(run, intake, Ledger(intake, "", "the API"), StreamSlots(10, 10))
     asyncio.run(asyncio.wait_for(reader.read(), 60))
     data = b"".join(part.data for batch in batches for part in batch.encoded)
     records = [json.loads(line) for line in data.splitlines()]
@@ -97,3 +97,21 @@ def test_a_rotation_to_an_empty_file_has_one_gap():
 
 def test_a_kubelet_that_denies_the_log_while_it_restarts_is_asked_again():
     assert read("a", DENIED, "abc", is_running=True) == ("abc", ["seal"])
+
+
+def test_each_node_has_its_own_limit_of_followed_logs():
+    slots = StreamSlots(100, 2)
+
+    async def follows(node, is_young=True):
+        async with slots.take(node, True, is_young, False) as is_following:
+            return is_following
+
+    async def check():
+        async with AsyncExitStack() as held:
+            assert await held.enter_async_context(slots.take("a", True, True, False))
+            assert not await follows("a", is_young=False)
+            assert await held.enter_async_context(slots.take("a", True, True, False))
+            assert (await follows("a"), await follows("b")) == (False, True)
+        assert await follows("a")
+
+    asyncio.run(check())

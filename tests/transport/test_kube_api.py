@@ -47,7 +47,7 @@ def kubeconfig(server, pki, tmp_path):
 
 
 def ask(path):
-    return Api(str(path), None).get("/version", {}, 10)
+    return Api(str(path), None).get("/version", {}, 10).strip()
 
 
 def test_the_token_is_sent_to_a_server_with_an_older_ca(server, kubeconfig):

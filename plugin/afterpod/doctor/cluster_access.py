@@ -8,11 +8,12 @@ from afterpod.doctor.findings import Finding, failure, ok, skipped, warning
 from afterpod.history.workloads import Workloads
 from afterpod.pipeline import RunSettings
 from afterpod.runtime.errors import AfterpodError
+from afterpod.sources.apilogs.log_stream import check_log_access
 from afterpod.sources.cluster.discovery import discover
 from afterpod.sources.cluster.list_watch import Watch, watches
 from afterpod.transport.kube_api import CONNECT_SECONDS, Api, ApiError, find_api
 
-UNAUTHORIZED, FORBIDDEN, NOT_FOUND = 401, 403, 404
+UNAUTHORIZED, FORBIDDEN = 401, 403
 
 _FIX_KUBECONFIG = "name a working kubeconfig with --kubeconfig, or pass --no-cluster"
 _FIX_NETWORK = "check the server's address, and any proxy, firewall or NetworkPolicy on the way"
@@ -115,13 +116,10 @@ def _try_watch(api: Api, watch: Watch) -> Iterator[Finding]:
 
 
 def _try_logs(api: Api, namespace: str | None) -> Iterator[Finding]:
-    """Request the log of a pod that does not exist: the server checks permission first."""
-    path = f"/api/v1/namespaces/{namespace or 'default'}/pods/afterpod-doctor/log"
     try:
-        api.get(path, {"limitBytes": 1}, CONNECT_SECONDS)
+        check_log_access(api, namespace or "default")
     except ApiError as error:
-        if error.status != NOT_FOUND:
-            where = f"namespace {namespace}" if namespace else "all namespaces"
-            grant = f"grant the verb `get` on the resource `pods/log` in {where}"
-            fix = grant if error.status == FORBIDDEN else _FIX_NETWORK
-            yield failure(f"cannot get logs for --api-logs: {error}", fix)
+        where = f"namespace {namespace}" if namespace else "all namespaces"
+        grant = f"grant the verb `get` on the resource `pods/log` in {where}"
+        fix = grant if error.status == FORBIDDEN else _FIX_NETWORK
+        yield failure(f"cannot get logs for --api-logs: {error}", fix)

@@ -11,13 +11,15 @@ from afterpod.archive.write.batch import Batch
 from afterpod.history.tracked_pod import TrackedPod
 from afterpod.loglines import Origin
 from afterpod.records import EXCLUDED, Exit, Pod, Record
+from afterpod.runtime import metrics
 from afterpod.runtime.settings import setting
-from afterpod.runtime.tasks import until_first_ends
-from afterpod.sources.apilogs.log_stream import StreamSlots
+from afterpod.runtime.tasks import Backoff, in_daemon_thread, until_first_ends
+from afterpod.sources.apilogs.log_stream import StreamSlots, check_log_access
 from afterpod.sources.apilogs.run_progress import RunProgress
-from afterpod.sources.apilogs.run_reader import RUNS, RunReader, key_of
+from afterpod.sources.apilogs.run_reader import PART, RUNS, RunReader, key_of
 from afterpod.sources.container_filter import ANNOTATED, ContainerFilter, excluded_streams
 from afterpod.sources.ledger import Flaw, Intake, Ledger
+from afterpod.transport.kube_api import ApiError
 
 ACCOUNTS = "api-pod/"
 
@@ -42,6 +44,10 @@ class ApiLogSettings:
         "N",
         _stream_count,
     )
+    # Each takes one of the node's inotify instances, of which root has 128 by default.
+    api_log_streams_per_node: int = setting(
+        50, "Maximum number of logs that are followed on one node.", "N", _stream_count
+    )
 
 
 class ApiLogs:
@@ -51,7 +57,7 @@ class ApiLogs:
         self._filter = container_filter
         self._intake, self._history = intake, intake.tracker.history
         self._ledger = Ledger(intake, ACCOUNTS, "logs through the API")
-        self._slots = StreamSlots(settings.api_log_streams)
+        self._slots = StreamSlots(settings.api_log_streams, settings.api_log_streams_per_node)
         self._readers: dict[str, dict[asyncio.Task[None], RunReader]] = {}  # by pod uid
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -71,6 +77,28 @@ class ApiLogs:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def wait_for_access(self) -> None:
+        """Return once pods are watched and their logs may be read."""
+        backoff = Backoff(longest=5)
+        while not (self._intake.tracker.is_watching_pods and await self._may_read_logs()):
+            metrics.warn("api-access", "no logs can be archived yet: waiting for access to them")
+            await asyncio.sleep(backoff.next())
+
+    async def _may_read_logs(self) -> bool:
+        api, pods = self._intake.tracker.api, self._history.identities.by_uid.values()
+        assert api
+        namespaces = self._intake.scope.namespace or {"default", *(pod.namespace for pod in pods)}
+        for namespace in namespaces:
+            try:
+                await in_daemon_thread(functools.partial(check_log_access, api, namespace))
+            except ApiError as error:
+                fix = "; allow the verb get on the resource pods/log" * (error.status == 403)
+                metrics.failing(PART, f"cannot read logs: {error}{fix}")
+            else:
+                metrics.working(PART)
+                return True
+        return False
 
     async def _raise_failure(self) -> None:
         await self._failure

@@ -7,6 +7,7 @@ file, the pod is fetched again to check that the request still meant the same ru
 import asyncio
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from afterpod.history.objects import ContainerStatus, PodObject
 from afterpod.runtime import metrics, times
 from afterpod.runtime.tasks import in_daemon_thread
 from afterpod.sources.apilogs.run_progress import RunProgress
-from afterpod.transport.kube_api import Api, ApiError
+from afterpod.transport.kube_api import CONNECT_SECONDS, Api, ApiError
 
 # A quiet container and a dead connection look the same, so a silent stream is reopened.
 FOLLOW_SILENCE_SECONDS = 120
@@ -70,6 +71,16 @@ def _check_is_same_run(api: Api, run: RunProgress, previous: bool) -> None:
             if status.name == run.origin.container and is_other:
                 is_served = _served_id(status, not previous) == run.container_id
                 raise OtherRunError(not previous if is_served else None)
+
+
+def check_log_access(api: Api, namespace: str) -> None:
+    """Raise ApiError if logs cannot be requested. The server checks permission before the pod."""
+    path = f"/api/v1/namespaces/{namespace}/pods/afterpod-access-check/log"
+    try:
+        api.get(path, {"limitBytes": 1}, CONNECT_SECONDS)
+    except ApiError as error:
+        if error.status != 404:
+            raise
 
 
 class LogStream:
@@ -150,30 +161,43 @@ class StreamSlots:
     """Shares a fixed number of requests among any number of containers.
 
     Most slots may follow a log. The rest are kept for short reads, so that no container starves.
+    Kubelet takes an inotify instance for each log that is followed, so a node has a limit too.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, per_node: int) -> None:
         spare = min(max(count // 8, 2), count - 1) or 1
         self._count, self._max_followers, self._followers = count, count - spare, 0
+        self._per_node = per_node
+        self._followers_on: Counter[str | None] = Counter()
         self._all = asyncio.Semaphore(count)
         # Polling leaves slots free for the final read of an ended run, which cannot wait.
         self._turns = asyncio.Semaphore(max(spare // 2, 1))
 
     @contextlib.asynccontextmanager
-    async def take(self, may_follow: bool, is_young: bool, is_urgent: bool) -> AsyncIterator[bool]:
+    async def take(
+        self, node: str | None, may_follow: bool, is_young: bool, is_urgent: bool
+    ) -> AsyncIterator[bool]:
         """Wait for a slot, and yield whether it may follow. Old pods get at most half of those."""
-        limit = self._max_followers if is_young else (self._max_followers + 1) // 2
-        follows = may_follow and self._followers < limit
+        share = 1 if is_young else 0.5
+        has_room = self._followers < self._max_followers * share
+        follows = may_follow and has_room and self._followers_on[node] < self._per_node * share
         if may_follow and not follows:
+            limit = (
+                f"--api-log-streams-per-node {self._per_node} on {node}"
+                if has_room
+                else f"--api-log-streams {self._count}"
+            )
             metrics.warn(
                 "api-log-streams",
-                f"too many containers for --api-log-streams {self._count}: some are polled in turn "
+                f"too many containers for {limit}: some are polled in turn "
                 "and lose their last lines if they are deleted at once; raise it, or use -n or -l",
             )
         self._followers += follows
+        self._followers_on[node] += follows
         try:
             async with contextlib.nullcontext() if follows or is_urgent else self._turns, self._all:
                 with OPEN.track_inprogress():
                     yield follows
         finally:
             self._followers -= follows
+            self._followers_on -= Counter({node: int(follows)})  # this also drops the idle nodes

@@ -135,7 +135,8 @@ class RunReader:
         run = self.run
         is_young = times.seconds_between(run.started or times.now(), times.now()) < YOUNG_SECONDS
         is_urgent = run.has_ended or (is_young and run.first_asked is None)
-        async with self._slots.take(not run.has_ended, is_young, is_urgent) as follows:
+        slot = self._slots.take(run.origin.node, not run.has_ended, is_young, is_urgent)
+        async with slot as follows:
             had_ended = run.has_ended
             seeker, splitter = ResumeSeeker(run.last), LineSplitter(run.started or times.now())
             query = {"follow": "true" if follows else None, "sinceTime": seeker.since}
@@ -236,7 +237,7 @@ class RunReader:
         splitter = LineSplitter(self.run.started or times.now())
         self._previous |= self.run.is_replaced
         with contextlib.suppress(ApiError, OtherRunError, _UnavailableError):
-            async with self._slots.take(may_follow=False, is_young=False, is_urgent=True):
+            async with self._slots.take(None, may_follow=False, is_young=False, is_urgent=True):
                 with LogStream(self._api, self.run, self._previous, {}, self.wake) as response:
                     while (data := await self._next(response)) is not None:
                         if parts := splitter.feed(data):

@@ -113,6 +113,11 @@ class Tracker:
                 watching.cancel()
                 await asyncio.wait([watching])
 
+    @property
+    def is_watching_pods(self) -> bool:
+        """Whether any watch of pods works. It is meaningful once `started` is set."""
+        return any(w.resource is PODS and w not in self._failing for w in self._watches)
+
     def identify(self, origin: Origin) -> Origin:
         """Add what is known of its pod to the origin."""
         known = self.recognize(origin)
