@@ -81,10 +81,6 @@ def _blame(
     if not (culprit := pick_culprit(members)):
         return None
     victims = [together[uid] for uid in culprit.victims]
-    # A pod that only kept quiet explains a timeout, but not a closed connection.
-    timeouts = [m for m in members if m.finding and m.finding.peer and m.finding.peer.silent]
-    if culprit.basis == "silent" and not timeouts:
-        return None
     return Blame(
         together[culprit.uid], msgspec.convert(culprit.basis.value, Evidence), victims, first
     )
