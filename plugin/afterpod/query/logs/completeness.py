@@ -160,7 +160,7 @@ def _doubt_about_runs(pod: ArchivedPod, runs: set[ContainerRun]) -> str | None:
     if not pod.states or not pod.states[-1].vanished or reasons.is_over(pod.states[-2:][0]):
         return None
     ran = {name for name, _ in runs}
-    can_restart = not pod.first or pod.first.restart_policy != "Never"
-    if can_restart or any(c.name not in ran or c.type == "sidecar" for c in pod.containers):
+    first = pod.first
+    if not first or any(c.name not in ran or first.may_restart(c.name) for c in pod.containers):
         return "the pod was deleted while afterpod was not watching, and may have had more runs"
     return None

@@ -259,9 +259,14 @@ def _is_last_run(pod: ArchivedPod, status: Container) -> bool:
     """Whether the container cannot restart. One that can may have done so unobserved."""
     return (status.state == "terminated" and status.finished is not None) and (
         pod.phase in ("Succeeded", "Failed")
-        or (status.type == "init" and status.exit_code == 0)
-        or (status.type != "sidecar" and bool(pod.first and pod.first.restart_policy == "Never"))
+        or (status.type == "init" and status.exit_code == 0 and not _has_restart_rules(pod))
+        or bool(pod.first and not pod.first.may_restart(status.name))
     )
+
+
+def _has_restart_rules(pod: ArchivedPod) -> bool:
+    """Such a rule can run the init containers again."""
+    return any(container.restart_rules for container in pod.containers)
 
 
 def _may_hold_last_lines(

@@ -145,7 +145,7 @@ def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
 
 def _was_stopped(pod: ArchivedPod, exited: Exit) -> bool:
     subcause = judge_exit(pod.evidence, exited).subcause if pod.evidence else None
-    return subcause in ("stopped-with-pod", "sidecar-shutdown")
+    return subcause in ("stopped-with-pod", "sidecar-shutdown", "restarted-in-place")
 
 
 def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:

@@ -10,6 +10,7 @@ from afterpod.history import reasons
 from afterpod.history.messages import clause, quoted
 from afterpod.history.pod_verdict import judge_exit
 from afterpod.query.pods import ArchivedPod
+from afterpod.query.why.causal_order import Step, causal_positions
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Audit, Event, Exit, Gap, Job, Part, Pod, Record, Reference
 
@@ -130,12 +131,10 @@ def _exit(pod: ArchivedPod, record: Exit) -> Row:
         cause, message, stop = verdict.cause, clause(verdict), verdict.stop
         if cause != "error":
             quote = verdict.quote or (stop and stop.quote) or ""
-        limits = pod.evidence.spec(record.container).limits or {}
-        memory = record.reason == "OOMKilled" and limits.get("memory")
-        details = verdict.subcause, memory, stop and (stop.subcause, stop.job_reason)
+        details = verdict.subcause, verdict.memory, stop and (stop.subcause, stop.job_reason)
     warning = cause not in (None, "succeeded", "deleted")
     entry = _pod_entry(pod, record.finished or record.time, "Exited", message, warning)
-    repeat_key = record.container, record.exit_code, cause
+    repeat_key = record.container, record.exit_code, cause, (record.limits or {}).get("memory")
     facts = repeat_key, details, record.started == record.finished
     return Row(entry, record, facts, quote, repeat_key)
 
@@ -186,22 +185,31 @@ def _extend(entry: Entry, repeat: Entry) -> None:
     entry.last = last if last > entry.time else None
 
 
-def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[Row]:
-    """The timeline in order. Statuses have whole seconds, so ties go by the order recorded."""
-    order = run.record_set.order_of
-    last_exits = {pod.uid: max(map(order, pod.exits.values()), default=0) for pod in run.pods}
+def _in_order(run: WorkloadRun, rows: list[Row]) -> list[Row]:
+    pods = {pod.uid: pod for pod in run.pods if pod.uid}
 
-    def position(row: Row) -> tuple[str, float]:
+    def step(row: Row) -> Step:
         entry, record = row.entry, row.record
-        # An `exit` is written just after the status that shows it, but belongs before its phase.
-        if isinstance(record, Pod) and entry.reason in ("Succeeded", "Failed", "Gone"):
-            return entry.time[:19], max(order(record), last_exits.get(record.uid, 0) + 0.5)
-        return entry.time[:19], order(record)
+        container = record.container if isinstance(record, Event | Exit) else None
+        if isinstance(record, Pod) and isinstance(row.facts, str):
+            container = row.facts
+        order = run.record_set.order_of(record)
+        return Step(entry.time, order, entry.reason, record, pods.get(entry.uid or ""), container)
 
+    positions = causal_positions([step(row) for row in rows])
+    for row, (second, *_) in zip(rows, positions, strict=True):
+        # A status shows only that the pod had a node by then.
+        if isinstance(row.record, Pod) and row.entry.reason == "Scheduled":
+            row.entry.time = second + row.entry.time[19:]
+    return [rows[number] for number in sorted(range(len(rows)), key=positions.__getitem__)]
+
+
+def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[Row]:
+    """The timeline in order, with each row's repeats folded into it."""
     rows = [row for pod in run.pods for row in _of_pod(pod)]
     rows += _of_owners(run, [*run.records, *node_events])
     folded: dict[Hashable, Row] = {}
-    for row in sorted(rows, key=position):
+    for row in _in_order(run, rows):
         entry = row.entry
         key = entry.about, entry.uid, entry.reason, row.repeat_key or (row.facts, row.quote)
         first = folded.setdefault(key, row).entry

@@ -70,10 +70,8 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
                 self.has_ended, self.failed_to_start = True, run.reason in reasons.START_FAILURES
         self.is_gone = pod.gone
         self.has_ended |= reasons.is_over(pod)
-        is_sidecar = any(c.name == name and c.type == "sidecar" for c in pod.containers)
-        self.may_restart = not (pod.deleting or reasons.is_over(pod)) and (
-            is_sidecar or tracked.first.restart_policy != "Never"
-        )
+        is_ending = pod.deleting or reasons.is_over(pod)
+        self.may_restart = not is_ending and tracked.first.may_restart(name or "")
 
     def add_parts(self, parts: list[LinePart], records: int) -> None:
         size = sum(len(part.text) for part in parts) + len(parts) * LINE_OVERHEAD_BYTES
