@@ -195,8 +195,8 @@ SUBCAUSES: dict[Subcause, Wording] = {
     "task-oom": Wording("finished{ending}, but its ClearML task {out_of_memory}{quote}"),
     "task-killed": Wording("finished{ending}, but its ClearML task was killed{quote}"),
     "task-aborted": Wording(
-        "finished{ending}, after its ClearML task was aborted",
-        "The task was stopped, and did not fail. Its status message in ClearML says by whom.",
+        "finished{ending}, after its ClearML task was aborted: it was stopped, and did not fail",
+        "The task's status message in ClearML says who stopped it.",
     ),
     "task-unconfirmed": Wording(
         "finished{ending}, but its ClearML task's success is not confirmed: the agent's exit "

@@ -246,6 +246,24 @@ def test_a_spark_applications_submissions_are_one_run(scene):
     assert len(scene.why("spark-2")["pods"]) == 1
 
 
+def test_a_spark_application_is_found_though_its_code_gives_it_another_name(scene):
+    app = owner("SparkApplication", "nightly", "sparkoperator.k8s.io/v1beta2")
+    driver = spark_pod(scene, "driver", 0, owned_by=app)
+    spark_pod(scene, "executor", 2).delete(9)
+    driver.exit(0, 10)
+    answer = scene.why("sparkapplication/nightly")
+    assert (answer["cause"], len(answer["pods"])) == ("succeeded", 2)
+
+
+def test_a_job_that_is_known_only_by_events_has_its_pods_and_its_ending(scene):
+    job, pod = owner("Job", "train", "batch/v1"), owner("Pod", "train-x7k2p", "v1")
+    scene.event(job, "SuccessfulCreate", "Created pod: train-x7k2p", 0)
+    scene.event(pod, "Started", "Started container main", 1)
+    scene.event(job, "DeadlineExceeded", "Job was active longer than specified deadline", 60)
+    answer = scene.why("job/train")
+    assert (answer["cause"], [each["uid"] for each in answer["pods"]]) == ("deadline", [pod["uid"]])
+
+
 def test_each_index_of_a_mapped_airflow_task_is_judged_by_its_last_try(scene):
     def try_(index, number, code):
         labels = {"kubernetes_pod_operator": "True", "dag_id": "etl", "run_id": "1"}
@@ -271,7 +289,7 @@ def clearml_pod(scene):
         ([f"{DONE} (user aborted)"], None, "deleted", "aborted"),
         ([f"{DONE}, exit status 254"], None, "deleted", "aborted"),
         ([f"{DONE}, exit status -9"], None, "killed", "-9"),
-        ([f"{DONE}, exit status -11"], None, "error", "-11"),
+        ([f"{DONE}, exit status -11"], None, "error", "-11 (SIGSEGV)"),
         ([f"{DONE}, exit status 1"], "OOMKilled", "oom-killed", "8Gi"),
         ([f"{DONE}, exit status 0", "DONE: Running task 'other', exit status 1"], None,
          "succeeded", "finished"),

@@ -271,10 +271,10 @@ class StagedPod:
             status["state"] = {"running": {"startedAt": self.scene.time(at)}}
         return self._now(at, "Running")
 
-    def exit(self, code, at=10, reason=None, message=None, is_final=True):
-        for status in self._statuses.values():
+    def exit(self, code, at=10, reason=None, message=None, is_final=True, codes=None):
+        for name, status in self._statuses.items():
             ending = {
-                "exitCode": code,
+                "exitCode": (codes or {}).get(name, code),
                 "reason": reason or ("Error" if code else "Completed"),
                 "message": message,
                 "finishedAt": self.scene.time(at),

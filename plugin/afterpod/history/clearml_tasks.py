@@ -27,6 +27,15 @@ _AGENT_FAILED = re.compile(
     r"clearml_agent: ERROR: .*|.*No module named '?clearml_agent.*|.*\d Killed .*clearml_agent.*"
 )
 _INTERRUPTED = (-2, 254)
+# A negative status is Linux's number for a signal.
+_SIGNALS = {
+    -4: "SIGILL",
+    -6: "SIGABRT",
+    -7: "SIGBUS",
+    -9: "SIGKILL",
+    -11: "SIGSEGV",
+    -15: "SIGTERM",
+}
 _KILLED = (-9, 137, 247)
 
 
@@ -49,7 +58,7 @@ class TaskEnding(NamedTuple):
 
 
 def _by_status(status: int, was_oom_killed: bool) -> TaskEnding | None:
-    quote = f"exit status {status}"
+    quote = f"exit status {status}" + (f" ({_SIGNALS[status]})" if status in _SIGNALS else "")
     if status == 0:
         return None
     if status in _INTERRUPTED:

@@ -94,6 +94,7 @@ _REFINEMENTS: tuple[tuple[tuple[OwnerState, ...], str, OwnerState], ...] = (
 _FIRST_FAILED_JOB = re.compile(r"\(first failed job: (\S+)\)")
 _GO_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
 _GO_ESCAPE = re.compile(r'\\(["\\])')
+_CREATED_POD = re.compile(r"Created pod: (\S+)")
 _CREATED_RAY_CLUSTER = re.compile(r"Created (?:RayCluster|cluster) (?:\S+/)?(\S+)")
 
 
@@ -162,6 +163,12 @@ def readable_refusal(message: str) -> str | None:
     """Takes the API server's sentences out of the Go dump that Volcano reports a refusal in."""
     found = sorted({_GO_ESCAPE.sub(r"\1", text) for text in _GO_STATUS_MESSAGE.findall(message)})
     return f"Error creating: {'; '.join(found)}" if found else None
+
+
+def created_pod_of(record: Record) -> str | None:
+    """The name of the pod that an owner's Event says it has created."""
+    match = _CREATED_POD.search(record.message) if isinstance(record, Event) else None
+    return match[1] if match else None
 
 
 def ray_cluster_of(record: Record) -> str | None:

@@ -12,6 +12,7 @@ from afterpod.archive.read.index import Block
 from afterpod.query import listing
 from afterpod.query.archives import Archives, Extent, GrowthTracker, StoredRecord, polls
 from afterpod.query.keys import Keys
+from afterpod.query.log_evidence import is_judged_by_log
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
 from afterpod.query.model import Chunk, PodRef, Scope, Target
@@ -118,11 +119,15 @@ def _relevant_pods(archives: Archives, target: Target | None) -> tuple[list[Arch
     return selected, keys
 
 
+def _may_have_failed(pod: ArchivedPod) -> bool:
+    return has_failed(pod) or is_judged_by_log(pod)
+
+
 def _listed_pods(archives: Archives, target: Target | None) -> tuple[list[ArchivedPod], Keys]:
     """Find the failed pods of a listing, and the keys of all that it lists."""
     if target and target.kind != "node":
         found = find(archives, target)
-        return [pod for run in found.runs for pod in run.pods if has_failed(pod)], found.keys
+        return [pod for run in found.runs for pod in run.pods if _may_have_failed(pod)], found.keys
     node = target.name if target else archives.scope.node
     archives.scope = replace(archives.scope, node=node)
     record_set = Period(archives).record_set()
@@ -130,7 +135,7 @@ def _listed_pods(archives: Archives, target: Target | None) -> tuple[list[Archiv
     keys = [key for pod in selected for key in (pod.name, pod.workload)]
     if not archives.scope.filters_pods:  # workloads that never got a pod
         keys += [record.workload or record.pod for record in record_set.unassigned]
-    return list(filter(has_failed, selected)), Keys([*keys, node and f"node/{node}"])
+    return list(filter(_may_have_failed, selected)), Keys([*keys, node and f"node/{node}"])
 
 
 def _not_yet_sent(stored: list[StoredRecord], sent: Counter[bytes]) -> Iterator[StoredRecord]:

@@ -12,7 +12,8 @@ from afterpod.query.record_set import RecordSet
 from afterpod.records import Log, Seal
 
 
-def _is_finished_task(pod: ArchivedPod) -> bool:
+def is_judged_by_log(pod: ArchivedPod) -> bool:
+    """Whether it is a ClearML task's pod that has exited with 0, which says nothing."""
     is_task = (pod.workload or "").startswith(clearml_tasks.WORKLOAD_PREFIX)
     mains = {container.name for container in pod.containers if container.type == "main"}
     return is_task and any(e.exit_code == 0 and e.container in mains for e in pod.exits.values())
@@ -20,7 +21,7 @@ def _is_finished_task(pod: ArchivedPod) -> bool:
 
 def awaits_log(pod: ArchivedPod) -> bool:
     """Whether a line that has yet to reach the archive can still change the pod's verdict."""
-    if not _is_finished_task(pod) or clearml_tasks.AGENT_LABELS.isdisjoint(pod.labels or ()):
+    if not is_judged_by_log(pod) or clearml_tasks.AGENT_LABELS.isdisjoint(pod.labels or ()):
         return False
     sealed = {(r.container, r.restart) for r in pod.records if isinstance(r, Seal)}
     lines = [line.message for line in pod.closing_lines()]
@@ -34,7 +35,7 @@ def connect_logs(archives: Archives, record_set: RecordSet) -> RecordSet:
     def read_tail(pods: list[ArchivedPod], count: int) -> list[Log]:
         return tail(Selection(archives, record_set, pods), count)
 
-    tasks = list(filter(_is_finished_task, record_set.pods))
+    tasks = list(filter(is_judged_by_log, record_set.pods))
 
     @cache
     def by_pod() -> dict[str | None, list[Log]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from afterpod.archive.read.index import Block
-from afterpod.history.owner_reports import ray_cluster_of
+from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
 from afterpod.query.archives import Archives, StoredRecord
 from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import connect_logs
@@ -27,10 +27,14 @@ def _linked_keys(record: Record, target: Target, keys: Keys) -> list[str | None]
         is_owned = any(owner.uid in keys.exact for owner in record.owners or ())
         is_owned |= record.workload in keys.exact
         is_wanted = is_owned or record.pod in keys.exact or target.is_subject_of(record)
-        return [record.pod, record.static_uid] if is_wanted else []
+        # Executors belong to the driver, and share only its application's id.
+        is_driver = any(owner.kind == "SparkApplication" for owner in record.owners or ())
+        application = record.workload_uid if is_driver and target.kind else None
+        return [record.pod, record.static_uid, application] if is_wanted else []
     if not target.is_subject_of(record):
         return []
-    return [record.object.uid if isinstance(record, Job) else record.pod, ray_cluster_of(record)]
+    own = record.object.uid if isinstance(record, Job) else record.pod
+    return [own, ray_cluster_of(record), created_pod_of(record)]
 
 
 def _load(archives: Archives, target: Target) -> tuple[RecordSet, Keys]:

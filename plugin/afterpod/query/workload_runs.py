@@ -1,11 +1,16 @@
 """Groups a target's pods and other records into runs, since a workload's name gets reused."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from afterpod.history.owner_reports import CREATED, DELETED, QUEUE_STATES, reports_in
+from afterpod.history.owner_reports import (
+    CREATED,
+    DELETED,
+    QUEUE_STATES,
+    created_pod_of,
+    reports_in,
+)
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.query.record_set import RecordSet
 from afterpod.query.targets import Target, references_of
@@ -14,7 +19,6 @@ from afterpod.runtime import times
 
 # For a workload whose records carry no uid of its own.
 _ONE_RUN = ""
-_CREATED_POD = re.compile(r"Created pod: (\S+)")
 
 
 @dataclass(eq=False)
@@ -43,8 +47,7 @@ class WorkloadRun:
     @property
     def unseen_pods(self) -> list[str]:
         """The pods that its owner reports creating, but that the archive has no status of."""
-        events = (record for record in self.records if isinstance(record, Event))
-        created = {match[1] for event in events if (match := _CREATED_POD.search(event.message))}
+        created = set(filter(None, map(created_pod_of, self.records)))
         return [] if self.is_narrowed else sorted(created - {pod.name for pod in self.pods})
 
     @property
