@@ -10,7 +10,6 @@ import compileall
 import gzip
 import json
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ from pathlib import Path
 import afterpod
 from afterpod.runtime import times
 
-ROUNDS = 7
+ROUNDS = 11
 RECORDING = Path(afterpod.__file__).parent / "demo/ddp-slow"
 CULPRIT, VICTIM = "ddp-slow-1-s2mc7", "ddp-slow-2-dvcfq"
 ERROR = "Target 7 is out of bounds"
@@ -86,7 +85,7 @@ def measure(target, *shape):
             if (ERROR in output.partition("\n")[0]) != (program == WITH):
                 raise SystemExit(f"wrong answer: {output[:300]}")
             seconds[program].append(cpu)
-        return [statistics.median(each) for each in seconds.values()]
+        return [min(each) for each in seconds.values()]  # other load only ever adds time
 
 
 if __name__ == "__main__":
