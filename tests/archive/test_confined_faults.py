@@ -16,7 +16,7 @@ from afterpod.loglines import checksum_of
 from support.node import Node
 from support.product import AFTERPOD, eventually, records
 from support.sender import Receiver, Sender, entry, message, pod_tag
-from support.writing import lines, opened
+from support.writing import backdate, lines, opened
 
 # Root is bound by modes once it has given up the right to override them.
 UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.geteuid() == 0)
@@ -167,3 +167,17 @@ def test_a_node_reader_goes_on_with_other_namespaces_and_loses_nothing_in_a_kill
     assert [seal["checksum"] for seal in daemon.records("good", kind="seal")] == [
         checksum_of(times)
     ]
+
+
+def test_an_unwritable_folder_gets_no_false_gap_and_the_others_still_expire(tmp_path):
+    root = tmp_path / "archive"
+    with opened(root) as writer:
+        writer.commit([lines("bad", ["x" * 10**6] * 5), lines("old", ["expires"])])
+    backdate(root, "2020-01-01", "old")
+    (root / "bad").chmod(0o555)
+    with Receiver(root, "--max-size", "4Mi", command=UNPRIVILEGED + AFTERPOD) as receiver:
+        receiver.deliver(pod_tag("good"), ["stored"])
+        eventually(lambda: not list(root.glob("old/*")))
+        assert "the folder of bad" in receiver.get("/healthz")[1]
+    (root / "bad").chmod(0o750)
+    assert (len(receiver.messages()), receiver.records(kind="gap")) == (6, [])

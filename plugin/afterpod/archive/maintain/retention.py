@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -76,9 +77,24 @@ def disk_room(folder: Path, limits: RetentionSettings) -> tuple[int, int]:
     return usage.free, default if limits.min_free is None else limits.min_free
 
 
+def changeable_files(root: Path) -> list[File]:
+    """List the files, except in folders that cannot be written, and report those folders.
+
+    Their files do not count toward --max-size either, or they would displace everyone else's.
+    """
+    folders = layout.folders(root)
+    stuck = [f for f in folders if not os.access(root / f, os.R_OK | os.W_OK | os.X_OK)]
+    if stuck := [folder for folder in stuck if (root / folder).exists()]:
+        problem = f"cannot write the folder of {', '.join(stuck)}, so its files do not expire"
+        metrics.failing("folders", problem)
+    else:
+        metrics.working("folders")
+    return list(layout.files(root, [folder for folder in folders if folder not in stuck]))
+
+
 def make_plan(writer: Writer) -> ExpiryPlan:
     limits = writer.retention
-    all_files = list(layout.files(writer.root))
+    all_files = changeable_files(writer.root)
     own = _stored(file for file in all_files if file.writer == writer.name)
     state = writer.settings.state_folder
     plan = ExpiryPlan(
@@ -204,13 +220,10 @@ def _gap(stream: layout.Stream, reason: str, what: str, blocks: list[index.Block
 
 
 def remove(file: File) -> None:
-    for path in (
-        file.path,
-        file.other_form.path,
-        file.index_path,
-        file.other_form.index_path,
-        file.purged_ranges_path,
-    ):
+    # The plain form first: it can be a stale part of the compressed one.
+    for form in sorted((file, file.other_form)):
+        form.path.unlink(missing_ok=True)
+    for path in (file.index_path, file.other_form.index_path, file.purged_ranges_path):
         path.unlink(missing_ok=True)
 
 

@@ -88,6 +88,7 @@ def compress(writer: Writer, file: File) -> None:
     with FileReader(file) as source:
         if source.file.compressed:
             return
+        file = source.file
         source.check_length()
         with (
             replacement_for(source, file.other_form, (data for _, data in source.read())) as blocks,

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 
-from afterpod.archive import layout
 from afterpod.archive.disk import TEMPORARY_SUFFIX
 from afterpod.archive.layout import File, Stream
 from afterpod.archive.maintain import retention, rewriter
@@ -114,12 +113,13 @@ class Upkeep:
     def _remove_temporary_files(self) -> None:
         with self._writer.commits_paused():
             for path in self._writer.root.glob(f"*/.*.{self._writer.name}.*{TEMPORARY_SUFFIX}"):
-                path.unlink()
+                with contextlib.suppress(PermissionError):  # its folder is reported
+                    path.unlink()
 
     def _compress_and_index(self) -> None:
         writer = self._writer
         writer.finish_idle_files(PASS_SECONDS)
-        files = list(layout.files(writer.root, writer=writer.name))
+        files = [f for f in retention.changeable_files(writer.root) if f.writer == writer.name]
         with writer.commits_paused():
             closed = set(files) - {target.file for target in writer.open_files.values()}
         last_day_to_compress = times.shifted(times.now(), -86400 * self._limits.plain_days)[:10]
@@ -136,10 +136,15 @@ class Upkeep:
                         self._complete_index(file)
             except DamagedFileError as error:
                 metrics.warn("damaged-file", str(error))
+            except PermissionError as error:
+                metrics.warn("upkeep", f"cannot compress or index {file.path}: {error.strerror}")
         self._indexed = closed
 
     def _complete_index(self, file: File) -> None:
         """Add the last blocks to an index, which lacks them after a crash."""
+        if file.other_form.path.exists():
+            with self._writer.commits_paused():
+                rewriter.remove_stale_form(file)
         with FileReader(file) as reader:
             if reader.indexed_size < reader.status.st_size:
                 blocks = rewriter.rebuild_index(reader, keep=reader.blocks)
