@@ -87,6 +87,7 @@ metadata:
     app.kubernetes.io/component: node-reader
 data:
   run.yaml: |
+    cgroups: /host-cgroups
     emit-kinds: all
     emit-to: afterpod.afterpod.svc:24224
     hold-dir: /var/log/afterpod-held.afterpod.afterpod
@@ -302,7 +303,7 @@ spec:
         app.kubernetes.io/instance: "afterpod"
         app.kubernetes.io/component: node-reader
       annotations:
-        afterpod/configuration: "48e849a95f50591e"
+        afterpod/configuration: "c12fd5f317ffb904"
         afterpod/logs-kept-on: archiver
     spec:
       serviceAccountName: afterpod-node
@@ -358,6 +359,7 @@ spec:
           volumeMounts:
             # One writable mount for the logs and the held files: links cannot cross mounts.
             - {name: logs, mountPath: "/var/log"}
+            - {name: cgroups, mountPath: /host-cgroups, readOnly: true}
             - {name: host, mountPath: /archive}
             - {name: settings, mountPath: /etc/afterpod, readOnly: true}
             - {name: tmp, mountPath: /tmp}
@@ -365,6 +367,8 @@ spec:
       volumes:
         - name: logs
           hostPath: {path: "/var/log", type: Directory}
+        - name: cgroups
+          hostPath: {path: "/sys/fs/cgroup", type: Directory}
         - name: host
           hostPath: {path: "/var/lib/afterpod-node/afterpod.afterpod", type: DirectoryOrCreate}
         - name: settings

@@ -114,6 +114,8 @@ nodes:
   # Lets the node reader detect a containerd restart during its own downtime, which can cut a log
   # unnoticed (docs/node-logs.md). Off, since uid 0 could then signal the host's processes.
   hostPID: false
+  # The node's cgroups, mounted read-only to record OOM kills and peak memory. "" leaves them out.
+  cgroupFolder: /sys/fs/cgroup
   # How many nodes start their new reader at once in an upgrade.
   maxSurge: 10%
   resources:

@@ -275,6 +275,16 @@ class Seal(Record, kw_only=True):
     via: tuple[str, ...] = ()  # set if another afterpod read the log
 
 
+class Memory(Record, kw_only=True):
+    """The counters of a container run's cgroup, from the run's start until `time`."""
+
+    KIND = "memory"
+    container: str
+    restart: int
+    oom_kills: int = 0  # of any of its processes
+    peak_bytes: int | None = None  # with the page cache
+
+
 class Gap(Record, kw_only=True):
     KIND = "gap"
     reason: str
@@ -357,6 +367,7 @@ KINDS: dict[str, Kind] = {
         ),
         Kind(End, attrgetter("uid"), time_fields=_RUN_TIMES),
         Kind(Diagnosis, _SAME_CONTAINER_RUN, quoting_fields=("excerpt", "peer")),
+        Kind(Memory, attrgetter("uid", "container", "restart", "oom_kills", "peak_bytes")),
         Kind(Job, _job_identity),
         Kind(Audit, _audit_identity),
         Kind(Seal, _SAME_CONTAINER_RUN, sent_after_logs=True),

@@ -46,6 +46,9 @@ node-logs: {{ .Values.nodes.logFolder }}/pods
 docker-logs: {{ . }}/containers
 {{- end }}
 hold-dir: {{ ternary .Values.nodes.dockerFolder .Values.nodes.logFolder .Values.nodes.holdDockerFiles }}/afterpod-held.{{ include "afterpod.uniqueName" . }}
+{{- if .Values.nodes.cgroupFolder }}
+cgroups: /host-cgroups
+{{- end }}
 writer-from-node: true
 max-size: {{ quote .Values.nodes.maxSize }}
 {{- if eq .Values.shape "central" }}

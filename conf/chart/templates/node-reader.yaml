@@ -63,6 +63,9 @@ spec:
             {{- with include "afterpod.dockerMount" . }}
             - {name: docker, mountPath: {{ quote . }}, readOnly: {{ not $nodes.holdDockerFiles }}}
             {{- end }}
+            {{- if $nodes.cgroupFolder }}
+            - {name: cgroups, mountPath: /host-cgroups, readOnly: true}
+            {{- end }}
             - {name: host, mountPath: {{ ternary "/state" "/archive" $shared }}}
             - {name: settings, mountPath: /etc/afterpod, readOnly: true}
             - {name: tmp, mountPath: /tmp}
@@ -78,6 +81,10 @@ spec:
           hostPath: {path: {{ quote $nodes.logFolder }}, type: Directory}
         {{- with include "afterpod.dockerMount" . }}
         - name: docker
+          hostPath: {path: {{ quote . }}, type: Directory}
+        {{- end }}
+        {{- with $nodes.cgroupFolder }}
+        - name: cgroups
           hostPath: {path: {{ quote . }}, type: Directory}
         {{- end }}
         - name: host

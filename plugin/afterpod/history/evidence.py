@@ -14,7 +14,17 @@ from afterpod.history.stops import (
     find_stop,
     whole_second,
 )
-from afterpod.records import DEFAULT_GRACE_SECONDS, Container, Event, Exit, Job, Log, Pod, Record
+from afterpod.records import (
+    DEFAULT_GRACE_SECONDS,
+    Container,
+    Event,
+    Exit,
+    Job,
+    Log,
+    Memory,
+    Pod,
+    Record,
+)
 from afterpod.runtime import times
 
 # The exit codes after SIGKILL and SIGTERM.
@@ -32,6 +42,7 @@ class Evidence:
         self.jobs: list[Job] = []
         self.owner_events: list[Event] = []
         self.closing_lines: list[Log] = []  # only where the verdict depends on them
+        self.oom_kills: list[Memory] = []  # as the node reader saw them
         of_node = []
         for record in records:
             match record:
@@ -47,6 +58,8 @@ class Evidence:
                     self.owner_events.append(record)
                 case Job() if record.status is None:
                     self.jobs.append(record)
+                case Memory() if record.oom_kills:
+                    self.oom_kills.append(record)
                 case Log():
                     self.closing_lines.append(record)
         self.events.sort(key=lambda event: whole_second(event.time))

@@ -6,6 +6,7 @@ from afterpod.history.resources import MemoryLimit
 from afterpod.history.stops import Stop
 from afterpod.records import Container, Exit, Pod
 from afterpod.runtime import times
+from afterpod.runtime.settings import size_text
 
 # The whole text is in the record that the quotation came from.
 MAX_QUOTE_CHARACTERS = 400
@@ -135,9 +136,17 @@ def verdict_message(verdict: Verdict, pod_name: str | None = None) -> str:
     if stop := verdict.later_stop:
         age = times.duration_text(stop.pod_age_seconds)
         text = f"{text.rstrip('.')}; {age} after its creation the pod {_stop_phrase(stop)}"
+    if (kill := verdict.oom_kill) and verdict.subcause != "vanished":
+        text = f"{text.rstrip('.')}; a process in {subject(kill.spec)} was OOM-killed"
+        text += f" (memory limit {kill.limit})" if kill.limit else ""
     if verdict.is_from_events:
         text = f"{text.rstrip('.')}; only its Events are archived"
     return text + (f"; {verdict.deleted_by} deleted it" if verdict.deleted_by else "")
+
+
+def memory_usage(container: Container, oom_kills: int, peak_bytes: int | None) -> str:
+    peak = f", and a memory peak of {size_text(peak_bytes)}" if peak_bytes else ""
+    return f"{subject(container)} has had {plural(oom_kills, 'OOM kill')}{peak}"
 
 
 def _container_state(container: Container) -> str:

@@ -20,6 +20,13 @@ from afterpod.runtime import times
 HOOK_SECONDS = 30
 
 
+class OomKill(NamedTuple):
+    """A process was killed for lack of memory, but that is not what ended the pod."""
+
+    spec: Container
+    limit: str | None
+
+
 class Verdict(NamedTuple):
     """How a pod, or one run of a container, ended. A rule sets only the facts that it has."""
 
@@ -38,6 +45,7 @@ class Verdict(NamedTuple):
     deleted_by: str | None = None  # the user, from the audit log
     stored_message: str | None = None  # where only the `end` record is left
     memory: MemoryLimit | None = None  # for an OOM kill
+    oom_kill: OomKill | None = None
     is_from_events: bool = False  # the archive has no status of the pod
 
     @property
@@ -315,6 +323,8 @@ def judge(evidence: Evidence) -> Verdict:
     """Judges a pod by the first rule that applies."""
     verdict = next(filter(None, (rule(evidence) for rule in RULES)), None) or _by_phase(evidence)
     stop, last = evidence.stop, evidence.last
+    oom_kill = _other_oom_kill(evidence, verdict)
+    verdict = verdict._replace(oom_kill=oom_kill)
     if last.vanished and not _is_final(evidence, verdict):
         return Verdict("unknown", last.time, "vanished", status=last, earlier=verdict)
     was_cut_short = stop and not any(map(reasons.is_over, evidence.pods[: stop.position]))
@@ -323,6 +333,23 @@ def judge(evidence: Evidence) -> Verdict:
         age = times.seconds_between(evidence.first.created or verdict.time, stopped)
         return verdict._replace(later_stop=stop._replace(pod_age_seconds=age))
     return verdict
+
+
+def _other_oom_kill(evidence: Evidence, verdict: Verdict) -> OomKill | None:
+    """An OOM kill in a container's latest run that the verdict does not already name."""
+    parts = (verdict, verdict.earlier, *verdict.containers)
+    if any(part and part.memory and part.subcause != "stopped-with-pod" for part in parts):
+        return None
+    sampled = {(record.container, record.restart) for record in evidence.oom_kills}
+    for status in evidence.until_stop[-1].containers:
+        run = status.name, status.restart or 0
+        exited = evidence.exits.get(run)
+        # The status keeps an OOM kill as its reason, whatever stopped the container later.
+        is_reported = exited and exited.reason == "OOMKilled" and evidence.stop
+        if run in sampled or is_reported:
+            spec = evidence.spec(status.name)
+            return OomKill(spec, (status.limits or spec.limits or {}).get("memory"))
+    return None
 
 
 def _is_final(evidence: Evidence, verdict: Verdict) -> bool:

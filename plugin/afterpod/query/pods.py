@@ -12,7 +12,19 @@ from afterpod.history.event_verdict import EventVerdict, judge_events
 from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import Verdict, judge
 from afterpod.query.scope import Scope
-from afterpod.records import Audit, Container, End, Event, Exit, Job, Log, Pod, Record, Reference
+from afterpod.records import (
+    Audit,
+    Container,
+    End,
+    Event,
+    Exit,
+    Job,
+    Log,
+    Memory,
+    Pod,
+    Record,
+    Reference,
+)
 from afterpod.runtime import times
 
 # A node's clock and the API server's can differ, and the latter's timestamps are whole seconds.
@@ -69,6 +81,13 @@ class ArchivedPod:
     @cached_property
     def exits(self) -> dict[ContainerRun, Exit]:
         return {(r.container, r.restart): r for r in self.records if isinstance(r, Exit)}
+
+    @cached_property
+    def memory(self) -> dict[ContainerRun, Memory]:
+        """Each run's highest counters."""
+        records = [record for record in self.records if isinstance(record, Memory)]
+        records.sort(key=lambda record: (record.oom_kills, record.peak_bytes or 0))
+        return {(record.container, record.restart): record for record in records}
 
     @property
     def role(self) -> str | None:

@@ -114,7 +114,13 @@ def advice_of(
     verdict, diagnosis, blame = findings.verdict, findings.diagnosis, findings.blame
     cause = verdict.cause or verdict.trouble
     advice = None
-    if diagnosis and cause in ("error", "unknown", "deleted", None):
+    kill = verdict.focus.verdict.oom_kill if verdict.focus else None
+    if kill and cause in ("error", "killed", "deadline", "deleted", None):
+        advice = (
+            "A program often hangs or fails when one of its processes is killed. Give container "
+            f"{kill.spec.name} more memory, or make it use less."
+        )
+    elif diagnosis and cause in ("error", "unknown", "deleted", None):
         advice = _for_error(run, findings, diagnosis)
     elif diagnosis and cause == "deadline":
         advice = "Fix this error before you change the deadline: more time may not help."

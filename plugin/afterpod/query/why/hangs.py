@@ -31,9 +31,6 @@ class Stall(Part, kw_only=True):
     # The runtime dates a line when it ends, so an unfinished one gets the time of the kill.
     unfinished_line: bool = False
     progress_seconds: int | None = None  # the elapsed time that an unfinished progress bar shows
-    # A container that lived on after the OOM killer took one of its processes, and its limit.
-    oom_container: str | None = None
-    memory_limit: str | None = None
 
     @property
     def is_long_silence(self) -> bool:
@@ -63,11 +60,6 @@ def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | 
     stall = Stall(
         stopped=stopped, deadline_seconds=_deadline(pod) if pod.cause == "deadline" else None
     )
-    for container in pod.containers:
-        runs = sorted(run for run in pod.exits if run[0] == container.name)
-        if runs and pod.exits[runs[-1]].reason == "OOMKilled":
-            stall.oom_container = container.name
-            stall.memory_limit = (container.limits or {}).get("memory")
     if pod.cause == "deadline" and stall.deadline_seconds is None and pod.jobs:
         # Older archives do not have the Job's deadline.
         stall.job_age_seconds = times.seconds_between(min(job.time for job in pod.jobs), stopped)
@@ -104,9 +96,6 @@ def stall_notes(stall: Stall) -> Iterator[str]:
     if stall.job_age_seconds is not None:
         age = times.duration_text(stall.job_age_seconds)
         yield f"The deadline passed {age} after the Job was created."
-    if stall.oom_container:
-        limit = f" (limit {stall.memory_limit})" if stall.memory_limit else ""
-        yield f"A process in container {stall.oom_container} was killed for lack of memory{limit}."
     if silence := _silence_note(stall):
         yield silence
 
@@ -142,11 +131,6 @@ def stall_advice(stall: Stall, is_deadline: bool) -> str | None:
         "To see where it waits, run `py-spy dump` in the pod next time, or call "
         "faulthandler.dump_traceback_later."
     )
-    if stall.oom_container:
-        return (
-            "A program often hangs when one of its processes is killed. Raise the memory limit of "
-            f"container {stall.oom_container}, or make it use less."
-        )
     if not is_deadline:
         return None
     if stall.is_long_silence:

@@ -27,6 +27,7 @@ from afterpod.sources.node.expected_runs import ExpectedRuns
 from afterpod.sources.node.file_tailer import TailContext
 from afterpod.sources.node.file_watcher import FileWatcher
 from afterpod.sources.node.hold_folder import DEFAULT_NAME, HoldFolder
+from afterpod.sources.node.memory_sampler import sample_memory
 from afterpod.sources.node.mounts import linkable_path
 from afterpod.sources.node.proof import Rotation
 from afterpod.sources.node.scheduler import TailScheduler
@@ -62,6 +63,9 @@ class NodeLogSettings:
         "With Docker as the runtime, follow kubelet's links into this folder, and no other.",
         "DIR",
         Path,
+    )
+    cgroups: Path = setting(
+        Path("/sys/fs/cgroup"), "Read containers' OOM kills and peak memory here.", "DIR", Path
     )
     max_held: int = setting(
         2 << 30,
@@ -122,7 +126,8 @@ class NodeLogs:
             expected_runs = ExpectedRuns(self._watcher, self._filter, intake)
             rotation = Rotation(self._settings.rotation_size, self._settings.rotation_files)
             context = TailContext(rotation, intake, self._watcher, self._filter, expected_runs)
-            await TailScheduler(context).run()
+            memory = sample_memory(self._settings.cgroups, intake)
+            await until_first_ends([TailScheduler(context).run(), memory])
 
     async def _watch_files(self) -> None:
         while True:

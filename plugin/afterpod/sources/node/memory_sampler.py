@@ -1,0 +1,142 @@
+"""Writes `memory` records from the cgroups of the node's running containers.
+
+Kubernetes reports an OOM kill only when the container exits, and never reports the peak. The
+runtime removes the cgroup at the exit, so the counters are sampled while the container runs.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from afterpod.history.messages import memory_usage
+from afterpod.records import Container, Memory, Pod, Record
+from afterpod.runtime import times
+from afterpod.sources.ledger import Intake
+from afterpod.sources.node.cgroups import MemoryCgroup, Usage, find_container, kubelet_cgroups
+
+log = logging.getLogger("afterpod")
+
+SAMPLE_SECONDS = 1
+# After a run's first OOM kill, which is written at once, it gets a record at most this often.
+RECORD_SECONDS = 60
+# While a container runs, its peak is worth a record when it has grown by this factor.
+PEAK_GROWTH = 1.25
+
+
+@dataclass
+class _Sampled:
+    """One running container."""
+
+    pod: Pod
+    container: Container
+    cgroup: MemoryCgroup
+    written_at: float
+    written: Usage
+    latest: Usage
+
+    def is_due(self, now: float) -> bool:
+        if self.latest.oom_kills and not self.written.oom_kills:
+            return True
+        has_grown = (self.latest.peak_bytes or 0) > (self.written.peak_bytes or 0) * PEAK_GROWTH
+        has_news = has_grown or self.latest.oom_kills > self.written.oom_kills
+        return has_news and now - self.written_at >= RECORD_SECONDS
+
+    def take_record(self, now: float) -> Memory:
+        self.written, self.written_at = self.latest, now
+        pod = self.pod
+        return Memory(
+            time=times.now(),
+            namespace=pod.namespace,
+            pod=pod.pod,
+            uid=pod.uid,
+            node=pod.node,
+            workload=pod.workload,
+            workload_uid=pod.workload_uid,
+            cluster=pod.cluster,
+            message=memory_usage(self.container, *self.latest),
+            container=self.container.name,
+            restart=self.container.restart or 0,
+            oom_kills=self.latest.oom_kills,
+            peak_bytes=self.latest.peak_bytes,
+        )
+
+
+class MemorySampler:
+    def __init__(self, roots: list[Path], write: Callable[[list[Record]], object]) -> None:
+        self._roots, self._write = roots, write
+        self._by_pod: dict[str | None, dict[str, _Sampled]] = {}  # then by container id
+
+    def update(self, pod: Pod, static_uid: str | None = None) -> None:
+        """Start on the containers that this status shows running, and finish the others."""
+        sampled = self._by_pod.pop(pod.uid, {})
+        running = {
+            c.id: c for c in pod.containers if c.id and c.state == "running" and not pod.gone
+        }
+        self._finish([sampled.pop(ended) for ended in sampled.keys() - running.keys()])
+        for new in running.keys() - sampled.keys():
+            # Another node's container has no cgroup here, and a short one's is gone already.
+            with contextlib.suppress(OSError):
+                if folder := find_container(self._roots, static_uid or pod.uid or "", new):
+                    cgroup, now = MemoryCgroup(folder), time.monotonic()
+                    sampled[new] = _Sampled(pod, running[new], cgroup, now, Usage(), Usage())
+                    sampled[new].latest = cgroup.read()
+        if sampled:
+            self._by_pod[pod.uid] = sampled
+
+    def sample(self, now: float) -> None:
+        due: list[Record] = []
+        for sampled in self._by_pod.values():
+            for container_id, each in list(sampled.items()):
+                try:
+                    each.latest = each.cgroup.read()
+                except OSError:
+                    self._finish([sampled.pop(container_id)])
+                    continue
+                if each.is_due(now):
+                    due.append(each.take_record(now))
+        if due:
+            self._write(due)
+
+    def close(self) -> None:
+        self._finish([each for sampled in self._by_pod.values() for each in sampled.values()])
+        self._by_pod.clear()
+
+    def _finish(self, ended: Iterable[_Sampled]) -> None:
+        records: list[Record] = []
+        for each in ended:
+            with contextlib.suppress(OSError):
+                each.latest = each.cgroup.read()
+            each.cgroup.close()
+            if each.latest != each.written:
+                records.append(each.take_record(time.monotonic()))
+        if records:
+            self._write(records)
+
+
+async def sample_memory(mount: Path, intake: Intake) -> None:
+    """Sample until cancelled. Where there are no cgroups to read, do nothing."""
+    if not (roots := kubelet_cgroups(mount)):
+        log.info("no pod's cgroup is under %s, so memory use is not recorded", mount)
+        await asyncio.Event().wait()
+    sampler = MemorySampler(roots, intake.committer.submit_records)
+    pods = intake.tracker.history.pods
+
+    def on_records(records: Iterable[Record]) -> None:
+        for record in records:
+            if isinstance(record, Pod):
+                tracked = pods.get(record.uid or "")
+                sampler.update(record, tracked.first.static_uid if tracked else None)
+
+    on_records(pods[uid].last for uid in pods.uids() if not pods[uid].ignored)
+    intake.tracker.listeners.append(on_records)
+    try:
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            sampler.sample(time.monotonic())
+    finally:
+        intake.tracker.listeners.remove(on_records)
+        sampler.close()
