@@ -22,5 +22,6 @@ def test_a_childs_oom_kill_is_named_while_its_container_lives_on(cluster, namesp
         eventually(lambda: daemon.records(namespace, kind="end"), 120)
         gone = why()
     assert (alive.get("cause"), gone["cause"]) == (None, "deleted")
+    assert alive["pods"][0]["containers"][0]["peak_memory_bytes"] == record["peak_bytes"]
     for answer in (alive, gone):
         assert "a process in container main was OOM-killed (memory limit 32Mi)" in answer["message"]

@@ -12,6 +12,7 @@ from afterpod.render.why_phrases import (
     cut,
     failure_time,
     has_attempts,
+    limits_of,
     pod_status,
     remark_on,
     state_of,
@@ -76,7 +77,7 @@ def container_lines(pod: PodAnswer) -> list[str]:
             container.exit_code,
             container.restarts or None,
             amounts(container.requests),
-            amounts(container.limits),
+            limits_of(container),
             container.image,
         ]
         for container in pod.containers
@@ -94,7 +95,7 @@ def container_summary(pod: PodAnswer) -> str:
         container.restarts and f"restarts {container.restarts}",
         container.image and f"image {container.image}",
         container.requests and f"requests {amounts(container.requests)}",
-        container.limits and f"limits {amounts(container.limits)}",
+        ("limits " if container.limits else "") + limits_of(container),
     ]
     return "; ".join(part for part in parts if isinstance(part, str) and part)
 

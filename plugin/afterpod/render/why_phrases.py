@@ -17,6 +17,7 @@ from afterpod.query.model import (
 from afterpod.render.log_lines import last_frame
 from afterpod.render.tables import clock
 from afterpod.runtime import times
+from afterpod.runtime.settings import size_text
 
 NOTHING_CHANGED = "Not its images, resources, labels or node. Commands and data are not recorded."
 MAX_LINE_CHARACTERS = 400
@@ -123,6 +124,13 @@ def remark_on(pod: PodAnswer, answer: Answer) -> str:
 
 def amounts(resources: dict[str, str] | None) -> str:
     return ",".join(f"{name}={amount}" for name, amount in (resources or {}).items())
+
+
+def limits_of(container: ContainerAnswer) -> str:
+    """The limits, with the memory peak beside them. It is sampled, so it is a lower bound."""
+    peak = container.peak_memory_bytes
+    parts = amounts(container.limits), peak and f"(memory peak at least {size_text(peak)})"
+    return " ".join(part for part in parts if isinstance(part, str) and part)
 
 
 def state_of(container: ContainerAnswer, pod: PodAnswer) -> str:

@@ -38,7 +38,7 @@ class ClusterSettings:
     )
     context: str | None = setting(None, "The kubeconfig's context to use.", "NAME")
     node: str | None = setting(
-        None, "Watch only this node's pods, and write only log, seal and gap records.", "NAME"
+        None, "Watch only this node's pods, and leave their statuses to another writer.", "NAME"
     )
     watch_timeout: float = setting(
         60.0,

@@ -49,6 +49,8 @@ class ContainerAnswer(Part, kw_only=True):
     image: str | None = None
     requests: dict[str, str] | None = None
     limits: dict[str, str] | None = None
+    peak_memory_bytes: int | None = None  # of its latest run, as far as it was sampled
+    oom_kills: int = 0
     termination_message: str | None = None
     was_stopped: bool = False  # from outside, so its exit code is no failure of its own
 
@@ -158,6 +160,7 @@ def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
         status = now.get(spec.name, spec)
         keys = sorted(key for key in pod.exits if key[0] == spec.name)
         last = pod.exits[keys[-1]] if keys and status.state != "running" else None
+        memory = pod.memory.get((spec.name, status.restart or 0))
         answers.append(
             ContainerAnswer(
                 name=spec.name,
@@ -172,6 +175,8 @@ def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
                 image=spec.image,
                 requests=spec.requests,
                 limits=spec.limits,
+                peak_memory_bytes=memory.peak_bytes if memory else None,
+                oom_kills=memory.oom_kills if memory else 0,
                 termination_message=last.termination_message if last else None,
             )
         )

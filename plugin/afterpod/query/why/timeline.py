@@ -12,7 +12,7 @@ from afterpod.history.pod_verdict import judge_exit
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.why.causal_order import Step, causal_positions
 from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import Audit, Event, Exit, Gap, Job, Part, Pod, Record, Reference
+from afterpod.records import Audit, Event, Exit, Gap, Job, Memory, Part, Pod, Record, Reference
 
 # Up to this many, each pod has its own lines.
 FEW_PODS = 3
@@ -158,12 +158,20 @@ def _stored(record: Job | Audit | Gap, about: str, uid: str | None = None) -> Ro
 
 
 def _of_pod(pod: ArchivedPod) -> Iterator[Row]:
+    oom_killed: set[tuple[str, int]] = set()
     yield from _events(pod.records, pod.uid)
     for before, state in zip([None, *pod.states], pod.states, strict=False):
         yield from _changes(pod, state, before)
     for record in pod.records:
         if isinstance(record, Exit):
             yield _exit(pod, record)
+        elif isinstance(record, Memory) and record.oom_kills:
+            # Later samples repeat the count, so only a run's first is an entry.
+            if (run := (record.container, record.restart)) not in oom_killed:
+                oom_killed.add(run)
+                message = f"a process in container {record.container} was OOM-killed"
+                entry = _pod_entry(pod, record.time, "OOMKill", message, warning=True)
+                yield Row(entry, record, record.container, repeat_key=record.container)
         elif isinstance(record, Audit | Gap):
             yield _stored(record, f"pod/{pod.name}", pod.uid)
 
