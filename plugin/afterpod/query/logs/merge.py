@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from afterpod.archive.layout import File
 from afterpod.archive.read.index import Block
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.keys import Keys
@@ -23,6 +24,14 @@ MAX_WAITING_BYTES = 48 << 20
 LINE_BYTES = 900
 # Sorting is done in rounds of about this much.
 ROUND_BYTES = 8 << 20
+# A tail holds about this much text of `partial` records in all, since a progress bar is one line
+# without end. Each container gets at least the second figure.
+PARTIAL_CHARACTERS, MIN_PARTIAL_CHARACTERS = 4 << 20, 32 << 10
+
+
+class Omitted(str):
+    """The empty message of a `partial` record whose text a tail had no room for."""
+
 
 _Entry = tuple[str, int, int, Log]  # time, span, place in the span
 _time = operator.attrgetter("time")
@@ -129,6 +138,7 @@ def _memory_size(lines: list[Log]) -> int:
 def _without_duplicates(
     entries: list[_Entry], spans: Spans, is_needed: bool, duplicates: DuplicateFilter | None
 ) -> list[Log]:
+    _warn_of_repeats(entries, spans)
     if duplicates:
         return [
             line for _, at, _, line in entries if duplicates.is_new(spans.found[at].source, line)
@@ -144,6 +154,22 @@ def _without_duplicates(
         tie = DuplicateFilter(len(group))
         lines += [line for _, at, _, line in group if tie.is_new(spans.found[at].source, line)]
     return lines
+
+
+def _warn_of_repeats(entries: list[_Entry], spans: Spans) -> None:
+    """Warn of a line that is in two files of one writer, as after it lost its state."""
+    if not spans.has_successive_files or len(set(map(_entry_time, entries))) == len(entries):
+        return
+    first_files: dict[int, File] = {}
+    for time, at, _, line in entries:
+        span = spans.found[at]
+        key = hash((span.source, container_of(line), line.restart, time, line.stream, line.message))
+        if first_files.setdefault(key, span.extent.file) != span.extent.file:
+            spans.warn(
+                "some lines appear twice, with the same time: they were archived again, as "
+                "happens after a writer or its sender has lost its state"
+            )
+            return
 
 
 def _has_several_sources(spans: Spans) -> bool:
@@ -179,14 +205,6 @@ def in_order(selection: Selection, extents: Iterable[Extent] | None = None) -> I
                 _put_back_later_half(waiting, queue)
 
 
-def in_any_order(selection: Selection) -> Iterator[list[Log]]:
-    with selection.spans() as spans:
-        if not _has_several_sources(spans):
-            yield from (selection.keep(spans.read(span)) for span in spans.found)
-            return
-    yield from in_order(selection)  # duplicates are only found in time order
-
-
 def _put_back_later_half(waiting: list[_Entry], queue: list[tuple[str, int, str | None]]) -> None:
     kept = bisect.bisect_right(waiting, waiting[len(waiting) // 2][0], key=_entry_time)
     firsts = {number: time for time, number, _, _ in reversed(waiting[kept:])}
@@ -205,9 +223,11 @@ def last_lines(
     """Return the records that make up the last `count` lines of each container, in time order.
 
     With `max_characters`, reading also stops at about that much text of each container.
+    Without it, older pieces of very long lines can be `Omitted`.
     """
     kept: dict[Hashable, list[_Entry]] = defaultdict(list)
     cutoffs: dict[Hashable, str] = {}  # older lines are not needed
+    partial_sizes: dict[Hashable, int] = defaultdict(int)  # added since the last omission
     by_name: dict[str, list[ArchivedPod]] = defaultdict(list)
     for pod in selection.pods:
         by_name[pod.name].append(pod)
@@ -231,6 +251,8 @@ def last_lines(
                 if entry[0] >= cutoffs.get(container, ""):
                     kept[container].append(entry)
                     touched.add(container)
+                    if entry[3].partial:
+                        partial_sizes[container] += len(entry[3].message)
             for container in touched:
                 entries = kept[container]
                 if len(entries) > (count + 1) * sources:
@@ -241,8 +263,21 @@ def last_lines(
                         cutoffs[container] = entries[0][0]
                 if max_characters and _trim_to_size(entries, max_characters * sources):
                     cutoffs[container] = entries[0][0]
+                share = max(PARTIAL_CHARACTERS // len(kept), MIN_PARTIAL_CHARACTERS)
+                if not max_characters and partial_sizes[container] > share:
+                    _omit_older_pieces(entries, share)
+                    partial_sizes[container] = 0
         entries = sorted(itertools.chain(*kept.values()))
         return _without_duplicates(entries, spans, may_repeat, selection.duplicates)
+
+
+def _omit_older_pieces(entries: list[_Entry], room: int) -> None:
+    entries.sort()
+    for line in map(_line, reversed(entries)):
+        if line.partial:
+            if room <= 0:
+                line.message = Omitted()
+            room -= len(line.message)
 
 
 def _trim_to_size(entries: list[_Entry], max_characters: int) -> bool:

@@ -1,14 +1,15 @@
 """Joins `partial` records into the lines that the container printed."""
 
+import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
 from afterpod.loglines import SPLIT_CHARACTER, as_text
 from afterpod.query.archives import Extent
-from afterpod.query.logs.merge import Selection, container_of, last_lines
+from afterpod.query.logs.merge import Omitted, Selection, container_of, in_order, last_lines
 from afterpod.query.pods import ArchivedPod
 from afterpod.records import Log
 
@@ -20,6 +21,11 @@ _MORE = r"(?:\\x[89ab][0-9a-f])"
 _ESCAPED_CHARACTER = re.compile(
     rf"\\x(?:[cd][0-9a-f]{_MORE}|e[0-9a-f]{_MORE}{{2}}|f[0-4]{_MORE}{{3}})"
 )
+_OMISSION = "[…]"
+
+
+def _has_omissions(records: list[Log]) -> bool:
+    return any(isinstance(record.message, Omitted) for record in records)
 
 
 def stream_of(line: Log) -> Hashable:
@@ -80,7 +86,7 @@ class LineJoiner:
     def _take(self, stream: Hashable) -> Log:
         pieces = self._pieces.pop(stream)
         del self._sizes[stream]
-        message = _joined_text(pieces)
+        message = _OMISSION * _has_omissions(pieces) + _joined_text(pieces)
         return replace(pieces[0], time=pieces[-1].time, message=message, partial=pieces[-1].partial)
 
     def unfinished(self) -> list[Log]:
@@ -88,9 +94,43 @@ class LineJoiner:
 
 
 def tail(selection: Selection, count: int, extents: Iterable[Extent] | None = None) -> list[Log]:
-    """Return the last `count` whole lines of each container."""
+    """Return the last `count` lines of each container. Very long ones can lack their start."""
+    return _last_joined(last_lines(selection, count, extents), selection, count)
+
+
+def whole_tail(
+    selection: Selection, count: int, extents: list[Extent] | None = None
+) -> Iterator[list[Log]]:
+    """Yield the last `count` lines of each container in full, reading twice if they are long."""
+    records = last_lines(selection, count, extents)
+    if not _has_omissions(records):
+        yield _last_joined(records, selection, count)
+        return
+    starts, joiner = _start_times(records, count), LineJoiner(selection.pods)
+    del records
+    for lines in in_order(dataclasses.replace(selection, since=min(starts.values())), extents):
+        yield joiner.add([x for x in lines if x.time >= starts.get(stream_of(x), "9")])
+    yield joiner.unfinished()
+
+
+def _start_times(records: list[Log], count: int) -> dict[Hashable, str]:
+    """Find when each stream's part of its container's last `count` lines begins."""
+    left: dict[Hashable, int] = defaultdict(lambda: count)
+    is_wanted: dict[Hashable, bool] = {}
+    starts = {}
+    for record in reversed(records):
+        stream, container = stream_of(record), container_of(record)
+        if not record.partial or stream not in is_wanted:  # the last piece of a line
+            is_wanted[stream] = left[container] > 0
+            left[container] -= 1
+        if is_wanted[stream]:
+            starts[stream] = record.time
+    return starts
+
+
+def _last_joined(records: list[Log], selection: Selection, count: int) -> list[Log]:
     joiner = LineJoiner(selection.pods)
-    lines = [*joiner.add(last_lines(selection, count, extents)), *joiner.unfinished()]
+    lines = [*joiner.add(records), *joiner.unfinished()]
     left: dict[Hashable, int] = defaultdict(lambda: count)
     kept = []
     for line in reversed(lines):

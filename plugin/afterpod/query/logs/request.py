@@ -11,7 +11,7 @@ from afterpod.query.keys import Keys
 from afterpod.query.logs import completeness
 from afterpod.query.logs.grep import Search
 from afterpod.query.logs.merge import DuplicateFilter, Selection, in_order
-from afterpod.query.logs.partial_lines import LineJoiner, tail
+from afterpod.query.logs.partial_lines import LineJoiner, whole_tail
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
 from afterpod.query.model import LogBatch, LogOptions, LogResult, Target
@@ -140,7 +140,7 @@ class LogRequest:
 
     def _past(self, count: int | None) -> Iterator[list[Log]]:
         if count is not None:
-            yield tail(self.selection, count)
+            yield from whole_tail(self.selection, count)
             return
         joiner = LineJoiner(self.selection.pods)
         yield from map(joiner.add, in_order(self.selection))
@@ -154,7 +154,7 @@ class LogRequest:
             self.selection.duplicates = DuplicateFilter(REMEMBERED_LINES)
         log_growth = GrowthTracker(self.archives, "logs")
         if count is not None:
-            yield tail(self.selection, count, logs.advance())
+            yield from whole_tail(self.selection, count, logs.advance())
         for _ in polls():
             # A pod's first lines can be in the archive before its status is.
             if new_pods := self._add_new_pods(log_growth):

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import IO, NamedTuple, Self
 
 import msgspec
@@ -51,6 +52,15 @@ class Spans:
         for extent in extents if keys is None or keys else ():
             with archives.skipping_errors(extent.file.path):
                 self._search(extent)
+
+    @cached_property
+    def has_successive_files(self) -> bool:
+        """Whether the spans lie in several files of one writer."""
+        files = {span.extent.file for span in self.found}
+        return len(files) > len({(file.root, file.writer, file.folder) for file in files})
+
+    def warn(self, text: str) -> None:
+        self._archives.warn(text)
 
     def __enter__(self) -> Self:
         return self
