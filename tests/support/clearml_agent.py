@@ -85,6 +85,9 @@ class AgentServer(Clearml):
                 return reply(200, data=data)
             case "tasks.get_all":
                 found = [each for key, each in self.tasks.items() if key in request.get("id", ())]
+                # The glue deletes the pending pods of the tasks that it finds stopped.
+                statuses = request.get("status")
+                found = [each for each in found if not statuses or each["status"] in statuses]
                 return reply(200, data={"tasks": found})
             case "tasks.get_by_id":
                 return reply(200, data={"task": task})
