@@ -255,6 +255,13 @@ def test_a_spark_application_is_found_though_its_code_gives_it_another_name(scen
     assert (answer["cause"], len(answer["pods"])) == ("succeeded", 2)
 
 
+def test_a_sidecar_that_argo_kills_is_no_failure(scene):
+    workflow = owner("Workflow", "train", "argoproj.io/v1alpha1")
+    pod = scene.pod(owned_by=workflow, containers=["wait", "main", "database"]).start()
+    pod.exit(0, codes={"database": 143})
+    assert scene.why("workflow/train")["cause"] == "succeeded"
+
+
 def test_a_job_that_is_known_only_by_events_has_its_pods_and_its_ending(scene):
     job, pod = owner("Job", "train", "batch/v1"), owner("Pod", "train-x7k2p", "v1")
     scene.event(job, "SuccessfulCreate", "Created pod: train-x7k2p", 0)

@@ -68,6 +68,26 @@ def test_the_report_quotes_the_error_from_the_pods_log(tmp_path):
     ]
 
 
+def test_the_report_waits_for_the_agents_line_that_comes_after_the_end(tmp_path):
+    archive, labels = tmp_path / "archive", {"CLEARML": "agent-1a2b3c4d"}
+    with Scene(archive) as scene:
+        scene.pod(f"clearml-id-{PULL}").start().exit(1)  # its report shows that the output runs
+        scene.commit()
+        fine, failed = (scene.pod(f"clearml-id-{t}", labels=labels).start() for t in (FINE, OOM))
+        fine.exit(0, reason="OOMKilled")
+        failed.exit(0)
+    with Clearml(OOM, PULL, FINE) as server, reporter(archive, server):
+        eventually(lambda: server.logs[PULL], 60)
+        with Scene(archive, writer="node") as late:
+            fine.scene = failed.scene = late
+            fine.prints(f"DONE: Running task '{FINE}', exit status 0")
+            failed.prints(f"DONE: Running task '{OOM}', exit status 3")
+        [report] = eventually(lambda: server.logs[OOM], 60)
+    assert "(error)" in report["msg"]
+    assert "exit status 3" in report["msg"]
+    assert server.logs[FINE] == []
+
+
 def test_it_tries_again_and_renews_its_token_until_the_report_is_added(tmp_path):
     add_pods(tmp_path / "archive", {OOM: "oom-killed"})
     with Clearml(OOM) as server:

@@ -71,10 +71,19 @@ class Evidence:
         self.grace_seconds = DEFAULT_GRACE_SECONDS if grace is None else grace
         self.specs = {spec.name: spec for pod in (self.last, self.first) for spec in pod.containers}
         self.system = (self.first.workload or "").partition("/")[0]
-        if self.system == "airflow" and (known := _AIRFLOW_SIDECARS & self.specs.keys()):
-            for name in self.specs.keys() - {"base"} if "base" in self.specs else known:
-                if self.specs[name].type == "main":
-                    self.specs[name] = replace(self.specs[name], type="sidecar")
+        for name in self._ignored_by_system():
+            if self.specs[name].type == "main":
+                self.specs[name] = replace(self.specs[name], type="sidecar")
+
+    def _ignored_by_system(self) -> set[str]:
+        """The ordinary containers that the pod's system treats as sidecars."""
+        names = set(self.specs)
+        if self.system == "airflow" and (known := names & _AIRFLOW_SIDECARS):
+            return names - {"base"} if "base" in names else known
+        if self.system == "workflow" and "main" in names:  # Argo kills them when `main` has ended
+            killed = {e.container for e in self.exits.values() if e.exit_code in SIGNAL_EXITS}
+            return (killed & names) - {"main", "wait"}
+        return set()
 
     def spec(self, name: str) -> Container:
         return self.specs.get(name) or Container(name=name)
