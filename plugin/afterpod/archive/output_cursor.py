@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterable, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from hashlib import blake2b
 from typing import NamedTuple, Self
 
@@ -18,11 +19,13 @@ from afterpod.archive.read.file_reader import (
 )
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
-from afterpod.runtime import metrics
-from afterpod.runtime.tasks import Backoff
+from afterpod.runtime import metrics, times
+from afterpod.runtime.tasks import Backoff, wait_for
 
 PORTION_BYTES = 1 << 20
 CURSORS = "cursor/"
+# Under a reader's cursors: when it was first started, if it skipped the records before that.
+_SINCE = "since"
 
 
 class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
@@ -48,6 +51,10 @@ class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
         )
 
 
+# For a stream that an output does not want, so that retention finds nothing unsent in it.
+_PAST_ALL = Cursor("9")
+
+
 class Portion(NamedTuple):
     """About PORTION_BYTES of whole lines. A record has the same `file_id` and offset each time."""
 
@@ -63,9 +70,20 @@ def cursor_key(output: str, stream: Stream) -> str:
 
 
 class OutputReader:
-    """Reads for one output, round-robin and `events` first. A new one starts at the oldest file."""
+    """Reads for one output, round-robin and `events` first. A new one starts at the oldest file.
 
-    def __init__(self, committer: Committer, name: str, families: Iterable[Family]) -> None:
+    With `is_delivery`, retention writes a gap for what it deletes before it was read.
+    """
+
+    def __init__(
+        self,
+        committer: Committer,
+        name: str,
+        families: Iterable[Family],
+        wants_folder: Callable[[str], bool] = lambda _: True,
+        is_delivery: bool = True,
+    ) -> None:
+        self._wants_folder = wants_folder
         self.name = name
         self.families = tuple(families)
         self._committer = committer
@@ -80,7 +98,31 @@ class OutputReader:
             for family in self.families
         )
         committer.listeners.append(self._mark_behind)
-        self._writer.outputs[name] = self.families
+        if is_delivery:
+            self._writer.outputs[name] = self.families
+
+    def skip_history(self) -> str:
+        """On the first start, move past what the archive holds. Return the time of that start."""
+        key = f"{CURSORS}{self.name}/{_SINCE}"
+        if key in self._saved:
+            return self._saved[key].decode()
+        with self._writer.commits_paused():
+            ends = {
+                file.stream: Cursor(file.day, file.number + 1)
+                for file in layout.files(self._writer.root, writer=self._writer.name)
+            }
+            for stream, current in self._writer.open_files.items():
+                ends[stream] = Cursor(*current.file.place, current.size)
+        since = times.now()
+        self._move({s: end for s, end in ends.items() if s in self._behind}, {key: since.encode()})
+        return since
+
+    def _move(
+        self, cursors: Mapping[Stream, Cursor], positions: Mapping[str, bytes | None]
+    ) -> asyncio.Future[None]:
+        self._cursors |= cursors
+        moved = {cursor_key(self.name, s): msgspec.msgpack.encode(c) for s, c in cursors.items()}
+        return self._committer.submit(Batch(positions={**moved, **positions}), essential=True)
 
     def cursor(self, stream: Stream) -> Cursor:
         if stream not in self._cursors:
@@ -89,18 +131,28 @@ class OutputReader:
         return self._cursors[stream]
 
     def _mark_behind(self, streams: Iterable[Stream]) -> None:
-        self._behind |= dict.fromkeys(
-            stream for stream in streams if stream.family in self.families
-        )
-        self._grew.set()
+        for stream in streams:
+            if stream.family not in self.families:
+                continue
+            if self._wants_folder(stream.folder):
+                self._behind[stream] = None
+                self._grew.set()
+            elif self.cursor(stream) != _PAST_ALL:
+                self._move({stream: _PAST_ALL}, {})
 
-    async def next(self) -> Portion:
-        """Wait for records past the cursor. They are returned again until `advance` is called."""
+    async def next(self, timeout: float | None = None) -> Portion | None:
+        """Wait for records past the cursor. They are returned again until `advance` is called.
+
+        Returns None if there are none within `timeout` seconds.
+        """
         backoff = Backoff()
+        deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             while not self._behind:
                 self._grew.clear()
-                await self._grew.wait()
+                left = None if deadline is None else deadline - time.monotonic()
+                if not await wait_for(self._grew, left):
+                    return None
             stream = next(
                 (s for s in self._behind if s.family == "events"), next(iter(self._behind))
             )
@@ -135,11 +187,11 @@ class OutputReader:
     ) -> asyncio.Future[None]:
         """Move past the portion, except its last `unread` bytes. Returns the commit's future."""
         cursor = msgspec.structs.replace(portion.end, offset=portion.end.offset - unread)
-        self._cursors[portion.stream] = cursor
-        moved = {cursor_key(self.name, portion.stream): msgspec.msgpack.encode(cursor)}
-        return self._committer.submit(
-            Batch(positions={**moved, **(positions or {})}), essential=True
-        )
+        return self._move({portion.stream: cursor}, positions or {})
+
+    def advance_unsaved(self, portion: Portion) -> None:
+        """Move past the portion without a commit. After a restart it may be returned again."""
+        self._cursors[portion.stream] = portion.end
 
     def _read(self, stream: Stream, cursor: Cursor) -> Portion | None:
         with self._writer.commits_paused():

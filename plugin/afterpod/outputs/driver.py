@@ -33,6 +33,9 @@ class Output(ABC, Generic[Message]):
     retry_seconds: tuple[float, float] = (0.2, 5)  # the first delay and the longest
     # For a destination that cannot detect duplicates. Each message then costs a commit.
     commits_each_message = False
+    # A new output otherwise starts at the oldest record.
+    skips_history = False
+    since = ""  # when it was first started, if it skips history
 
     @abstractmethod
     def start(self, writer: Writer) -> None:
@@ -45,6 +48,17 @@ class Output(ABC, Generic[Message]):
     @abstractmethod
     async def send(self, message: Message) -> None:
         """Send one message, or raise DeliveryError to be called with it again."""
+
+    def wants_folder(self, folder: str) -> bool:
+        return True
+
+    def seconds_to_timer(self) -> float | None:
+        """Return how soon `timed_messages` has something, if the output holds anything back."""
+        return None
+
+    def timed_messages(self) -> Iterator[Message]:
+        """Yield the messages whose time has come. `take_changes` is committed after each."""
+        return iter(())
 
     def take_changes(self) -> Mapping[str, bytes | None]:
         """Return the changes to the output's own state, which are committed with the cursor."""
@@ -60,13 +74,18 @@ class Output(ABC, Generic[Message]):
 
 async def run_output(output: Output[Message], committer: Committer) -> None:
     """Send the archive's records to the output until cancelled."""
-    reader = OutputReader(committer, output.name, output.families)
+    reader = OutputReader(committer, output.name, output.families, output.wants_folder)
+    if output.skips_history:
+        output.since = reader.skip_history()
     output.start(committer.writer)
+
+    async def send(message: Message) -> None:
+        backoff = Backoff(*output.retry_seconds)
+        await retry(output.name, partial(output.send, message), DeliveryError, backoff)
 
     async def deliver(portion: Portion) -> None:
         for message, unread in output.messages(portion):
-            backoff = Backoff(*output.retry_seconds)
-            await retry(output.name, partial(output.send, message), DeliveryError, backoff)
+            await send(message)
             if output.commits_each_message:
                 await asyncio.shield(reader.advance(portion, output.take_changes(), unread))
         await committer.room(essential=True)
@@ -74,7 +93,11 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
 
     try:
         while True:
-            portion = await reader.next()
+            for message in output.timed_messages():
+                await send(message)
+                await asyncio.shield(committer.submit_records([], output.take_changes()))
+            if not (portion := await reader.next(output.seconds_to_timer())):
+                continue
             if stream := output.must_follow(portion):
                 async for earlier in reader.backlog(stream):
                     await deliver(earlier)

@@ -1,0 +1,319 @@
+"""Decides when a run's `diagnosis`, `outcome` and `stuck` records are due, and makes them.
+
+The verdicts and errors are those of `why`. A record that the archive has already is not made again.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from afterpod.history.clearml_tasks import LATE_LINES_SECONDS
+from afterpod.history.messages import verdict_message
+from afterpod.query.archives import Archives
+from afterpod.query.log_evidence import awaits_log
+from afterpod.query.logs.completeness import runs_of
+from afterpod.query.logs.merge import Selection, last_lines
+from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.query.recent_runs import is_service, load_runs, uids_of
+from afterpod.query.why.culprits import Findings, has_failed, investigate
+from afterpod.query.why.diagnoses import PODS_AT_ONCE, diagnose_pods, needs_log
+from afterpod.query.why.error_advice import message_of
+from afterpod.query.why.groups import exit_code_of
+from afterpod.query.why.workload_verdict import WorkloadVerdict, is_refusal, judge_workload
+from afterpod.query.workload_runs import WorkloadRun
+from afterpod.records import Diagnosis, Event, Gap, Job, Outcome, Record, Seal, Stuck
+from afterpod.runtime import times
+
+# Without a seal, a log that reaches the container's exit counts as whole after this long.
+FLUSH_SECONDS = 10
+# A log that did not say why is read once more after this long, in case its sender was behind.
+LAST_LOOK_SECONDS = 600
+# The watch of owners can be ahead of the watch of pods.
+LATE_PODS_SECONDS = 10
+# A controller deletes the other pods when one fails, and the culprit can be among them.
+TERMINATION_SECONDS = 45
+
+
+class Patience(NamedTuple):
+    """How long to wait, in seconds. `None` in its place means that nothing more will arrive."""
+
+    started: str  # when the writer did: senders could deliver nothing before
+    lines: float
+    retry: float
+    stuck: float
+
+
+class Subject(msgspec.Struct, omit_defaults=True, gc=False):
+    """What is open about a workload or a bare pod. It is saved in the writer's state."""
+
+    changed: str = ""  # when the latest of these was noticed
+    failed: set[str] = set()  # uids of pods that may need a diagnosis
+    ended: set[str] = set()  # uids of pods and owners
+    deleted: set[str] = set()  # uids of owners
+    troubled: set[str] = set()  # uids of pods and owners that may be stuck
+
+    @property
+    def uids(self) -> set[str]:
+        return self.failed | self.ended | self.deleted | self.troubled
+
+
+class Conclusions(NamedTuple):
+    records: list[Record]
+    # The subjects that are still open, each with the seconds until it is worth another look.
+    pending: dict[str, tuple[Subject, float]]
+    sizes: dict[str, int]  # each subject's number of pods
+
+
+def _is_closed(pod: ArchivedPod) -> bool:
+    """Whether a log reader has finished with each container's latest run."""
+    closed = {(r.container, r.restart) for r in pod.records if isinstance(r, Seal | Gap)}
+    return closed.issuperset(dict(sorted(runs_of(pod))).items())
+
+
+def _end_of(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
+    moments = [pod.ended for pod in run.pods if pod.ended]
+    if verdict.owner.ending:
+        moments.append(verdict.owner.ending.time)
+    return max(moments or [record.time for record in run.records])
+
+
+def _is_about(record: Record, run: WorkloadRun) -> bool:
+    if run.is_pod:
+        return record.workload is None and record.uid == run.pods[0].uid
+    place = record.cluster, record.workload, record.workload_uid
+    return place == (run.cluster, run.title, run.uid)
+
+
+def _trouble_began(pod: ArchivedPod) -> str:
+    """When a pod got stuck. A crash loop begins with its first crash after a long run."""
+    began = pod.verdict.time
+    runs = (e for key, e in sorted(pod.exits.items()) if key[0] == pod.verdict.container)
+    for exited in reversed(list(runs)):
+        began = min(began, exited.finished or exited.time)
+        # Kubelet resets its back-off after ten minutes of running.
+        if exited.started and times.seconds_between(exited.started, began) > 600:
+            break
+    return began
+
+
+class _Review:
+    """One look at the open subjects of a namespace."""
+
+    def __init__(self, archives: Archives, runs: list[WorkloadRun], patience: Patience | None):
+        self._archives, self._patience = archives, patience
+        self._now = times.now()
+        self.records: list[Record] = []
+        self._earlier: dict[str | None, list[Record]] = defaultdict(list)
+        for record in runs[0].record_set.conclusions if runs else ():
+            self._earlier[record.workload or record.uid].append(record)
+        self._last_line: dict[str | None, str] = {}
+        self._found: dict[ArchivedPod, Diagnosis] = {}
+        self._awaited: dict[ArchivedPod, float] = {}
+
+    def _left(self, seconds: float, since: str, subject: Subject) -> float:
+        """What remains of a wait. The cluster's clock can be ahead of ours."""
+        if self._patience is None:
+            return 0
+        since = max(min(since, subject.changed), self._patience.started)
+        return seconds - times.seconds_between(since, self._now)
+
+    def _lines_wait(self, pod: ArchivedPod, subject: Subject) -> float:
+        ended = pod.ended or self._now
+        if awaits_log(pod):
+            return self._left(LATE_LINES_SECONDS, ended, subject)
+        if self._patience is None or _is_closed(pod) or not needs_log(pod):
+            return 0
+        exited = pod.verdict.exit.finished if pod.verdict.exit else None
+        last = self._last_line.get(pod.uid, "")
+        reaches_exit = last >= times.shifted(exited or ended, -CLOCK_SLACK_SECONDS)
+        seconds = self._patience.lines
+        return self._left(min(seconds, FLUSH_SECONDS) if reaches_exit else seconds, ended, subject)
+
+    def diagnose(self, pods: dict[ArchivedPod, Subject], run: WorkloadRun) -> None:
+        """Diagnose those of the pods whose lines have arrived. `run` is any of the loaded runs."""
+        failed = [pod for pod in pods if has_failed(pod) and needs_log(pod)]
+        for at in range(0, len(failed), PODS_AT_ONCE):
+            selection = Selection(self._archives, run.record_set, failed[at : at + PODS_AT_ONCE])
+            for line in last_lines(selection, 1):
+                self._last_line[line.uid] = max(line.time, self._last_line.get(line.uid, ""))
+        self._awaited = {pod: self._lines_wait(pod, subject) for pod, subject in pods.items()}
+        # Where the log is kept elsewhere, a query can do better than the termination message.
+        ready = [
+            pod
+            for pod in failed
+            if self._awaited[pod] <= 0 and (pod.uid in self._last_line or _is_closed(pod))
+        ]
+        self._found = diagnose_pods(self._archives, run.record_set, ready, len(ready))
+        for pod, diagnosis in self._found.items():
+            pod.records.append(diagnosis)
+            self.records.append(diagnosis)
+
+    def waits(self, run: WorkloadRun, subject: Subject, rest: Subject) -> Iterator[float]:
+        """Make the records that are due. Add what is not to `rest`, and yield when to return."""
+        uids = uids_of(run)
+        lines_wait = 0.0
+        for pod in run.pods:
+            if pod.uid in subject.failed and pod not in self._found:
+                wait = self._awaited.get(pod, 0)
+                lines_wait = max(lines_wait, wait)
+                if wait > 0:
+                    # Seals and lines can be in another writer's files, so they are polled for.
+                    wait = min(wait, 1 + times.seconds_between(subject.changed, self._now) / 4)
+                elif (needs_log(pod) or awaits_log(pod)) and not _is_closed(pod):
+                    wait = self._left(LAST_LOOK_SECONDS, pod.ended or self._now, subject)
+                if wait > 0:
+                    rest.failed.add(pod.uid)
+                    yield wait
+        verdict = judge_workload(run)
+        # An owner that was deleted after its ending has had its outcome.
+        may_end = uids & subject.ended or (uids & subject.deleted and not verdict.owner.ending)
+        if may_end and self._needs_outcome(run, verdict):
+            wait = self._outcome_wait(run, verdict, subject)
+            if wait > 0 or lines_wait > 0:
+                rest.ended |= subject.ended & uids
+                rest.deleted |= subject.deleted & uids
+                yield max(wait, lines_wait)
+            else:
+                self.records.append(self._outcome(run))
+        if uids & subject.troubled and (wait := self._check_stuck(run, verdict)) > 0:
+            rest.troubled |= subject.troubled & uids
+            yield wait
+
+    def _earlier_of(self, run: WorkloadRun) -> list[Record]:
+        key = run.pods[0].uid if run.is_pod else run.title
+        return [record for record in self._earlier[key] if _is_about(record, run)]
+
+    def _needs_outcome(self, run: WorkloadRun, verdict: WorkloadVerdict) -> bool:
+        if verdict.cause is None or is_service(run.title) or _is_still_refused(run, verdict):
+            return False
+        if not run.pods and not any(isinstance(r, Job) for r in run.records[:-1]):
+            return False  # its other records have expired, or were purged
+        return all(
+            # It was started again.
+            len(run.pods) > sum(record.pod_counts.values())
+            and run.pods[-1].created[:19] >= record.time[:19]
+            for record in self._earlier_of(run)
+            if isinstance(record, Outcome)
+        )
+
+    def _outcome_wait(self, run: WorkloadRun, verdict: WorkloadVerdict, subject: Subject) -> float:
+        seconds = [0.0 if run.pods and not run.unseen_pods else LATE_PODS_SECONDS]
+        if any(pod.is_watched and not pod.end for pod in run.pods):
+            seconds.append(TERMINATION_SECONDS)
+        if verdict.may_resume and self._patience:
+            seconds.append(self._patience.retry)
+        return self._left(max(seconds), _end_of(run, verdict), subject)
+
+    def _outcome(self, run: WorkloadRun) -> Outcome:
+        findings = investigate(self._archives, run)
+        verdict, ending = findings.verdict, findings.verdict.owner.ending
+        ended = _end_of(run, verdict)
+        is_on_purpose = ending is None or ending.state == "aborted"
+        return Outcome(
+            time=ended,
+            message=message_of(run, findings),
+            cause=verdict.cause or "unknown",
+            first_failure=verdict.first_failure.uid if verdict.first_failure else None,
+            pod_counts=dict(Counter(pod.cause or "unfinished" for pod in run.pods)),
+            started=run.began,
+            ended=ended,
+            cancelled=verdict.cause == "deleted" and is_on_purpose and not findings.diagnosis,
+            **_shared_fields(run, findings),
+        )
+
+    def _check_stuck(self, run: WorkloadRun, verdict: WorkloadVerdict) -> float:
+        """Make a `stuck` record if it is due. Otherwise return the seconds until it may be."""
+        if not (self._patience and self._patience.stuck):
+            return 0
+        stuck = {pod: _trouble_began(pod) for pod in run.pods if pod.trouble and not pod.ended}
+        is_refused = verdict.trouble == "never-created" or _is_still_refused(run, verdict)
+        if not (is_refused or (stuck and verdict.cause is None)):
+            return 0
+        newest = run.pods[-1].created if run.pods else ""
+        refusals = (r for r in run.records if is_refusal(r) and r.time >= newest)
+        began = [getattr(r, "first_time", None) or r.time for r in refusals if is_refused]
+        since = min([*stuck.values(), *began], default=self._now)
+        if any(isinstance(r, Stuck) and r.time >= since for r in self._earlier_of(run)):
+            return 0
+        if (wait := self._patience.stuck - times.seconds_between(since, self._now)) > 0:
+            return wait
+        findings = investigate(self._archives, run)
+        pod = findings.verdict.focus
+        text = verdict_message(pod.verdict, pod.name) if pod in stuck and pod else None
+        self.records.append(
+            Stuck(
+                time=self._now,
+                message=text or message_of(run, findings),
+                trouble=verdict.trouble or verdict.cause or "unknown",
+                since=since,
+                stuck_pods=len(stuck),
+                **_shared_fields(run, findings),
+            )
+        )
+        return 0
+
+
+def _is_still_refused(run: WorkloadRun, verdict: WorkloadVerdict) -> bool:
+    """Whether an owner whose status is unknown reports a refusal, which it will try again."""
+    is_retried = any(isinstance(record, Event) for record in run.records)
+    return verdict.cause == "never-created" and verdict.may_resume and is_retried
+
+
+def _shared_fields(run: WorkloadRun, findings: Findings) -> dict[str, Any]:
+    """The record names the pod that it quotes, so that a purge of that pod removes it."""
+    verdict = findings.verdict
+    pod = verdict.focus if run.is_pod or verdict.cause != "succeeded" else None
+    answer = findings.answer_for(pod) if pod and findings.diagnosis else None
+    return {
+        "namespace": run.namespace,
+        "cluster": run.cluster,
+        "workload": None if run.is_pod else run.title,
+        "workload_uid": run.uid,
+        "pod": pod and pod.name,
+        "uid": pod and pod.uid,
+        "node": pod and pod.node,
+        "exit_code": exit_code_of(pod) if pod else None,
+        "diagnosis": msgspec.to_builtins(answer),
+    }
+
+
+def conclude(
+    root: Path,
+    namespace: str,
+    subjects: Mapping[str, Subject],
+    patience: Patience | None,
+    warn: Callable[[str], None],
+) -> Conclusions:
+    """Make the records that are due for these workloads and bare pods, by name and by uid."""
+    names = {uid: name for name, subject in subjects.items() for uid in subject.uids}
+    archives, runs = load_runs(root, namespace, subjects, set(names), warn)
+    review = _Review(archives, runs, patience)
+    result = Conclusions(review.records, {}, {})
+    # A RayJob's run is known by several names.
+    by_run = {run: sorted({names[uid] for uid in uids_of(run) if uid in names}) for run in runs}
+    merged = {run: _merged([subjects[name] for name in own]) for run, own in by_run.items()}
+    pods = {p: each for run, each in merged.items() for p in run.pods if p.uid in each.failed}
+    if pods:
+        review.diagnose(pods, runs[0])
+    for run, subject in merged.items():
+        name, rest = by_run[run][0], Subject(subject.changed)
+        result.sizes[name] = result.sizes.get(name, 0) + len(run.pods)
+        if waits := list(review.waits(run, subject, rest)):
+            other, wait = result.pending.get(name, (rest, min(waits)))
+            result.pending[name] = _merged([rest, other]), min(wait, *waits)
+    return result
+
+
+def _merged(subjects: list[Subject]) -> Subject:
+    if len(subjects) == 1:
+        return subjects[0]
+    return Subject(
+        max(each.changed for each in subjects),
+        {uid for each in subjects for uid in each.failed},
+        {uid for each in subjects for uid in each.ended},
+        {uid for each in subjects for uid in each.deleted},
+        {uid for each in subjects for uid in each.troubled},
+    )
