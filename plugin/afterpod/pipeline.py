@@ -29,6 +29,7 @@ from afterpod.sources.imports.import_result import ImportResult
 from afterpod.sources.imports.importer import Importer
 from afterpod.sources.ledger import Intake
 from afterpod.sources.node.node_source import NodeLogs, NodeLogSettings
+from afterpod.sources.outcome_recorder import OutcomeRecorder, OutcomeSettings
 from afterpod.transport.forward_server import DEFAULT_ADDRESS, ForwardServer, ListenSettings
 from afterpod.transport.kube_api import Api, ClusterSettings, find_api
 from afterpod.transport.security import SecuritySettings
@@ -50,6 +51,7 @@ class RunSettings(OutputSettings):
     cluster: ClusterSettings = section(ClusterSettings, "Cluster")
     scope: ScopeSettings = section(ScopeSettings, "Pods and workloads")
     workloads: WorkloadSettings = section(WorkloadSettings, "Pods and workloads")
+    outcomes: OutcomeSettings = section(OutcomeSettings, "Outcomes")
     retention: RetentionSettings = section(RetentionSettings, "Retention")
     health: HealthSettings = section(HealthSettings, "Monitoring")
 
@@ -113,6 +115,9 @@ async def _serve(
     intake = Intake(committer, tracker, policy.redact, settings.scope, settings.cluster.node)
     outputs = list(enabled_outputs(settings, settings.security))
     jobs: list[Job] = []
+    # Only the writer that records the endings judges them.
+    is_judge = api is not None and not settings.cluster.node
+    recorder = OutcomeRecorder(committer, settings.outcomes) if is_judge else None
     listen = settings.listen
     # Only a plain archiver listens by default: in the other roles Fluent may use that port itself.
     has_other_role = node_logs or settings.api_logs.api_logs or settings.emit.emit_to
@@ -130,6 +135,8 @@ async def _serve(
         api_logs = ApiLogs(settings.api_logs, intake, ContainerFilter(settings.containers))
         jobs.append(api_logs.run())
     jobs += [run_output(output, committer) for output in outputs]
+    if recorder:
+        jobs.append(recorder.run())
 
     async def announce() -> None:
         await tracker.started.wait()
@@ -161,7 +168,10 @@ async def import_files(
     async def work(committer: Committer) -> None:
         policy = replace(policy_of(scope, workloads, writer), remembered_gone=None)
         history = History(policy, committer.writer.positions)
+        recorder = OutcomeRecorder(committer, None)
         await Importer(committer, history, scope.namespace, progress, result).run(paths)
+        await recorder.catch_up()
+        await committer.drained()
 
     await with_archive(writer, None, work)
     return result

@@ -241,6 +241,33 @@ class Diagnosis(Record, kw_only=True):
     peer: dict[str, Any] | None = None  # the fields of `diagnosis.peers.Peer`
 
 
+class Conclusion(Record, kw_only=True):
+    """What the writer concluded about a workload's run or a bare pod. No verdict rests on these.
+
+    `pod`, `uid`, `node` and `exit_code` are those of the pod to look at.
+    """
+
+    exit_code: int | None = None
+    diagnosis: dict[str, Any] | None = None  # as in `why -o json`
+
+
+class Outcome(Conclusion, kw_only=True):
+    KIND = "outcome"
+    cause: Cause
+    first_failure: str | None = None  # a pod's uid
+    pod_counts: dict[str, int]  # by cause, and `unfinished`
+    started: str
+    ended: str
+    cancelled: bool = False  # it was deleted or aborted, and had not failed
+
+
+class Stuck(Conclusion, kw_only=True):
+    KIND = "stuck"
+    trouble: Cause
+    since: str
+    stuck_pods: int
+
+
 class Job(Record, kw_only=True):
     """The status of a batch Job or, with `object.api_version`, of another owner of pods."""
 
@@ -368,6 +395,18 @@ KINDS: dict[str, Kind] = {
         Kind(End, attrgetter("uid"), time_fields=_RUN_TIMES),
         Kind(Diagnosis, _SAME_CONTAINER_RUN, quoting_fields=("excerpt", "peer")),
         Kind(Memory, attrgetter("uid", "container", "restart", "oom_kills", "peak_bytes")),
+        Kind(
+            Outcome,
+            attrgetter("workload", "workload_uid", "uid", "time"),
+            time_fields=("started", "ended"),
+            quoting_fields=("diagnosis",),
+        ),
+        Kind(
+            Stuck,
+            attrgetter("workload", "workload_uid", "uid", "since"),
+            time_fields=("since",),
+            quoting_fields=("diagnosis",),
+        ),
         Kind(Job, _job_identity),
         Kind(Audit, _audit_identity),
         Kind(Seal, _SAME_CONTAINER_RUN, sent_after_logs=True),

@@ -32,7 +32,7 @@ CLOCK_SLACK_SECONDS = 2
 # Lines, Events and the audit log can trail a pod's last status by a grace period.
 TRAILING_SECONDS = 60
 
-_SERVICES = ("deployment/", "replicaset/", "statefulset/", "daemonset/", "leaderworkerset/")
+SERVICES = ("deployment/", "replicaset/", "statefulset/", "daemonset/", "leaderworkerset/")
 
 ContainerRun = tuple[str, int]
 
@@ -203,7 +203,7 @@ class ArchivedPod:
     @property
     def was_replaced(self) -> bool:
         """Whether it is a deleted pod of a Deployment or the like, which is no failure."""
-        return self.cause == "deleted" and (self.workload or "").startswith(_SERVICES)
+        return self.cause == "deleted" and (self.workload or "").startswith(SERVICES)
 
     @property
     def trouble(self) -> Cause | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from afterpod.query.archives import StoredRecord
 from afterpod.query.owner_links import link_to_owners
 from afterpod.query.pods import ArchivedPod, ContainerRun
-from afterpod.records import Audit, Gap, Job, Log, Pod, Record, kind_of
+from afterpod.records import Audit, Conclusion, Gap, Job, Log, Pod, Record, kind_of
 
 _PHASES = {"Pending": 0, "Running": 1}
 
@@ -40,7 +40,9 @@ def _in_order(records: list[Record]) -> list[Record]:
 
 class RecordSet:
     def __init__(self, stored: Iterable[StoredRecord]) -> None:
-        self.records = deduplicated(stored)
+        records = deduplicated(stored)
+        self.records = [record for record in records if not isinstance(record, Conclusion)]
+        self.conclusions = [record for record in records if isinstance(record, Conclusion)]
         self.pods: list[ArchivedPod] = []
         self.jobs: dict[str | None, list[Job]] = defaultdict(list)
         self.unassigned: list[Record] = []  # not about any known pod

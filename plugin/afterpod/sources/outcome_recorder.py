@@ -102,9 +102,10 @@ class OutcomeRecorder:
         """Without `settings`, as in an import, nothing is waited for."""
         self._committer, self._writer = committer, committer.writer
         self._redact = Redactor(self._writer.settings.redact)
-        self._patience = settings and Patience(
-            times.now(), settings.late_lines, settings.settle, settings.stuck_after
-        )
+        self._patience: Patience | None = None
+        if settings:
+            waits = settings.late_lines, settings.settle, settings.stuck_after
+            self._patience = Patience(times.now(), *waits)
         self._reader = OutputReader(committer, NAME, ["events"], is_delivery=False)
         self._reader.skip_history()
         self._changes = Changes()
