@@ -14,11 +14,11 @@ from afterpod.query.logs.partial_lines import tail
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.query.record_set import deduplicated
 from afterpod.query.why import error_advice, hangs, sentences, timeline
-from afterpod.query.why.bad_nodes import SuspectNode, suspect_nodes, suspect_note
+from afterpod.query.why.bad_nodes import SuspectNode, suspect_note, suspects_of
 from afterpod.query.why.changes import LastSuccess, last_success
-from afterpod.query.why.culprits import Evidence, Findings, has_failed, investigate
+from afterpod.query.why.culprits import Evidence, Findings, investigate
 from afterpod.query.why.diagnoses import DiagnosisAnswer
-from afterpod.query.why.groups import Failure, FailureGroup, failure_of, group_failures
+from afterpod.query.why.groups import FailureGroup, failures_of, group_failures
 from afterpod.query.why.routine import mark_routine
 from afterpod.query.why.workload_verdict import (
     WorkloadVerdict,
@@ -31,8 +31,6 @@ from afterpod.runtime import times
 
 LAST_LINES = 10
 MAX_OTHER_RUNS = 5
-# Older runs say little about a node today.
-MAX_COMPARED_RUNS = 20
 # Controllers back off for up to about this long before they try again.
 RETRY_SECONDS = 360
 
@@ -289,35 +287,6 @@ def _notes(archives: Archives, run: WorkloadRun, verdict: WorkloadVerdict) -> li
     return notes
 
 
-def _failures(run: WorkloadRun, findings: Findings) -> list[Failure]:
-    """The run's failed pods, each attempt's first failure before the others."""
-    firsts = {pod.attempt: pod for pod in findings.firsts}
-    failed = [p for p in run.pods if has_failed(p) and p not in findings.verdict.cleaned_up]
-    failed.sort(key=lambda pod: (pod not in findings.firsts, pod.verdict.time))
-
-    def is_cleanup(pod: ArchivedPod) -> bool:
-        first = firsts.get(pod.attempt, pod)
-        has_own_failure = first.cause != "deleted" or first in findings.diagnoses
-        return pod.cause == "deleted" and pod is not first and has_own_failure
-
-    return [failure_of(pod, findings.answer_for(pod), is_cleanup(pod)) for pod in failed]
-
-
-def _suspects(
-    run: WorkloadRun, others: list[WorkloadRun], failures: list[Failure]
-) -> list[SuspectNode]:
-    """Earlier runs count too, each with its successes and its first failure."""
-    if not failures:
-        return []
-    place = run.cluster, run.namespace
-    same = [other for other in others if (other.cluster, other.namespace) == place]
-    same = same[-MAX_COMPARED_RUNS:]
-    firsts = filter(None, (judge_workload(other).first_failure for other in same))
-    successes = (p.node for each in (run, *same) for p in each.pods if p.cause == "succeeded")
-    found = suspect_nodes([*failures, *map(failure_of, firsts)], successes)
-    return [each for each in found if any(failure.node == each.node for failure in failures)]
-
-
 def explain(
     archives: Archives, run: WorkloadRun, others: list[WorkloadRun], lines: int = LAST_LINES
 ) -> Explanation:
@@ -325,8 +294,8 @@ def explain(
     findings = investigate(archives, run)
     verdict = findings.verdict
     focus, cause = verdict.focus, verdict.cause or verdict.trouble
-    failures = _failures(run, findings)
-    groups, suspects = group_failures(failures), _suspects(run, others, failures)
+    failures = failures_of(run, findings)
+    groups, suspects = group_failures(failures), suspects_of(run, others, failures)
     stall = hangs.stall_of(archives, run, focus) if focus and focus.cause == cause else None
     is_comparable = focus and cause not in (None, "succeeded", "deleted")
     success = last_success(archives, run, others, focus) if focus and is_comparable else None

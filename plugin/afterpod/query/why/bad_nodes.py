@@ -5,12 +5,16 @@ from collections.abc import Hashable, Iterable
 from math import comb
 
 from afterpod.history.messages import plural
-from afterpod.query.why.groups import Failure, is_consequence, reason_of
+from afterpod.query.why.groups import Failure, failure_of, is_consequence, reason_of
+from afterpod.query.why.workload_verdict import judge_workload
+from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Part
 
 # How likely chance alone may be to put that many of the failures on one node. With 1 in 10,
 # three failures on a node need two successes elsewhere, and two need three.
 MAX_CHANCE = 0.1
+# Older runs say little about a node today.
+MAX_COMPARED_RUNS = 20
 # A node does not cause these.
 _UNRELATED = ("deleted", "preempted", "unschedulable", "never-created", "config-error")
 
@@ -61,6 +65,21 @@ def suspect_nodes(
             if _is_suspect(counts):
                 found.setdefault(node, counts)
     return list(found.values())
+
+
+def suspects_of(
+    run: WorkloadRun, others: list[WorkloadRun], failures: list[Failure]
+) -> list[SuspectNode]:
+    """Earlier runs count too, each with its successes and its first failure."""
+    if not failures:
+        return []
+    place = run.cluster, run.namespace
+    same = [other for other in others if (other.cluster, other.namespace) == place]
+    same = same[-MAX_COMPARED_RUNS:]
+    firsts = filter(None, (judge_workload(other).first_failure for other in same))
+    successes = (p.node for each in (run, *same) for p in each.pods if p.cause == "succeeded")
+    found = suspect_nodes([*failures, *map(failure_of, firsts)], successes)
+    return [each for each in found if any(failure.node == each.node for failure in failures)]
 
 
 def suspect_note(counts: SuspectNode) -> str:

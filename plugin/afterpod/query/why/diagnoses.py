@@ -29,8 +29,8 @@ PODS_AT_ONCE = 64
 # This many logs get the engine's whole window at once. The others start with a short one, and
 # keep its result if its first QUIET_LINES hold no error.
 FEW_PODS = 4
-SHORT_WINDOWS = (300, 800)
-QUIET_LINES = 100
+SHORT_WINDOWS = (200, 800)
+QUIET_LINES = 80
 # Logs that one request reads, so that it ends within seconds.
 MAX_PODS = 1000
 # With these exit codes, the engine accepts only a stack trace or a crash.

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from afterpod.causes import Cause
 from afterpod.history.messages import verdict_message
 from afterpod.query.pods import ArchivedPod
+from afterpod.query.why.culprits import Findings, has_failed
 from afterpod.query.why.diagnoses import DiagnosisAnswer, is_explained_by_log
+from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Part
 
 
@@ -61,6 +63,20 @@ def failure_of(
         diagnosis,
         is_cleanup,
     )
+
+
+def failures_of(run: WorkloadRun, findings: Findings) -> list[Failure]:
+    """The run's failed pods, each attempt's first failure before the others."""
+    firsts = {pod.attempt: pod for pod in findings.firsts}
+    failed = [p for p in run.pods if has_failed(p) and p not in findings.verdict.cleaned_up]
+    failed.sort(key=lambda pod: (pod not in findings.firsts, pod.verdict.time))
+
+    def is_cleanup(pod: ArchivedPod) -> bool:
+        first = firsts.get(pod.attempt, pod)
+        has_own_failure = first.cause != "deleted" or first in findings.diagnoses
+        return pod.cause == "deleted" and pod is not first and has_own_failure
+
+    return [failure_of(pod, findings.answer_for(pod), is_cleanup(pod)) for pod in failed]
 
 
 def _error(failure: Failure) -> DiagnosisAnswer | None:
