@@ -18,6 +18,8 @@ from afterpod.runtime import times
 
 # A postStart hook that takes longer than this to fail is rare.
 HOOK_SECONDS = 30
+# Kubelet can report on its pods this long before it reports the reboot.
+BOOT_SECONDS = 20
 
 
 class OomKill(NamedTuple):
@@ -136,10 +138,11 @@ def _lost_with_node(evidence: Evidence, exited: Exit) -> tuple[Subcause | None, 
     if not (boot := evidence.node.reboot(exited.started or evidence.created, ended)):
         return None
     booted = boot.first_time or boot.time
+    before_boot = times.shifted(booted, -BOOT_SECONDS)
     was_reported = any(
         (status.id, status.state) == (exited.container_id, "terminated")
         for pod in evidence.pods
-        if exited.reason not in reasons.STATUS_LOST and pod.time < booted
+        if exited.reason not in reasons.STATUS_LOST and pod.time < before_boot
         for status in pod.containers
     )
     is_in_time = exited.reason in reasons.STATUS_LOST or ended <= times.shifted(booted, 1)

@@ -28,6 +28,7 @@ def _up_to(*endings: str) -> str:
 # A command line given as the program's name. The name is kept, since the error is about it.
 _PROGRAM = r"[^\s\"`\\=]*+"
 _MORE = rf"{_PROGRAM}(?![\\\"`])[ =]?"
+_AFTER_PROGRAM = r'"(?:: (?:executable|stat |permission|is a dir|cannot run)| in PATH)'
 _NOT_RUNNABLE = ": (?:no such file|not a dir|permission denied|file name too long|exec format)"
 
 # The one group of each pattern is private. A quotation mark can be escaped several times over.
@@ -47,7 +48,7 @@ _QUOTATIONS = [
         # containerd and CRI-O
         r"\bexecuting command (?=\[)" + _up_to(", exit code"),
         # runc and gVisor
-        rf'(?:\bexec: |finding executable )\\*"{_MORE}' + _up_to(r'\\*"(?::| in PATH)'),
+        rf'(?:\bexec: |finding executable )\\*"{_MORE}' + _up_to(_AFTER_PROGRAM),
         rf"\b(?:stat|exec) [./]{_PROGRAM}(?<!:) (?!\[redacted\]: )(.{{1,4000}}?){_NOT_RUNNABLE}",
         r"\binvalid environment\b[^=]{0,200}=" + _up_to(r'\\*": contains nul'),
         # crun

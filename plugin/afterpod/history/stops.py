@@ -92,7 +92,8 @@ def _stop_shown_by(evidence: "Evidence", pod: Pod, position: int) -> Stop:
         for event in evidence.events
         if (meaning := reasons.meaning_of(event, reasons.STOP_EVENTS))
     ]
-    if meaning := reasons.STATUS_REASONS.get(pod.reason or ""):
+    meaning = reasons.STATUS_REASONS.get(pod.reason or "")
+    if meaning and not (meaning == node_events.SHUTDOWN and _runs_again(evidence, pod)):
         when = _first_time([event for event, other in announced if other.cause == meaning.cause])
         return _stop(meaning, pod.status_message, when, position, False)
     if reasons.is_refused_by_kubelet(pod):
@@ -119,6 +120,12 @@ def _stop_shown_by(evidence: "Evidence", pod: Pod, position: int) -> Stop:
         or _stop_by_owner(evidence, requested, position)
         or _deletion(evidence, requested, position)
     )
+
+
+def _runs_again(evidence: "Evidence", pod: Pod) -> bool:
+    """A pod that outlived its node's shutdown keeps the reason that the shutdown gave it."""
+    is_running = all(c.state == "running" for c in pod.containers if c.type == "main")
+    return is_running and not reasons.is_over(pod) and bool(evidence.exits)
 
 
 def _stop_by_queue(evidence: "Evidence", requested: str, position: int) -> Stop | None:
