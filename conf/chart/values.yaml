@@ -147,6 +147,37 @@ emit:
   kinds: ""  # all but `log` if empty
   sharedKeySecret: ""  # if that input has a key: a Secret with it under `shared-key`
 
+# Lets each team read its own pods: docs/team-access.md. It runs in the archiver's pod.
+serve:
+  enabled: false
+  apiService:
+    # Serve through kube-apiserver too, for `kubectl afterpod` and `kubectl get archivedpods`. Only
+    # one release can. While it is down, no namespace of the cluster can finish being deleted.
+    enabled: false
+    # Let every user's requests through to afterpod, and not only those with the role `view`. For
+    # users who have `get pods/log` from a role of your own. That right is required either way.
+    allUsers: false
+    annotations: {}  # such as cert-manager.io/inject-ca-from
+  # Globs of the namespaces that may read records from before they were created.
+  inheritNamespaces: []
+  port: 8443
+  service:
+    type: ClusterIP
+    annotations: {}
+  # A certificate for ten years is generated at the first install, and again if `hosts` changes.
+  # Tools that only render the chart would generate a new one each time, so give them a Secret.
+  tls:
+    hosts: []  # names and addresses for `--server`, besides the Service's
+    existingSecret: ""  # with tls.crt and tls.key, for the Service whose name ends in -api
+    caBundle: ""  # the PEM of that Secret's CA
+  maxQueries: 32
+  maxQueryCpu: 20s
+  maxQueryMemory: 512Mi
+  # The limits keep queries from taking the writer's share of the node.
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {cpu: "2", memory: 2Gi}
+
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may send logs, besides the chart's own pods. With `logs: forward` and

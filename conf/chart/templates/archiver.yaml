@@ -96,6 +96,9 @@ spec:
             - {name: emit-key, mountPath: /etc/afterpod-emit-key, readOnly: true}
             {{- end }}
             {{- with .Values.archiver.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+        {{- if .Values.serve.enabled }}
+        {{- include "afterpod.serveContainer" . | nindent 8 }}
+        {{- end }}
       volumes:
         - name: archive
           {{- if eq $storage.type "hostPath" }}
@@ -114,6 +117,12 @@ spec:
         {{- with .Values.emit.sharedKeySecret }}
         - name: emit-key
           secret: {secretName: {{ . }}, defaultMode: 288}
+        {{- end }}
+        {{- if .Values.serve.enabled }}
+        - name: serve-tls
+          secret: {secretName: {{ include "afterpod.serveSecret" . }}, defaultMode: 288}
+        - name: serve-tmp
+          emptyDir: {}
         {{- end }}
         {{- with .Values.archiver.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{- if $listens }}

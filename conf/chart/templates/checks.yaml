@@ -15,3 +15,10 @@
 {{- if and (not .Values.serviceAccount.create) (not .Values.serviceAccount.name) -}}
 {{- fail "serviceAccount.create=false needs serviceAccount.name" -}}
 {{- end -}}
+{{- $serve := .Values.serve -}}
+{{- if and $serve.apiService.enabled (not $serve.enabled) -}}
+{{- fail "serve.apiService.enabled needs serve.enabled" -}}
+{{- end -}}
+{{- if and $serve.apiService.enabled $serve.tls.existingSecret (not (or $serve.tls.caBundle $serve.apiService.annotations)) -}}
+{{- fail "with serve.tls.existingSecret, the APIService needs serve.tls.caBundle, or serve.apiService.annotations that have it injected" -}}
+{{- end -}}

@@ -15,6 +15,10 @@ spec:
       {{- with $policy.scrapers }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- if .Values.serve.enabled }}
+    # From anywhere, since no selector can name the API server. Every request is authenticated.
+    - ports: [{port: {{ .Values.serve.port }}}]
+    {{- end }}
     {{- if include "afterpod.listens" . }}
     - ports: [{port: {{ .Values.archiver.port }}}]
       {{- if or $policy.senders (ne .Values.logs "forward") }}

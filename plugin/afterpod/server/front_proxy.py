@@ -6,6 +6,7 @@ CA, with one of its allowed names. The cluster publishes both in a ConfigMap.
 
 import asyncio
 import contextlib
+import logging
 import ssl
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ from urllib.parse import unquote
 import msgspec
 from starlette.datastructures import Headers
 
-from afterpod.runtime import metrics
 from afterpod.server.reviews import TIMEOUT_SECONDS, User
 from afterpod.transport.kube_api import Api, ApiError
 from afterpod.transport.security import ReloadingTls
+
+log = logging.getLogger("afterpod")
 
 CONFIG_MAP = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
 REFRESH_SECONDS = 60
@@ -48,6 +50,7 @@ class FrontProxy:
     def __init__(self, api: Api, cert: Path, key: Path | None) -> None:
         self._api, self._cert, self._key = api, cert, key
         self._rules = _Rules()
+        self._has_warned = False
         self._tls = self._new_tls()
         self._prepared: ssl.SSLContext | None = None
 
@@ -74,8 +77,9 @@ class FrontProxy:
             body = await asyncio.to_thread(self._api.ask, CONFIG_MAP, None, TIMEOUT_SECONDS)
             rules = _rules_in(msgspec.json.decode(body, type=_ConfigMap).data)
         except (ApiError, ValueError) as error:
-            if not self._rules.ca:
-                metrics.warn("front-proxy", f"only tokens work, and no APIService: {error}")
+            if not (self._rules.ca or self._has_warned):  # it is normal without an APIService
+                self._has_warned = True
+                log.warning("only tokens will work, and no APIService: %s", error)
             return
         if rules.ca != self._rules.ca:
             self._tls = self._new_tls()
