@@ -87,7 +87,7 @@ def progress_bar(command):
     print("| Bar | Query | Peak MiB | Printed, MB |\n|---|---|--:|--:|")
     for name, step in (("ASCII", "\r 50%|#####     |"), ("blocks", "\r 50%|█████     |")):
         piece = step * ((16 << 10) // len(step.encode()))
-        record = {"stream": "stdout", "_p": "P", "log": piece}
+        record = {"stream": "stdout", "logtag": "P", "log": piece}
         with tempfile.TemporaryDirectory() as folder:
             with receiver(command, Path(folder)) as (_, send):
                 for start in range(0, 6000, 100):
