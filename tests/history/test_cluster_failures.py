@@ -238,6 +238,12 @@ STORIES = {
     "no AMD GPU": (unschedulable("3 Insufficient amd.com/gpu."), "unschedulable", "", "plugin"),
     "no device to claim": (
         unschedulable("2 cannot allocate all claims."), "unschedulable", "", "DRA"),
+    "no template for its device's claim": (
+        Story(node=None).event("FailedResourceClaimCreation", 1, 'template "gpu" not found')
+        .delete(60), "config-error", "not found", "ResourceClaims"),
+    "a ReadWriteOncePod volume": (
+        unschedulable("1 node has pod using PersistentVolumeClaim with ReadWriteOncePod access"),
+        "unschedulable", "", "another holds"),
     "no CPU": (unschedulable("2 Insufficient cpu."), "unschedulable", "", "Compare the pod's"),
     "only Events: a preemption": (
         Story().event("Preempted", 50, "Preempted by pod x"), "preempted", "only its Events", ""),
@@ -272,6 +278,24 @@ def test_a_variant(name, tmp_path):
     # The writer keeps less than the archive does, and must come to the same cause.
     for end in kinds(replay(story.lines), "end"):
         assert end.cause == why["cause"]
+
+
+@pytest.mark.parametrize(
+    ("of_pod", "of_job", "cause"),
+    [
+        (("Evicted", "The node was low on resource: memory."), "BackoffLimitExceeded", "evicted"),
+        (("Killing", "Stopping container main"), "DeadlineExceeded", "deadline"),
+        (("Failed", 'Failed to pull image "x"'), "DeadlineExceeded", ["deadline", "image-pull"]),
+        (("Pulled", ""), "BackoffLimitExceeded", "unknown"),
+        (("Pulled", ""), "Completed", "succeeded"),
+    ],
+)
+def test_a_job_that_is_known_only_from_events(of_pod, of_job, cause, tmp_path):
+    job = {"apiVersion": "batch/v1", "kind": "Job", "name": "j", "namespace": "ml", "uid": "ju"}
+    story = Story().event("SuccessfulCreate", 0, "Created pod: p", about=job)
+    story.event(of_pod[0], 50, of_pod[1], "main").event(of_job, 52, about=job)
+    expected = {"target": "job/j", "namespace": "ml", "cause": cause, "pods": 1}
+    check_archive(story.imported(tmp_path), expected)
 
 
 def test_ls_reads_the_nodes_events_too(tmp_path):

@@ -44,12 +44,12 @@ _QUOTATIONS = [
         r"\bcommand (?=')" + _up_to(" exited with ", "(?<=')"),
         r"\bExecSync \w+ (?=')" + _up_to(" from runtime service"),
         r'\bcommand(?: timed out:)? (?=\\*")' + _up_to(" timed out", '(?<=")'),
-        r"\bcommand (?!timed out|\[redacted\])(.{1,2000}) timed out",
+        r"^.{0,200}?\bcommand (?!timed out|\[redacted\])(.+) timed out",
         # containerd and CRI-O
         r"\bexecuting command (?=\[)" + _up_to(", exit code"),
         # runc and gVisor
         rf'(?:\bexec: |finding executable )\\*"{_MORE}' + _up_to(_AFTER_PROGRAM),
-        rf"\b(?:stat|exec) [./]{_PROGRAM}(?<!:) (?!\[redacted\]: )(.{{1,4000}}?){_NOT_RUNNABLE}",
+        rf'(?:": stat|\bfork/exec) {_PROGRAM}(?<!:)[ =]' + _up_to(_NOT_RUNNABLE),
         r"\binvalid environment\b[^=]{0,200}=" + _up_to(r'\\*": contains nul'),
         # crun
         rf"(?:executable(?: file)?|the path|open|container process) `{_MORE}" + _up_to("`"),

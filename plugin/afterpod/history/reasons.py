@@ -6,6 +6,9 @@ from typing import NamedTuple
 from afterpod.causes import Cause, Subcause
 from afterpod.records import Event, OwnerState, Pod
 
+# Anyone in a namespace can write an Event of any length, and some patterns take quadratic time.
+SEARCHED_CHARACTERS = 2000
+
 
 class Meaning(NamedTuple):
     cause: Cause
@@ -128,6 +131,7 @@ STUCK_EVENTS = (
     EventPattern("FailedCreatePodSandBox", "", _NO_START),
     EventPattern("NetworkNotReady", "", Meaning("start-error", "network")),
     EventPattern("FailedPrepareDynamicResources", "", Meaning("start-error", "device-driver")),
+    EventPattern("FailedResourceClaimCreation", "", Meaning("config-error", "no-claimed-device")),
     EventPattern("FailedCreatePodContainer", "", _NO_START),
     EventPattern("Failed", "^Failed to pull image", _NO_IMAGE),
     EventPattern("InspectFailed", "", _NO_IMAGE),
@@ -139,7 +143,8 @@ STUCK_EVENTS = (
 # Messages that say only that a wait timed out, or that follow from a node that is not ready.
 SYMPTOM = re.compile(
     r"^Unable to (attach or )?mount volumes.*(timed out|timeout expired|deadline exceeded)"
-    r"|object .* not registered|failed to sync \w+ cache"
+    r"|object \S{1,400} not registered|failed to sync \w+ cache"
+    r"|timed out waiting for external-attacher"
 )
 VOLUME_NAME = re.compile(r'volume "[^"]+"')
 ASSIGNED_NODE = re.compile(r" to (\S+)$")
@@ -161,10 +166,11 @@ _REFINEMENTS: tuple[tuple[Meaning, str, Subcause], ...] = (
     (_NO_NODE, r"Insufficient \S+/\S*(gpu|mig-)", "no-gpu"),
     (_NO_NODE, r"Insufficient \S+\.\S+/", "no-device"),
     (_NO_NODE, "allocate all claims|resource ?claim|device ?class", "no-claimed-device"),
+    (_NO_NODE, "ReadWriteOncePod", "volume-in-use"),
     (_NO_NODE, "persistent ?volume|volume node affinity|volume zone", "no-volume"),
     (_REFUSED, r"Allocate failed|resource: \S+\.\S+/|Insufficient \S+\.\S+/", "device-refused"),
     (_REFUSED, "shutting down|had condition|low on resource", "node-unfit"),
-    (_NO_VOLUME, "Multi-Attach|already (exclusively )?attached|already used by", "volume-in-use"),
+    (_NO_VOLUME, r"Multi-Attach|already (\w+ )?(attached|used by)|VolumeInUse", "volume-in-use"),
     (_NO_START, r"set ?up (pod )?network|network (plugin|sandbox)|\bcni\b", "network"),
     (_NO_START, "nvidia-container|CDI dev|device driver|runtime for .+nvidia", "gpu-runtime"),
 )  # fmt: skip
@@ -195,16 +201,18 @@ _EVIDENCE |= {"SuccessfulAttachVolume"}
 
 
 def meaning_of(event: Event, patterns: tuple[EventPattern, ...]) -> Meaning | None:
+    head = event.message[:SEARCHED_CHARACTERS]
     for pattern in patterns:
-        if pattern.reason in (None, event.reason) and re.search(pattern.message, event.message):
+        if pattern.reason in (None, event.reason) and re.search(pattern.message, head):
             return pattern.meaning
     return None
 
 
 def refined(meaning: Meaning, message: str | None) -> Meaning:
     """The special case of a meaning that the message shows, if any."""
+    head = (message or "")[:SEARCHED_CHARACTERS]
     for general, pattern, subcause in _REFINEMENTS:
-        if general == meaning and re.search(pattern, message or "", re.IGNORECASE):
+        if general == meaning and re.search(pattern, head, re.IGNORECASE):
             return Meaning(meaning.cause, subcause)
     return meaning
 
