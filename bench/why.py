@@ -19,7 +19,7 @@ from pathlib import Path
 import afterpod
 from afterpod.runtime import times
 
-ROUNDS = 11
+ROUNDS = 7
 RECORDING = Path(afterpod.__file__).parent / "demo/ddp-slow"
 CULPRIT, VICTIM = "ddp-slow-1-s2mc7", "ddp-slow-2-dvcfq"
 ERROR = "Target 7 is out of bounds"
@@ -74,11 +74,19 @@ def run(program, *args):
     return output, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
+def drop_stored_diagnoses(archive):
+    """Leave `why` the slow case, as in an older archive: it has to read the logs."""
+    for path in archive.glob("*/*.events.jsonl"):
+        lines = path.read_bytes().splitlines(keepends=True)
+        path.write_bytes(b"".join(line for line in lines if b'"kind":"diagnosis"' not in line))
+
+
 def measure(target, *shape):
     with tempfile.TemporaryDirectory() as folder:
         source, archive = Path(folder, "input"), Path(folder, "archive")
         write_input(source, *shape)
         run(WITH, "import", source, "--archive", archive)
+        drop_stored_diagnoses(archive)
         seconds = {WITHOUT: [], WITH: []}
         for program in [WITHOUT, WITH] * ROUNDS:
             output, cpu = run(program, "why", target, "--archive", archive)
