@@ -1,0 +1,1 @@
+"""The `--notify` output: tells people about failed and stuck workloads, through Apprise."""

@@ -1,0 +1,142 @@
+"""The settings of `--notify`, and the destinations that they name.
+
+A URL is a secret. It stays inside its `Destination`, and no name, error or log line repeats any
+part of it but its scheme.
+"""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import webencodings
+
+from afterpod.outputs.driver import DeliveryError
+from afterpod.outputs.notify.notices import STATES, Notice, style_of
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import setting
+
+NAME_PREFIX = "notify "
+_ENTRY = re.compile(r"(?:(?P<glob>[a-z0-9*?!\[\]-]+)\s*=\s*)?(?P<url>(?P<scheme>\w+)://.+)")
+# In Apprise's warnings. The rest of their text can quote the URL.
+_HTTP_STATUS = re.compile(r"\berror=(\d{3})\b")
+
+
+def _states(text: str) -> frozenset[str]:
+    states = frozenset(name.strip() for name in text.split(","))
+    if not states.issubset(STATES):
+        raise ValueError(f"give some of {','.join(STATES)}")
+    return states
+
+
+def _file(text: str) -> Path:
+    if "://" in text:
+        raise ValueError("give the path of a file that holds the URLs, or use --notify")
+    return Path(text)
+
+
+@dataclass(frozen=True, repr=False)
+class NotifySettings:
+    notify: tuple[str, ...] = setting(
+        (),
+        "Send a message when a job fails. URL is an Apprise URL, and NAMESPACE a glob.",
+        "[NAMESPACE=]URL",
+    )
+    notify_file: Path | None = setting(
+        None, "Read such destinations from a file, one a line.", "FILE", _file
+    )
+    notify_on: frozenset[str] = setting(
+        frozenset({"failed", "stuck"}),
+        f"What to report: some of {','.join(STATES)}. [default: failed,stuck]",
+        "STATE,...",
+        _states,
+    )
+    notify_no_logs: bool = setting(False, "Leave all that a pod printed out of the messages.")
+    notify_command: str = setting(
+        "afterpod", "How the messages' readers run afterpod, such as `kubectl afterpod`.", "TEXT"
+    )
+
+
+class Destination:
+    """One URL. Its name identifies its cursor, so a corrected token keeps what is yet to send."""
+
+    def __init__(self, name: str, glob: str, url: str, place: str) -> None:
+        import apprise  # imported late: it takes a second, and 30 MB
+
+        # Its messages quote hosts, recipients and URLs.
+        log = logging.getLogger(apprise.LOGGER_NAME)
+        log.handlers, log.propagate = [logging.NullHandler()], False
+        asset = apprise.AppriseAsset(
+            app_id="afterpod",
+            app_desc="afterpod",
+            app_url="",
+            image_url_mask="",
+            interpret_emojis=False,
+            http_redirects=False,
+            # Send in the caller's thread: a thread of Apprise's would delay the exit.
+            async_mode=False,
+            service_timeout=0,
+        )
+        try:
+            service = apprise.Apprise.instantiate(url, asset)
+        except Exception:  # its parsers raise many kinds, with the URL in their text
+            service = None
+        if service is None:
+            raise UsageError(
+                f"{place} is not a URL that Apprise accepts: check its scheme and its parts. "
+                "A plain webhook is json://HOST/PATH, or jsons:// for HTTPS"
+            )
+        self.name, self._glob = name, glob
+        self._style = style_of(type(service).__name__)
+        self._apprise = apprise.Apprise([service], asset=asset)
+
+    def wants(self, namespace: str) -> bool:
+        return fnmatchcase(namespace, self._glob)
+
+    def send(self, notice: Notice) -> None:
+        """Send the notice, or raise DeliveryError. It blocks."""
+        with self._apprise.notify(
+            self._style.body(notice), notice.title, notice.level, self._style.format
+        ) as result:
+            if result:
+                return
+            status = _HTTP_STATUS.search(" ".join(entry.message for entry in result.logs()))
+        problem = f"answered HTTP {status[1]}" if status else "cannot be reached, or refused it"
+        raise DeliveryError(f"{self.name}: cannot send a message: the destination {problem}")
+
+
+def _entries(settings: NotifySettings) -> Iterator[tuple[str, str]]:
+    """Yield each entry, after the words by which an error can point at it."""
+    for number, entry in enumerate(settings.notify, 1):
+        yield f"value {number} of --notify", entry.strip()
+    if path := settings.notify_file:
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8")
+        lines = enumerate(map(str.strip, text.splitlines()), 1)
+        entries = [(number, line) for number, line in lines if line and not line.startswith("#")]
+        if not entries:
+            raise UsageError(f"{path} names no destination: give one [NAMESPACE=]URL a line")
+        yield from ((f"line {number} of {path}", line) for number, line in entries)
+
+
+def destinations_of(settings: NotifySettings) -> list[Destination]:
+    """Raises UsageError for a bad entry. Nothing is sent."""
+    found: dict[tuple[str, str], Destination] = {}
+    uses: Counter[str] = Counter()
+    for place, entry in _entries(settings):
+        if not (match := _ENTRY.fullmatch(entry)):
+            raise UsageError(
+                f"{place} is not [NAMESPACE=]URL, without quotes, where NAMESPACE is a name or a "
+                "glob such as team-*"
+            )
+        if re.search(r"[\s,]\w+://", match["url"]):
+            raise UsageError(f"{place} has several URLs: give each by itself")
+        glob, url = match["glob"] or "*", match["url"]
+        if (glob, url) not in found:
+            name = NAME_PREFIX + match["scheme"].lower() + (f" for {glob}" if glob != "*" else "")
+            uses[name] += 1
+            name += f" #{uses[name]}" if uses[name] > 1 else ""
+            found[glob, url] = Destination(name, glob, url, place)
+    return list(found.values())

@@ -1,0 +1,105 @@
+"""Sends one destination the `outcome` and `stuck` records of its namespaces."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+
+from prometheus_client import Counter
+
+from afterpod.archive.output_cursor import CURSORS, Portion
+from afterpod.archive.write.committer import Committer
+from afterpod.archive.write.writer import Writer
+from afterpod.outputs.driver import Output
+from afterpod.outputs.notify.destinations import NAME_PREFIX, Destination, NotifySettings
+from afterpod.outputs.notify.folding import STATE_PREFIX, Fold, Folds
+from afterpod.outputs.notify.notices import Notice, notice_of, state_of, summary_of
+from afterpod.query.service import QueryService
+from afterpod.records import Outcome, Stuck, decode_line, is_namespace
+from afterpod.runtime import metrics
+from afterpod.runtime.tasks import in_daemon_thread
+
+SENT = Counter("afterpod_notifications", "Messages sent with --notify", ["destination"])
+FOLDED = Counter("afterpod_folded_notifications", "Records left to a summary", ["destination"])
+
+_KIND_FIELDS = [f'"kind":"{kind.KIND}"'.encode() for kind in (Outcome, Stuck)]
+
+
+class NotifyOutput(Output[Notice | Fold]):
+    retry_seconds = (1, 120)
+    commits_each_message = True
+    skips_history = True
+
+    def __init__(self, destination: Destination, settings: NotifySettings) -> None:
+        self.name = destination.name
+        self._destination, self._settings = destination, settings
+
+    def start(self, writer: Writer) -> None:
+        self._folds = Folds(self.name, writer.positions)
+        self._queries = QueryService([writer.root], warn=partial(metrics.warn, self.name))
+
+    def wants_folder(self, folder: str) -> bool:
+        return is_namespace(folder) and self._destination.wants(folder)
+
+    def take_changes(self) -> Mapping[str, bytes | None]:
+        return self._folds.changes.take()
+
+    def _is_wanted(self, record: Outcome | Stuck) -> bool:
+        # The first list of a cluster, or a sender's backlog, brings runs that ended long ago.
+        is_new = record.time[:19] >= self.since[:19]
+        return is_new and state_of(record) in self._settings.notify_on
+
+    def messages(self, portion: Portion) -> Iterator[tuple[Notice | Fold, int]]:
+        unread, settings = len(portion.data), self._settings
+        for line in portion.data.split(b"\n")[:-1]:
+            unread -= len(line) + 1
+            try:
+                record = decode_line(line) if any(kind in line for kind in _KIND_FIELDS) else None
+                if not (isinstance(record, Outcome | Stuck) and self._is_wanted(record)):
+                    continue
+                notice = notice_of(record, settings.notify_command, not settings.notify_no_logs)
+            except ValueError:
+                metrics.dropped("notify-unreadable", f"{self.name}: skipped a damaged record")
+                continue
+            if self._folds.admit(record, time.time()):
+                yield notice, unread
+            else:
+                FOLDED.labels(self.name).inc()
+
+    def seconds_to_timer(self) -> float | None:
+        due = self._folds.next_due()
+        return None if due is None else due - time.time()
+
+    def timed_messages(self) -> Iterator[Fold]:
+        return self._folds.take_due(time.time())
+
+    def _summary(self, fold: Fold) -> Notice:
+        """The error is read from the archive only now, so a purge applies to it."""
+        if fold.state in ("succeeded", "cancelled"):
+            reason = ""
+        else:
+            reason = ", for various reasons" if fold.is_mixed else " in the same way"
+        program = self._settings.notify_command
+        notice = summary_of(fold.state, fold.causes, fold.examples, reason, program)
+        if fold.error_from and not self._settings.notify_no_logs:
+            diagnosis = self._queries.diagnosis(fold.examples[0][0], fold.error_from)
+            return notice._replace(quotes=[diagnosis.message] if diagnosis else [])
+        return notice
+
+    def _send(self, message: Notice | Fold) -> None:
+        self._destination.send(self._summary(message) if isinstance(message, Fold) else message)
+
+    async def send(self, message: Notice | Fold) -> None:
+        await in_daemon_thread(lambda: self._send(message))
+        SENT.labels(self.name).inc()
+
+
+def forget_removed_destinations(committer: Committer, names: Collection[str]) -> None:
+    """Drop their state, so that one which is added again does not replay the time between."""
+    stale = [
+        key
+        for prefix in (CURSORS, STATE_PREFIX)
+        for key in committer.writer.positions(prefix + NAME_PREFIX)
+        if key.removeprefix(prefix).partition("/")[0] not in names
+    ]
+    if stale:
+        committer.submit_records([], dict.fromkeys(stale))
