@@ -15,6 +15,7 @@ from afterpod.history.pod_history import BUDGET_FOR_EACH_GONE, REMEMBERED_GONE, 
 from afterpod.history.workloads import Workloads, WorkloadSettings
 from afterpod.loglines import Redactor
 from afterpod.outputs.driver import run_output
+from afterpod.outputs.notify.notify_output import forget_removed_destinations
 from afterpod.outputs.registry import OutputSettings, enabled_outputs
 from afterpod.runtime import health, metrics
 from afterpod.runtime.errors import UsageError
@@ -114,6 +115,7 @@ async def _serve(
     )
     intake = Intake(committer, tracker, policy.redact, settings.scope, settings.cluster.node)
     outputs = list(enabled_outputs(settings, settings.security))
+    forget_removed_destinations(committer, [output.name for output in outputs])
     jobs: list[Job] = []
     # Only the writer that records the endings judges them.
     is_judge = api is not None and not settings.cluster.node

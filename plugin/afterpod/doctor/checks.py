@@ -9,12 +9,13 @@ from afterpod.doctor.cluster_access import ClusterAccess
 from afterpod.doctor.findings import Finding
 from afterpod.doctor.missing_logs import DEFAULT_SECONDS, check_logs
 from afterpod.doctor.node_files import check_holding
+from afterpod.doctor.notifications import check_destinations
 from afterpod.doctor.writer_health import check_process
 from afterpod.pipeline import RunSettings
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import duration, setting
 
-CHECKS = ("cluster", "permissions", "archive", "disk", "holding", "process", "logs")
+CHECKS = ("cluster", "permissions", "archive", "disk", "holding", "process", "logs", "notify")
 
 
 def _check_name(text: str) -> str:
@@ -29,6 +30,7 @@ class DoctorSettings:
         DEFAULT_SECONDS, "Look this far back for missing logs. [default: 24h]", "AGE", duration
     )
     logs_in: tuple[Path, ...] = setting((), "Also look for logs in this archive.", "DIR", Path)
+    notify_test: bool = setting(False, "Send a test message to each destination of --notify.")
     skip: tuple[str, ...] = setting(
         (), f"Skip a check: one of {', '.join(CHECKS)}.", "CHECK", _check_name
     )
@@ -46,6 +48,7 @@ def run_checks(doctor: DoctorSettings, settings: RunSettings) -> bool:
         "holding": check_holding(settings),
         "process": check_process(settings),
         "logs": check_logs([settings.writer.archive, *doctor.logs_in], doctor.last),
+        "notify": check_destinations(settings.notify, doctor.notify_test),
     }
     passed = [
         findings.show(name, _guarded(checks[name])) for name in CHECKS if name not in doctor.skip

@@ -8,6 +8,8 @@ from typing import Any
 from afterpod.outputs.clearml import Account, ClearmlOutput, ClearmlSettings
 from afterpod.outputs.driver import Output
 from afterpod.outputs.emit import EmitOutput, EmitSettings
+from afterpod.outputs.notify.destinations import NotifySettings, destinations_of
+from afterpod.outputs.notify.notify_output import NotifyOutput
 from afterpod.runtime.settings import section
 from afterpod.transport.security import SecuritySettings
 
@@ -16,6 +18,7 @@ from afterpod.transport.security import SecuritySettings
 class OutputSettings:
     emit: EmitSettings = section(EmitSettings, "Forward output")
     clearml: ClearmlSettings = section(ClearmlSettings, "ClearML output")
+    notify: NotifySettings = section(NotifySettings, "Notifications")
 
 
 def enabled_outputs(settings: OutputSettings, security: SecuritySettings) -> Iterator[Output[Any]]:
@@ -24,3 +27,5 @@ def enabled_outputs(settings: OutputSettings, security: SecuritySettings) -> Ite
         yield EmitOutput(settings.emit, security)
     if settings.clearml.clearml:
         yield ClearmlOutput(Account.from_environment(os.environ))
+    for destination in destinations_of(settings.notify):
+        yield NotifyOutput(destination, settings.notify)

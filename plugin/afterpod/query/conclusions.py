@@ -75,8 +75,9 @@ def _is_closed(pod: ArchivedPod) -> bool:
 
 def _end_of(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
     moments = [pod.ended for pod in run.pods if pod.ended]
-    if verdict.owner.ending:
-        moments.append(verdict.owner.ending.time)
+    if ending := verdict.owner.ending:  # a pod can linger for days after that
+        latest = times.shifted(ending.time, TERMINATION_SECONDS)
+        moments = [ending.time, *(moment for moment in moments if moment <= latest)]
     return max(moments or [record.time for record in run.records])
 
 
@@ -209,9 +210,8 @@ class _Review:
 
     def _outcome(self, run: WorkloadRun) -> Outcome:
         findings = investigate(self._archives, run)
-        verdict, ending = findings.verdict, findings.verdict.owner.ending
+        verdict = findings.verdict
         ended = _end_of(run, verdict)
-        is_on_purpose = ending is None or ending.state == "aborted"
         return Outcome(
             time=ended,
             message=message_of(run, findings),
@@ -220,7 +220,7 @@ class _Review:
             pod_counts=dict(Counter(pod.cause or "unfinished" for pod in run.pods)),
             started=run.began,
             ended=ended,
-            cancelled=verdict.cause == "deleted" and is_on_purpose and not findings.diagnosis,
+            cancelled=_was_cancelled(findings),
             **_shared_fields(run, findings),
         )
 
@@ -254,6 +254,17 @@ class _Review:
             )
         )
         return 0
+
+
+def _was_cancelled(findings: Findings) -> bool:
+    """Whether someone deleted or aborted the run, which had not failed by itself."""
+    verdict, owner = findings.verdict, findings.verdict.owner
+    if owner.ending and owner.ending.state != "aborted":
+        return False
+    if verdict.cause == "deleted":
+        return findings.diagnosis is None
+    was_stuck = verdict.focus.verdict.later_stop if verdict.focus else verdict.basis == "refusal"
+    return owner.is_deleted and bool(was_stuck)
 
 
 def _is_still_refused(run: WorkloadRun, verdict: WorkloadVerdict) -> bool:

@@ -107,7 +107,7 @@ class OutcomeRecorder:
             waits = settings.late_lines, settings.settle, settings.stuck_after
             self._patience = Patience(times.now(), *waits)
         self._reader = OutputReader(committer, NAME, ["events"], is_delivery=False)
-        self._reader.skip_history()
+        self._since = self._reader.skip_history()
         self._changes = Changes()
         self._subjects = Table("subject", Subject, self._changes, self._writer.positions)
         self._due = dict.fromkeys(self._subjects.uids(), 0.0)  # by NAMESPACE/SUBJECT
@@ -232,7 +232,8 @@ class OutcomeRecorder:
             records = list(map(self._redacted, result.records))
             await asyncio.shield(self._committer.submit_records(records, self._changes.take()))
         for record in result.records:
-            if isinstance(record, Outcome):
+            # The first list of a cluster brings runs that ended long ago.
+            if isinstance(record, Outcome) and record.time[:19] >= self._since[:19]:
                 FINISHED.labels(record.namespace, record.cause).inc()
 
     def _redacted(self, record: Record) -> Record:

@@ -51,7 +51,7 @@ class Style(NamedTuple):
 
 # By Apprise's class. For a plain-text body it escapes HTML and Markdown where it knows the service
 # to render them, but it sends Mattermost and Discord the text as it is, and leaves `*` and `_`
-# active for Slack. Those get a code block. Teams' cards have none, and need a blank line for a break.
+# active for Slack. Those get a code block. Teams' cards have none, and break at a blank line.
 _STYLES = {
     "NotifySlack": Style("markdown"),
     "NotifyMattermost": Style("markdown"),
@@ -152,5 +152,5 @@ def summary_of(
     return Notice(STATES[state], title, facts, command=why_command(program, *examples[0]))
 
 
-def trial_notice(name: str) -> Notice:
-    return Notice("info", "afterpod can reach you", [f"This is a test message from {_name(name)}."])
+def trial_notice() -> Notice:
+    return Notice("info", "Test message from afterpod", ["Its notifications will arrive here."])
