@@ -91,6 +91,7 @@ class OutputReader:
         self._saved = self._writer.positions(f"{CURSORS}{name}/")
         self._cursors: dict[Stream, Cursor] = {}
         self._behind: dict[Stream, None] = {}  # an ordered set of streams with unread records
+        self._postponed: set[str] = set()  # folders
         self._grew = asyncio.Event()
         self._mark_behind(
             Stream(folder, family)
@@ -132,13 +133,29 @@ class OutputReader:
 
     def _mark_behind(self, streams: Iterable[Stream]) -> None:
         for stream in streams:
-            if stream.family not in self.families:
+            if stream.family not in self.families or stream.folder in self._postponed:
                 continue
             if self._wants_folder(stream.folder):
                 self._behind[stream] = None
                 self._grew.set()
             elif self.cursor(stream) != _PAST_ALL:
                 self._move({stream: _PAST_ALL}, {})
+
+    def postpone(self, folder: str, seconds: float) -> bool:
+        """Leave a folder out for a while, if others are waiting. Return whether it was."""
+        if all(stream.folder == folder for stream in self._behind):
+            return False
+        streams = [Stream(folder, family) for family in self.families]
+        self._postponed.add(folder)
+        for stream in streams:
+            self._behind.pop(stream, None)
+
+        def resume() -> None:
+            self._postponed.discard(folder)
+            self._mark_behind(streams)
+
+        asyncio.get_running_loop().call_later(seconds, resume)
+        return True
 
     async def next(self, timeout: float | None = None) -> Portion | None:
         """Wait for records past the cursor. They are returned again until `advance` is called.

@@ -6,6 +6,8 @@ If retention deletes a file before an output has sent it, it writes an `unsent` 
 """
 
 import asyncio
+import contextlib
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -15,9 +17,19 @@ from afterpod.archive.layout import Family, Stream
 from afterpod.archive.output_cursor import OutputReader, Portion
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer import Writer
+from afterpod.runtime import metrics
 from afterpod.runtime.tasks import Backoff, retry
 
 Message = TypeVar("Message")
+
+# A receiver that cannot write one namespace leaves its chunks unanswered. After a failure that took
+# this long, the other namespaces go first for a while.
+STALLED_SECONDS = 20
+POSTPONE_SECONDS = 240
+
+
+class _PostponedError(Exception):
+    """The portion's namespace was postponed, and the portion will be read again."""
 
 
 class DeliveryError(Exception):
@@ -33,6 +45,8 @@ class Output(ABC, Generic[Message]):
     retry_seconds: tuple[float, float] = (0.2, 5)  # the first delay and the longest
     # For a destination that cannot detect duplicates. Each message then costs a commit.
     commits_each_message = False
+    # Whether `messages` keeps no state, so that a portion can be dropped and read again later.
+    can_postpone = False
     # A new output otherwise starts at the oldest record.
     skips_history = False
     since = ""  # when it was first started, if it skips history
@@ -79,13 +93,24 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
         output.since = reader.skip_history()
     output.start(committer.writer)
 
-    async def send(message: Message) -> None:
+    async def send(message: Message, folder: str | None = None) -> None:
         backoff = Backoff(*output.retry_seconds)
-        await retry(output.name, partial(output.send, message), DeliveryError, backoff)
+        await retry(output.name, partial(attempt, message, folder), DeliveryError, backoff)
+
+    async def attempt(message: Message, folder: str | None) -> None:
+        started = time.monotonic()
+        try:
+            await output.send(message)
+        except DeliveryError as error:
+            has_stalled = time.monotonic() - started >= STALLED_SECONDS
+            if has_stalled and folder and reader.postpone(folder, POSTPONE_SECONDS):
+                metrics.warn(output.name, f"namespace {folder} is tried again later: {error}")
+                raise _PostponedError from None
+            raise
 
     async def deliver(portion: Portion) -> None:
         for message, unread in output.messages(portion):
-            await send(message)
+            await send(message, portion.stream.folder if output.can_postpone else None)
             if output.commits_each_message:
                 await asyncio.shield(reader.advance(portion, output.take_changes(), unread))
         await committer.room(essential=True)
@@ -98,9 +123,10 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
                 await asyncio.shield(committer.submit_records([], output.take_changes()))
             if not (portion := await reader.next(output.seconds_to_timer())):
                 continue
-            if stream := output.must_follow(portion):
-                async for earlier in reader.backlog(stream):
-                    await deliver(earlier)
-            await deliver(portion)
+            with contextlib.suppress(_PostponedError):
+                if stream := output.must_follow(portion):
+                    async for earlier in reader.backlog(stream):
+                        await deliver(earlier)
+                await deliver(portion)
     finally:
         output.close()

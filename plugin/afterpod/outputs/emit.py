@@ -70,6 +70,7 @@ class _Unsent:
 
 class EmitOutput(Output[_Unsent]):
     name = "emit"
+    can_postpone = True
 
     def __init__(self, settings: EmitSettings, security: SecuritySettings) -> None:
         self._destination, self._kinds = settings.emit_to, settings.emit_kinds
