@@ -41,6 +41,8 @@ MESSAGES = [
     (f'starting container process caused "exec: \\"train -k {SECRET}\\": executable file not '
      'found in $PATH": unknown', "executable file not found"),
     (f'{RUNC}invalid environment variable "KEY={SECRET}\\x00": contains nul byte', "nul byte"),
+    (f'{RUNC}environment variable value can\'t contain null(\\x00): "KEY={SECRET}\\x00": unknown',
+     '"KEY=[redacted]": unknown'),
     (f"Error response from daemon: invalid environment variable: ={SECRET}", "invalid env"),
     (f"container create failed: executable file `train -k {SECRET}` not found in $PATH", "`train "),
     (f"container create failed: putenv `KEY={SECRET}`: Invalid argument", "Invalid argument"),

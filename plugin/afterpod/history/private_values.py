@@ -50,7 +50,8 @@ _QUOTATIONS = [
         # runc and gVisor
         rf'(?:\bexec: |finding executable )\\*"{_MORE}' + _up_to(_AFTER_PROGRAM),
         rf'(?:": stat|\bfork/exec) {_PROGRAM}(?<!:)[ =]' + _up_to(_NOT_RUNNABLE),
-        r"\binvalid environment\b[^=]{0,200}=" + _up_to(r'\\*": contains nul'),
+        r"\b(?:invalid environment|environment variable)\b[^=]{0,200}="
+        + _up_to('": (?:contains nul|unknown)'),
         # crun
         rf"(?:executable(?: file)?|the path|open|container process) `{_MORE}" + _up_to("`"),
         r"\bputenv `[^=`]{0,200}=" + _up_to("`"),
