@@ -84,6 +84,18 @@ def test_a_rank_that_arrives_after_the_others_gave_up_is_blamed():
     assert (culprit.uid, culprit.finding) == ("pod-1", None)
 
 
+def test_a_late_rank_that_a_barrier_names_is_blamed():
+    reached = "RuntimeError: Rank 1 successfully reached monitoredBarrier, but received errors"
+    members = pod(1, reached, 9.9), pod(0, BARRIER), pod(2, LOST, 10.5)
+    assert blamed(*members) == ("pod-2", Basis.NAMED)
+
+
+def test_an_error_in_a_victims_exit_hook_does_not_make_it_the_culprit():
+    texts = ["Traceback (most recent call last):", '  File "a.py", line 1, in <module>', LOST]
+    texts.append("ERROR tracker: the bucket is gone")
+    assert diagnose([LogLine(text) for text in texts]).blames_peer
+
+
 def test_ranks_that_all_time_out_have_no_culprit():
     assert blamed(pod(0, TIMED_OUT), pod(1, TIMED_OUT, 15)) is None
 

@@ -29,7 +29,7 @@ _TOLERATED_ROWS = {
 
 CARRYING_ON = words(
     r"retrying|will retry|retry (?:in|scheduled)|trying (?:again|next|another)|reconnect",
-    r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:]))|ignor(?:ing|ed\b(?! in))|continuing",
+    r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:]| 0))|ignor(?:ing|ed\b(?! in))|continuing",
     r"using (?:the )?(?:default|cached)|non-?fatal|not fatal|optional|restarting|requeu",
     r"carrying on|going on|proceeding|instead\b",
 )
@@ -93,14 +93,15 @@ class Output:
         earlier = self.between(first.index - WORK_SAMPLE_ROWS, first.index)
         usual = {self._outlines[row.index] for row in earlier if "heartbeat" not in row.shape}
         crashed = report.strength is Strength.CRASH
-        new = [row for row in plain[:_OPENING_ROWS] if self._outlines[row.index] not in usual]
-        closing = any(map(tidies if crashed else closes, new))
-        resumed = [row for row in plain if self._outlines[row.index] in usual]
+        next_rows = [row for row in following if not row.is_indented][:_OPENING_ROWS]
+        new = [row for row in next_rows if self._outlines[row.index] not in usual]
+        closing = any(map(tidies, new)) if crashed else _shuts_down(new, plain)
         if closing:
-            resumed = [row for row in resumed[:WORK_SAMPLE_ROWS] if not closes(row)]
-        steps = len(resumed if closing else plain)
-        work = resumed if closing else self._without_tidying(plain, usual)
-        next_rows = [row for row in following[:_OPENING_ROWS] if not row.is_indented]
+            work = [row for row in plain if self._outlines[row.index] in usual]
+            work = [row for row in work[:WORK_SAMPLE_ROWS] if not closes(row)]
+        else:
+            work = self._without_tidying(plain, usual)
+        steps = len(work if closing else plain)
         if work and _says_it_goes_on(report, next_rows, work):
             return Aftermath(True, True, steps)
         if report.certain or (crashed and self._outlived_by_side_thread(earlier, work)):
@@ -125,7 +126,7 @@ class Output:
 
     def _without_tidying(self, rows: list[Row], usual: set[str]) -> list[Row]:
         """Drop a few rows of housekeeping. A long run of it, with no shutdown, is work."""
-        if len(rows) > _TOLERATED_ROWS[Strength.CRASH]:
+        if len(rows) >= _LOOP_ROWS:
             return rows
         return [row for row in rows if self._outlines[row.index] in usual or not tidies(row)]
 
@@ -143,6 +144,16 @@ def closes(row: Row) -> bool:
 
 def tidies(row: Row) -> bool:
     return closes(row) or bool(_HOUSEKEEPING.search(row.shape))
+
+
+def _shuts_down(opening: list[Row], rows: list[Row]) -> bool:
+    """Whether a shutdown follows an error that the program caught, and may have survived."""
+    if not any(map(closes, opening)):
+        return False
+    if any(_RECOVERED.search(row.shape) and not tidies(row) for row in opening):
+        return False
+    last = rows[-WORK_SAMPLE_ROWS:]
+    return len(last) <= _TOLERATED_ROWS[Strength.TRACE] or 2 * sum(map(tidies, last)) >= len(last)
 
 
 def _says_it_goes_on(report: Report, next_rows: list[Row], work: list[Row]) -> bool:

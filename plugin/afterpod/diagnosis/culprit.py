@@ -61,14 +61,16 @@ def pick_culprit(members: Sequence[Member]) -> Culprit | None:
     broken = [m for m in others if not m.succeeded and (m.finding or m.failed)]
     before = [m for m in broken if _seconds(victims[0], m) <= CLOCK_SKEW_SECONDS]
     unfinished = [m for m in others if not m.succeeded]
-    waited = any(m.finding and m.finding.peer and m.finding.peer.silent for m in victims)
+    waited = [m for m in victims if m.finding and m.finding.peer and m.finding.peer.silent]
+    awaited = {named.get(victim.uid) for victim in waited}
     suspects = (
         (Basis.NAMED, [m for m in before if m.uid in accused]),
         (Basis.FAILED_FIRST, before),
         (Basis.NAMED, [m for m in others if m.uid in accused]),
         (Basis.OWN_ERROR, [m for m in broken if m.finding]),
+        (Basis.NAMED, [m for m in victims if m.uid in awaited]),
         (Basis.SILENT, unfinished if waited and len(unfinished) == 1 else []),
-        (Basis.SILENT, [] if unfinished else _straggler(victims)),
+        (Basis.SILENT, [] if unfinished else _straggler(victims, waited)),
     )
     for basis, found in suspects:
         if found:
@@ -115,10 +117,9 @@ def _named_peers(members: Sequence[Member]) -> dict[str, str]:
     return named
 
 
-def _straggler(victims: list[Member]) -> list[Member]:
+def _straggler(victims: list[Member], waited: list[Member]) -> list[Member]:
     """Find the rank that kept the others waiting, and found them gone when it arrived."""
-    waited = [m for m in victims if m.finding and m.finding.peer and m.finding.peer.silent]
     last = victims[-1]
-    if not waited or waited[0] is not victims[0] or last in waited:
+    if not waited or last in waited or _seconds(victims[0], waited[0]) > _TOGETHER_SECONDS:
         return []
     return [last] if _seconds(victims[-2], last) > _TOGETHER_SECONDS else []

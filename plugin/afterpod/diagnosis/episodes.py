@@ -39,6 +39,8 @@ def pick_report(rows: list[Row], reports: list[Report], exit_code: int | None) -
     output = Output(rows, reports)
     reports = [report for report in reports if not (report.teardown or output.is_routine(report))]
     entries = _last_episode(reports, output)
+    if exit_code in _KILLED and entries and entries[0].steps:
+        entries = [entry for entry in entries if entry.report.strength is Strength.CRASH]
     episode = [entry.report for entry in entries]
     best = _best(entries)
     found = _look_back(reports, episode, best, output) or best
@@ -103,16 +105,22 @@ def _best(episode: list[_Entry]) -> Report | None:
 
 def _beats(earlier: Report, later: Report, steps_between: int) -> bool:
     if earlier.role is later.role:
-        if earlier.strength == later.strength:
-            return not steps_between or earlier.certain or earlier.background
-        decisive = earlier.strength >= Strength.TRACE or later.strength is Strength.HINT
-        return earlier.strength > later.strength and (decisive or not steps_between)
+        return _beats_its_like(earlier, later, steps_between)
     ranks_higher = _QUOTABLE.index(earlier.role) < _QUOTABLE.index(later.role)
     higher, lower = (earlier, later) if ranks_higher else (later, earlier)
-    # Mere error words do not outweigh an error in a known form, unless that is a summary.
-    if higher.strength is Strength.HINT < lower.strength and lower.role not in _SUMMARIES:
-        return not ranks_higher
-    return ranks_higher
+    if lower.role in _SUMMARIES or higher.strength >= lower.strength:
+        return ranks_higher
+    # A cause in a weaker form explains a symptom or a lost peer only from just above it.
+    return not ranks_higher or (earlier.strength > Strength.HINT and not steps_between)
+
+
+def _beats_its_like(earlier: Report, later: Report, steps_between: int) -> bool:
+    if earlier.script and earlier.script == later.script:
+        return False  # a program dies once, so it caught the first
+    if earlier.strength == later.strength:
+        return not steps_between or earlier.certain or earlier.background
+    decisive = earlier.strength >= Strength.TRACE or later.strength is Strength.HINT
+    return earlier.strength > later.strength and (decisive or not steps_between)
 
 
 def _look_back(

@@ -19,6 +19,7 @@ _OBJECTION = words(
 )
 _NOTHING_WRONG = words(
     r"(?:no|0|zero|without) (?:\w++ )?(?:error|fail|problem|issue|warning|change|diff|more|new)",
+    r"^ok\b",
     r"nothing to (?:do|commit)|up.to.date|as expected|succe|(?:errors?|failed|failures?)\W{1,3}0\b",
 )
 

@@ -137,7 +137,10 @@ def _read_group(rows: list[Row], start: int, at: int, group: _Raised) -> Report:
         end = index
     roots = (_root(chain) for chain in members if chain)
     leaf = next((root for root in roots if root.type not in _SIGNALLING), group)
-    return _report(rows, start, end, leaf, group)
+    last = group
+    while (onward := _next_link(rows, end)) and (wrapper := _read_one(rows, *onward)):
+        last, end = wrapper
+    return _report(rows, start, end, leaf, last)
 
 
 def _root(chain: list[_Raised]) -> _Raised:
@@ -151,6 +154,8 @@ def _root(chain: list[_Raised]) -> _Raised:
 def _supersedes(later: _Raised, root: _Raised) -> bool:
     """Whether an exception says more than the one during which it was raised."""
     if root.type in _SIGNALLING or (not root.said and root.type.endswith("TimeoutError")):
+        return True
+    if "is killed by signal" in later.said:  # DataLoader's handler interrupts whatever runs
         return True
     if _BARE_ERRNO.match(root.said):  # the wrapper may add the address
         return root.said in later.said and later.said != root.said
@@ -202,5 +207,5 @@ def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised)
     else:
         report.introduction = previous
         if from_top and not rows[start].structured and not _logs_it(previous, rows[start]):
-            report.strength = Strength.CRASH
+            report.strength, report.script = Strength.CRASH, last.frames[0].partition(",")[0]
     return report

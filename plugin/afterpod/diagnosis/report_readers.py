@@ -86,6 +86,9 @@ def followed_by(more: str) -> Reader:
     return lambda rows, start: (start, _block_end(rows, start, continued))
 
 
+# As Cargo and anyhow print them.
+cause_list = last_cause(r" {2,4}(?:\d++: )?(?!at |-->|[|=]|\d++ ++\|)\S", r"Caused by:$")
+
 _FRAME = LazyPattern(r"\s++at (?:.*[:(]|\S++$)")
 _caused_by = last_cause(
     r"Caused by: |\s*+\[cause\]: |\s*+---> |\s++cause: \w*Error|\s++\[errors\]: \[\s*+\w",
@@ -109,6 +112,8 @@ def _first_frame(rows: list[Row], start: int) -> int | None:
 
 def stack_trace(rows: list[Row], start: int) -> tuple[int, int]:
     """A trace of the JVM, Node or .NET, whose innermost cause comes last."""
+    if any(row.body == "Caused by:" for row in rows[start + 1 : start + 3]):
+        return cause_list(rows, start)
     quoted, end = start, start
     while (frame := _first_frame(rows, end)) is not None:
         cause, end = _caused_by(rows, frame - 1)

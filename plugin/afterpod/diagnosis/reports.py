@@ -40,4 +40,5 @@ class Report:
     lasting: bool = False  # a compile error or a failed test: later output does not undo it
     teardown: bool = False  # raised while the program was already exiting
     introduction: Row | None = None  # the log line with which the program printed a trace
+    script: str = ""  # the program whose top level a traceback starts at
     frame: str = ""  # where it was raised, for an error with no message

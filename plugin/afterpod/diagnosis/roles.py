@@ -79,6 +79,7 @@ ROLES = (
     (Role.SYMPTOM, LazyPattern(
         r"timeouterror|timeoutexception|queue\.(?:empty|full)|eoferror$|brokenpipe|broken pipe",
         r"brokenprocesspool|brokenbarrier|timed out waiting|all goroutines are asleep",
+        r"no (?:heartbeat|progress|response|result)|stalled|timed out after|deadline exceeded",
         r"poisonerror|recverror|senderror|event loop is closed|connectionreseterror",
     )),
 )
@@ -92,11 +93,13 @@ _HARMLESS = LazyPattern(
     r"(?:0\b|\d++\.\d++(?![.\w])|\d++%|none|null|<nil>|false|\[\])",
     r"\b(?:std\.?|standard|squared?|absolute|relative|mean|test|val\w*+|train\w*+) error",
     r"(?<![\w./-])[\w.-]*+/[\w./-]*+",  # a path
+    r"\bfix\w*+ (?:\w++ ){0,2}(?:error|fail\w*+)",  # a commit's subject
 )
 _COMPLAINT = words(
     r"(?<![.=-])(?:failed|failing|fatal)\b(?![.-]\w)",
     r"(?<![.=-])(?:error|exception|failure|panic)"
     r"(?:[:!,\]]| ?[(\d]|\.?$| (?:in|on|at|from|when|with|while|was|occurred|[a-z]{2,20}ing)\b)",
+    r"(?<=# )fail [1-9]",
     r"[1-9]\d*+ (?:errors|failures)\b|exited with [1-9]|exit (?:code|status):? [1-9]",
     r"can(?:no|')t\b|could(?: no|n')t\b|unable to|not (?:found|set|exist|permitted|allowed|valid)",
     r"no such |denied\b|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",
@@ -111,6 +114,7 @@ _STEMS = (
     *("abort", "giving", "required", "must", "mis", "corrupt", "never", "forb", "already", "bad"),
 )
 _NO_COMPLAINT = LazyPattern(
+    r"\s++warnings\.warn",
     r"exception ignored |exception in thread ",  # the traceback below it tells more
     r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
     r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\bskipping|\bskipped(?![,=]| in|$))",

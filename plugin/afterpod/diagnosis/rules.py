@@ -44,7 +44,6 @@ def _lasting(keywords: str, pattern: str, reader: read.Reader = read.with_detail
 _GO_STACKS = read.followed_by(r"goroutine \d|\[signal |[\w./*()\[\]-]++.*\)$|created by |runtime ")
 _RUBY_ERROR = r"\S{1,200}?:\d++:in [`'].*(?:\([A-Z][\w:]++\)$|': )"
 _RUST_PANIC = r"(?: \(\d++\))? panicked at "
-_CAUSE_LIST = read.last_cause(r" {2,4}(?:\d++: )?(?!at |-->|[|=]|\d++ ++\|)\S", r"Caused by:$")
 _FILE = r"(?:\[ERROR\] |\[error\] |ERROR:? |e: )?\s*+[^\s:(]{1,200}+"
 _EXCEPTION = r"(?:[\w$]++(?:\.|::))*+(?=[A-Z])[\w$]{0,80}(?:Error|Exception|Fault|Throwable)"
 _OS_ERRORS = (
@@ -92,6 +91,7 @@ RULES = (
           r"(?:\S{1,200}: line \d++: ++\d++ )?(?:Segmentation fault|Bus error|Killed|Aborted"
           r"|(?:File size|CPU time) limit exceeded"
           r"|Illegal instruction|Floating point exception)(?: \(core dumped\)|$|  )", CRASH),
+    _rule("encountered in worker", r"ERROR: Unexpected .* encountered in worker", CRASH),
     _rule("received by pid", r"\s++traceback : Signal \d++ \(SIG(?!TERM|INT)", CRASH, read.single),
     _rule("exited on signal", r".{0,20} noticed that process rank .* exited on signal", CRASH),
     # Test runners
@@ -137,7 +137,7 @@ RULES = (
     _rule("×|╰─▶", r"\s*+(?:×|╰─▶) ", LOGGED, read.single),  # noqa: RUF001
     # Any language's exception, with or without frames
     _rule("error|exception|fault|throwable",
-          rf"\s*+(?:Uncaught |\[|Caused by: )?(?!Error: .*:$){_EXCEPTION}(?: \[\w++\])?(?::|$)",
+          rf"\s*+(?:Uncaught |\[|Caused by: |: )?(?!Error: .*:$){_EXCEPTION}(?: \[\w++\])?(?::|$)",
           REPORTED, read.stack_trace),
     _rule("unhandledpromise", r"\[UnhandledPromiseRejection", CRASH),
     # Databases, shells and command-line tools
@@ -145,7 +145,7 @@ RULES = (
           r"|(?:Parse|Runtime) error(?: near line \d++)?: )"),
     _rule("curl: (", r".{0,200}?curl: \(\d++\) ", REPORTED, read.single),
     _rule("error|fatal", r"(?:error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: ",
-          REPORTED, _CAUSE_LIST),
+          REPORTED, read.cause_list),
     _rule("error|fatal", r"\s*+[\w./+ -]{1,80}+: (?:fatal error|error|Error|fatal|ERROR): ",
           REPORTED),
     _rule("rejected]", r" ! \[(?:remote )?rejected\]", REPORTED),

@@ -68,6 +68,11 @@ class _Scanner:
                 if suspect and not row.is_native_frame:
                     self.unknown.append((rows, at))
             if report:
+                if (
+                    "NCCL error" in report.quoted.body
+                    and "remote process" not in report.quoted.body
+                ):
+                    _quote_nccl_detail(report, rows, at)
                 read_until = report.rows[-1].index
                 yield report
 
@@ -76,7 +81,9 @@ class _Scanner:
         for rule in self._rules_that_fit(row.shape):
             if rule.pattern.match(row.body):
                 return rule
-        if not row.is_indented and report_readers.is_frame(rows, at + 1):
+        if not (row.is_indented or row.body.endswith(":")) and report_readers.is_frame(
+            rows, at + 1
+        ):
             return ANY_TRACE
         return None
 
@@ -90,6 +97,16 @@ def _by_rule(rows: list[Row], at: int, rule: Rule) -> Report:
     elif has_frames and rule.strength < Strength.TRACE:
         report.strength, report.introduction = Strength.TRACE, rows[at - 1] if at else None
     return report
+
+
+def _quote_nccl_detail(report: Report, rows: list[Row], at: int) -> None:
+    """NCCL's errors name only a kind. The row below "Last error:" says what happened."""
+    start = rows.index(report.quoted, max(at - 1, 0))
+    for index in range(start + 1, min(start + 4, len(rows) - 1)):
+        if rows[index].body == "Last error:" and rows[index + 1].body:
+            report.quoted, last = rows[index + 1], report.rows[-1]
+            report.rows += [row for row in rows[start : index + 2] if row.index > last.index]
+            return
 
 
 def _by_wording(rows: list[Row], at: int) -> Report | None:
