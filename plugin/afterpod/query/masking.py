@@ -10,7 +10,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from afterpod.history.node_events import NOTICES
-from afterpod.records import Audit, Event, Job, Pod, Record
+from afterpod.records import Diagnosis, Event, Log, Pod, Record
 
 MASK = "(hidden)"
 WITHHELD = "(the message is hidden, since it can name pods of other namespaces)"
@@ -19,13 +19,15 @@ _UID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _NAMESPACE = r"(?P<namespace>[a-z0-9][a-z0-9-]{0,62})"
 _NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
 _WORD_START = r"(?<![\w./-])"
+# Words that Kubernetes and the kernel join with a slash.
+_PAIRS = r"(?:affinity/(?:selector|anti-affinity)|i/o|input/output|read/write|and/or|n/a)\b"
 
 # How kubelet and the runtimes name a pod: name_namespace(uid) or name_namespace_uid.
 _KUBELET_NAME = re.compile(rf"(?<![a-z0-9.-]){_NAME}_{_NAMESPACE}(?:\({_UID}\)|_{_UID})")
 # How schedulers and the volume controllers name the other party. The first excludes fractions,
 # paths, URLs, images with a tag, and resources such as nvidia.com/gpu.
 _QUALIFIED_NAMES = (
-    re.compile(rf"{_WORD_START}(?!\d+/\d){_NAMESPACE}/{_NAME}(?![\w/@-]|[.:]\w)"),
+    re.compile(rf"{_WORD_START}(?!\d+/\d|{_PAIRS}){_NAMESPACE}/{_NAME}(?![\w/@-]|[.:]\w)"),
     re.compile(
         rf"(?:{_WORD_START}[\"'<]?{_NAME}[\"'>]? (?=(?:in|from|of) namespace ))?"
         rf"(?:(?:in|from|of) namespace |[Nn]amespace(?:[:=] ?| (?=[\"'<])))"
@@ -38,11 +40,14 @@ _OTHER_DETAILS = re.compile(
 )
 _UIDS = re.compile(_UID)
 
-# Reasons and causes of messages that can concern a second party.
+# The fields that say what a record's message is about.
+_TOPICS = ("reason", "condition", "state", "cause", "trouble")
+# Topics of messages that can concern a second party.
 _PREEMPTION = re.compile(r"preempt|reclaim|nominat", re.IGNORECASE)
+_PREEMPTION_TEXT = re.compile(r"(?<![\w/.-])(?:preempt|reclaim|nominat)[a-z]*(?![\w/-])", re.I)
 _CONTENTION = re.compile(
     r"preempt|reclaim|nominat|evict|schedul|attach|mount|volume|claim|bind|provision|conflict"
-    r"|admi[st]|stopped|suspend|pending",
+    r"|admi[st]|stopped|suspend|pending|queue",
     re.IGNORECASE,
 )
 # Events whose message, as kubelet and the node controller write it, is about the node alone.
@@ -67,10 +72,9 @@ class Masker:
             return replace(record, message=self._node_message(record))
         if isinstance(record, Pod):
             return self._masked_status(record)
-        if isinstance(record, Event | Job | Audit):
-            topic = record.reason or ""
-        elif not (topic := getattr(record, "cause", None) or ""):
+        if isinstance(record, Diagnosis | Log):  # the container's own words
             return record
+        topic = " ".join(filter(None, (getattr(record, name, None) for name in _TOPICS)))
         message = self._text(record.message, topic)
         return record if message == record.message else replace(record, message=message)
 
@@ -87,7 +91,7 @@ class Masker:
             for name in ("status_message", "unscheduled_message", "disruption_message")
             if (text := getattr(pod, name))
         }
-        if not (quotes or pod.cluster_load):
+        if not (quotes or pod.cluster_load or pod.reason or pod.deleting):
             return pod
         quotes["message"] = pod.message
         topic = f"{pod.reason} {pod.unscheduled} {pod.disruption} admission"
@@ -95,8 +99,9 @@ class Masker:
         return replace(pod, cluster_load=None, **masked)  # the load counts every team's pods
 
     def _text(self, text: str, topic: str) -> str:
-        text = _KUBELET_NAME.sub(self._unless_own, text)
-        is_preemption = _PREEMPTION.search(f"{topic} {text}")
+        if "_" in text:
+            text = _KUBELET_NAME.sub(self._unless_own, text)
+        is_preemption = _PREEMPTION.search(topic) or _PREEMPTION_TEXT.search(text)
         if not (is_preemption or _CONTENTION.search(topic)):
             return text
         for pattern in _QUALIFIED_NAMES:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 
 from afterpod.archive.layout import FAMILIES, Family
 from afterpod.archive.read.file_reader import FileReader
-from afterpod.archive.read.index import Block, KeyType, typed_keys_of
+from afterpod.archive.read.index import KeyType, typed_keys_of
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.lookup import find
 from afterpod.query.model import NotFoundError, Scope, Target
 from afterpod.query.workload_runs import WorkloadRun
+from afterpod.records import Gap
 from afterpod.runtime.errors import AfterpodError
 
 MAX_SUGGESTIONS = 5
@@ -31,17 +32,16 @@ def index_keys(
 
 
 def _keys_in(archives: Archives, reader: FileReader, types: tuple[KeyType, ...]) -> set[str]:
-    """Take the keys from the index, but from the records where a block has hidden ones."""
-    visibility, folder = archives.visibility, reader.file.folder
-
-    def has_hidden(block: Block) -> bool:
-        return visibility is not None and not visibility.shows_all_of(folder, block)
-
-    blocks = list(reader.all_blocks())
-    keys = {key for block in blocks if not has_hidden(block) for key in block.each_key(*types)}
-    if any(map(has_hidden, blocks)):
-        for stored in archives.records([Extent(reader.file)], wanted=has_hidden):
-            keys.update(key for of, key in typed_keys_of(stored.record) if of in types or not types)
+    """Take the keys from the index, but from the records where a block can have hidden ones."""
+    visibility, file = archives.visibility, reader.file
+    if visibility is None or file.family == "logs":  # log lines are too many to read for this
+        blocks = (b for b in reader.all_blocks() if not visibility or visibility.shows(reader, b))
+        return {key for block in blocks for key in block.each_key(*types)}
+    shown = {block for block in reader.blocks if visibility.shows(reader, block)}
+    keys = {key for block in shown for key in block.each_key(*types)}
+    for *_, record in archives.records([Extent(file)], wanted=lambda block: block not in shown):
+        if not isinstance(record, Gap):
+            keys.update(key for of, key in typed_keys_of(record) if of in types or not types)
     return keys
 
 

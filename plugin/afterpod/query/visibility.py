@@ -2,11 +2,12 @@
 
 A namespace's folder can also hold the records of an earlier namespace of that name, or of one in
 another cluster. Time alone does not separate the earlier one's: a writer that was down reports
-its pods as vanished, and seals their logs, after the new namespace was created. So the objects
-that existed before are hidden by uid as well.
+its pods as vanished, and seals their logs, after the new namespace was created, and retention
+lists their names in a gap months later. So the objects from before are hidden by uid as well.
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
@@ -18,11 +19,14 @@ from afterpod.records import Event, Gap, Job, Log, Pod, Record, decode_line
 from afterpod.runtime import times
 
 # A resumed watch replays what it missed, so an earlier pod can be first written a little later.
-REPLAY_SECONDS = 86_400
+REPLAY_SECONDS = 3600
 # A node's clock can be behind the API server's by this much without its pods being hidden.
 NODE_CLOCK_SECONDS = 300
 # A container that could not start has its start in 1970.
 _REAL_TIMES = "2000"
+_TIMES = re.compile(rb'"(?:time|created)":"([^"]*)')
+# Records that can name earlier pods whose own records have expired, as a gap for that expiry does.
+_WRITTEN_LATE = re.compile(rb'"(?:pods":\[|vanished":true)')
 
 
 class Visibility:
@@ -61,13 +65,16 @@ class Visibility:
         earlier = self._earlier_uids(folder)
         return [line for line in lines if line.time >= created and line.uid not in earlier]
 
-    def shows_all_of(self, folder: str, block: Block) -> bool:
-        """Whether the index alone proves that no record of the block is hidden."""
+    def shows(self, reader: FileReader, block: Block) -> bool:
+        """Whether all of a block's index keys may be shown, without decoding its records."""
+        folder = reader.file.folder
         if self._cluster:
             return False
         if not (created := self._created.get(folder)):
             return True
-        return block.first >= created and self._earlier_uids(folder).isdisjoint(block.each_key())
+        if block.first < created or not self._earlier_uids(folder).isdisjoint(block.each_key()):
+            return False
+        return reader.file.family == "logs" or not _WRITTEN_LATE.search(reader.read_block(block))
 
     def _is_in_cluster(self, record: Record) -> bool:
         return self._cluster is None or record.cluster in (None, self._cluster)
@@ -75,12 +82,10 @@ class Visibility:
     def _earlier_uids(self, folder: str) -> set[str]:
         """Find the objects of the earlier namespace. A read error is raised, to hide the file."""
         if folder not in self._earlier:
-            created, uids = self._created[folder], set[str]()
-            last_day = times.shifted(created, REPLAY_SECONDS)[:10]
+            uids: set[str] = set()
             for file in self._events_files(folder):
-                if file.day <= last_day:
-                    with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
-                        uids.update(_uids_from_before(reader, created))
+                with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
+                    uids.update(_uids_from_before(reader, self._created[folder]))
             self._earlier[folder] = uids
         return self._earlier[folder]
 
@@ -95,13 +100,13 @@ class Visibility:
 
 
 def _uids_from_before(reader: FileReader, created: str) -> Iterator[str]:
-    def straddles(block: Block) -> bool:
-        return block.first < created <= block.last
-
+    replayed_by, before = times.shifted(created, REPLAY_SECONDS), created.encode()
     for block in reader.blocks:
         if block.last < created:
             yield from block.each_key("uid")
-    for _, data in reader.read(straddles):
+    for _, data in reader.read(lambda block: block.first < replayed_by and block.last >= created):
+        if min(_TIMES.findall(data), default=before) >= before:
+            continue  # as in every namespace that has had no predecessor
         for line in data.splitlines():
             with contextlib.suppress(ValueError):
                 record = decode_line(line)

@@ -1,0 +1,198 @@
+"""What a service that is bound to a namespace hides inside that namespace's own records."""
+
+import contextlib
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from afterpod.query.masking import Masker
+from afterpod.query.model import LogOptions, NotFoundError, PageRequest, Scope, Target, WaitOptions
+from afterpod.query.service import QueryService
+from afterpod.records import Event, Pod, Reference, decode_line
+from afterpod.remote.api_format import QUERIES
+from support.scenes import Scene
+
+ALL = Scope()
+UID = "11111111-2222-3333-4444-555555555555"
+NODE = {"kind": "Node", "name": "node-1", "namespace": None}
+
+
+def bound(root, **options):
+    return QueryService([root], ["ml"], node_events=True, warn=pytest.fail, **options)
+
+
+def everything(service, *targets):
+    """The text of every answer that the server offers."""
+    answers = {
+        "namespaces": service.namespaces(),
+        "target_names": service.target_names(ALL),
+    }
+    asks = {
+        "overview": lambda t: service.overview(ALL, t and "node-1"),
+        "ls": lambda t: service.ls(t, ALL),
+        "events": lambda t: [service.events(t, ALL), service.events(Target("node-1", "node"), ALL)],
+        "logs": lambda t: [r := service.logs(t, ALL, LogOptions()), *r.batches],
+        "log_page": lambda t: service.log_page(t, ALL, LogOptions(), PageRequest()),
+        "why": lambda t: t and service.why(t, ALL, details=True),
+        "wait": lambda t: t and list(service.wait(t, ALL, WaitOptions(timeout=0))),
+    }
+    for name, ask in asks.items():
+        for target in (None, *map(Target.parse, targets)):
+            try:
+                answers.setdefault(name, []).append(ask(target))
+            except NotFoundError as error:
+                answers[name].append(str(error))
+    assert answers.keys() == QUERIES.keys(), "a new query needs a row above"
+    return repr(answers)
+
+
+def masked(reason, message, kind="Pod"):
+    about = Reference(kind=kind, name="a")
+    event = Event(
+        time="", namespace="ml", message=message, reason=reason, object=about, count=1, event_uid=""
+    )
+    return Masker(frozenset({"ml"}), lambda uid: False).masked(event).message
+
+
+@pytest.mark.parametrize(
+    ("reason", "message"),
+    [
+        ("Preempted", "Preempted by rival/secret-0 on node node-1"),
+        ("Preempted", "by rival/secret.v2."),
+        ("Preempted", f"Preempted by pod {UID} on node node-1"),
+        ("Preempted", f"to accommodate a workload (UID: {UID}); preemptor path: /rival/secret; x"),
+        ("Evict", "Pod is evicted, because of preempt by <rival/secret>"),
+        ("Evict", 'Pod ml/a was reclaimed for job "secret" in namespace "rival"'),
+        ("FailedScheduling", "port 80 is in use by pod secret in namespace rival"),
+        ("FailedBinding", 'volume "pv" is already bound to the claim "rival/secret"'),
+        ("FailedAttachVolume", "Volume is already used by 11111 pod(s) in different namespaces"),
+        ("FailedCreatePodSandBox", f"the address is held by secret_rival_{UID}_0"),
+        ("Anything", f"blocked by secret-0_rival({UID})"),
+    ],
+)
+def test_another_teams_names_are_masked(reason, message):
+    shown = masked(reason, message)
+    assert not any(text in shown for text in ("rival", "secret", "11111")), shown
+
+
+@pytest.mark.parametrize(
+    ("reason", "message"),
+    [
+        ("Scheduled", "Successfully assigned ml/train-0 to node-1"),
+        ("FailedScheduling", "0/3 nodes are available: 3 Insufficient nvidia.com/gpu. preemption:"),
+        ("FailedScheduling", "1 node(s) had untolerated taint {node.kubernetes.io/not-ready: }"),
+        ("FailedScheduling", "3 node(s) didn't match Pod's node affinity/selector."),
+        ("FailedScheduling", "1 node(s) didn't match pod affinity/anti-affinity rules"),
+        ("FailedMount", f'open /var/lib/kubelet/pods/{UID}/volumes: no secret "a"'),
+        ("FailedMount", "mount failed: i/o timeout, and then an input/output error"),
+        ("FailedMount", 'failed to get secret ml/token in namespace "ml"'),
+        ("Failed", 'Failed to pull image "library/trainer": not found'),
+        ("Pulling", 'Pulling image "someone/preemption-test"'),
+    ],
+)
+def test_what_is_about_the_teams_own_pod_is_kept(reason, message):
+    assert masked(reason, message) == message
+
+
+def test_a_nodes_event_keeps_only_what_is_about_the_node():
+    assert "secret" not in masked("OOMKilling", "Killed process 7 (secret)", "Node")
+    assert "secret" not in masked("NodeNotReady", "while stopping rival/secret", "Node")
+    assert masked("Rebooted", "Node a has been rebooted", "Node") == "Node a has been rebooted"
+    gpu = masked("GPUError", "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, name=secret", "Node")
+    assert (gpu.startswith("Xid (PCI:0000:3b:00): 79 "), "secret" in gpu) == (True, False)
+
+
+def test_no_answer_has_a_trace_of_the_other_team(scene):
+    rival = scene.pod("secret-0", namespace="rival").start().prints("secret line").exit(1)
+    job = scene.job()
+    waiting = job.pod("waiting", node=None).unschedulable(1, "the volume is held by rival/secret-0")
+    victim = job.pod("victim").start().prints("ours")
+    victim._object["status"]["conditions"] = [
+        {
+            "type": "DisruptionTarget",
+            "status": "True",
+            "reason": "PreemptionByScheduler",
+            "message": "default-scheduler: preempting to accommodate rival/secret-0",
+        }
+    ]
+    victim.event("Preempted", f"Preempted by pod {rival.uid} on node node-1", 5).delete(6)
+    scene.event(job.reference, "Stopped", f"Preempted for (UID: {rival.uid})", 5)
+    scene.event(NODE, "OOMKilling", "Killed process 9 (secret-trainer)", 4, "Warning")
+    scene.commit()
+    targets = "job/train", victim.name, waiting.name, "secrex-0"
+    seen_by_admin = everything(QueryService([scene.root], warn=pytest.fail), *targets)
+    seen_by_team = everything(bound(scene.root), *targets)
+    for trace in ("secret-0", "secret-trainer", "rival", rival.uid):
+        assert trace in seen_by_admin
+        assert re.findall(f".{{,80}}{trace}", seen_by_team) == []
+    assert bound(scene.root).why(Target("victim"), ALL).answer.cause == "preempted"
+
+
+def test_a_preemptor_in_the_same_namespace_is_still_named(scene):
+    urgent = scene.pod("urgent")
+    victim = scene.pod().start()
+    victim.event("Preempted", f"Preempted by pod {urgent.uid} on node node-1", 5).delete(6)
+    scene.commit()
+    assert "pod urgent" in repr(bound(scene.root).why(Target("train"), ALL).answer)
+
+
+def test_the_clusters_load_is_not_shown():
+    pod = Pod(time="", namespace="ml", message="", phase="Pending", cluster_load={"Running": 9})
+    shown = Masker(frozenset({"ml"}), lambda uid: False).masked(pod)
+    assert shown == replace(pod, cluster_load=None)
+
+
+def test_masking_changes_nothing_in_the_recordings_but_preemptors(recorded):
+    changed = set()
+    for path in recorded.glob("[a-z]*/*.events.jsonl"):
+        masker = Masker(frozenset({path.parent.name}), lambda uid: True)
+        for record in map(decode_line, path.read_bytes().splitlines()):
+            with contextlib.suppress(TypeError):  # only a pod's status has it
+                record = replace(record, cluster_load=None)
+            if masker.masked(record) != record:
+                changed.add(masker.masked(record).message)
+    assert changed == set()
+
+
+@pytest.mark.parametrize("filler", [0, 400], ids=["one block", "several blocks"])
+def test_a_new_namespace_inherits_nothing_even_if_it_is_written_late(scene, filler):
+    job = scene.job("train")
+    old = job.pod("secret-0").start().prints("secret line")
+    for number in range(filler):
+        old.event("BackOff", f"secret {number} {'x' * 900}", 3)
+    scene.pod("again").start().prints("secret too").exit(1).delete(20)
+    scene.commit()
+    # The namespace is created again at 100. A writer that was down reports the rest afterwards.
+    old.prints("secret, from a node whose clock is ahead", at=101).delete(150)
+    job.delete(150)
+    scene.gap("unproven", 150, pod=old.name, uid=old.uid, container="main", restart=0)
+    scene.gap("expired", 150, pods=["secret-0", "new-0"], files="logs", to=scene.time(150))
+    scene.job("train", 110).pod("new-0", 110).start(111).prints("new line", at=112).exit(1, 120)
+    scene.pod("again", 110).start(111).prints("new too", at=112)
+    scene.commit()
+    targets = "job/train", "again", "secrex-0", old.uid[:-1]
+    assert "secret" in everything(bound(scene.root), *targets)
+    seen = everything(bound(scene.root, created={"ml": scene.time(100)}), *targets)
+    assert re.findall(f".{{,80}}(?:secret|{old.uid}|{job.uid})", seen) == []
+    assert all(text in seen for text in ("new line", "new too"))
+
+
+def test_the_namespace_of_the_same_name_in_another_cluster_is_hidden(tmp_path):
+    for cluster, name in (("east", "ours"), ("west", "secret")):
+        with Scene(tmp_path, writer=cluster, cluster=cluster) as scene:
+            scene.pod(name).start().prints(f"{name} line").exit(1)
+    seen = everything(bound(tmp_path, cluster="east"), "ours", "secrex")
+    assert "ours line" in seen
+    assert "secret" not in seen
+
+
+def test_the_gap_for_expired_files_does_not_name_the_earlier_pods(scene):
+    scene.gap("expired", 900, pods=["secret-0"], files="events", to=scene.time(50))
+    for number in range(300):  # enough for a block of the index
+        scene.event({"kind": "Job", "name": "new"}, "Note", f"{number} {'x' * 900}", 901)
+    scene.commit()
+    assert "secret" in everything(bound(scene.root), "secrex-0")
+    assert "secret" not in everything(
+        bound(scene.root, created={"ml": scene.time(100)}), "secrex-0"
+    )
