@@ -174,39 +174,6 @@ SUBCAUSES: dict[Subcause, Wording] = {
     "job-deadline": Wording("was deleted because its Job ran past its activeDeadlineSeconds"),
     "after-job-failure": Wording("was deleted after its Job failed ({reason})"),
     "around-job-failure": Wording("was deleted at about the time that its Job failed ({reason})"),
-    "owner-deadline": Wording("was deleted because its job ran past its deadline"),
-    "owner-backoff": Wording("was deleted when its job reached its backoff limit", _ASK_OWNER),
-    "owner-suspended": Wording(
-        "was deleted when its job was suspended",
-        "The job gets new pods when it is resumed, by a user or by the queue that manages it.",
-    ),
-    "owner-restarted": Wording("was deleted at about the time that its job restarted", _ASK_OWNER),
-    "owner-aborted": Wording("was deleted at about the time that its job was aborted", _ASK_OWNER),
-    "owner-succeeded": Wording(
-        "was deleted when its job had succeeded", "This was a routine clean-up: nothing failed."
-    ),
-    "group-recreated": Wording("was deleted to recreate its group", _ASK_OWNER),
-    "airflow-deletion": Wording(
-        "was deleted, perhaps by Airflow at a timeout",
-        "Airflow deletes a running pod at the task's execution_timeout, and when the task is "
-        "cleared or marked as failed. The task's log in Airflow says which.",
-    ),
-    "task-failed": Wording("finished{ending}, but its ClearML task failed{quote}"),
-    "task-oom": Wording("finished{ending}, but its ClearML task {out_of_memory}{quote}"),
-    "task-killed": Wording("finished{ending}, but its ClearML task was killed{quote}"),
-    "task-aborted": Wording(
-        "finished{ending}, after its ClearML task was aborted: it was stopped, and did not fail",
-        "The task's status message in ClearML says who stopped it.",
-    ),
-    "task-unconfirmed": Wording(
-        "finished{ending}, but its ClearML task's success is not confirmed: the agent's exit "
-        "status is not in the archived log",
-        "The agent's pod exits with 0 whatever the task did, so check the task in ClearML.",
-    ),
-    "task-oom-unconfirmed": Wording(
-        "finished{ending}, but a process in it {out_of_memory}: probably its ClearML task, since "
-        "the agent's exit status is not in the archived log"
-    ),
     "phase-only": Wording("succeeded"),
     "status-lost": Wording(
         "is gone, and the runtime has no record of how it ended",
@@ -343,6 +310,39 @@ SUBCAUSES: dict[Subcause, Wording] = {
         "",
         "The runtime could not give the container its GPU. Check the GPU driver, the container "
         "toolkit and the RuntimeClass on node {node}.",
+    ),
+    "owner-deadline": Wording("was deleted because its job ran past its deadline"),
+    "owner-backoff": Wording("was deleted when its job reached its backoff limit", _ASK_OWNER),
+    "owner-suspended": Wording(
+        "was deleted when its job was suspended",
+        "The job gets new pods when it is resumed, by a user or by the queue that manages it.",
+    ),
+    "owner-restarted": Wording("was deleted at about the time that its job restarted", _ASK_OWNER),
+    "owner-aborted": Wording("was deleted at about the time that its job was aborted", _ASK_OWNER),
+    "owner-succeeded": Wording(
+        "was deleted when its job had succeeded", "This was a routine clean-up: nothing failed."
+    ),
+    "group-recreated": Wording("was deleted to recreate its group", _ASK_OWNER),
+    "airflow-deletion": Wording(
+        "was deleted, perhaps by Airflow at a timeout",
+        "Airflow deletes a running pod at the task's execution_timeout, and when the task is "
+        "cleared or marked as failed. The task's log in Airflow says which.",
+    ),
+    "task-failed": Wording("finished{ending}, but its ClearML task failed{quote}"),
+    "task-oom": Wording("finished{ending}, but its ClearML task {out_of_memory}{quote}"),
+    "task-killed": Wording("finished{ending}, but its ClearML task was killed{quote}"),
+    "task-aborted": Wording(
+        "finished{ending}, after its ClearML task was aborted: it was stopped, and did not fail",
+        "The task's status message in ClearML says who stopped it.",
+    ),
+    "task-unconfirmed": Wording(
+        "finished{ending}, but its ClearML task's success is not confirmed: the agent's exit "
+        "status is not in the archived log",
+        "The agent's pod exits with 0 whatever the task did, so check the task in ClearML.",
+    ),
+    "task-oom-unconfirmed": Wording(
+        "finished{ending}, but a process in it {out_of_memory}: probably its ClearML task, since "
+        "the agent's exit status is not in the archived log"
     ),
 }
 
