@@ -1,0 +1,286 @@
+"""The `diagnosis`, `outcome` and `stuck` records that `run` and `import` write."""
+
+import asyncio
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from prometheus_client import REGISTRY
+
+from afterpod import pipeline
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.write.writer_settings import WriterSettings
+from afterpod.history.workloads import WorkloadSettings
+from afterpod.runtime import times
+from afterpod.sources import outcome_recorder
+from afterpod.sources.cluster.tracker import ScopeSettings
+from support import REPO
+from support.notified import failed_job, run_live
+from support.product import records
+from support.scenes import Scene, ask, owner
+from support.writing import backdate
+
+RECORDINGS = REPO / "tests" / "recordings"
+
+
+def run_import(archive, path):
+    settings = WriterSettings(archive, "import"), ScopeSettings(), WorkloadSettings()
+    asyncio.run(pipeline.import_files([path], *settings))
+
+
+@pytest.mark.parametrize(
+    ("case", "cause", "diagnoses"),
+    [
+        ("jobs/ddp-slow", "error", 3),
+        ("cluster/failedcreate-quota", "never-created", 0),
+        ("controllers/clearml-exception", "error", 1),  # its pod exits with 0
+        ("controllers/clearml-succeeds-quoting-failure", "succeeded", 0),
+        ("controllers/jobset-restart-then-success", "succeeded", 1),
+        ("controllers/rayjob", "oom-killed", 0),
+    ],
+)
+def test_import_writes_once_what_why_says_and_it_outlives_the_logs(
+    tmp_path, case, cause, diagnoses
+):
+    run_import(tmp_path, RECORDINGS / case)
+    run_import(tmp_path, RECORDINGS / case)
+    [outcome] = records(tmp_path, kind="outcome")
+    assert (outcome["cause"], len(records(tmp_path, kind="diagnosis"))) == (cause, diagnoses)
+
+    def why():
+        answer = json.loads(ask(tmp_path, "why", outcome["workload"], "-o", "json").stdout)
+        return [answer.get(name) for name in ("first_failure", "diagnosis", "message")]
+
+    expected = [outcome.get(name) for name in ("first_failure", "diagnosis", "message")]
+    assert why() == expected
+    for path in tmp_path.glob("*/*.logs.jsonl"):
+        path.unlink()
+    assert why() == expected
+
+
+def test_a_job_has_one_outcome_at_its_end_and_a_retry_that_works_is_a_success(scene):
+    def finished():
+        labels = {"namespace": "retry", "cause": "succeeded"}
+        return REGISTRY.get_sample_value("afterpod_finished_workloads_total", labels) or 0
+
+    async def script(live):
+        job = scene.job(namespace="retry")
+        job.pod("first").start().prints("KeyError: 'lr'", at=9).exit(1).seal(1)
+        [diagnosis] = await live.until(lambda: live.records("diagnosis"))
+        assert (diagnosis["pod"], diagnosis["message"]) == ("first", "KeyError: 'lr'")
+        assert not live.records("outcome")
+        job.pod("second", at=20).start(21).exit(0, 30)
+        job.report("Complete", 31)
+        await live.until(lambda: finished() == before + 1)
+        job.delete(40)
+        await live.caught_up()
+        [outcome] = live.records("outcome", namespace="retry")
+        assert outcome["cause"] == "succeeded"
+        assert outcome["pod_counts"] == {"error": 1, "succeeded": 1}
+        assert (outcome["started"], outcome["ended"]) == (scene.time(0), scene.time(31))
+
+    before = finished()
+    run_live(scene, script)
+
+
+def test_it_waits_for_the_last_lines_also_across_a_restart(scene):
+    pod = scene.pod()
+
+    async def before(live):
+        pod.start().prints("ConnectionError: will retry").exit(1)
+        await live.caught_up()
+
+    async def after(live):
+        await live.caught_up()
+        assert not live.records("diagnosis")
+        pod.prints("MemoryError: no room for the batch", at=9).seal(2)
+        await live.until(lambda: live.records("outcome", uid=pod.uid))
+
+    run_live(scene, before, late_lines=600)
+    run_live(scene, after, late_lines=600)
+    run_live(scene, lambda live: live.caught_up())
+    [diagnosis] = records(scene.root, kind="diagnosis")
+    [outcome] = records(scene.root, kind="outcome", uid=pod.uid)
+    assert outcome["diagnosis"]["line"] == diagnosis["message"]
+    assert diagnosis["message"] == "MemoryError: no room for the batch"
+
+
+def test_without_a_seal_the_wait_is_bounded_and_late_lines_get_a_last_look(scene):
+    pod = scene.pod()
+
+    async def before(live):
+        pod.start().exit(1, message="see the log")
+        await live.until(lambda: live.records("outcome"))
+        assert not live.records("diagnosis")  # the log may be in another archive
+        pod.prints("OSError: disk is gone", at=9)
+        await live.push()
+
+    run_live(scene, before, late_lines=0.1)
+    run_live(scene, lambda live: live.until(lambda: live.records("diagnosis")), late_lines=0.1)
+    assert len(records(scene.root, kind="outcome")) == 1
+
+
+@pytest.mark.parametrize("commits", range(1, 4))
+def test_a_crash_at_any_commit_neither_skips_nor_repeats(scene, monkeypatch, commits):
+    commit, done = scene.writer.commit, []
+
+    def crashing(batches):
+        done.append(commit(batches))
+        if len(done) == commits:
+            raise SystemError
+        return done[-1]
+
+    async def script(live):
+        failed_job(scene, tries=2)
+        await live.until(lambda: False)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemError):
+        patch.setattr(scene.writer, "commit", crashing)
+        run_live(scene, script)
+    run_live(scene, lambda live: live.caught_up())
+    assert len(records(scene.root, kind="diagnosis")) == 2
+    assert len(records(scene.root, kind="outcome", workload="job/train")) == 1
+
+
+def test_an_upgrade_reads_no_old_file_and_an_idle_writer_commits_nothing(scene, monkeypatch):
+    root, opened = scene.root.with_name("old"), []
+    with Scene(root) as old:
+        failed_job(old, "old")
+    backdate(root, "2026-01-01")
+    init = FileReader.__init__
+    monkeypatch.setattr(
+        FileReader, "__init__", lambda self, file, *a: opened.append(file) or init(self, file, *a)
+    )
+
+    async def script(live):
+        failed_job(upgraded, "new")
+        await live.until(lambda: live.records("outcome"))
+        await live.caught_up()
+        await live.committer.drained()
+        written = live.committer.written_bytes
+        await asyncio.sleep(0.3)
+        assert live.committer.written_bytes == written
+
+    with Scene(root, start=scene.start) as upgraded:
+        run_live(upgraded, script)
+    assert [r["workload"] for r in records(root, kind="outcome", cause="error")] == ["job/new"]
+    assert opened
+    assert [file for file in opened if file.day == "2026-01-01"] == []
+
+
+def test_a_job_that_began_long_ago_is_judged_whole(scene):
+    root = scene.root.with_name("long")
+    with Scene(root) as old:
+        job = old.job()
+        job.pod("early").start().exit(137, reason="OOMKilled")
+    backdate(root, "2026-01-01")
+    with Scene(root, start=scene.start) as new:
+        new._history, new._version, job.scene = old._history, old._version, new
+
+        async def script(live):
+            job.pod("late").start().exit(2).seal(0)
+            job.report("Failed", 20, "BackoffLimitExceeded")
+            [outcome] = await live.until(lambda: live.records("outcome"))
+            assert outcome["pod_counts"] == {"oom-killed": 1, "error": 1}
+
+        run_live(new, script)
+
+
+def test_a_relayed_ending_is_left_to_the_afterpod_that_saw_it(scene):
+    async def script(live):
+        failed_job(scene)
+        scene.add(*scene._history.settle(float("inf")))
+        for part in scene.batch.encoded:
+            part.data = part.data.replace(b"}\n", b',"via":["edge"]}\n')
+        await live.caught_up()
+        assert not live.records("diagnosis") + live.records("outcome", cause="error")
+
+    run_live(scene, script)
+
+
+def test_redaction_covers_what_only_the_joined_line_shows_and_purge_removes_it(scene):
+    scene.writer.settings = replace(scene.writer.settings, redact=(re.compile("hunter2"),))
+
+    async def script(live):
+        job = scene.job()
+        pod = job.pod("train-0").start().prints("ValueError: bad key hun", at=9, partial=True)
+        pod.prints("ter2", at=9.1).exit(1).seal(2)
+        job.report("Failed", 11)
+        await live.until(lambda: live.records("outcome"))
+
+    run_live(scene, script)
+    [events] = scene.root.glob("ml/*.events.jsonl")
+    assert "hunter2" not in events.read_text()
+    assert records(scene.root, kind="diagnosis")[0]["message"] == "ValueError: bad key [redacted]"
+    scene.ask("purge", "train-0", "-n", "ml", "--yes")
+    assert "bad key" not in events.read_text()
+
+
+def test_a_purge_while_a_run_is_judged_is_not_undone(scene, monkeypatch):
+    conclude, purged = outcome_recorder.conclude, []
+
+    def conclude_then_purge(*args):
+        result = conclude(*args)
+        if result.records and not purged:
+            purged.append(ask(scene.root, "purge", "job/train", "-n", "ml", "--yes"))
+        return result
+
+    async def script(live):
+        scene.pod("bystander")
+        failed_job(scene)
+        await live.until(lambda: purged)
+        await live.caught_up()
+
+    monkeypatch.setattr(outcome_recorder, "conclude", conclude_then_purge)
+    run_live(scene, script)
+    assert "bad shape" not in json.dumps(records(scene.root))
+
+
+def test_what_stays_stuck_gets_one_record_and_what_recovers_none(scene):
+    scene.start = times.shifted(times.now(), -600)
+
+    async def script(live):
+        job = scene.job("gang")
+        pods = [job.pod(f"gang-{n}", node=None).unschedulable(1) for n in range(3)]
+        scene.pod("late", node=None).unschedulable(1).schedule(5).start(6)
+        refused = scene.job("refused")
+        scene.event(refused.reference, "FailedCreate", "exceeded quota", 1, "Warning")
+        server = scene.pod("api", owned_by=owner("StatefulSet", "api"), restart_policy="Always")
+        for restart in range(3):
+            server.start(restart * 20, restart).exit(1, restart * 20 + 5, is_final=False)
+        server.prints("panic: no database", at=44, restart=2)
+        await live.until(lambda: len(live.records("stuck")) == 3)
+        pods[0].event("FailedScheduling", "still no node", 500, "Warning")
+        await live.push()
+        await asyncio.sleep(0.2)
+        job.delete(590)
+        for pod in pods:
+            pod.delete(590)
+        [outcome] = await live.until(lambda: live.records("outcome"))
+        assert outcome["cancelled"]
+
+    run_live(scene, script, stuck_after=0.05)
+    stuck = {record["workload"]: record for record in records(scene.root, kind="stuck")}
+    assert len(records(scene.root, kind="stuck")) == 3
+    assert {name: (r["trouble"], r["stuck_pods"], r["since"]) for name, r in stuck.items()} == {
+        "job/gang": ("unschedulable", 3, scene.time(1)),
+        "job/refused": ("never-created", 0, scene.time(1)),
+        "statefulset/api": ("error", 1, scene.time(5)),
+    }
+    assert stuck["statefulset/api"]["diagnosis"]["line"] == "panic: no database"
+
+
+def test_an_unwatched_owner_gets_time_to_retry_and_a_service_has_no_outcome(scene):
+    async def before(live):
+        scene.pod("sweep-0", owned_by=sweep).start().exit(1).seal(0)
+        scene.pod("api-0", owned_by=owner("StatefulSet", "api")).start().delete(5)
+        await live.caught_up()
+        scene.pod("sweep-1", at=20, owned_by=sweep).start(21).exit(0, 30)
+        await live.caught_up()
+
+    sweep = owner("Sweep", "sweep", "example.com/v1")
+    run_live(scene, before, settle=600)
+    run_live(scene, lambda live: live.caught_up(), settle=0)
+    outcomes = [r for r in records(scene.root, kind="outcome") if "workload" in r]
+    assert [(r["workload"], r["cause"]) for r in outcomes] == [("sweep/sweep", "succeeded")]
