@@ -259,6 +259,7 @@ class Outcome(Conclusion, kw_only=True):
     started: str
     ended: str
     cancelled: bool = False  # it was deleted or aborted, and had not failed
+    task_statuses: dict[str, int] = {}  # by pod uid: the exit status that ClearML's agent printed
 
 
 class Stuck(Conclusion, kw_only=True):

@@ -94,7 +94,8 @@ def test_it_waits_for_the_last_lines_also_across_a_restart(scene):
     async def after(live):
         await live.caught_up()
         assert not live.records("diagnosis")
-        pod.prints("MemoryError: no room for the batch", at=9).seal(2)
+        pod.prints(*(f"step {n}" for n in range(20)), at=3, step=0.2)
+        pod.prints("MemoryError: no room for the batch", at=9).seal(22)
         await live.until(lambda: live.records("outcome", uid=pod.uid))
 
     run_live(scene, before, late_lines=600)
@@ -213,7 +214,7 @@ def test_redaction_covers_what_only_the_joined_line_shows_and_purge_removes_it(s
     [events] = scene.root.glob("ml/*.events.jsonl")
     assert "hunter2" not in events.read_text()
     assert records(scene.root, kind="diagnosis")[0]["message"] == "ValueError: bad key [redacted]"
-    scene.ask("purge", "train-0", "-n", "ml", "--yes")
+    scene.ask("purge", "train-0", "-n", "ml")
     assert "bad key" not in events.read_text()
 
 
@@ -223,7 +224,7 @@ def test_a_purge_while_a_run_is_judged_is_not_undone(scene, monkeypatch):
     def conclude_then_purge(*args):
         result = conclude(*args)
         if result.records and not purged:
-            purged.append(ask(scene.root, "purge", "job/train", "-n", "ml", "--yes"))
+            purged.append(ask(scene.root, "purge", "job/train", "-n", "ml"))
         return result
 
     async def script(live):
@@ -264,7 +265,7 @@ def test_what_stays_stuck_gets_one_record_and_what_recovers_none(scene):
     stuck = {record["workload"]: record for record in records(scene.root, kind="stuck")}
     assert len(records(scene.root, kind="stuck")) == 3
     assert {name: (r["trouble"], r["stuck_pods"], r["since"]) for name, r in stuck.items()} == {
-        "job/gang": ("unschedulable", 3, scene.time(1)),
+        "job/gang": ("unschedulable", 3, scene.time(0)),
         "job/refused": ("never-created", 0, scene.time(1)),
         "statefulset/api": ("error", 1, scene.time(5)),
     }

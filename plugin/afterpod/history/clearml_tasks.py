@@ -51,6 +51,11 @@ def reported_status(workload: str, lines: Sequence[str]) -> int | None:
     return None
 
 
+def status_line(workload: str, status: int) -> str:
+    """The agent's line for a status, to stand in for a log that has expired."""
+    return f"DONE: Running task '{workload.removeprefix(WORKLOAD_PREFIX)}', exit status {status}"
+
+
 class TaskEnding(NamedTuple):
     cause: Cause
     subcause: Subcause | None = None

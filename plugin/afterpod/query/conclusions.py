@@ -13,7 +13,7 @@ import msgspec
 from afterpod.history.clearml_tasks import LATE_LINES_SECONDS
 from afterpod.history.messages import verdict_message
 from afterpod.query.archives import Archives
-from afterpod.query.log_evidence import awaits_log
+from afterpod.query.log_evidence import awaits_log, task_status
 from afterpod.query.logs.completeness import runs_of
 from afterpod.query.logs.merge import Selection, last_lines
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
@@ -35,6 +35,8 @@ LAST_LOOK_SECONDS = 600
 LATE_PODS_SECONDS = 10
 # A controller deletes the other pods when one fails, and the culprit can be among them.
 TERMINATION_SECONDS = 45
+# A container in a crash loop can happen to be running when it is looked at.
+CRASH_RECHECK_SECONDS = 30
 
 
 class Patience(NamedTuple):
@@ -98,6 +100,11 @@ def _trouble_began(pod: ArchivedPod) -> str:
         if exited.started and times.seconds_between(exited.started, began) > 600:
             break
     return began
+
+
+def _keeps_crashing(pod: ArchivedPod, since: str) -> bool:
+    crashes = (e for e in pod.exits.values() if e.restart and e.exit_code != 0)
+    return pod.is_live and any(crash.time >= since for crash in crashes)
 
 
 class _Review:
@@ -220,6 +227,11 @@ class _Review:
             pod_counts=dict(Counter(pod.cause or "unfinished" for pod in run.pods)),
             started=run.began,
             ended=ended,
+            task_statuses={
+                pod.uid: status
+                for pod in run.pods
+                if pod.uid and (status := task_status(pod)) is not None
+            },
             cancelled=_was_cancelled(findings),
             **_shared_fields(run, findings),
         )
@@ -231,7 +243,8 @@ class _Review:
         stuck = {pod: _trouble_began(pod) for pod in run.pods if pod.trouble and not pod.ended}
         is_refused = verdict.trouble == "never-created" or _is_still_refused(run, verdict)
         if not (is_refused or (stuck and verdict.cause is None)):
-            return 0
+            recently = times.shifted(self._now, -self._patience.stuck)
+            return CRASH_RECHECK_SECONDS * any(_keeps_crashing(pod, recently) for pod in run.pods)
         newest = run.pods[-1].created if run.pods else ""
         refusals = (r for r in run.records if is_refusal(r) and r.time >= newest)
         began = [getattr(r, "first_time", None) or r.time for r in refusals if is_refused]

@@ -9,7 +9,7 @@ from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.record_set import RecordSet
-from afterpod.records import Log, Seal
+from afterpod.records import Log, Outcome, Seal
 
 
 def is_judged_by_log(pod: ArchivedPod) -> bool:
@@ -19,14 +19,28 @@ def is_judged_by_log(pod: ArchivedPod) -> bool:
     return is_task and any(e.exit_code == 0 and e.container in mains for e in pod.exits.values())
 
 
+def task_status(pod: ArchivedPod) -> int | None:
+    """The exit status that ClearML's agent printed in the pod's log."""
+    lines = [line.message for line in pod.closing_lines()]
+    return clearml_tasks.reported_status(pod.workload or "", lines)
+
+
 def awaits_log(pod: ArchivedPod) -> bool:
     """Whether a line that has yet to reach the archive can still change the pod's verdict."""
     if not is_judged_by_log(pod) or clearml_tasks.AGENT_LABELS.isdisjoint(pod.labels or ()):
         return False
     sealed = {(r.container, r.restart) for r in pod.records if isinstance(r, Seal)}
-    lines = [line.message for line in pod.closing_lines()]
-    is_reported = clearml_tasks.reported_status(pod.workload or "", lines) is not None
-    return not (is_reported or sealed.issuperset(pod.exits))
+    return task_status(pod) is None and not sealed.issuperset(pod.exits)
+
+
+def _remembered_lines(record_set: RecordSet) -> dict[str | None, list[Log]]:
+    """An `outcome` record keeps the agent's status for the time after the logs have expired."""
+    lines: dict[str | None, list[Log]] = {}
+    for record in record_set.conclusions:
+        for uid, status in record.task_statuses.items() if isinstance(record, Outcome) else ():
+            text = clearml_tasks.status_line(record.workload or "", status)
+            lines[uid] = [Log(time=record.time, namespace=record.namespace, message=text)]
+    return lines
 
 
 def connect_logs(archives: Archives, record_set: RecordSet) -> RecordSet:
@@ -42,7 +56,7 @@ def connect_logs(archives: Archives, record_set: RecordSet) -> RecordSet:
         lines = defaultdict(list)
         for line in read_tail(tasks, clearml_tasks.CLOSING_LINES):
             lines[line.uid].append(line)
-        return lines
+        return _remembered_lines(record_set) | lines
 
     record_set.read_tail = read_tail
     for pod in tasks:
