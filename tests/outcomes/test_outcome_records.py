@@ -136,8 +136,8 @@ def test_a_crash_at_any_commit_neither_skips_nor_repeats(scene, monkeypatch, com
         failed_job(scene, tries=2)
         await live.until(lambda: False)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemError):
-        patch.setattr(scene.writer, "commit", crashing)
+    monkeypatch.setattr(scene.writer, "commit", crashing)
+    with pytest.raises(SystemError):
         run_live(scene, script)
     run_live(scene, lambda live: live.caught_up())
     assert len(records(scene.root, kind="diagnosis")) == 2

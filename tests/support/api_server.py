@@ -43,7 +43,8 @@ def http_server(answer, certificate=None):
             self.send_response(status)
             for name, value in dict(*headers).items():
                 self.send_header(name, value)
-            data = b"" if reply is None else json.dumps(reply).encode() + b"\n"
+            is_raw = reply is None or isinstance(reply, bytes)
+            data = (reply or b"") if is_raw else json.dumps(reply).encode() + b"\n"
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
             self.wfile.write(data)

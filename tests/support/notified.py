@@ -34,7 +34,7 @@ def webhook(certificate=None):
         status = hook.status
         if status == 200:
             hook.messages.append(json.loads(request.body))
-        return status, None
+        return status, b"ok"  # as Slack answers
 
     with http_server(answer, certificate) as server:
         hook.address, hook.requests = f"127.0.0.1:{server.server_port}", server.requests
