@@ -47,6 +47,15 @@ def test_a_quotation_is_bounded_and_cannot_drive_a_terminal():
     assert QUOTED_CHARS - 5 < len(line) <= QUOTED_CHARS
 
 
+def test_a_vague_exception_is_quoted_but_a_vague_message_is_not():
+    assert diagnose(log("ValueError: train failed")).line == "ValueError: train failed"
+    assert diagnose(log("ERROR: train failed")) is None
+
+
+def test_a_blank_line_is_never_quoted():
+    assert diagnose(log("", "stack traceback:")) is None
+
+
 def test_the_excerpt_keeps_the_frames_next_to_the_error():
     frames = [f'  File "a.py", line {n}, in f' for n in range(50)]
     python = diagnose(log(HEADER, *frames, "KeyError: 1")).excerpt

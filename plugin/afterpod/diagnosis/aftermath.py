@@ -29,7 +29,7 @@ _TOLERATED_ROWS = {
 
 CARRYING_ON = words(
     r"retrying|will retry|retry (?:in|scheduled)|trying (?:again|next|another)|reconnect",
-    r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:]| 0))|ignor(?:ing|ed\b(?! in))|continuing",
+    r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:]| ?$))|ignor(?:ing|ed\b(?! in))|continuing",
     r"using (?:the )?(?:default|cached)|non-?fatal|not fatal|optional|restarting|requeu",
     r"carrying on|going on|proceeding|instead\b",
 )

@@ -15,6 +15,7 @@ _ONLY_FAILED = LazyPattern(
     rf"{_LABELS}((?:(?!assert)[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
     r"(?:[,;:] (?:exit|abort|clean|see |check |shutting|giving|stopping|rolling).*)?\W*+$"
 )
+_EXCEPTION = LazyPattern(r"[\w.]{1,80}(?:error|exception): ")
 _ANY_WORK = words(
     r"job|run|task|step|stage|script|init|build|pipeline|process|command|train|backup|migration",
     r"setup|deploy|exec|work|main|program|app|container|\w++\.(?:py|sh)",
@@ -132,7 +133,7 @@ def role_of(row: Row, raised: bool = False) -> Role | None:
     role = next((role for role, pattern in ROLES if pattern.search(text)), None)
     if role is None and (vague := _ONLY_FAILED.match(text)):
         particular = not _ANY_WORK.search(vague[1] or text) and " " in text
-        return Role.WRAPPER if raised or particular else Role.EXIT
+        return Role.WRAPPER if raised or particular or _EXCEPTION.match(text) else Role.EXIT
     return role
 
 

@@ -35,6 +35,7 @@ def find_reports(rows: list[Row]) -> list[Report]:
     unknown = sorted(scanner.unknown, key=lambda place: -place[0][place[1]].index)
     worded = (_by_wording(*place) for place in unknown[:_WORDED_ROWS])
     reports += islice(filter(None, worded), _LAST_REPORTS)
+    reports = [report for report in reports if report.quoted.body.strip()]
     reports.sort(key=lambda report: report.rows[-1].index)
     earlier = [report for report in reports[:-_LAST_REPORTS] if report.strength > Strength.LOGGED]
     reports = earlier[:_FIRST_REPORTS] + reports[-_LAST_REPORTS:]
