@@ -177,6 +177,7 @@ def test_each_shape_explains_a_deleted_pod_and_loses_no_line_in_an_upgrade(
     check_an_upgrade_during_churn(cluster, namespace, releases)
     eventually(lambda: not of_a_lost_node.exists(), 60, "the new reader to expire it")
     check_doctor_and_purge(namespace, releases, time.monotonic() - installed)
+    check_team_access(cluster, namespace, releases["shared"], "churn-0", str(LINES))
     check_that_uninstalling_keeps_the_data(cluster, namespace, releases, tmp_path)
     manifest = (REPO / "conf" / "afterpod.yaml").read_text()
     manifest = manifest.replace('namespace: "afterpod"', f"namespace: {namespace}")
@@ -282,6 +283,27 @@ def check_doctor_and_purge(namespace, releases, seconds):
         release.ask("logs", "-n", namespace, "--grep", "the model", code=1)
 
     in_each(releases, check)
+
+
+def check_team_access(cluster, namespace, release, pod, last_line):
+    """The server's own container. tests/cluster/test_team_access.py has the rest."""
+
+    def certificate():
+        return cluster.get(release.namespace, "secret", "afterpod-api-tls")["data"]
+
+    release.values["serve"] = {"enabled": True, "apiService": {"enabled": True}}
+    release.install()
+    installed = certificate()
+    release.install()
+    assert certificate() == installed
+    release.wait_until_rolled_out()
+    available = ["apiservice/v1.archive.afterpod", "--for=condition=Available", "--timeout=3m"]
+    cluster.kubectl("wait", *available)
+    cluster.kubectl(
+        "create", "rolebinding", "ann", "--clusterrole=view", "--user=ann", "-n", namespace
+    )
+    as_ann = ["logs", pod, "-n", namespace, "--tail=1", "--as=ann"]
+    assert release.ask(*as_ann, user=cluster.admin_kubeconfig).stdout == f"{last_line}\n"
 
 
 def check_that_uninstalling_keeps_the_data(cluster, namespace, releases, folder):
