@@ -1,12 +1,20 @@
 """One user's queries cannot hold up the others', and a limit says what it is."""
 
 import contextlib
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
+import pytest
+import urllib3
+
 from afterpod.server.worker_pool import STREAMS_PER_USER
+from afterpod.server.workers import SLOW_NICENESS
 from support.product import eventually
+from support.scenes import Scene
+from support.serving import served
 
 FOLLOW = "namespaces/ml/archivedpods/live/log?follow=true"
 # It backtracks for ever on the staged line of sixty a's.
@@ -22,6 +30,12 @@ def descendants(pid):
     return found
 
 
+def priorities(pid):
+    for each in descendants(pid):
+        with contextlib.suppress(ProcessLookupError):
+            yield os.getpriority(os.PRIO_PROCESS, int(each))
+
+
 def test_a_slow_pattern_is_ended_while_others_get_answers(server, get):
     server.reviews.rights["greedy"] = {"ml"}
     with ThreadPoolExecutor() as threads:
@@ -29,6 +43,7 @@ def test_a_slow_pattern_is_ended_while_others_get_answers(server, get):
         eventually(lambda: any(read["user"] == "greedy" for read in server.reads()))
         assert get("namespaces/ml/archivedpods/etl-x", "ann").code == 200
         assert not slow.done()
+        eventually(lambda: SLOW_NICENESS in priorities(server.process.pid), 90)
         assert "limit of 2 s of CPU time" in slow.result().body.splitlines()[-1]
 
 
@@ -48,3 +63,20 @@ def test_streams_are_limited_for_each_user_and_end_with_their_client(server, get
     eventually(lambda: len(busy - descendants(server.process.pid)) >= STREAMS_PER_USER)
     with contextlib.closing(get(FOLLOW, "follower", stream=True)) as again:
         assert again.status == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
+def test_a_query_that_needs_too_much_memory_is_refused(tmp_path):
+    with Scene(tmp_path / "archive") as scene:
+        scene.pod("large").start().prints(*["x" * (1 << 20)] * 40)
+        scene.pod("small", namespace="web").start().prints("fine")
+    with served(tmp_path, scene.root, "--max-query-memory=64Mi") as server:
+        url = (
+            f"{server.url}/apis/archive.afterpod/v1/namespaces/%s/archivedpods/%s/log?tailLines=40"
+        )
+        options = {"headers": {"Authorization": "Bearer token-of-admin"}, "retries": False}
+        refusal = urllib3.request("GET", url % ("ml", "large"), timeout=90, **options)
+        assert (refusal.status, "64 MiB of memory" in refusal.json()["message"]) == (429, True)
+        assert (
+            urllib3.request("GET", url % ("web", "small"), timeout=90, **options).data == b"fine\n"
+        )

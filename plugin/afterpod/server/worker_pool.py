@@ -1,13 +1,12 @@
 """Shares the worker processes between users, so that no one's queries can hold up the others'.
 
 A query starts in one of a few slots, which keeps memory low when many arrive at once. If it is
-still running after a second, it gives up its slot and continues at a low priority.
+still running after a second, it continues without its slot.
 """
 
 import asyncio
 import contextlib
 import multiprocessing
-import os
 import pickle
 import signal
 import socket
@@ -25,20 +24,11 @@ from afterpod.server.workers import Task
 SLOTS = 3
 SLOTS_PER_USER = 2
 SLOT_SECONDS = 1.0
-SLOW_NICENESS = 19
 QUERIES_PER_USER = 4  # running; more of them wait
 WAITING_PER_USER = 64
 WAITING_SECONDS = 30
 STREAMS_PER_USER = 8  # `logs -f` and `wait`
 STREAM_SHARE = 0.75  # of --max-queries
-# Loaded once, before workers are forked, so that they start at once and share the memory.
-_PRELOADED = [
-    "afterpod.server.answers",
-    "afterpod.server.workers",
-    "afterpod.query.waiter",
-    "afterpod.history.workloads",
-    "afterpod.cli.main",  # each worker imports the program's main script
-]
 
 
 class _Worker(NamedTuple):
@@ -65,7 +55,7 @@ class WorkerPool:
     def __init__(self, limits: LimitSettings) -> None:
         self._limits = limits
         self._processes = multiprocessing.get_context("forkserver")
-        self._processes.set_forkserver_preload(_PRELOADED)
+        self._processes.set_forkserver_preload(["afterpod.server.preload"])
         self._idle: list[_Worker] = []
         self._slots = asyncio.Semaphore(SLOTS)
         self._running = asyncio.Semaphore(limits.max_queries)
@@ -145,25 +135,15 @@ class WorkerPool:
         """Yield the kind and body of each of the worker's messages. Closing this ends the query."""
         async with self._admitted(user, is_stream) as slot:
             worker = await self._take_worker()
-            is_slow = is_reusable = False
-
-            def demote() -> None:
-                nonlocal is_slow
-                is_slow = True
-                slot.close()
-                if worker.process.is_alive():
-                    with contextlib.suppress(OSError):
-                        os.setpriority(os.PRIO_PROCESS, worker.process.pid or -1, SLOW_NICENESS)
-
-            timer = asyncio.get_running_loop().call_later(SLOT_SECONDS, demote)
+            is_reusable = False
+            timer = asyncio.get_running_loop().call_later(SLOT_SECONDS, slot.close)
             try:
                 worker.writer.write(pickle.dumps(task))
                 while (message := await self._next_message(worker))[0] != workers.END:
                     if is_stream:  # from here on it mostly sleeps
                         slot.close()
                     yield message
-                # A process cannot get its priority back.
-                is_reusable = message[1] == workers.REUSABLE and not is_slow
+                is_reusable = message[1] == workers.REUSABLE
             finally:
                 timer.cancel()
                 if is_reusable and len(self._idle) < SLOTS:

@@ -29,10 +29,13 @@ log = logging.getLogger("afterpod")
 # A message to the server is this header, with one of the kinds below and a length, then the bytes.
 HEADER = struct.Struct("!cI")
 DATA, WARNING, ERROR, END = b"D", b"W", b"E", b"Z"
-REUSABLE = b"reusable"  # the body of END, from a worker that has stayed small
+REUSABLE = b"reusable"  # the body of END, from a worker that has stayed small and kept its priority
 PIECE_BYTES = 256 << 10
 # Below the writer and the server, when they share a CPU.
 NICENESS = 5
+# A query that has used this much CPU time drops to the lowest priority.
+SLOW_SECONDS = 1
+SLOW_NICENESS = 19
 MAX_IDLE_BYTES = 96 << 20
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -50,6 +53,8 @@ def work(connection: socket.socket, cpu_seconds: float, memory_bytes: int) -> No
     """Answer tasks until the server closes the connection."""
     os.nice(NICENESS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Python runs handlers even in the middle of a regular expression.
+    signal.signal(signal.SIGVTALRM, lambda *_: os.setpriority(os.PRIO_PROCESS, 0, SLOW_NICENESS))
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses it
         resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
@@ -81,7 +86,8 @@ def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_by
     )
     status = None
     try:
-        # The timer counts CPU time, and its signal ends the process.
+        signal.setitimer(signal.ITIMER_VIRTUAL, SLOW_SECONDS)
+        # This timer counts CPU time too, and its signal ends the process.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         for part in task.answer(service):
             for start in range(0, len(part) or 1, PIECE_BYTES):  # an empty part is a heartbeat
@@ -100,10 +106,11 @@ def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_by
         message = "the query failed; the log of `afterpod serve` says why"
         status = Status(message=message, reason="InternalError")
     signal.setitimer(signal.ITIMER_PROF, 0)
+    was_quick = signal.setitimer(signal.ITIMER_VIRTUAL, 0)[0] > 0  # priority cannot be regained
     if status:
         send(ERROR, msgspec.json.encode(status))
     is_small = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 < MAX_IDLE_BYTES
-    send(END, REUSABLE * is_small)
+    send(END, REUSABLE * (is_small and was_quick))
 
 
 def without_paths(text: str, roots: tuple[Path, ...]) -> str:
