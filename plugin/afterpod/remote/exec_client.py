@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import msgspec
 
 from afterpod.remote import protocol
-from afterpod.remote.release import Pod, Release
+from afterpod.remote.release import TEAM_ACCESS_HINT, Pod, Release
 
 # Every release has this module, so that the plugin and the pod may be of different releases.
 _SERVER = ("python", "-m", "afterpod.cli.remote.serving")
@@ -75,4 +75,5 @@ def permission_hint(stderr: bytes, pod: Pod) -> str:
     if b'resource "pods/exec"' not in stderr:
         return ""
     needed = "the verb `create` on the resource `pods/exec`"
-    return f"afterpod: reading the archive needs {needed} in namespace {pod.metadata.namespace}\n"
+    where = f"in namespace {pod.metadata.namespace}"
+    return f"afterpod: reading the archive needs {needed} {where}. {TEAM_ACCESS_HINT}\n"

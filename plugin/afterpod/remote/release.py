@@ -11,6 +11,10 @@ from afterpod.runtime.errors import AfterpodError, UsageError
 
 DEFAULT_NAMESPACE = "afterpod"
 CONTAINER = "afterpod"
+TEAM_ACCESS_HINT = (
+    "To read only your own namespace, ask an admin to set the chart's serve.enabled and "
+    "serve.apiService.enabled: you then need only the role `view` there."
+)
 _LABEL = "app.kubernetes.io/"
 
 
@@ -163,7 +167,12 @@ def find_release(cluster_flags: Sequence[str], chosen: str | None) -> Release:
             raise UsageError(f"choose one of {', '.join(releases)} with --release")
         if pods:
             return Release(kubectl, max(pods, key=_preference))
+    if refusal:
+        raise AfterpodError(
+            f"found no afterpod whose pods you may list.{refusal}\n"
+            "If you have rights in its namespace, name that with --release. " + TEAM_ACCESS_HINT
+        )
     raise AfterpodError(
         f"found no afterpod in {chosen or 'this cluster'}: name its namespace with --release, "
-        f"or an archive on this machine with --archive{refusal}"
+        "or an archive on this machine with --archive"
     )
