@@ -178,6 +178,13 @@ serve:
     requests: {cpu: 50m, memory: 192Mi}
     limits: {cpu: "2", memory: 2Gi}
 
+# A message for each job that fails or stays stuck. See docs/notifications.md.
+notify:
+  existingSecret: ""  # with one [NAMESPACE=]URL a line under `urls`; restart the archiver after a change
+  states: [failed, stuck]  # also: succeeded, cancelled
+  logText: true  # false leaves the error line, and all else that a pod printed, out of messages
+  stuckAfter: 10m
+
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may send logs, besides the chart's own pods. With `logs: forward` and

@@ -38,6 +38,20 @@ tests:
         exp_samples:
           - {labels: '{alertname="AfterpodDiskFilling",instance="filling"}', value: 1}
 
+  - name: a burst of failed workloads, also as a series' first value, and not a few or successes
+    interval: 1m
+    input_series:
+      - {series: 'afterpod_finished_workloads_total{namespace="a",cause="error"}', values: "_x55 12x10"}
+      - {series: 'afterpod_finished_workloads_total{namespace="b",cause="error"}', values: "50x55 70x10"}
+      - {series: 'afterpod_finished_workloads_total{namespace="c",cause="error"}', values: "50x55 52x10"}
+      - {series: 'afterpod_finished_workloads_total{namespace="d",cause="succeeded"}', values: "0+9x65"}
+    promql_expr_test:
+      - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="AfterpodWorkloadsFailing",namespace="a"}', value: 1}
+          - {labels: '{alertname="AfterpodWorkloadsFailing",namespace="b"}', value: 1}
+
   - name: each failure has one alert
     interval: 1m
     input_series:

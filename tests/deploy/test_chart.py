@@ -21,6 +21,7 @@ VARIANTS = {
     "own-fluent": {"logs": "forward", "emit": {"to": "fluentd:24224", "kinds": "end,exit"}},
     "keyed-fluent": {"emit": {"to": "fluentd:24224", "sharedKeySecret": "theirs"}},
     "one-namespace": {"logs": "api", "namespaces": ["team"], "selector": "a in (b,c)"},
+    "notify": {"notify": {"existingSecret": "hooks", "logText": False, "stuckAfter": 0}},
     "per-node": {"shape": "per-node", "clusterName": "east", "maxAge": 0},
     "shared": {"shape": "per-node", "storage": {"shared": True, "chown": True}},
     "docker": {"nodes": {"dockerFolder": "/var/lib/docker"}},
@@ -289,3 +290,14 @@ def test_the_charts_fluent_bit_gets_in_with_the_key_and_keeps_to_its_namespaces(
     ):
         eventually(lambda: archiver.records(kind="log"))
     assert [(r["namespace"], r["message"]) for r in archiver.records()] == [("team", "hello")]
+
+
+def test_only_the_archiver_gets_the_secret_with_the_notification_urls():
+    objects = rendered(VARIANTS["notify"])
+    [holder] = [each for each in objects if "hooks" in yaml.safe_dump(each)]
+    spec = holder["spec"]["template"]["spec"]
+    [mount] = [m for m in spec["containers"][0]["volumeMounts"] if m["name"] == "notify"]
+    config = named(objects, "ConfigMap", holder["metadata"]["name"])["data"]["run.yaml"]
+    settings = yaml.safe_load(config)
+    assert settings["notify-file"] == f"{mount['mountPath']}/urls"
+    assert (settings["notify-no-logs"], settings["notify-on"]) == (True, "failed,stuck")

@@ -188,6 +188,18 @@ def test_a_job_that_began_long_ago_is_judged_whole(scene):
         run_live(new, script)
 
 
+def test_logs_on_a_shared_volume_are_read_from_the_node_readers_archive(scene):
+    nodes, pod = scene.root.with_name("nodes"), scene.pod().start().exit(1)
+    with Scene(nodes, "node-1", start=scene.start) as pod.scene:
+        pod.prints("OSError: no such bucket", at=9).seal(1)
+
+    async def script(live):
+        [outcome] = await live.until(lambda: live.records("outcome"))
+        assert outcome["diagnosis"]["line"] == "OSError: no such bucket"
+
+    run_live(scene, script, node_archive=(nodes,), late_lines=600)
+
+
 def test_a_relayed_ending_is_left_to_the_afterpod_that_saw_it(scene):
     async def script(live):
         failed_job(scene)

@@ -50,6 +50,23 @@ groups:
           summary: "{{ $labels.instance }} has a failing component: {{ $labels.part }}"
           description: Its /healthz and its own log say why.
 
+      - alert: AfterpodWorkloadsFailing
+        # An example, about your jobs and not about afterpod. A series appears with its first
+        # count, which increase() alone would not see.
+        expr: >-
+          sum by (namespace, exported_namespace, cause) (
+            afterpod_finished_workloads_total{cause!~"succeeded|deleted"}
+              unless last_over_time(afterpod_finished_workloads_total[1h] offset 30m)
+            or increase(afterpod_finished_workloads_total{cause!~"succeeded|deleted"}[30m])
+          ) >= 10
+        labels: {severity: info}
+        annotations:
+          # An operator's own `namespace` label renames that of the metric.
+          summary: >-
+            Many workloads in {{ or $labels.exported_namespace $labels.namespace }} ended with
+            {{ $labels.cause }}
+          description: "`afterpod ls --failed --since 30m` groups them by their error."
+
       - alert: AfterpodDown
         # No other rule can fire for a process that does not answer.
         expr: up{job=~".*afterpod.*"} == 0

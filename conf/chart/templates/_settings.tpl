@@ -26,6 +26,18 @@ listen: "0.0.0.0:{{ .Values.archiver.port }}"
 {{- if eq .Values.logs "api" }}
 api-logs: true
 {{- end }}
+{{- if .Values.storage.shared }}
+node-archive: /archive/nodes
+{{- end }}
+{{- with .Values.notify }}
+stuck-after: {{ quote .stuckAfter }}
+{{- if .existingSecret }}
+notify-file: /etc/afterpod-notify/urls
+notify-on: {{ join "," .states | quote }}
+notify-no-logs: {{ not .logText }}
+notify-command: kubectl afterpod
+{{- end }}
+{{- end }}
 {{- with .Values.emit.to }}
 emit-to: {{ quote . }}
 {{- if $.Values.emit.sharedKeySecret }}

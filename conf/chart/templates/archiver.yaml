@@ -92,6 +92,9 @@ spec:
             {{- if $listens }}
             - {name: key, mountPath: /etc/afterpod-key, readOnly: true}
             {{- end }}
+            {{- if (.Values.notify).existingSecret }}
+            - {name: notify, mountPath: /etc/afterpod-notify, readOnly: true}
+            {{- end }}
             {{- if .Values.emit.sharedKeySecret }}
             - {name: emit-key, mountPath: /etc/afterpod-emit-key, readOnly: true}
             {{- end }}
@@ -113,6 +116,10 @@ spec:
         {{- if $listens }}
         - name: key
           secret: {secretName: {{ include "afterpod.secret" . }}, defaultMode: 288}  # 0440
+        {{- end }}
+        {{- with (.Values.notify).existingSecret }}
+        - name: notify
+          secret: {secretName: {{ quote . }}, defaultMode: 288}
         {{- end }}
         {{- with .Values.emit.sharedKeySecret }}
         - name: emit-key

@@ -4,7 +4,7 @@ The verdicts and errors are those of `why`. A record that the archive has alread
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,6 +73,10 @@ def _is_closed(pod: ArchivedPod) -> bool:
     """Whether a log reader has finished with each container's latest run."""
     closed = {(r.container, r.restart) for r in pod.records if isinstance(r, Seal | Gap)}
     return closed.issuperset(dict(sorted(runs_of(pod))).items())
+
+
+def _printed_nothing(pod: ArchivedPod) -> bool:
+    return {record.lines for record in pod.records if isinstance(record, Seal)} == {0}
 
 
 def _end_of(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
@@ -152,7 +156,7 @@ class _Review:
         ready = [
             pod
             for pod in failed
-            if self._awaited[pod] <= 0 and (pod.uid in self._last_line or _is_closed(pod))
+            if self._awaited[pod] <= 0 and (pod.uid in self._last_line or _printed_nothing(pod))
         ]
         self._found = diagnose_pods(self._archives, run.record_set, ready, len(ready))
         for pod, diagnosis in self._found.items():
@@ -305,7 +309,7 @@ def _shared_fields(run: WorkloadRun, findings: Findings) -> dict[str, Any]:
 
 
 def conclude(
-    root: Path,
+    roots: Sequence[Path],
     namespace: str,
     subjects: Mapping[str, Subject],
     patience: Patience | None,
@@ -313,7 +317,7 @@ def conclude(
 ) -> Conclusions:
     """Make the records that are due for these workloads and bare pods, by name and by uid."""
     names = {uid: name for name, subject in subjects.items() for uid in subject.uids}
-    archives, runs = load_runs(root, namespace, subjects, set(names), warn)
+    archives, runs = load_runs(roots, namespace, subjects, set(names), warn)
     review = _Review(archives, runs, patience)
     result = Conclusions(review.records, {}, {})
     # A RayJob's run is known by several names.

@@ -1,6 +1,6 @@
 """Loads the runs that have just changed, from as few days of files as hold them whole."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from afterpod.archive.layout import Family, File
@@ -23,12 +23,12 @@ DAYS_BACK = (1, 15)
 
 
 class RecentArchive(Archives):
-    """One namespace of an archive, without the files that were closed before a given day."""
+    """One namespace of some archives, without the files that were closed before a given day."""
 
     def __init__(
-        self, root: Path, namespace: str, first_day: str, warn: Callable[[str], None]
+        self, roots: Sequence[Path], namespace: str, first_day: str, warn: Callable[[str], None]
     ) -> None:
-        super().__init__(Scope(namespace=(namespace,)), Access((root,)), warn)
+        super().__init__(Scope(namespace=(namespace,)), Access(tuple(roots)), warn, False)
         self._first_day = first_day
 
     def files(self, family: Family, folders: Iterable[str] | None = None) -> list[File]:
@@ -87,7 +87,7 @@ def _has_beginning(run: WorkloadRun) -> bool:
 
 
 def load_runs(
-    root: Path,
+    roots: Sequence[Path],
     namespace: str,
     subjects: Collection[str],
     uids: set[str],
@@ -96,7 +96,7 @@ def load_runs(
     """Load the runs that involve one of `uids`. `subjects` are workloads, and bare pods' uids."""
     today = times.now()
     for first_day in (*(times.shifted(today, -86400 * days)[:10] for days in DAYS_BACK), ""):
-        archives = RecentArchive(root, namespace, first_day, warn)
+        archives = RecentArchive(roots, namespace, first_day, warn)
         runs = [run for run in _runs(_record_set(archives, subjects)) if uids & uids_of(run)]
         is_whole = all(map(_has_beginning, runs)) and uids <= set().union(*map(uids_of, runs))
         if is_whole or not any(f.day < first_day for f in Archives.files(archives, "events")):

@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import msgspec
 from prometheus_client import Counter
@@ -84,6 +85,9 @@ class OutcomeSettings:
         "TIME",
         duration,
     )
+    node_archive: tuple[Path, ...] = setting(
+        (), "Also read failed pods' logs from this archive, which node readers write.", "DIR", Path
+    )
 
 
 def _shows_trouble(record: Record) -> bool:
@@ -102,6 +106,7 @@ class OutcomeRecorder:
         """Without `settings`, as in an import, nothing is waited for."""
         self._committer, self._writer = committer, committer.writer
         self._redact = Redactor(self._writer.settings.redact)
+        self._roots = [self._writer.root, *(settings.node_archive if settings else ())]
         self._patience: Patience | None = None
         if settings:
             waits = settings.late_lines, settings.settle, settings.stuck_after
@@ -201,7 +206,7 @@ class OutcomeRecorder:
         warn = partial(metrics.warn, NAME)
         while True:
             files = self._file_ids(namespace)
-            result = conclude(self._writer.root, namespace, subjects, self._patience, warn)
+            result = conclude(self._roots, namespace, subjects, self._patience, warn)
             if not result.records or files <= self._file_ids(namespace):
                 return result
 
