@@ -75,6 +75,7 @@ data:
     max-size: 45Gi
     metrics: 0.0.0.0:9464
     shared-key-file: /etc/afterpod-key/shared-key
+    stuck-after: 10m
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -403,7 +404,7 @@ spec:
         app.kubernetes.io/instance: "afterpod"
         app.kubernetes.io/component: archiver
       annotations:
-        afterpod/configuration: "3633238f31845426"
+        afterpod/configuration: "65e943d1c007c32b"
         afterpod/logs-kept-on: archiver
     spec:
       serviceAccountName: afterpod
