@@ -48,6 +48,7 @@ class LineFormatter:
         has_target: bool,
         scope: Scope,
         options: LogOptions,
+        is_for_file: bool = False,
     ) -> None:
         counts = result.container_counts
         has_several = (len(counts) if options.container else sum(counts)) > 1
@@ -55,6 +56,7 @@ class LineFormatter:
         self._has_prefix = style.prefix or ((has_several or may_grow) and not style.no_prefix)
         self._has_times = style.timestamps
         self._has_target = has_target
+        self._is_for_file = is_for_file
         self._has_namespaces = len(set(scope.namespace) or result.pod_namespaces) != 1
         self._prefixes: dict[Hashable, str] = {}
         self._open_stream: Hashable = None  # the stream whose line has not ended
@@ -68,7 +70,8 @@ class LineFormatter:
             if (attempt := batch.attempts.get((line.pod, line.uid))) is not None:
                 name += f" #{attempt}"
             colour = len(self._prefixes) if self._has_target else zlib.crc32(name.encode())
-            self._prefixes[key] = paint(f"[{name}]", _COLOURS[colour % len(_COLOURS)]) + " "
+            painted = paint(f"[{name}]", _COLOURS[colour % len(_COLOURS)])
+            self._prefixes[key] = f"[{name}] " if self._is_for_file else f"{painted} "
         return self._prefixes[key]
 
     def text(self, batch: LogBatch) -> str:
@@ -96,4 +99,5 @@ class LineFormatter:
     def ending(self) -> str:
         """End an unfinished last line, unless one container's output is being piped verbatim."""
         is_open = self._open_stream is not None
-        return "\n" if is_open and (self._has_prefix or sys.stdout.isatty()) else ""
+        is_for_terminal = not self._is_for_file and sys.stdout.isatty()
+        return "\n" if is_open and (self._has_prefix or is_for_terminal) else ""

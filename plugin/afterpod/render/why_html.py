@@ -1,5 +1,9 @@
-"""The answer to `why` as one HTML file, with no script and nothing to fetch."""
+"""The answer to `why` as HTML: one file with no script and nothing to fetch, or a page of `ui`.
 
+Both come from the same templates. `ui` gives them its own `frame`, and `links` to its other pages.
+"""
+
+import functools
 import math
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -9,12 +13,14 @@ import jinja2
 
 from afterpod import __version__
 from afterpod.causes import tone_of
+from afterpod.history.messages import plural
 from afterpod.query.model import Entry, Interval, LogTail, Overview, PodAnswer, Report
 from afterpod.render import why_phrases
-from afterpod.render.tables import clock
+from afterpod.render.tables import age, clock
 from afterpod.render.terminal import printable
 from afterpod.runtime import times
 
+TEMPLATES = Path(__file__).with_name("templates")
 MAX_LINE_CHARACTERS = 2000
 MAX_TICKS = 8
 _TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200)
@@ -68,9 +74,10 @@ def _as_text(value: object) -> object:
     return "" if value is None else value
 
 
-def _render(template: str, **values: object) -> str:
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
         finalize=_as_text,
         undefined=jinja2.StrictUndefined,
@@ -78,17 +85,28 @@ def _render(template: str, **values: object) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    shared = {"text": why_phrases, "tone_of": tone_of, "clock": clock}
-    environment.globals.update(shared, now=times.now(), version=__version__)
-    return environment.get_template(template).render(values)
+    shared = {"text": why_phrases, "tone_of": tone_of, "clock": clock, "age": age, "plural": plural}
+    environment.globals.update(shared, now=times.now, version=__version__)
+    return environment
 
 
-def overview_html(overview: Overview) -> str:
+def render(template: str, **values: object) -> str:
+    defaults = {"frame": "file_frame.html", "links": None}
+    return _environment().get_template(template).render(defaults | values)
+
+
+def overview_html(overview: Overview, **page: object) -> str:
     failed = [row for row in overview.pods if row.has_failed]
-    return _render("overview.html", overview=overview, failed=failed)
+    return render("overview.html", overview=overview, failed=failed, **page)
 
 
-def as_html(report: Report, show_all: bool = False, show_last_lines: bool = False) -> str:
+def as_html(
+    report: Report,
+    show_all: bool = False,
+    show_last_lines: bool = False,
+    template: str = "report.html",
+    **page: object,
+) -> str:
     """Render a report that has its pods' details."""
     answer, entries, details = report
     now = times.now()
@@ -103,8 +121,8 @@ def as_html(report: Report, show_all: bool = False, show_last_lines: bool = Fals
     moments = [time for lane in lanes for s in lane.intervals for time in (s.start, s.end)]
     moments += [entry.last or entry.time for entry in answer.timeline]
     moments += [entry.time for entry in answer.timeline]
-    return _render(
-        "report.html",
+    return render(
+        template,
         answer=answer,
         entries=entries,
         notable=[entry for entry in entries if not entry.routine],
@@ -118,4 +136,5 @@ def as_html(report: Report, show_all: bool = False, show_last_lines: bool = Fals
         focus=next((lane for lane in lanes[::-1] if lane.pod.uid == answer.focus), None),
         counts=Counter(pod.cause or pod.trouble or pod.phase for pod in answer.pods).most_common(),
         axis=Axis(moments or [now]),
+        **page,
     )
