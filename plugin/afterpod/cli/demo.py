@@ -48,3 +48,5 @@ def command(writer: WriterSettings, scope: ScopeSettings) -> None:
         f"  grep -h train {root}/oom-killed/* | sort | jq -r '[.time, .kind, .message] | @tsv'"
     )
     click.echo(f"""  jq 'select(.cause == "oom-killed")' {root}/*/*.events.jsonl""")
+    click.echo("\nOr browse the failures and their logs in a web page:\n")
+    click.echo(f"  afterpod ui --archive {root}")

@@ -21,12 +21,12 @@ NAME = "kubectl afterpod"
 _HELP = f"""\
 Without --archive, --server or their variables, {", ".join(REMOTE_VERBS)} use the archive in the
 cluster: through its API where that is served, and otherwise through `kubectl exec`.
-They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, and
+ui uses the API only. They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, and
 {RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to choose the installation."""
 
 
 def _is_local(given: kubectl_arguments.Arguments) -> bool:
-    if given.verb not in REMOTE_VERBS or given.flags & {"-h", "--help"}:
+    if given.verb not in (*REMOTE_VERBS, "ui") or given.flags & {"-h", "--help"}:
         return True
     # A local config file can only refer to a local archive.
     is_in_environment = any(
@@ -35,12 +35,22 @@ def _is_local(given: kubectl_arguments.Arguments) -> bool:
     return bool(given.flags & {"--archive", "--config", "--from", "--server"} or is_in_environment)
 
 
+def _run_ui(given: kubectl_arguments.Arguments) -> None:
+    from afterpod.cli.ui import api_service  # imported late, so that the other verbs start faster
+
+    _ = given.values  # reports a usage error before the cluster is contacted
+    service = api_service(given.for_kubectl, given.release)
+    afterpod(["ui", *given.for_verb], prog_name=NAME, obj=service)
+
+
 def _run(words: list[str]) -> int:
     given = kubectl_arguments.parse(words)
     if _is_local(given):
         afterpod.epilog = _HELP
         afterpod(words, prog_name=NAME)
     assert given.verb
+    if given.verb == "ui":
+        _run_ui(given)
     # Parsed first, so that a usage error is reported before the cluster is contacted.
     invocation = Invocation(given.verb, given.for_verb, given.values)
     assert afterpod.callback

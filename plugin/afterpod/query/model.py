@@ -9,9 +9,9 @@ from afterpod.causes import Cause
 from afterpod.query.logs.grep import without_escapes
 from afterpod.query.logs.paging import LogPage, PageRequest
 from afterpod.query.logs.partial_lines import stream_of
-from afterpod.query.scope import Scope, count
+from afterpod.query.scope import Scope, count, parse_time
 from afterpod.query.targets import Target
-from afterpod.query.why.answer import Answer, ContainerAnswer, PodAnswer
+from afterpod.query.why.answer import Answer, ContainerAnswer, OtherRun, PodAnswer
 from afterpod.query.why.bad_nodes import SuspectNode
 from afterpod.query.why.changes import Change, LastSuccess
 from afterpod.query.why.diagnoses import DiagnosisAnswer, is_explained_by_log
@@ -38,6 +38,7 @@ __all__ = [
     "LogResult",
     "LogTail",
     "NotFoundError",
+    "OtherRun",
     "Overview",
     "PageRequest",
     "PodAnswer",
@@ -55,6 +56,7 @@ __all__ = [
     "WaitUpdate",
     "count",
     "is_explained_by_log",
+    "parse_time",
     "stream_of",
     "without_escapes",
 ]
@@ -105,6 +107,7 @@ class Row(Part, kw_only=True):
     cluster: str | None = None
     node: str | None = None
     workload: str | None = None
+    workload_uid: str | None = None  # tells the runs of one name apart
     attempt: int | None = None
     role: str | None = None
     index: int | None = None

@@ -1,0 +1,115 @@
+"""`ui`: serves the web pages on loopback, and opens them in a browser."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import threading
+import webbrowser
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+from click.core import ParameterSource
+
+from afterpod.cli.flags import takes
+from afterpod.cli.query_source import SourceSettings, cluster_service, service_for
+from afterpod.query.model import ForbiddenError
+from afterpod.query.service import QueryService
+from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.process import until_signalled
+from afterpod.runtime.settings import Address, namespace_name, setting
+
+
+@dataclass(frozen=True)
+class UiSettings:
+    listen: Address = setting(
+        Address("127.0.0.1", 0),
+        "Where to listen, on loopback. [default: 127.0.0.1 and a free port]",
+        "HOST:PORT",
+        Address.parse,
+    )
+    no_browser: bool = setting(False, "Only print the URL.")
+    namespace: str | None = setting(None, "Open on this namespace.", "NAME", namespace_name, "-n")
+    context: str | None = setting(
+        None, "Read from the afterpod API of this kubeconfig context, through kubectl.", "NAME"
+    )
+    kubeconfig: Path | None = setting(None, "The kubeconfig, for the same.", "FILE", Path)
+
+    def __post_init__(self) -> None:
+        if self.listen.path is not None or not self.listen.is_local:
+            raise UsageError(
+                f"ui shows all that you may read, so it listens only on loopback, not on "
+                f"{self.listen}: use `ssh -L` from another machine, or `afterpod serve` for a team"
+            )
+
+
+def api_service(kubectl_flags: list[str], release: str | None = None) -> QueryService:
+    """Open the cluster's API. The pages make too many queries for `kubectl exec`."""
+    if service := cluster_service(kubectl_flags, release):
+        return service
+    raise AfterpodError(
+        "kubectl finds no afterpod API in the cluster, and the web page needs one. Check that "
+        "`kubectl get --raw /apis/archive.afterpod/v1` works; an admin turns the API on with the "
+        "chart's `serve` values (docs/team-access.md). Or name a source with --archive or --server."
+    )
+
+
+def _open_source(settings: UiSettings, source: SourceSettings) -> tuple[QueryService, str]:
+    """Choose what to read, and name it for the page's header. A flag outranks a variable."""
+    context = click.get_current_context()
+
+    def is_typed(*names: str) -> bool:
+        return ParameterSource.COMMANDLINE in map(context.get_parameter_source, names)
+
+    if is_typed("context", "kubeconfig") and is_typed("archive", "server"):
+        raise UsageError("give only one of --archive, --server and --context")
+    has_other = context.obj or source.archive or source.server
+    if is_typed("context", "kubeconfig") or (settings.context and not has_other):
+        flags = {"context": settings.context, "kubeconfig": settings.kubeconfig}
+        service = api_service([f"--{name}={value}" for name, value in flags.items() if value])
+        return service, f"context {settings.context}" if settings.context else "the cluster"
+    service = service_for(source)
+    if type(service) is QueryService:
+        return service, ", ".join(map(str, source.archive)) or "archive"
+    return service, "the cluster" if context.obj else source.server or ""
+
+
+def _has_desktop() -> bool:
+    """Without one, `webbrowser` would start a text browser in this terminal."""
+    return sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+
+
+async def _serve(service: QueryService, name: str, settings: UiSettings) -> None:
+    # Imported late, so that --help starts faster.
+    from afterpod.server.http_server import bound_socket, run_application
+    from afterpod.server.ui.guard import Guard
+    from afterpod.server.ui.pages import Pages, WarningCollector
+    from afterpod.server.ui.urls import url
+
+    logging.getLogger("afterpod").addHandler(WarningCollector(logging.WARNING))
+    with bound_socket(settings.listen) as bound:
+        address = Address(settings.listen.host, bound.getsockname()[1])
+        guard = Guard(Pages(service, name).application(), address.port)
+        home = f"http://{address}/"
+        click.echo(url(home, namespace=settings.namespace, token=guard.token))
+        click.echo("afterpod: open that URL in a browser; Ctrl-C stops the page", err=True)
+        if not settings.no_browser and _has_desktop():
+            once = url(home, namespace=settings.namespace, token=guard.single_use_token())
+            threading.Thread(target=webbrowser.open, args=[once], daemon=True).start()
+        await run_application(guard, bound)
+
+
+@click.command()
+@takes(UiSettings, SourceSettings)
+def command(settings: UiSettings, source: SourceSettings) -> None:
+    """Browse failures, workloads and logs in a web page.
+
+    It listens on loopback, and prints its URL, which holds a random token.
+    """
+    service, name = _open_source(settings, source)
+    # A wrong path or token is reported here. A missing right is not: a page can name a namespace.
+    with contextlib.suppress(ForbiddenError):
+        service.namespaces()
+    asyncio.run(until_signalled(_serve(service, name, settings)))

@@ -1,0 +1,1 @@
+"""`afterpod ui`: web pages on loopback, over any query service."""

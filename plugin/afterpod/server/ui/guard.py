@@ -1,0 +1,87 @@
+"""Keeps other users of this machine, and other sites in the browser, out of the pages."""
+
+import secrets
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from afterpod.render.why_html import render
+from afterpod.runtime.settings import Address
+
+STATIC = "/static/"
+_HEADERS = {
+    # Style attributes place the bars of the pod lanes. They cannot load or run anything.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "style-src-attr 'unsafe-inline'; img-src 'self'; connect-src 'self'; form-action 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def _is_same(given: str | None, token: str | None) -> bool:
+    return bool(given and token and secrets.compare_digest(given.encode(), token.encode()))
+
+
+class Guard:
+    """Admits requests that name a loopback host and have the token, in the URL or in a cookie."""
+
+    def __init__(self, application: ASGIApp, port: int) -> None:
+        self._application = application
+        self._cookie = f"afterpod-{port}"  # browsers share cookies between ports
+        self.token = secrets.token_urlsafe(24)
+        self._single_use_token: str | None = None
+
+    def single_use_token(self) -> str:
+        """Make a token for the browser's command line, which other users can see with `ps`."""
+        self._single_use_token = secrets.token_urlsafe(24)
+        return self._single_use_token
+
+    def _logs_in(self, request: Request) -> bool:
+        given = request.query_params.get("token")
+        if _is_same(given, self._single_use_token):
+            self._single_use_token = None
+            return True
+        return _is_same(given, self.token)
+
+    def _has_session(self, request: Request) -> bool:
+        # A page on another port of this host is "same-site", so its requests have the cookie too.
+        is_own = request.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+        is_opened = request.headers.get("sec-fetch-dest") == "document"
+        return (is_own or is_opened) and _is_same(request.cookies.get(self._cookie), self.token)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, headers = Request(scope), dict(_HEADERS)
+        answer: ASGIApp = self._application
+        if not _is_loopback(request.headers.get("host", "")):
+            answer = PlainTextResponse("afterpod ui answers only as localhost or 127.0.0.1\n", 403)
+        elif self._logs_in(request):
+            headers["Set-Cookie"] = f"{self._cookie}={self.token}; Path=/; HttpOnly; SameSite=Lax"
+        elif not (self._has_session(request) or scope["path"].startswith(STATIC)):
+            answer = _token_page()
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(headers)
+            await send(message)
+
+        await answer(scope, receive, send_with_headers)
+
+
+def _is_loopback(host: str) -> bool:
+    """Refuse a site whose name was made to resolve to loopback. A tunnel can change the port."""
+    has_port = ":" in host.rpartition("]")[2]
+    try:
+        address = Address.parse(host.lower() if has_port else f"{host.lower()}:80")
+    except ValueError:
+        return False
+    return address.path is None and address.is_local
+
+
+def _token_page() -> Response:
+    return HTMLResponse(render("ui_locked.html"), 401)

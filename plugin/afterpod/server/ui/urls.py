@@ -1,0 +1,118 @@
+"""Builds and reads the pages' URLs. All of a view's state is in its query string."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import urlencode
+
+from afterpod.query.model import (
+    Answer,
+    DiagnosisAnswer,
+    OtherRun,
+    PodAnswer,
+    Report,
+    Row,
+    Scope,
+    Target,
+)
+from afterpod.query.service import QueryService
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import namespace_name
+
+T = TypeVar("T")
+
+
+def url(path: str, /, **parameters: object) -> str:
+    given = {name: value for name, value in parameters.items() if value not in (None, "", False)}
+    return f"{path}?{urlencode(given, safe='/:', errors='replace')}" if given else path
+
+
+class Parameters:
+    """A request's query string. An empty value, as a form sends it, counts as none."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = values
+
+    def __getitem__(self, name: str) -> str:
+        """Read a value without the spaces that come with a paste."""
+        return self.verbatim(name).strip()
+
+    def verbatim(self, name: str) -> str:
+        return self._values.get(name, "")
+
+    def parsed(self, name: str, parse: Callable[[str], T]) -> T | None:
+        try:
+            return parse(self[name]) if self[name] else None
+        except ValueError as error:
+            raise UsageError(f"{name}: {error}") from None
+
+    def only(self, *names: str) -> dict[str, str]:
+        return {name: self[name] for name in names if self[name]}
+
+    @property
+    def target(self) -> Target:
+        if not (target := self.parsed("target", Target.parse)):
+            raise UsageError("name a pod, a uid, or KIND/NAME such as job/train")
+        return target
+
+    @property
+    def scope(self) -> Scope:
+        namespace = self.parsed("namespace", namespace_name)
+        return Scope(namespace=(namespace,) if namespace else (), cluster=self["cluster"] or None)
+
+
+@dataclass(frozen=True)
+class RunLinks:
+    """Links from the pages of one run. `run` is its uid, since a name means the newest run."""
+
+    target: str = ""
+    namespace: str | None = None
+    cluster: str | None = None
+    run: str | None = None
+
+    @classmethod
+    def of_workload(cls, row: Row) -> "RunLinks":
+        if row.workload:
+            return cls(row.workload, row.namespace, row.cluster, row.workload_uid)
+        return cls.of_pod(row)
+
+    @classmethod
+    def of_pod(cls, row: Row) -> "RunLinks":
+        return cls(row.uid or row.pod or row.workload or "", row.namespace, row.cluster)
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return {name: value for name, value in vars(self).items() if value}
+
+    def why(self) -> str:
+        return url("/why", **self.parameters)
+
+    def why_of(self, target: str, namespace: str | None = None) -> str:
+        return RunLinks(target, namespace, self.cluster).why()
+
+    def why_of_run(self, run: OtherRun) -> str:
+        return RunLinks(self.target, run.namespace, run.cluster, run.uid).why()
+
+    def log(self, **parameters: object) -> str:
+        return url("/logs", **self.parameters, **parameters)
+
+    def log_of(self, pod: PodAnswer | DiagnosisAnswer | Row) -> str:
+        return self.log(pod=pod.uid or pod.pod)
+
+
+def find_run(
+    service: QueryService, parameters: Parameters, details: bool = False
+) -> tuple[Report, RunLinks, Target]:
+    """Explain the run that a URL names. Also return links to it, and a target that selects it."""
+    named, scope, run = parameters.target, parameters.scope, parameters["run"]
+    target = named
+    report = service.why(target, scope, details=details)
+    if run and run not in _uids_of(report.answer):
+        target = Target(run)
+        report = service.why(target, scope, details=details)
+    answer = report.answer
+    return report, RunLinks(str(named), answer.namespace, answer.cluster, run or answer.uid), target
+
+
+def _uids_of(answer: Answer) -> set[str | None]:
+    return {answer.uid, *(pod.uid for pod in answer.pods)}
