@@ -9,6 +9,7 @@ is offered a steady load, and its rate is compared with and without the users. I
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import socket
 import statistics
@@ -70,30 +71,30 @@ def usage(pid):
     return kibibytes / 1024, ticks / os.sysconf("SC_CLK_TCK")
 
 
-class Sender(threading.Thread):
+class Sender(multiprocessing.get_context("fork").Process):
     """Offers a steady load, and counts the lines that were acknowledged."""
 
     def __init__(self, port):
         super().__init__(daemon=True)
-        self.port, self.lines, self.is_stopped = port, 0, False
+        self.port, self.lines = port, multiprocessing.Value("q")
         self.chunks = list(Load(lines=50 * CHUNK_LINES).chunks(salt="########"))
 
     def run(self):
         with socket.create_connection(("127.0.0.1", self.port)) as connection:
             due = time.monotonic()
-            while not self.is_stopped:
-                number = self.lines // CHUNK_LINES
+            while True:
+                number = self.lines.value // CHUNK_LINES
                 chunk = self.chunks[number % len(self.chunks)]
                 connection.sendall(chunk.replace(b"########", b"%08d" % number))
                 assert b"ack" in connection.recv(4096)
-                self.lines += CHUNK_LINES
-                due += CHUNK_LINES / LINES_A_SECOND
+                self.lines.value += CHUNK_LINES
+                due = max(due + CHUNK_LINES / LINES_A_SECOND, time.monotonic() - 0.1)  # no bursts
                 time.sleep(max(due - time.monotonic(), 0))
 
     def rate_during(self, work):
-        lines, began = self.lines, time.monotonic()
+        lines, began = self.lines.value, time.monotonic()
         result = work()
-        return (self.lines - lines) / (time.monotonic() - began), result
+        return (self.lines.value - lines) / (time.monotonic() - began), result
 
 
 def ask_at_once(server, folder, names):
@@ -144,7 +145,7 @@ def main(folder, users, rounds):
             cpu = usage(server.process.pid)[1] - before
             waited = f"{statistics.median(waits):.2f} | {max(waits):.2f}"
             print(f"| {users} | {waited} | {cpu:.2f} | {peak:.0f} | {rate:,.0f} |", flush=True)
-        sender.is_stopped = True
+        sender.terminate()
         sender.join()
 
 

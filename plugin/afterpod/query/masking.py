@@ -47,7 +47,7 @@ _PREEMPTION = re.compile(r"preempt|reclaim|nominat", re.IGNORECASE)
 _PREEMPTION_TEXT = re.compile(r"(?<![\w/.-])(?:preempt|reclaim|nominat)[a-z]*(?![\w/-])", re.I)
 _CONTENTION = re.compile(
     r"preempt|reclaim|nominat|evict|schedul|attach|mount|volume|claim|bind|provision|conflict"
-    r"|admi[st]|stopped|suspend|pending|queue",
+    r"|admi[st]|stopped|suspend|pending|queue|node-lost",
     re.IGNORECASE,
 )
 # Events whose message, as kubelet and the node controller write it, is about the node alone.
