@@ -164,7 +164,9 @@ async def import_files(
     scope: ScopeSettings,
     workloads: WorkloadSettings,
     progress: Callable[[int, int], None] = lambda *_: None,
+    judge: bool = True,
 ) -> ImportResult:
+    """Without `judge`, the `diagnosis` and `outcome` records are left to the next import."""
     result = ImportResult()
 
     async def work(committer: Committer) -> None:
@@ -172,8 +174,9 @@ async def import_files(
         history = History(policy, committer.writer.positions)
         recorder = OutcomeRecorder(committer, None)
         await Importer(committer, history, scope.namespace, progress, result).run(paths)
-        await recorder.catch_up()
-        await committer.drained()
+        if judge:
+            await recorder.catch_up()
+            await committer.drained()
 
     await with_archive(writer, None, work)
     return result

@@ -16,7 +16,10 @@ def test_the_demo_is_a_replay_whose_printed_commands_work(tmp_path):
     assert "This is a replay" in shown
     assert "job/ddp-slow: error: [rank1]: IndexError: Target 7" in shown.partition("$ afterpod")[2]
     first = records(tmp_path / "my archive")
-    assert {"log", "event", "pod", "exit", "end", "job"} == {record["kind"] for record in first}
+    kinds = {"log", "event", "pod", "exit", "end", "job", "diagnosis", "outcome"}
+    assert kinds == {record["kind"] for record in first}
+    [outcome] = records(tmp_path / "my archive", kind="outcome", workload="job/ddp-slow")
+    assert "IndexError: Target 7" in outcome["diagnosis"]["line"]
     afterpod("demo", "--archive", "my archive", cwd=tmp_path)
     assert records(tmp_path / "my archive") == first
     if not shutil.which("jq"):

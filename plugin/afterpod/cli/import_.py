@@ -53,7 +53,9 @@ def import_for_reading(paths: tuple[Path, ...], archive: Path) -> None:
     writer = WriterSettings(archive, IMPORT_WRITER)
     with _progress() as progress:
         result = asyncio.run(
-            pipeline.import_files(paths, writer, ScopeSettings(), WorkloadSettings(), progress)
+            pipeline.import_files(
+                paths, writer, ScopeSettings(), WorkloadSettings(), progress, judge=False
+            )
         )
     # A bundle has many files and containers that are of no use, and `import` names them.
     for message in result.errors if result.added.total() else (*result.notes, *result.errors):

@@ -54,7 +54,7 @@ def _send_logs(socket: str, namespaces: set[str]) -> int:
 async def replay(writer: WriterSettings, scope: ScopeSettings) -> list[Record]:
     """Replay what the archive does not have yet, and return all of the demo's records."""
     await pipeline.import_files(
-        sorted(RECORDINGS.glob("*/watch.jsonl.gz")), writer, scope, WorkloadSettings()
+        sorted(RECORDINGS.glob("*/watch.jsonl.gz")), writer, scope, WorkloadSettings(), judge=False
     )
     records = _archived(writer)
     # fluent-logger sends no chunk ids, so a second demo would repeat the lines.
@@ -80,4 +80,6 @@ async def replay(writer: WriterSettings, scope: ScopeSettings) -> list[Record]:
             retention=RetentionSettings(max_age=0, max_size=0, min_free=0),
         )
         await until_first_ends([pipeline.run(settings), send(socket)])
+    # Only now, since the judges need the logs.
+    await pipeline.import_files([], writer, scope, WorkloadSettings())
     return _archived(writer)
