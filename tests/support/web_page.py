@@ -1,5 +1,7 @@
 """`afterpod ui` as a process, and the pods that its tests look at."""
 
+import html
+import re
 import subprocess
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -11,6 +13,13 @@ from support.product import AFTERPOD, Background, environment, eventually
 from support.scenes import owner, replica
 
 ERROR = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+MARKUP = '"></span><img src=x onerror=alert(1)><script>alert(1)</script>{{ 7*7 }}'
+
+
+def text_of(response):
+    """The words of a page's main part."""
+    main = re.sub(r"</?mark>", "", response.data.decode().partition("<main")[2])
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", main)).split())
 
 
 class Ui(Background):

@@ -52,7 +52,7 @@ def api_service(kubectl_flags: list[str], release: str | None = None) -> QuerySe
     raise AfterpodError(
         "kubectl finds no afterpod API in the cluster, and the web page needs one. Check that "
         "`kubectl get --raw /apis/archive.afterpod/v1` works; an admin turns the API on with the "
-        "chart's `serve` values (docs/team-access.md). Or name a source with --archive or --server."
+        "chart's serve.enabled and serve.apiService.enabled. Or give --archive or --server."
     )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from afterpod.query.model import (
@@ -26,7 +27,7 @@ from afterpod.render.terminal import as_json
 from afterpod.render.why_html import render
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import regular_expression
-from afterpod.server.ui.urls import Parameters, find_run, url
+from afterpod.server.ui.urls import FoundRun, Parameters, url
 
 PAGE_LINES = 500
 MAX_LINE_CHARACTERS = 10_000  # a browser is slow to wrap more; the download has all
@@ -49,9 +50,9 @@ class LogView:
     cursor. With none it is the error, or else the end; a search begins at the start.
     """
 
-    def __init__(self, service: QueryService, parameters: Parameters) -> None:
+    def __init__(self, service: QueryService, parameters: Parameters, run: FoundRun) -> None:
         self._service, self._parameters = service, parameters
-        report, self.links, self._target = find_run(service, parameters)
+        report, self.links, self._target = run
         self.answer = report.answer
         self.pod = _find_pod(self.answer, parameters["pod"])
         self.pods = [self.pod] if self.pod else self.answer.pods
@@ -159,7 +160,6 @@ class LogView:
         if self.is_following:
             self._check_followed_search()
             return {"lines": [], "page": None, "opens_at": "end"}
-        self._pattern()
         request = self._request()
         page: LogPage = self._service.log_page(self._target, self._scope, self._options(), request)
         is_chosen = bool(request.before and request.after and self._parameters.only("at", "time"))
@@ -234,9 +234,7 @@ def _find_pod(answer: Answer, name_or_uid: str) -> PodAnswer | None:
 def _highlighted(message: str, pattern: re.Pattern[str] | None) -> list[tuple[str, bool]]:
     text = why_phrases.cut(why_phrases.as_shown(message), MAX_LINE_CHARACTERS)
     parts, done = [], 0
-    for _, match in zip(
-        range(MAX_HIGHLIGHTS), pattern.finditer(text) if pattern else (), strict=False
-    ):
+    for match in islice(pattern.finditer(text), MAX_HIGHLIGHTS) if pattern else ():
         if match[0]:
             parts += [(text[done : match.start()], False), (match[0], True)]
             done = match.end()

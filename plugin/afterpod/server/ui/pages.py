@@ -20,7 +20,7 @@ from afterpod.runtime.errors import AfterpodError
 from afterpod.server.ui.guard import STATIC
 from afterpod.server.ui.log_view import LogView
 from afterpod.server.ui.pod_lists import list_values
-from afterpod.server.ui.urls import Parameters, RunLinks, find_run, url
+from afterpod.server.ui.urls import FoundRun, Parameters, RunLinks, find_run, url
 
 MAX_REGEX_CPU_SECONDS = 5.0  # for one page of a search
 _STATIC_FILES = {
@@ -67,6 +67,7 @@ async def _streamed(parts: Iterator[str]) -> AsyncIterator[bytes]:
 class Pages:
     def __init__(self, service: QueryService, source: str) -> None:
         self._service, self._source = service, source
+        self._latest_run: FoundRun | None = None
 
     def application(self) -> Starlette:
         views = {
@@ -135,8 +136,15 @@ class Pages:
         report, links, _ = find_run(self._service, parameters, details=True)
         return HTMLResponse(as_html(report, False, False, "ui_workload.html", links=links, **frame))
 
+    def _log_view(self, parameters: Parameters) -> LogView:
+        """Reuse the run while its log is scrolled: explaining it costs more than a page."""
+        run, named = self._latest_run, parameters.only("target", "namespace", "cluster", "run")
+        if not (run and run.links.parameters == named and parameters.only("before", "after")):
+            run = self._latest_run = find_run(self._service, parameters)
+        return LogView(self._service, parameters, run)
+
     def _log(self, path: str, parameters: Parameters) -> Response:
-        view = LogView(self._service, parameters)
+        view = self._log_view(parameters)
         try:
             values = view.page_values()
         except AfterpodError as error:
@@ -144,11 +152,11 @@ class Pages:
         return self._page("ui_log.html", path, parameters, view=view, **values)
 
     def _follow(self, _: str, parameters: Parameters) -> Response:
-        lines = LogView(self._service, parameters).followed()
+        lines = self._log_view(parameters).followed()
         return StreamingResponse(_streamed(lines), media_type="application/x-ndjson")
 
     def _download(self, _: str, parameters: Parameters) -> Response:
-        name, text = LogView(self._service, parameters).download()
+        name, text = self._log_view(parameters).download()
         headers = {"Content-Disposition": f'attachment; filename="{name}"'}
         return StreamingResponse(_streamed(text), headers=headers, media_type="text/plain")
 

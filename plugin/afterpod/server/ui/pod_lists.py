@@ -73,6 +73,7 @@ def _find_rows(
 
 
 def _cards(rows: list[Row]) -> list[Card]:
+    """Make a card of each group: the largest first, and among equals the latest."""
     by_uid = {row.uid: row for row in rows if row.uid}
     without_uid = defaultdict(list)  # such as a workload that never got a pod
     for row in rows:
@@ -90,7 +91,8 @@ def _cards(rows: list[Row]) -> list[Card]:
         runs = [AffectedRun(*each) for each in by_run.items()]
         last_seen = max(map(_last_seen, members))
         cards.append(Card(group, runs, last_seen, by_uid.get(group.uid or "", members[0])))
-    return cards
+    cards.sort(key=lambda card: card.last_seen, reverse=True)
+    return sorted(cards, key=lambda card: (card.group.is_consequence, -card.group.count))
 
 
 def list_values(service: QueryService, parameters: Parameters, path: str) -> dict[str, object]:

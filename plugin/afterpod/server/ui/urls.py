@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 from afterpod.query.model import (
@@ -100,10 +100,14 @@ class RunLinks:
         return self.log(pod=pod.uid or pod.pod)
 
 
-def find_run(
-    service: QueryService, parameters: Parameters, details: bool = False
-) -> tuple[Report, RunLinks, Target]:
-    """Explain the run that a URL names. Also return links to it, and a target that selects it."""
+class FoundRun(NamedTuple):
+    report: Report
+    links: RunLinks
+    target: Target  # selects this run, also if it is not the newest
+
+
+def find_run(service: QueryService, parameters: Parameters, details: bool = False) -> FoundRun:
+    """Explain the run that a URL names."""
     named, scope, run = parameters.target, parameters.scope, parameters["run"]
     target = named
     report = service.why(target, scope, details=details)
@@ -111,7 +115,8 @@ def find_run(
         target = Target(run)
         report = service.why(target, scope, details=details)
     answer = report.answer
-    return report, RunLinks(str(named), answer.namespace, answer.cluster, run or answer.uid), target
+    links = RunLinks(str(named), answer.namespace, answer.cluster, run or answer.uid)
+    return FoundRun(report, links, target)
 
 
 def _uids_of(answer: Answer) -> set[str | None]:

@@ -1,0 +1,148 @@
+"""`afterpod ui` in a real browser."""
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.scenes import program
+from support.web_page import ERROR, MARKUP
+
+expect.set_options(timeout=90_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = program("chromium")
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path) as opened,
+    ):
+        yield opened
+
+
+@pytest.fixture
+def page(browser, ui):
+    """It also checks that nothing comes from elsewhere, and that the browser has no complaint."""
+    page, complaints, requests = browser.new_page(base_url=ui.origin), [], []
+    page.set_default_timeout(90_000)
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(error))
+    page.on("request", lambda sent: requests.append(sent))
+    page.goto(f"/pods?namespace=web&token={ui.token}")
+    assert page.url == f"{ui.origin}/pods?namespace=web"
+    yield page
+    assert complaints == []
+    assert all(sent.url.startswith(f"{ui.origin}/") for sent in requests)
+    assert not any(sent.headers.get("referer") for sent in requests)
+    page.close()
+
+
+def press(page, key):
+    with page.expect_navigation():
+        page.keyboard.press(key)
+
+
+def line(page, text):
+    return page.locator("#log").get_by_text(text, exact=True)
+
+
+def numbers(page):
+    texts = page.locator("#log .text").all_text_contents()
+    return [int(text.removeprefix("line ")) for text in texts]
+
+
+def test_from_the_failures_to_the_error_line_of_a_64_pod_job(page):
+    page.get_by_role("link", name="Failures").click()
+    page.get_by_label("Namespace").fill("ml")
+    press(page, "Enter")
+    assert page.locator(".consequence .count b").inner_text() == "63"
+    page.get_by_role("link", name=ERROR).click()
+    expect(page.locator(".lane")).to_have_count(64)
+    assert page.inner_text(".lane.first .name") == "llm-worker-37"
+    assert page.locator(".lane.first .running").bounding_box()["width"] > 100
+    assert "PyTorchJobFailed" in page.inner_text("#timeline")
+    page.get_by_role("link", name="Open the log at the error").click()
+    expect(page.locator(".line.error .text")).to_have_text(ERROR)
+    expect(page.locator(".line.error")).to_be_in_viewport()
+    with page.expect_navigation():
+        page.get_by_label("Pod", exact=True).select_option("")
+    expect(page.locator(".line.error")).to_be_in_viewport()
+    assert page.inner_text(".line.error .from") == "llm-worker-37"
+
+
+def test_through_a_log_of_a_million_lines(page):
+    page.goto("/logs?target=ingest")
+    expect(page.locator(".line.error")).to_be_in_viewport()
+    expect(line(page, "line 999999")).to_be_in_viewport()
+    press(page, "g")
+    expect(line(page, "line 0")).to_be_in_viewport()
+    page.get_by_label("Go to a time").fill("00:08:22")
+    press(page, "Enter")
+    expect(page.locator(".anchor .text")).to_have_text("line 500000")
+
+    def scroll(side, to_reach):
+        page.evaluate(f"document.getElementById('{side}').scrollIntoView()")
+        expect(line(page, f"line {to_reach}")).to_be_attached()
+
+    for last in range(500_749, 504_750, 500):
+        scroll("later", last)
+    assert numbers(page) == list(range(500_750, 504_750))  # the first pages were dropped
+    expect(line(page, "line 504249")).to_be_in_viewport()
+    scroll("earlier", 500_250)
+    assert numbers(page) == list(range(500_250, 504_250))
+    expect(line(page, "line 500750")).to_be_in_viewport()
+
+    page.keyboard.press("/")
+    page.keyboard.type("LINE 987654")
+    press(page, "Enter")
+    expect(page.locator("#log mark")).to_have_text("line 987654")
+    expect(page.get_by_text("No further line matches")).to_be_visible()
+    page.click(".line a")
+    expect(line(page, "line 987655")).to_be_in_viewport()
+    page.reload()
+    expect(page.locator(".anchor .text")).to_have_text("line 987654")
+
+
+def test_by_keyboard_to_a_download(page):
+    page.goto("/?selector=app%3Detl")
+    page.keyboard.press("?")
+    expect(page.locator("#keys")).to_be_visible()
+    for key in ("Escape", "j", "j", "k"):
+        page.keyboard.press(key)
+    press(page, "Enter")
+    press(page, "e")
+    assert page.inner_text(".line.error .text") == "ValueError: the new input"
+    with page.expect_download() as started:
+        page.keyboard.press("d")
+    assert started.value.suggested_filename == "etl-new.log"
+    expected = f"reading [1/2]\n{'a' * 60}!\nValueError: the new input\n"
+    assert started.value.path().read_text() == expected
+    press(page, "u")
+    assert page.title().startswith("job/etl: error")
+
+
+def test_following_shows_new_lines_and_late_ones(page, ui):
+    page.goto("/logs?target=live")
+    press(page, "f")
+    expect(page.locator("#log .text")).to_have_text(["first"])
+    ui.scene.live.prints(*(f"new {n}" for n in range(100)), at=50)
+    ui.scene.commit()
+    expect(line(page, "new 99")).to_be_in_viewport()
+    ui.scene.live.prints(MARKUP, at=20)
+    ui.scene.commit()
+    expect(line(page, MARKUP)).to_be_in_viewport()
+    assert page.locator(".line").count() == 102
+
+
+@pytest.mark.parametrize(
+    "path", ["/?namespace=web", "/why?target=markup", "/logs?target=markup&q=<img"]
+)
+def test_text_stays_text_in_light_and_dark_and_on_a_narrow_screen(page, path):
+    page.set_viewport_size({"width": 380, "height": 700})
+    page.goto(path)
+    assert f"ValueError: {MARKUP}\\u202e" in page.inner_text("main")
+    assert page.locator("main img, main script").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    colour = "getComputedStyle(document.body).backgroundColor"
+    assert page.evaluate(colour) == "rgb(255, 255, 255)"
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(colour) == "rgb(18, 22, 27)"

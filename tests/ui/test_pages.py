@@ -1,0 +1,106 @@
+"""What `afterpod ui` answers over HTTP: its guards, filters, links and error pages."""
+
+import html
+import re
+
+import pytest
+
+from support.web_page import text_of
+
+PATHS = ["/", "/why?target=live", "/logs?target=live", "/logs/download?target=live", "/nothing"]
+
+
+@pytest.mark.parametrize("path", [*PATHS, "/logs/follow?target=live"])
+def test_a_page_needs_the_token_and_a_loopback_host(ui, path):
+    wrong = {"Cookie": ui.cookie["Cookie"][:-1]}
+    embedded = ui.cookie | {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"}
+    for headers in ({}, wrong, embedded):
+        refused = ui.get(path, headers)
+        assert (refused.status, "needs its token" in text_of(refused)) == (401, True)
+    for host in ("example.test", "127.0.0.1.example.test:80", "unix:x", ""):
+        assert ui.get(path, ui.cookie | {"Host": host}).status == 403
+
+
+def test_the_token_becomes_a_cookie_and_is_in_no_page(ui):
+    for token in ("", "%C3%A9", ui.token[:-1]):
+        assert ui.get(f"/?token={token}", {}).status == 401
+    opened = ui.get(f"/?namespace=data&token={ui.token}", {"Host": "localhost:9"})
+    assert opened.status == 200
+    assert opened.headers["Set-Cookie"].startswith(ui.cookie["Cookie"] + "; Path=/; HttpOnly")
+    assert opened.headers["Referrer-Policy"] == "no-referrer"
+    assert "default-src 'none'; script-src 'self';" in opened.headers["Content-Security-Policy"]
+    assert ui.token.encode() not in opened.data
+    for name in ("ui_frame.html", "../why_html.py", "a/b"):
+        assert ui.get(f"/static/{name}", {}).data == b""
+
+
+@pytest.mark.parametrize(
+    ("query", "shown", "hidden"),
+    [
+        ("namespace=data", "4 failed, for 4 reasons, in the whole archive", "llm"),
+        ("namespace=+data+&cause=oom-killed", "greedy", "job/etl"),
+        ("namespace=data&cause=never-created", "data / job/refused", "greedy"),
+        ("selector=app%3Detl&since=2026-01-01T00:01:00Z", "the new input", "the old input"),
+        ("selector=app%3Detl&until=2026-01-01T00:01:00Z", "the old input", "the new input"),
+        ("namespace=data&since=1h", "No failure matches these filters", "greedy"),
+    ],
+)
+def test_filters(ui, query, shown, hidden):
+    text = text_of(ui.get(f"/?{query}"))
+    assert shown in text
+    assert hidden not in text
+
+
+def link(response, label):
+    return html.unescape(re.search(f'href="([^"]*)"[^>]*>{label}<', response.data.decode())[1])
+
+
+def test_an_older_run_of_a_name_has_its_own_pages(ui):
+    older = ui.get(link(ui.get("/?namespace=data"), "ValueError: the old input"))
+    assert "job/etl error ValueError: the old input" in text_of(older)
+    log = ui.get(link(older, "Open the log at the error"))
+    assert ui.get(link(log, "Download")).data.endswith(b"the old input\n")
+    newest = ui.get("/why?target=job/etl")
+    assert "the new input" in text_of(newest)
+    assert "the old input" in text_of(ui.get(link(newest, "2026-01-01 00:00:00")))
+
+
+@pytest.mark.parametrize(
+    ("path", "code", "words"),
+    [
+        ("/why?target=node/gpu-4", 200, "8 of 8 pods failed"),
+        ("/why?target=job/refused", 200, "exceeded quota"),
+        ("/logs?target=job/refused", 200, "The archive has no lines"),
+        ("/logs?target=markup", 200, "Lines may be missing from markup"),
+        ("/logs?target=job/etl&q=[1/2]", 200, "reading [1/2] Search later"),
+        ("/logs?target=job/etl&q=^v.*new&regex=1", 200, "ValueError: the new input"),
+        ("/logs?target=job/etl&q=VALUE&case=1", 200, "matches. Search later"),
+        ("/nothing", 404, "there is no page /nothing"),
+        ("/why", 400, "name a pod"),
+        ("/why?target=job/", 400, "KIND/NAME"),
+        ("/why?target=job/etll", 404, "Did you mean: job/etl (in data)"),
+        ("/?since=yesterday", 400, "since: 'yesterday' is neither an age"),
+        ("/?since=1h&until=2h", 400, "the period is empty"),
+        ("/?selector=a+b", 400, "is not a selector"),
+        ("/?namespace=../ml", 400, "is not a namespace"),
+        ("/?cause=oom", 400, "oom-killed"),
+        ("/pods?namespace=web&page=x", 400, "page: 'x' is not a whole number"),
+        ("/logs?target=live&pod=other", 404, "has no pod other"),
+        ("/logs?target=live&container=other", 400, "choose from main"),
+        ("/logs?target=live&q=(&regex=1", 400, "'(' is not a regular expression"),
+        ("/logs?target=live&q=a{99999999999}&regex=1", 400, "is not a regular expression"),
+        ("/logs?target=live&q=a&regex=1&follow=1", 400, "not for a regex"),
+        ("/logs?target=live&at=nonsense", 400, "the cursor is not"),
+        ("/logs?target=live&time=25:00", 400, "time: "),
+    ],
+)
+def test_pages_and_their_errors(ui, path, code, words):
+    response = ui.get(path)
+    assert words in text_of(response)
+    assert response.status == code
+
+
+def test_the_download_of_a_job_names_each_pod(ui):
+    lines = ui.get("/logs/download?target=pytorchjob/llm").data.decode().splitlines()
+    assert len(lines) == 64 * 30 + 84 + 63
+    assert "[pod/llm-worker-37/main] wandb: uploading file 79" in lines
