@@ -15,6 +15,7 @@ def test_the_demo_is_a_replay_whose_printed_commands_work(tmp_path):
     shown = afterpod("demo", "--archive", "my archive", cwd=tmp_path).stdout
     assert "This is a replay" in shown
     assert "job/ddp-slow: error: [rank1]: IndexError: Target 7" in shown.partition("$ afterpod")[2]
+    assert shown.endswith("  afterpod ui --archive 'my archive'\n")
     first = records(tmp_path / "my archive")
     kinds = {"log", "event", "pod", "exit", "end", "job", "diagnosis", "outcome"}
     assert kinds == {record["kind"] for record in first}

@@ -91,15 +91,16 @@ def test_through_a_log_of_a_million_lines(page):
     assert numbers(page) == list(range(500_250, 504_250))
     expect(line(page, "line 500750")).to_be_in_viewport()
 
+    page.get_by_label("regex").check()
+    page.focus("#log")
     page.keyboard.press("/")
-    page.keyboard.type("LINE 987654")
+    page.keyboard.type(r"^LINE 200\d{3}$")  # past what one request searches
     press(page, "Enter")
-    expect(page.locator("#log mark")).to_have_text("line 987654")
-    expect(page.get_by_text("No further line matches")).to_be_visible()
+    expect(page.locator("#log mark").first).to_have_text("line 200000")
     page.click(".line a")
-    expect(line(page, "line 987655")).to_be_in_viewport()
+    expect(line(page, "line 199999")).to_be_in_viewport()
     page.reload()
-    expect(page.locator(".anchor .text")).to_have_text("line 987654")
+    expect(page.locator(".anchor .text")).to_have_text("line 200000")
 
 
 def test_by_keyboard_to_a_download(page):

@@ -30,7 +30,7 @@ def test_the_token_becomes_a_cookie_and_is_in_no_page(ui):
     assert opened.headers["Referrer-Policy"] == "no-referrer"
     assert "default-src 'none'; script-src 'self';" in opened.headers["Content-Security-Policy"]
     assert ui.token.encode() not in opened.data
-    for name in ("ui_frame.html", "../why_html.py", "a/b"):
+    for name in ("ui_frame.html", "..%2Fwhy_html.py", "a/b"):
         assert ui.get(f"/static/{name}", {}).data == b""
 
 

@@ -78,7 +78,7 @@ def duration(text: str) -> float:
 def regular_expression(text: str, flags: int = 0) -> re.Pattern[str]:
     try:
         return re.compile(text, flags)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{text!r} is not a regular expression: {error}") from None
 
 

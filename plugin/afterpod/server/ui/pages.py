@@ -22,7 +22,7 @@ from afterpod.server.ui.log_view import LogView
 from afterpod.server.ui.pod_lists import list_values
 from afterpod.server.ui.urls import FoundRun, Parameters, RunLinks, find_run, url
 
-MAX_REGEX_CPU_SECONDS = 5.0  # for one page of a search
+MAX_REGEX_CPU_SECONDS = 20.0  # for one page of a search, as in `serve`
 _STATIC_FILES = {
     "report.css": "text/css",
     "ui.css": "text/css",
