@@ -1,5 +1,6 @@
 """Once per thing, under its own pod, across restarts, in bounded memory."""
 
+import itertools
 import gc
 import math
 import sys
@@ -94,6 +95,17 @@ def test_events_carry_their_workload_or_node():
     # One of them came with no uid, after the pod was gone.
     assert len({e.uid for e in about["Pod"]}) == 1
     assert None in {e.object.uid for e in about["Pod"]}
+
+
+def test_a_container_id_puts_the_names_of_a_tag_in_order():
+    history = History(Policy())
+    run = kinds(replay(LINES["name-reuse"], history), "exit")[0]
+    names, complete = (run.namespace, run.pod, run.container), history.identities.complete
+    for namespace, pod, container in itertools.permutations(names):
+        found = complete(Origin(namespace, pod, container=container, container_id=run.container_id))
+        assert (found.namespace, found.pod, found.container, found.uid) == (*names, run.uid)
+    assert complete(Origin("a", "b", container="c", container_id=run.container_id)) is None
+    assert complete(Origin(run.pod, run.namespace, run.uid)) is None
 
 
 def test_a_line_is_never_given_to_a_namesake():

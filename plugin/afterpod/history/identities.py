@@ -28,6 +28,17 @@ class Identity(msgspec.Struct, gc=False):
     ignored: bool
 
 
+def _is_named(origin: Origin, identity: Identity, container: str | None) -> bool:
+    """Whether the origin has this pod's names. `container` is known only from a container id.
+
+    The id proves which name is which, so then they may be in any order, as in a user's own tag.
+    """
+    if (origin.namespace, origin.pod) == (identity.namespace, identity.pod):
+        return True
+    given = Counter([origin.namespace, origin.pod, origin.container])
+    return bool(container) and given == Counter([identity.namespace, identity.pod, container])
+
+
 class Identities:
     def __init__(self) -> None:
         self.by_uid: dict[str, Identity] = {}
@@ -79,12 +90,14 @@ class Identities:
         for alias in ((origin.container_id or "")[:ID_PREFIX], origin.uid or ""):
             uid, container, restart = self._by_alias.get(alias) or (alias, None, None)
             identity = self.by_uid.get(uid)
-            if not identity or (identity.namespace, identity.pod) != (origin.namespace, origin.pod):
+            if not identity or not _is_named(origin, identity, container):
                 continue
             if origin.container_id and not container and self._name_may_be_reused(identity):
                 return None
             return replace(
                 origin,
+                namespace=identity.namespace,
+                pod=identity.pod,
                 uid=uid,
                 node=identity.node or origin.node,
                 workload=identity.workload,
