@@ -334,9 +334,16 @@ def test_a_tar_file_that_was_cut_short_gives_what_it_has(tmp_path, archive):
     assert lines_of(archive) == LINES
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_an_encoding_that_cannot_be_read_is_named_as_the_cause(tmp_path, archive, encoding):
-    data = json.dumps(listed(pod()) | {"note": "café"}, ensure_ascii=False).encode(encoding)
+@pytest.mark.parametrize("kind", ["dump-folder", "troubleshoot"])
+def test_the_binary_files_that_macos_adds_are_no_error(tmp_path, archive, kind):
+    added = {".DS_Store": b"\0\0\0\1Bud1\0\0", "shop/._pods.yaml": b"\0\5\x16\7\0\2\0\0Mac"}
+    assert run_import(archive, as_zip(tmp_path / "in.zip", BUNDLES[kind] | added)).errors == []
+    assert lines_of(archive) == LINES
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("cp1252", b""), ("utf-16", b"\0")])
+def test_an_encoding_that_cannot_be_read_is_named_as_the_cause(tmp_path, archive, encoding, end):
+    data = json.dumps(listed(pod()) | {"note": "café"}, ensure_ascii=False).encode(encoding) + end
     (error,) = run_import(archive, as_folder(tmp_path, {"pods": data}) / "pods").errors
     assert "save it as UTF-8" in error
 

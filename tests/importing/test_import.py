@@ -22,6 +22,8 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16-no-bom": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "no-last-newline": lambda text: text.rstrip("\n").encode(),
 }
@@ -242,6 +244,22 @@ def test_a_log_that_names_no_pod_and_a_line_that_is_no_log_are_both_kept(tmp_pat
         "good",
         "garbage",
     ]
+
+
+@pytest.mark.parametrize("damaged", ["0.1Z stdout F cut", '[cut] {"a": 1}', "cut\0\0"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "2026-01-01T00:00:00.1Z stdout F good",
+        '{"log":"good\\n","stream":"stdout","time":"2026-01-01T00:00:00.1Z"}',
+    ],
+)
+def test_a_log_with_a_damaged_first_line_is_kept_whole_and_in_order(tmp_path, damaged, line):
+    path = saved(tmp_path, "copy.log", f"{damaged}\n{line}\n")
+    assert run_import(tmp_path / "a", path).errors == []
+    first, second = records(tmp_path / "a", "_other")
+    assert (first["message"], second["message"]) == (damaged, "good")
+    assert (first["time"], list(first["fields"])) == (second["time"], ["unreadable"])
 
 
 def test_progress_counts_every_byte(tmp_path):

@@ -1,15 +1,16 @@
 """Finds the files to import, reads them as lines, and recognises their format."""
 
+import codecs
 import enum
 import gzip
+import itertools
+import json
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-
-import webencodings
 
 from afterpod.runtime.errors import AfterpodError
 from afterpod.sources import cri
@@ -21,6 +22,8 @@ _YAML_LINE = re.compile(rb"---|(- )?(apiVersion|kind|items|metadata|object|type|
 # What comes with text that was pasted into a ticket or a script. No data begins a line so.
 DECORATION = (b"```", b"#", b"//")
 _READ_BYTES = 64 << 10
+# So many lines after an unknown first line decide whether the file is a node's log.
+_CONFIRMING_LINES = 3
 
 
 class Format(enum.Enum):
@@ -50,10 +53,14 @@ class Input(NamedTuple):
 
 
 # How every message about an encoding ends.
-ENCODING_ADVICE = "save it as UTF-8, or as UTF-16 with a byte order mark"
+ENCODING_ADVICE = "save it as UTF-8"
 
 
 class BadInputError(AfterpodError):
+    pass
+
+
+class _NotTextError(BadInputError):
     pass
 
 
@@ -92,7 +99,11 @@ def _oldest_segment_first(place: str) -> tuple[object, ...]:
 def read_lines(each: Input, progress: Callable[[int], None] = lambda _: None) -> Iterator[bytes]:
     """Yield each line as UTF-8 with one newline. `progress` gets each count of bytes read."""
     try:
-        text, _ = webencodings.iter_decode(_blocks(each.path, progress), "utf-8", "surrogateescape")
+        blocks = _blocks(each.path, progress)
+        head = next(blocks, b"")
+        text = codecs.iterdecode(
+            itertools.chain([head], blocks), json.detect_encoding(head), "surrogateescape"
+        )
         ending = None
         for line in _split_lines(text):
             # The first line decides, since a container can end a line with a CR of its own.
@@ -102,7 +113,8 @@ def read_lines(each: Input, progress: Callable[[int], None] = lambda _: None) ->
                 + b"\n"
             )
     except UnicodeError:
-        raise BadInputError(f"{each.name}: not valid UTF-16 text: {ENCODING_ADVICE}") from None
+        problem = "not valid UTF-16 or UTF-32 text"
+        raise _NotTextError(f"{each.name}: {problem}: {ENCODING_ADVICE}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise BadInputError(f"{each.name}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -144,19 +156,34 @@ def _split_lines(text: Iterable[str]) -> Iterator[str]:
 
 
 def format_of(each: Input) -> Format:
-    lines = (line for line in read_lines(each) if line.strip())
+    try:
+        return _format_of_lines(each.name, (line for line in read_lines(each) if line.strip()))
+    except _NotTextError:
+        return Format.OTHER_ENCODING
+
+
+def _node_log_format(line: bytes) -> Format | None:
+    if cri.FIRST_LINE.match(line):
+        return Format.CRI
+    return Format.DOCKER if b'"metadata"' not in line and _DOCKER_LINE.match(line) else None
+
+
+def _format_of_lines(name: str, lines: Iterator[bytes]) -> Format:
     first = next((line for line in lines if not line.lstrip().startswith(DECORATION)), None)
     if first is None:
         return Format.EMPTY
-    if cri.FIRST_LINE.match(first):
-        return Format.CRI
-    if b"\0" in first:
-        return Format.OTHER_ENCODING
     if cluster_dump.START.match(first):
         return Format.DUMPED_LOGS
-    if b'"metadata"' not in first and _DOCKER_LINE.match(first):
-        return Format.DOCKER
+    if log_format := _node_log_format(first):
+        return log_format
+    # A copy can begin in the middle of a line, as after `tail -c`.
+    readable = until_damaged(lines, lambda _: None)  # the import itself reports damage
+    following = set(map(_node_log_format, itertools.islice(readable, _CONFIRMING_LINES)))
+    if len(following) == 1 and (log_format := following.pop()):
+        return log_format
+    if b"\0" in first:
+        return Format.OTHER_ENCODING
     if first.lstrip().startswith((b"{", b"[")):
         return Format.JSON
-    is_yaml = each.name.removesuffix(".gz").endswith((".yaml", ".yml"))
+    is_yaml = name.removesuffix(".gz").endswith((".yaml", ".yml"))
     return Format.YAML if is_yaml or _YAML_LINE.match(first) else Format.UNKNOWN

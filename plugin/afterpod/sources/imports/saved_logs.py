@@ -1,15 +1,14 @@
 """Turns a saved CRI or Docker log file into batches, skipping lines that were imported before."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
 
-import msgspec
-
 from afterpod.archive.write.batch import Batch
-from afterpod.loglines import Origin, Redactor, encode, origin_of_path
+from afterpod.loglines import Origin, Redactor, as_text, encode, origin_of_path
 from afterpod.runtime import times
-from afterpod.sources.cri import CriParser
+from afterpod.sources.cri import CriParser, docker_as_cri
 from afterpod.sources.imports.input_formats import BadInputError, Format, until_damaged
 
 POSITIONS = "imported/"
@@ -18,28 +17,18 @@ BLOCK_BYTES = 256 << 10
 LONGEST_BATCH_BYTES = 8 << 20
 
 
-class _DockerLine(msgspec.Struct):
-    log: str
-    stream: str
-    time: str
-
-
 def origin_of_file(places: Iterable[str]) -> Origin | None:
     """Read the container from the path, or from a symlink's target if that has the pod's uid."""
     found = map(origin_of_path, places)
     return max(filter(None, found), key=lambda origin: origin.uid is not None, default=None)
 
 
-def _as_cri(line: bytes) -> bytes:
-    try:
-        docker = msgspec.json.decode(line, type=_DockerLine)
-    except (ValueError, RecursionError):
-        return line
-    *whole, rest = docker.log.split("\n")
-    pieces = [("F", text) for text in whole] + [("P", rest)] * bool(rest)
-    return "".join(
-        f"{docker.time} {docker.stream} {mark} {text}\n" for mark, text in pieces
-    ).encode()
+def _first_time(lines: list[bytes]) -> str:
+    """The time for a damaged first line: that of the next line, so that it stays before it."""
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            return times.normalized(as_text(line.partition(b" ")[0]))
+    return times.now()
 
 
 def _blocks(lines: Iterator[bytes], imported_bytes: int) -> Iterator[tuple[bytes, int]]:
@@ -70,16 +59,15 @@ def batches(
     """
     lines = (line for line in lines if line.strip())
     if file_format is Format.DOCKER:
-        lines = map(_as_cri, lines)
-    first = next(lines)
-    named = repr((origin.namespace, origin.pod, origin.container)).encode()
-    key = POSITIONS + blake2b(named + first, digest_size=16).hexdigest()
-    committed = int(imported.get(key, b"0"))
-    parser, batch = CriParser(times.now()), Batch()
+        lines = map(docker_as_cri, lines)
     damage: list[BadInputError] = []
-    for block, offset in _blocks(
-        until_damaged(itertools.chain([first], lines), damage.append), committed
-    ):
+    lines = until_damaged(lines, damage.append)
+    head = list(itertools.islice(lines, 2))
+    named = repr((origin.namespace, origin.pod, origin.container)).encode()
+    key = POSITIONS + blake2b(named + b"".join(head[:1]), digest_size=16).hexdigest()
+    committed = int(imported.get(key, b"0"))
+    parser, batch = CriParser(_first_time(head)), Batch()
+    for block, offset in _blocks(itertools.chain(head, lines), committed):
         if block and (found := parser.feed(block)):
             batch.add_lines(encode(origin, found, redact))
         is_last = len(block) < BLOCK_BYTES
