@@ -1,7 +1,7 @@
 """Once per thing, under its own pod, across restarts, in bounded memory."""
 
-import itertools
 import gc
+import itertools
 import math
 import sys
 from collections import Counter

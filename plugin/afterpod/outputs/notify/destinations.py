@@ -4,6 +4,7 @@ A URL is a secret. It stays inside its `Destination`, and no name, error or log 
 part of it but its scheme.
 """
 
+import json
 import logging
 import re
 from collections import Counter
@@ -11,8 +12,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-
-import webencodings
 
 from afterpod.outputs.driver import DeliveryError
 from afterpod.outputs.notify.notices import STATES, Notice, style_of
@@ -113,7 +112,8 @@ def _entries(settings: NotifySettings) -> Iterator[tuple[str, str]]:
     for number, entry in enumerate(settings.notify, 1):
         yield f"value {number} of --notify", entry.strip()
     if path := settings.notify_file:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data), "replace")
         lines = enumerate(map(str.strip, text.splitlines()), 1)
         entries = [(number, line) for number, line in lines if line and not line.startswith("#")]
         if not entries:
