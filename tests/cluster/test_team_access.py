@@ -6,6 +6,7 @@ chart's service account, since tests/deploy/test_install.py alone builds the ima
 
 import base64
 import json
+import shlex
 import ssl
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from support.cluster import NODE, NODE_IP, signal_inside
 from support.deploy import rendered, run
 from support.product import AFTERPOD, environment, eventually
 from support.serving import Server
+from support.web_page import Ui, text_of
 
 PORT = 18443
 PLUGIN = [sys.executable, "-c", "from afterpod.cli.kubectl import main; main()"]
@@ -134,8 +136,24 @@ def test_a_team_reads_its_own_pods_and_nothing_else_by_both_ways(cluster, site):
     users = {read["user"] for read in site.server.reads() if read["code"] == 200}
     assert users == {f"system:serviceaccount:{site.ours}:ann", "admin"}
 
+    check_the_web_page(cluster, site)
     check_unknown_callers(cluster, site)
     check_that_removing_the_right_ends_streams_too(cluster, site, ask)
+
+
+def check_the_web_page(cluster, site):
+    """It runs outside the cluster's network, and its kubectl inside."""
+    folder = site.ca.parent
+    inside = shlex.join(map(str, [*cluster.prefix, "kubectl"]))
+    (folder / "kubectl").write_text(f'#!/bin/sh\nPATH="${{PATH#*:}}" exec {inside} "$@"\n')
+    (folder / "kubectl").chmod(0o755)
+    path = {"PATH": f"{folder}:{environment()['PATH']}"}
+    with Ui(folder, "--kubeconfig", site.kubeconfig, command=PLUGIN, env=path) as ui:
+        for page in ("/", "/why?target=job/train", "/logs?target=job/train"):
+            response = ui.get(page)
+            assert "ValueError: train has no column x" in text_of(response)
+            assert site.theirs.encode() not in response.data
+        assert ui.get(f"/?namespace={site.theirs}").status == 403
 
 
 def check_unknown_callers(cluster, site):
