@@ -15,11 +15,17 @@ from click.core import ParameterSource
 
 from afterpod.cli.flags import takes
 from afterpod.cli.query_source import SourceSettings, cluster_service, service_for
+from afterpod.history.objects import Selector
 from afterpod.query.model import ForbiddenError
 from afterpod.query.service import QueryService
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.process import until_signalled
 from afterpod.runtime.settings import Address, namespace_name, setting
+
+
+def _selector_text(text: str) -> str:
+    Selector.parse(text)  # reports a mistake here, and not only on the page
+    return text
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class UiSettings:
     )
     no_browser: bool = setting(False, "Only print the URL.")
     namespace: str | None = setting(None, "Open on this namespace.", "NAME", namespace_name, "-n")
+    selector: str | None = setting(None, "Open on these labels.", "LABELS", _selector_text, "-l")
     context: str | None = setting(
         None, "Read from the afterpod API of this kubeconfig context, through kubectl.", "NAME"
     )
@@ -93,10 +100,11 @@ async def _serve(service: QueryService, name: str, settings: UiSettings) -> None
         address = Address(settings.listen.host, bound.getsockname()[1])
         guard = Guard(Pages(service, name).application(), address.port)
         home = f"http://{address}/"
-        click.echo(url(home, namespace=settings.namespace, token=guard.token))
+        filters = {"namespace": settings.namespace, "selector": settings.selector}
+        click.echo(url(home, **filters, token=guard.token))
         click.echo("afterpod: open that URL in a browser; Ctrl-C stops the page", err=True)
         if not settings.no_browser and _has_desktop():
-            once = url(home, namespace=settings.namespace, token=guard.single_use_token())
+            once = url(home, **filters, token=guard.single_use_token())
             threading.Thread(target=webbrowser.open, args=[once], daemon=True).start()
         await run_application(guard, bound)
 
