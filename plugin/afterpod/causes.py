@@ -19,7 +19,8 @@ Subcause = Literal[
     "sidecar-shutdown", "node-pressure", "storage-limit", "eviction-api", "node-taint",
     "device-taint", "scheduler-eviction", "node-shutdown", "job-deadline", "after-job-failure",
     "around-job-failure", "phase-only", "status-lost", "vanished", "no-status",
-    "earlier-post-start-hook", "probe-inferred", "restarted-in-place", "crash-loop",
+    "earlier-post-start-hook", "probe-inferred", "earlier-probe", "sandbox-changed",
+    "restarted-in-place", "crash-loop",
     "empty-dir-limit", "disk-pressure", "karpenter", "scale-down", "drain", "spot-rebalance",
     "descheduler", "vertical-autoscaler", "kueue-preemption", "kueue-eviction",
     "spot-reclaim", "cloud-termination", "node-reboot", "node-down", "node-deleted",
@@ -28,8 +29,8 @@ Subcause = Literal[
     "volume-in-use", "network", "device-driver", "gpu-runtime",
     "owner-deadline", "owner-backoff", "owner-suspended", "owner-restarted", "owner-aborted",
     "owner-succeeded", "group-recreated", "airflow-deletion",
-    "task-failed", "task-oom", "task-killed", "task-aborted", "task-unconfirmed",
-    "task-oom-unconfirmed",
+    "task-failed", "task-oom", "task-child-oom", "task-killed", "task-aborted",
+    "task-unconfirmed", "task-oom-unconfirmed",
 ]  # fmt: skip
 
 Tone = Literal["good", "live", "stopped", "bad"]
@@ -189,6 +190,15 @@ SUBCAUSES: dict[Subcause, Wording] = {
         "ended{ending} just after failing a probe as often as allowed, so kubelet killed it, "
         "though no Killing Event says so{quote}"
     ),
+    "earlier-probe": Wording(
+        "was killed{ending}, probably for failing a probe as earlier runs were, though no Event "
+        "about this run says so{quote}"
+    ),
+    "sandbox-changed": Wording(
+        "was killed by kubelet{ending}, since the pod's sandbox had died or changed",
+        "Look for a restart of the container runtime or the network plugin on node {node} at that "
+        "time, and run it again.",
+    ),
     "restarted-in-place": Wording("was restarted in place by kubelet{quote}"),
     "crash-loop": Wording(
         "keeps exiting, and no status says with what code",
@@ -330,6 +340,9 @@ SUBCAUSES: dict[Subcause, Wording] = {
     ),
     "task-failed": Wording("finished{ending}, but its ClearML task failed{quote}"),
     "task-oom": Wording("finished{ending}, but its ClearML task {out_of_memory}{quote}"),
+    "task-child-oom": Wording(
+        "finished{ending}, but its ClearML task failed{quote}, and a process in it {out_of_memory}"
+    ),
     "task-killed": Wording("finished{ending}, but its ClearML task was killed{quote}"),
     "task-aborted": Wording(
         "finished{ending}, after its ClearML task was aborted: it was stopped, and did not fail",

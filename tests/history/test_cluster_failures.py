@@ -60,6 +60,18 @@ def limited(amount="1Gi", **spec):
     return story.status(1, running(resources=memory(amount)))
 
 
+def only_events():
+    return Story().event("Scheduled", 0, f"assigned p to {NODE}").event("Started", 1, "", "main")
+
+
+def probe_loop(second_end):
+    first, second = terminated(137, 130), terminated(137, second_end, started=140, restart=1)
+    story = up(restartPolicy="Always").event("Killing", 100, "failed liveness probe", "main")
+    return story.status(131, waiting(after=first)).status(second_end, waiting(after=second))
+
+
+STOPPING = "Stopping container main"
+WITHOUT_UID = {"kind": "Pod", "name": "p", "namespace": "ml"}
 SHUTDOWN = "Shutdown manager detected shutdown event"
 TERMINATED = {"reason": "Terminated", "message": "Pod was terminated in response to node shutdown."}
 DESCHEDULED = f"pod eviction from {NODE} node by sigs.k8s.io/descheduler"
@@ -245,6 +257,47 @@ STORIES = {
         unschedulable("1 node has pod using PersistentVolumeClaim with ReadWriteOncePod access"),
         "unschedulable", "", "another holds"),
     "no CPU": (unschedulable("2 Insufficient cpu."), "unschedulable", "", "Compare the pod's"),
+    "kubectl drain": (
+        up().node("NodeNotSchedulable", 98).evict(100), "evicted", "drain of its node", "Budget"),
+    "an eviction after an uncordon": (
+        up().node("NodeNotSchedulable", 50).node("NodeSchedulable", 60).evict(100),
+        "evicted", "through the API", ""),
+    "a probe loop whose later Events were dropped": (
+        probe_loop(272), "probe-failed", "as earlier runs", "probe"),
+    "a kill long after a probe's": (probe_loop(9000), "killed", "unknown reason", ""),
+    "a sandbox that died": (
+        ended(up().event("SandboxChanged", 100), 143, 101), "killed", "sandbox", "runtime"),
+    "a SIGTERM from kubelet": (
+        ended(up().event("Killing", 100, STOPPING, "main"), 143, 101), "killed", "by kubelet", ""),
+    "a sandbox's later timeouts": (
+        pending().event("FailedCreatePodSandBox", 5, "failed to setup network for sandbox")
+        .event("FailedCreatePodSandBox", 90, "failed to reserve sandbox name").delete(99),
+        "start-error", "setup network", "CNI"),
+    "a held volume's later errors": (
+        pending().event("FailedAttachVolume", 1, MULTI_ATTACH)
+        .event("FailedMount", 90, 'WaitForAttach failed for volume "pvc-1"')
+        .event("FailedMount", 95, "Unable to attach or mount volumes: context canceled").delete(99),
+        "mount-failed", "Multi-Attach", "ReadWriteOnce"),
+    "a resize that was still in progress": (
+        ended(limited().resize(50, "9Gi").condition(51, "PodResizeInProgress"),
+              137, 90, "OOMKilled"), "oom-killed", "its 1Gi", "above 1Gi"),
+    "only Events: the taint manager's, which has no uid": (
+        only_events().event("NodeNotReady", 100)
+        .event("TaintManagerEviction", 400, "Marking for deletion", about=WITHOUT_UID),
+        "node-lost", NODE, NODE),
+    "only Events: a shutdown": (
+        only_events().node("Shutdown", 100, SHUTDOWN).event("Killing", 100, STOPPING, "main"),
+        "node-lost", "shut down", NODE),
+    "only Events: a deleted node": (
+        only_events().event("NodeNotReady", 100).node("RemovingNode", 130),
+        "node-lost", "was deleted", NODE),
+    "only Events: a node that may come back": (
+        only_events().event("NodeNotReady", 100), None, "no status", ""),
+    "only Events: a stop that nothing explains": (
+        only_events().event("Killing", 100, STOPPING, "main"), None, "no status", ""),
+    "only Events: a crash loop": (
+        only_events().event("BackOff", 90, "Back-off restarting failed container", "main"),
+        "error", "keeps exiting", "container main"),
     "only Events: a preemption": (
         Story().event("Preempted", 50, "Preempted by pod x"), "preempted", "only its Events", ""),
     "only Events: a lost node": (
@@ -287,6 +340,7 @@ def test_a_variant(name, tmp_path):
         (("Killing", "Stopping container main"), "DeadlineExceeded", "deadline"),
         (("Failed", 'Failed to pull image "x"'), "DeadlineExceeded", ["deadline", "image-pull"]),
         (("Pulled", ""), "BackoffLimitExceeded", "unknown"),
+        (("Killing", STOPPING), "Stopped", "evicted"),
         (("Pulled", ""), "Completed", "succeeded"),
     ],
 )

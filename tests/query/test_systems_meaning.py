@@ -119,6 +119,7 @@ def test_a_missing_local_queue_is_named_from_the_workloads_status(scene):
     queued = Owner(scene, "Workload", "kueue.x-k8s.io/v1beta2", "job-train-1a2b3", 0, job.reference)
     queued.condition(1, "QuotaReserved", "Inadmissible", "LocalQueue gpu doesn't exist", "False")
     assert "LocalQueue gpu doesn't exist" in scene.why("job/train")["message"]
+    assert "localqueues" in scene.why("job/train")["next_step"]
     [row] = listed(scene.root)
     assert (row["workload"], listed(scene.root, "--failed")) == ("job/train", [])
     job.delete(60)
@@ -234,6 +235,44 @@ def test_a_driver_that_fails_after_it_replaced_an_executor_is_to_blame(scene):
     assert scene.why("spark/train")["first_failure"] == driver.uid
 
 
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [("Python worker exited unexpectedly (crashed)", "oom-killed"), ("KeyError: 'CHF'", "error")],
+)
+def test_a_python_workers_oom_kill_counts_if_the_driver_gave_up_for_it(scene, error, cause):
+    driver = spark_pod(scene, "driver", 0)
+    spark_pod(scene, "executor", 2).exit(0, 48, "OOMKilled")
+    driver.prints(f"Job aborted due to stage failure: Task 0 failed: {error}", at=49).exit(1, 50)
+    assert scene.why("spark/train")["cause"] == cause
+
+
+def test_a_driver_that_is_deleted_without_ever_having_an_executor_is_not_to_blame(scene):
+    driver = spark_pod(scene, "driver", 0)
+    labels = {"spark-app-name": "train", "spark-app-selector": "spark-1", "spark-role": "executor"}
+    executor = scene.pod("exec-1", 2, labels=labels, node=None)
+    executor.event("FailedScheduling", "1 Insufficient memory", 3).delete(61)
+    driver.delete(60)
+    assert scene.why("spark/train")["cause"] == "unschedulable"
+
+
+def test_a_failed_submission_is_no_ending_until_the_operator_gives_up(scene):
+    app = Owner(scene, "SparkApplication", "sparkoperator.k8s.io/v1beta2")
+    state = {"state": "SUBMISSION_FAILED", "errorMessage": "failed to run spark-submit: no jar"}
+    app.status(1, applicationState=state).event(1, "SparkApplicationSubmissionFailed", "no jar")
+    assert "cause" not in scene.why("sparkapplication/train")
+    app.status(30, applicationState=state | {"state": "FAILED"})
+    assert scene.why("sparkapplication/train")["cause"] == "never-created"
+
+
+def test_a_gang_is_explained_by_the_pod_that_does_not_fit(scene):
+    job = Owner(scene, "Job", VOLCANO).status(1, state={"phase": "Pending"})
+    messages = "Pod ml/w-0 can possibly be assigned to a", "pod group is not ready", "fit failed"
+    for index, message in enumerate(messages):
+        pod = scene.pod(f"w-{index}", index, owned_by=job.reference, node=None)
+        pod.event("FailedScheduling", message, 5)
+    assert "fit failed" in scene.why("vcjob/train")["message"]
+
+
 def test_a_spark_applications_submissions_are_one_run(scene):
     app = Owner(scene, "SparkApplication", "sparkoperator.k8s.io/v1beta2")
     spark_pod(scene, "driver", 1, owned_by=app.reference).exit(1, 10)
@@ -297,7 +336,7 @@ def clearml_pod(scene):
         ([f"{DONE}, exit status 254"], None, "deleted", "aborted"),
         ([f"{DONE}, exit status -9"], None, "killed", "-9"),
         ([f"{DONE}, exit status -11"], None, "error", "-11 (SIGSEGV)"),
-        ([f"{DONE}, exit status 1"], "OOMKilled", "oom-killed", "8Gi"),
+        ([f"{DONE}, exit status 1"], "OOMKilled", "oom-killed", "status 1, and a process in it"),
         ([f"{DONE}, exit status 0", "DONE: Running task 'other', exit status 1"], None,
          "succeeded", "finished"),
         (["Process failed, exit code 3"], None, "error", "status 3"),

@@ -69,7 +69,9 @@ def _by_status(status: int, was_oom_killed: bool) -> TaskEnding | None:
     if status in _INTERRUPTED:
         return TaskEnding("deleted", "task-aborted")
     if was_oom_killed:
-        return TaskEnding("oom-killed", "task-oom", quote)
+        return TaskEnding(
+            "oom-killed", "task-oom" if status in _KILLED else "task-child-oom", quote
+        )
     if status in _KILLED:
         return TaskEnding("killed", "task-killed", quote)
     return TaskEnding("error", "task-failed", quote)

@@ -5,14 +5,23 @@ from typing import NamedTuple
 
 from afterpod.history import reasons
 from afterpod.history.evidence import Evidence
+from afterpod.history.node_events import NOTICE_SECONDS
 from afterpod.history.pod_verdict import Verdict, judge
-from afterpod.history.stops import whole_second
+from afterpod.history.stops import Stop, whole_second
 from afterpod.records import Container, Event, Pod, Record
+from afterpod.runtime import times
 
 
 class EventVerdict(NamedTuple):
     verdict: Verdict
     ended: str | None  # None if no Event shows the pod's end
+
+
+def node_of(record: Record) -> str | None:
+    """The node of a record's pod. The scheduler's Event names it only in its message."""
+    is_binding = isinstance(record, Event) and record.reason == "Scheduled"
+    match = reasons.ASSIGNED_NODE.search(record.message) if is_binding else None
+    return record.node or (match[1] if match else None)
 
 
 def _ending(events: list[Event]) -> Event | None:
@@ -33,13 +42,11 @@ def _state(events: list[Event], ending: Event | None) -> Pod:
     last = events[-1]
     started = {event.container for event in events if event.reason == "Started"}
     names = dict.fromkeys(event.container for event in events if event.container)
-    placed = (reasons.ASSIGNED_NODE.search(e.message) for e in events if e.reason == "Scheduled")
-    nodes = [*(event.node for event in events), *(match[1] for match in placed if match)]
     state = Pod(
         time=whole_second((ending.first_time or ending.time) if ending else last.time),
         namespace=last.namespace,
         pod=last.pod,
-        node=next(filter(None, nodes), None),
+        node=next(filter(None, map(node_of, events)), None),
         message="",
         phase="Unknown",
         created=whole_second(min(event.first_time or event.time for event in events)),
@@ -67,6 +74,31 @@ def _failing_container(events: list[Event]) -> Verdict | None:
     return found
 
 
+def _ended_from_outside(events: list[Event], evidence: Evidence) -> EventVerdict | None:
+    """An ending that only the Events of the pod's node or owner explain."""
+    started = max((e.time for e in events if e.reason == "Started"), default=evidence.created)
+    since_start = [event for event in events if event.time >= started]
+    stopping = next((e for e in since_start if reasons.is_plain_killing(e)), None)
+    if stopping:
+        notice = evidence.node.notice(stopping.time, started, NOTICE_SECONDS)
+        state = _state(events, stopping)
+        if notice and notice[1].cause == "node-lost":
+            stop = Stop(*notice[1], state.time, 0, False, notice[0].message, node=state.node)
+            return EventVerdict(
+                Verdict(stop.cause, state.time, stop.subcause, stop=stop), state.time
+            )
+    # A node that is only not ready can come back with the pod still running.
+    elif unready := [event for event in since_start if event.reason == "NodeNotReady"]:
+        stopping = evidence.node.removal(started, times.shifted(unready[-1].time, NOTICE_SECONDS))
+    if not stopping:
+        return None
+    context = [*evidence.jobs, *evidence.owner_events, *evidence.node.events]
+    verdict = judge(Evidence([_state(events, stopping), *events, *context]))
+    # Kubelet also stops the sidecars of a pod that has finished.
+    is_explained = verdict.stop and verdict.cause != "deleted"
+    return EventVerdict(verdict, stopping.time) if is_explained else None
+
+
 def judge_events(records: Iterable[Record]) -> EventVerdict | None:
     """Returns None if the Events show no failure.
 
@@ -79,7 +111,10 @@ def judge_events(records: Iterable[Record]) -> EventVerdict | None:
     events.sort(key=lambda event: event.time[:19])
     ending = _ending(events)
     state = _state(events, ending)
-    verdict: Verdict | None = judge(Evidence([state, *records]))
+    evidence = Evidence([state, *records])
+    if not ending and (found := _ended_from_outside(events, evidence)):
+        return found._replace(verdict=found.verdict._replace(is_from_events=True))
+    verdict: Verdict | None = judge(evidence)
     if not (verdict and verdict.cause):
         verdict = _failing_container(events)
     if verdict is None:

@@ -45,10 +45,15 @@ NOTICES = (
     EventPattern("Shutdown", "detected shutdown event", SHUTDOWN),
     EventPattern("Drain", "", Meaning("evicted", "drain")),
     EventPattern("CordonAndDrain", "", Meaning("evicted", "drain")),
+    EventPattern("NodeNotSchedulable", "", Meaning("evicted", "drain")),  # a cordon
 )  # fmt: skip
 
 # Events that call off a notice, by the notice's reason.
-_CANCELLED_BY = {"ScaleDown": "ScaleDownFailed", "Shutdown": "Shutdown"}
+_CANCELLED_BY = {
+    "ScaleDown": "ScaleDownFailed",
+    "Shutdown": "Shutdown",
+    "NodeNotSchedulable": "NodeSchedulable",
+}
 _REMOVALS = ("DeletingNode", "RemovingNode")
 _RELEVANT = frozenset(
     {pattern.reason for pattern in NOTICES}

@@ -131,9 +131,9 @@ TABLE: list[dict[str, Any]] = [
         "states": {
             "COMPLETED": "succeeded",
             "FAILED": "failed",
-            "SUBMISSION_FAILED": "refused",
             "SUSPENDING|SUSPENDED": "suspended",
-            "PENDING_RERUN|INVALIDATING": "restarting",
+            # A failed submission is tried again, or else becomes FAILED.
+            "SUBMISSION_FAILED|PENDING_RERUN|INVALIDATING": "restarting",
             "SUBMITTED|RUNNING|RESUMING|SUCCEEDING|FAILING": "running",
         },
     },

@@ -73,7 +73,7 @@ _EVENTS: tuple[tuple[str, OwnerState], ...] = (
     # The Spark operator
     ("SparkApplication SparkApplicationCompleted:", "succeeded"),
     ("SparkApplication SparkApplicationFailed:", "failed"),
-    ("SparkApplication SparkApplicationSubmissionFailed:", "refused"),
+    ("SparkApplication SparkApplicationSubmissionFailed:", "restarting"),
     ("SparkApplication SparkApplicationSubmitted:", "running"),
     ("SparkApplication SparkApplicationPendingRerun:", "restarting"),
 )  # fmt: skip
@@ -94,7 +94,7 @@ _REFINEMENTS: tuple[tuple[tuple[OwnerState, ...], str, OwnerState], ...] = (
 _FIRST_FAILED_JOB = re.compile(r"\(first failed job: (\S+)\)")
 _GO_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
 _GO_ESCAPE = re.compile(r'\\(["\\])')
-_CREATED_POD = re.compile(r"Created pod: (\S+)")
+_CREATED_POD = re.compile(r"(?:Created|Deleted) pod: (\S+)")
 _CREATED_RAY_CLUSTER = re.compile(r"Created (?:RayCluster|cluster) (?:\S+/)?(\S+)")
 
 
@@ -166,7 +166,7 @@ def readable_refusal(message: str) -> str | None:
 
 
 def created_pod_of(record: Record) -> str | None:
-    """The name of the pod that an owner's Event says it has created."""
+    """The name of the pod that an owner has created. The Event of its deletion says so too."""
     match = _CREATED_POD.search(record.message) if isinstance(record, Event) else None
     return match[1] if match else None
 

@@ -105,7 +105,11 @@ def judge_exit(evidence: Evidence, exited: Exit) -> Verdict:
         return found("start-error", *hook)
     if probe := probes.inferred_probe_kill(evidence, exited):
         return found("probe-failed", "probe-inferred", probe.message)
-    if exited.exit_code == 137:
+    if exited.exit_code in SIGNAL_EXITS and evidence.events_during(exited, "SandboxChanged"):
+        return found("killed", "sandbox-changed")
+    if probe := probes.repeated_probe_kill(evidence, exited):
+        return found("probe-failed", "earlier-probe", probe.message)
+    if exited.exit_code == 137 or (exited.exit_code == 143 and killings):
         return found("killed", "killed-by-kubelet" if killings else None)
     return found("succeeded" if exited.exit_code == 0 else "error")
 

@@ -1,7 +1,7 @@
 """Finds the failed probe that kubelet killed a container for."""
 
 from afterpod.history import reasons
-from afterpod.history.evidence import Evidence
+from afterpod.history.evidence import SIGNAL_EXITS, Evidence
 from afterpod.history.stops import KUBELET_REPORT_SECONDS, SAME_MOMENT_SECONDS
 from afterpod.records import Event, Exit, Probe
 from afterpod.runtime import times
@@ -58,6 +58,33 @@ def inferred_probe_kill(evidence: Evidence, exited: Exit) -> Event | None:
         if failures and _is_fatal(failures, probe or Probe(), exited, evidence.grace_seconds):
             return failures[-1]
     return None
+
+
+def repeated_probe_kill(evidence: Evidence, exited: Exit) -> Event | None:
+    """The probe that ended earlier runs, if this one ended as they did.
+
+    Late in a crash loop kubelet drops the Unhealthy Events as well.
+    """
+    if exited.exit_code not in SIGNAL_EXITS or not (exited.started and exited.finished):
+        return None
+    spec = evidence.spec(exited.container)
+    kills = [
+        event
+        for event in evidence.events_of("Killing", exited.container)
+        if reasons.FAILED_PROBE.search(event.message) and event.time < exited.started
+    ]
+    if not kills:
+        return None
+    if not (before := evidence.exits.get((exited.container, exited.restart - 1))):
+        is_habit = kills[-1].count > 1 and 2 * kills[-1].count > exited.restart
+        return kills[-1] if is_habit else None
+    if before.exit_code != exited.exit_code or not (before.started and before.finished):
+        return None
+    ran = times.seconds_between(exited.started, exited.finished)
+    difference = abs(ran - times.seconds_between(before.started, before.finished))
+    period = (spec.liveness_probe or spec.startup_probe or Probe()).period_seconds
+    is_alike = before.reason == exited.reason and difference <= period + KUBELET_REPORT_SECONDS
+    return kills[-1] if is_alike else None
 
 
 def _is_fatal(failures: list[Event], probe: Probe, exited: Exit, pod_grace: int) -> bool:

@@ -142,10 +142,13 @@ STUCK_EVENTS = (
 )  # fmt: skip
 # Messages that say only that a wait timed out, or that follow from a node that is not ready.
 SYMPTOM = re.compile(
-    r"^Unable to (attach or )?mount volumes.*(timed out|timeout expired|deadline exceeded)"
+    r"^Unable to (attach or )?mount volumes.*(timed out|timeout expired|context (dead|cancel))"
+    r"|failed to reserve sandbox name|desc = context deadline exceeded$"
     r"|object \S{1,400} not registered|failed to sync \w+ cache"
     r"|timed out waiting for external-attacher"
 )
+# Volcano's message for a pod that only waits for the rest of its gang.
+WAITS_FOR_GANG = re.compile(r"can possibly be assigned to|^[^;]*pod group is not ready")
 VOLUME_NAME = re.compile(r'volume "[^"]+"')
 ASSIGNED_NODE = re.compile(r" to (\S+)$")
 
@@ -197,7 +200,7 @@ _PREEMPTOR = re.compile(r"Preempted by pod ([0-9a-f-]{36})")
 
 _EVIDENCE = {pattern.reason for pattern in (*STOP_EVENTS, *STUCK_EVENTS)} | PROGRESS_EVENTS
 _EVIDENCE |= {"Killing", "FailedScheduling", "FailedPostStartHook", "NodeNotReady"}
-_EVIDENCE |= {"SuccessfulAttachVolume"}
+_EVIDENCE |= {"SuccessfulAttachVolume", "SandboxChanged"}
 
 
 def meaning_of(event: Event, patterns: tuple[EventPattern, ...]) -> Meaning | None:
@@ -252,6 +255,11 @@ def is_evidence(event: Event) -> bool:
         return FAILED_PROBE.search(event.message) is not None
     is_refusal = REFUSALS.fullmatch(event.reason or "")
     return event.reason in _EVIDENCE or bool(is_refusal or meaning_of(event, STOP_EVENTS))
+
+
+def is_plain_killing(event: Event) -> bool:
+    """Whether kubelet stops the container for good, and not to restart it."""
+    return event.reason == "Killing" and event.message.startswith("Stopping container")
 
 
 def _is_shutting_down(pod: Pod) -> bool:

@@ -57,7 +57,9 @@ def add_resources(state: Pod, pod: PodObject) -> None:
 def keep_only_resized(state: Pod, pod: PodObject, first: Pod, previous: Pod) -> None:
     """Leaves resources in a later state only where they differ from those of the first."""
     status = pod.status
-    is_pending = status.resize or status.condition("PodResizePending", "True")
+    is_pending = status.resize or any(
+        status.condition(name, "True") for name in ("PodResizePending", "PodResizeInProgress")
+    )
     reported = {each.name for each in status.all_containers if each.resources}
     originals, latest = ({c.name: c for c in each.containers} for each in (first, previous))
     parts: list[tuple[_Holder, _Holder | None, _Holder | None, bool]] = [

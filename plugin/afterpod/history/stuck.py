@@ -58,6 +58,10 @@ def obstacle_in_events(evidence: Evidence) -> Obstacle | None:
 
 def _follows_from(obstacle: Obstacle, event: Event) -> bool:
     """Whether the Event is only a symptom of an obstacle that is known better."""
+    if reasons.refined(obstacle.meaning, obstacle.quote).subcause == "volume-in-use":
+        volume = reasons.VOLUME_NAME.search(event.message)
+        if event.reason == "FailedMount" and volume and volume[0] in (obstacle.quote or ""):
+            return True
     is_symptom = reasons.SYMPTOM.search
     return bool(is_symptom(event.message)) and not is_symptom(obstacle.quote or "")
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from afterpod.causes import Cause
 from afterpod.history import reasons
-from afterpod.history.event_verdict import EventVerdict, judge_events
+from afterpod.history.event_verdict import EventVerdict, judge_events, node_of
 from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import Verdict, judge
 from afterpod.query.scope import Scope
@@ -57,7 +57,7 @@ class ArchivedPod:
     line_runs: set[tuple[str | None, int | None]] = field(default_factory=set)
 
     def learn_from(self, record: Record) -> None:
-        self.node = self.node or record.node
+        self.node = self.node or node_of(record)
         self.workload = self.workload or record.workload
         self.workload_uid = self.workload_uid or record.workload_uid
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from afterpod.query.archives import StoredRecord
 from afterpod.query.owner_links import link_to_owners
 from afterpod.query.pods import ArchivedPod, ContainerRun
-from afterpod.records import Audit, Conclusion, Gap, Job, Log, Pod, Record, kind_of
+from afterpod.records import Audit, Conclusion, Event, Gap, Job, Log, Pod, Record, kind_of
 
 _PHASES = {"Pending": 0, "Running": 1}
 
@@ -99,10 +99,16 @@ class RecordSet:
 
     def _pod_named(self, record: Record, name: str) -> ArchivedPod | None:
         """Find the pod that had this name at the record's time. Only one can have it at once."""
+
+        def may_have_existed(pod: ArchivedPod) -> bool:
+            # Without a status its end is unknown, and the taint manager's Event has no uid.
+            is_open = isinstance(record, Event) and not pod.is_watched
+            return pod.existed_at(record.time) or (is_open and pod.created <= record.time)
+
         candidates = [
             pod
             for pod in self._by_name.get((record.namespace, name), ())
-            if pod.uid and record.cluster in (None, pod.cluster) and pod.existed_at(record.time)
+            if pod.uid and record.cluster in (None, pod.cluster) and may_have_existed(pod)
         ]
         if len(candidates) > 1:
             # Creation times are truncated to the second, so in that second it could be either pod.

@@ -54,7 +54,7 @@ def _bar_seconds(line: Log) -> int | None:
 
 def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | None:
     """Measure the silence before the stop, over all pods that ran then: often only one prints."""
-    if pod.cause not in ("deadline", "deleted") or pod.was_replaced:
+    if pod.cause not in ("deadline", "deleted") or pod.was_replaced or not pod.is_watched:
         return None
     stopped = pod.verdict.time
     stall = Stall(

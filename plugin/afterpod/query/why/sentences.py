@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import assert_never
 
 from afterpod.causes import CAUSES, SUBCAUSES, Cause
+from afterpod.history.clearml_tasks import WORKLOAD_PREFIX
 from afterpod.history.messages import plural, quoted, verdict_message
 from afterpod.history.owner_reports import OwnerReport
 from afterpod.query.pods import ArchivedPod
@@ -30,6 +31,10 @@ _BY_EXIT_CODE: dict[int | None, str] = {
 }
 _KNOWN_DELETER = "{user} deleted it. If that is a controller, look at what it was reacting to."
 _QUEUED = "It starts when its queue admits it. Compare its requests with the queue's quota."
+_INADMISSIBLE = (
+    "Its queue is missing or takes no work, so waiting will not help. Check the job's label "
+    "kueue.x-k8s.io/queue-name against: kubectl get localqueues,clusterqueues -n {namespace}"
+)
 _SUSPENDED = "It starts when it is resumed, by a user or by the queue that manages it."
 _ABORTED = "It was stopped on purpose, so ask who did that before you submit it again."
 _OWNER_FAILED = "No pod explains the failure, so start with its owner's message and the timeline."
@@ -68,6 +73,9 @@ def _ending_text(verdict: WorkloadVerdict) -> str | None:
 def owner_clauses(verdict: WorkloadVerdict) -> str:
     """What the owner adds to a verdict that rests on a pod, after a semicolon."""
     text = _ending_text(verdict) if verdict.basis == "pod" else None
+    attempts = len({pod.attempt for pod in verdict.failed if pod.attempt is not None})
+    if text and attempts > 1:
+        text = f"after {attempts - 1} {'retry' if attempts == 2 else 'retries'}, {text}"
     return f"; {text}" if text else ""
 
 
@@ -82,6 +90,8 @@ def _basis_text(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
             return _about(run, verdict.focus)
         case "success" if len(verdict.succeeded) == 1:
             return _about(run, verdict.succeeded[0])
+        case "success" if not verdict.succeeded and run.title.startswith(WORKLOAD_PREFIX):
+            return "its Job completed, as it does even if the task fails: check the task in ClearML"
         case "success":
             count = len(verdict.succeeded)
             return f"{plural(count, 'pod')} succeeded" if count else "its owner reports success"
@@ -161,6 +171,8 @@ def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
     cause, pod = verdict.cause or verdict.trouble, verdict.focus
     if cause is None and verdict.basis == "waiting":
         hold = verdict.owner.hold
+        if any(report.record.reason == "Inadmissible" for report in verdict.owner.queue):
+            return _INADMISSIBLE.format(namespace=run.namespace)
         return (
             _SUSPENDED
             if hold and hold.state == "suspended" and not verdict.owner.queue
@@ -182,10 +194,10 @@ def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
     requests = [f"{k}={v}" for c in parts for k, v in (c.requests or {}).items()]
     template = _advice(cause, pod, memory is not None)
     return template and template.format(
-        container=container.name if container else "?",
+        container=container.name if container else (pod and pod.verdict.container) or "?",
         image=container.image if container else "?",
         memory=memory,
-        requests=", ".join(requests) or "none",
+        requests=", ".join(requests) or ("none" if containers else "not archived"),
         node=(pod and pod.node) or "?",
         namespace=run.namespace,
         user=pod and pod.deleted_by,

@@ -16,6 +16,7 @@ _EXECUTORS_LOST = re.compile(
     r"Job aborted due to stage failure.*(ExecutorLostFailure|FetchFailed)"
     r"|Max number of executor failures \(\d+\) reached"
 )
+_WORKER_CRASHED = re.compile(r"Job aborted due to stage failure.*Python worker exited unexpectedly")
 
 
 class System(NamedTuple):
@@ -23,6 +24,8 @@ class System(NamedTuple):
     deciding: Callable[[Pods], Pods] = lambda _: []
     # The pods that a failure can be blamed on, if one of them failed.
     suspects: Callable[[WorkloadRun], Pods] = lambda _: []
+    # The pods that lived on after an OOM kill, if that is why the run failed.
+    out_of_memory: Callable[[WorkloadRun], Pods] = lambda _: []
     elastic_role: str | None = None  # such pods are added and deleted as the work needs them
     overrules_job: bool = False  # its Job completes whatever the work did
 
@@ -49,16 +52,31 @@ def _driver(pods: Pods) -> Pods:
     return [pod for pod in pods if _role(pod) == "driver"][-1:]
 
 
+def _driver_failed_with(run: WorkloadRun, pattern: re.Pattern[str]) -> bool:
+    failed = [pod for pod in _driver(run.pods) if pod.cause == "error"]
+    lines = run.record_set.read_tail(failed, DRIVER_LINES) if failed else []
+    return any(pattern.search(line.message) for line in lines)
+
+
 def _driver_or_executors(run: WorkloadRun) -> Pods:
-    """The driver, unless its log says that it failed for the loss of executors."""
+    """The driver, unless it failed for the loss of executors, or was deleted waiting for one."""
     driver = _driver(run.pods)
-    lost = [p for p in run.pods if _role(p) == "executor" and p.has_failed]
-    lost = [pod for pod in lost if pod.cause != "deleted"]
-    if lost and any(pod.cause == "error" for pod in driver):
-        lines = run.record_set.read_tail(driver, DRIVER_LINES)
-        if any(_EXECUTORS_LOST.search(line.message) for line in lines):
-            return lost
-    return driver
+    executors = [pod for pod in run.pods if _role(pod) == "executor"]
+    lost = [pod for pod in executors if pod.has_failed and pod.cause != "deleted"]
+    had_none = not any(pod.container_ids for pod in executors)
+    was_waiting = had_none and any(pod.cause == "deleted" for pod in driver)
+    return lost if lost and (was_waiting or _driver_failed_with(run, _EXECUTORS_LOST)) else driver
+
+
+def _executors_out_of_memory(run: WorkloadRun) -> Pods:
+    """An executor outlives its Python worker, and the driver reports only a crash."""
+    short = [
+        pod
+        for pod in run.pods
+        if _role(pod) == "executor"
+        and (pod.verdict.oom_kill or any(e.reason == "OOMKilled" for e in pod.exits.values()))
+    ]
+    return short if short and _driver_failed_with(run, _WORKER_CRASHED) else []
 
 
 def _successful_leader(pods: Pods) -> Pods:
@@ -81,7 +99,12 @@ SYSTEMS = {
     "clearml": System(deciding=lambda pods: pods[-1:], overrules_job=True),
     "airflow": System(deciding=_last_tries, suspects=lambda run: _last_tries(run.pods)),
     "workflow": System(suspects=_last_retries),
-    "spark": System(deciding=_driver, suspects=_driver_or_executors, elastic_role="executor"),
+    "spark": System(
+        deciding=_driver,
+        suspects=_driver_or_executors,
+        out_of_memory=_executors_out_of_memory,
+        elastic_role="executor",
+    ),
     "rayjob": System(elastic_role="worker"),
     "tfjob": _KUBEFLOW,
     "pytorchjob": _KUBEFLOW,

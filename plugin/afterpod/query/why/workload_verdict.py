@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from afterpod.causes import Cause
+from afterpod.history import reasons
 from afterpod.history.owner_reports import ENDINGS, OwnerReport
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.query.why.owner_view import OwnerView, view_of
@@ -114,6 +115,12 @@ def _was_scaled_down(pod: ArchivedPod, system: System) -> bool:
     return pod.cause == "deleted" and pod.role is not None and pod.role == system.elastic_role
 
 
+def _without_gang_waiters(pods: list[ArchivedPod]) -> list[ArchivedPod]:
+    """Leaves out the pods that only wait for the rest of their gang, if any other remains."""
+    waits = reasons.WAITS_FOR_GANG.search
+    return [pod for pod in pods if not waits(pod.verdict.quote or "")] or pods
+
+
 def _success(
     run: WorkloadRun, failed: list[ArchivedPod], owner: OwnerView, system: System
 ) -> WorkloadVerdict:
@@ -153,7 +160,7 @@ def _unfinished(
 ) -> WorkloadVerdict:
     live = [pod for pod in run.pods if not pod.ended]
     first = first_to_fail(run, failed)
-    troubled = first_to_fail(run, [pod for pod in live if pod.trouble])
+    troubled = first_to_fail(run, _without_gang_waiters([pod for pod in live if pod.trouble]))
     focus = troubled or first or (live[-1] if live else None)
     verdict = WorkloadVerdict(None, "pod", first, focus, failed=failed, unfinished=live)
     placed = [pod for pod in live if (pod.node or pod.trouble) and not _is_deleting(pod)]
@@ -266,7 +273,7 @@ def _suspects(
         {pod for pod in failed if not _was_paused(pod, owner)},
     ):
         failed = [pod for pod in failed if pod in preferred] or failed
-    return failed
+    return _without_gang_waiters(failed)
 
 
 def _failure(
@@ -276,6 +283,8 @@ def _failure(
     owner: OwnerView,
     system: System,
 ) -> WorkloadVerdict:
+    if first := first_to_fail(run, system.out_of_memory(run)):
+        return WorkloadVerdict("oom-killed", "pod", first, first, failed=failed)
     if first := first_to_fail(run, _suspects(run, failed, owner, system)):
         return WorkloadVerdict(first.cause, "pod", first, first, failed=failed)
     if refusals and not owner.command:

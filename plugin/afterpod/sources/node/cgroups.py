@@ -21,11 +21,16 @@ class Usage(NamedTuple):
     peak_bytes: int | None = None  # cgroup v2 has it from Linux 5.19
 
 
+def _matching(root: Path, pattern: str) -> list[Path]:
+    """Unlike `Path.glob`, this goes on when another pod's cgroup is removed during the search."""
+    return [root / name for name in glob.glob(pattern, root_dir=root)]
+
+
 def kubelet_cgroups(mount: Path) -> list[Path]:
     """The cgroups that hold all pods: in v1 under `memory`, and under any --cgroup-root."""
     root = mount / "memory" if os.path.isdir(mount / "memory") else mount
     for pattern in ("*kubepods*", "*/*kubepods*", "*/*/*kubepods*"):
-        if found := list(root.glob(pattern)):
+        if found := _matching(root, pattern):
             return found
     return []
 
@@ -37,7 +42,8 @@ def find_container(roots: list[Path], pod_uid: str, container_id: str) -> Path |
     cri-containerd-ID.scope`, with `_` for each `-` of the uid. A Guaranteed pod has no QoS level.
     """
     own = f"*pod{glob.escape(pod_uid).replace('-', '[-_]')}*/*{glob.escape(container_id)}*"
-    found = (path for root in roots for pattern in (own, f"*/{own}") for path in root.glob(pattern))
+    patterns = own, f"*/{own}"
+    found = (path for root in roots for pattern in patterns for path in _matching(root, pattern))
     # CRI-O's monitor process can have a cgroup beside the container's.
     return next((path for path in found if "conmon" not in path.name), None)
 

@@ -121,7 +121,10 @@ async def sample_memory(mount: Path, intake: Intake) -> None:
     """Sample until cancelled. Where there are no cgroups to read, do nothing."""
     if not (roots := kubelet_cgroups(mount)):
         log.info("no pod's cgroup is under %s, so memory use is not recorded", mount)
-        await asyncio.Event().wait()
+        # On a host, the reader can start before kubelet has made them.
+        while not (roots := kubelet_cgroups(mount)):  # noqa: ASYNC110
+            await asyncio.sleep(RECORD_SECONDS)
+        log.info("found the pods' cgroups under %s", mount)
     sampler = MemorySampler(roots, intake.committer.submit_records)
     pods = intake.tracker.history.pods
 
