@@ -99,8 +99,8 @@ def test_a_new_archive_on_a_full_disk_waits_for_room(small_disk):
 
 def test_the_disk_never_fills_under_a_flood(small_disk):
     with on(small_disk, "--min-free", "3Mi") as receiver:
-        for _ in range(200):
-            receiver.deliver(pod_tag(), [LINE] * 100)
+        for _ in range(120):
+            receiver.deliver(pod_tag(), [os.urandom(500).hex() for _ in range(100)])
             assert os.statvfs(small_disk).f_bavail * os.statvfs(small_disk).f_frsize > 2 << 20
     assert "No space" not in receiver.log
     assert receiver.records("team", reason="min-free")

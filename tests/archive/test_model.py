@@ -13,17 +13,19 @@ import shutil
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 
 from afterpod.archive import disk, layout
-from afterpod.archive.maintain import purger, retention, rewriter, verifier
+from afterpod.archive.maintain import failed_logs, purger, retention, rewriter, verifier
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
-from afterpod.archive.write import open_file
+from afterpod.archive.write import clock, open_file
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.seen_chunks import chunk_key
 from afterpod.archive.write.state import State
+from afterpod.archive.write.writer_settings import NamespaceRule
 from afterpod.loglines import Line, Origin, checksum_of, encode_each
 from afterpod.query.archives import Access, Archives
 from afterpod.query.logs import completeness
@@ -40,7 +42,16 @@ SEEDS, STEPS = (range(40), 250) if IS_LONG else (range(1), 200)
 DAY = 86400
 MAX_AGE = 20 * DAY
 # The state takes over half of this, so files are small and soon evicted.
-LIMITS = {"max_size": 900_000, "max_age": MAX_AGE}
+LIMITS = {
+    "max_size": 900_000,
+    "max_age": MAX_AGE,
+    "namespace_limits": (
+        NamespaceRule("b*", max_age=3 * DAY, max_size=60_000),
+        NamespaceRule("c", max_age=DAY, failed_max_age=5 * DAY),
+    ),
+}
+# By namespace: how long a line must last, and how long if its pod has failed.
+AGES = {"a": (MAX_AGE, MAX_AGE), "b": (3 * DAY, 3 * DAY), "c": (DAY, 5 * DAY)}
 FAULT_POINTS = (os, "pwrite"), (os, "replace"), (os, "unlink"), (os, "fsync"), (State, "store")
 
 
@@ -48,7 +59,7 @@ FAULT_POINTS = (os, "pwrite"), (os, "replace"), (os, "unlink"), (os, "fsync"), (
 class ModelLine:
     origin: Origin
     time: str
-    written: float
+    written: float  # by the monotonic clock, which is the true time here
     copies: int = 1  # how often it was sent under different chunk ids
     is_excused: bool = False  # it went missing for a reason that the user can see
     is_purged: bool = False
@@ -59,6 +70,8 @@ class Model:
     lines: dict[str, ModelLine] = field(default_factory=dict)  # by text
     pods: dict[Origin, list[str]] = field(default_factory=dict)
     live: list[Origin] = field(default_factory=list)
+    ended: dict[Origin, str] = field(default_factory=dict)
+    failed: set[Origin] = field(default_factory=set)
 
 
 class World:
@@ -66,8 +79,12 @@ class World:
         self.root, self.copy = folder / "archive", folder / "copy"
         self.rng, self.model, self.backed_up = random.Random(seed), Model(), None
         self.seen = Counter()  # what happened, so that the test can show that it was not idle
-        # Years before the files' real modification times, so that only their names date them.
+        # Years before the real time, so that `date_files` can tell which files have changed.
         self.clock = self.printed_at = 1_000_000_000.0
+        self.elapsed = 0.0
+        patch.setattr(
+            clock, "time", SimpleNamespace(time=lambda: self.clock, monotonic=lambda: self.elapsed)
+        )
         patch.setattr(time, "time", lambda: self.clock)
         patch.setattr(time, "time_ns", lambda: int(self.clock * 10**9))
         patch.setattr(disk, "sync", lambda descriptor: os.fsync(descriptor))
@@ -79,6 +96,13 @@ class World:
     def start(self):
         self.running = contextlib.ExitStack()
         self.writer = self.running.enter_context(opened(self.root, **LIMITS))
+        self.writer.clock.observe()
+
+    def date_files(self):
+        """Date the files that have changed by this world's clock, as the kernel would."""
+        for path in self.root.glob("*/*.jsonl*"):
+            if path.stat().st_mtime > 1_700_000_000:
+                os.utime(path, (self.clock, self.clock))
 
     def perhaps_crashing(self, action):
         """Run the action. If the process dies in it, start another and run it again."""
@@ -126,7 +150,9 @@ class World:
         model = self.model
         if len(model.live) < 3:
             name = f"pod-{self.rng.randbytes(4).hex()}"
-            origin = Origin(self.rng.choice("ab"), name, f"uid-{name}", container="main", restart=0)
+            origin = Origin(
+                self.rng.choice("abc"), name, f"uid-{name}", container="main", restart=0
+            )
             model.live.append(origin)
             model.pods[origin] = []
         origin = self.rng.choice(model.live)
@@ -134,7 +160,7 @@ class World:
         for text in texts:
             self.printed_at += 1
             printed = times.to_text(int(self.printed_at) * 10**9)
-            model.lines[text] = ModelLine(origin, printed, self.clock)
+            model.lines[text] = ModelLine(origin, printed, self.elapsed)
         model.pods[origin] += texts
         self.send_lines(origin, texts)
 
@@ -155,9 +181,13 @@ class World:
             stamps = [self.model.lines[text].time.encode() for text in self.model.pods[origin]]
             pod = {"namespace": origin.namespace, "pod": origin.pod, "uid": origin.uid}
             pod |= {"time": times.to_text(int(self.printed_at) * 10**9), "message": ""}
+            self.model.ended[origin] = pod["time"]
             proof = {"lines": len(stamps), "checksum": self.rng.choice([None, checksum_of(stamps)])}
             batch = Batch()
-            end = End(**pod, phase="Failed", cause="error")
+            end = End(**pod, phase="Succeeded", cause="succeeded")
+            if self.rng.random() < 0.6:
+                end = End(**pod, phase="Failed", cause="error")
+                self.model.failed.add(origin)
             batch.add_records([end, Seal(**pod, container="main", restart=0, **proof)])
             self.send(batch)
 
@@ -168,6 +198,10 @@ class World:
             batch.add_records(gaps)
             self.writer.commit([batch])
             retention.delete_files(self.writer, plan)
+            for stored in plan.over_own_limit:
+                self.seen[f"file over the limit of {stored.file.folder}"] += 1
+            if any(map(failed_logs.is_copy, layout.files(self.root))):
+                self.seen["copy of failed logs"] += 1
 
         self.perhaps_crashing(one_pass)
 
@@ -193,6 +227,21 @@ class World:
             if origin in self.model.live:
                 self.model.live.remove(origin)
 
+    def purge_until(self):
+        namespace = self.rng.choice("abc")
+        until = times.to_text(int(self.printed_at - self.rng.randrange(60)) * 10**9)
+        arguments = self.root, [namespace], purger.Subject(None, None, until=until), False
+        removals = self.perhaps_crashing(lambda: list(purger.purge(*arguments)))
+        for line in self.model.lines.values():
+            if line.origin.namespace == namespace and line.time <= until:
+                self.seen["line purged by time"] += not line.is_excused
+                line.is_excused = True
+                line.is_purged |= not any(each.problem for each in removals)
+        # A pod whose ending was purged is not known to have failed.
+        for origin in [o for o, at in self.model.ended.items() if at <= until]:
+            if origin.namespace == namespace:
+                self.model.failed.discard(origin)
+
     def back_up(self):
         shutil.copytree(self.root, self.copy, dirs_exist_ok=True)
         self.backed_up = copy.deepcopy(self.model)
@@ -211,8 +260,21 @@ class World:
         self.running.close()
         self.start()
 
+    def wait(self):
+        seconds = self.rng.choice([3600, DAY, DAY, 2 * DAY, 4 * DAY])
+        self.clock += seconds
+        self.elapsed += seconds
+        self.writer.clock.observe()
+
     def jump_clock(self):
-        self.clock += self.rng.choice([-2 * DAY, 3600, DAY, DAY, 3 * DAY, 100 * DAY])
+        """Set the clock wrong or right again, under the writer or while it is stopped."""
+        error = self.clock - self.elapsed - 1_000_000_000
+        is_set_right = error and self.rng.random() < 0.6
+        self.clock += -error if is_set_right else self.rng.choice([-100, -2, 3, 100]) * DAY
+        if self.rng.random() < 0.3:
+            self.restart()
+        self.writer.clock.observe()
+        self.expire()
 
     def damage(self):
         for file in self.rng.sample(files := self.closed_logs(), min(len(files), 1)):
@@ -248,7 +310,10 @@ class World:
             assert not line.is_purged
         for text, line in self.model.lines.items():
             if not (found[text] or line.is_excused):
-                is_old = self.clock - line.written > MAX_AGE
+                age, if_failed = AGES[line.origin.namespace]
+                if line.origin in self.model.failed:
+                    age = if_failed
+                is_old = self.elapsed - line.written > age
                 assert is_old or any(
                     line.origin.pod in (gap.pods or ()) and gap.from_ <= line.time <= gap.to
                     for gap in gaps
@@ -270,6 +335,8 @@ WEIGHTS = {
     World.expire: 12,
     World.compress: 6,
     World.purge: 3,
+    World.purge_until: 3,
+    World.wait: 6,
     World.back_up: 4,
     World.restore: 2,
     World.restart: 2,
@@ -286,8 +353,11 @@ def test_no_line_is_lost_unexplained_and_no_pod_is_wrongly_complete(tmp_path, mo
         for number, step in enumerate(world.rng.choices([*WEIGHTS], [*WEIGHTS.values()], k=STEPS)):
             print(number, step.__name__)
             step(world)
+            world.date_files()
             world.check()
     finally:
         world.running.close()
     print(dict(world.seen))
-    assert seed or {"crash", "complete", "incomplete", "damaged line"} <= world.seen.keys()
+    expected = {"crash", "complete", "incomplete", "damaged line", "expired line", "evicted line"}
+    expected |= {"line purged by time", "copy of failed logs", "file over the limit of b"}
+    assert seed or expected <= (+world.seen).keys()

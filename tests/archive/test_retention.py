@@ -1,12 +1,13 @@
 """Rotation, compression and expiry."""
 
 import asyncio
+import os
 import subprocess
 
 import pytest
 
 from afterpod.archive import layout
-from afterpod.archive.maintain import retention
+from afterpod.archive.maintain import expiry_plan, retention
 from afterpod.archive.output_cursor import OutputReader
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.committer import Committer
@@ -16,6 +17,11 @@ from support.sender import Receiver, pod_tag
 from support.writing import backdate, disk_use, ending, lines, opened
 
 LINE = "x" * 1000
+
+
+def noise(count):
+    """Lines that compress only by half."""
+    return [os.urandom(500).hex() for _ in range(count)]
 
 
 def days_ago(days):
@@ -85,7 +91,7 @@ def test_a_noisy_namespace_pushes_out_only_its_own_logs_and_leaves_gaps(tmp_path
         writer.commit([lines("quiet", [LINE] * 500), ending("quiet"), ending("noisy")])
     with Receiver(root, "--max-size", "8Mi") as receiver:
         for chunk in range(300):
-            receiver.deliver(pod_tag("noisy", f"pod-{chunk}"), [LINE] * 100)
+            receiver.deliver(pod_tag("noisy", f"pod-{chunk}"), noise(100))
             assert disk_use(root) <= budget
         assert receiver.drops("max-size")
     assert len(receiver.messages("quiet")) == 500
@@ -105,7 +111,7 @@ def test_endings_outlive_all_logs_unless_they_flood_the_budget(tmp_path, endings
             writer.commit([ending("ml")] * 1500)
         for number in range(14 - 3 * endings):
             writer.commit([lines(f"team-{number}", [LINE] * 260)])
-        assert {stored.file.family for stored in retention.make_plan(writer).expiring} == {goes}
+        assert {stored.file.family for stored in expiry_plan.make_plan(writer).expiring} == {goes}
 
 
 def test_a_disk_that_others_filled_stops_the_logs_but_keeps_the_endings(tmp_path):

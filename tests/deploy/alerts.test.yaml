@@ -52,6 +52,17 @@ tests:
           - {labels: '{alertname="AfterpodWorkloadsFailing",namespace="a"}', value: 1}
           - {labels: '{alertname="AfterpodWorkloadsFailing",namespace="b"}', value: 1}
 
+  - name: logs that last much less than their maximum age, and not a little less
+    interval: 1m
+    input_series:
+      - {series: 'afterpod_retention_ratio{instance="short"}', values: "0.1x20"}
+      - {series: 'afterpod_retention_ratio{instance="nearly"}', values: "0.8x20"}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="AfterpodRetentionShort",instance="short"}', value: 1}
+
   - name: each failure has one alert
     interval: 1m
     input_series:

@@ -42,6 +42,14 @@ groups:
           summary: "The disk of {{ $labels.instance }} will be full within six hours"
           description: Logs will then be deleted early. Grow the volume, or lower --max-size.
 
+      - alert: AfterpodRetentionShort
+        expr: afterpod_retention_ratio < 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps logs for less than half of --max-age"
+          description: It deletes them for lack of room. `afterpod usage` shows what takes it.
+
       - alert: AfterpodPartFailing
         expr: afterpod_failing{part!~"archive|space|the watch of .*"} == 1
         for: 15m

@@ -27,6 +27,7 @@ VERBS = {
     "serve": "serve:command",
     "demo": "demo:command",
     "doctor": "doctor:command",
+    "usage": "usage:command",
     "verify": "maintenance:verify",
     "purge": "maintenance:purge",
 }

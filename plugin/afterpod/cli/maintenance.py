@@ -11,7 +11,8 @@ from afterpod.archive import layout
 from afterpod.archive.maintain import purger, verifier
 from afterpod.cli.flags import takes
 from afterpod.history.objects import Selector
-from afterpod.query.model import Target
+from afterpod.query.model import Target, parse_time
+from afterpod.render import maintenance_text
 from afterpod.render.terminal import printable
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import namespace_name, setting
@@ -41,29 +42,9 @@ def verify(scope: FileScope) -> None:
 
     It changes no data file, and exits 1 if one is damaged. It checks whole files and ignores -l.
     """
-    files = records = faults = reindexed = 0
-    index_problem = None
-    for file in layout.files(scope.archive, scope.folders()):
-        try:
-            found = verifier.verify(file, reindex=index_problem is None)
-        except FileNotFoundError:
-            continue  # it expired after it was listed
-        except OSError as error:
-            found = verifier.Findings(faults=[f"{file.path}: {error.strerror}"])
-        files, records, faults = files + 1, records + found.records, faults + len(found.faults)
-        reindexed += found.was_reindexed
-        index_problem = index_problem or found.index_problem
-        for fault in found.faults:
-            click.echo(printable(fault))
-    if index_problem:
-        click.echo(
-            f"afterpod: cannot rebuild the index ({index_problem}); readers will scan", err=True
-        )
-    verdict = "DAMAGED" if faults else "ok"
-    click.echo(
-        f"{verdict}: {records:,} records in {files:,} files; rebuilt the index of {reindexed:,}"
-    )
-    sys.exit(1 if faults else 0)
+    files = layout.files(scope.archive, scope.folders())
+    totals = verifier.verify_all(files, lambda fault: click.echo(printable(fault)))
+    sys.exit(maintenance_text.show_verification(totals))
 
 
 @click.command()
@@ -71,16 +52,19 @@ def verify(scope: FileScope) -> None:
 @click.option(
     "--dry-run", is_flag=True, envvar="AFTERPOD_DRY_RUN", help="Only list what would be removed."
 )
+@click.option("--until", metavar="WHEN", help="Only records up to this age (30d) or time.")
 @takes(FileScope)
-def purge(scope: FileScope, target: str | None, dry_run: bool) -> None:
-    """Remove a namespace (-n) or a TARGET from the archive permanently.
+def purge(scope: FileScope, target: str | None, dry_run: bool, until: str | None) -> None:
+    """Remove a namespace (-n), a TARGET or old records (--until) permanently.
 
     TARGET is a workload such as job/train, a pod name or a uid. All runs of that name are removed.
     """
     source = click.get_current_context().get_parameter_source
-    # A namespace from a variable or a config file was meant for another verb, so only a typed
-    # one counts. An empty TARGET is probably an unset shell variable.
+    # A namespace or time from a variable or a config file was meant for another verb, so only a
+    # typed one counts. An empty TARGET is probably an unset shell variable.
+    until = until if source("until") is ParameterSource.COMMANDLINE else None
     is_typed = ParameterSource.COMMANDLINE in (
+        source("until"),
         source("namespace"),
         scope.selector and source("selector"),
     )
@@ -89,29 +73,17 @@ def purge(scope: FileScope, target: str | None, dry_run: bool) -> None:
         raise UsageError("TARGET and -l must not be empty")
     if not target and not is_typed:
         raise UsageError(
-            "say what to purge: -n NAMESPACE, a TARGET such as job/train, or -l LABELS"
+            "say what to purge: -n NAMESPACE, a TARGET such as job/train, "
+            "-l LABELS, or --until WHEN"
         )
     try:
         named = Target.parse(target) if target else None
+        until = None if until is None else parse_time(until)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    total = problems = 0
-    for folder in scope.folders():
-        if target or scope.selector:
-            has_labels = scope.selector.matches if scope.selector else None
-            subject = purger.Subject(
-                str(named or ""), has_labels, named.name_part if named else None
-            )
-            removals = purger.purge_subject(scope.archive, folder, subject, dry_run)
-        else:
-            removals = purger.purge_namespace(scope.archive, folder, dry_run)
-        for file, count, problem in removals:
-            total += count
-            if count or not problem:
-                click.echo(printable(f"{file.path}: {count:,} records"))
-            if problem:
-                problems += 1
-                click.echo(printable(f"afterpod: {problem}"), err=True)
-    done = "would remove" if dry_run else "removed"
-    click.echo(f"{done} {total:,} records" if total else "nothing to remove")
-    sys.exit(1 if problems else 0)
+    has_labels = scope.selector.matches if scope.selector else None
+    subject = purger.Subject(
+        str(named or ""), has_labels, named.name_part if named else None, until
+    )
+    removals = purger.purge(scope.archive, scope.folders(), subject, dry_run)
+    sys.exit(maintenance_text.show_removals(removals, dry_run))

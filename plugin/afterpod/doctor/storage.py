@@ -4,11 +4,13 @@ import contextlib
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from afterpod.archive import disk, layout
-from afterpod.archive.maintain import retention
+from afterpod.archive.maintain import expiry_plan, failed_logs
+from afterpod.archive.maintain.retention_status import RetentionStatus
 from afterpod.doctor.findings import Finding, failure, ok, skipped, warning
 from afterpod.pipeline import RunSettings
 from afterpod.runtime import times
@@ -17,6 +19,10 @@ from afterpod.runtime.settings import size_text
 
 # Expiry removes whole files, so it ends a little under its target.
 NEARLY_FULL = 0.9
+_ROOM_FIX = (
+    "raise --max-size and grow the volume, or limit the namespaces that `afterpod usage` shows "
+    "to be the largest"
+)
 
 
 def nearest_existing(path: Path) -> Path:
@@ -73,8 +79,13 @@ def check_disk(settings: RunSettings) -> Iterator[Finding]:
     if not on_disk.is_dir():
         yield skipped("there is no folder to measure")
         return
-    free, floor = retention.disk_room(on_disk, limits)
-    files = list(layout.files(root, writer=settings.writer.writer)) if root.is_dir() else []
+    free, floor = expiry_plan.disk_room(on_disk, limits)
+    name = settings.writer.writer
+    everyones = layout.files(root) if root.is_dir() else ()
+    files = [file for file in everyones if failed_logs.owner(file.writer) == name]
+    status = RetentionStatus.load(root, name)
+    if shortfall := status and status.warning(time.time()):
+        yield warning(shortfall, _ROOM_FIX)
     used = 0
     for file in files:
         with contextlib.suppress(FileNotFoundError):
@@ -98,17 +109,18 @@ def check_disk(settings: RunSettings) -> Iterator[Finding]:
     text = f"{size_text(used)} used {allowed}; {room}"
     oldest = min((file.day for file in files if file.family == "logs"), default=None)
     text += f"; logs go back to {oldest}" if oldest else ""
-    is_full = 0 < limits.max_size * retention.EXPIRE_TO * NEARLY_FULL < used
+    is_full = 0 < limits.max_size * expiry_plan.EXPIRE_TO * NEARLY_FULL < used
     # A sender's own copy is meant to be short-lived.
     if (
-        is_full
+        status is None  # otherwise the writer has said what it deleted
+        and is_full
         and oldest
         and not settings.emit.emit_to
         and _is_within_max_age(oldest, limits.max_age)
     ):
         yield warning(
             f"{text}, so --max-size and not --max-age decides how long they are kept",
-            "raise --max-size, or lower --plain-days to compress sooner",
+            _ROOM_FIX,
         )
     else:
         yield ok(text)

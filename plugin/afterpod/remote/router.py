@@ -22,7 +22,7 @@ from afterpod.runtime.errors import AfterpodError, UsageError
 log = logging.getLogger("afterpod")
 
 QUERY_VERBS = ("why", "logs", "events", "ls", "wait")
-REMOTE_VERBS = (*QUERY_VERBS, "doctor", "verify", "purge")
+REMOTE_VERBS = (*QUERY_VERBS, "doctor", "usage", "verify", "purge")
 # Nodes are mostly alike, so doctor visits this many. Those that are not ready come first.
 NODES_TO_EXAMINE = 3
 
@@ -118,12 +118,12 @@ def _logs_node_by_node(client: ExecClient, given: Invocation) -> int:
     return max(failures) if failures else 0 if 0 in codes else 1
 
 
-def _heading(pod: Pod, is_archiver: bool) -> None:
-    click.echo(f"== {'the archiver' if is_archiver else f'node {pod.node}'} ({pod.name})")
+def _heading(pod: Pod, is_archiver: bool, err: bool = False) -> None:
+    click.echo(f"== {'the archiver' if is_archiver else f'node {pod.node}'} ({pod.name})", err=err)
 
 
 def _in_every_archive(client: ExecClient, given: Invocation) -> int:
-    """Run `verify` or `purge` on the archiver and the nodes, which keep recent lines too."""
+    """Run `usage`, `verify` or `purge` on the archiver and the nodes, which keep lines too."""
     release = client.release
     readers = _node_readers(client, None)
     if release.logs_kept_on == "shared-volume":
@@ -132,7 +132,7 @@ def _in_every_archive(client: ExecClient, given: Invocation) -> int:
         raise UsageError("the nodes' files have no labels: name a TARGET or a namespace instead")
     codes = []
     for pod in (release.archiver, *readers):
-        _heading(pod, pod is release.archiver)
+        _heading(pod, pod is release.archiver, err=given.values.get("output") == "json")
         code = _run_if_running(client, pod, [given.verb, f"--archive={pod.archive}", *given.args])
         if code not in (0, 1, None):  # a mistake in the command, or an interrupt
             return code or 1

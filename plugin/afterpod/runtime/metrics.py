@@ -18,6 +18,9 @@ REPEATS = Counter("afterpod_repeated_chunks", "Chunks acknowledged again and not
 DROPS = Counter("afterpod_drops", "Records, chunks or connections dropped or refused", ["reason"])
 ARCHIVE_BYTES = Gauge("afterpod_archive_bytes", "This writer's files, index and state")
 FREE_BYTES = Gauge("afterpod_disk_free_bytes", "Free space on the archive's disk")
+RETENTION_RATIO = Gauge(
+    "afterpod_retention_ratio", "The share of --max-age that logs last, in the worst namespace"
+)
 WATCH_AGE = Gauge(
     "afterpod_watch_age_seconds", "Time since a watch last heard from the API server", ["watch"]
 )

@@ -1,7 +1,8 @@
 """Removes a namespace's or a workload's records permanently, even while a writer runs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import msgspec
 
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import File
-from afterpod.archive.maintain import retention, rewriter
+from afterpod.archive.maintain import failed_logs, retention, rewriter
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader, Ranges, purged_ranges
 from afterpod.loglines import ID_PREFIX
@@ -43,6 +44,7 @@ class Subject:
     target: str | None
     has_labels: Callable[[dict[str, str] | None], bool] | None
     name_part: str | None = None  # pods and Jobs with this in their names belong to the target
+    until: str | None = None  # only records up to this time
     keys: set[str] = field(default_factory=set)  # uids, and the target itself
     pod_names: set[str] = field(default_factory=set)
     container_ids: set[str] = field(default_factory=set)
@@ -51,6 +53,10 @@ class Subject:
         self.target = self.target and self.target.lower()
         if self.target and not self.has_labels:
             self.keys.add(self.target)
+
+    @property
+    def is_every_pod(self) -> bool:
+        return not (self.target or self.has_labels)
 
     def learn(self, record: _OwnerFields) -> None:
         """Collect the record's ids. Lines written before their pod was known have only those."""
@@ -73,14 +79,23 @@ class Subject:
             self.container_ids.update(str(each)[:ID_PREFIX] for each in ids if each)
 
     def may_be_in(self, block: index.Block) -> bool:
+        if self.until and block.first > self.until:
+            return False
         keys = set(block.each_key())
-        return not (keys.isdisjoint(self.keys) and keys.isdisjoint(self.pod_names))
+        return self.is_every_pod or not (
+            keys.isdisjoint(self.keys) and keys.isdisjoint(self.pod_names)
+        )
 
     def owns(self, line: bytes) -> bool:
         try:
             record = _decode(line)
         except ValueError:
             return False
+        # A pod's gap stays, or what is left of its log could pass for complete.
+        if self.until and (record.time > self.until or (record.kind == "gap" and record.pod)):
+            return False
+        if self.is_every_pod:
+            return True
         record.pods = None  # a gap that lists it concerns other pods too
         if not self.keys.isdisjoint(index.keys_of(record)):
             return True
@@ -93,8 +108,22 @@ def _lines(file: File, wanted: Callable[[index.Block], bool] | None = None) -> I
             yield from data.split(b"\n")[:-1]
 
 
+def purge(root: Path, folders: Iterable[str], subject: Subject, dry_run: bool) -> Iterator[Removal]:
+    for folder in folders:
+        if subject.is_every_pod and not subject.until:
+            yield from purge_namespace(root, folder, dry_run)
+        else:
+            yield from purge_subject(root, folder, copy.deepcopy(subject), dry_run)
+
+
+def _files_to_purge(root: Path, folder: str) -> Iterator[File]:
+    """List the copies of failed pods' lines last, since expiry can make one meanwhile."""
+    yield from (file for file in layout.files_in(root, folder) if not failed_logs.is_copy(file))
+    yield from filter(failed_logs.is_copy, layout.files_in(root, folder))
+
+
 def purge_namespace(root: Path, folder: str, dry_run: bool) -> Iterator[Removal]:
-    for file in layout.files_in(root, folder):
+    for file in _files_to_purge(root, folder):
         with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
             count = 0
             with contextlib.suppress(DamagedFileError):
@@ -112,13 +141,12 @@ def purge_namespace(root: Path, folder: str, dry_run: bool) -> Iterator[Removal]
 
 
 def purge_subject(root: Path, folder: str, subject: Subject, dry_run: bool) -> Iterator[Removal]:
-    files = layout.files_in(root, folder)
-    for file in files:
+    for file in () if subject.is_every_pod else layout.files_in(root, folder):
         with contextlib.suppress(DamagedFileError, OSError):  # reported below
             for line in _lines(file) if file.family == "events" else ():
                 with contextlib.suppress(ValueError):
                     subject.learn(_decode(line))
-    for file in files:
+    for file in _files_to_purge(root, folder):
         try:
             removal = _purge_file(file, subject, dry_run)
         except FileNotFoundError:

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import os
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -16,6 +17,9 @@ from afterpod.archive.write.writer import Writer
 
 # Level 6 takes twice the time for a tenth less.
 GZIP_LEVEL = 4
+
+# Expiry and the background compression could otherwise write the same temporary file.
+_compressing = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -85,7 +89,7 @@ def compress(writer: Writer, file: File) -> None:
     if file.other_form.path.exists():
         with writer.commits_paused():
             remove_stale_form(file)
-    with FileReader(file) as source:
+    with _compressing, FileReader(file) as source:
         if source.file.compressed:
             return
         file = source.file

@@ -3,10 +3,14 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from afterpod.archive.disk import TEMPORARY_SUFFIX
 from afterpod.archive.layout import File, Stream
-from afterpod.archive.maintain import retention, rewriter
+from afterpod.archive.maintain import expiry_plan, failed_logs, retention, rewriter
+from afterpod.archive.maintain.expiry_plan import EXPIRE_AT, MAX_SIZE, MIN_FREE, ExpiryPlan
+from afterpod.archive.maintain.retention_status import Eviction, RetentionStatus
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.open_file import write_index
@@ -20,6 +24,14 @@ DISK_CHECK_SECONDS = 2
 PASS_SECONDS = 300
 # On a full disk a gap cannot be committed until its files are gone.
 GAP_FIRST_SECONDS = 5
+# At this share of --max-size logs wait for the pass. The rest is for those already queued, and for
+# the file that compression is writing.
+PAUSE_AT = 0.925
+
+
+def _day_written(file: File) -> str:
+    """Its name is later than that if the clock was once ahead."""
+    return min(file.day, times.to_text(file.path.stat().st_mtime_ns)[:10])
 
 
 class Upkeep:
@@ -30,20 +42,35 @@ class Upkeep:
         self._pass_requested = asyncio.Event()
         # In terms of `written_bytes`: where the next pass is due, and where logs must wait for it.
         self._pass_at = self._pause_at = 0.0
+        self._folder_pass_at: dict[str, float] = {}  # in terms of the writer's `written_in`
         self._is_out_of_space = False
+        self._status = RetentionStatus.for_start(self._writer.root, self._writer.name, self._limits)
         self._indexed: set[File] = set()
         committer.listeners.append(self._after_commit)
         committer.take_logs(False)
-        metrics.ARCHIVE_BYTES.set_function(lambda: self._size_at_start + committer.written_bytes)
+        metrics.ARCHIVE_BYTES.set_function(lambda: self._size_at_start + self._written)
         self._size_at_start = 0
+        metrics.RETENTION_RATIO.set(1)
+
+    @property
+    def _written(self) -> int:
+        return self._committer.written_bytes
 
     async def run(self) -> None:
+        try:
+            await in_daemon_thread(self._remove_temporary_files)
+        except OSError as error:
+            metrics.warn("upkeep", f"cannot remove temporary files: {error}")
         await until_first_ends([self._expiry_loop(), self._compression_loop()])
 
-    def _after_commit(self, _: list[Stream]) -> None:
-        if self._committer.written_bytes >= self._pass_at and not self._is_out_of_space:
+    def _after_commit(self, streams: list[Stream]) -> None:
+        for folder, _ in streams if self._limits.namespace_limits else ():
+            budget = self._limits.of(folder).max_size * EXPIRE_AT
+            if 0 < self._folder_pass_at.get(folder, budget) <= self._writer.written_in[folder]:
+                self._pass_requested.set()
+        if self._written >= self._pass_at and not self._is_out_of_space:
             self._pass_requested.set()
-        if self._committer.written_bytes >= self._pause_at:
+        if self._written >= self._pause_at:
             self._committer.take_logs(False)
 
     async def _expiry_loop(self) -> None:
@@ -53,7 +80,7 @@ class Upkeep:
                 await self._expire()
                 metrics.working("retention")
                 due = time.monotonic() + min(
-                    PASS_SECONDS, self._limits.max_age / 10 or PASS_SECONDS
+                    PASS_SECONDS, self._limits.shortest_age / 10 or PASS_SECONDS
                 )
                 while not await wait_for(
                     self._pass_requested, DISK_CHECK_SECONDS
@@ -65,26 +92,36 @@ class Upkeep:
                 await asyncio.sleep(DISK_CHECK_SECONDS)
 
     def _is_due(self, due: float) -> bool:
-        free, min_free = retention.disk_room(self._writer.root, self._limits)
+        self._writer.clock.observe()
+        free, min_free = expiry_plan.disk_room(self._writer.root, self._limits)
         is_failing = "archive" in metrics.problems
         return time.monotonic() > due or self._is_out_of_space or free < min_free or is_failing
 
     async def _expire(self) -> None:
-        written = self._committer.written_bytes
-        plan, gaps = await asyncio.to_thread(retention.prepare, self._writer)
+        plan, gaps = await in_daemon_thread(lambda: retention.prepare(self._writer))
         if gaps:
             committed = self._committer.submit_records(gaps)
             await asyncio.wait(
                 [committed], timeout=0 if "archive" in metrics.problems else GAP_FIRST_SECONDS
             )
         await asyncio.to_thread(retention.delete_files, self._writer, plan)
+        await asyncio.to_thread(self._report, plan)
 
+        self._folder_pass_at = {
+            folder: max(plan.written_in[folder] + own * EXPIRE_AT - plan.used_in[folder], 1)
+            for folder in plan.used_in | plan.written_in
+            if (own := self._limits.of(folder).max_size)
+        }
+        # The plan does not count what was committed after it listed the files.
+        written = self._written - (
+            sum(dict(self._writer.written_in).values()) - plan.written_in.total()
+        )
         budget = self._limits.max_size or float("inf")
         spare = plan.free - plan.min_free if plan.min_free else float("inf")
         self._size_at_start = plan.used - written
-        self._pass_at = written + min(budget * retention.EXPIRE_AT - plan.used, spare / 2)
-        self._pause_at = written + min(budget * (1 + retention.EXPIRE_AT) / 2 - plan.used, spare)
-        self._is_out_of_space = spare <= 0 or plan.used >= budget * retention.EXPIRE_AT
+        self._pass_at = written + min(budget * EXPIRE_AT - plan.used, spare / 2)
+        self._pause_at = written + min(budget * PAUSE_AT - plan.used, spare)
+        self._is_out_of_space = spare <= 0 or plan.used >= budget * EXPIRE_AT
         self._committer.take_logs(not self._is_out_of_space)
         if spare <= 0:
             short = (
@@ -96,30 +133,54 @@ class Upkeep:
         else:
             metrics.working("space")
 
+    def _report(self, plan: ExpiryPlan) -> None:
+        """Publish how far back the logs go, and whether a jump of the clock holds any files."""
+        writer, evictions = self._writer, self._status.evictions
+        # A sender's own copy is meant to be short-lived.
+        is_buffer = "logs" in writer.outputs.get("emit", ())
+        for stored, reason in sorted(plan.expiring.items(), key=lambda pair: pair[0].written):
+            file = stored.file
+            is_early = reason in (MAX_SIZE, MIN_FREE) and stored not in plan.over_own_limit
+            if is_early and file.family == "logs" and not is_buffer:
+                evictions[file.folder] = Eviction(
+                    stored.written, self._limits.of(file.folder).max_age
+                )
+        for folder, eviction in list(evictions.items()):
+            if writer.clock.age(eviction.written) >= eviction.max_age:
+                del evictions[folder]
+        self._status.save(writer.root, writer.name)
+        shortfall = self._status.worst_shortfall(writer.clock.now)
+        metrics.RETENTION_RATIO.set(shortfall.ratio if shortfall else 1)
+        if plan.held_by_clock and (jump := writer.clock.recent_jump()):
+            kept = f"{plan.held_by_clock:,} files that now look older than --max-age are kept"
+            metrics.failing("clock", f"{jump}; {kept}. Check the clock")
+        else:
+            metrics.working("clock")
+
     async def _compression_loop(self) -> None:
-        is_first = True
         while True:
             try:
-                if is_first:
-                    await in_daemon_thread(self._remove_temporary_files)
                 await in_daemon_thread(self._compress_and_index)
             except OSError as error:
                 metrics.warn(
                     "upkeep", f"cannot compress or index files, and will try again: {error}"
                 )
-            is_first = False
             await asyncio.sleep(PASS_SECONDS)
 
     def _remove_temporary_files(self) -> None:
         with self._writer.commits_paused():
-            for path in self._writer.root.glob(f"*/.*.{self._writer.name}.*{TEMPORARY_SUFFIX}"):
+            for path in self._temporary_files():
                 with contextlib.suppress(PermissionError):  # its folder is reported
                     path.unlink()
+
+    def _temporary_files(self) -> Iterator[Path]:
+        for name in (self._writer.name, failed_logs.writer_name(self._writer.name)):
+            yield from self._writer.root.glob(f"*/.*.{name}.*{TEMPORARY_SUFFIX}")
 
     def _compress_and_index(self) -> None:
         writer = self._writer
         writer.finish_idle_files(PASS_SECONDS)
-        files = [f for f in retention.changeable_files(writer.root) if f.writer == writer.name]
+        files = [f for f in expiry_plan.changeable_files(writer.root) if f.writer == writer.name]
         with writer.commits_paused():
             closed = set(files) - {target.file for target in writer.open_files.values()}
         last_day_to_compress = times.shifted(times.now(), -86400 * self._limits.plain_days)[:10]
@@ -129,7 +190,7 @@ class Upkeep:
                     if (
                         file.family == "logs"
                         and not file.compressed
-                        and file.day <= last_day_to_compress
+                        and _day_written(file) <= last_day_to_compress
                     ):
                         rewriter.compress(writer, file)
                     elif file not in self._indexed:

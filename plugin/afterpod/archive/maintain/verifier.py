@@ -1,7 +1,7 @@
 """Checks that every line of a file is a record that belongs there, and rebuilds its index."""
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from afterpod.archive import disk, layout
@@ -23,6 +23,35 @@ class Findings:
     faults: list[str] = field(default_factory=list)
     was_reindexed: bool = False
     index_problem: str | None = None
+
+
+@dataclass
+class Totals:
+    files: int = 0
+    records: int = 0
+    faults: int = 0
+    reindexed: int = 0
+    index_problem: str | None = None  # after which no more indexes were rebuilt
+
+
+def verify_all(files: Iterable[File], report: Callable[[str], None]) -> Totals:
+    """Check the files and rebuild their indexes, and report each fault as it is found."""
+    totals = Totals()
+    for file in files:
+        try:
+            found = verify(file, reindex=totals.index_problem is None)
+        except FileNotFoundError:
+            continue  # it expired after it was listed
+        except OSError as error:
+            found = Findings(faults=[f"{file.path}: {error.strerror}"])
+        totals.files += 1
+        totals.records += found.records
+        totals.faults += len(found.faults)
+        totals.reindexed += found.was_reindexed
+        totals.index_problem = totals.index_problem or found.index_problem
+        for fault in found.faults:
+            report(fault)
+    return totals
 
 
 def _fault_in(line: bytes, file: File) -> str | None:

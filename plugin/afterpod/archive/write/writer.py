@@ -9,6 +9,7 @@ import os
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from afterpod.archive import disk, layout
 from afterpod.archive.layout import HIDDEN, Family, File, Stream
 from afterpod.archive.write import recovery
 from afterpod.archive.write.batch import Batch, EncodedRecords
+from afterpod.archive.write.clock import ClockHistory
 from afterpod.archive.write.open_file import OpenFile
 from afterpod.archive.write.seen_chunks import SeenChunks
 from afterpod.archive.write.state import Append, DamagedStateError, Intent, State
@@ -63,6 +65,8 @@ class Writer:
         self.root, self.name = settings.archive, settings.writer
         self.id = ""  # identifies this writer in the records that it sends
         self.seen_chunks = SeenChunks()
+        self.clock = ClockHistory(settings.state_folder / "clock.json")
+        self.written_in: Counter[str] = Counter()  # bytes since the start, by folder
         self.open_files: dict[Stream, OpenFile] = {}
         self.notices: list[Gap] = []  # found while opening; the caller commits them
         self.outputs: dict[str, tuple[Family, ...]] = {}  # the running outputs, by name
@@ -224,6 +228,7 @@ class Writer:
         self._state.mark_synced(intent)
         for target, parts in plan:
             target.committed(parts)
+            self.written_in[target.file.folder] += sum(len(part.data) for part in parts)
             metrics.RECORDS.labels(target.file.family).inc(sum(part.records for part in parts))
 
     def _append_and_sync(self, plan: list[tuple[OpenFile, list[EncodedRecords]]]) -> None:
@@ -250,7 +255,8 @@ class Writer:
     def _file_for(self, stream: Stream, today: str) -> OpenFile:
         current = self.open_files.get(stream)
         if current:
-            has_room = current.file.day >= today and current.size < self.retention.file_bytes
+            is_full = current.size >= self.retention.file_bytes_in(stream.folder)
+            has_room = current.file.day >= today and not is_full
             if has_room and current.is_unchanged():
                 return current
             self.close_file(stream)

@@ -3,11 +3,14 @@
 import grp
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from hashlib import blake2b
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from afterpod.archive.layout import HIDDEN, WRITER_NAME
 from afterpod.archive.write.seen_chunks import KEY_BYTES, REMEMBERED_CHUNKS
+from afterpod.records import CLUSTER
 from afterpod.runtime.settings import duration, regular_expression, setting, size
 
 IMPORT_WRITER = "import"
@@ -44,6 +47,12 @@ def _pattern(text: str) -> re.Pattern[str]:
     return pattern
 
 
+def _some_age(text: str) -> float:
+    if not (age := duration(text)):
+        raise ValueError(f"{text!r} could mean for ever or not at all: give an age such as 90d")
+    return age
+
+
 def _budget(text: str) -> int:
     if 0 < (budget := size(text)) < SMALLEST_BUDGET:
         raise ValueError(f"{text!r} is too small: give at least 4Mi, or 0 for no limit")
@@ -65,10 +74,56 @@ class WriterSettings:
         return (self.state_dir or self.archive / HIDDEN / "state") / self.writer
 
 
+_GLOB = re.compile(r"[a-z0-9_*?!\[\]-]+")
+_RULE_EXAMPLE = "{namespace: ci-*, max-age: 7d, max-size: 1Gi}"
+_RULE_KEYS = {"max-age": duration, "max-size": _budget, "failed-max-age": _some_age}
+
+
+@dataclass(frozen=True)
+class NamespaceRule:
+    """Limits for each namespace that matches a glob. None leaves the general one in force."""
+
+    namespace: str
+    max_age: float | None = None
+    max_size: float = 0
+    failed_max_age: float | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        import yaml  # imported late, so that verbs start quickly
+
+        try:
+            rule = yaml.load(text, yaml.BaseLoader)
+        except yaml.YAMLError:
+            rule = None
+        is_map = isinstance(rule, dict) and all(isinstance(v, str) for v in rule.values())
+        if not is_map or "namespace" not in rule or len(rule) < 2:
+            raise ValueError(f"{text!r} is not a rule such as {_RULE_EXAMPLE}")
+        if not _GLOB.fullmatch(glob := rule.pop("namespace")):
+            raise ValueError(f"{glob!r} is not a namespace, or a glob such as ci-*")
+        values = {}
+        for key, value in rule.items():
+            if not (parse := _RULE_KEYS.get(key.replace("_", "-"))):
+                raise ValueError(f"a rule has no key {key!r}: use {', '.join(_RULE_KEYS)}")
+            values[key.replace("-", "_")] = parse(value)
+        return cls(glob, **values)
+
+
+class NamespaceLimits(NamedTuple):
+    """The limits in force for one namespace. 0 means none."""
+
+    max_age: float
+    longest_age: float  # for its Events and endings, and the logs of its failed pods
+    max_size: int
+
+
 @dataclass(frozen=True)
 class RetentionSettings:
     max_age: float = setting(
         90 * 86400.0, "Delete older files; 0 keeps them. [default: 90d]", "AGE", duration
+    )
+    failed_max_age: float | None = setting(
+        None, "Keep failed pods' logs, and all Events and endings, this long.", "AGE", _some_age
     )
     max_size: int = setting(
         20 << 30, "Size limit for this writer's files; 0 for none. [default: 20Gi]", "SIZE", _budget
@@ -79,10 +134,35 @@ class RetentionSettings:
         "SIZE",
         size,
     )
-    plain_days: int = setting(2, "Days of logs left uncompressed, today included.", "N", int)
+    namespace_limits: tuple[NamespaceRule, ...] = setting(
+        (),
+        f"Limits for each matching namespace, as in {_RULE_EXAMPLE}; the first match counts.",
+        "RULE",
+        NamespaceRule.parse,
+    )
+    plain_days: int = setting(
+        2, "Days of logs left uncompressed while there is room, today included.", "N", int
+    )
     expire_absent_writers: bool = setting(
         False, "Apply --max-age and --min-free to the files of writers that are not running, too."
     )
+
+    def of(self, folder: str) -> NamespaceLimits:
+        # The records in `_cluster` explain the pods of every namespace, so no rule applies to it.
+        rules = () if folder == CLUSTER else self.namespace_limits
+        rule = next((r for r in rules if fnmatchcase(folder, r.namespace)), NamespaceRule(folder))
+        age = self.max_age if rule.max_age is None else rule.max_age
+        longest = age and max(age, rule.failed_max_age or self.failed_max_age or 0)
+        return NamespaceLimits(age, longest, int(rule.max_size))
+
+    @property
+    def shortest_age(self) -> float:
+        ages = self.max_age, *(rule.max_age for rule in self.namespace_limits)
+        return min(filter(None, ages), default=0)
+
+    def file_bytes_in(self, folder: str) -> int:
+        own = self.of(folder).max_size if self.namespace_limits else 0
+        return min(own // FILES_PER_BUDGET or self.file_bytes, self.file_bytes)
 
     @property
     def file_bytes(self) -> int:

@@ -1,0 +1,270 @@
+"""Chooses the files to compress and to delete, by age, size and free disk. It changes nothing."""
+
+import contextlib
+import heapq
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from afterpod.archive import disk, layout
+from afterpod.archive.layout import File
+from afterpod.archive.maintain import failed_logs
+from afterpod.archive.write.clock import TRUST_SECONDS
+from afterpod.archive.write.writer import Writer
+from afterpod.archive.write.writer_settings import IMPORT_WRITER, RetentionSettings
+from afterpod.runtime import metrics, times
+
+# Making room starts at the first share of a size limit and goes down to the second, so that what
+# is written meanwhile still fits. Files are deleted if compression does not get under the third.
+EXPIRE_AT, EXPIRE_TO, COMPRESSED_ENOUGH = 0.9, 0.8, 0.85
+# Within this share of the budget, Events and endings outlive logs.
+EVENTS_SHARE = 0.5
+# But logs of the last day outlive Events and endings that are over a week old.
+RECENT_LOGS_SECONDS, OLD_EVENTS_SECONDS = 86400, 7 * 86400
+DEFAULT_MIN_FREE = 1 << 30
+SMALL_DISK_SHARE = 0.05
+# Freed beyond --min-free, as a share of it, so that what is written meanwhile still fits.
+FREE_MARGIN = 0.25
+# An open file under this share of its full size is not worth closing to compress it.
+SMALL_FILE_SHARE = 1 / 64
+
+MAX_AGE, MAX_SIZE, MIN_FREE, CLOCK_JUMP = "max-age", "max-size", "min-free", "clock-jump"
+
+
+class StoredFile(NamedTuple):
+    file: File
+    size: int  # with its index
+    written: float
+
+
+class Shortage(NamedTuple):
+    """Bytes to free by compressing some of these files, in this order."""
+
+    needed: float
+    files: list[StoredFile]
+
+
+@dataclass
+class Preparation:
+    """What a pass has done so far, to avoid losing lines that it need not lose."""
+
+    copied: set[File] = field(default_factory=set)  # their failed pods' lines are safe
+    tried_to_copy: set[File] = field(default_factory=set)
+    tried: set[File] = field(default_factory=set)  # to compress
+    pressed: set[tuple[str, str]] = field(default_factory=set)  # limits: the flag, and any folder
+    may_compress: bool = True
+
+
+@dataclass
+class ExpiryPlan:
+    expiring: dict[StoredFile, str] = field(default_factory=dict)  # each with its reason
+    # Steps to take first, after which a new plan is needed:
+    to_copy: list[StoredFile] = field(default_factory=list)
+    shortages: list[Shortage] = field(default_factory=list)
+    # Bytes, once the expiring files are deleted:
+    used: int = 0
+    used_in: Counter[str] = field(default_factory=Counter)
+    free: int = 0
+    min_free: int = 0
+    written_in: Counter[str] = field(default_factory=Counter)  # the writer's, when it was made
+    held_by_clock: int = 0  # files that would have expired, were the wall clock believed
+    over_own_limit: set[StoredFile] = field(default_factory=set)  # expiring for their namespace's
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def stored_files(files: Iterable[File]) -> list[StoredFile]:
+    found = []
+    for file in files:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            status = file.path.stat()
+            # Copying an archive resets modification times, but not the names.
+            end_of_day = times.from_text(f"{file.day}T23:59:59Z") / times.SECOND
+            size = status.st_size + _size(file.index_path)
+            found.append(StoredFile(file, size, min(status.st_mtime, end_of_day)))
+    return found
+
+
+def disk_room(folder: Path, limits: RetentionSettings) -> tuple[int, int]:
+    """Free bytes, and how many must stay free."""
+    usage = shutil.disk_usage(folder)
+    metrics.FREE_BYTES.set(usage.free)
+    default = min(DEFAULT_MIN_FREE, int(usage.total * SMALL_DISK_SHARE))
+    return usage.free, default if limits.min_free is None else limits.min_free
+
+
+def changeable_files(root: Path) -> list[File]:
+    """List the files, except in folders that cannot be written, and report those folders.
+
+    Their files do not count toward --max-size either, or they would displace everyone else's.
+    """
+    folders = layout.folders(root)
+    stuck = [f for f in folders if not os.access(root / f, os.R_OK | os.W_OK | os.X_OK)]
+    if stuck := [folder for folder in stuck if (root / folder).exists()]:
+        problem = f"cannot write the folder of {', '.join(stuck)}, so its files do not expire"
+        metrics.failing("folders", problem)
+    else:
+        metrics.working("folders")
+    return list(layout.files(root, [folder for folder in folders if folder not in stuck]))
+
+
+def make_plan(writer: Writer, done: Preparation | None = None) -> ExpiryPlan:
+    """Plan one pass. Without `done`, it counts on no compression."""
+    planner = _Planner(writer, done or Preparation(may_compress=False))
+    planner.apply_ages()
+    if not (planner.plan.to_copy and planner.done.may_compress):
+        planner.apply_sizes()
+        planner.apply_min_free()
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, writer: Writer, done: Preparation) -> None:
+        self.done = done
+        self._writer, self._limits, self._clock = writer, writer.retention, writer.clock
+        self._names = writer.name, failed_logs.writer_name(writer.name)
+        written_in = Counter(dict(writer.written_in))
+        files = changeable_files(writer.root)
+        self._own = stored_files(file for file in files if file.writer in self._names)
+        self._others = self._of_absent_writers(files) if self._limits.expire_absent_writers else []
+        self._clock.observe()
+        self.plan = plan = ExpiryPlan(written_in=written_in)
+        for stored in self._own:
+            plan.used_in[stored.file.folder] += stored.size
+        plan.used = plan.used_in.total() + sum(map(_size, writer.settings.state_folder.glob("*")))
+        plan.free, plan.min_free = disk_room(writer.root, self._limits)
+
+    def _of_absent_writers(self, files: list[File]) -> list[StoredFile]:
+        others = {file.writer for file in files} - {*self._names, IMPORT_WRITER}
+        root = self._writer.root
+        absent = {name for name in others if not disk.is_running(root, failed_logs.owner(name))}
+        return stored_files(file for file in files if file.writer in absent)
+
+    def _expire(self, stored: StoredFile, reason: str) -> None:
+        self.plan.expiring[stored] = reason
+        self.plan.free += stored.size
+        if stored.file.writer in self._names:
+            self.plan.used -= stored.size
+            self.plan.used_in[stored.file.folder] -= stored.size
+
+    def _left(self, files: Iterable[StoredFile], family: layout.Family) -> list[StoredFile]:
+        return [s for s in files if s.file.family == family and s not in self.plan.expiring]
+
+    def apply_ages(self) -> None:
+        for stored in (*self._own, *self._others):
+            file, limits = stored.file, self._limits.of(stored.file.folder)
+            is_for_failures = file.family == "events" or failed_logs.is_copy(file)
+            max_age = limits.longest_age if is_for_failures else limits.max_age
+            if not max_age:
+                continue
+            age = self._clock.age(stored.written)
+            if age <= max_age:
+                self.plan.held_by_clock += self._clock.now - stored.written > max_age
+            elif age <= limits.longest_age and file not in self.done.copied:
+                self.plan.to_copy += [stored] * (file not in self.done.tried_to_copy)
+            else:
+                # What a long stop ages goes all at once, on the day that the stop starts to count.
+                is_due_anyway = self._clock.age(stored.written, 2 * TRUST_SECONDS) > max_age
+                self._expire(stored, MAX_AGE if is_due_anyway else CLOCK_JUMP)
+
+    def apply_sizes(self) -> None:
+        by_folder = defaultdict(list)
+        for stored in self._own:
+            by_folder[stored.file.folder].append(stored)
+        by_age = set(self.plan.expiring)
+        for folder, files in by_folder.items():
+            self._fit(folder, files, self._limits.of(folder).max_size)
+        self.plan.over_own_limit = self.plan.expiring.keys() - by_age
+        self._fit("", self._own, self._limits.max_size)
+
+    def _fit(self, folder: str, files: list[StoredFile], budget: int) -> None:
+        """Keep one folder, or with "" all of them, within a size."""
+
+        def used() -> int:
+            return self.plan.used_in[folder] if folder else self.plan.used
+
+        limit, goal = (MAX_SIZE, folder), budget * EXPIRE_TO
+        threshold = budget * (COMPRESSED_ENOUGH if limit in self.done.pressed else EXPIRE_AT)
+        if not 0 < threshold < used() or self._compresses_first(limit, files, used() - goal):
+            return
+        # A flood of Events goes before logs do, or it would push out everyone's logs.
+        events = self._left(files, "events")
+        without_flood = max(used() - sum(s.size for s in events) + budget * EVENTS_SHARE, goal)
+        self._evict(MAX_SIZE, _fairest_order(events), lambda: used() > without_flood)
+        self._evict(MAX_SIZE, self._logs_and_old_events(files), lambda: used() > goal)
+        self._evict(MAX_SIZE, _fairest_order(self._left(files, "events")), lambda: used() > goal)
+
+    def apply_min_free(self) -> None:
+        plan = self.plan
+        goal = plan.min_free * (1 + FREE_MARGIN)
+        if plan.free >= plan.min_free * (1 + FREE_MARGIN / 2):
+            return
+        if self._compresses_first((MIN_FREE, ""), self._own, goal - plan.free):
+            return
+        files = self._own + self._left(self._others, "logs")
+        # Endings are small and matter most: delete them only if that really frees the disk.
+        order = list(self._logs_and_old_events(files))
+        if plan.free + sum(stored.size for stored in order) < goal:
+            order = self._left(order, "logs")
+        self._evict(MIN_FREE, iter(order), lambda: plan.free < goal)
+        events = self._left(self._own, "events")
+        if plan.free + sum(stored.size for stored in events) / 2 > plan.min_free:
+            self._evict(MIN_FREE, _fairest_order(events), lambda: plan.free < plan.min_free)
+
+    def _compresses_first(
+        self, limit: tuple[str, str], files: list[StoredFile], needed: float
+    ) -> bool:
+        """Plan to compress for this limit. If anything will be, deletion waits for a new plan."""
+        self.done.pressed.add(limit)
+        are_open = {target.file for target in list(self._writer.open_files.values())}
+        plain = [
+            s
+            for s in self._left(files, "logs")
+            if not s.file.compressed and s.file not in self.done.tried
+            if s.file not in are_open
+            or s.size > self._limits.file_bytes_in(s.file.folder) * SMALL_FILE_SHARE
+        ]
+        if plain and self.done.may_compress:
+            plain.sort(key=lambda s: (s.file in are_open, s.written))
+            self.plan.shortages.append(Shortage(needed, plain))
+        return bool(self.plan.shortages)
+
+    def _evict(
+        self, reason: str, order: Iterator[StoredFile], is_needed: Callable[[], bool]
+    ) -> None:
+        while is_needed() and (candidate := next(order, None)):
+            self._expire(candidate, reason)
+
+    def _logs_and_old_events(self, files: list[StoredFile]) -> Iterator[StoredFile]:
+        """The logs in the fairest order, with the old Events put before the first recent log."""
+        age = self._clock.age
+        old_events = _fairest_order(
+            [s for s in self._left(files, "events") if age(s.written) > OLD_EVENTS_SECONDS]
+        )
+        for stored in _fairest_order(self._left(files, "logs")):
+            if age(stored.written) < RECENT_LOGS_SECONDS:
+                yield from old_events
+            yield stored
+
+
+def _fairest_order(files: list[StoredFile]) -> Iterator[StoredFile]:
+    """Repeatedly pick the oldest file of the namespace that uses the most space."""
+    queues: dict[str, list[StoredFile]] = {}
+    for stored in sorted(files, key=lambda s: s.file.place, reverse=True):
+        queues.setdefault(stored.file.folder, []).append(stored)
+    largest = [(-sum(stored.size for stored in queue), folder) for folder, queue in queues.items()]
+    heapq.heapify(largest)
+    while largest:
+        size, folder = heapq.heappop(largest)
+        yield (stored := queues[folder].pop())
+        if queues[folder]:
+            heapq.heappush(largest, (size + stored.size, folder))

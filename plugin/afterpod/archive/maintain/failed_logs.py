@@ -1,0 +1,130 @@
+"""Copies failed pods' lines out of log files that are about to expire, so that they live longer.
+
+A copy is a new closed file with its source's day, number and modification time, under a second
+writer name. So outputs do not send it again, and queries show a line once while both exist.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from afterpod.archive import disk, layout
+from afterpod.archive.layout import File
+from afterpod.archive.maintain import rewriter
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.causes import tone_of
+from afterpod.loglines import ID_PREFIX
+from afterpod.records import End, Exit, Pod, Record, decode_line
+from afterpod.runtime import metrics
+
+_SUFFIX = "--failed"
+# Leaves room for the suffix in a writer's name.
+_OWNER_CHARACTERS = 92
+
+
+def writer_name(owner_name: str) -> str:
+    return owner_name[:_OWNER_CHARACTERS] + _SUFFIX
+
+
+def owner(name: str) -> str:
+    """The name of the writer that makes the files of this name."""
+    return name.removesuffix(_SUFFIX)
+
+
+def is_copy(file: File) -> bool:
+    return file.writer.endswith(_SUFFIX)
+
+
+class _LineOwner(msgspec.Struct, gc=False):
+    pod: str | None = None
+    uid: str | None = None
+    container_id: str | None = None
+
+
+_decode_owner = msgspec.json.Decoder(_LineOwner).decode
+
+
+@dataclass
+class _FailedPods:
+    names: set[str] = field(default_factory=set)
+    ids: set[str] = field(default_factory=set)  # of the pods, and of their containers
+
+    def owns(self, line: bytes) -> bool:
+        try:
+            found = _decode_owner(line)
+        except ValueError:
+            return False
+        if not (found.uid or found.container_id):
+            return found.pod in self.names
+        return found.uid in self.ids or (found.container_id or "")[:ID_PREFIX] in self.ids
+
+
+def _intact_blocks(reader: FileReader, pods: set[str]) -> Iterator[list[bytes]]:
+    try:
+        for _, data in reader.read(lambda block: not pods.isdisjoint(block.each_key())):
+            yield data.splitlines(keepends=True)
+    except DamagedFileError as error:
+        metrics.warn("damaged-file", str(error))
+
+
+def _statuses(root: Path, folder: str, pods: set[str]) -> Iterator[Record]:
+    for file in layout.files_in(root, folder):
+        if file.family == "events":
+            with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
+                for line in (line for lines in _intact_blocks(reader, pods) for line in lines):
+                    with contextlib.suppress(ValueError):
+                        if (record := decode_line(line)).pod in pods:
+                            yield record
+
+
+def _failed_among(root: Path, folder: str, pods: set[str]) -> _FailedPods:
+    """Find those that ended in a failure, or had a container fail."""
+    failed = _FailedPods()
+    ids: dict[str | None, set[str]] = {}
+    for record in _statuses(root, folder, pods):
+        known = ids.setdefault(record.uid, set())
+        if isinstance(record, Pod | End):
+            known.update(each.id[:ID_PREFIX] for each in record.containers if each.id)
+        if isinstance(record, Pod) and record.static_uid:
+            known.add(record.static_uid)
+        if isinstance(record, End | Exit) and record.cause and tone_of(record.cause) == "bad":
+            failed.names.add(record.pod or "")
+            failed.ids.update(filter(None, [record.uid]))
+    failed.ids.update(*[ids[uid] for uid in failed.ids])
+    return failed
+
+
+def _copy(file: File, failed: _FailedPods) -> bool:
+    """Return False if a purge changed the file meanwhile."""
+    target = file._replace(writer=writer_name(file.writer), compressed=True)
+    with FileReader(file) as source:
+        blocks = _intact_blocks(source, failed.names)
+        texts = (b"".join(x for x in lines if failed.owns(x)) for lines in blocks)
+        with rewriter.replacement_for(source, target, texts) as written, disk.commit_lock(file):
+            now = source.file.path.stat()
+            if (now.st_ino, now.st_size) != (source.status.st_ino, source.status.st_size):
+                return False
+            if written:
+                rewriter.swap_in(target, written)
+    return True
+
+
+def copy_from(files: Iterable[File]) -> Iterator[File]:
+    """Copy the failed pods' lines of closed files, and yield each file that can then be deleted."""
+    by_folder: dict[tuple[Path, str], list[File]] = {}
+    for file in files:
+        by_folder.setdefault((file.root, file.folder), []).append(file)
+    for (root, folder), sources in by_folder.items():
+        try:
+            pods: set[str] = set()
+            for file in sources:
+                with contextlib.suppress(DamagedFileError), FileReader(file) as reader:
+                    pods.update(pod for b in reader.all_blocks() for pod in b.each_key("pod"))
+            failed = _failed_among(root, folder, pods)
+            yield from (file for file in sources if not failed.names or _copy(file, failed))
+        except OSError as error:
+            problem = f"cannot copy the logs of {folder}'s failed pods, so their files stay"
+            metrics.warn("failed-logs", f"{problem}: {error}")
