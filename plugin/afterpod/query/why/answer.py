@@ -20,6 +20,7 @@ from afterpod.query.why.culprits import Evidence, Findings, investigate
 from afterpod.query.why.diagnoses import DiagnosisAnswer
 from afterpod.query.why.groups import FailureGroup, failures_of, group_failures
 from afterpod.query.why.routine import mark_routine
+from afterpod.query.why.timeline import Entry
 from afterpod.query.why.workload_verdict import (
     WorkloadVerdict,
     is_refusal,
@@ -113,7 +114,7 @@ class Answer(Part, kw_only=True):
     stall: hangs.Stall | None = None
     suspect_nodes: list[SuspectNode] = []  # noqa: RUF012
     pods: list[PodAnswer]
-    timeline: list[timeline.Entry]
+    timeline: list[Entry]
     last_lines: LastLines | None = None
     next_step: str | None = None
     command: str | None = None
@@ -124,7 +125,7 @@ class Answer(Part, kw_only=True):
 
 class Explanation(NamedTuple):
     answer: Answer
-    short_timeline: list[timeline.Entry]  # folded across pods, for text and HTML
+    short_timeline: list[Entry]  # folded across pods, for text and HTML
 
 
 def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
