@@ -112,7 +112,7 @@ def writing(root):
     writer, name = open_writer(root)
 
     def commit(batch, second=END - 1):
-        with mock.patch.object(times, "now", lambda: at(second)):
+        with mock.patch.object(times, "now", return_value=at(second)):
             writer.commit([batch])
 
     yield commit

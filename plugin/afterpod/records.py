@@ -435,9 +435,20 @@ class _KindField(msgspec.Struct):
 _decode_kind = msgspec.json.Decoder(_KindField).decode
 _DECODERS = {name: msgspec.json.Decoder(kind.type) for name, kind in KINDS.items()}
 _decode_common_fields = msgspec.json.Decoder(Record)
+# Where a line that afterpod wrote has its kind: the time before it has a fixed width.
+_KIND_PLACE = slice(41, 53)
+_LIKELY_DECODERS = {f'"kind":"{name}"'.encode()[:12]: each for name, each in _DECODERS.items()}
 encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def decode_line(line: bytes) -> Record:
     """Decode one line, or raise ValueError. A kind from a later version gives a plain `Record`."""
+    if likely := _LIKELY_DECODERS.get(line[_KIND_PLACE]):  # which saves decoding it twice
+        try:
+            record = likely.decode(line)
+        except ValueError:
+            pass
+        else:
+            if record.kind == record.KIND:
+                return record
     return _DECODERS.get(_decode_kind(line).kind, _decode_common_fields).decode(line)

@@ -92,14 +92,16 @@ def parse_file(root: Path, folder: str, name: str) -> File | None:
     return File(root, folder, cast(Family, family), day, writer, int(number), bool(gz))
 
 
-def files_in(root: Path, folder: str) -> list[File]:
+def files_in(root: Path, folder: str, family: Family | None = None) -> list[File]:
     """List a folder's files in order. Of a file that has both forms, only the compressed one."""
     try:
-        names = os.listdir(root / folder)
+        names = set(os.listdir(root / folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
-    found = {file for name in names if (file := parse_file(root, folder, name))}
-    return sorted(file for file in found if file.compressed or file.other_form not in found)
+    part = f".{family}." if family else ""
+    wanted = (name for name in names if part in name and f"{name}.gz" not in names)
+    found = {file for name in wanted if (file := parse_file(root, folder, name))}
+    return sorted(file for file in found if family in (None, file.family))
 
 
 def files(

@@ -1,5 +1,6 @@
 """One pod's records, arranged to answer the questions that `pod_verdict` asks."""
 
+import bisect
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -33,6 +34,10 @@ SIGNAL_EXITS = (137, 143)
 _AIRFLOW_SIDECARS = frozenset({"airflow-xcom-sidecar", "istio-proxy"})
 
 
+def _second_of(event: Event) -> str:
+    return event.time[:19]
+
+
 class Evidence:
     def __init__(self, records: Iterable[Record]) -> None:
         """In the order seen: the pod's records, at least one `pod`, its owners' and node's."""
@@ -62,7 +67,8 @@ class Evidence:
                     self.oom_kills.append(record)
                 case Log():
                     self.closing_lines.append(record)
-        self.events.sort(key=lambda event: whole_second(event.time))
+        self.events.sort(key=_second_of)
+        self._events_of: dict[tuple[str, str | None], list[Event]] = {}
         self.node = NodeEvents(of_node)
         self.first = next((pod for pod in self.pods if pod.created), self.pods[0])
         self.last = self.pods[-1]
@@ -88,10 +94,15 @@ class Evidence:
     def spec(self, name: str) -> Container:
         return self.specs.get(name) or Container(name=name)
 
+    @cached_property
+    def _if_resized(self) -> list[Pod]:
+        """The pod's states, or none if its own limits never changed."""
+        return self.pods if any(p.limits for p in self.pods if p is not self.first) else []
+
     def memory_limit(self, exited: Exit) -> resources.MemoryLimit:
         """The memory limits that were in force when the run ended."""
         spec = self.spec(exited.container)
-        states = [pod for pod in self.pods if pod.time <= exited.time] or [self.first]
+        states = [pod for pod in self._if_resized if pod.time <= exited.time] or [self.first]
         others = [c for c in self.specs.values() if c is not spec and c.type in ("main", "sidecar")]
         return resources.memory_limit(
             replace(spec, limits=exited.limits or spec.limits),
@@ -100,18 +111,34 @@ class Evidence:
         )
 
     def events_of(self, reason: str, container: str | None = None) -> list[Event]:
-        return [
-            event
-            for event in self.events
-            if event.reason == reason and container in (None, event.container or container)
-        ]
+        if (reason, container) not in self._events_of:
+            self._events_of[reason, container] = [
+                event
+                for event in self.events
+                if event.reason == reason and container in (None, event.container or container)
+            ]
+        return self._events_of[reason, container]
 
     def events_during(self, exited: Exit, reason: str) -> list[Event]:
         """The container's Events from the run that this exit ended."""
+        if not (events := self.events_of(reason, exited.container)):
+            return []
         end = times.shifted(exited.finished or exited.time, 1)
         previous = self.exits.get((exited.container, exited.restart - 1))
         start = max(exited.started or "", previous.time if previous else "")
-        return [e for e in self.events_of(reason, exited.container) if start <= e.time < end]
+        low = bisect.bisect_left(events, start[:19], key=_second_of)
+        high = bisect.bisect_right(events, end[:19], key=_second_of)
+        return [event for event in events[low:high] if start <= event.time < end]
+
+    @cached_property
+    def hook_errors(self) -> dict[tuple[str, int | None], list[str | None]]:
+        """The messages of the statuses that report a failed postStart hook, by container run."""
+        found: dict[tuple[str, int | None], list[str | None]] = {}
+        for pod in self.pods:
+            for status in pod.containers:
+                if status.reason == "PostStartHookError":
+                    found.setdefault((status.name, status.restart), []).append(status.message)
+        return found
 
     def job_failure(self, reason: str | None = None) -> Job | None:
         """The Job's failure, if it came in time to be why the pod was deleted."""
@@ -171,6 +198,17 @@ class Evidence:
         """The pod's states up to its stop. Later ones mislead: deletion rewrites the status."""
         return self.pods[: self.stop.position + 1] if self.stop else self.pods
 
+    @cached_property
+    def _progress_before_stop(self) -> dict[str, tuple[int, bool]]:
+        """Each container's latest run in the states before the stop, and whether it was over."""
+        found: dict[str, tuple[int, bool]] = {}
+        for pod in self.pods[: self.stop.position] if self.stop else ():
+            for status in pod.containers:
+                if status.restart is not None and status.id is not None:
+                    progress = status.restart, status.state != "running"
+                    found[status.name] = max(progress, found.get(status.name, progress))
+        return found
+
     def ended_before_stop(self, exited: Exit) -> bool:
         """Whether the container ended by itself, and not because the pod was stopped."""
         stop = self.stop
@@ -181,14 +219,8 @@ class Evidence:
             is_killed = exited.exit_code in SIGNAL_EXITS and exited.reason != "OOMKilled"
             is_early = (exited.finished or exited.time) < (stop.time or "")
             return not (is_lost or is_killed) and (is_early or exited.exit_code == 0)
-        seen_ended = any(
-            status.name == exited.container
-            and status.restart is not None
-            and (status.restart, status.state != "running") > (exited.restart, False)
-            and status.id is not None
-            for pod in self.pods[: stop.position]
-            for status in pod.containers
-        )
+        furthest = self._progress_before_stop.get(exited.container)
+        seen_ended = furthest is not None and furthest > (exited.restart, False)
         if stop.time is None:
             # Kubelet can report the containers that it stopped before it reports why.
             return (

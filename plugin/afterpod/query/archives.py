@@ -6,12 +6,13 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from afterpod.archive import layout
 from afterpod.archive.layout import Family, File
+from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import (
     DamagedFileError,
     end_of_last_line,
@@ -56,6 +57,16 @@ def _is_about_a_node(record: Record) -> bool:
     return isinstance(record, Gap) and record.reason == READER_STARTED
 
 
+def _lines_in(data: bytes, kept: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield each line of `kept`, which has some of the lines of `data`, after its place there."""
+    at = 0
+    for line in kept.splitlines(keepends=True):
+        if kept is not data:
+            at = data.find(line, at)
+        yield at, line
+        at += len(line)
+
+
 class Extent(NamedTuple):
     """Whole lines of a file, by their offsets in its plain text."""
 
@@ -68,8 +79,8 @@ class StoredRecord(NamedTuple):
     """A record and its position. These sort in the order in which they were written."""
 
     file: File
-    offset: int
-    line: int
+    offset: int  # of its block
+    start: int  # of its line in the block
     record: Record
 
 
@@ -99,6 +110,7 @@ class Archives:
         self.unreadable: set[Path] = set()
         self._warn: Callable[[str], None] | None = warn
         self.search_cache: dict[File, CachedSearch] = {}
+        self._catalogs: dict[tuple[Path, str, Family], dict[str, catalog.Entry]] = {}
         self._warned: set[str] = set()
         self.visibility: Visibility | None = None  # None if every record is shown as it is
         if access.namespaces is not None:
@@ -158,7 +170,7 @@ class Archives:
                 if not (self.access.allows(folder) or is_for_nodes):
                     continue
                 with self.skipping_errors(root / folder):
-                    found += [f for f in layout.files_in(root, folder) if f.family == family]
+                    found += layout.files_in(root, folder, family)
         return found
 
     def extents(self, family: Family, folders: Iterable[str] | None = None) -> list[Extent]:
@@ -166,6 +178,32 @@ class Archives:
 
     def extents_since(self, family: Family, since: str) -> list[Extent]:
         return [extent for extent in self.extents(family) if extent.file.day >= since[:10]]
+
+    def _catalog_entry(self, file: File) -> catalog.Entry | None:
+        place = file[:3]
+        if (entries := self._catalogs.get(place)) is None:
+            entries = self._catalogs[place] = catalog.load(file.root, file.stream)
+        return entries.get(file.name)
+
+    def with_keys(self, extents: Iterable[Extent], keys: Keys | None) -> Iterator[Extent]:
+        """Leave out the files that have none of the keys, as far as the catalog shows that."""
+        if keys is None or keys.part:
+            yield from extents
+            return
+        for extent in extents if keys else ():
+            entry = self._catalog_entry(extent.file)
+            if not entry or entry.may_have(keys.hashes) or not entry.is_current(extent.file):
+                yield extent
+
+    def within(
+        self, extents: Iterable[Extent], since: str | None, until: str | None
+    ) -> Iterator[Extent]:
+        """Leave out the files that have nothing in the period, as far as the catalog shows that."""
+        for extent in extents:
+            entry = self._catalog_entry(extent.file) if since or until else None
+            is_outside = entry and (entry.last < (since or "0") or entry.first > (until or "9"))
+            if not (entry and is_outside and entry.is_current(extent.file)):
+                yield extent
 
     def warn_of_bad_lines(self, file: File) -> None:
         self.warn(f"{file.path} has lines that are not records; `afterpod verify` lists them")
@@ -183,26 +221,31 @@ class Archives:
         extents: Iterable[Extent],
         keys: Keys | None = None,
         wanted: Callable[[Block], bool] | None = None,
+        known: Mapping[File, Container[int]] | None = None,
     ) -> Iterator[StoredRecord]:
-        """Yield the records that have one of the keys. `wanted` can rule out further blocks."""
+        """Yield the records that have one of the keys.
+
+        `wanted` can rule out further blocks, and `known` the lines at some offsets.
+        """
 
         def is_wanted(block: Block) -> bool:
             return (keys is None or keys.in_block(block)) and (wanted is None or wanted(block))
 
-        for file, start, _ in extents if keys is None or keys else ():
+        for file, start, _ in self.with_keys(extents, keys):
             is_allowed = self.access.allows(file.folder)
+            skipped = known.get(file, ()) if known else ()
             with self.skipping_errors(file.path), reader_for(file, keys) as reader:
                 for offset, data in reader.read(is_wanted, start):
-                    for number, line in enumerate(self.narrowed(file, data, keys).splitlines()):
-                        record = self._decoded(file, line)
+                    for at, line in _lines_in(data, self.narrowed(file, data, keys)):
+                        if offset + at in skipped or not (record := self._decoded(file, line)):
+                            continue
                         if (
-                            record
-                            and (keys is None or keys.match(record))
-                            and self._is_in_cluster(record)
+                            (keys is None or keys.match(record))
+                            and (self.scope.cluster is None or self._is_in_cluster(record))
                             and (is_allowed or _is_about_a_node(record))
                             and (record := self._shown(file, record))
                         ):
-                            yield StoredRecord(file, offset, number, record)
+                            yield StoredRecord(file, offset, at, record)
 
     def _shown(self, file: File, record: Record) -> Record | None:
         return self.visibility.shown(file.folder, record) if self.visibility else record
@@ -220,10 +263,12 @@ class Archives:
         return is_shared or self.scope.cluster in (None, record.cluster)
 
     def _decoded(self, file: File, line: bytes) -> Record | None:
-        with contextlib.suppress(ValueError):
+        try:  # `suppress` would take as long as decoding
             record = decode_line(line)
             if _TIME.fullmatch(record.time):
                 return record
+        except ValueError:
+            pass
         self.warn_of_bad_lines(file)
         return None
 

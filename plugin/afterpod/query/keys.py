@@ -1,9 +1,11 @@
 """The search keys of a lookup, tested first on the index, then on bytes, and last on records."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Self
 
 from afterpod.archive.layout import File
+from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.read.index import Block, keys_of
 from afterpod.records import Record
@@ -30,6 +32,10 @@ class Keys:
     @property
     def are_few(self) -> bool:
         return len(self._needles) <= FEW_KEYS
+
+    @cached_property
+    def hashes(self) -> frozenset[int]:
+        return catalog.hashes_of(key[1:-1] for key in self._tabbed)
 
     def including(self, keys: Iterable[str | None]) -> Self:
         return type(self)([*self.exact, *keys], self.part)
@@ -59,6 +65,8 @@ class Keys:
         return b"".join(data[start:end] for start, end in sorted(ends.items()))
 
     def match(self, record: Record) -> bool:
+        if record.pod in self.exact or record.workload in self.exact:
+            return True
         keys = keys_of(record)
         if not self.exact.isdisjoint(keys):
             return True

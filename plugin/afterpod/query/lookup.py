@@ -1,18 +1,19 @@
 """Finds all the records that concern a target, and groups them into runs."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from afterpod.archive.read.index import Block
-from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
-from afterpod.query.archives import Archives, StoredRecord
+from afterpod.query.archives import Archives, Extent, StoredRecord
 from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import connect_logs
-from afterpod.query.logs.spans import Spans
+from afterpod.query.logs.spans import Span, Spans
 from afterpod.query.pod_context import add_context
 from afterpod.query.record_set import RecordSet, number_attempts
+from afterpod.query.target_records import TargetRecords
 from afterpod.query.targets import Target
 from afterpod.query.workload_runs import WorkloadRun, runs_in
-from afterpod.records import Job, Pod, Record
+from afterpod.records import Job, Pod
 
 
 @dataclass
@@ -21,39 +22,12 @@ class Found:
     keys: Keys  # a new record that has none of these changes nothing
 
 
-def _linked_keys(record: Record, target: Target, keys: Keys) -> list[str | None]:
-    """List the keys that a record links to. A pod's name also finds records without its uid."""
-    if isinstance(record, Pod):
-        is_owned = any(owner.uid in keys.exact for owner in record.owners or ())
-        is_owned |= record.workload in keys.exact
-        is_wanted = is_owned or record.pod in keys.exact or target.is_subject_of(record)
-        # Executors belong to the driver, and share only its application's id.
-        is_driver = any(owner.kind == "SparkApplication" for owner in record.owners or ())
-        application = record.workload_uid if is_driver and target.kind else None
-        return [record.pod, record.static_uid, application] if is_wanted else []
-    if not target.is_subject_of(record):
-        return []
-    own = record.object.uid if isinstance(record, Job) else record.pod
-    return [own, ray_cluster_of(record), created_pod_of(record)]
-
-
-def _load(archives: Archives, target: Target) -> tuple[RecordSet, Keys]:
-    """Load records by following links: owner to Jobs, Jobs to pods, and pods to their Jobs."""
-    keys, extents = target.keys, archives.extents("events")
-    while True:
-        stored = list(archives.records(extents, keys))
-        folders = {each.file.folder for each in stored}
-        extents = [extent for extent in extents if extent.file.folder in folders]
-        wider = keys.including(
-            key for each in stored for key in _linked_keys(each.record, target, keys)
-        )
-        if wider.exact == keys.exact:
-            break
-        keys = wider
-    jobs = missing_jobs(stored)
-    stored += [each for each in archives.records(extents, jobs) if not each.record.pod]
-    record_set = add_context(archives, RecordSet(stored))
-    return connect_logs(archives, record_set), keys.including(jobs.exact)
+def _with_owners(archives: Archives, stored: list[StoredRecord]) -> tuple[RecordSet, Keys]:
+    """Add the records of the pods' owners and nodes. Also return the keys of those owners."""
+    if jobs := missing_jobs(stored):
+        extents = archives.extents("events", {each.file.folder for each in stored})
+        stored += [each for each in archives.records(extents, jobs) if not each.record.pod]
+    return connect_logs(archives, add_context(archives, RecordSet(stored))), jobs
 
 
 def missing_jobs(stored: list[StoredRecord]) -> Keys:
@@ -71,6 +45,28 @@ def missing_jobs(stored: list[StoredRecord]) -> Keys:
     )
 
 
+def _outermost(spans: list[Span], keys: Keys) -> list[Span]:
+    """Leave out the spans whose tallies show only the middle of container runs."""
+    kept: set[int] = set()
+    times: dict[Hashable, list[tuple[str, str, int]]] = {}
+    for number, span in enumerate(spans):
+        tallies = span.block.tallies()
+        pods = span.block.each_key("pod")
+        # A tally has no workload, so where one is asked for, any of them can be its lines.
+        matching = keys.exact.intersection(span.block.each_key("workload"))
+        if tallies and not (matching or keys.part) and not keys.exact.isdisjoint(pods):
+            tallies = [t for t in tallies if t.pod in keys.exact or t.uid in keys.exact]
+        if not tallies or not all(tally.uid for tally in tallies):
+            kept.add(number)
+            continue
+        for tally in tallies:
+            run = span.extent.file.folder, span.source, tally.run, matching
+            times.setdefault(run, []).append((tally.first, tally.last, number))
+    for each in times.values():
+        kept.update((each[0][2], min(each)[2], max(each, key=lambda one: one[1])[2]))
+    return [spans[number] for number in sorted(kept)]
+
+
 def _add_pods_with_only_lines(archives: Archives, record_set: RecordSet, target: Target) -> None:
     known = [pod for pod in record_set.pods if pod.is_watched]
     if known and not any(pod.name == str(target) for pod in known):
@@ -86,8 +82,9 @@ def _add_pods_with_only_lines(archives: Archives, record_set: RecordSet, target:
 
     keys = target.keys.including(pod.name for pod in record_set.pods if not pod.is_watched)
     with Spans(archives, archives.extents("logs"), keys) as spans:
-        for span in spans.found:
-            lines = [] if is_accounted_for(span.block) else spans.read(span)
+        unknown = [span for span in spans.found if not is_accounted_for(span.block)]
+        for span in unknown if archives.visibility else _outermost(unknown, keys):
+            lines = sorted(spans.read(span), key=lambda line: line.time)
             for ordered in (lines, lines[::-1]):  # the last and the first of each run
                 runs = {(x.pod, x.uid, x.container, x.restart, x.container_id): x for x in ordered}
                 for line in runs.values():
@@ -96,9 +93,19 @@ def _add_pods_with_only_lines(archives: Archives, record_set: RecordSet, target:
                         record_set.learn_from_line(line)
 
 
-def find(archives: Archives, target: Target) -> Found:
-    """Find the runs that began by `--until`, each with the pods that the scope selects."""
-    record_set, keys = _load(archives, target)
+def find(
+    archives: Archives,
+    target: Target,
+    earlier: TargetRecords | None = None,
+    added: Iterable[Extent] | None = None,
+) -> Found:
+    """Find the runs that began by `--until`, each with the pods that the scope selects.
+
+    A caller that asks repeatedly keeps `earlier`, and says what was `added` to the `events` files.
+    """
+    records = earlier or TargetRecords(archives, target)
+    record_set, owners = _with_owners(archives, records.load(added))
+    keys = records.keys.including(owners.exact)
     _add_pods_with_only_lines(archives, record_set, target)
     scope = archives.scope
     selected = []

@@ -1,10 +1,13 @@
 """Loads the records between `--since` and `--until`, all at once or in parts of bounded size."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.history.owner_reports import ray_cluster_of
-from afterpod.query.archives import Archives
+from afterpod.query.archives import Archives, Extent
 from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Spans
@@ -27,12 +30,17 @@ class Period:
         self._parents: dict[str, str] = {}  # union-find: groups a workload with its pods
         self._lines: dict[str, list[Log]] = defaultdict(list)
         scope, known = archives.scope, set[str | None]()
-        for *_, record in archives.records(
-            self._extents, wanted=lambda block: scope.overlaps(block.first, block.last)
+        since, until, last = scope.since or "0", scope.until or "9", None
+        for _, _, _, record in archives.records(
+            archives.within(self._extents, scope.since, scope.until),
+            wanted=lambda block: scope.overlaps(block.first, block.last),
         ):
-            if scope.overlaps(record.time, record.time):
-                known.update((record.pod, record.uid, record.workload))
-                self._add(record)
+            if since <= record.time <= until:
+                subject = record.pod, record.uid, record.workload
+                if subject != last or not record.pod:  # a pod's records often come in a row
+                    known.update(subject)
+                    self._add(record)
+                last = subject
         for line in _a_line_of_each_pod(archives, known) if with_lines else ():
             self._lines[line.pod or ""].append(line)
             self._add(line)
@@ -68,10 +76,31 @@ class Period:
                 part = set()
         yield part
 
+    @cached_property
+    def _extents_by_name(self) -> dict[str | None, list[int]]:
+        """The numbers of the extents that have each name. Any name can be in those under None."""
+        numbers = {extent: number for number, extent in enumerate(self._extents)}
+        found: dict[str | None, list[int]] = defaultdict(list)
+        for extent in self._archives.with_keys(self._extents, Keys(self._names)):
+            names: Iterable[str | None] = [None]  # reading it will report any error
+            with contextlib.suppress(OSError, DamagedFileError), FileReader(extent.file) as reader:
+                keys = {key for block in reader.all_blocks() for key in block.each_key()}
+                names = self._names.keys() & keys
+            for name in names:
+                found[name].append(numbers[extent])
+        return found
+
+    def _extents_with(self, names: Iterable[str]) -> list[Extent]:
+        """Choose a part's files, so that not every part searches every file."""
+        numbers = {n for name in (None, *names) for n in self._extents_by_name.get(name, ())}
+        return [self._extents[number] for number in sorted(numbers)]
+
     def record_set(self, names: Iterable[str] | None = None) -> RecordSet:
         """Load all records of these names, including those outside the period."""
         keys = Keys(self._names if names is None else names)
-        stored = list(self._archives.records(self._extents, keys))
+        is_all = len(keys.exact) == len(self._names)
+        extents = self._extents if is_all else self._extents_with(keys.exact)
+        stored = list(self._archives.records(extents, keys))
         of_jobs = self._archives.records(self._extents, missing_jobs(stored))
         record_set = RecordSet([*stored, *(each for each in of_jobs if not each.record.pod)])
         for name in sorted(keys.exact & self._lines.keys()):
@@ -84,7 +113,8 @@ def _a_line_of_each_pod(archives: Archives, known: set[str | None]) -> list[Log]
     """Find one line of each pod, reading only blocks whose index has a new name or uid."""
     scope = archives.scope
     found: list[Log] = []
-    with Spans(archives, archives.extents("logs"), None) as spans:
+    extents = archives.within(archives.extents("logs"), scope.since, scope.until)
+    with Spans(archives, extents, None) as spans:
         for span in spans.found:
             keys = span.block.each_key()
             if scope.overlaps(span.block.first, span.block.last) and not known.issuperset(keys):

@@ -80,13 +80,14 @@ class Target:
         return self.name_part is not None and f"-{self.name_part}" in f"-{name}"
 
     def is_subject_of(self, record: Record) -> bool:
+        text = str(self)
+        if text in (record.pod, record.uid, record.workload, record.workload_uid):
+            return True
         references = references_of(record)
-        return (
-            str(self) in (record.pod, record.uid, record.workload, record.workload_uid)
-            or (isinstance(record, Pod) and record.static_uid == str(self))
-            or any(map(self.names, references))
-            or any(map(self.is_in, [record.pod, *(each.name for each in references)]))
-        )
+        if self.name_part and any(map(self.is_in, [record.pod, *(r.name for r in references)])):
+            return True
+        is_static = isinstance(record, Pod) and record.static_uid == text
+        return is_static or any(map(self.names, references))
 
     def names(self, reference: Reference | None) -> bool:
         if reference is None or reference.kind == "Pod":

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from afterpod.history.clearml_tasks import LATE_LINES_SECONDS
 from afterpod.query import names
-from afterpod.query.archives import Archives, GrowthTracker, polls
+from afterpod.query.archives import Archives, Extent, GrowthTracker, polls
 from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs import completeness
@@ -14,6 +14,7 @@ from afterpod.query.lookup import find
 from afterpod.query.model import Target, WaitOptions, WaitReason, WaitResult, WaitUpdate
 from afterpod.query.pods import ArchivedPod
 from afterpod.query.report import build_report
+from afterpod.query.target_records import TargetRecords
 from afterpod.query.why.answer import node_events
 from afterpod.query.why.workload_verdict import judge_workload
 from afterpod.query.workload_runs import WorkloadRun, still_active
@@ -43,6 +44,7 @@ class Waiter:
         self._needs_seals = needs_seals
         self._options = options
         self._keys: Keys | None = None
+        self._records = TargetRecords(archives, target)
         self._location: tuple[str | None, str] | None = None
         self._reported: set[tuple[str, int]] = set()
         self._run: WorkloadRun | None = None
@@ -87,7 +89,7 @@ class Waiter:
             if self._run and time.monotonic() - checked > RECHECK_SECONDS:
                 has_changed |= any(map(awaits_log, self._run.pods))
             if has_changed:
-                self._reload()
+                self._reload(added)
             now = time.monotonic()
             is_last = timeout is not None and now - self._began >= timeout
             ending = None
@@ -96,8 +98,8 @@ class Waiter:
                 ending = self._check(self._run, now, is_last)
             yield ending or (("timeout", self._missing) if is_last else None)
 
-    def _reload(self) -> None:
-        found = find(self._archives, self._target)
+    def _reload(self, added: list[Extent]) -> None:
+        found = find(self._archives, self._target, self._records, added)
         nodes = (f"node/{pod.node}" for run in found.runs[-1:] for pod in run.pods if pod.node)
         self._keys, self._may_have_new_events = found.keys.including(nodes), True
         runs = still_active(found.runs, self._archives.scope.since)

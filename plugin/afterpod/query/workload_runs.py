@@ -1,8 +1,10 @@
 """Groups a target's pods and other records into runs, since a workload's name gets reused."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from afterpod.history.owner_reports import (
     CREATED,
@@ -61,6 +63,49 @@ class WorkloadRun:
             return self.pods[-1].created, 0
         firsts = [*self.records, *(record for pod in self.pods for record in pod.records[:1])]
         return self.began[:19], min(map(self.record_set.order_of, firsts), default=0)
+
+
+class _Ranked(NamedTuple):
+    rank: tuple[str, int]
+    number: int  # which breaks ties
+    began: str
+    run: WorkloadRun
+
+
+class _Ranking:
+    """The runs of one namespace, kept in order of rank while records are added to them."""
+
+    def __init__(self) -> None:
+        self._ordered: list[_Ranked] = []
+        self._by_run: dict[WorkloadRun, _Ranked] = {}
+
+    def place(self, run: WorkloadRun) -> None:
+        if was := self._by_run.get(run):
+            del self._ordered[bisect.bisect_left(self._ordered, was[:2])]
+        number = was.number if was else len(self._by_run)
+        self._by_run[run] = _Ranked(run.rank, number, run.began, run)
+        bisect.insort(self._ordered, self._by_run[run])
+
+    def add_record(self, run: WorkloadRun, record: Record) -> None:
+        was = self._by_run.get(run) if run.records else None
+        run.records.append(record)
+        if not was or record.time < was.began or run.record_set.order_of(record) < was.rank[1]:
+            self.place(run)
+
+    def around(
+        self, time: str, since: str, until: str
+    ) -> tuple[WorkloadRun | None, WorkloadRun | None]:
+        """Of the runs that began in the period, the last to begin by `time` and the next one."""
+        ordered = self._ordered
+        # Within one second, the rank does not follow the time.
+        low = bisect.bisect_left(ordered, time[:19], key=lambda each: each.rank[0])
+        high = bisect.bisect_right(ordered, time[:19], key=lambda each: each.rank[0])
+        before = map(ordered.__getitem__, reversed(range(high)))
+        after = map(ordered.__getitem__, range(low, len(ordered)))
+        return (
+            next((x.run for x in before if since <= x.began <= min(time, until)), None),
+            next((x.run for x in after if x.began > time and since <= x.began <= until), None),
+        )
 
 
 def _run_of_owner(target: Target, references: list[Reference], job: str | None) -> str | None:
@@ -141,37 +186,36 @@ def _runs_of_workload(
             run_in(*place, uid).records.append(record)
         else:
             unassigned.append((record, uid))
+    rankings: dict[tuple[str | None, str], _Ranking] = defaultdict(_Ranking)
+    for run in runs.values() if unassigned else ():
+        rankings[run.cluster, run.namespace].place(run)
     for record, uid in sorted(unassigned, key=lambda pair: pair[0].time):
         place = record.cluster, record.namespace
-        here = [run for key, run in runs.items() if key[:2] == place]
-        here = _during_train_job(record, here, record_set)
-        run = runs.get((*place, uid)) or _run_by_time(record, uid, here)
-        if run is None:
-            run = runs[*place, uid or record.time] = WorkloadRun(
-                target, record_set, record.namespace, record.cluster, uid or None
-            )
-        run.records.append(record)
+        ranking = rankings[place]
+        found = runs.get((*place, uid)) or _run_by_time(record, uid, ranking, record_set)
+        if found is None:
+            new = WorkloadRun(target, record_set, record.namespace, record.cluster, uid or None)
+            found = runs.setdefault((*place, uid or record.time), new)
+        ranking.add_record(found, record)
     for run in runs.values():
         run.records.sort(key=record_set.order_of)
     return list(runs.values())
 
 
-def _during_train_job(
-    record: Record, runs: list[WorkloadRun], record_set: RecordSet
-) -> list[WorkloadRun]:
-    """Keeps the runs that began while the record's TrainJob existed. Nothing has its uid."""
+def _train_job_period(record: Record, record_set: RecordSet) -> tuple[str, str]:
+    """When the record's TrainJob, if any, existed. Its runs began then, and none has its uid."""
     if not (isinstance(record, Job | Event) and record.object.kind == "TrainJob"):
-        return runs
+        return "0", "9"
     life = {job.condition: job.time for job in record_set.jobs.get(record.object.uid, ())}
-    return [run for run in runs if life.get(CREATED, "0") <= run.began <= life.get(DELETED, "9")]
+    return life.get(CREATED, "0"), life.get(DELETED, "9")
 
 
-def _run_by_time(record: Record, uid: str, runs: list[WorkloadRun]) -> WorkloadRun | None:
+def _run_by_time(
+    record: Record, uid: str, ranking: _Ranking, record_set: RecordSet
+) -> WorkloadRun | None:
     """Finds the run of a record that names no known one. None if it starts a new run."""
     soon = times.shifted(record.time, CLOCK_SLACK_SECONDS)
-    ranked = sorted(runs, key=lambda run: run.rank)
-    run = next((run for run in reversed(ranked) if run.began <= soon), None)
-    upcoming = next((run for run in ranked if run.began > soon), None)
+    run, upcoming = ranking.around(soon, *_train_job_period(record, record_set))
     if isinstance(record, Audit) and record.verb == "create":
         # A refused object has no uid. It is a new run, unless one of its name still exists.
         return None if run is None or (run.uid and _was_gone(run, record.time)) else run
@@ -180,8 +224,9 @@ def _run_by_time(record: Record, uid: str, runs: list[WorkloadRun]) -> WorkloadR
         if neighbour and neighbour.uid and record.object.kind in _owner_kinds(neighbour):
             return None
     # An owner has Events before it has pods, such as while its gang waits to be scheduled.
-    is_long_over = run is None or _was_gone(run, times.shifted(record.time, -TRAILING_SECONDS))
-    return (upcoming if is_long_over else None) or run
+    if run and upcoming and _was_gone(run, times.shifted(record.time, -TRAILING_SECONDS)):
+        return upcoming
+    return run or upcoming
 
 
 def _owner_kinds(run: WorkloadRun) -> set[str]:

@@ -84,7 +84,7 @@ class Selection:
             keys = Keys([self.any_named, *(pod.name for pod in self.pods)])
             folders = {folder_of(pod.namespace) for pod in self.pods}
         extents = self.archives.extents("logs", folders) if extents is None else extents
-        spans = Spans(self.archives, extents, keys)
+        spans = Spans(self.archives, self.archives.within(extents, self.since, self.until), keys)
         since, until = self.since or "0", self.until or "9"
         spans.found = [s for s in spans.found if s.block.last >= since and s.block.first <= until]
         return spans
@@ -234,6 +234,14 @@ def last_lines(
 
     def is_needed(block: Block) -> bool:
         pods = [pod for key in block.each_key() for pod in by_name.get(key, ())]
+        if not all(pod.states for pod in pods) and (tallies := block.tallies()):
+            namespaces = {pod.namespace for pod in pods}
+            return any(
+                not t.uid or t.last >= cutoffs.get((namespace, t.uid, t.container), "")
+                for t in tallies
+                if t.pod in by_name and selection.container in (None, t.container)
+                for namespace in namespaces
+            )
         return not pods or any(
             _may_hold_last_lines(pod, block, cutoffs, selection.container) for pod in pods
         )

@@ -49,7 +49,7 @@ class Spans:
         self._readers: OrderedDict[File, FileReader] = OrderedDict()
         self._spool: IO[bytes] | None = None
         self.found: list[Span] = []
-        for extent in extents if keys is None or keys else ():
+        for extent in archives.with_keys(extents, keys):
             with archives.skipping_errors(extent.file.path):
                 self._search(extent)
 

@@ -84,7 +84,9 @@ def _pod_entry(pod: ArchivedPod, time: str, reason: str, message: str, warning: 
     )
 
 
-def _changes(pod: ArchivedPod, state: Pod, before: Pod | None) -> Iterator[Row]:
+def _changes(
+    pod: ArchivedPod, state: Pod, before: Pod | None, reported: set[str | None]
+) -> Iterator[Row]:
     """The changes between two states of a pod that no Event reports."""
 
     def row(time: str, reason: str, text: str, fact: Hashable = None, quote: str = "") -> Row:
@@ -92,7 +94,6 @@ def _changes(pod: ArchivedPod, state: Pod, before: Pod | None) -> Iterator[Row]:
         warning |= reason == "Failed" and pod.cause != "deleted"
         return Row(_pod_entry(pod, time, reason, text + quote, warning), state, fact, quote)
 
-    reported = {record.reason for record in pod.records if isinstance(record, Event)}
     if before is None:
         yield row(pod.created, "Pending", "the pod was created")
     if state.unscheduled and "FailedScheduling" not in reported:
@@ -160,8 +161,9 @@ def _stored(record: Job | Audit | Gap, about: str, uid: str | None = None) -> Ro
 def _of_pod(pod: ArchivedPod) -> Iterator[Row]:
     oom_killed: set[tuple[str, int]] = set()
     yield from _events(pod.records, pod.uid)
+    reported = {record.reason for record in pod.records if isinstance(record, Event)}
     for before, state in zip([None, *pod.states], pod.states, strict=False):
-        yield from _changes(pod, state, before)
+        yield from _changes(pod, state, before, reported)
     for record in pod.records:
         if isinstance(record, Exit):
             yield _exit(pod, record)

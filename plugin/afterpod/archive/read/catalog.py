@@ -1,0 +1,112 @@
+"""The catalog of a folder: for each closed file, its range of times and the hashes of its keys.
+
+It lets a query rule out a file without opening it or its index. An entry counts only while its
+file has the same size and time, so a catalog that is stale, damaged or missing only costs time.
+It holds no names, and is readable by those who may read the folder.
+"""
+
+import bisect
+import contextlib
+import os
+import sys
+import zlib
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from afterpod.archive import disk, layout
+from afterpod.archive.layout import FAMILIES, Family, File, Stream
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.runtime import times
+
+# Part of the checksum, so that a catalog of another layout is ignored.
+_LAYOUT = zlib.crc32(f"1 {sys.byteorder}".encode())
+_CHECKSUM_BYTES = 4
+# A binary search takes about as long as checking this many hashes against a set.
+_HASHES_PER_SEARCH = 20
+
+
+class Entry(msgspec.Struct, array_like=True, gc=False):
+    size: int
+    modified: int  # in nanoseconds
+    first: str
+    last: str
+    hashes: bytes  # sorted
+
+    def may_have(self, wanted: frozenset[int]) -> bool:
+        hashes = memoryview(self.hashes).cast("I")
+        if len(wanted) * _HASHES_PER_SEARCH > len(hashes):
+            return not wanted.isdisjoint(hashes)
+        return any(hashes[bisect.bisect_right(hashes, each) - 1] == each for each in wanted)
+
+    def is_current(self, file: File) -> bool:
+        path = f"{file.root}/{file.folder}/{file.name}"  # a Path takes longer than the system call
+        try:
+            status = os.stat(path)
+        except OSError:
+            return False
+        # The plain form of a compressed file can be the longer one.
+        has_both_forms = file.compressed and os.access(path.removesuffix(".gz"), os.F_OK)
+        is_same = (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
+        return is_same and not has_both_forms
+
+
+_decode = msgspec.msgpack.Decoder(dict[str, Entry]).decode
+
+
+def hashes_of(keys: Iterable[bytes]) -> frozenset[int]:
+    return frozenset(map(zlib.crc32, keys))
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data, _LAYOUT).to_bytes(_CHECKSUM_BYTES, "big")
+
+
+def path_of(root: Path, stream: Stream) -> Path:
+    return layout.index_folder(root, stream.folder) / f"{stream.family}.catalog"
+
+
+def load(root: Path, stream: Stream) -> dict[str, Entry]:
+    """Read the entries, by file name. There are none if the catalog cannot be used."""
+    with contextlib.suppress(OSError, ValueError):
+        data = memoryview(path_of(root, stream).read_bytes())
+        if data[:_CHECKSUM_BYTES] == _checksum(data[_CHECKSUM_BYTES:]):
+            return _decode(data[_CHECKSUM_BYTES:])
+    return {}
+
+
+def _entry_of(file: File) -> Entry | None:
+    """Summarize a file's index. None unless that covers the whole file."""
+    with contextlib.suppress(OSError), FileReader(file) as reader:
+        status, blocks = reader.status, reader.blocks
+        if reader.file == file and blocks and reader.indexed_size == status.st_size:
+            hashes = hashes_of(key for block in blocks for key in block.keys.split(b"\t")[1:-1])
+            first, last = min(b.first for b in blocks), max(b.last for b in blocks)
+            packed = array("I", sorted(hashes)).tobytes()
+            return Entry(status.st_size, status.st_mtime_ns, first, last, packed)
+    return None
+
+
+def update(root: Path, folder: str) -> None:
+    """Catalog the files of earlier days. Any process may do so, without a lock."""
+    for family in FAMILIES:
+        with contextlib.suppress(OSError):  # queries do without it
+            _update(root, folder, family, times.now()[:10])
+
+
+def _update(root: Path, folder: str, family: Family, today: str) -> None:
+    stream = Stream(folder, family)
+    before, entries = load(root, stream), {}
+    for file in layout.files_in(root, folder, family):
+        known = before.get(file.name)
+        if known and known.is_current(file):
+            entries[file.name] = known
+        elif file.day < today and (entry := _entry_of(file)):
+            entries[file.name] = entry
+    if not entries:
+        path_of(root, stream).unlink(missing_ok=True)
+    elif entries != before:
+        data = msgspec.msgpack.encode(entries)
+        disk.replace_atomically(path_of(root, stream), _checksum(data) + data, like=root / folder)

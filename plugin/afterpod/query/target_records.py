@@ -1,0 +1,102 @@
+"""Loads a target's records by following links, and decodes each only once."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable
+from copy import copy
+
+from afterpod.archive.layout import File
+from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
+from afterpod.query.archives import Archives, Extent, StoredRecord
+from afterpod.query.keys import Keys
+from afterpod.query.targets import Target
+from afterpod.records import Job, Pod, Record
+
+
+def _linked_keys(record: Record, target: Target, keys: Keys) -> list[str | None]:
+    """List the keys that a record links to. A pod's name also finds records without its uid."""
+    if isinstance(record, Pod):
+        is_wanted = (
+            record.workload in keys.exact
+            or record.pod in keys.exact
+            or any(owner.uid in keys.exact for owner in record.owners or ())
+            or target.is_subject_of(record)
+        )
+        # Executors belong to the driver, and share only its application's id.
+        is_driver = any(owner.kind == "SparkApplication" for owner in record.owners or ())
+        application = record.workload_uid if is_driver and target.kind else None
+        return [record.pod, record.static_uid, application] if is_wanted else []
+    if not target.is_subject_of(record):
+        return []
+    own = record.object.uid if isinstance(record, Job) else record.pod
+    return [own, ray_cluster_of(record), created_pod_of(record)]
+
+
+def _inode(file: File) -> int | None:
+    with contextlib.suppress(OSError):
+        return file.path.stat().st_ino
+    return None
+
+
+class TargetRecords:
+    """The links go from an owner to its Jobs, and from Jobs to their pods."""
+
+    def __init__(self, archives: Archives, target: Target) -> None:
+        self._archives, self._target = archives, target
+        self._forget()
+
+    def _forget(self) -> None:
+        self.keys = self._target.keys
+        self._found: dict[File, dict[int, StoredRecord]] = defaultdict(dict)  # by offset
+        self._inodes: dict[File, int | None] = {}
+        self._unlinked: list[Record] = []  # these may link to more once there are more keys
+
+    def load(self, added: Iterable[Extent] | None = None) -> list[StoredRecord]:
+        """Return all records in file order. `added` is what was appended since the last call."""
+        extents = self._archives.extents("events")
+        files = {extent.file for extent in extents}
+        new = None if added is None else [extent for extent in added if extent.file in files]
+        if new is None or not self._can_continue(new, files):
+            self._forget()
+            new = extents
+        elif self._found:
+            new = self._in_known_folders(new)
+        keys = self.keys
+        while keys:
+            keys = self._search(new, keys)
+            new = self._in_known_folders(extents)
+        return [
+            # `owner_links` changes the records about owners.
+            each if each.record.pod else each._replace(record=copy(each.record))
+            for extent in extents
+            for _, each in sorted(self._found.get(extent.file, {}).items())
+        ]
+
+    def _in_known_folders(self, extents: list[Extent]) -> list[Extent]:
+        folders = {file.folder for file in self._found}
+        return [extent for extent in extents if extent.file.folder in folders]
+
+    def _can_continue(self, added: list[Extent], files: set[File]) -> bool:
+        """Not after a purge or an expiry, or once the name is used in another namespace."""
+        if any(file not in files or _inode(file) != was for file, was in self._inodes.items()):
+            return False
+        elsewhere = set(added).difference(self._in_known_folders(added))
+        return bool(self._found) and not any(self._archives.records(elsewhere, self._target.keys))
+
+    def _search(self, extents: list[Extent], keys: Keys) -> Keys:
+        """Add the records that have these keys, and return the new keys that they link to."""
+        pending, self._unlinked = self._unlinked, []
+        for each in self._archives.records(extents, keys, known=self._found):
+            if each.file not in self._inodes:
+                self._inodes[each.file] = _inode(each.file)
+            self._found[each.file][each.offset + each.start] = each
+            pending.append(each.record)
+        linked: set[str | None] = set()
+        for record in pending:
+            if links := _linked_keys(record, self._target, self.keys):
+                linked.update(links)
+            elif isinstance(record, Pod):
+                self._unlinked.append(record)
+        if new := Keys(linked - self.keys.exact):
+            self.keys = self.keys.including(new.exact)
+        return new
