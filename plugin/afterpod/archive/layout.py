@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -92,14 +92,20 @@ def parse_file(root: Path, folder: str, name: str) -> File | None:
     return File(root, folder, cast(Family, family), day, writer, int(number), bool(gz))
 
 
-def files_in(root: Path, folder: str, family: Family | None = None) -> list[File]:
+def files_in(
+    root: Path,
+    folder: str,
+    family: Family | None = None,
+    is_wanted: Callable[[str], bool] | None = None,
+) -> list[File]:
     """List a folder's files in order. Of a file that has both forms, only the compressed one."""
     try:
         names = set(os.listdir(root / folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
     part = f".{family}." if family else ""
-    wanted = (name for name in names if part in name and f"{name}.gz" not in names)
+    wanted: Iterable[str] = (name for name in names if part in name and f"{name}.gz" not in names)
+    wanted = filter(is_wanted, wanted) if is_wanted else wanted
     found = {file for name in wanted if (file := parse_file(root, folder, name))}
     return sorted(file for file in found if family in (None, file.family))
 

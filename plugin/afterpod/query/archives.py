@@ -7,12 +7,13 @@ import re
 import sys
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from afterpod.archive import layout
-from afterpod.archive.layout import Family, File
-from afterpod.archive.read import catalog
+from afterpod.archive.layout import Family, File, Stream
+from afterpod.archive.read.catalog import Catalog, Entry
 from afterpod.archive.read.file_reader import (
     DamagedFileError,
     end_of_last_line,
@@ -110,7 +111,8 @@ class Archives:
         self.unreadable: set[Path] = set()
         self._warn: Callable[[str], None] | None = warn
         self.search_cache: dict[File, CachedSearch] = {}
-        self._catalogs: dict[tuple[Path, str, Family], dict[str, catalog.Entry]] = {}
+        self._catalogs: dict[tuple[Path, str, Family], Catalog] = {}
+        self._listing_test: Callable[[Entry], bool] | None = None
         self._warned: set[str] = set()
         self.visibility: Visibility | None = None  # None if every record is shown as it is
         if access.namespaces is not None:
@@ -170,7 +172,10 @@ class Archives:
                 if not (self.access.allows(folder) or is_for_nodes):
                     continue
                 with self.skipping_errors(root / folder):
-                    found += layout.files_in(root, folder, family)
+                    is_wanted = None
+                    if test := self._listing_test:
+                        is_wanted = partial(self._catalog(root, folder, family).allows, test)
+                    found += layout.files_in(root, folder, family, is_wanted)
         return found
 
     def extents(self, family: Family, folders: Iterable[str] | None = None) -> list[Extent]:
@@ -179,30 +184,31 @@ class Archives:
     def extents_since(self, family: Family, since: str) -> list[Extent]:
         return [extent for extent in self.extents(family) if extent.file.day >= since[:10]]
 
-    def _catalog_entry(self, file: File) -> catalog.Entry | None:
-        place = file[:3]
-        if (entries := self._catalogs.get(place)) is None:
-            entries = self._catalogs[place] = catalog.load(file.root, file.stream)
-        return entries.get(file.name)
+    def _catalog(self, root: Path, folder: str, family: Family) -> Catalog:
+        if (found := self._catalogs.get((root, folder, family))) is None:
+            found = self._catalogs[root, folder, family] = Catalog(root, Stream(folder, family))
+        return found
+
+    def _listing(self, test: Callable[[Entry], bool] | None) -> "Archives":
+        other = copy.copy(self)
+        other._listing_test = test
+        return other
+
+    def having(self, keys: Keys) -> "Archives":
+        """A view that lists no file which the catalog shows to lack these keys."""
+        return self._listing(None if keys.part else keys.in_entry)
+
+    def within(self, since: str | None, until: str | None) -> "Archives":
+        """A view that lists no file which the catalog shows to lie outside this period."""
+        return self._listing((lambda e: e.overlaps(since, until)) if since or until else None)
 
     def with_keys(self, extents: Iterable[Extent], keys: Keys | None) -> Iterator[Extent]:
-        """Leave out the files that have none of the keys, as far as the catalog shows that."""
+        """Leave out the extents of the files that the catalog shows to lack these keys."""
         if keys is None or keys.part:
             yield from extents
             return
         for extent in extents if keys else ():
-            entry = self._catalog_entry(extent.file)
-            if not entry or entry.may_have(keys.hashes) or not entry.is_current(extent.file):
-                yield extent
-
-    def within(
-        self, extents: Iterable[Extent], since: str | None, until: str | None
-    ) -> Iterator[Extent]:
-        """Leave out the files that have nothing in the period, as far as the catalog shows that."""
-        for extent in extents:
-            entry = self._catalog_entry(extent.file) if since or until else None
-            is_outside = entry and (entry.last < (since or "0") or entry.first > (until or "9"))
-            if not (entry and is_outside and entry.is_current(extent.file)):
+            if self._catalog(*extent.file[:3]).allows(keys.in_entry, extent.file.name):
                 yield extent
 
     def warn_of_bad_lines(self, file: File) -> None:

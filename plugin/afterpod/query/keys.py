@@ -34,8 +34,12 @@ class Keys:
         return len(self._needles) <= FEW_KEYS
 
     @cached_property
-    def hashes(self) -> frozenset[int]:
+    def _hashes(self) -> frozenset[int]:
         return catalog.hashes_of(key[1:-1] for key in self._tabbed)
+
+    def in_entry(self, entry: catalog.Entry) -> bool:
+        """Whether the entry's file may have one of the exact keys."""
+        return entry.may_have(self._hashes)
 
     def including(self, keys: Iterable[str | None]) -> Self:
         return type(self)([*self.exact, *keys], self.part)

@@ -81,7 +81,7 @@ def _add_pods_with_only_lines(archives: Archives, record_set: RecordSet, target:
         )
 
     keys = target.keys.including(pod.name for pod in record_set.pods if not pod.is_watched)
-    with Spans(archives, archives.extents("logs"), keys) as spans:
+    with Spans(archives, archives.having(keys).extents("logs"), keys) as spans:
         unknown = [span for span in spans.found if not is_accounted_for(span.block)]
         for span in unknown if archives.visibility else _outermost(unknown, keys):
             lines = sorted(spans.read(span), key=lambda line: line.time)

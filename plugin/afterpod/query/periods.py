@@ -25,14 +25,13 @@ class Period:
 
     def __init__(self, archives: Archives, with_lines: bool = True) -> None:
         self._archives = archives
-        self._extents = archives.extents("events")
         self._names: dict[str, None] = {}  # in order of appearance
         self._parents: dict[str, str] = {}  # union-find: groups a workload with its pods
         self._lines: dict[str, list[Log]] = defaultdict(list)
         scope, known = archives.scope, set[str | None]()
         since, until, last = scope.since or "0", scope.until or "9", None
         for _, _, _, record in archives.records(
-            archives.within(self._extents, scope.since, scope.until),
+            archives.within(scope.since, scope.until).extents("events"),
             wanted=lambda block: scope.overlaps(block.first, block.last),
         ):
             if since <= record.time <= until:
@@ -44,6 +43,11 @@ class Period:
         for line in _a_line_of_each_pod(archives, known) if with_lines else ():
             self._lines[line.pod or ""].append(line)
             self._add(line)
+
+    @cached_property
+    def _extents(self) -> list[Extent]:
+        """The files that can have any of the names, at any time."""
+        return self._archives.having(Keys(self._names)).extents("events")
 
     def _add(self, record: Record) -> None:
         if name := record.pod or record.workload:
@@ -79,15 +83,14 @@ class Period:
     @cached_property
     def _extents_by_name(self) -> dict[str | None, list[int]]:
         """The numbers of the extents that have each name. Any name can be in those under None."""
-        numbers = {extent: number for number, extent in enumerate(self._extents)}
         found: dict[str | None, list[int]] = defaultdict(list)
-        for extent in self._archives.with_keys(self._extents, Keys(self._names)):
+        for number, extent in enumerate(self._extents):
             names: Iterable[str | None] = [None]  # reading it will report any error
             with contextlib.suppress(OSError, DamagedFileError), FileReader(extent.file) as reader:
                 keys = {key for block in reader.all_blocks() for key in block.each_key()}
                 names = self._names.keys() & keys
             for name in names:
-                found[name].append(numbers[extent])
+                found[name].append(number)
         return found
 
     def _extents_with(self, names: Iterable[str]) -> list[Extent]:
@@ -101,8 +104,10 @@ class Period:
         is_all = len(keys.exact) == len(self._names)
         extents = self._extents if is_all else self._extents_with(keys.exact)
         stored = list(self._archives.records(extents, keys))
-        of_jobs = self._archives.records(self._extents, missing_jobs(stored))
-        record_set = RecordSet([*stored, *(each for each in of_jobs if not each.record.pod)])
+        if jobs := missing_jobs(stored):
+            of_jobs = self._archives.records(self._archives.having(jobs).extents("events"), jobs)
+            stored += [each for each in of_jobs if not each.record.pod]
+        record_set = RecordSet(stored)
         for name in sorted(keys.exact & self._lines.keys()):
             for line in self._lines[name]:
                 record_set.learn_from_line(line)
@@ -113,7 +118,7 @@ def _a_line_of_each_pod(archives: Archives, known: set[str | None]) -> list[Log]
     """Find one line of each pod, reading only blocks whose index has a new name or uid."""
     scope = archives.scope
     found: list[Log] = []
-    extents = archives.within(archives.extents("logs"), scope.since, scope.until)
+    extents = archives.within(scope.since, scope.until).extents("logs")
     with Spans(archives, extents, None) as spans:
         for span in spans.found:
             keys = span.block.each_key()

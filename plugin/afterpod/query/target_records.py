@@ -53,35 +53,34 @@ class TargetRecords:
 
     def load(self, added: Iterable[Extent] | None = None) -> list[StoredRecord]:
         """Return all records in file order. `added` is what was appended since the last call."""
-        extents = self._archives.extents("events")
-        files = {extent.file for extent in extents}
-        new = None if added is None else [extent for extent in added if extent.file in files]
-        if new is None or not self._can_continue(new, files):
+        new = None if added is None else self._continuation(set(added))
+        if new is None:
             self._forget()
-            new = extents
-        elif self._found:
-            new = self._in_known_folders(new)
-        keys = self.keys
+            new = self._archives.having(self.keys).extents("events")
+        keys = self._search(new, self.keys)
+        extents = self._archives.extents("events", self._folders) if keys else []
         while keys:
-            keys = self._search(new, keys)
-            new = self._in_known_folders(extents)
+            keys = self._search(extents, keys)
+        roots = self._archives.roots
         return [
             # `owner_links` changes the records about owners.
             each if each.record.pod else each._replace(record=copy(each.record))
-            for extent in extents
-            for _, each in sorted(self._found.get(extent.file, {}).items())
+            for file in sorted(self._found, key=lambda file: (roots.index(file.root), file))
+            for _, each in sorted(self._found[file].items())
         ]
 
-    def _in_known_folders(self, extents: list[Extent]) -> list[Extent]:
-        folders = {file.folder for file in self._found}
-        return [extent for extent in extents if extent.file.folder in folders]
+    @property
+    def _folders(self) -> set[str]:
+        return {file.folder for file in self._found}
 
-    def _can_continue(self, added: list[Extent], files: set[File]) -> bool:
-        """Not after a purge or an expiry, or once the name is used in another namespace."""
-        if any(file not in files or _inode(file) != was for file, was in self._inodes.items()):
-            return False
-        elsewhere = set(added).difference(self._in_known_folders(added))
-        return bool(self._found) and not any(self._archives.records(elsewhere, self._target.keys))
+    def _continuation(self, added: set[Extent]) -> list[Extent] | None:
+        """What is left to read. None after a purge or expiry, or a match in another namespace."""
+        if not self._found or any(_inode(file) != was for file, was in self._inodes.items()):
+            return None
+        folders, asked = self._folders, self._archives.scope.namespace
+        here = [extent for extent in added if extent.file.folder in folders]
+        elsewhere = (e for e in added.difference(here) if not asked or e.file.folder in asked)
+        return None if any(self._archives.records(elsewhere, self._target.keys)) else here
 
     def _search(self, extents: list[Extent], keys: Keys) -> Keys:
         """Add the records that have these keys, and return the new keys that they link to."""

@@ -11,12 +11,12 @@ import os
 import sys
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
-from afterpod.archive import disk, layout
+from afterpod.archive import layout
 from afterpod.archive.layout import FAMILIES, Family, File, Stream
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.runtime import times
@@ -41,14 +41,16 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
             return not wanted.isdisjoint(hashes)
         return any(hashes[bisect.bisect_right(hashes, each) - 1] == each for each in wanted)
 
-    def is_current(self, file: File) -> bool:
-        path = f"{file.root}/{file.folder}/{file.name}"  # a Path takes longer than the system call
+    def overlaps(self, since: str | None, until: str | None) -> bool:
+        return self.last >= (since or "0") and self.first <= (until or "9")
+
+    def is_current(self, path: str) -> bool:
         try:
             status = os.stat(path)
         except OSError:
             return False
         # The plain form of a compressed file can be the longer one.
-        has_both_forms = file.compressed and os.access(path.removesuffix(".gz"), os.F_OK)
+        has_both_forms = path.endswith(".gz") and os.access(path.removesuffix(".gz"), os.F_OK)
         is_same = (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
         return is_same and not has_both_forms
 
@@ -77,6 +79,19 @@ def load(root: Path, stream: Stream) -> dict[str, Entry]:
     return {}
 
 
+class Catalog:
+    """The entries of one stream's folder, as a query uses them."""
+
+    def __init__(self, root: Path, stream: Stream) -> None:
+        self._entries = load(root, stream)
+        self._prefix = f"{root / stream.folder}/"  # a Path takes longer than the system call
+
+    def allows(self, test: Callable[[Entry], bool], name: str) -> bool:
+        """Whether the file may pass the test. Only a current entry can rule it out."""
+        entry = self._entries.get(name)
+        return entry is None or test(entry) or not entry.is_current(self._prefix + name)
+
+
 def _entry_of(file: File) -> Entry | None:
     """Summarize a file's index. None unless that covers the whole file."""
     with contextlib.suppress(OSError), FileReader(file) as reader:
@@ -101,12 +116,14 @@ def _update(root: Path, folder: str, family: Family, today: str) -> None:
     before, entries = load(root, stream), {}
     for file in layout.files_in(root, folder, family):
         known = before.get(file.name)
-        if known and known.is_current(file):
+        if known and known.is_current(str(file.path)):
             entries[file.name] = known
         elif file.day < today and (entry := _entry_of(file)):
             entries[file.name] = entry
     if not entries:
         path_of(root, stream).unlink(missing_ok=True)
     elif entries != before:
+        from afterpod.archive import disk  # imported late: its metrics would slow every query
+
         data = msgspec.msgpack.encode(entries)
         disk.replace_atomically(path_of(root, stream), _checksum(data) + data, like=root / folder)

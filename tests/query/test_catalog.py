@@ -1,0 +1,89 @@
+"""The catalog saves opening files, and never changes an answer."""
+
+import stat
+
+import pytest
+
+from afterpod.archive import layout
+from afterpod.archive.read import catalog
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.query.model import LogOptions, NotFoundError, Scope, Target
+from afterpod.query.service import QueryService
+from support.writing import backdate, ending, lines, opened
+
+FOLDERS = ("ml", "web")
+SINCE = Scope(since="2026-01-02T00:00:00.000000000Z")
+
+
+@pytest.fixture
+def root(tmp_path):
+    for day in range(1, 4):
+        with opened(tmp_path) as writer:
+            for folder in FOLDERS:
+                pod = f"{folder}-{day}"
+                writer.commit([ending(folder, pod), lines(folder, [f"from {pod}"], pod)])
+    backdate(tmp_path, "2020-01-01")
+    for folder in FOLDERS:
+        catalog.update(tmp_path, folder)
+    return tmp_path
+
+
+def catalogs(root):
+    paths = sorted(root.glob(".afterpod/index/*/*.catalog"))
+    assert paths
+    return paths
+
+
+def answers(root, pod="ml-2"):
+    service = QueryService([root], warn=pytest.fail)
+    logs = service.logs(Target(pod), Scope(), LogOptions())
+    return (
+        service.why(Target(pod), Scope()),
+        [line for batch in logs.batches for line in batch.lines],
+        service.ls(None, Scope()),
+        service.ls(None, SINCE, only_failed=True),
+    )
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda path: path.unlink(),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes()[:-3]),
+        lambda path: path.write_bytes(path.read_bytes()[:-8] + bytes(8)),
+        lambda path: path.chmod(0),
+    ],
+)
+def test_answers_are_the_same_without_it(root, harm):
+    before = answers(root)
+    assert [line.message for line in before[1]] == ["from ml-2"]
+    for path in catalogs(root):
+        harm(path)
+    assert answers(root) == before
+
+
+def test_only_the_files_of_the_answer_are_opened(root, monkeypatch):
+    files, real = set(), FileReader._open
+    monkeypatch.setattr(FileReader, "_open", lambda r, file: (files.add(file), real(r, file)))
+    service = QueryService([root], warn=pytest.fail)
+    assert service.ls(None, SINCE) == []
+    assert not files
+    service.why(Target("ml-2"), Scope())
+    assert {(file.folder, file.number) for file in files} == {("ml", 2)}
+
+
+def test_a_file_that_changed_since_is_read(root):
+    file = layout.files_in(root, "ml", "events")[0]
+    with file.path.open("ab") as stream:
+        stream.write(file.path.read_bytes().replace(b"ml-1", b"late"))
+    assert QueryService([root], warn=pytest.fail).why(Target("late"), Scope())
+
+
+def test_it_has_no_names_and_keeps_to_the_folders_permissions(root):
+    for path in catalogs(root):
+        assert b"ml-2" not in path.read_bytes()
+        assert stat.S_IMODE(path.stat().st_mode) == 0o640
+        assert path.stat().st_gid == (root / path.parent.name).stat().st_gid
+    with pytest.raises(NotFoundError):
+        QueryService([root], ["web"], warn=pytest.fail).why(Target("ml-2"), Scope())
