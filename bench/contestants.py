@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 REPO = Path(__file__).parents[1]
+SOURCE = REPO / "plugin"
 
 FLUENT_BIT_SERVICE = "[SERVICE]\n Flush 0.2\n Grace 1\n"
 FLUENT_BIT_FORWARD = """[INPUT]
@@ -69,9 +70,9 @@ FLUENTD = """<source>
 class Process:
     """A single-process program under test. Starting it waits until it prints `ready`."""
 
-    def __init__(self, command, folder, ready):
+    def __init__(self, command, folder, ready, source=SOURCE):
         self.log = folder / f"{time.monotonic_ns()}.stderr"
-        env = {**os.environ, "PYTHONPATH": str(REPO / "plugin")}
+        env = {**os.environ, "PYTHONPATH": str(source)}
         with self.log.open("wb") as log:
             self._process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, env=env
@@ -86,9 +87,8 @@ class Process:
             raise SystemExit(f"{self._process.args[0]} exited:\n{self.log.read_text()[-2000:]}")
 
     def cpu(self):
-        """User and system seconds, of all its threads and of the children it has waited for."""
-        fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
-        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        """User and system seconds of all its threads. /proc has them only to 10 ms."""
+        return time.clock_gettime(~self._process.pid << 3 | 2)  # as clock_getcpuclockid(3) does
 
     def peak_mib(self):
         status = Path(f"/proc/{self._process.pid}/status").read_text()
@@ -102,9 +102,10 @@ class Process:
         self._process.wait()
 
 
-def afterpod(folder, api, *flags):
+def afterpod(folder, api, *flags, source=SOURCE):
     command = [sys.executable, "-m", "afterpod", "run", "--archive", folder / "out"]
-    return Process([*command, "--kubeconfig", api.kubeconfig, *flags], folder, "afterpod: ready")
+    command += ["--kubeconfig", api.kubeconfig, *flags]
+    return Process(command, folder, "afterpod: ready", source)
 
 
 def baseline(folder, port):

@@ -66,6 +66,9 @@ class Load:
     chunk_lines: int = 1000
     with_map: bool = False
     dirty: bool = False  # 1% of lines have bad UTF-8, and 1% are split in two pieces
+    is_merged: bool = False  # with the keys that Fluent Bit's Merge_Log takes from a JSON line
+    partial_key: str = "_p"  # fluentd's is `logtag`
+    is_cri_o: bool = False  # times have nine digits, and end in +00:00
 
     def each_pod(self):
         return [Pod(number, self.namespaces) for number in range(self.pods)]
@@ -81,6 +84,8 @@ class Load:
         seconds, fraction = divmod(number * NANOSECONDS_A_LINE + rng.randrange(1000), 10**9)
         clock = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(START + seconds))
         stamp = f"{clock}.{fraction:09d}".rstrip("0").rstrip(".") + "Z"
+        if self.is_cri_o:
+            stamp = f"{clock}.{fraction:09d}+00:00"
         text = (
             f'INFO trainer line={number:09d} loss={rng.random():.6f} lr=3e-4 msg="batch done" '
             f"shard=/data/shards/{rng.getrandbits(64):016x}.tar "
@@ -98,8 +103,10 @@ class Load:
             entries = [
                 [
                     msgpack.ExtType(0, struct.pack(">II", seconds, fraction)),
-                    {"time": stamp, "stream": "stdout", "_p": "P" if is_split else "F"}
-                    | {"log": text.decode(errors="surrogateescape"), **extra},
+                    {"time": stamp, "stream": "stdout", self.partial_key: "P" if is_split else "F"}
+                    | {"log": text.decode(errors="surrogateescape")}
+                    | ({"level": "info", "step": fraction, "loss": 0.25} if self.is_merged else {})
+                    | extra,
                 ]
                 for seconds, fraction, stamp, text, is_split in lines
             ]
@@ -113,10 +120,18 @@ class Load:
             (var_log / pod.log_path).parent.mkdir(parents=True)
             (var_log / pod.log_path).touch()
             (var_log / pod.link_path).symlink_to(f"../{pod.log_path}")
-        for pod, lines in self._runs():
+        for pod, lines in self.file_lines():
             with (var_log / pod.log_path).open("ab") as file:
-                for _, _, stamp, text, is_split in lines:
-                    for mark, piece in (
-                        [(b"P", text[:80]), (b"F", text[80:])] if is_split else [(b"F", text)]
-                    ):
-                        file.write(b"%b stdout %b %b\n" % (stamp.encode(), mark, piece))
+                file.write(lines)
+
+    def file_lines(self):
+        """Yield each chunk's pod, and its lines as the runtime writes them."""
+        for pod, lines in self._runs():
+            written = [
+                b"%b stdout %b %b\n" % (stamp.encode(), mark, piece)
+                for _, _, stamp, text, is_split in lines
+                for mark, piece in (
+                    [(b"P", text[:80]), (b"F", text[80:])] if is_split else [(b"F", text)]
+                )
+            ]
+            yield pod, b"".join(written)

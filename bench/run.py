@@ -13,16 +13,20 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import default_install
 import footprint
 import throughput
 
 JOBS = {
     job.__name__: job
     for job in (
+        default_install.relay_bulk,
+        default_install.relay_trickle,
         throughput.forward_with_map,
         throughput.forward,
         throughput.node_files,
         throughput.dirty,
+        throughput.variants,
         throughput.small_chunks,
         throughput.scale,
         footprint.large_cluster,
@@ -37,6 +41,7 @@ class Bench:
     lines: int
     runs: int
     scratch: str | None
+    baseline: Path | None
 
     @contextlib.contextmanager
     def folder(self):
@@ -71,13 +76,14 @@ def main():
     parser.add_argument("--lines", type=int, default=1_000_000)
     parser.add_argument("--runs", type=int, default=3, help="the median run is shown")
     parser.add_argument("--scratch", help="a folder on the disk to measure, with 8 GB free")
+    parser.add_argument("--baseline", type=Path, help="another version's plugin folder, to compare")
     chosen = parser.parse_args()
     if unknown := set(chosen.jobs) - JOBS.keys():
         parser.error(f"there is no job {unknown.pop()}")
     print(machine())
     for name in chosen.jobs or JOBS:
         print(f"\n### {JOBS[name].__doc__}\n", flush=True)
-        JOBS[name](Bench(chosen.lines, chosen.runs, chosen.scratch))
+        JOBS[name](Bench(chosen.lines, chosen.runs, chosen.scratch, chosen.baseline))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import contestants as start
 from apiserver import ApiServer
@@ -49,7 +50,7 @@ def table(bench, entrants):
 
 
 def _thousands(rate):
-    return f"{round(rate, -3):,.0f}"
+    return f"{round(rate, -3 if rate > 50_000 else -2):,.0f}"
 
 
 def over_forward(load, receiver, chunks=None, connections=CONNECTIONS):
@@ -85,12 +86,12 @@ def from_files(load, *readers):
     return enter
 
 
-def afterpod_listening(folder, api, port):
-    return start.afterpod(folder, api, "--listen", f"127.0.0.1:{port}")
+def afterpod_listening(folder, api, port, flags=(), source=start.SOURCE):
+    return start.afterpod(folder, api, "--listen", f"127.0.0.1:{port}", *flags, source=source)
 
 
-def afterpod_reading(folder, api, _):
-    return start.afterpod(folder, api, "--node-logs", folder / "log/pods")
+def afterpod_reading(folder, api, _, source=start.SOURCE):
+    return start.afterpod(folder, api, "--node-logs", folder / "log/pods", source=source)
 
 
 def _fluent_bit(*sections):
@@ -123,6 +124,8 @@ def _forward_table(bench, load, peers):
         "Fluent Bit, a file per tag": _fluent_bit(start.FLUENT_BIT_FORWARD),
         "msgpack and json": lambda folder, _, port: start.baseline(folder, port),
     }
+    if bench.baseline:
+        receivers["afterpod, baseline"] = partial(afterpod_listening, source=bench.baseline)
     table(
         bench, {name: over_forward(load, receiver, chunks) for name, receiver in receivers.items()}
     )
@@ -164,6 +167,8 @@ def node_files(bench):
             our_stanza,
         ],
     }
+    if bench.baseline:
+        readers["afterpod, baseline"] = [partial(afterpod_reading, source=bench.baseline)]
     table(bench, {name: from_files(load, *each) for name, each in readers.items()})
 
 
@@ -183,6 +188,23 @@ def dirty(bench):
         bench,
         {f"Node files, {name}": from_files(load, afterpod_reading) for name, load in loads.items()},
     )
+
+
+def variants(bench):
+    """Other ordinary records, against clean lines"""
+    clean = Load(bench.lines)
+    redacting = partial(afterpod_listening, flags=["--redact", r"password=\S+"])
+    merged, fluentd = replace(clean, is_merged=True), replace(clean, partial_key="logtag")
+    entrants = {
+        "Forward, clean": over_forward(clean, afterpod_listening),
+        "Forward, three keys from `Merge_Log`": over_forward(merged, afterpod_listening),
+        "Forward, `logtag`": over_forward(fluentd, afterpod_listening),
+        "Forward, `--redact`": over_forward(clean, redacting),
+    }
+    table(bench, entrants)
+    print()
+    loads = {"Node files, containerd": clean, "Node files, CRI-O": replace(clean, is_cri_o=True)}
+    table(bench, {name: from_files(load, afterpod_reading) for name, load in loads.items()})
 
 
 def scale(bench):

@@ -1,0 +1,111 @@
+"""The chart's default, end to end: a node reader that relays to a central archiver.
+
+The CPU time is that of both ends.
+"""
+
+import contextlib
+import time
+from dataclasses import replace
+
+import contestants as start
+from apiserver import ApiServer
+from load import Load
+from measuring import free_port, measure
+from throughput import from_files, table
+
+PODS = 30
+BULK_LINES = 300_000
+LINES_A_SECOND = 100
+TRICKLE_SECONDS = 15
+
+_SERVICE = "[SERVICE]\n Flush 1\n Grace 1\n"
+_FLUENT_BIT_NODE = (
+    _SERVICE
+    + start.FLUENT_BIT_TAIL
+    + " DB {database}\n"
+    + start.FLUENT_BIT_KUBERNETES
+    + " Use_Tag_For_Meta On\n"
+    + "[OUTPUT]\n Name forward\n Match *\n Host 127.0.0.1\n Port {port}\n Require_ack_response On\n"
+)
+
+
+def _node_folder(folder):
+    (folder / "node").mkdir()
+    return folder / "node"
+
+
+def _afterpods(source):
+    def central(folder, api, port):
+        return start.afterpod(folder, api, "--listen", f"127.0.0.1:{port}", source=source)
+
+    def node(folder, api, port):
+        flags = ["--node", "node-1", "--node-logs", folder / "log/pods"]
+        flags += ["--emit-to", f"127.0.0.1:{port}", "--emit-kinds", "all"]
+        return start.afterpod(_node_folder(folder), api, *flags, source=source)
+
+    return central, node
+
+
+def _fluent_bit_central(folder, _, port):
+    config = _SERVICE + start.FLUENT_BIT_FORWARD + start.FLUENT_BIT_FILES
+    return start.fluent_bit(folder, config, match="*", port=port)
+
+
+def _fluent_bit_node(folder, api, port):
+    own, var_log = _node_folder(folder), folder / "log"
+    (own / "token").write_text("any")
+    return start.fluent_bit(
+        own,
+        _FLUENT_BIT_NODE,
+        port=port,
+        api=api.url,
+        token=own / "token",
+        database=own / "tail.db",
+        var_log=var_log,
+        dotted=str(var_log).replace("/", "."),
+    )
+
+
+def _pairs(bench):
+    pairs = {"afterpod": _afterpods(start.SOURCE)}
+    pairs["Fluent Bit"] = _fluent_bit_central, _fluent_bit_node
+    if bench.baseline:
+        pairs["afterpod, baseline"] = _afterpods(bench.baseline)
+    return pairs
+
+
+def _line_by_line(load, *programs):
+    """The pods take turns to print one line, with their files open as a runtime keeps them."""
+
+    def enter(folder):
+        replace(load, lines=0).write_files(folder / "log")
+        lines, port = list(load.file_lines()), free_port()
+        with ApiServer(folder, load.pods) as api, contextlib.ExitStack() as stack:
+            files = {
+                pod: stack.enter_context((folder / "log" / pod.log_path).open("ab", buffering=0))
+                for pod in load.each_pod()
+            }
+            processes = [stack.enter_context(program(folder, api, port)) for program in programs]
+            time.sleep(2)  # for the pods' own records
+
+            def print_lines():
+                began = time.monotonic()
+                for number, (pod, line) in enumerate(lines):
+                    time.sleep(max(began + number / LINES_A_SECOND - time.monotonic(), 0))
+                    files[pod].write(line)
+
+            return measure(processes, folder, load.lines, print_lines)
+
+    return enter
+
+
+def relay_bulk(bench):
+    """Node to central archive: 300,000 lines at once from 30 pods"""
+    load = Load(BULK_LINES, PODS)
+    table(bench, {name: from_files(load, *pair) for name, pair in _pairs(bench).items()})
+
+
+def relay_trickle(bench):
+    """Node to central archive: 100 lines a second from 30 pods, one at a time"""
+    load = Load(LINES_A_SECOND * TRICKLE_SECONDS, PODS, chunk_lines=1)
+    table(bench, {name: _line_by_line(load, *pair) for name, pair in _pairs(bench).items()})
