@@ -5,11 +5,12 @@ import random
 import signal
 import sqlite3
 import subprocess
+import sys
 
 import pytest
 
 from support.node import cri_line, messages, numbered, verdicts
-from support.product import afterpod, eventually, records
+from support.product import AFTERPOD, afterpod, eventually, records
 
 
 def verdicts_of(run, daemon):
@@ -35,6 +36,33 @@ def test_a_run_is_sealed_only_once_it_has_ended_and_has_no_writer(node):
     wanted = {"pod": "train", "container": "main", "restart": 0, "lines": 3, "cluster": "lab"}
     assert wanted.items() <= seal.items()
     assert [gap["reason"] for gap in daemon.records("_cluster")] == ["reader-started"]
+
+
+def test_more_lines_wait_for_the_next_tick_but_first_lines_and_an_ending_do_not(node):
+    daemon = node.daemon()
+    hourly_ticks = (
+        "import runpy, afterpod.sources.node.scheduler as scheduler;"
+        "scheduler.TRICKLE_SECONDS = 3600; runpy.run_module('afterpod', run_name='__main__')"
+    )
+    daemon.argv[: len(AFTERPOD)] = [sys.executable, "-c", hourly_ticks]
+
+    def start_pod(name):
+        started = node.start(name)
+        started.wait_until_held()
+        started.print("first")
+        started.wait_for(daemon, ["first"])
+        return started
+
+    with daemon:
+        run, *others = start_pod("train"), start_pod("second"), start_pod("third")
+        run.print("last")
+        others.append(start_pod("fourth"))
+        assert run.messages(daemon) == ["first"]
+        run.remove()
+        assert verdicts_of(run, daemon) == ["seal"]
+        assert run.messages(daemon) == ["first", "last"]
+        for other in others:
+            other.exit()
 
 
 @pytest.mark.parametrize("early", [["early"], []], ids=["with lines", "empty"])

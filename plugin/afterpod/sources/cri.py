@@ -7,6 +7,7 @@ to this format first.
 
 import codecs
 import re
+from functools import lru_cache
 from operator import itemgetter
 
 import msgspec
@@ -17,10 +18,12 @@ from afterpod.runtime import times
 FIRST_LINE = re.compile(rb"\d{4}-\d\d-\d\dT\S+ (stdout|stderr) [FP]\b")
 
 _LINE = re.compile(rb"(\S+) (stdout|stderr) ([FP])[^ ]*(?: (.*))?", re.DOTALL)
-# What containerd writes on a node in UTC: RFC3339Nano, which omits trailing zeros.
-_USUAL_HEADER = re.compile(r"\n([^ ]{21,29})Z (stdout|stderr) ([FP]) ")
+# What containerd writes on a node in UTC: RFC3339Nano, which omits trailing zeros. CRI-O
+# writes the offset instead of Z.
+_USUAL_HEADER = re.compile(r"\n([^ ]{21,29})(?:Z|\+00:00) (stdout|stderr) ([FP]) ")
 _TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_second_of = itemgetter(slice(19))
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 # For each stream, the start time and the text of its unfinished line.
@@ -148,10 +151,12 @@ def _full_times(trimmed: list[str]) -> list[bytes] | None:
     padded = ("%-29sZ\n" * len(trimmed) % tuple(trimmed)).encode().replace(b" ", b"0")
     if padded.translate(_DIGITS_TO_ZERO) != _TIME_SHAPE * len(trimmed):
         return None
+    return padded.split(b"\n")[:-1] if all(map(_is_second, set(map(_second_of, trimmed)))) else None
+
+
+@lru_cache(maxsize=1024)
+def _is_second(text: str) -> bool:
     try:
-        seconds = set(map(itemgetter(slice(19)), trimmed))
-        if all(times.normalized(f"{second}Z").startswith(second) for second in seconds):
-            return padded.split(b"\n")[:-1]
+        return times.normalized(f"{text}Z").startswith(text)
     except ValueError:
-        pass
-    return None
+        return False

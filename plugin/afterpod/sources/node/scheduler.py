@@ -26,7 +26,12 @@ FORGOTTEN = "node/forgotten"
 
 # With no backlog, wait this long between batches, so that single lines do not cost an fsync each.
 GATHER_SECONDS = 0.05
+# Files that only grow are read together, this often at most. A turn and a commit cost as much as
+# thousands of lines. Anything else that happens to a run, such as its end, does not wait for this.
+TRICKLE_SECONDS = 0.9
 BATCH_BYTES = 2 << 20
+# Other tasks get to run after this much reading.
+YIELD_SECONDS = 0.002
 # The first lines wait this long for the list of pods, whose labels and annotations they need.
 FIRST_LIST_SECONDS = 10
 # A finalized run is remembered for this long after its files were removed.
@@ -48,11 +53,14 @@ class TailScheduler:
         self._pod_waits: dict[ContainerRun, asyncio.Task[None]] = {}
         self._saved: dict[ContainerRun, int] = {}  # a hash of what was last submitted
         self._batch = Batch()
+        self._batch_bytes = 0  # of its records. `Batch.size` is too slow for each turn.
         self._read_segments: list[Segment] = []  # to be released when the batch is committed
         # The runtime writes line by line, so each watch is one-shot and is set again at the end
         # of the file. A separate inotify queue keeps them from displacing events about new files.
         self._growth = Inotify()
         self._growing: dict[int, ContainerRun] = {}
+        self._trickling: dict[ContainerRun, None] = {}  # to be read at the next tick
+        self._has_trickling = asyncio.Event()
 
     async def run(self) -> None:
         self._restore()
@@ -63,7 +71,7 @@ class TailScheduler:
             self._context.expected_runs.check_all(self._batch)
             self._submit()
             loops = self._take_turns(), self._notice_growth(), self._prune_periodically()
-            await until_first_ends([*loops, self._ledger.repeat_announcement()])
+            await until_first_ends([*loops, self._tick(), self._ledger.repeat_announcement()])
         finally:
             for run in self._watcher.runs():  # save what was observed since their last turn
                 self._save(run)
@@ -103,7 +111,23 @@ class TailScheduler:
                     for each in self._growing.values():
                         self._wake(each)
                 elif run := self._growing.pop(watch, None):
-                    self._wake(run)
+                    # A first line identifies its file, and a finalized run's file is not held.
+                    is_routine = run in self._tailers and self._tailers[run].position
+                    (self._wake_at_tick if is_routine else self._wake)(run)
+
+    def _wake_at_tick(self, run: ContainerRun) -> None:
+        self._trickling[run] = None
+        self._has_trickling.set()
+
+    async def _tick(self) -> None:
+        """Wake the trickling runs together. With none, no timer runs."""
+        while True:
+            await self._has_trickling.wait()
+            self._has_trickling.clear()
+            runs, self._trickling = self._trickling, {}
+            for run in runs:
+                self._wake(run)
+            await asyncio.sleep(TRICKLE_SECONDS)
 
     def _on_records(self, records: list[Record]) -> None:
         """Handle pod updates. Submit at once, so that a status and its effects share a commit."""
@@ -129,17 +153,20 @@ class TailScheduler:
         self._submit()
 
     async def _take_turns(self) -> None:
+        yielded_at = 0.0
         while True:
             await self._has_due.wait()
             self._has_due.clear()
             self._has_backlog = False
             for run in list(self._due):
-                if self._batch.size >= BATCH_BYTES or not self._committer.has_room():
+                if self._batch_bytes >= BATCH_BYTES or not self._committer.has_room():
                     self._submit()
                 await self._committer.room()
                 del self._due[run]
                 self._turn(run)
-                await asyncio.sleep(0)
+                if time.monotonic() - yielded_at > YIELD_SECONDS:
+                    await asyncio.sleep(0)
+                    yielded_at = time.monotonic()
             if not self._has_backlog:
                 self._submit()
                 await asyncio.sleep(GATHER_SECONDS)
@@ -147,6 +174,7 @@ class TailScheduler:
     def _turn(self, run: ContainerRun) -> None:
         if timer := self._timers.pop(run, None):
             timer.cancel()
+        self._trickling.pop(run, None)
         if run in self._pod_waits:
             return
         if self._committer.is_blocked(run.origin.namespace):  # its files stay held meanwhile
@@ -162,12 +190,13 @@ class TailScheduler:
                 self._pod_waits[run] = asyncio.create_task(self._wait_for_pod(run))
                 return
             self._tailers[run] = FileTailer(run, self._context)
-        unread = run.unread
+        unread, lines, parts = run.unread, run.progress.lines, len(self._batch.encoded)
         try:
             due = self._tailers[run].step(self._batch)
         except OSError as error:
             metrics.warn("node-logs", f"cannot read {run.name}: {error.strerror}; trying again")
             due = RETRY_SECONDS
+        self._batch_bytes += sum(len(part.data) for part in self._batch.encoded[parts:])
         self._read_segments += [segment for segment in unread if segment.history.is_read]
         self._save(run)
         if run.progress.is_finalized:
@@ -177,7 +206,10 @@ class TailScheduler:
             self._has_backlog = True
             self._wake(run)
         else:
-            due = min(filter(None, (due, self._await_growth(run))), default=None)
+            if run.progress.lines > lines:  # more is likely, and a watch costs more than a read
+                self._wake_at_tick(run)
+            else:
+                due = min(filter(None, (due, self._await_growth(run))), default=None)
             if due is not None:
                 self._timers[run] = asyncio.get_running_loop().call_later(due, self._wake, run)
 
@@ -224,7 +256,7 @@ class TailScheduler:
         committed = self._committer.submit(self._batch)
         if self._read_segments:
             committed.add_done_callback(partial(self._release, self._read_segments))
-        self._batch, self._read_segments = Batch(), []
+        self._batch, self._batch_bytes, self._read_segments = Batch(), 0, []
 
     def _release(self, segments: list[Segment], _: object) -> None:
         for segment in segments:
