@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,7 +25,7 @@ CHECKSUM_MODULUS = 1 << 32
 # The key in `fields` that marks a partial record whose `\xNN` bytes are the start of a character.
 SPLIT_CHARACTER = "split_character"
 
-_TIME_PLACE = slice(len('{"time":"'), len('{"time":"2026-01-01T00:00:00.000000000Z'))
+TIME_PLACE = slice(len('{"time":"'), len('{"time":"2026-01-01T00:00:00.000000000Z'))
 _encode = msgspec.json.Encoder()
 _STREAM_BYTES = {"stdout": b"stdout", "stderr": b"stderr"}
 
@@ -54,14 +55,21 @@ class Line(NamedTuple):
 
 
 class Columns(msgspec.Struct, gc=False):
-    """Complete lines with no other fields. Times are ASCII as `times.to_text` writes it."""
+    """Complete lines with no metadata. Times are ASCII as `times.to_text` writes it."""
 
     times: list[bytes]
     streams: list[str]  # stdout or stderr
     messages: list[str]
+    fields: list[dict[str, Any] | None] | None = None
 
     def each(self) -> list[Line]:
-        return list(map(Line, map(bytes.decode, self.times), self.messages, self.streams))
+        times, fields = map(bytes.decode, self.times), self.fields or repeat(None)
+        return list(map(Line, times, self.messages, self.streams, repeat(False), fields))
+
+
+class _MessageAndFields(msgspec.Struct, omit_defaults=True, gc=False):
+    message: str
+    fields: dict[str, Any] | None = None
 
 
 class Encoded(msgspec.Struct, gc=False):
@@ -152,6 +160,11 @@ class Redactor:
             text = pattern.sub(REDACTED, text)
         return text
 
+    def texts(self, texts: list[str]) -> list[str]:
+        for pattern in self._patterns:
+            texts = list(map(pattern.sub, repeat(REDACTED), texts))
+        return texts
+
     def value(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self.value(item) for key, item in value.items()}
@@ -164,14 +177,15 @@ NO_REDACTION = Redactor()
 
 
 @lru_cache(maxsize=8192)
-def _shared_fields(origin: Origin) -> bytes:
+def shared_fields(origin: Origin) -> bytes:
+    """What every record of this origin has between its time and its own fields."""
     return b'","kind":"log",' + _encode.encode(origin)[1:-1]
 
 
 @lru_cache(maxsize=8192)
 def _head(origin: Origin, stream: str) -> bytes:
     """The start of a record up to its message, with a placeholder for the time."""
-    shared = _shared_fields(origin).replace(b"%", b"%%")
+    shared = shared_fields(origin).replace(b"%", b"%%")
     return b'{"time":"%%b%b,"stream":"%b","message":' % (shared, stream.encode())
 
 
@@ -183,10 +197,17 @@ def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) ->
 
 def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDACTION) -> Encoded:
     """Encode at least one line, with no Python step per line in the usual case."""
-    times, streams, messages = columns.times, columns.streams, columns.messages
-    encoded, count = _encode.encode_lines(messages), len(messages)
+    times, streams, messages = columns.times, columns.streams, redact.texts(columns.messages)
+    if columns.fields:
+        fields = redact.value(columns.fields) if redact else columns.fields
+        objects = _encode.encode_lines(list(map(_MessageAndFields, messages, fields)))
+        opening = b'{"message":'
+        encoded = objects[len(opening) : -2].replace(b"}\n" + opening, b"\n") + b"\n"
+    else:
+        encoded = _encode.encode_lines(messages)
+    count = len(messages)
     is_long = len(encoded) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS
-    if redact or is_long:
+    if is_long:
         return encode_each(origin, columns.each(), redact)
     if streams.count(streams[0]) == count:
         head, values = _head(origin, streams[0]), times
@@ -196,10 +217,10 @@ def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDAC
     # JSON never holds a raw newline, so each one is where a record ends and the next begins.
     texts = memoryview(encoded.replace(b"%", b"%%"))[:-1]
     template = b"".join([head, texts, b"}\n"]).replace(b"\n", b"}\n" + head, count - 1)
-    return _with_summary(origin, template % tuple(values), times)
+    return with_summary(origin, template % tuple(values), times)
 
 
-def _with_summary(origin: Origin, data: bytes, times: list[bytes]) -> Encoded:
+def with_summary(origin: Origin, data: bytes, times: list[bytes]) -> Encoded:
     ordered = sorted(times)  # they nearly are already, so this beats min and max
     first, last, count = ordered[0].decode(), ordered[-1].decode(), len(times)
     return Encoded(origin, data, count, first, last, checksum_of(times), len(set(times)) == count)
@@ -207,9 +228,9 @@ def _with_summary(origin: Origin, data: bytes, times: list[bytes]) -> Encoded:
 
 def encode_each(origin: Origin, lines: Sequence[Line], redact: Redactor = NO_REDACTION) -> Encoded:
     """Encode at least one line, one by one."""
-    shared = _shared_fields(origin)
+    shared = shared_fields(origin)
     records = [record for line in lines for record in _encode_line(shared, line, redact)]
-    return _with_summary(origin, b"".join(records), [record[_TIME_PLACE] for record in records])
+    return with_summary(origin, b"".join(records), [record[TIME_PLACE] for record in records])
 
 
 def _encode_line(shared: bytes, line: Line, redact: Redactor) -> Iterable[bytes]:

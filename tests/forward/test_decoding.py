@@ -2,25 +2,28 @@
 
 import gzip
 import json
+import re
 
 import msgpack
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afterpod.forward import fast_decoder, tolerant_decoder
+from afterpod.forward import fast_decoder, merged_decoder, tolerant_decoder
 from afterpod.forward.framing import Framer, entry_slices, open_message, zstd
 from afterpod.loglines import (
     MAX_LINE_CHARACTERS,
     NO_REDACTION,
     Columns,
     Origin,
+    Redactor,
     encode,
     origin_of_path,
 )
 from support.sender import NEW_YEAR, UID, entry, event_time, message, pod_tag
 
 ID = "ab" * 32
+REDACTOR = Redactor([re.compile("^%b?"), re.compile(r"[a0]\s*")])
 MAP = {"namespace_name": "team", "pod_name": "web", "pod_id": UID, "container_name": "app"}
 
 
@@ -72,7 +75,7 @@ texts = st.binary(max_size=40) | (st.text(max_size=40) | st.text('%b"\\n\n}')).m
     st.sampled_from(
         [(pod_tag(), {}), (pod_tag(), {"kubernetes": MAP}), ("x", {"kubernetes": MAP})]
     ),
-    st.sampled_from([{}, {"time": "2026", "_p": "F"}]),
+    st.sampled_from([{}, {"time": "2026", "_p": "F"}, {"logtag": "F"}]),
     st.booleans(),
     st.booleans(),
 )
@@ -90,9 +93,62 @@ def test_the_fast_and_the_tolerant_path_agree(lines, sender, extra, has_header, 
     origin, columns = fast_decoder.decode(tag, memoryview(entries), len(lines))
     ((same_origin, each),) = tolerant_decoder.decode(tag, memoryview(entries), 0)
     assert encode(origin, columns, NO_REDACTION) == encode(same_origin, each, NO_REDACTION)
+    assert encode(origin, columns, REDACTOR) == encode(same_origin, each, REDACTOR)
     assert [record["message"] for record in as_records([(origin, columns)])] == [
         text.decode(errors="backslashreplace").removesuffix("\n") for _, text, _ in lines
     ]
+
+
+def merged(printed, log="text", kubernetes=None, time="2026-01-01T00:00:00.1Z"):
+    own = [("time", time), ("stream", "stderr"), ("_p", "F")] + [("log", log)] * (log is not None)
+    pairs = own + printed + [("kubernetes", kubernetes)] * bool(kubernetes)
+    return pack([event_time(), Pairs(pairs)])
+
+
+def assert_same_as_tolerant(decoded, entries):
+    ((origin, each),) = tolerant_decoder.decode(pod_tag(), entries, 0)
+    for redactor in (NO_REDACTION, REDACTOR):
+        assert encode(*decoded, redactor) == encode(origin, each, redactor)
+
+
+@pytest.mark.parametrize("kubernetes", [None, MAP])
+def test_merged_keys_have_a_fast_path(kubernetes):
+    printed = [("level", "50% a"), ("time", 7), ("loss", 0.5), ("more", {"a": [None, True]})]
+    records = [
+        merged(printed, kubernetes=kubernetes),
+        merged([], kubernetes=kubernetes, time="2026-01-01T00:00:00.123456789+00:00"),
+        merged([("message", "}\n")], log=None, kubernetes=kubernetes),
+        merged([(f"key{number}", number) for number in range(20)], kubernetes=kubernetes),
+    ]
+    entries = memoryview(b"".join(records))
+    assert_same_as_tolerant(merged_decoder.decode(pod_tag(), entries, len(records)), entries)
+
+
+printed_keys = st.sampled_from(
+    ["a", "time", "stream", "log", "_p", "logtag", "kubernetes", "message", "MESSAGE", "path"]
+)
+printed_values = st.sampled_from(
+    ["stdout", "P", "a\n", 1, 2**63, 1e300, float("nan"), float("inf"), None, b"bin", [{}], {1: 2}]
+)
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(
+    st.lists(
+        st.builds(
+            merged,
+            st.lists(st.tuples(printed_keys, printed_values), max_size=2),
+            st.sampled_from(["text\n", None]),
+            st.sampled_from([None, MAP]),
+        ),
+        min_size=1,
+        max_size=2,
+    )
+)
+def test_merged_keys_give_the_same_on_either_path(records):
+    entries = memoryview(b"".join(records))
+    if decoded := merged_decoder.decode(pod_tag(), entries, len(records)):
+        assert_same_as_tolerant(decoded, entries)
 
 
 anything = st.recursive(

@@ -32,6 +32,7 @@ class _Line(msgspec.Struct, Generic[Text], kw_only=True, forbid_unknown_fields=T
     time: str = ""
     stream: Literal["stdout", "stderr"]
     p: str = msgspec.field(default="", name="_p")
+    logtag: Literal["F"] = "F"  # fluentd's. The slow path joins the parts of a line.
     log: Text
     kubernetes: Raw = Raw()
 
@@ -57,7 +58,7 @@ def decode(
     array_header = b"\xdd" + count.to_bytes(4)
     try:
         stamps, lines, messages = _entries(array_header, array or array_header + entries)
-        times = _times(stamps)
+        times = times_of(stamps)
         origin = origin_of_path(tag) or _origin(tag, [line.kubernetes for line in lines])
     except (ValueError, TypeError, RecursionError):
         return None
@@ -91,7 +92,8 @@ def _texts(packed: bytes) -> list[str]:
     return [text.removesuffix("\n") for text in (texts if str in types else map(as_text, texts))]
 
 
-def _times(stamps: list[Raw]) -> list[bytes]:
+def times_of(stamps: list[Raw]) -> list[bytes]:
+    """Format the entries' times. Raises ValueError unless all are EventTimes."""
     seconds, fractions = _seconds_and_nanoseconds(stamps)
     template = b"".join([_time_template(second) * len([*run]) for second, run in groupby(seconds)])
     text = template % fractions
