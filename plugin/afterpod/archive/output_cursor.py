@@ -1,10 +1,12 @@
 """Reads a writer's committed records in order, from a cursor that survives restarts."""
 
 import asyncio
+import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from hashlib import blake2b
+from itertools import starmap
 from typing import NamedTuple, Self
 
 import msgspec
@@ -19,6 +21,7 @@ from afterpod.archive.read.file_reader import (
 )
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
+from afterpod.archive.write.open_file import OpenFile
 from afterpod.runtime import metrics, times
 from afterpod.runtime.tasks import Backoff, wait_for
 
@@ -91,6 +94,9 @@ class OutputReader:
         self._saved = self._writer.positions(f"{CURSORS}{name}/")
         self._cursors: dict[Stream, Cursor] = {}
         self._behind: dict[Stream, None] = {}  # an ordered set of streams with unread records
+        self._file_ids: dict[
+            Stream, tuple[tuple[str, int], int, str]
+        ] = {}  # after place and purges
         self._postponed: set[str] = set()  # folders
         self._grew = asyncio.Event()
         self._mark_behind(
@@ -162,6 +168,10 @@ class OutputReader:
 
         Returns None if there are none within `timeout` seconds.
         """
+        return next(iter(await self.next_several(timeout, together=False)), None)
+
+    async def next_several(self, timeout: float | None, together: bool) -> list[Portion]:
+        """Like `next`. With `together`, a small portion of logs comes with other namespaces'."""
         backoff = Backoff()
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
@@ -169,22 +179,37 @@ class OutputReader:
                 self._grew.clear()
                 left = None if deadline is None else deadline - time.monotonic()
                 if not await wait_for(self._grew, left):
-                    return None
-            stream = next(
-                (s for s in self._behind if s.family == "events"), next(iter(self._behind))
-            )
-            del self._behind[stream]
+                    return []
+            if not (cursors := self._take_turns(together)):
+                continue
             try:
-                portion = await asyncio.to_thread(self._read, stream, self.cursor(stream))
+                portions = await asyncio.to_thread(self._read_each, cursors)
             except OSError as error:
                 metrics.failing(f"{self.name} reading", f"cannot read the archive: {error}")
-                self._mark_behind([stream])
+                self._mark_behind(cursors)
+                together = False  # so that a stream that cannot be read holds up no other
                 await asyncio.sleep(backoff.next())
                 continue
             metrics.working(f"{self.name} reading")
-            if portion:
-                self._mark_behind([stream])
-                return portion
+            if portions:
+                self._mark_behind(portion.stream for portion in portions)
+                return portions
+
+    def _take_turns(self, together: bool) -> dict[Stream, Cursor]:
+        """Remove the next streams from `_behind`, and return those that may have more to read."""
+        events = [stream for stream in self._behind if stream.family == "events"][:1]
+        taken: dict[Stream, Cursor] = {}
+        size = 0
+        for stream in events or list(self._behind):
+            cursor, current = self.cursor(stream), self._writer.open_files.get(stream)
+            is_known = current and current.file.place == cursor.place and not cursor.purges
+            unread = current.size - cursor.offset if current and is_known else PORTION_BYTES
+            if taken and not (together and size + unread <= PORTION_BYTES):
+                break
+            del self._behind[stream]
+            if unread:
+                taken[stream], size = cursor, size + abs(unread)
+        return taken
 
     async def backlog(self, stream: Stream) -> AsyncIterator[Portion]:
         """Yield what one stream holds so far. The caller must `advance` past each portion."""
@@ -211,17 +236,41 @@ class OutputReader:
         self._cursors[portion.stream] = portion.end
 
     def _read(self, stream: Stream, cursor: Cursor) -> Portion | None:
+        return next(iter(self._read_each({stream: cursor})), None)
+
+    def _read_each(self, cursors: Mapping[Stream, Cursor]) -> list[Portion]:
         with self._writer.commits_paused():
-            current = self._writer.open_files.get(stream)
-            if current and current.file.place == cursor.place:
-                files = [current.file]
-            else:
-                files = list(layout.files(self._writer.root, [stream.folder], self._writer.name))
-            for file in files:
-                is_ahead = file.stream == stream and file.place >= cursor.place
-                if is_ahead and (portion := self._read_file(file, cursor)):
-                    return portion
+            return list(filter(None, starmap(self._read_stream, cursors.items())))
+
+    def _read_stream(self, stream: Stream, cursor: Cursor) -> Portion | None:
+        current = self._writer.open_files.get(stream)
+        if current and current.file.place == cursor.place:
+            if portion := self._read_on(current, cursor):
+                return portion
+            files = [current.file]
+        else:
+            files = list(layout.files(self._writer.root, [stream.folder], self._writer.name))
+        for file in files:
+            is_ahead = file.stream == stream and file.place >= cursor.place
+            if is_ahead and (portion := self._read_file(file, cursor)):
+                self._file_ids[stream] = portion.end.place, portion.end.purges, portion.file_id
+                return portion
         return None
+
+    def _read_on(self, current: OpenFile, cursor: Cursor) -> Portion | None:
+        """The usual case, in one read: more of a file that has only grown since it was read."""
+        stream = current.file.stream
+        place, purges, file_id = self._file_ids.get(stream, (None, 0, ""))
+        size = min(current.size - cursor.offset, PORTION_BYTES)
+        if place != cursor.place or purges or cursor.purges or size <= 0:
+            return None
+        if not current.is_unchanged():
+            return None
+        with open(current.path, "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), size, cursor.offset)
+        data = data[: data.rfind(b"\n") + 1]
+        end = Cursor(*cursor.place, cursor.offset + len(data))
+        return Portion(stream, file_id, cursor.offset, data, end) if data else None
 
     def _read_file(self, file: File, cursor: Cursor) -> Portion | None:
         start, purges, data = cursor.offset_in(file), len(purged_ranges(file)), b""

@@ -30,6 +30,13 @@ SLICE_ENTRIES = 1 << 15
 # What msgpack's own parser allows.
 MAX_NESTING = 1024
 
+# Between two afterpods: see `blocks`. The offer ends a chunk id, which other receivers only echo.
+BLOCKS_OFFER, BLOCKS_ACCEPTED, BLOCK_OPTION = (
+    b"blocksv1",
+    b"afterpod_takes_blocks",
+    b"afterpod_block",
+)
+
 _LOGS = 0  # of Fluent Bit's `fluent_signal`; the others are metrics and traces
 _ARRAY = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _NIL = 0xC0
@@ -179,6 +186,7 @@ class Message(msgspec.Struct, gc=False):
     array: memoryview | None  # the same with their header, if they came with one
     count_hint: int | None
     compression: bytes | None
+    block: Any  # the unchecked value of BLOCK_OPTION
 
 
 def _text_content(part: memoryview) -> memoryview | None:
@@ -230,6 +238,7 @@ def open_message(parts: Frame) -> Message:
         array=array,
         count_hint=size if count is None and isinstance(size, int) else count,
         compression=compression if is_compressed else None,
+        block=options.get(BLOCK_OPTION),
     )
 
 

@@ -40,11 +40,19 @@ class ReceivedRanges:
         self._max_files = max_files
         self._changes: dict[str, bytes | None] = {}
 
+    def _ranges(self, source: str) -> Ranges:
+        saved = self._files.get(POSITIONS + source)
+        return Ranges(msgspec.msgpack.decode(saved) if saved else None)
+
+    def take_if_new(self, source: str, start: int, end: int) -> bool:
+        """Mark a range as received and return True, unless any part of it already is."""
+        is_new = not self._ranges(source).overlaps(start, end)
+        return is_new and self.take(source, [start], [end])[0]
+
     def take(self, source: str, starts: list[int], ends: list[int]) -> list[bool]:
         """Mark these records of one file as received, and return which of them are new."""
-        key = POSITIONS + source
-        saved = self._files.pop(key, None)
-        ranges = Ranges(saved and msgspec.msgpack.decode(saved))  # type: ignore[arg-type]
+        key, ranges = POSITIONS + source, self._ranges(source)
+        self._files.pop(key, None)
         if starts[1:] == ends[:-1] and not ranges.overlaps(starts[0], ends[-1]):
             ranges.add(starts[0], ends[-1])
             are_new = [True] * len(starts)

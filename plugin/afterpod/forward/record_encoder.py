@@ -17,6 +17,7 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Ext
 
+from afterpod.forward.framing import BLOCKS_OFFER
 from afterpod.forward.tolerant_decoder import FIRST_GROUP_MARKER
 from afterpod.runtime import times
 
@@ -134,11 +135,16 @@ def packed_forward(tag: str, entries: bytes | memoryview, count: int, chunk: str
     return _pack((tag, entries, {"size": count, "chunk": chunk}))
 
 
-def message_of(group: EntryGroup) -> tuple[str, bytes]:
-    """Return a chunk id and a message of `[time, record]` entries, as fluentd 1.16 requires."""
+def packed_entries(group: EntryGroup) -> memoryview:
+    """Encode the group as `[time, record]` entries, as fluentd 1.16 requires."""
     # https://github.com/fluent/fluentd/blob/v1.16.11/lib/fluent/plugin/in_forward.rb#L367
-    count = len(group.records)
     array = _pack(list(zip(map(Ext, repeat(0), group.stamps), group.records, strict=True)))
-    entries = memoryview(array)[len(msgpack.Packer().pack_array_header(count)) :]
+    return memoryview(array)[len(msgpack.Packer().pack_array_header(len(group.records))) :]
+
+
+def message_of(group: EntryGroup) -> tuple[str, bytes]:
+    """Return a chunk id and the message. The id tells another afterpod that we can send blocks."""
+    count = len(group.records)
     chunk = chunk_id(group.records[0]["origin"], group.records[-1]["origin"], count)
-    return chunk, packed_forward(group.tag, entries, count, chunk)
+    chunk += BLOCKS_OFFER.decode()
+    return chunk, packed_forward(group.tag, packed_entries(group), count, chunk)

@@ -47,6 +47,9 @@ class Output(ABC, Generic[Message]):
     commits_each_message = False
     # Whether `messages` keeps no state, so that a portion can be dropped and read again later.
     can_postpone = False
+    # Whether several namespaces' lines may be in flight at once, to share the commits of both ends.
+    # It needs `can_postpone`.
+    sends_together = False
     # A new output otherwise starts at the oldest record.
     skips_history = False
     since = ""  # when it was first started, if it skips history
@@ -103,10 +106,14 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
             await output.send(message)
         except DeliveryError as error:
             has_stalled = time.monotonic() - started >= STALLED_SECONDS
-            if has_stalled and folder and reader.postpone(folder, POSTPONE_SECONDS):
-                metrics.warn(output.name, f"namespace {folder} is tried again later: {error}")
+            if has_stalled and folder and postpone(folder, str(error)):
                 raise _PostponedError from None
             raise
+
+    def postpone(folder: str, why: str) -> bool:
+        if is_postponed := reader.postpone(folder, POSTPONE_SECONDS):
+            metrics.warn(output.name, f"namespace {folder} is tried again later: {why}")
+        return is_postponed
 
     async def deliver(portion: Portion) -> None:
         for message, unread in output.messages(portion):
@@ -116,14 +123,37 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
         await committer.room(essential=True)
         reader.advance(portion, output.take_changes())
 
+    async def try_once(portion: Portion) -> bool:
+        with contextlib.suppress(DeliveryError):  # `deliver` meets it again, and reports it
+            for message, _ in output.messages(portion):
+                await output.send(message)
+            metrics.working(output.name)
+            await committer.room(essential=True)
+            reader.advance(portion)
+            return True
+        return False
+
+    async def deliver_together(portions: list[Portion]) -> None:
+        started = time.monotonic()
+        were_sent = await asyncio.gather(*map(try_once, portions))
+        has_stalled = any(were_sent) and time.monotonic() - started >= STALLED_SECONDS
+        for portion in (each for each, sent in zip(portions, were_sent, strict=True) if not sent):
+            if not (has_stalled and postpone(portion.stream.folder, "it was not acknowledged")):
+                await deliver(portion)
+
     try:
         while True:
             for message in output.timed_messages():
                 await send(message)
                 await asyncio.shield(committer.submit_records([], output.take_changes()))
-            if not (portion := await reader.next(output.seconds_to_timer())):
+            portions = await reader.next_several(output.seconds_to_timer(), output.sends_together)
+            if not portions:
                 continue
+            portion = portions[0]
             with contextlib.suppress(_PostponedError):
+                if len(portions) > 1:
+                    await deliver_together(portions)
+                    continue
                 if stream := output.must_follow(portion):
                     async for earlier in reader.backlog(stream):
                         await deliver(earlier)

@@ -11,6 +11,7 @@ from prometheus_client import Counter
 from afterpod.archive.layout import Stream
 from afterpod.archive.output_cursor import Portion
 from afterpod.archive.write.writer import Writer
+from afterpod.forward.blocks import MAX_BLOCK_BYTES, Block, message_of_block
 from afterpod.forward.record_encoder import TAG_KEY, EntryGroup, entry_groups, message_of
 from afterpod.outputs.driver import DeliveryError, Output
 from afterpod.records import KINDS, encode_lines
@@ -64,8 +65,10 @@ class EmitSettings:
 class _Unsent:
     """One portion's records. A failed attempt removes from `groups` what did arrive."""
 
-    groups: list[EntryGroup]
-    total: int
+    lines: Block
+    may_go_as_block: bool
+    groups: list[EntryGroup] | None = None  # made only if it does not
+    total: int = 0
 
 
 class EmitOutput(Output[_Unsent]):
@@ -75,6 +78,7 @@ class EmitOutput(Output[_Unsent]):
     def __init__(self, settings: EmitSettings, security: SecuritySettings) -> None:
         self._destination, self._kinds = settings.emit_to, settings.emit_kinds
         self._sender = _sender_for(settings, security)
+        self.sends_together = isinstance(self._sender, _AckedSender)
         self.families = tuple(sorted({KINDS[name].family for name in self._kinds}))
 
     def start(self, writer: Writer) -> None:
@@ -88,16 +92,29 @@ class EmitOutput(Output[_Unsent]):
 
     def messages(self, portion: Portion) -> Iterator[tuple[_Unsent, int]]:
         source, folder = f"{self._writer_id}:{portion.file_id}", portion.stream.folder
-        groups, unreadable = entry_groups(portion.data, folder, source, portion.offset, self._kinds)
+        fits = portion.stream.family == "logs" and len(portion.data) <= MAX_BLOCK_BYTES
+        yield _Unsent(Block(folder, source, portion.offset, portion.data), fits), 0
+
+    def _entry_groups(self, lines: Block) -> list[EntryGroup]:
+        folder, source, offset, data = lines
+        groups, unreadable = entry_groups(data, folder, source, offset, self._kinds)
         if unreadable:
             problem = f"lines in the files of {folder} are not records, and were not sent"
             metrics.dropped("unreadable-record", problem, unreadable)
-        if groups:
-            yield _Unsent(groups, sum(len(group.records) for group in groups)), 0
+        return groups
 
     async def send(self, message: _Unsent) -> None:
+        sender = self._sender
         try:
-            await self._sender.send(message.groups)
+            if message.may_go_as_block and isinstance(sender, _AckedSender) and sender.takes_blocks:
+                await sender.send_block(message.lines)
+                EMITTED.inc(message.lines.data.count(b"\n"))
+                return
+            if message.groups is None:
+                message.groups = self._entry_groups(message.lines)
+                message.total = sum(len(group.records) for group in message.groups)
+            if message.groups:
+                await sender.send(message.groups)
         except SendError as error:
             raise DeliveryError(
                 f"cannot send to {self._destination}: {error}; records wait in the archive"
@@ -134,6 +151,13 @@ class _AckedSender:
         except SendError as error:
             del groups[: error.done]
             raise
+
+    @property
+    def takes_blocks(self) -> bool:
+        return self._client.takes_blocks
+
+    async def send_block(self, block: Block) -> None:
+        await self._client.send_block(*message_of_block(block))
 
     def close(self) -> None:
         self._client.close()

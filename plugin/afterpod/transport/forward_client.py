@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from afterpod.forward import handshake
-from afterpod.forward.framing import ProtocolError
+from afterpod.forward.framing import BLOCKS_ACCEPTED, ProtocolError
 from afterpod.forward.handshake import HANDSHAKE_SECONDS, MAX_HANDSHAKE_BYTES, RANDOM_BYTES
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import Address
@@ -30,6 +30,7 @@ class _Session:
         self.writer = writer
         self.pending: dict[bytes, asyncio.Future[str | None]] = {}  # None, or why it failed
         self.problem: str | None = None  # why it was closed
+        self.takes_blocks = False
         self._reader = reader
         self._received = b""
         self._ack_timer: asyncio.TimerHandle | None = None
@@ -61,7 +62,8 @@ class _Session:
         try:
             while True:
                 match await self.reply():
-                    case {b"ack": bytes(chunk)} if chunk in self.pending:
+                    case {b"ack": bytes(chunk), **others} if chunk in self.pending:
+                        self.takes_blocks |= others.get(BLOCKS_ACCEPTED) == 1
                         self.pending.pop(chunk).set_result(None)
                         self._reset_ack_timer()
                     case [b"HELO", *_]:
@@ -113,6 +115,17 @@ class ForwardClient:
         for done, ack in enumerate(acks):
             if problem := await asyncio.shield(ack):
                 raise SendError(problem, done)
+
+    async def send_block(self, chunk: str, message: bytes) -> None:
+        """Like `send`, but on the connection for which `takes_blocks` has just been true."""
+        assert self._session
+        if problem := await asyncio.shield(self._session.send(chunk.encode(), message)):
+            raise SendError(problem)
+
+    @property
+    def takes_blocks(self) -> bool:
+        """Whether this connection's receiver does. The next connection may reach another one."""
+        return bool(self._session and self._session.takes_blocks and self._is_connected())
 
     def _is_connected(self) -> bool:
         return self._session is not None and not self._session.writer.is_closing()

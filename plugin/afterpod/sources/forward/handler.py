@@ -3,15 +3,15 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 from typing import cast
 
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import BLOCKED_RETRY_SECONDS
 from afterpod.archive.write.seen_chunks import chunk_key
-from afterpod.forward import fast_decoder, tolerant_decoder
-from afterpod.forward.framing import Message, entry_slices
-from afterpod.forward.record_encoder import kind_and_folder
+from afterpod.forward import blocks, fast_decoder, merged_decoder, tolerant_decoder
+from afterpod.forward.framing import BLOCKS_OFFER, Message, entry_slices
+from afterpod.forward.record_encoder import entry_groups, kind_and_folder, packed_entries
 from afterpod.loglines import Columns, Line, Origin, encode
 from afterpod.records import KINDS
 from afterpod.runtime import metrics
@@ -28,7 +28,8 @@ REFUSAL_SECONDS = 30
 
 def _decode(message: Message, entries: memoryview, count: int) -> Decoded:
     array = message.array if entries is message.entries else None
-    if decoded := fast_decoder.decode(message.tag, entries, count, array):
+    decoded = fast_decoder.decode(message.tag, entries, count, array)
+    if decoded := decoded or merged_decoder.decode(message.tag, entries, count):
         yield decoded
     else:
         yield from tolerant_decoder.decode(message.tag, entries, time.time_ns())
@@ -74,9 +75,13 @@ class ForwardHandler:
         if not message.is_logs:
             metrics.dropped("not-logs", "Fluent sends metrics or traces, which are not archived")
             return None
+        if message.chunk and message.chunk.endswith(BLOCKS_OFFER):
+            message.ack = blocks.accepting_ack(message.chunk)
         whole = Batch(chunk=chunk_key(message.tag, message.chunk) if message.chunk else None)
         if repeated := self._earlier_commit(whole):
             return repeated
+        if message.block is not None:
+            return await self._handle_block(message, blocks.block_of(message), whole)
         # The tag alone decides what a record is, since a container can print any keys.
         named = kind_and_folder(message.tag)
         relayed = named if named and named[0] in KINDS else None
@@ -95,6 +100,8 @@ class ForwardHandler:
                 return _refusal()
             if relayed:
                 await self._add_relayed(batch, message.tag, *relayed, entries, count)
+                if not batch.encoded:
+                    batch.chunk = None  # their origins already identify duplicates
             elif is_audit_tag(message.tag):
                 await self._committer.room()
                 batch.add_records(audit_records(entries, self._tracker))
@@ -105,6 +112,33 @@ class ForwardHandler:
             # Check again, since a retry on another connection may have been queued meanwhile.
             commits.append(self._earlier_commit(batch) or self._committer.submit(batch))
         return _after_all(commits)
+
+    async def _handle_block(
+        self, message: Message, block: blocks.Block, batch: Batch
+    ) -> asyncio.Future[None]:
+        """Queue a block's lines. `batch` is queued after them, so its commit covers them."""
+        batch.folder = block.folder
+        if await self._is_refused(batch, message):
+            return _refusal()
+        for is_plain, group in groupby(blocks.parts(block), lambda part: part[1] is not None):
+            parts = list(group)
+            plain = [(part, lines) for part, lines in parts if lines]
+            if not (is_plain and await self._relayed.submit_plain(plain)):
+                data = b"".join(part.data for part, _ in parts)
+                await self._add_as_entries(batch, parts[0][0]._replace(data=data))
+        if not batch.encoded:
+            batch.chunk = None  # the lines' places in their file already identify duplicates
+        return self._earlier_commit(batch) or self._committer.submit(batch)
+
+    async def _add_as_entries(self, batch: Batch, part: blocks.Block) -> None:
+        """Treat lines of a block as the entries that they would otherwise have been sent as."""
+        groups, unreadable = entry_groups(part.data, part.folder, part.source, part.offset, ["log"])
+        if unreadable:
+            problem = f"lines that another afterpod sent for {part.folder} are not records"
+            metrics.dropped("unreadable-record", problem, unreadable)
+        for group in groups:
+            entries, count = packed_entries(group), len(group.records)
+            await self._add_relayed(batch, group.tag, "log", part.folder, entries, count)
 
     async def _is_refused(self, batch: Batch, message: Message) -> bool:
         """Whether a blocked folder rules it out. A sender that would not retry waits instead."""
@@ -134,8 +168,6 @@ class ForwardHandler:
             metrics.warn("not-a-record", f"{problem}: they are kept as plain lines")
             decoded = tolerant_decoder.decode(tag, memoryview(invalid), time.time_ns())
             await self._add_lines(batch, decoded)
-        if not batch.encoded:
-            batch.chunk = None  # their origins already identify duplicates
 
     def _earlier_commit(self, batch: Batch) -> asyncio.Future[None] | None:
         earlier = self._committer.earlier_commit(batch.chunk) if batch.chunk else None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Iterable
 from itertools import compress, repeat
 from operator import attrgetter
 from typing import Any
@@ -11,9 +12,10 @@ from prometheus_client import Counter
 
 from afterpod.archive.write.batch import Batch
 from afterpod.forward import relay_decoder
+from afterpod.forward.blocks import Block, PlainLines
 from afterpod.forward.ranges import MAX_FILES, POSITIONS, ReceivedRanges
 from afterpod.forward.record_encoder import equal_slices
-from afterpod.loglines import Origin
+from afterpod.loglines import Origin, encode_columns, with_summary
 from afterpod.records import KINDS
 from afterpod.sources.ledger import Intake
 
@@ -58,6 +60,32 @@ class RelayedRecords:
             self._committer.submit(batch, is_essential)
         return b"".join(invalid)
 
+    async def submit_plain(self, parts: list[tuple[Block, PlainLines]]) -> bool:
+        """Queue adjacent parts of a block. Return False, and queue none, unless all are new."""
+        first, last = parts[0][0], parts[-1][0]
+        writer = first.source.partition(":")[0]
+        await self._committer.room()
+        await self._wait_for_pods({plain.origin for _, plain in parts})
+        # No await from here on, as in `submit`.
+        end = last.offset + len(last.data)
+        if writer == self._own_id or not self._received.take_if_new(
+            first.source, first.offset, end
+        ):
+            return False
+        batch = Batch(positions=self._received.take_changes(), folder=first.folder)
+        ending = b',"via":["%b"]}\n' % writer.encode()
+        for _, plain in parts:
+            known = self._identify(plain.origin)
+            if known == plain.origin and not self._redact:
+                encoded = with_summary(known, ending.join([*plain.lines, b""]), plain.times)
+            else:
+                encoded = encode_columns(known, plain.columns(), self._redact)
+                encoded.data = encoded.data.replace(b"}\n", ending)
+            batch.add_lines(encoded)
+        RECEIVED.labels("new").inc(sum(len(plain.lines) for _, plain in parts))
+        self._committer.submit(batch)
+        return True
+
     def _new_among(self, records: list[Any]) -> list[Any]:
         parts = ":".join(map(attrgetter("origin"), records)).split(":") if records else []
         sources = list(map(":".join, zip(parts[0::4], parts[1::4], strict=True)))
@@ -90,10 +118,7 @@ class RelayedRecords:
         origins = {
             run: Origin(folder, **dict(zip(_RUN_FIELDS, run, strict=True))) for run in set(runs)
         }
-        here = self._tracker.history.policy.cluster
-        unknown = [o for o in origins.values() if not o.workload and o.cluster in (None, here)]
-        # Concurrently, so that many unknown pods cost one wait.
-        await asyncio.gather(*map(self._tracker.wait_for_pod, unknown))
+        await self._wait_for_pods(origins.values())
         identified = {
             run: known for run in origins if (known := _run_of(self._identify(origins[run]))) != run
         }
@@ -101,6 +126,13 @@ class RelayedRecords:
             if run in identified:
                 for name, value in zip(_RUN_FIELDS, identified[run], strict=True):
                     setattr(line, name, value)
+
+    async def _wait_for_pods(self, origins: Iterable[Origin]) -> None:
+        here = self._tracker.history.policy.cluster
+        unknown = [o for o in origins if not o.workload and o.cluster in (None, here)]
+        # Concurrently, so that many unknown pods cost one wait.
+        waits = map(self._tracker.wait_for_pod, filter(self._tracker.is_worth_waiting_for, unknown))
+        await asyncio.gather(*waits)
 
     def _identify(self, origin: Origin) -> Origin:
         """Add what our watch knows, and keep what the sender knew."""
