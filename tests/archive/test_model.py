@@ -288,6 +288,7 @@ class World:
                 else:
                     stream.seek(self.rng.randrange(reader.status.st_size - 16))
                     stream.write(b"\xff" * 16)
+            self.date_files()
             assert verifier.verify(file, reindex=True).faults
             found = self.read()[0]
             for message in (json.loads(line).get("message") for line in text.splitlines()):
