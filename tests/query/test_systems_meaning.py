@@ -325,6 +325,15 @@ def test_each_index_of_a_mapped_airflow_task_is_judged_by_its_last_try(scene):
     assert scene.why("airflow/etl")["cause"] == "succeeded"
 
 
+@pytest.mark.parametrize(("code", "cause"), [(0, "succeeded"), (3, "error")])
+def test_an_airflow_task_ends_with_base_although_istio_keeps_its_pod_running(scene, code, cause):
+    labels = {"kubernetes_pod_operator": "True", "dag_id": "etl", "run_id": "1", "task_id": "load"}
+    pod = scene.pod(labels=labels, containers=["base", "istio-proxy"]).start()
+    assert "cause" not in scene.why("airflow/etl")
+    pod.exit(code, is_final=False, only="base")
+    assert scene.why("airflow/etl")["cause"] == cause
+
+
 def clearml_pod(scene):
     return scene.pod(f"clearml-id-{TASK}", labels={"CLEARML": "agent-1a2b3c4d"}).start()
 

@@ -271,8 +271,10 @@ class StagedPod:
             status["state"] = {"running": {"startedAt": self.scene.time(at)}}
         return self._now(at, "Running")
 
-    def exit(self, code, at=10, reason=None, message=None, is_final=True, codes=None):
+    def exit(self, code, at=10, reason=None, message=None, is_final=True, codes=None, only=None):
         for name, status in self._statuses.items():
+            if only not in (None, name):
+                continue
             ending = {
                 "exitCode": (codes or {}).get(name, code),
                 "reason": reason or ("Error" if code else "Completed"),

@@ -140,7 +140,20 @@ class ArchivedPod:
     def ended(self) -> str | None:
         """When it reached its last phase or was deleted."""
         over = next(filter(reasons.is_over, self.states), self.end)
-        return over.time if over else self._by_events and self._by_events.ended
+        if over:
+            return over.time
+        return self._by_events.ended if self._by_events else self._airflow_task_ended()
+
+    def _airflow_task_ended(self) -> str | None:
+        """A sidecar can keep a pod Running for ever, but Airflow's task ends with `base`."""
+        if not (self.workload or "").startswith("airflow/") or not self.evidence:
+            return None
+        specs = self.evidence.specs.values()
+        is_alone = [spec.name for spec in specs if spec.type == "main"] == ["base"]
+        has_sidecar = any(spec.type == "sidecar" for spec in specs)
+        exited = self.evidence.current_exit("base") if is_alone and has_sidecar else None
+        is_final = exited and not self.evidence.first.may_restart("base", exited.exit_code)
+        return exited.time if exited and is_final else None
 
     @cached_property
     def _by_events(self) -> EventVerdict | None:
