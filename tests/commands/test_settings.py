@@ -122,7 +122,10 @@ def test_every_verb_takes_the_common_flags_and_the_manual_has_all_of_its_own(ver
     flags = set(
         re.findall(r"^  (?:-\w, )?(--[a-z-]+)", afterpod(verb, "--help").stdout, re.MULTILINE)
     )
-    assert {"--archive", "--namespace", "--selector", "--config"} <= flags
+    assert {"--archive", "--config"} <= flags
+    # Each request to `serve` names its own namespace and selector.
+    scope = set() if verb == "serve" else {"--namespace", "--selector"}
+    assert flags & {"--namespace", "--selector"} == scope
     manual = "".join(page.read_text() for page in (REPO / "docs").glob("*.md"))
     assert [flag for flag in flags - {"--help"} if flag not in manual] == []
 
@@ -131,7 +134,7 @@ def test_every_verb_takes_the_common_flags_and_the_manual_has_all_of_its_own(ver
     ("verb", "without_topic"),
     [
         ("run", ""),
-        ("doctor", "--last --logs-in --skip"),
+        ("doctor", "--last --logs-in --notify-test --skip"),
         ("filter", "--format --emit-to --tag-prefix --wait-for-watch --archive"),
     ],
 )
