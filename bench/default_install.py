@@ -54,9 +54,12 @@ def _fluent_bit_central(folder, _, port):
 def _fluent_bit_node(folder, api, port):
     own, var_log = _node_folder(folder), folder / "log"
     (own / "token").write_text("any")
+    config = _FLUENT_BIT_NODE
+    if any((var_log / "containers").iterdir()):  # no file is to come, so scan at its default rate
+        config = config.replace("Refresh_Interval 1\n", "Refresh_Interval 60\n")
     return start.fluent_bit(
         own,
-        _FLUENT_BIT_NODE,
+        config,
         port=port,
         api=api.url,
         token=own / "token",
