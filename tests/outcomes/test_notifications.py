@@ -1,18 +1,25 @@
 """`--notify`, against a loopback webhook."""
 
+import asyncio
 import logging
+import re
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
+import apprise
 import pytest
 from click.testing import CliRunner
 
 from afterpod.archive.maintain import retention
 from afterpod.cli.main import afterpod
+from afterpod.outputs.driver import DeliveryError
 from afterpod.outputs.notify import folding
 from afterpod.outputs.notify.destinations import NotifySettings, destinations_of
+from afterpod.outputs.notify.notices import trial_notice
 from afterpod.outputs.notify.notify_output import NotifyOutput
+from afterpod.query.service import QueryService
 from afterpod.records import Outcome
 from afterpod.runtime import metrics, times
 from afterpod.runtime.errors import UsageError
@@ -129,6 +136,61 @@ def test_a_storm_is_counted_across_a_restart_and_no_log_text_is_saved(scene, hoo
     assert "and 24 more\nValueError: loss is NaN at step" in hook.messages[2]["message"]
 
 
+def outcome(scene, **fields):
+    moments = dict.fromkeys(("time", "started", "ended"), scene.time(0))
+    defaults = {"namespace": "ml", "pod": "a", "cause": "error", "message": "", "pod_counts": {}}
+    return Outcome(**moments | defaults | fields)
+
+
+def test_a_message_names_no_pod_of_another_namespace(scene, hook):
+    uid = "0a1b2c3d-1111-2222-3333-444455556666"
+    message = f"pod a was preempted: Preempted by rivals/big-model (pod {uid}), for ml/ours"
+
+    async def script(live):
+        scene.add(outcome(scene, cause="preempted", message=message))
+        await live.until(lambda: hook.messages)
+
+    run_live(scene, script, f"ml={hook.url}")
+    assert "Preempted by (hidden) (pod (hidden)), for ml/ours" in hook.messages[0]["message"]
+
+
+def test_an_odd_record_or_a_failed_lookup_stops_no_message(scene, hook, monkeypatch):
+    async def script(live):
+        scene.add(outcome(scene, started="2026-01-01T00:00:00"), outcome(scene, ended="soon"))
+        scene.add(*(outcome(scene, uid="u", diagnosis={"signature": "s"}) for _ in range(3)))
+        await live.until(lambda: "2 more workloads failed in the same way" in titles(hook))
+
+    monkeypatch.setattr(folding.Fold, "due", property(lambda fold: 0 if fold.causes else 1e12))
+    monkeypatch.setattr(QueryService, "diagnosis", lambda *_: 1 / 0)
+    run_live(scene, script, hook.url)
+
+
+def test_a_summary_redacts_an_error_that_it_reads_from_the_log(scene):
+    scene.writer.settings = replace(scene.writer.settings, redact=(re.compile("hunter2"),))
+    pod = scene.pod().start().prints("ValueError: bad key hun", at=9, partial=True)
+    pod.prints("ter2", at=9.1).exit(1)
+    scene.commit()
+    fold = folding.Fold("stuck", 0, 0, 0, False, {"error": 1}, [("ml", "pod/train")], pod.uid)
+    with webhook() as hook:
+        settings = NotifySettings((hook.url,))
+        output = NotifyOutput(*destinations_of(settings), settings)
+        output.start(scene.writer)
+        asyncio.run(output.send(fold))
+    assert "ValueError: bad key [redacted]" in hook.messages[0]["message"]
+
+
+def test_an_exception_in_apprise_is_a_failure_to_send_without_its_text(hook, monkeypatch):
+    def fail(*_):
+        raise RuntimeError(TOKEN)
+
+    [destination] = destinations_of(NotifySettings((hook.url,)))
+    monkeypatch.setattr(apprise.Apprise, "notify", fail)
+    with pytest.raises(DeliveryError) as error:
+        destination.send(trial_notice())
+    assert TOKEN not in str(error.value)
+    assert error.value.__context__ is None
+
+
 def messages_for(arrivals):
     """Folds failures, given as a second and a signature, and counts what each message reports."""
     folds, sent = folding.Folds("notify json", lambda _: {}), []
@@ -201,6 +263,8 @@ def test_what_expires_unsent_leaves_a_gap_only_in_the_destinations_namespaces(sc
         f"Team_A=json://127.0.0.1/{TOKEN}",
         f"'json://127.0.0.1/{TOKEN}'",
         f"json://127.0.0.1/{TOKEN}, json://127.0.0.1/b",
+        f"ml=json://127.0.0.1/a ci=json://127.0.0.1/{TOKEN}",
+        f"json://127.0.0.1/{TOKEN}  # ours",
     ],
 )
 def test_a_bad_entry_is_named_by_its_line_and_never_quoted(tmp_path, entry, capfd):

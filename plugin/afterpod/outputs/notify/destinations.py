@@ -4,6 +4,7 @@ A URL is a secret. It stays inside its `Destination`, and no name, error or log 
 part of it but its scheme.
 """
 
+import contextlib
 import json
 import logging
 import re
@@ -19,7 +20,11 @@ from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
 
 NAME_PREFIX = "notify "
-_ENTRY = re.compile(r"(?:(?P<glob>[a-z0-9*?!\[\]-]+)\s*=\s*)?(?P<url>(?P<scheme>\w+)://.+)")
+_GLOB = r"[a-z0-9*?!\[\]-]+"
+_ENTRY = re.compile(rf"(?:(?P<glob>{_GLOB})\s*=\s*)?(?P<url>(?P<scheme>\w+)://.+)")
+# Apprise would take these as part of the URL, and send them to its host.
+_SECOND_ENTRY = re.compile(rf"[\s,;](?:{_GLOB}\s*=\s*)?\w+://")
+_COMMENT = re.compile(r"\s#")
 # In Apprise's warnings. The rest of their text can quote the URL.
 _HTTP_STATUS = re.compile(r"\berror=(\d{3})\b")
 
@@ -97,9 +102,11 @@ class Destination:
 
     def send(self, notice: Notice) -> None:
         """Send the notice, or raise DeliveryError. It blocks."""
-        with self._apprise.notify(
-            self._style.body(notice), notice.title, notice.level, self._style.format
-        ) as result:
+        body, status = self._style.body(notice), None
+        with (
+            contextlib.suppress(Exception),  # a plugin's error can have the URL in its text
+            self._apprise.notify(body, notice.title, notice.level, self._style.format) as result,
+        ):
             if result:
                 return
             status = _HTTP_STATUS.search(" ".join(entry.message for entry in result.logs()))
@@ -131,8 +138,10 @@ def destinations_of(settings: NotifySettings) -> list[Destination]:
                 f"{place} is not [NAMESPACE=]URL, without quotes, where NAMESPACE is a name or a "
                 "glob such as team-*"
             )
-        if re.search(r"[\s,]\w+://", match["url"]):
+        if _SECOND_ENTRY.search(match["url"]):
             raise UsageError(f"{place} has several URLs: give each by itself")
+        if _COMMENT.search(match["url"]):
+            raise UsageError(f"{place} has a comment after its URL: put that on a line of its own")
         glob, url = match["glob"] or "*", match["url"]
         if (glob, url) not in found:
             name = NAME_PREFIX + match["scheme"].lower() + (f" for {glob}" if glob != "*" else "")
