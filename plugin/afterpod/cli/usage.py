@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import click
 import msgspec
@@ -12,15 +11,11 @@ from afterpod.cli.flags import takes
 from afterpod.cli.maintenance import FileScope
 from afterpod.render.maintenance_text import usage_text
 from afterpod.render.terminal import printable
-from afterpod.runtime.settings import duration, namespace_name, setting, size
+from afterpod.runtime.settings import duration, setting, size
 
 
 @dataclass(frozen=True)
-class UsageSettings:
-    archive: Path = setting(Path("archive"), "The archive's folder.", "DIR", Path)
-    namespace: tuple[str, ...] = setting(
-        (), "List only this namespace; can be repeated.", "NAME", namespace_name, short="-n"
-    )
+class ForecastSettings:
     max_size: int | None = setting(None, "Forecast for this, not the writer's.", "SIZE", size)
     max_age: float | None = setting(None, "Compare with this, not the writer's.", "AGE", duration)
 
@@ -34,14 +29,14 @@ class UsageSettings:
     envvar="AFTERPOD_OUTPUT",
     help="The output format.",
 )
-@takes(UsageSettings)
-def command(settings: UsageSettings, output: str) -> None:
+@takes(FileScope, ForecastSettings)
+def command(scope: FileScope, limits: ForecastSettings, output: str) -> None:
     """Show what fills the archive, and how long its budget lasts.
 
     It lists each namespace's size, lines, oldest record and growth, and the noisiest workloads.
+    It measures whole files and ignores -l.
     """
-    folders = FileScope(settings.archive, settings.namespace).folders()
-    found = usage.measure(settings.archive, folders, settings.max_size, settings.max_age)
+    found = usage.measure(scope.archive, scope.folders(), limits.max_size, limits.max_age)
     click.echo(msgspec.json.encode(found) if output == "json" else usage_text(found).rstrip())
     for problem in found.problems:
         click.echo(printable(f"afterpod: {problem}"), err=True)
