@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from afterpod.query.masking import Masker
 from afterpod.query.model import LogOptions, NotFoundError, PageRequest, Scope, Target, WaitOptions
 from afterpod.query.service import QueryService
-from afterpod.records import Event, Pod, Reference, decode_line
+from afterpod.records import Diagnosis, Event, Memory, Outcome, Pod, Reference, Stuck, decode_line
 from afterpod.remote.api_format import QUERIES
 from support.scenes import Scene
 
@@ -62,6 +62,13 @@ def masked(reason, message, kind="Pod"):
         ("Preempted", "by rival/secret.v2."),
         ("Preempted", f"Preempted by pod {UID} on node node-1"),
         ("Preempted", f"to accommodate a workload (UID: {UID}); preemptor path: /rival/secret; x"),
+        ("PreemptedWorkload", f"Preempted workload rival/a (UID: {UID}) in ClusterQueue secret; x"),
+        ("Informational", f"Preempted by {UID} from application secret-app in root.rival"),
+        (
+            "Evict",
+            "Pod ml/a was preempted by workload rival/secret. ours uses <GPU: 2> with a quota of "
+            "<GPU: 1>, and so on.\nrival uses <GPU: 11111> with a quota of <GPU: 11111>, and so on.",
+        ),
         ("Evict", "Pod is evicted, because of preempt by <rival/secret>"),
         ("Evict", 'Pod ml/a was reclaimed for job "secret" in namespace "rival"'),
         ("FailedScheduling", "port 80 is in use by pod secret in namespace rival"),
@@ -167,6 +174,16 @@ def test_a_new_namespace_inherits_nothing_even_if_it_is_written_late(scene, fill
     old.prints("secret, from a node whose clock is ahead", at=101).delete(150)
     job.delete(150)
     scene.gap("unproven", 150, pod=old.name, uid=old.uid, container="main", restart=0)
+    late = {"time": scene.time(150), "namespace": "ml", "message": "secret"}
+    of_old = {**late, "pod": old.name, "uid": old.uid, "container": "main", "restart": 0}
+    of_job = {**late, "workload": "job/secret", "workload_uid": job.uid}
+    scene.add(
+        Diagnosis(**of_old, signature="secret"),
+        Memory(**of_old, oom_kills=1),
+        Outcome(**of_job, cause="deleted", pod_counts={}, started=late["time"], ended=late["time"]),
+        # Nothing else is left of this one.
+        Stuck(**late, pod="secret-1", trouble="unschedulable", since=scene.time(-900), stuck_pods=1),
+    )
     scene.gap("expired", 150, pods=["secret-0", "new-0"], files="logs", to=scene.time(150))
     scene.job("train", 110).pod("new-0", 110).start(111).prints("new line", at=112).exit(1, 120)
     scene.pod("again", 110).start(111).prints("new too", at=112)
@@ -182,6 +199,7 @@ def test_the_namespace_of_the_same_name_in_another_cluster_is_hidden(tmp_path):
     for cluster, name in (("east", "ours"), ("west", "secret")):
         with Scene(tmp_path, writer=cluster, cluster=cluster) as scene:
             scene.pod(name).start().prints(f"{name} line").exit(1)
+            scene.gap("expired", 20, pods=["ours", "secret"], files="logs", to=scene.time(20))
     seen = everything(bound(tmp_path, cluster="east"), "ours", "secrex")
     assert "ours line" in seen
     assert "secret" not in seen

@@ -99,8 +99,9 @@ def test_each_read_is_logged_with_its_user_and_no_token(server, get):
 
 def test_tokens_never_travel_in_the_clear(monkeypatch):
     monkeypatch.setenv("AFTERPOD_TOKEN", "t")
-    with pytest.raises(UsageError, match="in the clear"):  # when it is created, before any request
-        DirectConnection("http://afterpod.invalid", None, None)
+    for host in ("afterpod.invalid", "127.0.0.1.invalid", "127.0.0.256", "127.0.0.01"):
+        with pytest.raises(UsageError, match="in the clear"):  # when created, before any request
+            DirectConnection(f"http://{host}", None, None)
     with pytest.raises(UsageError, match="in the clear"):
         ServeSettings(listen=Address("0.0.0.0", 8443))
     with (

@@ -87,6 +87,8 @@ def cluster_service(
     namespace = (installation.release or "").partition("/")[0]
     if release and installation.release and release not in (namespace, installation.release):
         return None
-    if prefers_exec_for_logs and installation.logs_on_nodes and connection.may_exec_in(namespace):
+    # Without a namespace, kubectl would ask about the user's own.
+    needs_exec = prefers_exec_for_logs and installation.logs_on_nodes and namespace
+    if needs_exec and connection.may_exec_in(namespace):
         return None
     return RemoteService(connection, warn=_warn)

@@ -120,7 +120,7 @@ class Archives:
                 access.namespaces,
                 access.created or {},
                 access.cluster,
-                lambda folder: self.files("events", [folder]),
+                lambda folder, until: self.within(None, until).files("events", [folder]),
             )
         for root in self.roots:
             if not root.is_dir():

@@ -38,6 +38,12 @@ _OTHER_DETAILS = re.compile(
     r"\d+(?= pod\(s\) in different namespaces)"  # the attach-detach controller
     r"|(?<=preemptor path: )[^\s;]+"  # Kueue, whose queues are named after teams
 )
+# The other party's application or queue, in a message about a preemption.
+_OTHER_QUEUES = re.compile(
+    r"(?<=Preempted by )\S+ from application \S+ in \S+"  # YuniKorn
+    r"|(?<=\) in ClusterQueue )[^\s;]+"  # Kueue, to the preemptor
+    r"|(?<!\S)\S+ uses <[^>]*> with a quota of .*"  # KAI, for the queues of both
+)
 _UIDS = re.compile(_UID)
 
 # The fields that say what a record's message is about.
@@ -107,6 +113,7 @@ class Masker:
         for pattern in _QUALIFIED_NAMES:
             text = pattern.sub(self._unless_own, text)
         if is_preemption:
+            text = _OTHER_QUEUES.sub(MASK, text)
             text = _UIDS.sub(lambda uid: uid[0] if self._is_own_uid(uid[0]) else MASK, text)
         return _OTHER_DETAILS.sub(MASK, text)
 

@@ -112,7 +112,8 @@ class QueryService:
         """Select log lines. A bad request raises here, and the lines are read as they are used."""
         search = search_for(options)
         result = LogRequest(self._open(scope), target, options).result(search)
-        if self._access.created:  # a gap can list an earlier namespace's pods with this one's
+        # A gap can list the pods of an earlier namespace, or of another cluster, with this one's.
+        if self._access.created or self._access.cluster:
             return result._replace(gaps=[structs.replace(gap, pods=None) for gap in result.gaps])
         return result
 

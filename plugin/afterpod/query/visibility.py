@@ -15,7 +15,7 @@ from afterpod.archive.layout import File
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.read.index import Block
 from afterpod.query.masking import Masker
-from afterpod.records import Event, Gap, Job, Log, Pod, Record, decode_line
+from afterpod.records import Gap, Job, Log, Pod, Record, decode_line
 from afterpod.runtime import times
 
 # A resumed watch replays what it missed, so an earlier pod can be first written a little later.
@@ -30,14 +30,17 @@ _WRITTEN_LATE = re.compile(rb'"(?:pods":\[|vanished":true)')
 
 
 class Visibility:
-    """`created` has the creation time of those `namespaces` that do not inherit older records."""
+    """`created` has the creation time of those `namespaces` that do not inherit older records.
+
+    `events_files` lists a namespace's files, and may leave out those that begin after a given time.
+    """
 
     def __init__(
         self,
         namespaces: frozenset[str],
         created: Mapping[str, str],
         cluster: str | None,
-        events_files: Callable[[str], list[File]],
+        events_files: Callable[[str, str | None], list[File]],
     ) -> None:
         self._namespaces = namespaces
         self._created = created
@@ -83,9 +86,10 @@ class Visibility:
         """Find the objects of the earlier namespace. A read error is raised, to hide the file."""
         if folder not in self._earlier:
             uids: set[str] = set()
-            for file in self._events_files(folder):
+            created = self._created[folder]
+            for file in self._events_files(folder, times.shifted(created, REPLAY_SECONDS)):
                 with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
-                    uids.update(_uids_from_before(reader, self._created[folder]))
+                    uids.update(_uids_from_before(reader, created))
             self._earlier[folder] = uids
         return self._earlier[folder]
 
@@ -93,7 +97,7 @@ class Visibility:
     def _own_uids(self) -> set[str]:
         uids: set[str] = set()
         for folder in self._namespaces:
-            for file in self._events_files(folder):
+            for file in self._events_files(folder, None):
                 with contextlib.suppress(OSError, DamagedFileError), FileReader(file) as reader:
                     uids.update(uid for b in reader.all_blocks() for uid in b.each_key("uid"))
         return uids
@@ -131,7 +135,6 @@ def _began_before(record: Record, created: str) -> bool:
     if isinstance(record, Pod) and record.created:
         return record.created < created
     starts = [container.started for container in getattr(record, "containers", ())]
-    starts.append(getattr(record, "started", None))
-    starts.append(record.first_time if isinstance(record, Event) else None)
+    starts += [getattr(record, field, None) for field in ("started", "since", "first_time")]
     early = [start for start in starts if start and _REAL_TIMES < start < created]
     return bool(early) and times.seconds_between(min(early), created) > NODE_CLOCK_SECONDS

@@ -16,7 +16,8 @@ T = TypeVar("T")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", re.IGNORECASE)
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|[smhdw])")
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_LOOPBACK = re.compile(r"localhost|::1|127(\.\d{1,3}){3}")
+# Only valid addresses: anything else would be taken for a name, and go to DNS or a proxy.
+_LOOPBACK = re.compile(r"localhost|::1|127(\.(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])){3}")
 
 
 @dataclass(frozen=True)
