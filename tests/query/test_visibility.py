@@ -182,7 +182,9 @@ def test_a_new_namespace_inherits_nothing_even_if_it_is_written_late(scene, fill
         Memory(**of_old, oom_kills=1),
         Outcome(**of_job, cause="deleted", pod_counts={}, started=late["time"], ended=late["time"]),
         # Nothing else is left of this one.
-        Stuck(**late, pod="secret-1", trouble="unschedulable", since=scene.time(-900), stuck_pods=1),
+        Stuck(
+            **late, pod="secret-1", trouble="unschedulable", since=scene.time(-900), stuck_pods=1
+        ),
     )
     scene.gap("expired", 150, pods=["secret-0", "new-0"], files="logs", to=scene.time(150))
     scene.job("train", 110).pod("new-0", 110).start(111).prints("new line", at=112).exit(1, 120)
