@@ -67,7 +67,7 @@ def masked(reason, message, kind="Pod"):
         (
             "Evict",
             "Pod ml/a was preempted by workload rival/secret. ours uses <GPU: 2> with a quota of "
-            "<GPU: 1>, and so on.\nrival uses <GPU: 11111> with a quota of <GPU: 11111>, and so on.",
+            "<GPU: 1>, and so on.\nrival uses <GPU: 11111> with a quota of <GPU: 11111>.",
         ),
         ("Evict", "Pod is evicted, because of preempt by <rival/secret>"),
         ("Evict", 'Pod ml/a was reclaimed for job "secret" in namespace "rival"'),
