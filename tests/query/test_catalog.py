@@ -9,6 +9,7 @@ from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.query.model import LogOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService
+from support.product import afterpod
 from support.writing import backdate, ending, lines, opened
 
 FOLDERS = ("ml", "web")
@@ -87,3 +88,19 @@ def test_it_has_no_names_and_keeps_to_the_folders_permissions(root):
         assert path.stat().st_gid == (root / path.parent.name).stat().st_gid
     with pytest.raises(NotFoundError):
         QueryService([root], ["web"], warn=pytest.fail).why(Target("ml-2"), Scope())
+
+
+def test_purge_removes_its_entries_and_verify_restores_it(root):
+    def entries():
+        return catalog.load(root, layout.Stream("ml", "events")).values()
+
+    purged = catalog.hashes_of([b"ml-2"])
+    assert any(entry.may_have(purged) for entry in entries())
+    afterpod("purge", "ml-2", "--archive", root)
+    assert not any(entry.may_have(purged) for entry in entries())
+    afterpod("purge", "-n", "web", "--archive", root)
+    assert not layout.index_folder(root, "web").exists()
+    for path in catalogs(root):
+        path.unlink()
+    afterpod("verify", "--archive", root)
+    assert any(entry.may_have(catalog.hashes_of([b"ml-1"])) for entry in entries())

@@ -9,6 +9,7 @@ from click.core import ParameterSource
 
 from afterpod.archive import layout
 from afterpod.archive.maintain import purger, verifier
+from afterpod.archive.read import catalog
 from afterpod.cli.flags import takes
 from afterpod.history.objects import Selector
 from afterpod.query.model import Target, parse_time
@@ -44,6 +45,8 @@ def verify(scope: FileScope) -> None:
     """
     files = layout.files(scope.archive, scope.folders())
     totals = verifier.verify_all(files, lambda fault: click.echo(printable(fault)))
+    for folder in scope.folders():
+        catalog.update(scope.archive, folder, afresh=True)
     sys.exit(maintenance_text.show_verification(totals))
 
 

@@ -103,6 +103,8 @@ class NodeEvents:
 
     def reboot(self, since: str, time: str) -> Event | None:
         """The reboot after `since` that was reported at about `time`."""
+        if not self.events:
+            return None
         start = max(since, times.shifted(time, -NOTICE_SECONDS))
         boots = self._between(start, times.shifted(time, NOTICE_SECONDS), "Rebooted")
         return next((event for event in boots if _began(event) > since or event.count > 1), None)

@@ -159,13 +159,7 @@ def _failed_hook(evidence: Evidence, exited: Exit) -> tuple[Subcause, str | None
     """The failed postStart hook that kubelet killed a run for, and the message about it."""
     messages = [
         *(event.message for event in evidence.events_during(exited, "FailedPostStartHook")),
-        *(
-            status.message
-            for pod in evidence.pods
-            for status in pod.containers
-            if (status.name, status.restart) == (exited.container, exited.restart)
-            and status.reason == "PostStartHookError"
-        ),
+        *evidence.hook_errors.get((exited.container, exited.restart), ()),
     ]
     is_signalled = exited.exit_code in SIGNAL_EXITS
     if messages:
@@ -175,9 +169,11 @@ def _failed_hook(evidence: Evidence, exited: Exit) -> tuple[Subcause, str | None
         return "post-start-hook", None
     # In a crash loop kubelet soon drops the Events, and the status moves on to CrashLoopBackOff.
     earlier = evidence.events_of("FailedPostStartHook", exited.container)
-    seconds = times.seconds_between(exited.started or evidence.created, exited.time)
     is_habit = earlier and 2 * earlier[-1].count > exited.restart and earlier[-1].count > 1
-    if is_signalled and is_habit and seconds <= evidence.grace_seconds + HOOK_SECONDS:
+    if not (is_signalled and is_habit):
+        return None
+    seconds = times.seconds_between(exited.started or evidence.created, exited.time)
+    if seconds <= evidence.grace_seconds + HOOK_SECONDS:
         return "earlier-post-start-hook", earlier[-1].message
     return None
 

@@ -12,7 +12,7 @@ import msgspec
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import File
 from afterpod.archive.maintain import failed_logs, retention, rewriter
-from afterpod.archive.read import index
+from afterpod.archive.read import catalog, index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader, Ranges, purged_ranges
 from afterpod.loglines import ID_PREFIX
 
@@ -133,6 +133,8 @@ def purge_namespace(root: Path, folder: str, dry_run: bool) -> Iterator[Removal]
                 with disk.commit_lock(file):
                     retention.remove(file)
             yield Removal(reader.file, count)
+    if not dry_run:
+        catalog.update(root, folder)
     with contextlib.suppress(OSError):  # it holds other files, or a writer has added one
         # A folder that an admin gave to a team stays, or new files would go to the wrong readers.
         if not dry_run and (root / folder).stat().st_gid == root.stat().st_gid:
@@ -157,6 +159,8 @@ def purge_subject(root: Path, folder: str, subject: Subject, dry_run: bool) -> I
             removal = Removal(file, 0, f"cannot purge {file.path}: {error.strerror}")
         if removal.records or removal.problem:
             yield removal
+    if not dry_run:
+        catalog.update(root, folder)
 
 
 def _purge_file(file: File, subject: Subject, dry_run: bool) -> Removal:

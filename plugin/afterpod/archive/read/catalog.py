@@ -104,18 +104,18 @@ def _entry_of(file: File) -> Entry | None:
     return None
 
 
-def update(root: Path, folder: str) -> None:
+def update(root: Path, folder: str, afresh: bool = False) -> None:
     """Catalog the files of earlier days. Any process may do so, without a lock."""
     for family in FAMILIES:
         with contextlib.suppress(OSError):  # queries do without it
-            _update(root, folder, family, times.now()[:10])
+            _update(root, folder, family, afresh)
 
 
-def _update(root: Path, folder: str, family: Family, today: str) -> None:
-    stream = Stream(folder, family)
+def _update(root: Path, folder: str, family: Family, afresh: bool) -> None:
+    stream, today = Stream(folder, family), times.now()[:10]
     before, entries = load(root, stream), {}
     for file in layout.files_in(root, folder, family):
-        known = before.get(file.name)
+        known = None if afresh else before.get(file.name)
         if known and known.is_current(str(file.path)):
             entries[file.name] = known
         elif file.day < today and (entry := _entry_of(file)):
