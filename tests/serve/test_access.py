@@ -88,6 +88,17 @@ def test_a_namespace_that_is_created_again_starts_empty_unless_it_inherits(serve
         server.reviews.created = {}
 
 
+@pytest.mark.parametrize("path", [PODS, "queries/namespaces/log"])
+def test_a_missing_archive_is_reported_without_its_path(server, get, path):
+    moved = server.archive.rename(server.archive.with_name("moved"))
+    try:
+        message = get(path, "ann").body["message"]
+    finally:
+        moved.rename(server.archive)
+    assert "there is no archive" in message
+    assert str(server.archive) not in message
+
+
 def test_each_read_is_logged_with_its_user_and_no_token(server, get):
     get(f"{PODS}/etl-x/log?container=main", "ann")
     get("namespaces/rival/archivedpods/a%0Aafterpod:%20read%20{}", "ann")

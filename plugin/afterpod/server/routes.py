@@ -46,7 +46,7 @@ from afterpod.server.responses import (
 )
 from afterpod.server.reviews import Reviewer, User
 from afterpod.server.worker_pool import WorkerPool
-from afterpod.server.workers import Task
+from afterpod.server.workers import Task, without_paths
 
 T = TypeVar("T")
 log = logging.getLogger("afterpod")
@@ -178,7 +178,10 @@ class Routes:
     async def _namespaces(self, request: Request, user: User) -> Response:
         """List the archive's namespaces that the user may read."""
         service = QueryService(self.roots, warn=log.warning)
-        found = sorted(await asyncio.to_thread(service.namespaces))
+        try:
+            found = sorted(await asyncio.to_thread(service.namespaces))
+        except AfterpodError as error:
+            raise AfterpodError(without_paths(str(error), self.roots)) from None
         if not await self.reviewer.may_read(user, None):
             found = await self.reviewer.readable(user, found)
         _log_request(request, user, 200)
