@@ -173,6 +173,7 @@ class World:
             if texts := self.model.pods[origin][-self.rng.randint(1, 5) :]:
                 for text in texts:
                     self.model.lines[text].copies += 1
+                    self.model.lines[text].is_purged = False  # it arrives after any purge
                 self.send_lines(origin, texts)
 
     def seal(self):
@@ -288,7 +289,8 @@ class World:
                 else:
                     stream.seek(self.rng.randrange(reader.status.st_size - 16))
                     stream.write(b"\xff" * 16)
-            self.date_files()
+            # As with bit rot. A new date would leave only its name to tell its age.
+            os.utime(file.path, ns=(reader.status.st_atime_ns, reader.status.st_mtime_ns))
             assert verifier.verify(file, reindex=True).faults
             found = self.read()[0]
             for message in (json.loads(line).get("message") for line in text.splitlines()):
