@@ -48,6 +48,7 @@ _HOUSEKEEPING = words(
     r"upload|sync|push|sav(?:ing|ed)|remov|delet|metrics|telemetry|summary|artifact|heartbeat",
     r"notif|elapsed|duration|total time|took|profil|export|archiv|dump|span|collector|sen(?:d|t\b)",
 )
+_POST_MORTEM = words(r"diagnostics|post.?mortem|crash|debug info|(?:job|run|script|training) failed")
 
 
 class Aftermath(NamedTuple):
@@ -92,10 +93,12 @@ class Output:
         plain = [row for row in plain if not row.body.startswith("+")]
         earlier = self.between(first.index - WORK_SAMPLE_ROWS, first.index)
         usual = {self._outlines[row.index] for row in earlier if "heartbeat" not in row.shape}
-        crashed = report.strength is Strength.CRASH
+        # A process group does not outlive a lost peer, even if the program catches the error.
+        lost_peer = report.role is Role.PEER and report.strength is Strength.TRACE
+        crashed = report.strength is Strength.CRASH or lost_peer
         next_rows = [row for row in following if not row.is_indented][:_OPENING_ROWS]
         new = [row for row in next_rows if self._outlines[row.index] not in usual]
-        closing = any(map(tidies, new)) if crashed else _shuts_down(new, plain)
+        closing = any(map(_follows_a_crash, new)) if crashed else _shuts_down(new, plain)
         if closing:
             work = [row for row in plain if self._outlines[row.index] in usual]
             work = [row for row in work[:WORK_SAMPLE_ROWS] if not closes(row)]
@@ -104,7 +107,7 @@ class Output:
         steps = len(work if closing else plain)
         if work and _says_it_goes_on(report, next_rows, work):
             return Aftermath(True, True, steps)
-        if report.certain or (crashed and self._outlived_by_side_thread(earlier, work)):
+        if report.certain or (crashed and self._ended_main_loop(report, earlier, work)):
             return Aftermath(False, False, steps)
         if report.strength >= Strength.REPORTED:
             work = without_backlog(work, last)
@@ -116,13 +119,14 @@ class Output:
         )
         return Aftermath(moved_on, False, steps)
 
-    def _outlived_by_side_thread(self, earlier: list[Row], later: list[Row]) -> bool:
-        """Whether the main loop stopped at the error, and only what ran beside it went on."""
+    def _ended_main_loop(self, report: Report, earlier: list[Row], later: list[Row]) -> bool:
+        """Whether the main loop stopped at a crash, and only side threads or exit hooks went on."""
         before = Counter(self._outlines[row.index] for row in earlier)
         after = {self._outlines[row.index] for row in later}
         last = {self._outlines[row.index] for row in earlier[-_OPENING_ROWS:]}
         stopped = any(before[outline] >= _LOOP_ROWS for outline in last - after)
-        return stopped and all(before[outline] > 1 for outline in after)
+        exit_hooks = not report.background and after.isdisjoint(before)
+        return stopped and (exit_hooks or all(before[outline] > 1 for outline in after))
 
     def _without_tidying(self, rows: list[Row], usual: set[str]) -> list[Row]:
         """Drop a few rows of housekeeping. A long run of it, with no shutdown, is work."""
@@ -144,6 +148,10 @@ def closes(row: Row) -> bool:
 
 def tidies(row: Row) -> bool:
     return closes(row) or bool(_HOUSEKEEPING.search(row.shape))
+
+
+def _follows_a_crash(row: Row) -> bool:
+    return tidies(row) or bool(_POST_MORTEM.search(row.shape))
 
 
 def _shuts_down(opening: list[Row], rows: list[Row]) -> bool:

@@ -22,7 +22,7 @@ _EXCUSE_ROWS = 6
 # SIGKILL and SIGTERM, which come from outside; and any signal.
 _KILLED, _SIGNALLED = (137, 143), range(129, 160)
 
-_SUMMARIES = {Role.WRAPPER, Role.TALLY, Role.STEP, Role.LAUNCHER, Role.EXIT}
+_SUMMARIES = {Role.WRAPPER, Role.TALLY, Role.STEP, Role.LAUNCHER, Role.FALLOUT, Role.EXIT}
 _QUOTABLE = (Role.CAUSE, Role.PEER, Role.SYMPTOM, Role.WRAPPER, Role.TALLY)  # best first
 
 
@@ -74,21 +74,26 @@ def _last_episode(reports: list[Report], output: Output) -> list[_Entry]:
     """List the last episode's reports, latest first."""
     episode: list[_Entry] = []
     end, tries = len(output.rows), _EARLIER_REPORTS
-    summed_up = passed_over = False
+    summed_up = False
+    passed_over: Strength | None = None  # the strongest of the reports below that it survived
     has_lasting = any(report.lasting for report in reports)
     for report in reversed(reports):
         sums_up = report.role in (Role.TALLY, Role.LAUNCHER)
         # Exit hooks log errors of their own, so a stack trace above those is still weighed.
-        if passed_over and not (sums_up or report.strength >= Strength.TRACE):
+        # So is a tool's error, whose advice may hold error words.
+        least = Strength.REPORTED if passed_over is Strength.HINT else Strength.TRACE
+        if passed_over and not (sums_up or report.strength >= least):
             continue
         after = output.after(report, end)
         # Later steps do not undo a failed one, if the program then ends in failure.
         final_tally = report.strength > Strength.HINT or (has_lasting and not episode)
         stands = sums_up and not after.recovered and (summed_up or final_tally)
-        if passed_over := after.moved_on and not stands:
+        if after.moved_on and not stands:
+            passed_over = max(report.strength, passed_over or Strength.HINT)
             if not (tries := tries - 1):
                 break
             continue
+        passed_over = None
         episode.append(_Entry(report, after.steps))
         end, summed_up = report.rows[0].index, summed_up or report.role in _SUMMARIES
     return episode
@@ -130,6 +135,8 @@ def _look_back(
     roles = {report.role for report in episode}
     causes = [report for report in reports if report.role is Role.CAUSE]
     cause = best if best and best.role is Role.CAUSE and best.strength > Strength.HINT else None
+    if cause and Role.FALLOUT in roles:
+        return None
     if cause and not cause.lasting and cause.strength > Strength.LOGGED:
         tally = next((report for report in episode if report.role is Role.TALLY), None)
         if tally is None or cause.quoted.index > tally.quoted.index:
@@ -141,6 +148,10 @@ def _look_back(
         return lasting[0]
     if cause:
         return None
+    # A tool such as tar goes on after an error, and admits it as it exits.
+    tools = {_tool(report) for report in episode if report.role is Role.EXIT} - {""}
+    if own := next((report for report in causes if _tool(report) in tools), None):
+        return own
     dead = [report for report in causes if report.background]
     if dead and roles & {Role.SYMPTOM, Role.WRAPPER, Role.TALLY, Role.LAUNCHER}:
         return dead[-1]
@@ -152,6 +163,13 @@ def _look_back(
     standing = standing[-_EARLIER_REPORTS:]
     standing = [r for r in standing if not _was_excused(r, output)]
     return max(reversed(standing), key=lambda report: report.strength, default=None)
+
+
+def _tool(report: Report) -> str:
+    """The name with which a command-line tool begins its errors, or else nothing."""
+    name = report.quoted.body.partition(": ")[0]
+    named = report.strength is Strength.REPORTED and name.isalnum() and name.islower()
+    return name if named and name not in ("error", "fatal") else ""
 
 
 def _was_excused(report: Report, output: Output) -> bool:

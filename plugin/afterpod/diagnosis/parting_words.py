@@ -3,7 +3,7 @@
 from afterpod.diagnosis import aftermath
 from afterpod.diagnosis.aftermath import Output
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
-from afterpod.diagnosis.roles import complains
+from afterpod.diagnosis.roles import UNWANTED, complains
 from afterpod.diagnosis.window import Row
 
 _WORDS = LazyPattern(r"[^\s+#>$\[{(=*-]\S*+ ++\S")
@@ -13,13 +13,28 @@ _PROGRESS = LazyPattern(
     r"\b(?:done|completed?|finished|ready|started|ok|written|passed|saved|bye)\b",
     r"\d%\||\.\.\.$|\d/\d|^\S++ \d++:? [a-z]{2,20}(?:ed|en)\b|\w=\S++ \w++=|^(?:real|user|sys)\s",
 )
+# These object to something wherever they stand.
 _OBJECTION = words(
-    r"no\b|not\b|nothing|never|only \d|expected|too \w|at (?:least|most)|below|exceed|empty|need",
-    r"but\b|please|stale|already|unknown|bad\b|wrong|diverged|nan\b|requir|usage:|want \d",
+    r"^no\b|nothing|never|only \d|expected|too \w|at (?:least|most)|below|exceed|please|unknown",
+    r"(?:is|are|was|were|has|have|does|do|did|will) (?:not?\b|empty|stale)|not enough|bad\b|wrong",
+    r"diverged|nan\b|requir|usage:|want \d",
 )
+# These are as common in a summary, so they count only on stderr or above the word of a failure.
+_DOUBT = words(
+    r"no\b|not\b|\w++n't|none\b|neither|empty|need|but\b|stale|already|another|without|lacks?\b",
+    r"(?:has|have|holds|found|got|returned|matche[sd]) (?:0|zero)\b|only\b|should|must|wants?\b",
+    r"(?:under|over|above|past|outside|beyond|short of) (?:the|its|\d)|\w++ than\b|threshold|limit",
+    r"expired|differ|disagree|conflict|incom|incons|insuff|un(?:set|avail|reach|read|health|fin)",
+    r"out of|used up|exhausted|is (?:full|locked|held|down|gone|absent|\d++ \w++ old)|overdue",
+    r"drift|outdated|rejected|blocked|disabled|truncated|malformed|duplicate|(?:dropp|fell)\w*+ to",
+    r"(?:^|[;:,] )(?:set|pass|use|run|re-?run|give|specify|provide|choose|try|fix|ask) ",
+)
+# The answer to such a step is news, whatever its words.
+_CHECKING = words(r"looking for|searching|(?:check|validat|verify|compar|resolv)ing\b")
 _NOTHING_WRONG = words(
     r"(?:no|0|zero|without) (?:\w++ )?(?:error|fail|problem|issue|warning|change|diff|more|new)",
-    r"^ok\b",
+    r"^ok\b|^all\b|^debconf: |\d++ not \w++ed\b|within (?:the|its)|looks? (?:good|fine)",
+    rf"no (?:\w++ )?(?:{UNWANTED})",
     r"nothing to (?:do|commit)|up.to.date|as expected|succe|(?:errors?|failed|failures?)\W{1,3}0\b",
 )
 
@@ -38,7 +53,8 @@ def parting_words(output: Output, end: int) -> Row | None:
         start -= 1
     if 0 < start < len(rows) and any(map(aftermath.closes, rows[start:])):
         candidates.append(rows[start - 1])
-    return next((row for row in candidates if _stands_out(row, output)), None)
+    announced = end < len(output.rows)
+    return next((row for row in candidates if _stands_out(row, output, announced)), None)
 
 
 def last_attempt(output: Output, end: int) -> Row | None:
@@ -47,18 +63,25 @@ def last_attempt(output: Output, end: int) -> Row | None:
     return next((row for row in reversed(rows) if row.is_warning and complains(row)), None)
 
 
-def _stands_out(row: Row, output: Output) -> bool:
+def _stands_out(row: Row, output: Output, announced: bool) -> bool:
+    """Whether a row reads like a reason. It is `announced` if word of a failure follows it."""
     text = row.message.lower()
     if row.level or not _WORDS.match(row.body) or output.rows_like(row) > 1:
         return False
-    if aftermath.CARRYING_ON.search(text) or _NOTHING_WRONG.search(text):
+    if aftermath.CARRYING_ON.search(text.removesuffix(" instead")) or _NOTHING_WRONG.search(text):
         return False
-    objects, progress = bool(_OBJECTION.search(text)), bool(_PROGRESS.search(text))
+    objects, doubts = bool(_OBJECTION.search(text)), bool(_DOUBT.search(text))
+    progress = bool(_PROGRESS.search(text))
     if row.line.stream != "stderr":
-        return objects and not progress
+        return (objects or (doubts and announced)) and not progress
     others = output.between(row.index - aftermath.WORK_SAMPLE_ROWS, row.index)
-    if others and others[-1].is_warning and others[-1].message == others[-1].body and not objects:
+    if objects:
+        return True
+    if others and others[-1].is_warning and others[-1].message == others[-1].body:
         return False  # the rest of a warning that no logger wrote
     # All else is a logger's or went to stdout, so this line was written some other way.
     apart = all(r.level or r.line.stream == "stdout" or r.is_indented for r in others)
-    return objects or (apart and not progress and text.count(" ") > 2)
+    if doubts:
+        return apart or not progress
+    checked = bool(others and _CHECKING.search(others[-1].shape))
+    return apart and (checked or announced) and not progress and text.count(" ") > 2

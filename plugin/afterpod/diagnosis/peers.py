@@ -24,6 +24,7 @@ _COLLECTIVE = words(
     r"connection closed by (?:remote )?peer",
     r"timed out waiting \d++ms for (?:send|recv)",
     r"socket(?:startconnect|pollconnect|progress)\w*+:.{0,120}(?:reset|refused|closed|timed out)",
+    r"socket\w{0,20}connect:.{0,120}(?:connection abort|no route)|watchdog got stuck",
     r"ncclremoteerror|remote process exit",
     r"collective operation timeout|(?:an error or timeout|timeout at).{0,40}(?:watchdog|work)",
     r"some nccl operations have failed|taking the entire process down|nccl communicator was abort",

@@ -43,6 +43,7 @@ _CLEANUP = words(
     r"\w*?(?:clean|close|rollback|remove|unlink|rmtree|release|report|notify|alert|__exit__)",
     r"log(?:ger|ging)?\.|print\(|\w*?(?:on_error|on_fail|crash|teardown|shutdown)",
 )
+_PROSE = LazyPattern(r"(?!Traceback|Original Traceback)[A-Za-z]\S*+ \S")
 _BARE_ERRNO = LazyPattern(r"\[Errno -?\d++\] [^:]++$|timed out$")
 
 
@@ -184,7 +185,11 @@ def _logs_it(row: Row | None, header: Row) -> bool:
 
 def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised) -> Report:
     report = Report(root.row, rows[start : end + 1], Strength.TRACE)
-    if not root.said:
+    below = rows[root_at + 1] if (root_at := rows.index(root.row, start)) + 1 < len(rows) else None
+    if below and not root.said and root.row.body.endswith(":") and _PROSE.match(below.body):
+        report.quoted = below  # the message begins with a line break
+        report.rows += [below] * (root_at == end)
+    elif not root.said:
         report.frame = next((f.strip() for f in reversed(root.frames) if f.strip(" ^~│╰─╯")), "")
     before = [row for row in rows[max(start - 2, 0) : start] if row.body]
     previous = before[-1] if before else None

@@ -26,6 +26,7 @@ class Role(Enum):
     TALLY = auto()  # sums up a build or a test run, whose errors may lie far above
     STEP = auto()  # a CI runner's word that a command failed; never quoted
     LAUNCHER = auto()  # a child failed, perhaps long before; never quoted
+    FALLOUT = auto()  # follows from the error just above it; never quoted
     EXIT = auto()  # says only that the program failed; never quoted
 
 

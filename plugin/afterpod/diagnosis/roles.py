@@ -12,7 +12,7 @@ _LABELS = r"^\W*+(?:[\w.$\[/-]++(?:\]?:| -|\]) ++){0,3}"
 
 # "X failed", and no more. It is worth quoting only if X is something in particular.
 _ONLY_FAILED = LazyPattern(
-    rf"{_LABELS}((?:(?!assert)[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
+    rf"{_LABELS}((?:(?!assert|verif|authenti)[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
     r"(?:[,;:] (?:exit|abort|clean|see |check |shutting|giving|stopping|rolling).*)?\W*+$"
 )
 _EXCEPTION = LazyPattern(r"[\w.]{1,80}(?:error|exception): ")
@@ -33,6 +33,7 @@ ROLES = (
         r"exits with return code|(?:mpirun|prterun) (?:detected|has exited)|^primary job ",
         r"^process failed, exit code -?[1-9]",  # ClearML's agent
     )),
+    (Role.FALLOUT, LazyPattern(r"current transaction is aborted|infailedsqltransaction")),
     (Role.EXIT, LazyPattern(
         r"^keyboardinterrupt|^systemexit: \d|signalexception: |closing signal sig|cancell?ederror$",
         r"^execution halted|^compilation (?:terminated|failed in require)|^begin failed--",
@@ -40,7 +41,7 @@ ROLES = (
         r"for more information about|hydra_full_error|run with `rust_backtrace|^-> \[help",
         r"this (?:error originates|is an issue with|is (?:most likely|probably) (?:not )?a prob)",
         r"exiting with failure status|error is not recoverable|child returned status",
-        r"current transaction is aborted|^wandb: |^fail$|^error executing job with",
+        r"^wandb: |^fail$|^error executing job with",
         r"exception was never retrieved|^==\d++==aborting",
         r"^(?:done: .*|\S{0,60} ?)exit status \d++$",
         rf"{_LABELS}(?:[\w'.-]++ ){{0,4}}(?:failed|exit(?:ed|ing)?|finished|ended|terminated|died)"
@@ -55,7 +56,8 @@ ROLES = (
         r"(?:ld|linker command) (?:returned|failed)|configuring incomplete|linking with `",
         r"compilation (?:err|fail)|failed to execute goal.{0,200}test failures|too many (?:err"
         r"|fail)",
-        r"^failed \(|^(?:failed|error) \S++(?: - |$)|^fail\s|tests? (?:run: |result: |failed)",
+        r"^failed \(|^(?:failed|error) \S++(?: - |$)|^\[  failed  \]",
+        r"^fail\s++\S++(?:\s++[\d\[>(].*)?$|tests? (?:run: |result: |failed)",
         r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
         r"|errors?|problems?)(?:$|[,.;)!]|:$| in \d| generated| during| found| \(| test)",
         r"^failed \d++ |^# fail |^tests:.*(?:failures|errors): [1-9]|^failures!",
@@ -86,10 +88,18 @@ ROLES = (
 )
 # fmt: on
 
+# To find none of these is good news.
+UNWANTED = (
+    "error|fail|missing|invalid|problem|issue|warning|duplicate|diff|change|conflict|violation"
+    "|vulnerab|anomal|orphan|leak|drift|regression|outlier|stale|expired|corrupt"
+)
 # Error words that tell of no error.
 _HARMLESS = LazyPattern(
-    r"\b(?:0|no|zero|without(?: any)?) (?:[a-z]++ )?(?:errors?|fail\w*+|missing|invalid|problems?)"
-    r"(?: found| occurred)?",
+    rf"\b(?:0|no|zero|without(?: any)?) (?:[a-z]++ )?(?:{UNWANTED})\w*+(?: \w++)??"
+    r"(?: found| occurred|\b)",
+    # Work that was done on bad items.
+    r"^(?!(?:detect|encounter|expect|receiv|fail|reject)ed)[a-z]{2,20}ed (?:\d++ |the )"
+    r"(?:\w++ with )?(?:failed|invalid|missing|corrupt\w*+|errors?)\b",
     r"\b(?:err(?:ors?)?|fail\w*+|missing|invalid)\"?(?: (?!in\b|after)\w++)?\s*+[:=]?\s*+"
     r"(?:0\b|\d++\.\d++(?![.\w])|\d++%|none|null|<nil>|false|\[\])",
     r"\b(?:std\.?|standard|squared?|absolute|relative|mean|test|val\w*+|train\w*+) error",
@@ -103,6 +113,7 @@ _COMPLAINT = words(
     r"(?<=# )fail [1-9]",
     r"[1-9]\d*+ (?:errors|failures)\b|exited with [1-9]|exit (?:code|status):? [1-9]",
     r"can(?:no|')t\b|could(?: no|n')t\b|unable to|not (?:found|set|exist|permitted|allowed|valid)",
+    r"^fail:? ",
     r"no such |denied\b|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",
     r"timed out|out of memory|abort(?:ed|ing)|giving up|is required|must (?:be|have|not)",
     r"unknown (?:option|flag|command|arg)|unexpected\b|mismatch\b|corrupt(?:ed)?\b|unsupported\b",
@@ -115,7 +126,7 @@ _STEMS = (
     *("abort", "giving", "required", "must", "mis", "corrupt", "never", "forb", "already", "bad"),
 )
 _NO_COMPLAINT = LazyPattern(
-    r"\s++warnings\.warn",
+    r"\s++warnings\.warn|head is now at ",
     r"exception ignored |exception in thread ",  # the traceback below it tells more
     r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
     r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\bskipping|\bskipped(?![,=]| in|$))",

@@ -109,6 +109,7 @@ RULES = (
     _lasting("failed asserting", r"Failed asserting that "),
     _lasting(") test |::test", r"\s*+\d++\) (?:test .*\)$|[\w\\]++::test)", read.message_below),
     _lasting("xctassert", r".{0,300}XCTAssert\w*+ failed"),
+    _lasting(": failure", r"\S{1,200}?:\d++: Failure$", read.message_below),
     _lasting("failed test", r"#\s++Failed test"),
     # Compilers, linkers and linters
     _lasting("error", _FILE + r"(?::\d++(?::\d++)?:|\(\d++(?:,\d++)?\) ?:| ?:\d++:\d++ -) "
@@ -133,6 +134,7 @@ RULES = (
     _rule("npm err", r"npm (?:ERR!|error)", REPORTED, read.npm_error),
     _rule("rake aborted", r"rake aborted!", REPORTED, read.message_below),
     _rule("error response from", r".{0,40}Error response from daemon: ", REPORTED),
+    _rule("│ error: ", r"│ Error: ", REPORTED, read.followed_by(r"[│╵]")),
     _rule("e: ", r"E: \S", REPORTED, read.single),
     _rule("×|╰─▶", r"\s*+(?:×|╰─▶) ", LOGGED, read.single),  # noqa: RUF001
     # Any language's exception, with or without frames

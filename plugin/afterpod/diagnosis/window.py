@@ -112,7 +112,11 @@ _LEVEL_WORD = LazyPattern(
 _WARNING = LazyPattern(
     r".{0,200}?(?:: |\) )(?:\w{0,60}Warning|warning|note|NOTICE|WARNING)\b(?!.*NOT match)",
     r"(?:In addition: )?Warning messages?:$",  # R
-    r".{0,200}Unable to register cu\w++ factory",  # TensorFlow's harmless error at every start
+)
+# TensorFlow and pip print these as errors, and go on.
+_FALSE_ALARMS = (
+    *("unable to register cu", "failed call to cuinit"),
+    *("error: ignored the following", "error: pip's dependency resolver does not"),
 )
 _CLOCK = LazyPattern(r"\d:\d\d")
 _NOT_A_WORD = LazyPattern(r"\[[^\]\[]*+\]?|\S*?\d\S*+|[^\w\s.]")
@@ -226,7 +230,9 @@ def _read_header(body: str, shape: str, timed: bool) -> tuple[Level, str]:
     level = _LEVELS.get(found[found.lastindex or 0].lower(), Level.INFO) if found else Level.NONE
     if "not match" in shape and level is Level.WARNING:  # sha256sum fails with a warning
         return Level.NONE, body
-    suspect = "factory" in shape or (not level and ("warning" in shape or ": not" in shape))
+    if level is Level.ERROR and any(map(shape.__contains__, _FALSE_ALARMS)):
+        level = Level.WARNING
+    suspect = not level and ("warning" in shape or ": not" in shape)
     if suspect and not body.startswith("E   ") and _WARNING.match(body):
         level = Level.WARNING
     return level, body[found.end() :] if found else body
