@@ -177,6 +177,7 @@ async def import_files(
         if judge:
             await recorder.catch_up()
             await committer.drained()
+            result.added.update(recorder.written)
 
     await with_archive(writer, None, work)
     return result

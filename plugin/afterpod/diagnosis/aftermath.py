@@ -27,11 +27,15 @@ _TOLERATED_ROWS = {
     Strength.CRASH: 30,
 }
 
+# `set -x` shows the second half of `command || true`.
+_TOLERATING = ("+ true", "+ :")
+_RETRY_PHRASES = r"retrying|will retry|retry (?:in|scheduled)|trying (?:again|next|another)"
+_RETRYING = words(_RETRY_PHRASES)
 CARRYING_ON = words(
-    r"retrying|will retry|retry (?:in|scheduled)|trying (?:again|next|another)|reconnect",
+    rf"{_RETRY_PHRASES}|reconnect",
     r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:]| ?$))|ignor(?:ing|ed\b(?! in))|continuing",
     r"using (?:the )?(?:default|cached)|non-?fatal|not fatal|optional|restarting|requeu",
-    r"carrying on|going on|proceeding|instead\b",
+    r"carrying on|going on|proceeding|instead\b|assuming|using (?:the )?cpu",
 )
 _RECOVERED = words(
     r"succe(?:ss|eded)|recovered|resum(?:ed|ing)|(?:re)?connected\b|(?:on|after) (?:attempt|retry)",
@@ -39,7 +43,8 @@ _RECOVERED = words(
 )
 _SHUTDOWN = words(
     r"shut(?:ting)? ?down|clean(?:ing|ed)? ?up|clos(?:ing|ed)|exit(?:ing| hook)|atexit|terminating",
-    r"waiting for|flush|tear(?:ing)? ?down|releas(?:ing|ed)|roll(?:ing|ed)? ?back|finaliz",
+    r"waiting for(?! ++\.?(?:m?s|seconds?)\b)",
+    r"flush|tear(?:ing)? ?down|releas(?:ing|ed)|roll(?:ing|ed)? ?back|finaliz",
     r"wandb|mlflow|clearml|neptune|comet|tracker|destroy|draining|disconnect|sentry",
     r"stopp(?:ing|ed)|(?:good)?bye|leaving process",
 )
@@ -48,7 +53,10 @@ _HOUSEKEEPING = words(
     r"upload|sync|push|sav(?:ing|ed)|remov|delet|metrics|telemetry|summary|artifact|heartbeat",
     r"notif|elapsed|duration|total time|took|profil|export|archiv|dump|span|collector|sen(?:d|t\b)",
 )
-_POST_MORTEM = words(r"diagnostics|post.?mortem|crash|debug info|(?:job|run|script|training) failed")
+_MAIN_LOOP = words(r"^(?:\S++ )?(?:epoch|step|iter|batch|chunk|row|record|item|fold|process)")
+_POST_MORTEM = words(
+    r"diagnostics|post.?mortem|crash|debug info|(?:job|run|script|training) failed"
+)
 
 
 class Aftermath(NamedTuple):
@@ -98,15 +106,21 @@ class Output:
         crashed = report.strength is Strength.CRASH or lost_peer
         next_rows = [row for row in following if not row.is_indented][:_OPENING_ROWS]
         new = [row for row in next_rows if self._outlines[row.index] not in usual]
-        closing = any(map(_follows_a_crash, new)) if crashed else _shuts_down(new, plain)
+        if crashed:
+            closing = any(map(_follows_a_crash, new))
+        else:  # a program does not end on an error that it calls a warning
+            warned = report.introduction and report.introduction.is_warning
+            closing = not warned and _shuts_down(new, plain)
         if closing:
             work = [row for row in plain if self._outlines[row.index] in usual]
             work = [row for row in work[:WORK_SAMPLE_ROWS] if not closes(row)]
         else:
             work = self._without_tidying(plain, usual)
         steps = len(work if closing else plain)
-        if work and _says_it_goes_on(report, next_rows, work):
+        if following[0].body in _TOLERATING or (work and _says_it_goes_on(report, next_rows, work)):
             return Aftermath(True, True, steps)
+        if any(row.is_warning and _RETRYING.search(row.shape) for row in next_rows):
+            steps += 1  # the next try may fail in another way
         if report.certain or (crashed and self._ended_main_loop(report, earlier, work)):
             return Aftermath(False, False, steps)
         if report.strength >= Strength.REPORTED:
@@ -125,7 +139,9 @@ class Output:
         after = {self._outlines[row.index] for row in later}
         last = {self._outlines[row.index] for row in earlier[-_OPENING_ROWS:]}
         stopped = any(before[outline] >= _LOOP_ROWS for outline in last - after)
-        exit_hooks = not report.background and after.isdisjoint(before)
+        # A child's traceback may come between two of its parent's loops.
+        next_loop = any(_MAIN_LOOP.match(outline.lower()) for outline in after)
+        exit_hooks = not (report.background or next_loop) and after.isdisjoint(before)
         return stopped and (exit_hooks or all(before[outline] > 1 for outline in after))
 
     def _without_tidying(self, rows: list[Row], usual: set[str]) -> list[Row]:

@@ -113,6 +113,8 @@ def _beats(earlier: Report, later: Report, steps_between: int) -> bool:
         return _beats_its_like(earlier, later, steps_between)
     ranks_higher = _QUOTABLE.index(earlier.role) < _QUOTABLE.index(later.role)
     higher, lower = (earlier, later) if ranks_higher else (later, earlier)
+    if lower.lasting and higher.strength <= Strength.LOGGED and lower.role is not Role.TALLY:
+        return lower is earlier  # a failed test's own message beats what it logged
     if lower.role in _SUMMARIES or higher.strength >= lower.strength:
         return ranks_higher
     # A cause in a weaker form explains a symptom or a lost peer only from just above it.
@@ -160,6 +162,8 @@ def _look_back(
         standing = [r for r in causes if r.strength > Strength.HINT or r.quoted.index >= near]
     else:
         standing = [r for r in causes if r.strength is Strength.CRASH and Role.LAUNCHER in roles]
+    if best and best.lasting and best.role is not Role.TALLY:
+        standing = [r for r in standing if r.strength > Strength.LOGGED]
     standing = standing[-_EARLIER_REPORTS:]
     standing = [r for r in standing if not _was_excused(r, output)]
     return max(reversed(standing), key=lambda report: report.strength, default=None)

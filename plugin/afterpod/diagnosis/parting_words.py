@@ -17,7 +17,7 @@ _PROGRESS = LazyPattern(
 _OBJECTION = words(
     r"^no\b|nothing|never|only \d|expected|too \w|at (?:least|most)|below|exceed|please|unknown",
     r"(?:is|are|was|were|has|have|does|do|did|will) (?:not?\b|empty|stale)|not enough|bad\b|wrong",
-    r"diverged|nan\b|requir|usage:|want \d",
+    r"diverged|nan\b(?!\D{1,8}0\b)|requir|usage:|want \d",
 )
 # These are as common in a summary, so they count only on stderr or above the word of a failure.
 _DOUBT = words(
@@ -25,7 +25,8 @@ _DOUBT = words(
     r"(?:has|have|holds|found|got|returned|matche[sd]) (?:0|zero)\b|only\b|should|must|wants?\b",
     r"(?:under|over|above|past|outside|beyond|short of) (?:the|its|\d)|\w++ than\b|threshold|limit",
     r"expired|differ|disagree|conflict|incom|incons|insuff|un(?:set|avail|reach|read|health|fin)",
-    r"out of|used up|exhausted|is (?:full|locked|held|down|gone|absent|\d++ \w++ old)|overdue",
+    r"out of|used up|exhausted|is (?:closed|full|locked|held|down|gone|absent|\d++ \w++ old)|overdue",
+    r"went (?:up|down)|\d.{0,60}(?:,| and) (?:this|the) \D{1,40}\d|, stopping",
     r"drift|outdated|rejected|blocked|disabled|truncated|malformed|duplicate|(?:dropp|fell)\w*+ to",
     r"(?:^|[;:,] )(?:set|pass|use|run|re-?run|give|specify|provide|choose|try|fix|ask) ",
 )
@@ -34,6 +35,7 @@ _CHECKING = words(r"looking for|searching|(?:check|validat|verify|compar|resolv)
 _NOTHING_WRONG = words(
     r"(?:no|0|zero|without) (?:\w++ )?(?:error|fail|problem|issue|warning|change|diff|more|new)",
     r"^ok\b|^all\b|^debconf: |\d++ not \w++ed\b|within (?:the|its)|looks? (?:good|fine)",
+    r"recommended|should probably|(?:none|nothing) (?:\w++ )?(?:failed|wrong)",
     rf"no (?:\w++ )?(?:{UNWANTED})",
     r"nothing to (?:do|commit)|up.to.date|as expected|succe|(?:errors?|failed|failures?)\W{1,3}0\b",
 )

@@ -6,7 +6,10 @@ from afterpod.diagnosis.reports import Role
 from afterpod.diagnosis.window import Row
 
 _NONZERO = r"-?[1-9]\d*+"
-_STATUS = rf"(?:non-?zero )?(?:exit|error|return|status)?[ _-]?(?:code|status)?[ :=]*+\(?{_NONZERO}"
+_STATUS = (
+    r"(?:non-?zero )?(?:exit|error|return|status)?[ _-]?(?:code|status)?[ :=]*+\(?"
+    rf"(?![45]\d\d){_NONZERO}"  # an HTTP status is a cause
+)
 # A logger's or an exception's name, before a message.
 _LABELS = r"^\W*+(?:[\w.$\[/-]++(?:\]?:| -|\]) ++){0,3}"
 
@@ -16,6 +19,7 @@ _ONLY_FAILED = LazyPattern(
     r"(?:[,;:] (?:exit|abort|clean|see |check |shutting|giving|stopping|rolling).*)?\W*+$"
 )
 _EXCEPTION = LazyPattern(r"[\w.]{1,80}(?:error|exception): ")
+_WITH_STATUS = words(r"(?:failed|exited) with ")
 _ANY_WORK = words(
     r"job|run|task|step|stage|script|init|build|pipeline|process|command|train|backup|migration",
     r"setup|deploy|exec|work|main|program|app|container|\w++\.(?:py|sh)",
@@ -97,11 +101,12 @@ UNWANTED = (
 _HARMLESS = LazyPattern(
     rf"\b(?:0|no|zero|without(?: any)?) (?:[a-z]++ )?(?:{UNWANTED})\w*+(?: \w++)??"
     r"(?: found| occurred|\b)",
+    r"\b(?:none|nothing|0) (?:\w++ )?(?:failed|timed out|denied|refused|aborted)|\w++=0\b(?!\.)",
     # Work that was done on bad items.
     r"^(?!(?:detect|encounter|expect|receiv|fail|reject)ed)[a-z]{2,20}ed (?:\d++ |the )"
     r"(?:\w++ with )?(?:failed|invalid|missing|corrupt\w*+|errors?)\b",
     r"\b(?:err(?:ors?)?|fail\w*+|missing|invalid)\"?(?: (?!in\b|after)\w++)?\s*+[:=]?\s*+"
-    r"(?:0\b|\d++\.\d++(?![.\w])|\d++%|none|null|<nil>|false|\[\])",
+    r"(?:0\b|\d++\.\d++(?![.\w])|[\d.]++e-\d|\d++%|none|null|<nil>|false|\[\])",
     r"\b(?:std\.?|standard|squared?|absolute|relative|mean|test|val\w*+|train\w*+) error",
     r"(?<![\w./-])[\w.-]*+/[\w./-]*+",  # a path
     r"\bfix\w*+ (?:\w++ ){0,2}(?:error|fail\w*+)",  # a commit's subject
@@ -126,7 +131,7 @@ _STEMS = (
     *("abort", "giving", "required", "must", "mis", "corrupt", "never", "forb", "already", "bad"),
 )
 _NO_COMPLAINT = LazyPattern(
-    r"\s++warnings\.warn|head is now at ",
+    r"\s++warnings\.warn|head is now at |\w++ warning ",
     r"exception ignored |exception in thread ",  # the traceback below it tells more
     r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
     r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\bskipping|\bskipped(?![,=]| in|$))",
@@ -142,6 +147,8 @@ def role_of(row: Row, raised: bool = False) -> Role | None:
     if reports_peer(text):
         return Role.PEER
     role = next((role for role, pattern in ROLES if pattern.search(text)), None)
+    if role is Role.EXIT and raised and _EXCEPTION.match(text) and _WITH_STATUS.search(text):
+        return Role.WRAPPER
     if role is None and (vague := _ONLY_FAILED.match(text)):
         particular = not _ANY_WORK.search(vague[1] or text) and " " in text
         return Role.WRAPPER if raised or particular or _EXCEPTION.match(text) else Role.EXIT

@@ -51,6 +51,10 @@ _OS_ERRORS = (
     "|is a directory|not a directory|file exists|too many open|input/output error|file too large"
     "|cannot allocate|connection refused|exec format|text file busy|list too long|not empty"
 )
+# These print their own name only before an error.
+_FILE_UTILITIES = (
+    "cp|mv|rm|ln|ls|cat|mkdir|rmdir|chmod|chown|touch|seq|sed|grep|cut|xargs|env|realpath|mktemp"
+)
 
 # fmt: off
 RULES = (
@@ -146,7 +150,7 @@ RULES = (
     _lasting("error|fatal", r"(?:psql:\S{0,200}+ (?:error: |ERROR: |FATAL: )|ERROR \d++ \(\w++\)"
           r"|(?:Parse|Runtime) error(?: near line \d++)?: )"),
     _rule("curl: (", r".{0,200}?curl: \(\d++\) ", REPORTED, read.single),
-    _rule("error|fatal", r"(?:error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: ",
+    _rule("error|fatal", r"(?:error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: (?![\d.e%-]++$)",
           REPORTED, read.cause_list),
     _rule("error|fatal", r"\s*+[\w./+ -]{1,80}+: (?:fatal error|error|Error|fatal|ERROR): ",
           REPORTED),
@@ -164,7 +168,9 @@ RULES = (
           read.single),
     _rule("tar: |zip: |xz: |zstd: ", r"(?:tar|g?zip|bzip2|xz|zstd): (?!Removing lead"
           r"|.*as we read it"
-          r"|.*in the future|Ignoring)", REPORTED, read.single),
+          r"|.*in the future|Ignoring|.* ignored$|.*not dumped$)", REPORTED, read.single),
+    _rule(": ", rf"(?:{_FILE_UTILITIES}): (?!warning|created|removing|.*binary file matches)",
+          REPORTED, read.single),
     _rule(" line ", r"(?!Use of uninit).* at \S{1,200} line \d++(?:, <\w*+> \w++ \d++)?\.$", HINT),
 )
 # fmt: on

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.structured import Entry, parse_entry
 from afterpod.runtime import times
+from afterpod.runtime.terminal_text import last_frame, without_escapes
 
 # Exit hooks and `make -k` print hundreds of lines after the error, but rarely thousands.
 WINDOW_LINES = 2000
@@ -18,6 +19,8 @@ LINE_CHARS = 32 * 1024
 # The patterns read this much of a row, and a diagnosis quotes this much.
 MATCHED_CHARS = 400
 QUOTED_CHARS = 1000
+# The time goes with what the patterns read, so wide lines make the window shorter.
+MATCHED_WINDOW_CHARS = 256 * 1024
 
 # Further from the end only a crash, a build's error or a failed test can count, and each of
 # those holds one of these marks. Most long logs hold none, and so cost no more than a short one.
@@ -80,9 +83,6 @@ class Row:
         return self.body.startswith(("frame #", "Exception raised from "))
 
 
-_ESCAPES = LazyPattern(
-    r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b]*+(?:\x07|\x1b\\)?|[ -/]*+[0-~])?"
-)
 _CONTROLS = LazyPattern(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A bar does not end its line, so the next message is glued to it.
 _PROGRESS_BAR = LazyPattern(
@@ -135,19 +135,16 @@ def clip(text: str) -> str:
 
     A reader that counts towards WINDOW_CHARS counts the length of this.
     """
-    if "\r" in text:
-        frames = text[-LINE_CHARS:].split("\r")
-        shown = (frame for frame in reversed(frames) if _ESCAPES.sub("", frame).strip())
-        return next(shown, "")
-    return text[:LINE_CHARS]
+    return last_frame(text[-LINE_CHARS:]) if "\r" in text else text[:LINE_CHARS]
 
 
 def read_window(lines: Sequence[LogLine]) -> list[Row]:
     kept: list[tuple[int, str]] = []
-    room = WINDOW_CHARS
+    room, matched_room = WINDOW_CHARS, MATCHED_WINDOW_CHARS
     for position in range(len(lines) - 1, max(len(lines) - WINDOW_LINES, 0) - 1, -1):
         text = clip(lines[position].text)
-        if (room := room - len(text)) < 0:
+        room, matched_room = room - len(text), matched_room - min(len(text), MATCHED_CHARS)
+        if room < 0 or matched_room < 0:
             break
         kept.append((position, text))
     kept.reverse()
@@ -175,8 +172,7 @@ class _Part(NamedTuple):
 
 
 def _split(text: str) -> Iterator[_Part]:
-    if "\x1b" in text:
-        text = _ESCAPES.sub("", text)
+    text = without_escapes(text)
     if entry := parse_entry(text):
         yield from _entry_parts(entry, text)
         return

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from afterpod.archive.layout import Family
 from afterpod.causes import Cause
-from afterpod.query.logs.grep import without_escapes
 from afterpod.query.logs.paging import LogPage, PageRequest
 from afterpod.query.logs.partial_lines import stream_of
 from afterpod.query.scope import Scope, count, parse_time
@@ -58,7 +57,6 @@ __all__ = [
     "is_explained_by_log",
     "parse_time",
     "stream_of",
-    "without_escapes",
 ]
 
 

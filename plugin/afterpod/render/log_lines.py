@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from afterpod.query.model import LogBatch, LogOptions, LogResult, Scope, stream_of, without_escapes
+from afterpod.query.model import LogBatch, LogOptions, LogResult, Scope, stream_of
 from afterpod.records import Log
 from afterpod.render.tables import paint
 from afterpod.runtime.settings import setting
+from afterpod.runtime.terminal_text import last_frame
 
 _COLOURS = [b + c for b in ("", "bright_") for c in ("cyan", "green", "yellow", "blue", "magenta")]
 
@@ -21,12 +22,6 @@ class LineFormat:
     prefix: bool = setting(False, "Name the pod and container, even if there is only one.")
     no_prefix: bool = setting(False, "Do not name them, even if there are several.")
     collapse: bool = setting(False, "Print only the last frame of each progress bar.")
-
-
-def last_frame(text: str) -> str:
-    """Keep what follows the last carriage return, skipping frames that only clear the line."""
-    frames = reversed(text.split("\r"))
-    return next((frame for frame in frames if without_escapes(frame).strip()), "")
 
 
 def collapsed(batch: LogBatch) -> LogBatch:

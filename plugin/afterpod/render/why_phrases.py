@@ -12,12 +12,11 @@ from afterpod.query.model import (
     PodAnswer,
     Row,
     is_explained_by_log,
-    without_escapes,
 )
-from afterpod.render.log_lines import last_frame
 from afterpod.render.tables import clock
 from afterpod.runtime import times
 from afterpod.runtime.settings import size_text
+from afterpod.runtime.terminal_text import last_frame, without_escapes
 
 NOTHING_CHANGED = "Not its images, resources, labels or node. Commands and data are not recorded."
 MAX_LINE_CHARACTERS = 400

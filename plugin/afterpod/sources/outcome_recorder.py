@@ -118,6 +118,7 @@ class OutcomeRecorder:
         self._due = dict.fromkeys(self._subjects.uids(), 0.0)  # by NAMESPACE/SUBJECT
         self._not_before: dict[str, float] = {}
         self._unsaved = 0
+        self.written: defaultdict[str, int] = defaultdict(int)  # records by kind
 
     async def run(self) -> None:
         while True:
@@ -237,6 +238,7 @@ class OutcomeRecorder:
             records = list(map(self._redacted, result.records))
             await asyncio.shield(self._committer.submit_records(records, self._changes.take()))
         for record in result.records:
+            self.written[record.kind] += 1
             # The first list of a cluster brings runs that ended long ago.
             if isinstance(record, Outcome) and record.time[:19] >= self._since[:19]:
                 FINISHED.labels(record.namespace, record.cause).inc()

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from afterpod.history.messages import plural
-from afterpod.query.model import is_explained_by_log, without_escapes
+from afterpod.query.model import is_explained_by_log
 from afterpod.records import Outcome, Stuck
 from afterpod.runtime import times
+from afterpod.runtime.terminal_text import without_escapes
 
 # Each state with Apprise's type of message.
 STATES = {"failed": "failure", "stuck": "warning", "succeeded": "success", "cancelled": "info"}

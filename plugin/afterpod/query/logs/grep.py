@@ -6,13 +6,7 @@ from collections.abc import Hashable
 
 from afterpod.query.logs.merge import container_of
 from afterpod.records import Log
-
-# Colours and cursor moves (CSI), titles and links (OSC), and the two-character escapes.
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
-
-
-def without_escapes(text: str) -> str:
-    return _ESCAPES.sub("", text) if "\x1b" in text else text
+from afterpod.runtime.terminal_text import without_escapes
 
 
 class _Context:
