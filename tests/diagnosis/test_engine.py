@@ -36,6 +36,28 @@ def test_long_lines_fill_the_window_but_progress_bars_do_not():
     assert diagnose(raised("KeyError: 'a'") + log("\rtracker: 1%" * LINE_CHARS) * count)
 
 
+def test_wide_lines_make_the_window_shorter():
+    wide = log("tracker: " + "x" * 400)
+    assert diagnose(raised("KeyError: 'a'") + wide * 650)
+    assert diagnose(raised("KeyError: 'a'") + wide * 660) is None
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "socketStartConnect: Connect to 10.0.0.5<4711> failed : Software caused connection abort",
+        "ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress",
+    ],
+)
+def test_nccl_has_more_ways_to_report_a_lost_peer(message):
+    assert diagnose(raised(f"RuntimeError: {message}")).blames_peer
+
+
+def test_a_lost_peer_counts_even_if_the_program_caught_it_and_saved_its_files():
+    caught = log(HEADER, '  File "a.py", line 3, in step', "OSError: Connection closed by peer")
+    assert diagnose(caught + log(*(f"syncing file {n}" for n in range(12)))).blames_peer
+
+
 def test_the_first_compile_error_is_found_among_hundreds():
     errors = log(*(f"a.c:{n}:1: error: unknown type name 't{n}'" for n in range(1, 500)))
     assert diagnose(errors + log("make: *** [a.o] Error 1")).position == 0

@@ -63,7 +63,9 @@ def saved(folder, name, data):
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
     archive = tmp_path_factory.mktemp("everything")
-    afterpod("import", "--archive", archive, SCENARIOS)
+    summary = afterpod("import", "--archive", archive, SCENARIOS).stdout
+    for kind in ("diagnosis", "outcome", "log"):
+        assert f" {len(records(archive, kind=kind)):,} {kind}" in summary
     return archive
 
 

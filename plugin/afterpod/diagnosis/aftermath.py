@@ -54,9 +54,7 @@ _HOUSEKEEPING = words(
     r"notif|elapsed|duration|total time|took|profil|export|archiv|dump|span|collector|sen(?:d|t\b)",
 )
 _MAIN_LOOP = words(r"^(?:\S++ )?(?:epoch|step|iter|batch|chunk|row|record|item|fold|process)")
-_POST_MORTEM = words(
-    r"diagnostics|post.?mortem|crash|debug info|(?:job|run|script|training) failed"
-)
+_POST_MORTEM = words(r"diagnostics|post.?mortem|crash|debug info|(?:job|run|training) failed")
 
 
 class Aftermath(NamedTuple):

@@ -25,8 +25,8 @@ _DOUBT = words(
     r"(?:has|have|holds|found|got|returned|matche[sd]) (?:0|zero)\b|only\b|should|must|wants?\b",
     r"(?:under|over|above|past|outside|beyond|short of) (?:the|its|\d)|\w++ than\b|threshold|limit",
     r"expired|differ|disagree|conflict|incom|incons|insuff|un(?:set|avail|reach|read|health|fin)",
-    r"out of|used up|exhausted|is (?:closed|full|locked|held|down|gone|absent|\d++ \w++ old)|overdue",
-    r"went (?:up|down)|\d.{0,60}(?:,| and) (?:this|the) \D{1,40}\d|, stopping",
+    r"out of|used up|exhausted|is (?:closed|full|locked|held|down|gone|absent|\d++ \w++ old)",
+    r"went (?:up|down)|\d.{0,60}(?:,| and) (?:this|the) \D{1,40}\d|, stopping|overdue",
     r"drift|outdated|rejected|blocked|disabled|truncated|malformed|duplicate|(?:dropp|fell)\w*+ to",
     r"(?:^|[;:,] )(?:set|pass|use|run|re-?run|give|specify|provide|choose|try|fix|ask) ",
 )
