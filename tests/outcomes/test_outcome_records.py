@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import replace
 
+import msgspec
 import pytest
 from prometheus_client import REGISTRY
 
@@ -12,7 +13,7 @@ from afterpod import pipeline
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
-from afterpod.runtime import times
+from afterpod.runtime import metrics, times
 from afterpod.sources import outcome_recorder
 from afterpod.sources.cluster.tracker import ScopeSettings
 from support import REPO
@@ -142,6 +143,55 @@ def test_a_crash_at_any_commit_neither_skips_nor_repeats(scene, monkeypatch, com
     run_live(scene, lambda live: live.caught_up())
     assert len(records(scene.root, kind="diagnosis")) == 2
     assert len(records(scene.root, kind="outcome", workload="job/train")) == 1
+
+
+def test_a_read_error_delays_an_outcome_and_shows_in_health(scene, monkeypatch):
+    def unreadable(*_):
+        raise OSError("Too many open files")
+
+    async def script(live):
+        with monkeypatch.context() as patch:
+            patch.setattr(outcome_recorder, "conclude", unreadable)
+            failed_job(scene)
+            await live.until(lambda: "outcomes for ml" in metrics.problems)
+        await live.until(lambda: live.records("outcome"))
+        assert not metrics.problems
+
+    monkeypatch.setattr(outcome_recorder, "RETRY_SECONDS", 0.02)
+    run_live(scene, script)
+
+
+def test_a_fault_with_one_record_or_workload_stops_no_other(scene, monkeypatch):
+    conclude, shows_trouble = outcome_recorder.conclude, outcome_recorder._shows_trouble
+
+    def unencodable(roots, namespace, *rest):
+        result = conclude(roots, namespace, *rest)
+        odd = [msgspec.structs.replace(r, message="\ud800") for r in result.records]
+        return result._replace(records=odd) if namespace == "odd" else result
+
+    async def script(live):
+        scene.pod("pending", namespace="odd", node=None).unschedulable(1)
+        failed_job(scene, namespace="odd")
+        await live.caught_up()
+        await live.caught_up()
+
+    monkeypatch.setattr(outcome_recorder, "conclude", unencodable)
+    monkeypatch.setattr(
+        outcome_recorder, "_shows_trouble", lambda r: shows_trouble({"ml": r}[r.namespace])
+    )
+    run_live(scene, script)
+
+
+def test_a_namespace_that_cannot_be_written_holds_up_no_other(scene):
+    async def script(live):
+        live.committer.is_blocked = lambda folder: folder == "bad"
+        failed_job(scene, namespace="bad")
+        await live.caught_up()
+        await live.caught_up()
+
+    run_live(scene, script)
+    assert not records(scene.root, kind="outcome", namespace="bad")
+    run_live(scene, lambda live: live.until(lambda: live.records("outcome", namespace="bad")))
 
 
 def test_an_upgrade_reads_no_old_file_and_an_idle_writer_commits_nothing(scene, monkeypatch):

@@ -8,6 +8,7 @@ the cursor, and a subject's records with its removal, so a crash neither skips n
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -37,10 +38,12 @@ from afterpod.records import (
     Record,
     Seal,
     decode_line,
+    encode_lines,
     is_namespace,
     kind_of,
 )
 from afterpod.runtime import metrics, times
+from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import duration, setting
 from afterpod.runtime.tasks import in_daemon_thread
 
@@ -60,6 +63,10 @@ SECONDS_PER_POD = 0.02
 LONGEST_PAUSE_SECONDS = 60
 # Judging shares the interpreter with the sources, and takes at most this share of the time.
 BUSY_SHARE = 0.25
+# Events that never pause must not keep the subjects from being judged.
+READ_SECONDS = 2
+# For a namespace whose files cannot be read or written.
+RETRY_SECONDS = 10
 # The cursor alone is not worth a commit until a restart would have to read this much again.
 UNSAVED_BYTES = 4 << 20
 _RELAYED = b'"via":["'
@@ -117,6 +124,7 @@ class OutcomeRecorder:
         self._subjects = Table("subject", Subject, self._changes, self._writer.positions)
         self._due = dict.fromkeys(self._subjects.uids(), 0.0)  # by NAMESPACE/SUBJECT
         self._not_before: dict[str, float] = {}
+        self._rests_until = 0.0
         self._unsaved = 0
         self.written: defaultdict[str, int] = defaultdict(int)  # records by kind
 
@@ -126,13 +134,12 @@ class OutcomeRecorder:
             if portion := await self._reader.next(wait):
                 self._read(portion)
                 await asyncio.sleep(GATHER_SECONDS)
-            began = time.monotonic()
             await self.catch_up()
-            await asyncio.sleep((time.monotonic() - began) * (1 / BUSY_SHARE - 1))
 
     async def catch_up(self) -> None:
         """Read what has been committed, and write the records that are due."""
-        while portion := await self._reader.next(0):
+        deadline = time.monotonic() + READ_SECONDS if self._patience else math.inf
+        while time.monotonic() < deadline and (portion := await self._reader.next(0)):
             self._read(portion)
             await self._committer.room(essential=True)
         now, due = time.monotonic(), defaultdict(list)
@@ -150,8 +157,13 @@ class OutcomeRecorder:
         for line in portion.data.splitlines() if is_namespace(portion.stream.folder) else ():
             # The afterpod that saw the ending writes these records, and relays them too.
             if _RELAYED not in line:
-                with contextlib.suppress(ValueError):  # `verify` reports a damaged line
+                try:
                     self._notice(decode_line(line), opened)
+                except ValueError:
+                    pass  # `verify` reports a damaged line
+                except Exception as error:  # it would stop the writer again at each start
+                    problem = f"cannot judge a record in {portion.stream.folder}"
+                    metrics.dropped("unjudged", f"{problem}: {type(error).__name__}")
         for key, subject in opened.items():
             self._subjects[key] = subject
         self._unsaved += len(portion.data)
@@ -209,14 +221,37 @@ class OutcomeRecorder:
             files = self._file_ids(namespace)
             result = conclude(self._roots, namespace, subjects, self._patience, warn)
             if not result.records or files <= self._file_ids(namespace):
-                return result
+                records = list(map(self._redacted, result.records))
+                encode_lines(records)  # fails here, for its workload alone, if it would in a commit
+                return result._replace(records=records)
+
+    async def _look(self, namespace: str, subjects: dict[str, Subject]) -> Conclusions:
+        await asyncio.sleep(self._rests_until - time.monotonic())
+        began = time.monotonic()
+        try:
+            return await in_daemon_thread(lambda: self._conclude(namespace, subjects))
+        finally:
+            if self._patience:
+                self._rests_until = began + (time.monotonic() - began) / BUSY_SHARE
+
+    def _postpone(self, namespace: str, names: list[str]) -> None:
+        retry_at = time.monotonic() + RETRY_SECONDS
+        self._due |= {f"{namespace}/{name}": retry_at for name in names}
 
     async def _judge(self, namespace: str, names: list[str]) -> None:
         await self._committer.room(essential=True)
+        if self._committer.is_blocked(namespace):  # its commit would hold up every other namespace
+            self._postpone(namespace, names)
+            return
         subjects = {name: self._subjects[f"{namespace}/{name}"] for name in names}
+        part = f"{NAME} for {namespace}"
         try:
-            result = await in_daemon_thread(lambda: self._conclude(namespace, subjects))
-        except Exception:  # one workload's odd records must not stop the archiving of all
+            result = await self._look(namespace, subjects)
+        except Exception as error:  # one workload's odd records must not stop the archiving of all
+            if isinstance(error, OSError | AfterpodError) and self._patience:
+                metrics.failing(part, f"cannot judge the runs in namespace {namespace}: {error}")
+                self._postpone(namespace, names)
+                return
             if len(names) > 1:
                 await self._judge(namespace, names[: len(names) // 2])
                 await self._judge(namespace, names[len(names) // 2 :])
@@ -224,6 +259,7 @@ class OutcomeRecorder:
             log.exception("cannot judge %s in namespace %s", names[0], namespace)
             metrics.dropped("unjudged", f"{names[0]} in {namespace} gets no outcome record")
             result = Conclusions([], {}, {})
+        metrics.working(part)
         now = time.monotonic()
         for name in names:
             key = f"{namespace}/{name}"
@@ -235,8 +271,8 @@ class OutcomeRecorder:
                 self._subjects.discard(key)
                 del self._due[key]
         if self._changes or result.records:
-            records = list(map(self._redacted, result.records))
-            await asyncio.shield(self._committer.submit_records(records, self._changes.take()))
+            changes = self._changes.take()
+            await asyncio.shield(self._committer.submit_records(result.records, changes))
         for record in result.records:
             self.written[record.kind] += 1
             # The first list of a cluster brings runs that ended long ago.
