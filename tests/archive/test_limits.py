@@ -215,3 +215,22 @@ def test_purge_takes_only_a_typed_and_valid_until(tmp_path):
     for bad in ("", "30", "yesterday"):
         assert "neither an age" in ask(tmp_path, "purge", "--until", bad, status=2).stderr
     assert len(records(tmp_path)) == 1
+
+
+def test_a_line_that_arrives_while_its_idle_file_expires_is_kept(tmp_path, monkeypatch):
+    make_plan = retention.make_plan
+
+    def plan_and_write(writer, done):
+        plan = make_plan(writer, done)
+        writer.commit([lines("team", ["new"])])
+        return plan
+
+    with opened(tmp_path, max_age=600) as writer:
+        writer.commit([lines("team", ["old"]), lines("idle", ["old"])])
+        for file in layout.files(tmp_path):
+            os.utime(file.path, (file.path.stat().st_mtime - 900,) * 2)
+        monkeypatch.setattr(retention, "make_plan", plan_and_write)
+        assert expire(writer) == []
+    [kept] = layout.files(tmp_path)
+    messages = [json.loads(line)["message"] for line in kept.path.read_text().splitlines()]
+    assert messages == ["old", "new"]

@@ -137,12 +137,25 @@ def _final_plan(writer: Writer) -> ExpiryPlan:
     return make_plan(writer, done)
 
 
+def _keep_files_that_grew(writer: Writer, plan: ExpiryPlan) -> None:
+    """An idle open file can get new lines between being found too old and being closed."""
+    for stored, reason in list(plan.expiring.items()):
+        if reason not in (MAX_AGE, CLOCK_JUMP) or stored.file.writer != writer.name:
+            continue
+        if any(now.written != stored.written for now in stored_files([stored.file])):
+            del plan.expiring[stored]
+            plan.free -= stored.size
+            plan.used += stored.size
+            plan.used_in[stored.file.folder] += stored.size
+
+
 def prepare(writer: Writer) -> tuple[ExpiryPlan, list[Gap]]:
     """Choose the files to delete, and make the gaps that should be committed first."""
     plan = _final_plan(writer)
     if not plan.expiring:
         return plan, []
     _close(writer, plan.expiring)
+    _keep_files_that_grew(writer, plan)
     with contextlib.suppress(OSError):
         writer.apply_intent()
     return plan, gaps_of(writer, plan, writer.positions(CURSORS))
