@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -234,3 +235,25 @@ def test_a_line_that_arrives_while_its_idle_file_expires_is_kept(tmp_path, monke
     [kept] = layout.files(tmp_path)
     messages = [json.loads(line)["message"] for line in kept.path.read_text().splitlines()]
     assert messages == ["old", "new"]
+
+
+@pytest.mark.parametrize("refused", [["unlink"], ["unlink", "stat"]], ids=["read-only", "closed"])
+def test_an_index_folder_that_cannot_be_changed_does_not_stop_expiry(
+    tmp_path, monkeypatch, refused
+):
+    def refusing(method):
+        def call(path, **options):
+            if path.parent == layout.index_folder(tmp_path, "bad"):
+                raise PermissionError(errno.EACCES, "Permission denied", str(path))
+            return method(path, **options)
+
+        return call
+
+    with opened(tmp_path) as writer:
+        writer.commit([lines("bad", ["old"]), lines("good", ["old"])])
+    age(tmp_path, 100)
+    with opened(tmp_path) as writer, monkeypatch.context() as patch:
+        for name in refused:  # modes do not bind root
+            patch.setattr(Path, name, refusing(getattr(Path, name)))
+        expire(writer)
+    assert list(layout.files(tmp_path)) == []

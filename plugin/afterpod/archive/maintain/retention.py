@@ -99,7 +99,13 @@ def remove(file: File) -> None:
 def delete_files(writer: Writer, plan: ExpiryPlan) -> None:
     for stored in plan.expiring:
         with writer.commits_paused():
-            remove(stored.file)
+            try:
+                remove(stored.file)
+            except PermissionError as error:
+                if stored.file.path.exists():
+                    raise
+                # The gaps of the other files are committed already, so they must go too.
+                metrics.warn("index", f"cannot delete {error.filename}: {error.strerror}")
 
 
 def _compress(writer: Writer, shortages: list[Shortage], done: Preparation) -> None:
