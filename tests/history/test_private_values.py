@@ -97,3 +97,9 @@ def test_a_programs_own_termination_message_is_kept(tmp_path):
     said = "command 'make' exited with 2"
     story = Story().status(1, running()).status(9, terminated(1, 9, message=said), phase="Failed")
     check_archive(story.imported(tmp_path), story.target | {"verdict_has": [said]})
+
+
+def test_the_api_servers_rule_for_a_variables_name_hides_no_later_error():
+    rule = "a valid environment variable name must consist only of characters other than '='"
+    message = f'[{rule}, spec.containers[0].volumeMounts[0].name: Not found: "data"]'
+    assert without_commands(message) == message

@@ -50,7 +50,7 @@ _QUOTATIONS = [
         # runc and gVisor
         rf'(?:\bexec: |finding executable )\\*"{_MORE}' + _up_to(_AFTER_PROGRAM),
         rf'(?:": stat|\bfork/exec) {_PROGRAM}(?<!:)[ =]' + _up_to(_NOT_RUNNABLE),
-        r"\b(?:invalid environment|environment variable)\b[^=]{0,200}="
+        r"\b(?:invalid environment|environment variable(?! name must))\b[^=]{0,200}="
         + _up_to('": (?:contains nul|unknown)'),
         # crun
         rf"(?:executable(?: file)?|the path|open|container process) `{_MORE}" + _up_to("`"),
