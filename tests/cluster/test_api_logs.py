@@ -1,5 +1,7 @@
 """`run --api-logs` against a real API server and kubelet."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from support import manifests
@@ -123,7 +125,9 @@ def what_went_meanwhile_is_a_gap_and_a_namesake_is_kept_apart(cluster, namespace
 def a_log_that_may_not_be_read_is_a_gap_and_the_permission_is_named(cluster, namespace, folder):
     kubeconfig = cluster.kubeconfig(token=cluster.token(namespace, manifests.WATCH_RULES))
     options = "--api-logs", "-n", namespace, "--kubeconfig", kubeconfig
-    with cluster.daemon(folder / "archive", *options) as daemon:
+    daemon = cluster.daemon(folder / "archive", *options)
+    with ExitStack() as stack:
+        stack.push(daemon.start(until="waiting for access"))
         private = {"annotations": {"fluentbit.io/exclude": "true"}}
         uid, excluded = cluster.apply(namespace, pod("train"), pod("private", metadata=private))
         assert closing(daemon, uid=excluded)["reason"] == "excluded"

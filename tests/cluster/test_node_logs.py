@@ -246,7 +246,7 @@ def test_rotations_a_crash_loop_and_a_static_pod_reach_a_central_archive_that_wa
     assert len(messages(central, namespace, uid=mirror["uid"])) == 30
     for pod in ("floods", "crashes", "forced", f"static-{NODE}"):
         assert logs_status(central, namespace, pod) == ["complete"]
-    assert {record["kind"] for record in node.records(namespace)} == {"log", "seal"}
+    assert {record["kind"] for record in node.records(namespace)} == {"log", "memory", "seal"}
 
 
 def test_pods_are_left_out_by_annotation_label_and_name(cluster, namespace, reader):
