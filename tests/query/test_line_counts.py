@@ -61,6 +61,15 @@ def test_copies_do_not_count_toward_a_seal(scene, arrivals, wanted, with_checksu
     assert status(scene) == wanted
 
 
+@pytest.mark.parametrize("extra", [50, 80])
+def test_another_collectors_lines_do_not_stand_in_for_lost_ones(scene, extra):
+    pod = scene.pod().start().exit(1)
+    prints(pod, range(50))
+    pod.prints(*(f"line {number}" for number in range(extra)), at=3)
+    seal(pod, 100, with_checksum=True, **RELAYED)
+    assert status(scene) == "unverified"
+
+
 def test_copies_do_not_close_the_gap_of_a_deleted_file(scene):
     pod = scene.pod().start().exit(1)
     prints(pod, [*range(50, 100)] * 2, step=0)

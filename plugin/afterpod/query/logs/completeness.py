@@ -96,15 +96,19 @@ def check(
 
 
 def _is_all_here(seal: Seal, count: LineCount, has_gaps: bool) -> bool:
+    if seal.checksum is not None:
+        return (count.distinct, count.checksum) == (seal.lines, seal.checksum)
     # The first release's seals have no checksum. But a writer commits what it reads itself
     # exactly once, so unless something was lost, such repeats were printed.
-    is_exact = seal.checksum is None and not seal.via and not has_gaps
+    is_exact = not seal.via and not has_gaps
     with_repeats = {count.distinct + count.possibly_printed, count.distinct + count.repeats}
     return count.distinct >= seal.lines or (is_exact and with_repeats == {seal.lines})
 
 
 def _shortfall(run: ContainerRun, seal: Seal, count: LineCount) -> Completeness:
     detail = f"{_run_name(run)} wrote {seal.lines:,} log records, and {count.distinct:,} are here"
+    if count.distinct >= seal.lines:
+        return Completeness("unverified", f"{detail}, but some are from another collector")
     if not count.repeats:
         return Completeness("incomplete", detail)
     if count.distinct + count.possibly_printed < seal.lines:

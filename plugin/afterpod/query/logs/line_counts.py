@@ -11,7 +11,7 @@ from itertools import chain, groupby
 from operator import attrgetter
 
 from afterpod.archive.read.tallies import Tally, tallies_of
-from afterpod.loglines import CHECKSUM_MODULUS
+from afterpod.loglines import CHECKSUM_MODULUS, checksum_of
 from afterpod.query.logs.merge import Selection, in_order
 from afterpod.records import Log, Seal
 
@@ -23,10 +23,15 @@ _run_of = attrgetter("uid", "container", "restart")
 @dataclass
 class LineCount:
     distinct: int = 0
+    checksum: int = 0  # of the distinct lines
     repeats: int = 0  # further records that equal another in time, stream and text
     # Of those, the ones with no line of another time in between. The container may have printed
     # them: CRI-O gives one time to all the lines of a write.
     possibly_printed: int = 0
+
+    def add(self, lines: int, checksum: int) -> None:
+        self.distinct += lines
+        self.checksum = (self.checksum + checksum) % CHECKSUM_MODULUS
 
 
 def count_lines(selection: Selection, seals: dict[RunKey, Seal]) -> dict[RunKey, LineCount]:
@@ -36,14 +41,13 @@ def count_lines(selection: Selection, seals: dict[RunKey, Seal]) -> dict[RunKey,
     for run, by_source in _tallies(selection).items():
         count, seal = counts[run], seals.get(run)
         if seal and any(_matches(tallies, seal) for tallies in by_source.values()):
-            count.distinct = seal.lines
+            count.add(seal.lines, seal.checksum or 0)
         elif seal:
-            # One writer's lines may suffice, however much the other writers' overlap with them.
-            count.distinct = max(_without_overlaps(each)[0] for each in by_source.values())
-            if count.distinct < seal.lines:
-                count.distinct, period = _without_overlaps(chain(*by_source.values()))
-                if period:
-                    doubtful[run] = period
+            certain, period = _without_overlaps(chain(*by_source.values()))
+            for tally in certain:
+                count.add(tally.records, tally.checksum)
+            if period:
+                doubtful[run] = period
     if doubtful:
         _count_by_reading(selection, doubtful, counts)
     return counts
@@ -71,14 +75,17 @@ def _tallies(selection: Selection) -> dict[RunKey, dict[object, list[Tally]]]:
 
 
 def _matches(tallies: list[Tally], seal: Seal) -> bool:
+    """Whether one writer's lines suffice, however much the other writers' overlap with them."""
+    if seal.checksum is None:
+        return sum(tally.records for tally in _without_overlaps(tallies)[0]) >= seal.lines
     return (
         sum(tally.records for tally in tallies) == seal.lines
         and sum(tally.checksum for tally in tallies) % CHECKSUM_MODULUS == seal.checksum
     )
 
 
-def _without_overlaps(tallies: Iterable[Tally]) -> tuple[int, tuple[str, str] | None]:
-    """Find the period in which a time may repeat. Return it after the lines outside it."""
+def _without_overlaps(tallies: Iterable[Tally]) -> tuple[list[Tally], tuple[str, str] | None]:
+    """Find the period in which a time may repeat. Return it after the tallies outside it."""
     ordered = sorted(tallies, key=attrgetter("first"))
     since = until = None
     start = end = ""  # of the current group of overlapping tallies
@@ -88,8 +95,8 @@ def _without_overlaps(tallies: Iterable[Tally]) -> tuple[int, tuple[str, str] | 
         if overlaps or not tally.has_distinct_times:
             since, until = since or start, end
     if not since or not until:
-        return sum(tally.records for tally in ordered), None
-    return sum(t.records for t in ordered if t.last < since or t.first > until), (since, until)
+        return ordered, None
+    return [t for t in ordered if t.last < since or t.first > until], (since, until)
 
 
 def _count_by_reading(
@@ -109,7 +116,7 @@ def _count_by_reading(
             copies[_run_of(line)][hash((line.stream, line.message))] += 1
         for run, texts in copies.items():
             if run in periods and periods[run][0] <= time <= periods[run][1]:
-                counts[run].distinct += len(texts)
+                counts[run].add(len(texts), len(texts) * checksum_of([time.encode()]))
                 counts[run].repeats += texts.total() - len(texts)
     if any(counts[run].repeats for run in periods):
         for (run, _), repeats in _repeats_within_writes(narrowed).items():
