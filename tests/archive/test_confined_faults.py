@@ -3,11 +3,14 @@
 import asyncio
 import os
 import shutil
+import subprocess
 import sys
+import time
 
 import msgpack
 import pytest
 
+from afterpod.archive import layout
 from afterpod.archive.write import committer as committing
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer import StateRemovedError
@@ -208,3 +211,41 @@ def test_a_relay_sends_other_namespaces_while_the_receiver_cannot_write_one(tmp_
         writer.commit([lines("bad", ["held"]), lines("good", ["stored"])])
         asyncio.run(relay(writer, central))
     assert central.messages() == ["held", "stored"]
+
+
+def test_an_unreadable_file_expires_with_a_gap_for_its_day(tmp_path):
+    root = tmp_path / "archive"
+    with opened(root) as writer:
+        writer.commit([lines("bad", ["x" * 10**6] * 5), lines("old", ["expires"])])
+    backdate(root, "2020-01-01", "old")
+    (unreadable,) = layout.files(root, ["bad"])
+    unreadable.path.chmod(0)
+    with Receiver(root, "--max-size", "4Mi", command=UNPRIVILEGED + AFTERPOD) as receiver:
+        receiver.deliver(pod_tag("good"), ["stored"])
+    assert receiver.messages() == ["stored"]
+    (gap,) = receiver.records("bad", kind="gap")
+    assert (gap["from"][:10], gap["to"][:10], "pods" in gap) == (*[unreadable.day] * 2, False)
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can give a file away")
+def test_a_file_that_cannot_be_deleted_is_reported_and_the_others_still_expire(tmp_path):
+    root = tmp_path / "archive"
+    with opened(root) as writer:
+        writer.commit([lines("bad", [os.urandom(500_000).hex() for _ in range(9)])])
+        writer.commit([lines("old", ["expires"])])
+    backdate(root, "2020-01-01", "old")
+    (stuck,) = layout.files(root, ["bad"])
+    subprocess.run(["gzip", stuck.path], check=True)
+    for path in (stuck.other_form.path, stuck.path.parent):
+        os.chown(path, 1234, -1)
+        path.chmod(0o1777)  # in a sticky folder, only a file's owner may delete it
+    os.utime(stuck.other_form.path, (time.time() + 600,) * 2)  # so that it goes by size, not age
+    flags = "--max-size", "4Mi", "--max-age", "10s"  # a pass every two seconds
+    with Receiver(root, *flags, command=UNPRIVILEGED + AFTERPOD) as receiver:
+        eventually(lambda: f"cannot delete {stuck.path}" in receiver.get("/healthz")[1])
+        receiver.deliver(pod_tag("good"), ["stored"])
+        assert not list(root.glob("old/*"))
+        os.chown(stuck.other_form.path, 0, -1)
+        eventually(lambda: "cannot delete" not in receiver.get("/healthz")[1])
+        assert len(receiver.records("bad", kind="gap")) == 1
+    assert receiver.messages("bad") == []

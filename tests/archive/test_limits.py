@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from afterpod.archive import layout
-from afterpod.archive.maintain import retention, rewriter
+from afterpod.archive.maintain import failed_logs, retention, rewriter
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.writer_settings import NamespaceRule, RetentionSettings
 from afterpod.runtime import times
@@ -166,6 +166,33 @@ def test_failed_pods_keep_their_whole_log_until_their_own_age(ten_days_old):
     with opened(root, max_age=7 * DAY, failed_max_age=8 * DAY) as writer:
         assert expire(writer) == []
     assert list(layout.files(root)) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["node", "n" * 100, "node--failed"], ids=["plain", "long", "suffix"]
+)
+def test_a_running_writer_and_its_copies_are_not_taken_for_absent(tmp_path, name):
+    with opened(tmp_path, name) as running:
+        running.commit([lines("team", ["kept"])])
+    age(tmp_path, 100)
+    (file,) = layout.files(tmp_path)
+    os.link(file.path, file._replace(writer=failed_logs.writer_name(name)).path)
+    with opened(tmp_path, expire_absent_writers=True) as writer:
+        with opened(tmp_path, name):
+            expire(writer)
+        assert len(list(layout.files(tmp_path))) == 2
+        expire(writer)
+    assert list(layout.files(tmp_path)) == []
+
+
+def test_copies_that_were_restored_without_their_index_get_a_new_one(ten_days_old):
+    with opened(ten_days_old, **FAILED_LONGER) as writer:
+        expire(writer)
+    (copy,) = filter(failed_logs.is_copy, layout.files(ten_days_old))
+    copy.index_path.unlink()
+    with Receiver(ten_days_old, "--max-age", "7d", "--failed-max-age", "30d"):
+        eventually(copy.index_path.exists)
+    assert printed(ten_days_old, "bad") == 50
 
 
 def test_lines_show_once_and_are_purged_after_a_crash_between_copy_and_deletion(ten_days_old):

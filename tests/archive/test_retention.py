@@ -4,11 +4,12 @@ import asyncio
 import os
 import subprocess
 
+import msgspec
 import pytest
 
 from afterpod.archive import layout
 from afterpod.archive.maintain import expiry_plan, retention
-from afterpod.archive.output_cursor import OutputReader
+from afterpod.archive.output_cursor import Cursor, OutputReader, cursor_key
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.runtime import times
@@ -121,6 +122,20 @@ def test_a_disk_that_others_filled_stops_the_logs_but_keeps_the_endings(tmp_path
         eventually(lambda: receiver.get("/healthz")[0] == 503)
         assert "under --min-free" in receiver.get("/healthz")[1]
     assert [record["kind"] for record in receiver.records("team")] == ["end", "gap"]
+
+
+def test_an_unreadable_list_of_purges_counts_the_file_as_unsent(tmp_path):
+    with opened(tmp_path) as writer:
+        writer.commit([lines("team", ["x"])])
+    backdate(tmp_path, days_ago(100))
+    (file,) = layout.files(tmp_path)
+    file.purged_ranges_path.parent.mkdir(exist_ok=True)
+    file.purged_ranges_path.write_text("[[[0,")
+    sent = {cursor_key("out", file.stream): msgspec.msgpack.encode(Cursor(*file.place, 10**6))}
+    with opened(tmp_path) as writer:
+        writer.outputs["out"] = ("logs",)
+        (gap,) = retention.gaps_of(writer, expiry_plan.make_plan(writer), sent)
+    assert gap.reason == "unsent"
 
 
 def test_what_expires_before_an_output_sent_it_leaves_a_gap(tmp_path):

@@ -52,6 +52,7 @@ class Shortage(NamedTuple):
 class Preparation:
     """What a pass has done so far, to avoid losing lines that it need not lose."""
 
+    undeleted: frozenset[File] = frozenset()  # expired earlier, so they no longer count
     copied: set[File] = field(default_factory=set)  # their failed pods' lines are safe
     tried_to_copy: set[File] = field(default_factory=set)
     tried: set[File] = field(default_factory=set)  # to compress
@@ -62,6 +63,7 @@ class Preparation:
 @dataclass
 class ExpiryPlan:
     expiring: dict[StoredFile, str] = field(default_factory=dict)  # each with its reason
+    undeleted: frozenset[File] = frozenset()  # to try again
     # Steps to take first, after which a new plan is needed:
     to_copy: list[StoredFile] = field(default_factory=list)
     shortages: list[Shortage] = field(default_factory=list)
@@ -133,20 +135,23 @@ class _Planner:
         self._writer, self._limits, self._clock = writer, writer.retention, writer.clock
         self._names = writer.name, failed_logs.writer_name(writer.name)
         written_in = Counter(dict(writer.written_in))
-        files = changeable_files(writer.root)
+        files = [file for file in changeable_files(writer.root) if file not in done.undeleted]
         self._own = stored_files(file for file in files if file.writer in self._names)
         self._others = self._of_absent_writers(files) if self._limits.expire_absent_writers else []
         self._clock.observe()
-        self.plan = plan = ExpiryPlan(written_in=written_in)
+        self.plan = plan = ExpiryPlan(undeleted=done.undeleted, written_in=written_in)
         for stored in self._own:
             plan.used_in[stored.file.folder] += stored.size
         plan.used = plan.used_in.total() + sum(map(_size, writer.settings.state_folder.glob("*")))
         plan.free, plan.min_free = disk_room(writer.root, self._limits)
 
     def _of_absent_writers(self, files: list[File]) -> list[StoredFile]:
-        others = {file.writer for file in files} - {*self._names, IMPORT_WRITER}
         root = self._writer.root
-        absent = {name for name in others if not disk.is_running(root, failed_logs.owner(name))}
+        running = [
+            p.stem for p in (root / layout.HIDDEN).glob("*.lock") if disk.is_running(root, p.stem)
+        ]
+        present = {*running, *map(failed_logs.writer_name, running), *self._names, IMPORT_WRITER}
+        absent = {file.writer for file in files} - present
         return stored_files(file for file in files if file.writer in absent)
 
     def _expire(self, stored: StoredFile, reason: str) -> None:

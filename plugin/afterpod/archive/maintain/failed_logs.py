@@ -5,6 +5,7 @@ writer name. So outputs do not send it again, and queries show a line once while
 """
 
 import contextlib
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +27,9 @@ _OWNER_CHARACTERS = 92
 
 
 def writer_name(owner_name: str) -> str:
-    return owner_name[:_OWNER_CHARACTERS] + _SUFFIX
+    if len(owner_name) > _OWNER_CHARACTERS:
+        owner_name = f"{owner_name[: _OWNER_CHARACTERS - 8]}{zlib.crc32(owner_name.encode()):08x}"
+    return owner_name + _SUFFIX
 
 
 def owner(name: str) -> str:

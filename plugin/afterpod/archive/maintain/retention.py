@@ -1,6 +1,8 @@
 """Carries out expiry plans: makes room, makes the gaps, and deletes. Every call blocks."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterable
 
 from afterpod.archive import layout
@@ -46,7 +48,7 @@ def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list
         )
         if reason == MAX_AGE and not has_outputs:
             continue
-        blocks = _blocks(file)
+        blocks = _blocks(stored)
         if reason != MAX_AGE:
             what = f"were deleted to keep within --{reason}"
             if reason == CLOCK_JUMP:
@@ -55,7 +57,9 @@ def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list
         for name, families in writer.outputs.items() if has_outputs else ():
             cursor = Cursor.restored(cursors.get(cursor_key(name, file.stream)))
             if file.family in families and cursor.place <= file.place:
-                sent = cursor.offset_in(file)
+                sent = 0
+                with contextlib.suppress(OSError, ValueError):  # its list of purges is unreadable
+                    sent = cursor.offset_in(file)
                 unsent = [b for b in blocks if b.offset + b.length > sent]
                 flag = MAX_AGE if reason == CLOCK_JUMP else reason
                 what = f"were deleted by --{flag} before the output `{name}` had sent them"
@@ -63,16 +67,26 @@ def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list
     return [_gap(*why, blocks) for why, blocks in lost.items() if blocks]
 
 
-def _blocks(file: File) -> list[index.Block]:
+def _blocks(stored: StoredFile) -> list[index.Block]:
     blocks: list[index.Block] = []
-    with contextlib.suppress(FileNotFoundError, DamagedFileError), FileReader(file) as reader:
-        blocks.extend(reader.all_blocks())
+    try:
+        with FileReader(stored.file) as reader:
+            blocks.extend(reader.all_blocks())
+    except (FileNotFoundError, DamagedFileError):
+        pass
+    except OSError:
+        # It cannot be read, so its name is all there is to go by: that day, and any pod.
+        day = stored.file.day
+        span = f"{day}T00:00:00.000000000Z", f"{day}T23:59:59.999999999Z"
+        blocks.append(index.Block(0, sys.maxsize, 0, stored.size, 0, *span, keys=b""))
     return blocks
 
 
 def _gap(stream: layout.Stream, reason: str, what: str, blocks: list[index.Block]) -> Gap:
     first, last = min(block.first for block in blocks), max(block.last for block in blocks)
     pods = {pod for block in blocks for pod in block.each_key("pod")}
+    if not all(block.keys for block in blocks):
+        pods.clear()
     records = "log lines" if stream.family == "logs" else "Events and endings"
     message = f"{records} of {stream.folder} from {first[:19]}Z to {last[:19]}Z {what}"
     metrics.dropped(reason, message)
@@ -96,16 +110,24 @@ def remove(file: File) -> None:
         path.unlink(missing_ok=True)
 
 
-def delete_files(writer: Writer, plan: ExpiryPlan) -> None:
-    for stored in plan.expiring:
+def delete_files(writer: Writer, plan: ExpiryPlan) -> frozenset[File]:
+    """Return the files that could not be deleted. The others go anyway, since they have gaps."""
+    left = {}
+    for file in (*plan.undeleted, *(stored.file for stored in plan.expiring)):
         with writer.commits_paused():
             try:
-                remove(stored.file)
-            except PermissionError as error:
-                if stored.file.path.exists():
-                    raise
-                # The gaps of the other files are committed already, so they must go too.
-                metrics.warn("index", f"cannot delete {error.filename}: {error.strerror}")
+                remove(file)
+            except OSError as error:
+                problem = f"cannot delete {error.filename}: {error.strerror}"
+                if os.path.lexists(file.path):
+                    left[file] = problem
+                else:
+                    metrics.warn("index", problem)
+    if left:
+        metrics.failing("files", f"{min(left.values())} ({len(left):,} expired in all)")
+    else:
+        metrics.working("files")
+    return frozenset(left)
 
 
 def _compress(writer: Writer, shortages: list[Shortage], done: Preparation) -> None:
@@ -128,9 +150,8 @@ def _compress(writer: Writer, shortages: list[Shortage], done: Preparation) -> N
                 needed -= saved[stored.file]
 
 
-def _final_plan(writer: Writer) -> ExpiryPlan:
+def _final_plan(writer: Writer, done: Preparation) -> ExpiryPlan:
     """Copy failed pods' lines and compress, until nothing but deletion is left to do."""
-    done = Preparation()
     for _ in range(PREPARING_ROUNDS):
         plan = make_plan(writer, done)
         if not (plan.to_copy or plan.shortages):
@@ -155,9 +176,14 @@ def _keep_files_that_grew(writer: Writer, plan: ExpiryPlan) -> None:
             plan.used_in[stored.file.folder] += stored.size
 
 
-def prepare(writer: Writer) -> tuple[ExpiryPlan, list[Gap]]:
-    """Choose the files to delete, and make the gaps that should be committed first."""
-    plan = _final_plan(writer)
+def prepare(
+    writer: Writer, undeleted: frozenset[File] = frozenset()
+) -> tuple[ExpiryPlan, list[Gap]]:
+    """Choose the files to delete, and make the gaps that should be committed first.
+
+    The `undeleted` files of the last pass are tried again, with no second gap.
+    """
+    plan = _final_plan(writer, Preparation(undeleted))
     if not plan.expiring:
         return plan, []
     _close(writer, plan.expiring)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from afterpod.archive.disk import TEMPORARY_SUFFIX
+from afterpod.archive import disk
 from afterpod.archive.layout import File, Stream
 from afterpod.archive.maintain import expiry_plan, failed_logs, retention, rewriter
 from afterpod.archive.maintain.expiry_plan import EXPIRE_AT, MAX_SIZE, MIN_FREE, ExpiryPlan
@@ -47,6 +47,8 @@ class Upkeep:
         self._is_out_of_space = False
         self._status = RetentionStatus.for_start(self._writer.root, self._writer.name, self._limits)
         self._indexed: set[File] = set()
+        self._undeleted: frozenset[File] = frozenset()
+        self._names = self._writer.name, failed_logs.writer_name(self._writer.name)
         committer.listeners.append(self._after_commit)
         committer.take_logs(False)
         metrics.ARCHIVE_BYTES.set_function(lambda: self._size_at_start + self._written)
@@ -99,13 +101,15 @@ class Upkeep:
         return time.monotonic() > due or self._is_out_of_space or free < min_free or is_failing
 
     async def _expire(self) -> None:
-        plan, gaps = await in_daemon_thread(lambda: retention.prepare(self._writer))
+        plan, gaps = await in_daemon_thread(
+            lambda: retention.prepare(self._writer, self._undeleted)
+        )
         if gaps:
             committed = self._committer.submit_records(gaps)
             await asyncio.wait(
                 [committed], timeout=0 if "archive" in metrics.problems else GAP_FIRST_SECONDS
             )
-        await asyncio.to_thread(retention.delete_files, self._writer, plan)
+        self._undeleted = await asyncio.to_thread(retention.delete_files, self._writer, plan)
         await asyncio.to_thread(self._report, plan)
 
         self._folder_pass_at = {
@@ -175,13 +179,13 @@ class Upkeep:
                     path.unlink()
 
     def _temporary_files(self) -> Iterator[Path]:
-        for name in (self._writer.name, failed_logs.writer_name(self._writer.name)):
-            yield from self._writer.root.glob(f"*/.*.{name}.*{TEMPORARY_SUFFIX}")
+        for name in self._names:
+            yield from self._writer.root.glob(f"*/.*.{name}.*{disk.TEMPORARY_SUFFIX}")
 
     def _compress_and_index(self) -> None:
         writer = self._writer
         writer.finish_idle_files(PASS_SECONDS)
-        files = [f for f in expiry_plan.changeable_files(writer.root) if f.writer == writer.name]
+        files = [f for f in expiry_plan.changeable_files(writer.root) if f.writer in self._names]
         with writer.commits_paused():
             closed = set(files) - {target.file for target in writer.open_files.values()}
         last_day_to_compress = times.shifted(times.now(), -86400 * self._limits.plain_days)[:10]
@@ -198,7 +202,7 @@ class Upkeep:
                         self._complete_index(file)
             except DamagedFileError as error:
                 metrics.warn("damaged-file", str(error))
-            except PermissionError as error:
+            except OSError as error:
                 metrics.warn("upkeep", f"cannot compress or index {file.path}: {error.strerror}")
         self._indexed = closed
         for folder in {file.folder for file in files}:
@@ -212,6 +216,6 @@ class Upkeep:
         with FileReader(file) as reader:
             if reader.indexed_size < reader.status.st_size:
                 blocks = rewriter.rebuild_index(reader, keep=reader.blocks)
-                with self._writer.commits_paused():
+                with disk.commit_lock(file):
                     if reader.file.path.stat().st_ino == reader.status.st_ino:
                         write_index(reader.file, blocks)
