@@ -49,7 +49,8 @@ def test_lines_that_fit_compressed_are_not_deleted(tmp_path):
         for start in range(0, len(texts), 500):
             receiver.deliver(pod_tag(), texts[start : start + 500])
             assert disk_use(root) <= 8 << 20
-    files = sorted(root.glob("team/*.logs.*"))
+    # Unlike a shell's, this `*` would match the hidden file of a compression that the stop cut off.
+    files = sorted(root.glob("team/[!.]*.logs.*"))
     found = subprocess.check_output(["zgrep", "-h", "xxx", *files]).splitlines()
     assert [json.loads(line)["message"] for line in found] == texts
     assert not list(root.glob("team/*.events.*"))
