@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -28,6 +29,9 @@ from afterpod.records import (
 )
 from afterpod.runtime import times
 
+if TYPE_CHECKING:
+    from afterpod.history.pod_verdict import Verdict
+
 # The exit codes after SIGKILL and SIGTERM.
 SIGNAL_EXITS = (137, 143)
 # With one of these in its pod, Airflow goes by the container `base` alone.
@@ -48,25 +52,22 @@ class Evidence:
         self.owner_events: list[Event] = []
         self.closing_lines: list[Log] = []  # only where the verdict depends on them
         self.oom_kills: list[Memory] = []  # as the node reader saw them
-        of_node = []
-        for record in records:
-            match record:
-                case Pod():
-                    self.pods.append(record)
-                case Exit():
-                    self.exits.setdefault((record.container, record.restart), record)
-                case Event() if record.object.kind == "Pod":
-                    self.events.append(record)
-                case Event() if record.object.kind == "Node":
-                    of_node.append(record)
-                case Event():
-                    self.owner_events.append(record)
-                case Job() if record.status is None:
-                    self.jobs.append(record)
-                case Memory() if record.oom_kills:
-                    self.oom_kills.append(record)
-                case Log():
-                    self.closing_lines.append(record)
+        self.exit_verdicts: dict[tuple[str, int], Verdict] = {}  # `judge_exit`'s cache
+        of_node: list[Event] = []
+        events_about = {"Pod": self.events, "Node": of_node}
+        for record in records:  # `match` would take twice as long
+            if isinstance(record, Pod):
+                self.pods.append(record)
+            elif isinstance(record, Event):
+                events_about.get(record.object.kind, self.owner_events).append(record)
+            elif isinstance(record, Exit):
+                self.exits.setdefault((record.container, record.restart), record)
+            elif isinstance(record, Job) and record.status is None:
+                self.jobs.append(record)
+            elif isinstance(record, Memory) and record.oom_kills:
+                self.oom_kills.append(record)
+            elif isinstance(record, Log):
+                self.closing_lines.append(record)
         self.events.sort(key=_second_of)
         self._events_of: dict[tuple[str, str | None], list[Event]] = {}
         self.node = NodeEvents(of_node)

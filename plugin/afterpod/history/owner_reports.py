@@ -77,6 +77,7 @@ _EVENTS: tuple[tuple[str, OwnerState], ...] = (
     ("SparkApplication SparkApplicationSubmitted:", "running"),
     ("SparkApplication SparkApplicationPendingRerun:", "restarting"),
 )  # fmt: skip
+_ANY_EVENT = "|".join(pattern for pattern, _ in _EVENTS)
 
 # Controllers give one state for several endings. Patterns for `Reason: message`, from its start.
 _REFINEMENTS: tuple[tuple[tuple[OwnerState, ...], str, OwnerState], ...] = (
@@ -148,7 +149,7 @@ def report_of(record: Record) -> OwnerReport | None:
         return OwnerReport(refined(state, record.reason, None), record) if state else None
     if isinstance(record, Event) and record.object.kind not in ("Pod", "Node"):
         text = f"{record.object.kind} {record.reason}: {record.message}"
-        for pattern, state in _EVENTS:
+        for pattern, state in _EVENTS if re.match(_ANY_EVENT, text) else ():
             if re.match(pattern, text):
                 return OwnerReport(refined(state, record.reason, record.message), record)
     return None

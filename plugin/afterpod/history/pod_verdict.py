@@ -63,55 +63,63 @@ class Verdict(NamedTuple):
         return self.spec is not None and self.spec.type == "sidecar"
 
 
+class _Ending(NamedTuple):
+    cause: Cause | None
+    subcause: Subcause | None = None
+    quote: str | None = None
+
+
 def judge_exit(evidence: Evidence, exited: Exit) -> Verdict:
     """Judges one run of one container."""
-    spec = evidence.spec(exited.container)
+    known = evidence.exit_verdicts.get(run := (exited.container, exited.restart))
+    if known and known.exit is exited:
+        return known
+    spec, time = evidence.spec(exited.container), exited.finished or exited.time
     stop = None if evidence.ended_before_stop(exited) else evidence.stop
+    cause, subcause, quote = _ending_of(evidence, exited, spec, stop)
+    if cause:
+        subcause = reasons.refined(Meaning(cause, subcause), quote).subcause
+    memory = evidence.memory_limit(exited) if exited.reason == "OOMKilled" else None
+    verdict = evidence.exit_verdicts[run] = Verdict(
+        cause, time, subcause, quote, spec, exited, evidence.last, stop=stop, memory=memory
+    )
+    return verdict
 
-    def found(
-        cause: Cause | None, subcause: Subcause | None = None, quote: str | None = None
-    ) -> Verdict:
-        time = exited.finished or exited.time
-        memory = evidence.memory_limit(exited) if exited.reason == "OOMKilled" else None
-        if cause:
-            subcause = reasons.refined(Meaning(cause, subcause), quote).subcause
-        return Verdict(
-            cause, time, subcause, quote, spec, exited, evidence.last, stop=stop, memory=memory
-        )
 
+def _ending_of(evidence: Evidence, exited: Exit, spec: Container, stop: Stop | None) -> _Ending:
     if probe := probes.announced_probe_kill(evidence, exited):
-        return found("probe-failed", quote=probe.message)
+        return _Ending("probe-failed", quote=probe.message)
     if stop:
-        return found(stop.cause, "stopped-with-pod")
+        return _Ending(stop.cause, "stopped-with-pod")
     if exited.reason in reasons.START_FAILURES:
-        return found("start-error", quote=exited.termination_message)
+        return _Ending("start-error", quote=exited.termination_message)
     if task := _clearml_task(evidence, exited):
-        return found(*task)
+        return _Ending(*task)
     if exited.reason == "OOMKilled":
         if exited.exit_code == 0:
-            return found("succeeded", "child-oom-ignored")
-        return found("oom-killed", None if exited.exit_code == 137 else "child-oom")
+            return _Ending("succeeded", "child-oom-ignored")
+        return _Ending("oom-killed", None if exited.exit_code == 137 else "child-oom")
     if loss := _lost_with_node(evidence, exited):
-        return found("node-lost", *loss)
+        return _Ending("node-lost", *loss)
     if exited.reason in reasons.STATUS_LOST:
-        return found("unknown", "status-lost")
+        return _Ending("unknown", "status-lost")
     if spec.type == "sidecar" and _outlived_main_containers(evidence, exited):
-        return found(None, "sidecar-shutdown")
+        return _Ending(None, "sidecar-shutdown")
     killings = evidence.events_during(exited, "Killing")
     planned = [event for event in killings if reasons.PLANNED_RESTART.search(event.message)]
     if planned or exited.reason == reasons.RESTARTING_ALL:
-        return found(None, "restarted-in-place", planned[-1].message if planned else None)
+        return _Ending(None, "restarted-in-place", planned[-1].message if planned else None)
     if hook := _failed_hook(evidence, exited):
-        return found("start-error", *hook)
+        return _Ending("start-error", *hook)
     if probe := probes.inferred_probe_kill(evidence, exited):
-        return found("probe-failed", "probe-inferred", probe.message)
+        return _Ending("probe-failed", "probe-inferred", probe.message)
     if exited.exit_code in SIGNAL_EXITS and evidence.events_during(exited, "SandboxChanged"):
-        return found("killed", "sandbox-changed")
+        return _Ending("killed", "sandbox-changed")
     if probe := probes.repeated_probe_kill(evidence, exited):
-        return found("probe-failed", "earlier-probe", probe.message)
+        return _Ending("probe-failed", "earlier-probe", probe.message)
     if exited.exit_code == 137 or (exited.exit_code == 143 and killings):
-        return found("killed", "killed-by-kubelet" if killings else None)
-    return found("succeeded" if exited.exit_code == 0 else "error")
+        return _Ending("killed", "killed-by-kubelet" if killings else None)
+    return _Ending("succeeded" if exited.exit_code == 0 else "error")
 
 
 def _clearml_task(evidence: Evidence, exited: Exit) -> clearml_tasks.TaskEnding | None:
@@ -326,8 +334,8 @@ def judge(evidence: Evidence) -> Verdict:
     """Judges a pod by the first rule that applies."""
     verdict = next(filter(None, (rule(evidence) for rule in RULES)), None) or _by_phase(evidence)
     stop, last = evidence.stop, evidence.last
-    oom_kill = _other_oom_kill(evidence, verdict)
-    verdict = verdict._replace(oom_kill=oom_kill)
+    if oom_kill := _other_oom_kill(evidence, verdict):
+        verdict = verdict._replace(oom_kill=oom_kill)
     if last.vanished and not _is_final(evidence, verdict):
         return Verdict("unknown", last.time, "vanished", status=last, earlier=verdict)
     was_cut_short = stop and not any(map(reasons.is_over, evidence.pods[: stop.position]))

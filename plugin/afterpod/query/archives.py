@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ WHOLE = sys.maxsize
 POLL_SECONDS = 0.2
 # Checking all files of a large archive is slow, so polling is limited to this share of the time.
 BUSY_SHARE = 0.2
-_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z")
+_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z", re.ASCII)
 
 
 class Access(NamedTuple):
@@ -59,13 +60,15 @@ def _is_about_a_node(record: Record) -> bool:
 
 
 def _lines_in(data: bytes, kept: bytes) -> Iterator[tuple[int, bytes]]:
-    """Yield each line of `kept`, which has some of the lines of `data`, after its place there."""
-    at = 0
-    for line in kept.splitlines(keepends=True):
-        if kept is not data:
-            at = data.find(line, at)
-        yield at, line
+    """Give each line of `kept`, which has some of the lines of `data`, after its place there."""
+    lines = kept.splitlines(keepends=True)
+    if kept is data:
+        return zip(accumulate(map(len, lines), initial=0), lines, strict=False)
+    places, at = [], 0
+    for line in lines:
+        places.append(at := data.find(line, at))
         at += len(line)
+    return zip(places, lines, strict=True)
 
 
 class Extent(NamedTuple):
@@ -228,33 +231,36 @@ class Archives:
         keys: Keys | None = None,
         wanted: Callable[[Block], bool] | None = None,
         known: Mapping[File, Container[int]] | None = None,
+        containing: bytes = b"",
     ) -> Iterator[StoredRecord]:
         """Yield the records that have one of the keys.
 
-        `wanted` can rule out further blocks, and `known` the lines at some offsets.
+        `wanted` can rule out further blocks, and `known` the lines at some offsets. A line that
+        lacks `containing` is not decoded.
         """
 
         def is_wanted(block: Block) -> bool:
             return (keys is None or keys.in_block(block)) and (wanted is None or wanted(block))
 
+        is_any_cluster, visibility = self.scope.cluster is None, self.visibility
         for file, start, _ in self.with_keys(extents, keys):
             is_allowed = self.access.allows(file.folder)
             skipped = known.get(file, ()) if known else ()
             with self.skipping_errors(file.path), reader_for(file, keys) as reader:
                 for offset, data in reader.read(is_wanted, start):
                     for at, line in _lines_in(data, self.narrowed(file, data, keys)):
-                        if offset + at in skipped or not (record := self._decoded(file, line)):
+                        if offset + at in skipped or (containing and containing not in line):
                             continue
                         if (
-                            (keys is None or keys.match(record))
-                            and (self.scope.cluster is None or self._is_in_cluster(record))
+                            (record := self._decoded(file, line))
+                            and (keys is None or keys.match(record))
+                            and (is_any_cluster or self._is_in_cluster(record))
                             and (is_allowed or _is_about_a_node(record))
-                            and (record := self._shown(file, record))
+                            and (
+                                not visibility or (record := visibility.shown(file.folder, record))
+                            )
                         ):
                             yield StoredRecord(file, offset, at, record)
-
-    def _shown(self, file: File, record: Record) -> Record | None:
-        return self.visibility.shown(file.folder, record) if self.visibility else record
 
     def shown_lines(self, file: File, lines: list[Log]) -> list[Log]:
         if self.visibility is None:

@@ -15,7 +15,12 @@ def deduplicated(stored: Iterable[StoredRecord]) -> list[Record]:
     """Drop the copies of a record that several writers have archived."""
     found: dict[Hashable, Record] = {}
     repeats: Counter[Hashable] = Counter()
+    stored = list(stored)
+    has_one_writer = len({(file.root, file.writer) for file in {each[0] for each in stored}}) == 1
     for file, _, _, record in stored:
+        if has_one_writer and isinstance(record, Pod):  # whose identity is slow to compute
+            found[id(record)] = record
+            continue
         identity: Hashable = record.kind, record.namespace, kind_of(record).identity(record)
         if isinstance(record, Pod):  # one writer can see a pod go back to an earlier state
             repeats[file.root, file.writer, identity] += 1

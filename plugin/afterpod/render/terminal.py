@@ -20,6 +20,9 @@ def as_json(value: object, indent: int = -1) -> str:
 
 
 def printable(text: str, keep_newlines: bool = False) -> str:
+    if text.isprintable():
+        return text
+
     def escape(match: re.Match[str]) -> str:
         return "\n" if keep_newlines and match[0] == "\n" else ascii(match[0])[1:-1]
 

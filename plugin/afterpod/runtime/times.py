@@ -31,6 +31,7 @@ def _seconds(clock: str, zone: str) -> int:
     return (datetime.fromisoformat((clock + zone).upper()) - _EPOCH) // timedelta(seconds=1)
 
 
+@lru_cache(maxsize=4096)
 def from_text(text: str) -> int:
     """Parse RFC 3339 with any offset and any number of digits. Raises ValueError."""
     match = _RFC3339.fullmatch(text)

@@ -50,18 +50,16 @@ def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
     known |= {(c.name, c.restart or 0) for c in (pod.end.containers if pod.end else ()) if c.id}
     known |= {(c.name, c.restart - 1) for s in pod.states for c in s.containers if c.restart}
     known |= _runs_in_events(pod)
-    implied = {(name, earlier) for name, restart in known for earlier in range(restart + 1)}
+    latest = dict(sorted(known))
+    implied = {(name, run) for name, restart in latest.items() for run in range(restart + 1)}
     return implied - {run for run, e in pod.exits.items() if e.reason in reasons.START_FAILURES}
 
 
 def _gaps(pod: ArchivedPod, record_set: RecordSet) -> list[Gap]:
-    last = times.shifted(pod.last_active, TRAILING_SECONDS) if pod.last_active else "9"
     own = [record for record in pod.records if isinstance(record, Gap) and not record.pods]
-    shared = [
-        gap
-        for gap in record_set.shared_gaps.get((pod.namespace, pod.name), ())
-        if (gap.from_ or "0") <= last and (gap.to or "9") >= pod.created
-    ]
+    if shared := record_set.shared_gaps.get((pod.namespace, pod.name), []):
+        last = times.shifted(pod.last_active, TRAILING_SECONDS) if pod.last_active else "9"
+        shared = [g for g in shared if (g.from_ or "0") <= last and (g.to or "9") >= pod.created]
     return [g for g in (*own, *shared) if g.reason not in NOT_ABOUT_LINES and g.files != "events"]
 
 

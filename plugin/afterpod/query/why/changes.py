@@ -47,6 +47,7 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
         archives.extents("events", [folder_of(pod.namespace)]),
         Keys([str(target)]),
         wanted=lambda block: block.first <= pod.created,
+        containing=b'"Complete"',
     )
     complete = [
         record
