@@ -1,6 +1,7 @@
 """The `--clearml` output: appends a failed pod's ending to its ClearML task's log."""
 
 import asyncio
+import base64
 import logging
 import re
 from collections.abc import Iterator, Mapping
@@ -257,7 +258,7 @@ class ClearmlClient:
 
     def _log_in(self) -> str:
         keys = f"{self._account.access_key}:{self._account.secret_key}"
-        headers = urllib3.make_headers(basic_auth=keys, basic_auth_encoding="utf-8")
+        headers = {"Authorization": f"Basic {base64.b64encode(keys.encode()).decode()}"}
         status, reply = self._call("GET", f"auth.login?expiration_sec={TOKEN_SECONDS}", headers)
         if status == 401:
             raise ServerError(
