@@ -8,12 +8,13 @@ and never synced, since a reader uses the lines whose checksum is right and scan
 
 import contextlib
 import copy
+import operator
 import os
 import re
 import struct
 import zlib
 from collections.abc import Callable, Hashable, Iterable
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress, count
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -83,7 +84,8 @@ class Block(NamedTuple):
 
 
 def _shared_prefix(first: str, last: str) -> str:
-    return os.path.commonprefix([first, last])  # noqa: RUF071 (they are times, not paths)
+    differing = compress(count(), map(operator.ne, first, last))
+    return first[: next(differing, min(len(first), len(last)))]
 
 
 def _key_bytes(key: str) -> bytes:
