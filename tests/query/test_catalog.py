@@ -1,12 +1,15 @@
 """The catalog saves opening files, and never changes an answer."""
 
 import stat
+from array import array
 
 import pytest
 
 from afterpod.archive import layout
 from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import FileReader
+from afterpod.query.archives import Access, Archives, GrowthTracker
+from afterpod.query.keys import Keys
 from afterpod.query.model import LogOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService
 from support.product import afterpod
@@ -79,6 +82,26 @@ def test_a_file_that_changed_since_is_read(root):
     with file.path.open("ab") as stream:
         stream.write(file.path.read_bytes().replace(b"ml-1", b"late"))
     assert QueryService([root], warn=pytest.fail).why(Target("late"), Scope())
+
+
+def test_a_follower_reads_what_is_added_to_a_file_that_it_had_ruled_out(root):
+    archives, keys = Archives(Scope(), Access((root,)), pytest.fail), Keys(["late"])
+    growth = GrowthTracker(archives, "events")
+    assert not list(archives.records(growth.advance(), keys))
+    file = layout.files_in(root, "ml", "events")[0]
+    with file.path.open("ab") as stream:
+        stream.write(file.path.read_bytes().replace(b"ml-1", b"late"))
+    assert {each.record.pod for each in archives.records(growth.advance(), keys)} == {"late"}
+
+
+@pytest.mark.parametrize("others", [0, 500])
+@pytest.mark.parametrize("key", [b"train-0", b"x" * 36, b"job/train"])
+def test_an_entry_is_found_by_each_of_its_keys(key, others):
+    own = catalog.hashes_of([key, *(b"%d" % n for n in range(50)), b"y" * 36])
+    entry = catalog.Entry(0, 0, "", "", array("I", sorted(own.each)).tobytes())
+    absent = [b"absent", *(b"other-%d" % n for n in range(others))]
+    assert entry.may_have(catalog.hashes_of([key, *absent]))
+    assert not entry.may_have(catalog.hashes_of(absent))
 
 
 def test_it_has_no_names_and_keeps_to_the_folders_permissions(root):

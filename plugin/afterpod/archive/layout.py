@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -96,7 +96,7 @@ def files_in(
     root: Path,
     folder: str,
     family: Family | None = None,
-    is_wanted: Callable[[str], bool] | None = None,
+    without: Iterable[str] = (),
 ) -> list[File]:
     """List a folder's files in order. Of a file that has both forms, only the compressed one."""
     try:
@@ -104,8 +104,7 @@ def files_in(
     except (FileNotFoundError, NotADirectoryError):
         return []
     part = f".{family}." if family else ""
-    wanted: Iterable[str] = (name for name in names if part in name and f"{name}.gz" not in names)
-    wanted = filter(is_wanted, wanted) if is_wanted else wanted
+    wanted = [n for n in names.difference(without) if part in n and f"{n}.gz" not in names]
     found = {file for name in wanted if (file := parse_file(root, folder, name))}
     return sorted(file for file in found if family in (None, file.family))
 

@@ -7,7 +7,6 @@ import re
 import sys
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -175,10 +174,9 @@ class Archives:
                 if not (self.access.allows(folder) or is_for_nodes):
                     continue
                 with self.skipping_errors(root / folder):
-                    is_wanted = None
-                    if test := self._listing_test:
-                        is_wanted = partial(self._catalog(root, folder, family).allows, test)
-                    found += layout.files_in(root, folder, family, is_wanted)
+                    test = self._listing_test
+                    skipped = self._catalog(root, folder, family).ruled_out(test) if test else ()
+                    found += layout.files_in(root, folder, family, skipped)
         return found
 
     def extents(self, family: Family, folders: Iterable[str] | None = None) -> list[Extent]:
@@ -192,14 +190,21 @@ class Archives:
             found = self._catalogs[root, folder, family] = Catalog(root, Stream(folder, family))
         return found
 
+    def expect_changes(self) -> None:
+        for catalog in self._catalogs.values():
+            catalog.forget_checks()
+
     def _listing(self, test: Callable[[Entry], bool] | None) -> "Archives":
-        other = copy.copy(self)
-        other._listing_test = test
+        other, earlier = copy.copy(self), self._listing_test
+        if test and earlier:
+            other._listing_test = lambda entry: earlier(entry) and test(entry)
+        else:
+            other._listing_test = test or earlier
         return other
 
-    def having(self, keys: Keys) -> "Archives":
+    def having(self, keys: Keys | None) -> "Archives":
         """A view that lists no file which the catalog shows to lack these keys."""
-        return self._listing(None if keys.part else keys.in_entry)
+        return self._listing(None if keys is None or keys.part else keys.in_entry)
 
     def within(self, since: str | None, until: str | None) -> "Archives":
         """A view that lists no file which the catalog shows to lie outside this period."""
@@ -211,7 +216,7 @@ class Archives:
             yield from extents
             return
         for extent in extents if keys else ():
-            if self._catalog(*extent.file[:3]).allows(keys.in_entry, extent.file.name):
+            if not self._catalog(*extent.file[:3]).rules_out(keys.in_entry, extent.file.name):
                 yield extent
 
     def warn_of_bad_lines(self, file: File) -> None:
@@ -317,6 +322,7 @@ class GrowthTracker:
     def advance(self) -> list[Extent]:
         """Return what was appended since the previous call."""
         added = []
+        self._archives.expect_changes()
         for file in self._archives.files(self._family, self._folders):
             plain = file._replace(compressed=False)
             position = self._positions.get(plain)

@@ -34,7 +34,7 @@ class Keys:
         return len(self._needles) <= FEW_KEYS
 
     @cached_property
-    def _hashes(self) -> frozenset[int]:
+    def _hashes(self) -> catalog.Hashes:
         return catalog.hashes_of(key[1:-1] for key in self._tabbed)
 
     def in_entry(self, entry: catalog.Entry) -> bool:

@@ -25,7 +25,7 @@ class Found:
 def _with_owners(archives: Archives, stored: list[StoredRecord]) -> tuple[RecordSet, Keys]:
     """Add the records of the pods' owners and nodes. Also return the keys of those owners."""
     if jobs := missing_jobs(stored):
-        extents = archives.extents("events", {each.file.folder for each in stored})
+        extents = archives.having(jobs).extents("events", {each.file.folder for each in stored})
         stored += [each for each in archives.records(extents, jobs) if not each.record.pod]
     return connect_logs(archives, add_context(archives, RecordSet(stored))), jobs
 

@@ -58,9 +58,9 @@ class TargetRecords:
             self._forget()
             new = self._archives.having(self.keys).extents("events")
         keys = self._search(new, self.keys)
-        extents = self._archives.extents("events", self._folders) if keys else []
+        folders = self._folders
         while keys:
-            keys = self._search(extents, keys)
+            keys = self._search(self._archives.having(keys).extents("events", folders), keys)
         roots = self._archives.roots
         return [
             # `owner_links` changes the records about owners.

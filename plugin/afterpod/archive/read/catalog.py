@@ -13,6 +13,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -22,10 +23,16 @@ from afterpod.archive.read.file_reader import FileReader
 from afterpod.runtime import times
 
 # Part of the checksum, so that a catalog of another layout is ignored.
-_LAYOUT = zlib.crc32(f"1 {sys.byteorder}".encode())
+_LAYOUT = zlib.crc32(f"2 {sys.byteorder}".encode())
 _CHECKSUM_BYTES = 4
 # A binary search takes about as long as checking this many hashes against a set.
 _HASHES_PER_SEARCH = 20
+_UID_LENGTH = 36
+
+
+class Hashes(NamedTuple):
+    each: frozenset[int]
+    highest: int
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
@@ -35,11 +42,14 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     last: str
     hashes: bytes  # sorted
 
-    def may_have(self, wanted: frozenset[int]) -> bool:
+    def may_have(self, wanted: Hashes) -> bool:
         hashes = memoryview(self.hashes).cast("I")
-        if len(wanted) * _HASHES_PER_SEARCH > len(hashes):
-            return not wanted.isdisjoint(hashes)
-        return any(hashes[bisect.bisect_right(hashes, each) - 1] == each for each in wanted)
+        if len(wanted.each) * _HASHES_PER_SEARCH > len(hashes):
+            return not wanted.each.isdisjoint(hashes[: bisect.bisect_right(hashes, wanted.highest)])
+        for each in wanted.each:  # noqa: SIM110 (`any` takes twice as long, for each file)
+            if hashes[bisect.bisect_right(hashes, each) - 1] == each:
+                return True
+        return False
 
     def overlaps(self, since: str | None, until: str | None) -> bool:
         return self.last >= (since or "0") and self.first <= (until or "9")
@@ -58,8 +68,10 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
 _decode = msgspec.msgpack.Decoder(dict[str, Entry]).decode
 
 
-def hashes_of(keys: Iterable[bytes]) -> frozenset[int]:
-    return frozenset(map(zlib.crc32, keys))
+def hashes_of(keys: Iterable[bytes]) -> Hashes:
+    """Keys as long as a uid sort last, so that a search for many names skips half of the hashes."""
+    each = frozenset(zlib.crc32(key) >> 1 | (len(key) == _UID_LENGTH) << 31 for key in keys)
+    return Hashes(each, max(each, default=0))
 
 
 def _checksum(data: bytes | memoryview) -> bytes:
@@ -85,11 +97,26 @@ class Catalog:
     def __init__(self, root: Path, stream: Stream) -> None:
         self._entries = load(root, stream)
         self._prefix = f"{root / stream.folder}/"  # a Path takes longer than the system call
+        self._current: set[str] = set()
 
-    def allows(self, test: Callable[[Entry], bool], name: str) -> bool:
-        """Whether the file may pass the test. Only a current entry can rule it out."""
+    def forget_checks(self) -> None:
+        """Each file is checked once for a query. One that follows the archive must check again."""
+        self._current.clear()
+
+    def rules_out(self, test: Callable[[Entry], bool], name: str) -> bool:
+        """Whether the file cannot pass the test. Only a current entry can show that."""
         entry = self._entries.get(name)
-        return entry is None or test(entry) or not entry.is_current(self._prefix + name)
+        return entry is not None and not test(entry) and bool(self._still_current({name}))
+
+    def ruled_out(self, test: Callable[[Entry], bool]) -> set[str]:
+        return self._still_current({name for name, e in self._entries.items() if not test(e)})
+
+    def _still_current(self, names: set[str]) -> set[str]:
+        entries, prefix = self._entries, self._prefix
+        self._current.update(
+            [n for n in names - self._current if entries[n].is_current(prefix + n)]
+        )
+        return names & self._current
 
 
 def _entry_of(file: File) -> Entry | None:
@@ -99,7 +126,7 @@ def _entry_of(file: File) -> Entry | None:
         if reader.file == file and blocks and reader.indexed_size == status.st_size:
             hashes = hashes_of(key for block in blocks for key in block.keys.split(b"\t")[1:-1])
             first, last = min(b.first for b in blocks), max(b.last for b in blocks)
-            packed = array("I", sorted(hashes)).tobytes()
+            packed = array("I", sorted(hashes.each)).tobytes()
             return Entry(status.st_size, status.st_mtime_ns, first, last, packed)
     return None
 

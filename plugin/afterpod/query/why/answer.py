@@ -260,7 +260,8 @@ def _preemptor(archives: Archives, pod: ArchivedPod | None) -> Record | None:
     stop = pod.verdict.stop if pod and pod.cause == "preempted" else None
     if not (stop and (uid := reasons.preemptor_uid(stop.quote))):
         return None
-    seen = archives.records(archives.extents("events"), Keys([uid]))
+    keys = Keys([uid])
+    seen = archives.records(archives.having(keys).extents("events"), keys)
     return next((each.record for each in seen if each.record.uid == uid), None)
 
 

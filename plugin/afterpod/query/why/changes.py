@@ -43,9 +43,10 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
     job = pod.jobs[0]
     cron = next((owner for owner in job.owners or () if owner.kind == "CronJob"), None)
     target = Target(cron.name, "cronjob") if cron else Target(job.object.name, "job")
+    keys = Keys([str(target)])
     stored = archives.records(
-        archives.extents("events", [folder_of(pod.namespace)]),
-        Keys([str(target)]),
+        archives.having(keys).extents("events", [folder_of(pod.namespace)]),
+        keys,
         wanted=lambda block: block.first <= pod.created,
         containing=b'"Complete"',
     )
