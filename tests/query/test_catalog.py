@@ -12,7 +12,7 @@ from afterpod.query.archives import Access, Archives, GrowthTracker
 from afterpod.query.keys import Keys
 from afterpod.query.model import LogOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService
-from support.product import afterpod
+from support.product import Daemon, afterpod, eventually, free_port
 from support.writing import backdate, ending, lines, opened
 
 FOLDERS = ("ml", "web")
@@ -102,6 +102,15 @@ def test_an_entry_is_found_by_each_of_its_keys(key, others):
     absent = [b"absent", *(b"other-%d" % n for n in range(others))]
     assert entry.may_have(catalog.hashes_of([key, *absent]))
     assert not entry.may_have(catalog.hashes_of(absent))
+
+
+def test_a_running_writer_makes_it(root):
+    expected = {path: path.read_bytes() for path in catalogs(root) if path.stem == "events"}
+    for path in catalogs(root):
+        path.unlink()
+    with Daemon(root, "--no-cluster", "--max-age=0", f"--listen=127.0.0.1:{free_port()}"):
+        eventually(lambda: all(path.exists() for path in expected))
+    assert {path: path.read_bytes() for path in expected} == expected
 
 
 def test_it_has_no_names_and_keeps_to_the_folders_permissions(root):

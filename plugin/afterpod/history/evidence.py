@@ -69,6 +69,7 @@ class Evidence:
             elif isinstance(record, Log):
                 self.closing_lines.append(record)
         self.events.sort(key=_second_of)
+        self._event_reasons = {event.reason for event in self.events}
         self._events_of: dict[tuple[str, str | None], list[Event]] = {}
         self.node = NodeEvents(of_node)
         self.first = next((pod for pod in self.pods if pod.created), self.pods[0])
@@ -112,6 +113,8 @@ class Evidence:
         )
 
     def events_of(self, reason: str, container: str | None = None) -> list[Event]:
+        if reason not in self._event_reasons:
+            return []
         if (reason, container) not in self._events_of:
             self._events_of[reason, container] = [
                 event

@@ -236,12 +236,12 @@ class Archives:
         keys: Keys | None = None,
         wanted: Callable[[Block], bool] | None = None,
         known: Mapping[File, Container[int]] | None = None,
-        containing: bytes = b"",
+        wanted_line: Callable[[bytes], bool] | None = None,
     ) -> Iterator[StoredRecord]:
         """Yield the records that have one of the keys.
 
-        `wanted` can rule out further blocks, and `known` the lines at some offsets. A line that
-        lacks `containing` is not decoded.
+        `wanted` can rule out further blocks. `known` rules out the lines at some offsets, and
+        `wanted_line` others, before they are decoded.
         """
 
         def is_wanted(block: Block) -> bool:
@@ -254,7 +254,7 @@ class Archives:
             with self.skipping_errors(file.path), reader_for(file, keys) as reader:
                 for offset, data in reader.read(is_wanted, start):
                     for at, line in _lines_in(data, self.narrowed(file, data, keys)):
-                        if offset + at in skipped or (containing and containing not in line):
+                        if offset + at in skipped or (wanted_line and not wanted_line(line)):
                             continue
                         if (
                             (record := self._decoded(file, line))

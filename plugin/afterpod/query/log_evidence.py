@@ -1,5 +1,6 @@
 """Gives the judges the last lines of the few pods whose verdict is only in their log."""
 
+import weakref
 from collections import defaultdict
 from functools import cache, partial
 
@@ -46,8 +47,11 @@ def _remembered_lines(record_set: RecordSet) -> dict[str | None, list[Log]]:
 def connect_logs(archives: Archives, record_set: RecordSet) -> RecordSet:
     """Nothing is read until a verdict needs it, and then all such pods are read in one pass."""
 
+    # Without a cycle, each part of a long listing is freed at once, and no collection is needed.
+    weak = weakref.proxy(record_set)
+
     def read_tail(pods: list[ArchivedPod], count: int) -> list[Log]:
-        return tail(Selection(archives, record_set, pods), count)
+        return tail(Selection(archives, weak, pods), count)
 
     tasks = list(filter(is_judged_by_log, record_set.pods))
 

@@ -28,18 +28,10 @@ class Period:
         self._names: dict[str, None] = {}  # in order of appearance
         self._parents: dict[str, str] = {}  # union-find: groups a workload with its pods
         self._lines: dict[str, list[Log]] = defaultdict(list)
-        scope, known = archives.scope, set[str | None]()
-        since, until, last = scope.since or "0", scope.until or "9", None
-        for _, _, _, record in archives.records(
-            archives.within(scope.since, scope.until).extents("events"),
-            wanted=lambda block: scope.overlaps(block.first, block.last),
-        ):
-            if since <= record.time <= until:
-                subject = record.pod, record.uid, record.workload
-                if subject != last or not record.pod:  # a pod's records often come in a row
-                    known.update(subject)
-                    self._add(record)
-                last = subject
+        known: set[str | None] = set()
+        for record in _a_record_of_each_subject(archives):
+            known.update((record.pod, record.uid, record.workload))
+            self._add(record)
         for line in _a_line_of_each_pod(archives, known) if with_lines else ():
             self._lines[line.pod or ""].append(line)
             self._add(line)
@@ -112,6 +104,25 @@ class Period:
             for line in self._lines[name]:
                 record_set.learn_from_line(line)
         return connect_logs(self._archives, add_context(self._archives, record_set))
+
+
+def _a_record_of_each_subject(archives: Archives) -> Iterator[Record]:
+    """Yield the period's records, but only the first of a pod's that come in a row."""
+    scope, subject, last = archives.scope, b"", None
+
+    def has_new_subject(line: bytes) -> bool:
+        nonlocal subject
+        subject = line[line.find(b',"namespace":') : line.find(b',"message":')]
+        return subject != last
+
+    for _, _, _, record in archives.records(
+        archives.within(scope.since, scope.until).extents("events"),
+        wanted=lambda block: scope.overlaps(block.first, block.last),
+        wanted_line=has_new_subject,
+    ):
+        if scope.overlaps(record.time, record.time):
+            last = subject if b'"pod":' in subject else None
+            yield record
 
 
 def _a_line_of_each_pod(archives: Archives, known: set[str | None]) -> list[Log]:

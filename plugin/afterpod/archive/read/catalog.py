@@ -60,9 +60,9 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
         except OSError:
             return False
         # The plain form of a compressed file can be the longer one.
-        has_both_forms = path.endswith(".gz") and os.access(path.removesuffix(".gz"), os.F_OK)
-        is_same = (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
-        return is_same and not has_both_forms
+        if path[-3:] == ".gz" and os.access(path[:-3], os.F_OK):
+            return False
+        return status.st_size == self.size and status.st_mtime_ns == self.modified
 
 
 _decode = msgspec.msgpack.Decoder(dict[str, Entry]).decode

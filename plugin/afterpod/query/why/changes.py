@@ -48,7 +48,7 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
         archives.having(keys).extents("events", [folder_of(pod.namespace)]),
         keys,
         wanted=lambda block: block.first <= pod.created,
-        containing=b'"Complete"',
+        wanted_line=lambda line: b'"Complete"' in line,
     )
     complete = [
         record
