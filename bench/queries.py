@@ -9,6 +9,7 @@ SOURCE is a checkout of the release to compare with. At size 1 it needs 2 GB, an
 import argparse
 import compileall
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ ROWS = [
     (archives.pod_without_status, 500_000, ["why long"]),
     (archives.pod_without_status, 5_000_000, ["why long"]),
 ]
+MAX_RUNS, REPEAT_SECONDS = 9, 15  # a query is repeated until it has reached one of these
 WAIT_PODS, WAIT_CHANGES, WAIT_SECONDS = 1000, 10, 30
 
 
@@ -46,6 +48,13 @@ def cost(package, words, root, meanwhile=lambda: None):
         assert process.returncode == 0 or words.startswith("wait"), argv  # which times out
         user, system, kibibytes = map(float, usage.read().split())
     return user + system, kibibytes / 1024
+
+
+def median_cost(package, words, root):
+    costs = []
+    while len(costs) < MAX_RUNS and sum(cpu for cpu, _ in costs) < REPEAT_SECONDS:
+        costs.append(cost(package, words, root))
+    return statistics.median_high(costs)
 
 
 def cost_of_waiting(package, pods):
@@ -89,7 +98,7 @@ def main(options, folder):
                 build(root, count)
             for namespace in layout.folders(root):
                 catalog.update(root, namespace)  # as a running writer does
-            print_row(words, root.name, *(cost(package, words, root) for package in packages))
+            print_row(words, root.name, *(median_cost(each, words, root) for each in packages))
     if options.only in "wait":
         pods = round(WAIT_PODS * options.size)
         print_row("wait", f"{pods} pods", *(cost_of_waiting(each, pods) for each in packages))
