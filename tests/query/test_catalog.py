@@ -8,7 +8,8 @@ import pytest
 from afterpod.archive import layout
 from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import FileReader
-from afterpod.query.archives import Access, Archives, GrowthTracker
+from afterpod.query.archives import Access, Archives
+from afterpod.query.growth import GrowthTracker
 from afterpod.query.keys import Keys
 from afterpod.query.model import LogOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService

@@ -2,10 +2,14 @@ import json
 
 import pytest
 
+from afterpod.archive.write.batch import Batch
+from afterpod.loglines import Line, Origin, encode_each
 from afterpod.query import periods
+from afterpod.query.model import Scope
+from afterpod.query.service import QueryService
 from afterpod.runtime import times
 from support.scenes import Scene, ask, owner
-from support.writing import lines
+from support.writing import TIME, lines, opened
 
 HOUR = 3600
 
@@ -85,3 +89,13 @@ def test_a_pod_that_was_refused_for_its_name_is_listed(scene):
 def test_a_nodes_own_events_are_listed_in_a_period(recorded):
     listed = ask(recorded, "events", "--node", "node-1", "--since", "2020-01-01").stdout
     assert "RemovingNode" in listed
+
+
+def test_pods_known_only_by_their_lines_are_listed_in_each_namespace(tmp_path):
+    with opened(tmp_path) as writer:
+        for namespace in ("ml", "web"):
+            batch = Batch()
+            batch.add_lines(encode_each(Origin(namespace, "db-0"), [Line(TIME, "ready")]))
+            writer.commit([batch])
+    rows = QueryService([tmp_path], warn=pytest.fail).ls(None, Scope())
+    assert [(row.namespace, row.pod) for row in rows] == [("ml", "db-0"), ("web", "db-0")]

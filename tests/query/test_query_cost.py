@@ -6,7 +6,8 @@ from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Line, Origin, encode_each
 from afterpod.query import archives as archives_module
 from afterpod.query import periods
-from afterpod.query.archives import Access, Archives, GrowthTracker
+from afterpod.query.archives import Access, Archives
+from afterpod.query.growth import GrowthTracker
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
 from afterpod.query.model import Scope, Target

@@ -1,11 +1,10 @@
-"""Lists, reads and follows the files of one or more archives, and enforces access limits."""
+"""Lists and reads the files of one or more archives, and enforces access limits."""
 
 import contextlib
 import copy
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -14,12 +13,7 @@ from typing import NamedTuple
 from afterpod.archive import layout
 from afterpod.archive.layout import Family, File, Stream
 from afterpod.archive.read.catalog import Catalog, Entry
-from afterpod.archive.read.file_reader import (
-    DamagedFileError,
-    end_of_last_line,
-    offset_after,
-    purged_ranges,
-)
+from afterpod.archive.read.file_reader import DamagedFileError
 from afterpod.archive.read.index import Block
 from afterpod.query.keys import Keys, reader_for
 from afterpod.query.scope import Scope
@@ -29,9 +23,6 @@ from afterpod.runtime.errors import AfterpodError
 
 DEFAULT_ROOT = Path("archive")
 WHOLE = sys.maxsize
-POLL_SECONDS = 0.2
-# Checking all files of a large archive is slow, so polling is limited to this share of the time.
-BUSY_SHARE = 0.2
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z", re.ASCII)
 
 
@@ -90,7 +81,7 @@ class StoredRecord(NamedTuple):
 class CachedSearch(NamedTuple):
     """The cached last search of a file, since one answer reads a pod's lines several times."""
 
-    version: tuple[int, int]  # inode and size
+    version: tuple[int, int, int]  # inode, size and ctime
     keys: Keys
     blocks: list[Block]
 
@@ -288,63 +279,3 @@ class Archives:
             pass
         self.warn_of_bad_lines(file)
         return None
-
-
-def polls() -> Iterator[None]:
-    """Yield forever, sleeping between turns."""
-    while True:
-        began = time.process_time()
-        yield
-        time.sleep(max(POLL_SECONDS, (time.process_time() - began) / BUSY_SHARE))
-
-
-class _Position(NamedTuple):
-    end: int
-    inode: int
-    purges: int
-
-
-class GrowthTracker:
-    """Tracks what is appended to the files of a family, across rotation and compression."""
-
-    def __init__(
-        self, archives: Archives, family: Family, folders: list[str] | None = None
-    ) -> None:
-        self._archives = archives
-        self._folders = folders
-        self._family = family
-        self._positions: dict[File, _Position] = {}
-
-    @property
-    def so_far(self) -> list[Extent]:
-        return [Extent(file, 0, position.end) for file, position in self._positions.items()]
-
-    def advance(self) -> list[Extent]:
-        """Return what was appended since the previous call."""
-        added = []
-        self._archives.expect_changes()
-        for file in self._archives.files(self._family, self._folders):
-            plain = file._replace(compressed=False)
-            position = self._positions.get(plain)
-            if position and position.end == WHOLE:
-                continue
-            with self._archives.skipping_errors(file.path):
-                status = file.path.stat()
-                start, purges = (position.end, position.purges) if position else (0, 0)
-                if position and (position.end, position.inode) == (status.st_size, status.st_ino):
-                    continue
-                if not position or position.inode != status.st_ino:
-                    start, purges = _after_purges(file, start, purges)
-                end = WHOLE if file.compressed else end_of_last_line(file.path, status.st_size)
-                self._positions[plain] = _Position(end, status.st_ino, purges)
-                if end > start:
-                    added.append(Extent(file, start, end))
-        return added
-
-
-def _after_purges(file: File, offset: int, purges: int) -> tuple[int, int]:
-    """Adjust an offset for the purges after the first `purges`. Return it with their new count."""
-    with contextlib.suppress(OSError, ValueError):  # as with the index, a reader can do without
-        if made := purged_ranges(file):
-            return offset_after(made[purges:], offset), len(made)
-    return offset, purges

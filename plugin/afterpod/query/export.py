@@ -10,7 +10,8 @@ import msgspec
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.read.index import Block
 from afterpod.query import listing
-from afterpod.query.archives import Archives, Extent, GrowthTracker, StoredRecord, polls
+from afterpod.query.archives import Archives, Extent, StoredRecord
+from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import is_judged_by_log
 from afterpod.query.logs.spans import Spans

@@ -14,7 +14,7 @@ from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import missing_jobs
 from afterpod.query.pod_context import add_context
 from afterpod.query.record_set import RecordSet
-from afterpod.records import Log, Record
+from afterpod.records import Log, Record, folder_of
 
 # A pod's records take about 30 kB once they are decoded and judged.
 NAMES_IN_A_PART = 1000
@@ -28,9 +28,9 @@ class Period:
         self._names: dict[str, None] = {}  # in order of appearance
         self._parents: dict[str, str] = {}  # union-find: groups a workload with its pods
         self._lines: dict[str, list[Log]] = defaultdict(list)
-        known: set[str | None] = set()
+        known: dict[str, set[str | None]] = defaultdict(set)  # by folder
         for record in _a_record_of_each_subject(archives):
-            known.update((record.pod, record.uid, record.workload))
+            known[folder_of(record.namespace)].update((record.pod, record.uid, record.workload))
             self._add(record)
         for line in _a_line_of_each_pod(archives, known) if with_lines else ():
             self._lines[line.pod or ""].append(line)
@@ -125,14 +125,14 @@ def _a_record_of_each_subject(archives: Archives) -> Iterator[Record]:
             yield record
 
 
-def _a_line_of_each_pod(archives: Archives, known: set[str | None]) -> list[Log]:
+def _a_line_of_each_pod(archives: Archives, known_in: dict[str, set[str | None]]) -> list[Log]:
     """Find one line of each pod, reading only blocks whose index has a new name or uid."""
     scope = archives.scope
     found: list[Log] = []
     extents = archives.within(scope.since, scope.until).extents("logs")
     with Spans(archives, extents, None) as spans:
         for span in spans.found:
-            keys = span.block.each_key()
+            keys, known = span.block.each_key(), known_in[span.extent.file.folder]
             if scope.overlaps(span.block.first, span.block.last) and not known.issuperset(keys):
                 lines = [x for x in spans.read(span) if x.pod and scope.overlaps(x.time, x.time)]
                 firsts = {(x.pod, x.uid, x.container_id): x for x in reversed(lines)}.values()

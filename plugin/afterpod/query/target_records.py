@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from copy import copy
 
 from afterpod.archive.layout import File
+from afterpod.archive.read.file_reader import purged_ranges
 from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
 from afterpod.query.archives import Archives, Extent, StoredRecord
 from afterpod.query.keys import Keys
@@ -32,9 +33,10 @@ def _linked_keys(record: Record, target: Target, keys: Keys) -> list[str | None]
     return [own, ray_cluster_of(record), created_pod_of(record)]
 
 
-def _inode(file: File) -> int | None:
-    with contextlib.suppress(OSError):
-        return file.path.stat().st_ino
+def _version(file: File) -> tuple[int, int] | None:
+    """It changes when the file is replaced. The inode alone can come back after two purges."""
+    with contextlib.suppress(OSError, ValueError):
+        return file.path.stat().st_ino, len(purged_ranges(file))
     return None
 
 
@@ -48,7 +50,7 @@ class TargetRecords:
     def _forget(self) -> None:
         self.keys = self._target.keys
         self._found: dict[File, dict[int, StoredRecord]] = defaultdict(dict)  # by offset
-        self._inodes: dict[File, int | None] = {}
+        self._versions: dict[File, tuple[int, int] | None] = {}
         self._unlinked: list[Record] = []  # these may link to more once there are more keys
 
     def load(self, added: Iterable[Extent] | None = None) -> list[StoredRecord]:
@@ -73,9 +75,15 @@ class TargetRecords:
     def _folders(self) -> set[str]:
         return {file.folder for file in self._found}
 
+    @property
+    def may_lack_some(self) -> bool:
+        """Whether a file in the target's namespaces could not be read, if only once."""
+        return not self._folders.isdisjoint(path.parent.name for path in self._archives.unreadable)
+
     def _continuation(self, added: set[Extent]) -> list[Extent] | None:
-        """What is left to read. None after a purge or expiry, or a match in another namespace."""
-        if not self._found or any(_inode(file) != was for file, was in self._inodes.items()):
+        """What is left to read. None after a purge, expiry or error, or a match elsewhere."""
+        is_replaced = any(not was or was != _version(f) for f, was in self._versions.items())
+        if not self._found or is_replaced or self.may_lack_some:
             return None
         folders, asked = self._folders, self._archives.scope.namespace
         here = [extent for extent in added if extent.file.folder in folders]
@@ -86,8 +94,8 @@ class TargetRecords:
         """Add the records that have these keys, and return the new keys that they link to."""
         pending, self._unlinked = self._unlinked, []
         for each in self._archives.records(extents, keys, known=self._found):
-            if each.file not in self._inodes:
-                self._inodes[each.file] = _inode(each.file)
+            if each.file not in self._versions:
+                self._versions[each.file] = _version(each.file)
             self._found[each.file][each.offset + each.start] = each
             pending.append(each.record)
         linked: set[str | None] = set()

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from afterpod.history.clearml_tasks import LATE_LINES_SECONDS
 from afterpod.query import names
-from afterpod.query.archives import Archives, Extent, GrowthTracker, polls
+from afterpod.query.archives import Archives, Extent
+from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs import completeness
@@ -87,7 +88,7 @@ class Waiter:
             added += added_to_cluster
             has_changed = self._keys is None or any(self._archives.records(added, self._keys))
             if self._run and time.monotonic() - checked > RECHECK_SECONDS:
-                has_changed |= any(map(awaits_log, self._run.pods))
+                has_changed |= self._records.may_lack_some or any(map(awaits_log, self._run.pods))
             if has_changed:
                 self._reload(added)
             now = time.monotonic()

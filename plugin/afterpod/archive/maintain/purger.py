@@ -187,7 +187,8 @@ def _record_purge(file: File, removed: Ranges) -> None:
     """Call it before the file is replaced: a crash between the two then only repeats lines."""
     path = file.purged_ranges_path
     disk.make_folder(path.parent, disk.TRAVERSE_MODE)
-    disk.replace_atomically(path, msgspec.json.encode([*purged_ranges(file), removed]))
+    ranges = msgspec.json.encode([*purged_ranges(file), removed])
+    disk.replace_atomically(path, ranges, like=file.path.parent)
 
 
 def _rewrite_without(file: File, subject: Subject) -> Removal:

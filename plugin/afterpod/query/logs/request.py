@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from afterpod.query import listing, names
-from afterpod.query.archives import Archives, Extent, GrowthTracker, polls
+from afterpod.query.archives import Archives, Extent
+from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.keys import Keys
 from afterpod.query.logs import completeness
 from afterpod.query.logs.grep import Search

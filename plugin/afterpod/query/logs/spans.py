@@ -82,7 +82,7 @@ class Spans:
     def _search(self, extent: Extent) -> None:
         reader, keys = self._reader(extent.file), self._keys
         extent = extent._replace(file=reader.file)
-        version = reader.status.st_ino, reader.status.st_size
+        version = reader.status.st_ino, reader.status.st_size, reader.status.st_ctime_ns
         is_whole = extent == Extent(extent.file)
         before = self._archives.search_cache.get(extent.file)
         if keys and is_whole and before and before.version == version and before.keys.covers(keys):
