@@ -276,3 +276,20 @@ def test_a_failed_renewal_names_its_cause(issuer, oidc_kubeconfig, changed, mess
         ask(path)
     assert "spent-token" not in str(raised.value)
     assert (issuer.renewals, path.read_bytes()) == (0, before)
+
+
+@pytest.mark.parametrize("drops", [1, 2])
+def test_a_review_is_sent_once_more_if_its_connection_is_dropped(tmp_path, drops):
+    def answer(_):
+        if len(running.requests) <= drops:
+            raise ConnectionResetError
+        return 201, {}
+
+    with http_server(answer) as running:
+        api = Api(str(write_kubeconfig(tmp_path / "config", running.url)), None)
+        if drops == 1:
+            assert api.ask("/reviews", b"{}", 10) == b"{}\n"
+        else:
+            with pytest.raises(ApiError, match="no answer from"):
+                api.ask("/reviews", b"{}", 10)
+        assert len(running.requests) == 2

@@ -122,9 +122,12 @@ class Api:
             return b"".join(body)
 
     def ask(self, path: str, posted: bytes | None, timeout: float) -> bytes:
-        """GET a path, or POST JSON to it, for a caller who is waiting: it is tried only once."""
+        """GET a path, or POST a review to it, for a caller who is waiting."""
         try:
-            response = self._request(path, {}, timeout, posted)
+            try:
+                response = self._request(path, {}, timeout, posted)
+            except urllib3.exceptions.ProtocolError:  # a load balancer drops idle connections
+                response = self._request(path, {}, timeout, posted)
             body = response.read()  # which also returns the connection to the pool
         except (urllib3.exceptions.HTTPError, OSError) as error:
             self._session.expires = 0
