@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import math
 import os
 import shutil
 from collections import Counter, defaultdict
@@ -75,6 +76,8 @@ class ExpiryPlan:
     written_in: Counter[str] = field(default_factory=Counter)  # the writer's, when it was made
     held_by_clock: int = 0  # files that would have expired, were the wall clock believed
     over_own_limit: set[StoredFile] = field(default_factory=set)  # expiring for their namespace's
+    # Expiring by age, later than the day on which a long stop began to count: no cause for alarm.
+    expected: set[StoredFile] = field(default_factory=set)
 
 
 def _size(path: Path) -> int:
@@ -177,9 +180,12 @@ class _Planner:
             elif age <= limits.longest_age and file not in self.done.copied:
                 self.plan.to_copy += [stored] * (file not in self.done.tried_to_copy)
             else:
-                # What a long stop ages goes all at once, on the day that the stop starts to count.
-                is_due_anyway = self._clock.age(stored.written, 2 * TRUST_SECONDS) > max_age
+                # A long stop may have been a jump of the clock, so what it ages gets a gap.
+                limit = max_age if file in self.done.copied else limits.longest_age
+                is_due_anyway = self._clock.age(stored.written, math.inf) > limit
                 self._expire(stored, MAX_AGE if is_due_anyway else CLOCK_JUMP)
+                if self._clock.age(stored.written, 2 * TRUST_SECONDS) > limit:
+                    self.plan.expected.add(stored)
 
     def apply_sizes(self) -> None:
         by_folder = defaultdict(list)

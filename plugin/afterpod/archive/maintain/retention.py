@@ -41,6 +41,7 @@ def _close(writer: Writer, files: Iterable[StoredFile]) -> None:
 def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list[Gap]:
     """Make a gap for each stream and reason. Age gives none, unless an output had yet to send."""
     lost: dict[tuple[layout.Stream, str, str], list[index.Block]] = {}
+    alarming = {s.file.stream for s in plan.expiring.keys() - plan.expected}
     for stored, reason in plan.expiring.items():
         file = stored.file
         has_outputs = file.writer == writer.name and any(
@@ -64,7 +65,11 @@ def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list
                 flag = MAX_AGE if reason == CLOCK_JUMP else reason
                 what = f"were deleted by --{flag} before the output `{name}` had sent them"
                 lost.setdefault((file.stream, UNSENT, what), []).extend(unsent)
-    return [_gap(*why, blocks) for why, blocks in lost.items() if blocks]
+    gaps = {why: _gap(*why, blocks) for why, blocks in lost.items() if blocks}
+    for (stream, reason, _), gap in gaps.items():
+        if reason != CLOCK_JUMP or stream in alarming:
+            metrics.dropped(reason, gap.message)
+    return list(gaps.values())
 
 
 def _blocks(stored: StoredFile) -> list[index.Block]:
@@ -89,7 +94,6 @@ def _gap(stream: layout.Stream, reason: str, what: str, blocks: list[index.Block
         pods.clear()
     records = "log lines" if stream.family == "logs" else "Events and endings"
     message = f"{records} of {stream.folder} from {first[:19]}Z to {last[:19]}Z {what}"
-    metrics.dropped(reason, message)
     return Gap(
         time=times.now(),
         namespace=stream.folder,
