@@ -84,6 +84,14 @@ def test_a_long_stop_counts_after_a_day_and_leaves_a_gap(machine):
     assert machine.gaps == [("before", "clock-jump")]
 
 
+def test_what_a_stop_ages_leaves_a_gap_however_late_it_expires(machine, caplog):
+    machine.start(jump=5)
+    assert machine.run(days=4.5) == {"before"}
+    assert machine.run(days=1) == set()
+    assert machine.gaps == [("before", "clock-jump")]
+    assert "expired because" not in caplog.text
+
+
 def test_a_restart_that_corrects_a_slow_clock_is_not_a_long_stop(machine):
     machine.start(jump=-100)
     machine.write("during")

@@ -79,6 +79,18 @@ def test_copies_do_not_close_the_gap_of_a_deleted_file(scene):
     assert status(scene) == "incomplete"
 
 
+def test_a_copy_does_not_stand_in_for_a_damaged_line(scene):
+    pod = scene.pod().start().exit(1)
+    prints(pod, [*range(100), 99])
+    seal(pod, 100)
+    scene.commit()
+    scene.writer.finish_idle_files(0)
+    shutil.rmtree(scene.root / ".afterpod/index/ml")
+    [path] = scene.root.glob("ml/*.logs.jsonl")
+    path.write_bytes(path.read_bytes().replace(b"line 50", b"\xff" * 7))
+    assert scene.why("train")["pods"][0]["logs"] == "unverified"
+
+
 @pytest.mark.parametrize(
     ("sealed", "wanted"),
     [({"with_checksum": True, **RELAYED}, "complete"), ({}, "complete"), (RELAYED, "unverified")],

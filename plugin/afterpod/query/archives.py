@@ -102,6 +102,7 @@ class Archives:
         roots = {os.path.realpath(root): root for root in self.given_roots or (DEFAULT_ROOT,)}
         self.roots = list(roots.values())
         self.unreadable: set[Path] = set()
+        self.damaged: set[Path] = set()
         self._warn: Callable[[str], None] | None = warn
         self.search_cache: dict[File, CachedSearch] = {}
         self._catalogs: dict[tuple[Path, str, Family], Catalog] = {}
@@ -140,6 +141,7 @@ class Archives:
         except FileNotFoundError:
             pass  # it has expired
         except DamagedFileError as error:
+            self.damaged.add(path)
             self.warn(f"{error}; some records are left out")
         except OSError as error:
             self.unreadable.add(path)
@@ -211,6 +213,7 @@ class Archives:
                 yield extent
 
     def warn_of_bad_lines(self, file: File) -> None:
+        self.damaged.add(file.path)
         self.warn(f"{file.path} has lines that are not records; `afterpod verify` lists them")
 
     def narrowed(self, file: File, data: bytes, keys: Keys | None) -> bytes:

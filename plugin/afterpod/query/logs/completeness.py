@@ -90,15 +90,21 @@ def check(
     }
     counts = count_lines(Selection(archives, record_set, to_count), seals)
     with_lines = {uid for uid, _, _ in counts}
-    return {pod: _judge(pod, _gaps(pod, record_set), counts, pod.uid in with_lines) for pod in pods}
+    harmed = {path.parent.name for path in archives.damaged | archives.unreadable}
+    return {
+        pod: _judge(
+            pod, _gaps(pod, record_set), counts, pod.uid in with_lines, pod.namespace in harmed
+        )
+        for pod in pods
+    }
 
 
-def _is_all_here(seal: Seal, count: LineCount, has_gaps: bool) -> bool:
+def _is_all_here(seal: Seal, count: LineCount, has_losses: bool) -> bool:
     if seal.checksum is not None:
         return (count.distinct, count.checksum) == (seal.lines, seal.checksum)
     # The first release's seals have no checksum. But a writer commits what it reads itself
     # exactly once, so unless something was lost, such repeats were printed.
-    is_exact = not seal.via and not has_gaps
+    is_exact = not seal.via and not has_losses
     with_repeats = {count.distinct + count.possibly_printed, count.distinct + count.repeats}
     return count.distinct >= seal.lines or (is_exact and with_repeats == {seal.lines})
 
@@ -116,14 +122,18 @@ def _shortfall(run: ContainerRun, seal: Seal, count: LineCount) -> Completeness:
 
 
 def _judge(
-    pod: ArchivedPod, gaps: list[Gap], counts: dict[RunKey, LineCount], has_lines: bool
+    pod: ArchivedPod,
+    gaps: list[Gap],
+    counts: dict[RunKey, LineCount],
+    has_lines: bool,
+    is_near_damage: bool,
 ) -> Completeness:
     runs, seals = runs_of(pod), _seals(pod)
     unsealed = sorted(runs - seals.keys())
     short = [
         _shortfall(run, seal, counts[pod.uid, *run])
         for run, seal in seals.items()
-        if not _is_all_here(seal, counts[pod.uid, *run], bool(gaps))
+        if not _is_all_here(seal, counts[pod.uid, *run], bool(gaps) or is_near_damage)
     ]
     # Where files were deleted, another archive may still hold all the lines.
     is_all_here = not unsealed and not short and bool(seals or not has_lines)
