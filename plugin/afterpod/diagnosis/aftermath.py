@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
-from afterpod.diagnosis.lazy_pattern import words
+from afterpod.diagnosis.lazy_pattern import LazyPattern, words
 from afterpod.diagnosis.reports import Report, Role, Strength
 from afterpod.diagnosis.window import WITHOUT_DIGITS, Level, Row, seconds_between
 
@@ -18,6 +18,7 @@ _BACKLOG_SECONDS_PER_ROW = 0.0005
 _LOOP_ROWS = 5
 # The first rows after an error show whether a shutdown began.
 _OPENING_ROWS = 3
+_EXCUSE_ROWS = 6
 # How many rows of other output may follow an error that ended the program.
 _TOLERATED_ROWS = {
     Strength.HINT: 1,
@@ -27,8 +28,8 @@ _TOLERATED_ROWS = {
     Strength.CRASH: 30,
 }
 
-# `set -x` shows the second half of `command || true`.
-_TOLERATING = ("+ true", "+ :")
+# `set -x` shows the second half of `command || true`, and make says which errors it ignores.
+_TOLERATING = LazyPattern(r"\+ (?:true|:)$|make.{0,300} Error \d++ \(ignored\)$")
 _RETRY_PHRASES = r"retrying|will retry|retry (?:in|scheduled)|trying (?:again|next|another)"
 _RETRYING = words(_RETRY_PHRASES)
 CARRYING_ON = words(
@@ -90,6 +91,10 @@ class Output:
             return False
         return self.rows_like(report.quoted) >= _LOOP_ROWS
 
+    def excuses(self, report: Report) -> bool:
+        """Whether the program said, right after an error, that it would go on."""
+        return self.after(report, report.rows[-1].index + _EXCUSE_ROWS).recovered
+
     def after(self, report: Report, end: int) -> Aftermath:
         """Judge the rows between a report and the row at index `end`."""
         first, last = report.rows[0], report.rows[-1]
@@ -115,7 +120,7 @@ class Output:
         else:
             work = self._without_tidying(plain, usual)
         steps = len(work if closing else plain)
-        if following[0].body in _TOLERATING or (work and _says_it_goes_on(report, next_rows, work)):
+        if _TOLERATING.match(following[0].body) or (work and _says_it_goes_on(report, next_rows, work)):
             return Aftermath(True, True, steps)
         if any(row.is_warning and _RETRYING.search(row.shape) for row in next_rows):
             steps += 1  # the next try may fail in another way

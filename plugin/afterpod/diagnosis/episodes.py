@@ -5,24 +5,26 @@ cause beats a symptom or a summary, a stronger form beats a weaker one, and the 
 beats the rest. Only a summary or a symptom lets the search go further back.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.aftermath import Output
+from afterpod.diagnosis.failed_checks import failed_check, fatal_warning, without_test_output
 from afterpod.diagnosis.parting_words import last_attempt, parting_words
-from afterpod.diagnosis.reports import Report, Role, Strength
+from afterpod.diagnosis.reports import SUMMARIES, Report, Role, Strength
+from afterpod.diagnosis.roles import says_nothing
 from afterpod.diagnosis.window import Row
 
 # Weighing a report above the last episode costs a pass over the window.
 _EARLIER_REPORTS = 8
 # A program whose thread has died may still empty a queue before it hangs.
 _DRAINING_ROWS = 20
-# How far above a summary mere error words may be what it sums up.
+# How far above the last summary an error may be what it sums up, and how far above an earlier one.
 _SUMMED_UP_ROWS = 40
-_EXCUSE_ROWS = 6
+_ADJACENT_ROWS = 4
 # SIGKILL and SIGTERM, which come from outside; and any signal.
 _KILLED, _SIGNALLED = (137, 143), range(129, 160)
 
-_SUMMARIES = {Role.WRAPPER, Role.TALLY, Role.STEP, Role.LAUNCHER, Role.FALLOUT, Role.EXIT}
 _QUOTABLE = (Role.CAUSE, Role.PEER, Role.SYMPTOM, Role.WRAPPER, Role.TALLY)  # best first
 
 
@@ -34,17 +36,21 @@ class _Entry(NamedTuple):
 def pick_report(rows: list[Row], reports: list[Report], exit_code: int | None) -> Report | None:
     if exit_code in _KILLED:  # the signal ended it, so an error that it merely logged did not
         reports = [report for report in reports if report.strength >= Strength.TRACE]
-    if step := next((report for report in reports if report.role is Role.STEP), None):
-        rows, reports = _within_step(rows, reports, step)
+    rows, reports = _failed_step(rows, reports)
     output = Output(rows, reports)
+    reports = without_test_output(reports, rows)
     reports = [report for report in reports if not (report.teardown or output.is_routine(report))]
     entries = _last_episode(reports, output)
     if exit_code in _KILLED and entries and entries[0].steps:
         entries = [entry for entry in entries if entry.report.strength is Strength.CRASH]
     episode = [entry.report for entry in entries]
     best = _best(entries)
+    if exit_code not in _KILLED and (check := failed_check(reports, episode, best, output)):
+        return check
     found = _look_back(reports, episode, best, output) or best
-    if found and found.role not in _SUMMARIES and not _hides_a_quiet_exit(found, episode):
+    if not (found and found.role is Role.CAUSE and found.strength > Strength.HINT):
+        found = fatal_warning(rows) or found
+    if found and found.role not in SUMMARIES and not _hides_a_quiet_exit(found, episode):
         return found
     if exit_code in _SIGNALLED:
         return found or _dead_thread(reports, output)
@@ -53,7 +59,9 @@ def pick_report(rows: list[Row], reports: list[Report], exit_code: int | None) -
     end = episode[-1].rows[0].index if episode else len(rows)
     row = (found and found.role is Role.WRAPPER and last_attempt(output, end)) or None
     row = row or parting_words(output, end)
-    return Report(row, [row], Strength.HINT) if row else found
+    if row:
+        return Report(row, [row], Strength.HINT)
+    return None if found and found.role is Role.TALLY and says_nothing(found.quoted) else found
 
 
 def _hides_a_quiet_exit(found: Report, episode: list[Report]) -> bool:
@@ -61,13 +69,21 @@ def _hides_a_quiet_exit(found: Report, episode: list[Report]) -> bool:
     return found.role is Role.PEER and any(report.role is Role.LAUNCHER for report in episode)
 
 
-def _within_step(
-    rows: list[Row], reports: list[Report], step: Report
-) -> tuple[list[Row], list[Report]]:
+def _failed_step(rows: list[Row], reports: list[Report]) -> tuple[list[Row], list[Report]]:
     """Keep what a CI runner's first failed command printed, from its `$` prompt on."""
-    rows = rows[: step.rows[-1].index + 1]
-    start = next((row.index for row in reversed(rows) if row.body.startswith("$ ")), 0)
+    ends = [report.rows[-1].index for report in reports if report.role is Role.STEP]
+    # GitLab runs `after_script` for a script that succeeded too.
+    if not ends or any("for successful job" in row.shape for row in rows[ends[0] :]):
+        return rows, reports
+    rows = rows[: ends[0] + 1]
+    start = next((row.index for row in reversed(rows) if _is_prompt(row, rows)), 0)
     return rows, [report for report in reports if start <= report.rows[-1].index < len(rows)]
+
+
+def _is_prompt(row: Row, rows: list[Row]) -> bool:
+    """Yarn shows its scripts in the same way as a runner shows its steps."""
+    above = rows[max(row.index - 2, 0) : row.index]
+    return row.body.startswith("$ ") and not any(r.body.startswith("yarn run") for r in above)
 
 
 def _last_episode(reports: list[Report], output: Output) -> list[_Entry]:
@@ -76,7 +92,6 @@ def _last_episode(reports: list[Report], output: Output) -> list[_Entry]:
     end, tries = len(output.rows), _EARLIER_REPORTS
     summed_up = False
     passed_over: Strength | None = None  # the strongest of the reports below that it survived
-    has_lasting = any(report.lasting for report in reports)
     for report in reversed(reports):
         sums_up = report.role in (Role.TALLY, Role.LAUNCHER)
         # Exit hooks log errors of their own, so a stack trace above those is still weighed.
@@ -86,8 +101,7 @@ def _last_episode(reports: list[Report], output: Output) -> list[_Entry]:
             continue
         after = output.after(report, end)
         # Later steps do not undo a failed one, if the program then ends in failure.
-        final_tally = report.strength > Strength.HINT or (has_lasting and not episode)
-        stands = sums_up and not after.recovered and (summed_up or final_tally)
+        stands = sums_up and not after.recovered and (summed_up or report.strength > Strength.HINT)
         if after.moved_on and not stands:
             passed_over = max(report.strength, passed_over or Strength.HINT)
             if not (tries := tries - 1):
@@ -95,7 +109,7 @@ def _last_episode(reports: list[Report], output: Output) -> list[_Entry]:
             continue
         passed_over = None
         episode.append(_Entry(report, after.steps))
-        end, summed_up = report.rows[0].index, summed_up or report.role in _SUMMARIES
+        end, summed_up = report.rows[0].index, summed_up or report.role in SUMMARIES
     return episode
 
 
@@ -113,9 +127,10 @@ def _beats(earlier: Report, later: Report, steps_between: int) -> bool:
         return _beats_its_like(earlier, later, steps_between)
     ranks_higher = _QUOTABLE.index(earlier.role) < _QUOTABLE.index(later.role)
     higher, lower = (earlier, later) if ranks_higher else (later, earlier)
-    if lower.lasting and higher.strength <= Strength.LOGGED and lower.role is not Role.TALLY:
-        return lower is earlier  # a failed test's own message beats what it logged
-    if lower.role in _SUMMARIES or higher.strength >= lower.strength:
+    if earlier.role is Role.PEER and earlier.strength > Strength.HINT:
+        if later.strength < Strength.TRACE and earlier.quoted.source == later.quoted.source:
+            return True  # what a process logs once it has lost a peer follows from that
+    if lower.role in SUMMARIES or higher.strength >= lower.strength:
         return ranks_higher
     # A cause in a weaker form explains a symptom or a lost peer only from just above it.
     return not ranks_higher or (earlier.strength > Strength.HINT and not steps_between)
@@ -137,17 +152,6 @@ def _look_back(
     roles = {report.role for report in episode}
     causes = [report for report in reports if report.role is Role.CAUSE]
     cause = best if best and best.role is Role.CAUSE and best.strength > Strength.HINT else None
-    if cause and Role.FALLOUT in roles:
-        return None
-    if cause and not cause.lasting and cause.strength > Strength.LOGGED:
-        tally = next((report for report in episode if report.role is Role.TALLY), None)
-        if tally is None or cause.quoted.index > tally.quoted.index:
-            return None
-    lasting = [report for report in causes if report.lasting][:_EARLIER_REPORTS]
-    if Role.TALLY not in roles:
-        lasting = [report for report in lasting if not _was_excused(report, output)]
-    if lasting and (roles & _SUMMARIES or (cause and cause.lasting)):
-        return lasting[0]
     if cause:
         return None
     # A tool such as tar goes on after an error, and admits it as it exits.
@@ -159,14 +163,29 @@ def _look_back(
         return dead[-1]
     if roles & {Role.TALLY, Role.STEP} and not (best and best.role is Role.PEER):
         near = episode[-1].rows[0].index - _SUMMED_UP_ROWS
-        standing = [r for r in causes if r.strength > Strength.HINT or r.quoted.index >= near]
+        summed_up = _summed_up(reports)
+        standing = [
+            report
+            for report in causes
+            if report.rows[-1].index >= near
+            or report.strength is Strength.CRASH
+            or report in summed_up
+        ]
     else:
         standing = [r for r in causes if r.strength is Strength.CRASH and Role.LAUNCHER in roles]
-    if best and best.lasting and best.role is not Role.TALLY:
-        standing = [r for r in standing if r.strength > Strength.LOGGED]
     standing = standing[-_EARLIER_REPORTS:]
-    standing = [r for r in standing if not _was_excused(r, output)]
+    standing = [r for r in standing if not output.excuses(r)]
     return max(reversed(standing), key=lambda report: report.strength, default=None)
+
+
+def _summed_up(reports: list[Report]) -> list[Report]:
+    """List the errors right below which a build said that a step had failed."""
+    return [
+        report
+        for report, below in pairwise(reports)
+        if below.role in (Role.TALLY, Role.WRAPPER)
+        and below.rows[0].index - report.rows[-1].index <= _ADJACENT_ROWS
+    ]
 
 
 def _tool(report: Report) -> str:
@@ -174,11 +193,6 @@ def _tool(report: Report) -> str:
     name = report.quoted.body.partition(": ")[0]
     named = report.strength is Strength.REPORTED and name.isalnum() and name.islower()
     return name if named and name not in ("error", "fatal") else ""
-
-
-def _was_excused(report: Report, output: Output) -> bool:
-    """Whether the program said, right after an error, that it would go on."""
-    return output.after(report, report.rows[-1].index + _EXCUSE_ROWS).recovered
 
 
 def _dead_thread(reports: list[Report], output: Output) -> Report | None:

@@ -18,10 +18,11 @@ _OBJECTION = words(
     r"^no\b|nothing|never|only \d|expected|too \w|at (?:least|most)|below|exceed|please|unknown",
     r"(?:is|are|was|were|has|have|does|do|did|will) (?:not?\b|empty|stale)|not enough|bad\b|wrong",
     r"diverged|nan\b(?!\D{1,8}0\b)|requir|usage:|want \d",
+    r"(?<=[a-z]\. )(?:run|re-?run|set|pass|specify|provide|fix) |out of date",
 )
 # These are as common in a summary, so they count only on stderr or above the word of a failure.
 _DOUBT = words(
-    r"no\b|not\b|\w++n't|none\b|neither|empty|need|but\b|stale|already|another|without|lacks?\b",
+    r"no\b|not\b|\w+n't|none\b|neither|empty|need|but\b|stale|already|another|without|lacks?\b",
     r"(?:has|have|holds|found|got|returned|matche[sd]) (?:0|zero)\b|only\b|should|must|wants?\b",
     r"(?:under|over|above|past|outside|beyond|short of) (?:the|its|\d)|\w++ than\b|threshold|limit",
     r"expired|differ|disagree|conflict|incom|incons|insuff|un(?:set|avail|reach|read|health|fin)",
@@ -34,7 +35,7 @@ _DOUBT = words(
 _CHECKING = words(r"looking for|searching|(?:check|validat|verify|compar|resolv)ing\b")
 _NOTHING_WRONG = words(
     r"(?:no|0|zero|without) (?:\w++ )?(?:error|fail|problem|issue|warning|change|diff|more|new)",
-    r"^ok\b|^all\b|^debconf: |\d++ not \w++ed\b|within (?:the|its)|looks? (?:good|fine)",
+    r"^ok\b|^all\b|^debconf: |\d++ not \w+ed\b|within (?:the|its)|looks? (?:good|fine)",
     r"recommended|should probably|(?:none|nothing) (?:\w++ )?(?:failed|wrong)",
     rf"no (?:\w++ )?(?:{UNWANTED})",
     r"nothing to (?:do|commit)|up.to.date|as expected|succe|(?:errors?|failed|failures?)\W{1,3}0\b",
@@ -75,7 +76,7 @@ def _stands_out(row: Row, output: Output, announced: bool) -> bool:
     objects, doubts = bool(_OBJECTION.search(text)), bool(_DOUBT.search(text))
     progress = bool(_PROGRESS.search(text))
     if row.line.stream != "stderr":
-        return (objects or (doubts and announced)) and not progress
+        return (objects and announced) or ((objects or (doubts and announced)) and not progress)
     others = output.between(row.index - aftermath.WORK_SAMPLE_ROWS, row.index)
     if objects:
         return True

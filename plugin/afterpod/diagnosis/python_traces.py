@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
-from afterpod.diagnosis.reports import Report, Strength
+from afterpod.diagnosis.reports import Check, Report, Strength
 from afterpod.diagnosis.window import Level, Row, seconds_between
 
 # Lines of other threads that may interrupt a traceback.
@@ -22,7 +22,7 @@ _LINK = LazyPattern(r"(?P<cause>The above exception was the direct)|During handl
 _TOP_FRAME = LazyPattern(r"in (?:<module>|_run_module_as_main|_bootstrap\w*+)|^ *+File \"<string>")
 _BACKGROUND = LazyPattern(
     r"^Exception in thread ",
-    r"^Process [\w:-]++:$",
+    r"^Process [\w:-]+:$",
     r"^future: <",
     r"^handle: <",
     r"exception was never retrieved",
@@ -31,7 +31,7 @@ _TEARDOWN = LazyPattern(
     r"Exception ignored |Error in atexit|Error in sys\.excepthook|--- Logging e"
 )
 _FROM_CHILD = LazyPattern(r"-- Process \d++ terminated with|Error executing job with overrides")
-_TEST_TITLE = LazyPattern(r"(?:FAIL|ERROR): \w++ \(")
+_TEST_TITLE = LazyPattern(r"(?:FAIL|ERROR): (?:\w++ \(|[\w.]*test)")
 
 # These steer a program and explain nothing.
 _SIGNALLING = {"CancelledError", "StopIteration", "StopAsyncIteration", "GeneratorExit", "Empty"}
@@ -163,9 +163,10 @@ def _supersedes(later: _Raised, root: _Raised) -> bool:
     if later.explicit or root.type not in _LOOK_UPS or later.type in _HANDLER_BUGS:
         return False
     code = [frame.strip() for frame in later.frames if frame.strip(" ^~")]
-    if _CLEANUP.search(" ".join(code[-8:]).lower()[:2000]):
-        return False
     caught_in = _function(root.frames[0]) if root.frames else ""
+    handler = max((at for at, text in enumerate(code) if _function(text) == caught_in), default=0)
+    if _CLEANUP.search(" ".join(code[handler:][:8]).lower()[:2000]):
+        return False
     if len(code) > 1 and code[-1].startswith("raise ") and _function(code[-2]) == caught_in:
         return root.type == "KeyError" and root.said.strip("'") in later.said
     # A look-up fails right in its `try`. An error from deeper down met a catch-all handler.
@@ -203,7 +204,7 @@ def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised)
         report.strength, report.background = Strength.CRASH, True
         report.rows.insert(0, before[-1])
     elif before and _TEST_TITLE.match(before[0].body):
-        report.lasting = True
+        report.check = Check.STATED
         report.rows[:0] = before
     elif rows[start].body.startswith("Original") or _FROM_CHILD.match(said_before):
         report.strength = Strength.CRASH

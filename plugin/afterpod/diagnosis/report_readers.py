@@ -15,12 +15,13 @@ Reader = Callable[[list[Row], int], tuple[int, int]]
 _NEARBY_ROWS = 12
 
 
-def _block_end(rows: list[Row], start: int, more: LazyPattern | None = None) -> int:
-    """Find the last of the rows that are indented or match `more`, across blank rows."""
+def block_end(rows: list[Row], start: int, more: LazyPattern | None = None, indent: int = 0) -> int:
+    """Find the last of the rows that are indented past `indent` or match `more`, across blanks."""
     end = start
     for index in range(start + 1, len(rows)):
         row = rows[index]
-        if row.body and not (row.is_indented or (more and more.match(row.body))):
+        inside = row.is_indented and not row.body[: indent + 1].strip() if indent else row.is_indented
+        if row.body and not (inside or (more and more.match(row.body))):
             break
         if row.body:
             end = index
@@ -33,27 +34,35 @@ def single(rows: list[Row], start: int) -> tuple[int, int]:
     return start, start
 
 
-_DETAIL = LazyPattern(r"(?:DETAIL|HINT|CONTEXT|LINE \d++|QUERY|hint|note|help):|\d++ ++\||\.\.\.$")
+_DETAIL = LazyPattern(r"(?:DETAIL|HINT|CONTEXT|LINE \d++|QUERY|hint|note|help):|%? *+\d*+ ++\||\.\.\.$")
+
+
+_HEADING = LazyPattern(
+    r"^ *+$|(?:errors?|exception|fatal|failed|failures?|tests|dependencies|occurred|build):(?: \[[\w-]++\])?$"
+)
 
 
 def with_details(rows: list[Row], start: int) -> tuple[int, int]:
-    """The message, then a few indented rows. A message that ends in a colon continues below."""
+    """The message, then a few indented rows. A mere heading has its message below."""
     nearby = rows[start : start + _NEARBY_ROWS]
-    end = _block_end(nearby, 0, _DETAIL)
-    bare = not rows[start].message.strip() or rows[start].message.lower() in ("error:", "fatal:")
-    return start + (bare and end > 0 and bool(nearby[1].body)), start + end
+    end = block_end(nearby, 0, _DETAIL)
+    if _HEADING.search(nearby[0].message.lower()):
+        below = next((i for i, row in enumerate(nearby[:3]) if i and row.body.strip()), 0)
+        if below and (below <= end or below == 1) and not is_frame(nearby, below):
+            return start + below, start + max(end, block_end(nearby, below, _DETAIL))
+    return start, start + end
 
 
 def message_below(rows: list[Row], start: int) -> tuple[int, int]:
     """A heading, such as a test's name, and the message in the next row that holds any."""
     for index in range(start + 1, min(start + 4, len(rows))):
         if rows[index].body.strip():
-            return index, _block_end(rows, index)
+            return index, block_end(rows, index)
     return start, start
 
 
 def message_above(rows: list[Row], start: int) -> tuple[int, int]:
-    return max(start - 1, 0), _block_end(rows, start)
+    return max(start - 1, 0), block_end(rows, start)
 
 
 def first_below(*alternatives: str, more: str | None = None) -> Reader:
@@ -63,7 +72,7 @@ def first_below(*alternatives: str, more: str | None = None) -> Reader:
     def read(rows: list[Row], start: int) -> tuple[int, int]:
         nearby = range(start + 1, min(start + _NEARBY_ROWS, len(rows)))
         quoted = next((index for index in nearby if wanted.match(rows[index].body)), start)
-        return quoted, _block_end(rows, quoted, continued)
+        return quoted, block_end(rows, quoted, continued)
 
     return read
 
@@ -73,7 +82,7 @@ def last_cause(cause: str, more: str) -> Reader:
     wanted, continued = LazyPattern(cause), LazyPattern(cause, more)
 
     def read(rows: list[Row], start: int) -> tuple[int, int]:
-        end = _block_end(rows, start, continued)
+        end = block_end(rows, start, continued)
         causes = (index for index in range(end, start, -1) if wanted.match(rows[index].body))
         return next(causes, start), end
 
@@ -83,11 +92,11 @@ def last_cause(cause: str, more: str) -> Reader:
 def followed_by(more: str) -> Reader:
     """Make a reader for a message that comes first, above frames that match `more`."""
     continued = LazyPattern(more)
-    return lambda rows, start: (start, _block_end(rows, start, continued))
+    return lambda rows, start: (start, block_end(rows, start, continued))
 
 
 # As Cargo and anyhow print them.
-cause_list = last_cause(r" {2,4}(?:\d++: )?(?!at |-->|[|=]|\d++ ++\|)\S", r"Caused by:$")
+cause_list = last_cause(r" {2,4}(?:\d++: )?(?!at |-->|\.\.\. |[|=]|\d++ ++\|)\S", r"Caused by:$")
 
 _FRAME = LazyPattern(r"\s++at (?:.*[:(]|\S++$)")
 _caused_by = last_cause(
@@ -114,6 +123,8 @@ def stack_trace(rows: list[Row], start: int) -> tuple[int, int]:
     """A trace of the JVM, Node or .NET, whose innermost cause comes last."""
     if any(row.body == "Caused by:" for row in rows[start + 1 : start + 3]):
         return cause_list(rows, start)
+    if rows[start].body.endswith(":") and _first_frame(rows, start) is None:
+        return with_details(rows, start)
     quoted, end = start, start
     while (frame := _first_frame(rows, end)) is not None:
         cause, end = _caused_by(rows, frame - 1)
@@ -131,7 +142,7 @@ _R_FOOTER = LazyPattern(
 
 def r_error(rows: list[Row], start: int) -> tuple[int, int]:
     """R moves a long message to the next row, and rlang marks each cause with `!`."""
-    end = _block_end(rows, start, _R_FOOTER)
+    end = block_end(rows, start, _R_FOOTER)
     marked = (index for index in range(end, start, -1) if rows[index].body.startswith("! "))
     below = rows[start].body.endswith(":") and end > start
     if "cannot open the connection" in rows[start + below].body:  # the warning names the file
@@ -139,7 +150,7 @@ def r_error(rows: list[Row], start: int) -> tuple[int, int]:
         if named := next(
             (i for i in nearby if "cannot open " in rows[i].body and i > start + below), 0
         ):
-            return named, _block_end(rows, named, _R_FOOTER)
+            return named, block_end(rows, named, _R_FOOTER)
     return next(marked, start + below), end
 
 
@@ -162,24 +173,17 @@ def npm_error(rows: list[Row], start: int) -> tuple[int, int]:
     return next(iter(said), start), end
 
 
-_GO_TEST_MESSAGE = LazyPattern(r"\s++\w++\.go:\d++: \S|\s++Error: ?\s*+\S")
+def finding_above(rows: list[Row], start: int) -> tuple[int, int]:
+    """Ruff's layout: a rule's code and message, then an arrow to the place."""
+    return max(start - 1, 0), block_end(rows, start, _DETAIL)
 
 
-def go_test(rows: list[Row], start: int) -> tuple[int, int]:
-    """A failed test's last message: below its heading, or above it with `go test -v`."""
-    end = _block_end(rows, start)
-    for index in (*range(end, start, -1), start - 1):
-        if index >= 0 and _GO_TEST_MESSAGE.match(rows[index].body):
-            return index, end
-    return start, end
-
-
-_PYTEST_MESSAGE = LazyPattern(r"E {3}\S|E {7}(?:assert |[\w.]++(?::|$))|E ++[\w.]*Error")
-
-
-def pytest_failure(rows: list[Row], start: int) -> tuple[int, int]:
-    end = start
-    while end + 1 < len(rows) and rows[end + 1].body[:2] in ("E ", "E"):
-        end += 1
-    stated = (index for index in range(start, end + 1) if _PYTEST_MESSAGE.match(rows[index].body))
-    return next(stated, start), end
+def ipython_trace(rows: list[Row], start: int) -> tuple[int, int]:
+    """A notebook's traceback begins with the exception's name, and ends with it and the message."""
+    name = rows[start].body.split()[0]
+    for index in range(start + 1, len(rows)):
+        if rows[index].body.partition(":")[0] == name:
+            return index, index
+        if rows[index].body.endswith("call last)"):
+            break
+    return start, start

@@ -30,7 +30,18 @@ class Role(Enum):
     EXIT = auto()  # says only that the program failed; never quoted
 
 
-@dataclass(slots=True)
+SUMMARIES = {Role.WRAPPER, Role.TALLY, Role.STEP, Role.LAUNCHER, Role.FALLOUT, Role.EXIT}
+
+
+class Check(IntEnum):
+    """How much a report says of a failed test or a fault in the code. Later output undoes none."""
+
+    LOCATED = 1  # a remark on a place in a file, as linters make
+    NAMED = 2  # the name of a failed test
+    STATED = 3  # a compile error, or a failed test's message
+
+
+@dataclass(slots=True, eq=False)
 class Report:
     quoted: Row
     rows: list[Row]  # all that belong to it, in order
@@ -38,7 +49,7 @@ class Report:
     role: Role = Role.CAUSE
     certain: bool = False  # nothing but a dying process prints this
     background: bool = False  # a thread, task or child died, and the program may have gone on
-    lasting: bool = False  # a compile error or a failed test: later output does not undo it
+    check: Check | None = None
     teardown: bool = False  # raised while the program was already exiting
     introduction: Row | None = None  # the log line with which the program printed a trace
     script: str = ""  # the program whose top level a traceback starts at

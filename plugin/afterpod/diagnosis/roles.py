@@ -11,12 +11,16 @@ _STATUS = (
     rf"(?![45]\d\d){_NONZERO}"  # an HTTP status is a cause
 )
 # A logger's or an exception's name, before a message.
-_LABELS = r"^\W*+(?:[\w.$\[/-]++(?:\]?:| -|\]) ++){0,3}"
+_LABELS = r"^\W*+(?:[a-z_.]++:(?=[a-z]))?(?:[\w.$\[/-]++(?:\]?:| -|\]) ++){0,3}"
+_LEAVING = (
+    r"(?:[,;:.!] (?:exit|abort|clean|see |check |shutting|giving|stopping|rolling|quitting|bailing"
+    r"|(?:nothing|no \w++) (?:was|were|will|has been) ).*)?\W*+$"
+)
 
 # "X failed", and no more. It is worth quoting only if X is something in particular.
 _ONLY_FAILED = LazyPattern(
     rf"{_LABELS}((?:(?!assert|verif|authenti)[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
-    r"(?:[,;:] (?:exit|abort|clean|see |check |shutting|giving|stopping|rolling).*)?\W*+$"
+    + _LEAVING
 )
 _EXCEPTION = LazyPattern(r"[\w.]{1,80}(?:error|exception): ")
 _WITH_STATUS = words(r"(?:failed|exited) with ")
@@ -31,13 +35,15 @@ ROLES = (
     (Role.STEP, LazyPattern(
         r'" (?:failed and )?exited with [1-9]|^##\[error\]process completed with exit code',
         r"^the command '.*' returned a non-zero code",
+        r"^running after.script|^uploading artifacts for failed job",  # GitLab
     )),
     (Role.LAUNCHER, LazyPattern(
         r"childfailederror|failed \(exitcode: |^root cause \(first|^failures:$|<no_other_failures>",
         r"exits with return code|(?:mpirun|prterun) (?:detected|has exited)|^primary job ",
         r"^process failed, exit code -?[1-9]",  # ClearML's agent
     )),
-    (Role.FALLOUT, LazyPattern(r"current transaction is aborted|infailedsqltransaction")),
+    (Role.FALLOUT, LazyPattern(r"current transaction is aborted|infailedsqltransaction",
+                               r"processgroupnccl preparing to dump")),
     (Role.EXIT, LazyPattern(
         r"^keyboardinterrupt|^systemexit: \d|signalexception: |closing signal sig|cancell?ederror$",
         r"^execution halted|^compilation (?:terminated|failed in require)|^begin failed--",
@@ -49,10 +55,12 @@ ROLES = (
         r"exception was never retrieved|^==\d++==aborting",
         r"^(?:done: .*|\S{0,60} ?)exit status \d++$",
         rf"{_LABELS}(?:[\w'.-]++ ){{0,4}}(?:failed|exit(?:ed|ing)?|finished|ended|terminated|died)"
-        rf"[ ,:(]++(?:(?:at|on) line \d++ )?(?:with )?(?:an? )?{_STATUS}\W*+$",
+        rf"[ ,:(]++(?:(?:at|on) line \d++ )?(?:with )?(?:an? )?{_STATUS}"
+        r"(?: (?:after|in) [\d.]++ ?\w++)?\W*+$",
         rf"{_LABELS}(?:aborting|exiting|giving up|fatal error|(?:an )?(?:unexpected |unhandled "
         r"|uncaught )?(?:error|exception)(?: occurred)?(?: (?:at|on) line \d++)?"
-        r"|something went wrong)\W*+$",
+        rf"|something went wrong)(?:[ ,:(]++{_STATUS}\W*+$|{_LEAVING})",
+        rf"^(?:(?:at|on|in) )?line \d++[ ,:(]++{_STATUS}\W*+$",
     )),
     (Role.TALLY, LazyPattern(
         r"\*\*\* \[.{0,300}\] error \d|not remade because|waiting for unfinished jobs|^failed: \S",
@@ -61,9 +69,11 @@ ROLES = (
         r"compilation (?:err|fail)|failed to execute goal.{0,200}test failures|too many (?:err"
         r"|fail)",
         r"^failed \(|^(?:failed|error) \S++(?: - |$)|^\[  failed  \]",
-        r"^fail\s++\S++(?:\s++[\d\[>(].*)?$|tests? (?:run: |result: |failed)",
+        r"^fail\s++\S++(?:\s++(?:\[|\(?\d).*)?$|tests? (?:run: |result: |failed)",
         r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
         r"|errors?|problems?)(?:$|[,.;)!]|:$| in \d| generated| during| found| \(| test)",
+        r"^> task \S++ failed|^evaluation failed :|look above for|at least one \w++ (?:did n|fail)",
+        r"(?<![\w.=:-])[1-9]\d*+ [a-z]++ (?:were unable to|could not) be [a-z]++\W*+$",
         r"^failed \d++ |^# fail |^tests:.*(?:failures|errors): [1-9]|^failures!",
         r"subprocess-exited-with-error|did not run successfully|failed building wheel",
         r"metadata-generation-failed|failed to build|could not build wheels|sub-process \S++ ret",
@@ -71,7 +81,8 @@ ROLES = (
     )),
     (Role.WRAPPER, LazyPattern(
         r"returned non-zero exit status|calledprocesserror|command failed|non-zero (?:exit )?code",
-        r"py4jjavaerror: an error occurred while calling",
+        r"py4jjavaerror: an error occurred while calling|\.pythonexception:$",
+        r"papermillexecutionerror|cellexecutionerror",
         r"caught \w++ in (?:dataloader|replica|pin memory)|processraisedexception|raytaskerror",
         r"processexitedexception.*(?:exit code|sigterm|sigabrt)|remotetraceback|exceptiongroup: ",
         r"(?:^|\d )aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
@@ -92,6 +103,12 @@ ROLES = (
 )
 # fmt: on
 
+_EMPTY_TALLY = LazyPattern(
+    r"\*\*\* \[|not remade because|waiting for unfinished|recipe for target|elifecycle",
+    r"build (?:failed|failure|stopped)(?!: )|(?:see|look) above|at least one|evaluation failed",
+    r"^npm (?:err!|error) (?:lifecycle|command failed|failed at)",
+)
+
 # To find none of these is good news.
 UNWANTED = (
     "error|fail|missing|invalid|problem|issue|warning|duplicate|diff|change|conflict|violation"
@@ -109,14 +126,16 @@ _HARMLESS = LazyPattern(
     r"(?:0\b|\d++\.\d++(?![.\w])|[\d.]++e-\d|\d++%|none|null|<nil>|false|\[\])",
     r"\b(?:std\.?|standard|squared?|absolute|relative|mean|test|val\w*+|train\w*+) error",
     r"(?<![\w./-])[\w.-]*+/[\w./-]*+",  # a path
+    r"\w\(f?[\"'][^\"']*+[\"']\)",  # a call in source code
     r"\bfix\w*+ (?:\w++ ){0,2}(?:error|fail\w*+)",  # a commit's subject
 )
 _COMPLAINT = words(
     r"(?<![.=-])(?:failed|failing|fatal)\b(?![.-]\w)",
     r"(?<![.=-])(?:error|exception|failure|panic)"
     r"(?:[:!,\]]| ?[(\d]|\.?$| (?:in|on|at|from|when|with|while|was|occurred|[a-z]{2,20}ing)\b)",
-    r"(?<=# )fail [1-9]",
+    r"(?<=# )fail ++[1-9]",
     r"[1-9]\d*+ (?:errors|failures)\b|exited with [1-9]|exit (?:code|status):? [1-9]",
+    r"(?:finished|ended|terminated|exited) with (?:status|code) [1-9]|look above for",
     r"can(?:no|')t\b|could(?: no|n')t\b|unable to|not (?:found|set|exist|permitted|allowed|valid)",
     r"^fail:? ",
     r"no such |denied\b|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",
@@ -131,10 +150,13 @@ _STEMS = (
     *("abort", "giving", "required", "must", "mis", "corrupt", "never", "forb", "already", "bad"),
 )
 _NO_COMPLAINT = LazyPattern(
-    r"\s++warnings\.warn|head is now at |\w++ warning ",
+    r"\s++warnings\.warn|head is now at |(?=[a-f]*+\d)[\da-f]{7,12} [a-z]|\w++ warning ",
+    r"(?:please (?:check|see|re-?run|report|include)|alternatively|to (?:see|debug|re-?run))\b",
+    r"removing (?:output|incomplete|partial)",
+    r" {2,}+\d++ {2,}+\S",  # a row of a table
     r"exception ignored |exception in thread ",  # the traceback below it tells more
     r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
-    r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\bskipping|\bskipped(?![,=]| in|$))",
+    r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\(ignored\)$|\bskipping|\bskipped(?![,=]| in|$))",
 )
 
 
@@ -150,9 +172,14 @@ def role_of(row: Row, raised: bool = False) -> Role | None:
     if role is Role.EXIT and raised and _EXCEPTION.match(text) and _WITH_STATUS.search(text):
         return Role.WRAPPER
     if role is None and (vague := _ONLY_FAILED.match(text)):
-        particular = not _ANY_WORK.search(vague[1] or text) and " " in text
+        particular = not _ANY_WORK.search(vague[1] or text) and " " in text.strip("*=#-! ")
         return Role.WRAPPER if raised or particular or _EXCEPTION.match(text) else Role.EXIT
     return role
+
+
+def says_nothing(row: Row) -> bool:
+    """Whether a tally names neither what failed nor how many."""
+    return bool(_EMPTY_TALLY.search(row.message.lower()))
 
 
 def may_complain(shape: str) -> bool:

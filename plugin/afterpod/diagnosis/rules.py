@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from afterpod.diagnosis import report_readers as read
+from afterpod.diagnosis import runner_readers as runner
 from afterpod.diagnosis.lazy_pattern import LazyPattern
-from afterpod.diagnosis.reports import Strength
+from afterpod.diagnosis.reports import Check, Strength
 
 HINT, LOGGED, REPORTED, TRACE, CRASH = Strength
 
@@ -16,7 +17,7 @@ class Rule(NamedTuple):
     reader: read.Reader
     certain: bool
     background: bool
-    lasting: bool
+    check: Check | None
 
 
 def _rule(
@@ -27,10 +28,10 @@ def _rule(
     *,
     certain: bool = False,
     background: bool = False,
-    lasting: bool = False,
+    check: Check | None = None,
 ) -> Rule:
     split = tuple(keywords.split("|"))
-    return Rule(split, LazyPattern(pattern), strength, reader, certain, background, lasting)
+    return Rule(split, LazyPattern(pattern), strength, reader, certain, background, check)
 
 
 def _crash(keywords: str, pattern: str, reader: read.Reader = read.with_details) -> Rule:
@@ -38,14 +39,27 @@ def _crash(keywords: str, pattern: str, reader: read.Reader = read.with_details)
 
 
 def _lasting(keywords: str, pattern: str, reader: read.Reader = read.with_details) -> Rule:
-    return _rule(keywords, pattern, REPORTED, reader, lasting=True)
+    return _rule(keywords, pattern, REPORTED, reader, check=Check.STATED)
+
+
+def _named(
+    keywords: str, pattern: str, reader: read.Reader = runner.failed_test, certain: bool = True
+) -> Rule:
+    """A failed test's name. It counts as stated if the reader finds a message for it."""
+    return _rule(keywords, pattern, HINT, reader, certain=certain, check=Check.NAMED)
+
+
+def _located(keywords: str, pattern: str, reader: read.Reader = read.with_details) -> Rule:
+    return _rule(keywords, pattern, REPORTED, reader, check=Check.LOCATED)
 
 
 _GO_STACKS = read.followed_by(r"goroutine \d|\[signal |[\w./*()\[\]-]++.*\)$|created by |runtime ")
 _RUBY_ERROR = r"\S{1,200}?:\d++:in [`'].*(?:\([A-Z][\w:]++\)$|': )"
 _RUST_PANIC = r"(?: \(\d++\))? panicked at "
 _FILE = r"(?:\[ERROR\] |\[error\] |ERROR:? |e: )?\s*+[^\s:(]{1,200}+"
+_REMARK = r"(?!in |\(|\[?(?i:warn|note|info|remark))\S++ \S"
 _EXCEPTION = r"(?:[\w$]++(?:\.|::))*+(?=[A-Z])[\w$]{0,80}(?:Error|Exception|Fault|Throwable)"
+_PERL_PLACE = r"at \S{1,200} line \d++(?:, <\$?\w*+> \w++ \d++)?\.$"
 _OS_ERRORS = (
     "no such file|permission denied|not permitted|no space left|read-only file|quota exceeded"
     "|is a directory|not a directory|file exists|too many open|input/output error|file too large"
@@ -61,6 +75,7 @@ RULES = (
     # Runtimes, as a process dies
     _crash("fatal python", r"Fatal Python error: ",
            read.followed_by(r"(?:Current t|T)hread 0x|Extension modules|Python runtime|Stack ")),
+    _crash("traceback (", r"[\w.]{1,80}+ ++Traceback \(most recent call last\)$", read.ipython_trace),
     _crash("panic: |fatal error: ", r"panic: |fatal error: (?!.*No such file)", _GO_STACKS),
     _crash("in thread", r'Exception in thread "main" ', read.stack_trace),
     _rule("in thread", r'Exception in thread "', CRASH, read.stack_trace, background=True),
@@ -98,36 +113,51 @@ RULES = (
     _rule("encountered in worker", r"ERROR: Unexpected .* encountered in worker", CRASH),
     _rule("received by pid", r"\s++traceback : Signal \d++ \(SIG(?!TERM|INT)", CRASH, read.single),
     _rule("exited on signal", r".{0,20} noticed that process rank .* exited on signal", CRASH),
+    _crash("runtime error: ", r"Fortran runtime error: ",
+           read.followed_by(r"Error termination|#\d")),
     # Test runners
-    _lasting("e  ", r"E {3,}+\S", read.pytest_failure),
-    _lasting("--- fail", r"\s*+--- FAIL: ", read.go_test),
+    _lasting("e  ", r"E {3,}+\S", runner.pytest_failure),
+    _named("--- fail", r"\s*+--- FAIL: ", runner.go_test),
     _lasting("● ", r"\s*+● (?!Console|Validation Warn|Deprecation)", read.message_below),
     _lasting("<<< ", r".*<<< (?:FAILURE|ERROR)!$", read.first_below(r"[\w.$]++(?::|$)")),
     _lasting("failure/error", r"\s++Failure/Error:",
              read.first_below(r"\s++(?:expected|[\w:]{1,80}Error:)")),
     _lasting("failure:|error:", r"\s*+(?:\d++\) )?(?:Failure|Error):$",
              read.first_below(r"(?!\w++(?:::\w++)*+#)\s*+\S")),
-    _lasting("not ok", r"\s*+not ok \d++(?!.*# (?:TODO|SKIP))",
-             read.first_below(r"\s++error: (?!["
-             r"|>])", r" {4,}+(?![\w]++: )\w.*[a-z]", r"#\s++Failed")),
+    _named("not ok", r"\s*+not ok(?: \d++)?(?!.*# (?:TODO|SKIP))", runner.tap_test),
     _lasting("failed asserting", r"Failed asserting that "),
-    _lasting(") test |::test", r"\s*+\d++\) (?:test .*\)$|[\w\\]++::test)", read.message_below),
+    _named(") test |::test|) doctest", r"\s*+\d++\) (?:(?:doc)?test .*\)$|[\w\\]++::test)"),
     _lasting("xctassert", r".{0,300}XCTAssert\w*+ failed"),
     _lasting(": failure", r"\S{1,200}?:\d++: Failure$", read.message_below),
     _lasting("failed test", r"#\s++Failed test"),
+    _lasting("assert", r"\s++(?:ASSERT FAILED|Assertion Failed): "),
+    _named("fail|error", runner.FAILURE_LIST, runner.failure_list),
+    _named("dubious, ", r".{0,200}Dubious, test returned", read.single),
     # Compilers, linkers and linters
-    _lasting("error", _FILE + r"(?::\d++(?::\d++)?:|\(\d++(?:,\d++)?\) ?:| ?:\d++:\d++ -) "
-             r"(?:fatal |syntax )?[Ee]rror\b(?! in)"),
+    _lasting("error", _FILE + r"(?::\d++(?:[:.-]\d++){0,2}:|\(\d++(?:,\d++)?\) ?:| ?:\d++:\d++ -) "
+             r"(?:fatal |syntax )?(?:[Ee]rror|ERROR)\b(?! in)"),
     _lasting("[error]|e: ", r"(?:\[ERROR\]|\[error\]|e:) \S{1,200}?\.\w++:[ \[(]*+\d++[,:]"),
     _lasting("error[e", r"error\[E\d++\]"),
-    _lasting(".go:", r"(?:vet: )?\S{1,200}?\.go:\d++:\d++: "),
+    _lasting("✘ [error]", r"✘ \[ERROR\] "),
+    _lasting(".py:", r"\S{1,200}?\.py:\d++:\d++: [EF]\d"),
+    _lasting("error in ", r"ERROR in \S++(?: [\d:-]++)?$", read.message_below),
+    _lasting(" error in ", r"\s*+(?:Runtime|Database|Compilation) Error in [a-z]++ \S++ \(",
+             read.message_below),
     _lasting("undefined |multiple def|cannot find -l",
              r".{0,300}?(?:: undefined reference to|: multiple definition of|: cannot find -l"
              r"|error: undefined symbol)|Undefined symbols for"),
-    _lasting("  error  ", r"\s++\d++:\d++ ++error  "),
-    _lasting(".py:", r"\S{1,200}?\.py:\d++:\d++: [EF]\d"),
-    _lasting(".js:|.ts:|.rb:|.md:|.jsx:|.tsx:|.sh:|.yml:|.yaml:",
-             r"\s*+[\w./-]{1,200}\.\w{2,4}: ?\d++(?::\d++)?:? (?!in |\(|\[?warn|note)\S++ \S++ \S"),
+    _lasting("  error  |  ✖  ", r"\s++\d++:\d++ ++(?:error|✖)  "),
+    _lasting("^ sc|-- sc", r" *+\^-*+\^? SC\d++"),
+    _lasting(" | error", r" *+\d++ \| ERROR ++\| "),
+    _lasting("would reformat|code style|diff in |not reached|not met|incorrectly sorted",
+             r"[Ww]ould reformat:? \S|(?:\[warn\] )?Code style issues found|Diff in \S++"
+             r"|.{0,40}coverage .{0,60}not (?:met|reached)|ERROR: \S++ Imports are incorrectly",
+             read.single),
+    _located("--> ", r" *+--> [^\s:]++:\d++:\d++$", read.finding_above),
+    _located("::|(,)", rf"\s*+[\w./@+-]{{1,200}}\.\w{{1,10}}(?::\d++:\d++:?|\(\d++,\d++\):) {_REMARK}"),
+    # Without a column, these languages' loggers and tracebacks look the same.
+    _located(":: |: :|.md: ", r"\s*+[\w./-]{1,200}\.(?!(?:go|py|c|cc|cpp|h|java|rs|lua):)[a-z]{2,5}: ?\d++"
+             rf":? {_REMARK}"),
     _lasting("conflict (", r"CONFLICT \("),
     _lasting("cmake error", r"CMake Error(?: at .*)?:$", read.message_below),
     _lasting("! ", r"! (?:LaTeX Error|Undefined control|Package \w++ Error|Missing )"),
@@ -139,6 +169,12 @@ RULES = (
     _rule("rake aborted", r"rake aborted!", REPORTED, read.message_below),
     _rule("error response from", r".{0,40}Error response from daemon: ", REPORTED),
     _rule("│ error: ", r"│ Error: ", REPORTED, read.followed_by(r"[│╵]")),
+    _rule("error during build", r"error during build:$", REPORTED),
+    _rule("unmet dependencies", r"The following packages have unmet dependencies:", REPORTED),
+    _rule("could not be resolved to", r"Your requirements could not be resolved", REPORTED,
+          read.first_below(r"\s++- ")),
+    _rule("err_pnpm", r"\W?ERR_PNPM_", REPORTED),
+    _rule("error ", r'error (?:\S+@\S+: |Couldn|An unexpected error|Your lockfile|Command ")', REPORTED),
     _rule("e: ", r"E: \S", REPORTED, read.single),
     _rule("×|╰─▶", r"\s*+(?:×|╰─▶) ", LOGGED, read.single),  # noqa: RUF001
     # Any language's exception, with or without frames
@@ -150,13 +186,14 @@ RULES = (
     _lasting("error|fatal", r"(?:psql:\S{0,200}+ (?:error: |ERROR: |FATAL: )|ERROR \d++ \(\w++\)"
           r"|(?:Parse|Runtime) error(?: near line \d++)?: )"),
     _rule("curl: (", r".{0,200}?curl: \(\d++\) ", REPORTED, read.single),
-    _rule("error|fatal", r"(?:error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: (?![\d.e%-]++$)",
+    _rule("error|fatal", r"(?:(?:parse )?error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: (?![\d.e%-]++$)",
           REPORTED, read.cause_list),
     _rule("error|fatal", r"\s*+[\w./+ -]{1,80}+: (?:fatal error|error|Error|fatal|ERROR): ",
           REPORTED),
     _rule("rejected]", r" ! \[(?:remote )?rejected\]", REPORTED),
     _rule('" exited with|" failed and exited', r'.*" (?:failed and )?exited with [1-9]', HINT,
           read.single),
+    _rule("running after", r"Running after[_ ]script", HINT, read.single),
     _rule("fatal: [", r"fatal: \[", REPORTED),
     _rule("an error occurred|error from server", r"An error occurred \(|Error from server",
           REPORTED),
@@ -171,7 +208,10 @@ RULES = (
           r"|.*in the future|Ignoring|.* ignored$|.*not dumped$)", REPORTED, read.single),
     _rule(": ", rf"(?:{_FILE_UTILITIES}): (?!warning|created|removing|.*binary file matches)",
           REPORTED, read.single),
-    _rule(" line ", r"(?!Use of uninit).* at \S{1,200} line \d++(?:, <\w*+> \w++ \d++)?\.$", HINT),
+    _named("fail|error|timeout|exception|✗|✘|✖|✕|×|❌", runner.FAILED_TEST, certain=False),  # noqa: RUF001
+    _rule(" line ", rf"(?:Can't |Died |Undefined subroutine|.*(?i:{_OS_ERRORS})).*{_PERL_PLACE}",
+          REPORTED),
+    _rule(" line ", rf"(?!Use of uninit).*{_PERL_PLACE}", HINT),
 )
 # fmt: on
 

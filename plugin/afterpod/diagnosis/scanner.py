@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 
-from afterpod.diagnosis import python_traces, report_readers
-from afterpod.diagnosis.reports import Report, Role, Strength
+from afterpod.diagnosis import python_traces, report_readers, runner_readers
+from afterpod.diagnosis.reports import Check, Report, Role, Strength
 from afterpod.diagnosis.roles import complains, may_complain, role_of
 from afterpod.diagnosis.rules import ANY_TRACE, Rule, rules_that_fit
 from afterpod.diagnosis.window import Level, Row
@@ -35,9 +35,9 @@ def find_reports(rows: list[Row]) -> list[Report]:
     unknown = sorted(scanner.unknown, key=lambda place: -place[0][place[1]].index)
     worded = (_by_wording(*place) for place in unknown[:_WORDED_ROWS])
     reports += islice(filter(None, worded), _LAST_REPORTS)
-    reports = [report for report in reports if report.quoted.body.strip()]
+    reports = [report for report in reports if report.quoted.body.strip() and not report.quoted.is_warning]
     reports.sort(key=lambda report: report.rows[-1].index)
-    earlier = [report for report in reports[:-_LAST_REPORTS] if report.strength > Strength.LOGGED]
+    earlier = [r for r in reports[:-_LAST_REPORTS] if r.check or r.strength > Strength.LOGGED]
     reports = earlier[:_FIRST_REPORTS] + reports[-_LAST_REPORTS:]
     for report in reports:
         report.role = role_of(report.quoted, report.strength >= Strength.TRACE) or Role.CAUSE
@@ -69,10 +69,8 @@ class _Scanner:
                 if suspect and not row.is_native_frame:
                     self.unknown.append((rows, at))
             if report:
-                if (
-                    "NCCL error" in report.quoted.body
-                    and "remote process" not in report.quoted.body
-                ):
+                said = report.quoted.body
+                if "NCCL error" in said and "remote process" not in said:
                     _quote_nccl_detail(report, rows, at)
                 read_until = report.rows[-1].index
                 yield report
@@ -82,22 +80,32 @@ class _Scanner:
         for rule in self._rules_that_fit(row.shape):
             if rule.pattern.match(row.body):
                 return rule
-        if not (row.is_indented or row.body.endswith(":")) and report_readers.is_frame(
-            rows, at + 1
-        ):
-            return ANY_TRACE
-        return None
+        may_be_message = not (row.is_indented or row.body.endswith(":") or row.body[0] in "#`")
+        return ANY_TRACE if may_be_message and report_readers.is_frame(rows, at + 1) else None
 
 
 def _by_rule(rows: list[Row], at: int, rule: Rule) -> Report:
-    report = _read(rows, at, rule.reader, rule.strength)
-    report.certain, report.background, report.lasting = rule.certain, rule.background, rule.lasting
+    sums_up = rule.reader is runner_readers.failed_test and role_of(rows[at]) is Role.TALLY
+    report = _read(rows, at, report_readers.single if sums_up else rule.reader, rule.strength)
+    report.certain, report.background, report.check = rule.certain, rule.background, rule.check
+    if rule.check is Check.NAMED:
+        _weigh_failed_test(report, rows[at], rule)
     has_frames = rule.reader is report_readers.stack_trace and len(report.rows) > 1
     if report.rows[-1].body.startswith(_FINAL_FOOTERS):
         report.strength, report.certain = Strength.CRASH, True
     elif has_frames and rule.strength < Strength.TRACE:
         report.strength, report.introduction = Strength.TRACE, rows[at - 1] if at else None
     return report
+
+
+def _weigh_failed_test(report: Report, heading: Row, rule: Rule) -> None:
+    """A failed test counts for more if its reader found a message for it."""
+    is_list = rule.reader is runner_readers.failure_list
+    if report.quoted is heading:
+        if is_list:
+            report.check, report.certain = None, False
+    elif not is_list or runner_readers.states_failure(report.quoted):
+        report.check, report.strength = Check.STATED, Strength.REPORTED
 
 
 def _quote_nccl_detail(report: Report, rows: list[Row], at: int) -> None:
@@ -114,8 +122,12 @@ def _by_wording(rows: list[Row], at: int) -> Report | None:
     """The general rule, for a row of no known format: its level, or else its words."""
     row = rows[at]
     if not row.level:
-        return Report(row, [row], Strength.HINT) if complains(row) else None
-    if not row.message:
+        if not complains(row):
+            return None
+        is_heading = row.body.endswith(":") and role_of(row) is not Role.TALLY
+        reader = report_readers.with_details if is_heading else report_readers.single
+        return _read(rows, at, reader, Strength.HINT)
+    if row.message in ("", "0"):  # as in automake's count of errors
         return None
     return _read(rows, at, report_readers.with_details, _BY_LEVEL[row.level])
 

@@ -72,7 +72,8 @@ class Row:
 
     @property
     def is_indented(self) -> bool:
-        return self.body[:1] in (" ", "\t") or self.is_native_frame
+        margin = self.body[:1] in (" ", "\t") and not (self.level and self.message != self.body)
+        return margin or self.is_native_frame
 
     @property
     def is_warning(self) -> bool:
@@ -94,15 +95,19 @@ _SOURCE = LazyPattern(
     r"\[\d++,\d++\]<std(?:out|err)>: ?",  # mpirun --tag-output
     r"\([\w.]{1,60}+ pid=\d++[^)]{0,60}+\) ",  # Ray, vLLM
     r"#\d++ (?=\d++\.\d++ )",  # BuildKit
+    r" {1,8}+\[(?:javac|java|junit|exec|scalac)\] ",  # Ant
 )
 _BARE_TIME = LazyPattern(
     r"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]*+(?:Z|[+-][\d:]{4,5})?[\]:]? ",
     r"\d++\.\d{3} ",
+    r"\[\d\d:\d\d:\d\d\] |\d\d:\d\d:\d\d(?:  |$)",
 )
 _GLOG_HEADER = LazyPattern(
     r"\[?([IWEF])\d{4} [\d:.]++ [^\]]{0,200}+\] ?",
     r"([IWEF]) (?:tensorflow|external)/\S{1,200}+ ",
 )
+# rich leaves out a time that repeats.
+_RICH_HEADER = LazyPattern(r"(?: {11}| {20})(DEBUG|INFO|WARNING|ERROR|CRITICAL) ++")
 _LEVEL_WORD = LazyPattern(
     r"\b(TRACE|DEBUG|DBG|INFO?|NOTICE|SUCCESS|WARN(?:ING)?|WRN|ERR(?:OR?)?|SEVERE|FATAL?|FTL"
     r"|CRITICAL|PANIC)(?![\w=/.])[\s\]:|!-]*+",
@@ -112,12 +117,15 @@ _LEVEL_WORD = LazyPattern(
 _WARNING = LazyPattern(
     r".{0,200}?(?:: |\) )(?:\w{0,60}Warning|warning|note|NOTICE|WARNING)\b(?!.*NOT match)",
     r"(?:In addition: )?Warning messages?:$",  # R
+    r"\[?DEPRECAT(?:ION|ED)\b",
 )
 # TensorFlow and pip print these as errors, and go on.
 _FALSE_ALARMS = (
     *("unable to register cu", "failed call to cuinit"),
     *("error: ignored the following", "error: pip's dependency resolver does not"),
 )
+# sha256sum, Prettier and ScalaTest fail with a warning or less.
+_UNDERSTATED = ("did not match", "code style issues found", "*** failed ***")
 _CLOCK = LazyPattern(r"\d:\d\d")
 _NOT_A_WORD = LazyPattern(r"\[[^\]\[]*+\]?|\S*?\d\S*+|[^\w\s.]")
 WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
@@ -182,7 +190,8 @@ def _split(text: str) -> Iterator[_Part]:
             part = part[bar.end() :]
         elif part.endswith("call last):") and (glued := _GLUED_TRACEBACK.search(part)):
             before = part[: glued.start()]
-            if before[-1:] not in ("", " ") and not _SOURCE.match(part):
+            wrapped = before.endswith("Exception: ")  # as Spark reports a Python worker's error
+            if (wrapped or before[-1:] not in ("", " ")) and not _SOURCE.match(part):
                 yield _Part(before)
                 part = glued[0]
         yield _Part(part)
@@ -217,6 +226,7 @@ def _row(
 def _read_header(body: str, shape: str, timed: bool) -> tuple[Level, str]:
     """Find a logger's level, which only a time, brackets or the logger's name may precede."""
     found = _GLOG_HEADER.match(body)
+    found = found or _RICH_HEADER.match(body)
     if not found and not body.startswith(("  ", "\t")):
         found = _LEVEL_WORD.search(body[:120])
         if found and (before := body[: found.start()]):
@@ -224,11 +234,11 @@ def _read_header(body: str, shape: str, timed: bool) -> tuple[Level, str]:
             if len(_NOT_A_WORD.sub(" ", before).split()) > allowed + before.endswith("NCCL "):
                 found = None
     level = _LEVELS.get(found[found.lastindex or 0].lower(), Level.INFO) if found else Level.NONE
-    if "not match" in shape and level is Level.WARNING:  # sha256sum fails with a warning
+    if Level.NONE < level < Level.ERROR and any(map(shape.__contains__, _UNDERSTATED)):
         return Level.NONE, body
     if level is Level.ERROR and any(map(shape.__contains__, _FALSE_ALARMS)):
         level = Level.WARNING
-    suspect = not level and ("warning" in shape or ": not" in shape)
+    suspect = not level and ("warning" in shape or ": not" in shape or "deprecat" in shape)
     if suspect and not body.startswith("E   ") and _WARNING.match(body):
         level = Level.WARNING
     return level, body[found.end() :] if found else body

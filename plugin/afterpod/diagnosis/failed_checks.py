@@ -1,0 +1,102 @@
+"""Picks the compile error, lint finding or failed test that failed a build.
+
+A build goes on after these, and its tests log errors of their own. So their place in the log says
+little, and the rules for a program that dies of an error do not apply.
+"""
+
+from afterpod.diagnosis.aftermath import Output
+from afterpod.diagnosis.lazy_pattern import LazyPattern, words
+from afterpod.diagnosis.reports import SUMMARIES, Check, Report, Role, Strength
+from afterpod.diagnosis.runner_readers import PASSED_TEST, ends_a_clean_run
+from afterpod.diagnosis.window import Row
+
+# Each costs a look at what follows it.
+_CANDIDATES = 8
+# How far below a failed test's name its own output may lie.
+_OUTPUT_ROWS = 30
+
+# Below a failed check, an error in these words only repeats it.
+_ABOUT_CHECKS = words(r"tests?\b|specs?\b|compil|build(?:ing)?\b|\w*lint|checks?\b|task\b|suite")
+_STRICT = words(
+    r"warnings? (?:\w++ )?treated as errors|warnings? in strict mode|too many warnings",
+    r"warnings-as-errors|(?:failing|failed) due to (?:-werror|warnings)|treating warnings as",
+)
+_PLACE = LazyPattern(r"[^\s:]{1,200}+:\d++\S*+ (?i:warning)")
+
+
+def failed_check(
+    reports: list[Report], episode: list[Report], best: Report | None, output: Output
+) -> Report | None:
+    """Find the first failed check, unless `best`, of the last episode, is a failure of its own."""
+    if any(report.role is Role.FALLOUT for report in episode):
+        return None
+    tallied = max((r.quoted.index for r in reports if r.role is Role.TALLY), default=-1)
+    announced = any(report.role in SUMMARIES or report.check for report in episode)
+    explained = best is not None and best.role not in SUMMARIES
+    checks = [
+        report
+        for report in reports
+        if report.check
+        and report.role not in SUMMARIES - {Role.WRAPPER}
+        and (
+            report.certain
+            or report.quoted.index < tallied
+            or (announced and (report.check is not Check.NAMED or not explained))
+        )
+    ]
+    if not checks or (best and _is_later_failure(best, max(tallied, checks[-1].quoted.index))):
+        return None
+    checks.sort(key=lambda report: (report.check, report.certain), reverse=True)
+    standing = (report for report in checks[:_CANDIDATES] if not output.excuses(report))
+    first = next(standing, checks[0] if checks[0].quoted.index < tallied else None)
+    if first and first.check is Check.NAMED:
+        return _own_error(first, reports, output.rows, tallied) or first
+    if first and first.check is Check.LOCATED and best and best.strength >= Strength.TRACE:
+        return None
+    return first
+
+
+def _is_later_failure(report: Report, last_check: int) -> bool:
+    if report.role in SUMMARIES or report.quoted.index <= last_check:
+        return False
+    repeats = _ABOUT_CHECKS.search(report.quoted.message.lower())
+    return report.strength > Strength.LOGGED and not repeats
+
+
+def without_test_output(reports: list[Report], rows: list[Row]) -> list[Report]:
+    """Drop the errors that tests printed in a run in which they all passed."""
+    clean = next((row.index for row in reversed(rows) if ends_a_clean_run(row)), 0)
+    failed = (r.quoted.index for r in reports if r.role is Role.TALLY and r.quoted.index < clean)
+    start = max(failed, default=-1)
+    return [r for r in reports if not start < r.quoted.index < clean or r.check or r.script]
+
+
+def _own_error(named: Report, reports: list[Report], rows: list[Row], end: int) -> Report | None:
+    """Find the error of a test that was only named: right below it, or after the last test."""
+    start = named.quoted.index
+    errors = [
+        report
+        for report in reports
+        if report.quoted.index > start
+        and (report.role is Role.CAUSE or (report.certain and report.quoted.index < end))
+        and (report.strength >= Strength.TRACE or report.check is Check.LOCATED)
+    ]
+    if not errors:
+        return None
+    passed = [row.index for row in rows[start:] if PASSED_TEST.match(row.body)]
+    own_until = min([start + _OUTPUT_ROWS, *passed[:1]])
+    last_passed = passed[-1] if passed else start
+    return next((r for r in errors if not own_until <= r.rows[0].index <= last_passed), None)
+
+
+def fatal_warning(rows: list[Row]) -> Report | None:
+    """Find the first warning of a build that says that it fails on warnings."""
+    said = (row for row in reversed(rows) if "warn" in row.shape or "-werror." in row.shape)
+    if not (strict := next((row for row in said if _STRICT.search(row.shape)), None)):
+        return None
+    warnings = [row for row in rows[: strict.index] if row.is_warning and not row.is_indented]
+    first = next((row for row in warnings if _PLACE.match(row.body)), None)
+    if not (first := first or next(iter(warnings), None)):
+        return None
+    quoted = rows[first.index + first.body.endswith("arning:")]
+    return Report(quoted, rows[first.index : quoted.index + 1], Strength.REPORTED)
