@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from afterpod.cli import kubectl_arguments
-from afterpod.diagnosis.window import WINDOW_LINES
+from afterpod.diagnosis.window import SEARCHED_LINES
 from afterpod.query.model import Chunk, PodRef
 from afterpod.query.service import QueryService
 from afterpod.remote.exec_client import ExecClient
@@ -33,7 +33,7 @@ def cluster(tmp_path_factory):
             pod = job.pod(f"n-{night}", at).start(at).exit(code, at + 50)
             job.report("Failed" if code else "Complete", at + 51)
             pod.scene = node
-            pod.prints(*map(str, range(3000)), *TRACE, at=at + 1, stream="stderr")
+            pod.prints(*map(str, range(7000)), *TRACE, at=at + 1, stream="stderr")
         archiver.event(archiver.job("refused").reference, "FailedCreate", "quota", 1, "Warning")
         archiver.event({"kind": "Node", "name": "node-1"}, "Rebooted", "rebooted", 5, "Warning")
     return SimpleNamespace(folder=folder, failed=pod)
@@ -88,4 +88,4 @@ def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
     service = QueryService([cluster.folder / "node"], warn=pytest.fail)
     sent = service.export_ends([PodRef("node-1", "ml", "n-2", cluster.failed.uid)])
     [chunk] = [each for each in sent if isinstance(each, Chunk)]
-    assert chunk.data.count(b"\n") == WINDOW_LINES
+    assert chunk.data.count(b"\n") == SEARCHED_LINES

@@ -45,6 +45,14 @@ def test_a_culprit_that_was_killed_gets_no_victims_error():
     assert (culprit.uid, culprit.finding) == ("pod-1", None)
 
 
+def test_the_only_rank_that_was_merely_told_of_the_timeout_kept_the_others_waiting():
+    told = "RuntimeError: Received a dump signal due to a collective timeout from rank 0"
+    waiting = pod(0, TIMED_OUT), pod(2, TIMED_OUT)
+    culprit = pick_culprit([*waiting, pod(1, told, 10.5)])
+    assert (culprit.uid, culprit.basis, culprit.finding) == ("pod-1", Basis.SILENT, None)
+    assert blamed(*waiting, pod(1, told, 10.5), pod(3, told, 10.5)) is None
+
+
 def test_an_address_picks_among_pods_that_failed_together():
     members = pod(0, CLOSED.format("10.0.0.2")), pod(1, OWN, 9), pod(2, OWN, 9.5)
     assert blamed(*members) == ("pod-2", Basis.NAMED)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from afterpod.diagnosis.engine import EXCERPT_LINES, OMITTED, diagnose
 from afterpod.diagnosis.peers import Peer
 from afterpod.diagnosis.rules import RULES
-from afterpod.diagnosis.window import LINE_CHARS, QUOTED_CHARS, WINDOW_CHARS, WINDOW_LINES, LogLine
+from afterpod.diagnosis.window import LINE_CHARS, QUOTED_CHARS, SEARCHED_LINES, WINDOW_CHARS, WINDOW_LINES, LogLine
 
 HEADER = "Traceback (most recent call last):"
 
@@ -28,6 +28,27 @@ def test_an_error_counts_only_inside_the_window():
     error = raised("KeyError: 'a'")
     assert diagnose(log("x") * 5000 + error + uploads(WINDOW_LINES - 4)).position == 5003
     assert diagnose(error + uploads(WINDOW_LINES)) is None
+
+
+def passing(count):
+    return log(*(f"--- PASS: TestError{n} (0.00s)" for n in range(count)))
+
+
+def test_a_summary_leads_to_a_failed_test_above_the_window():
+    failure = log("--- FAIL: TestSum (0.00s)", "    sum_test.go:9: got 3, want 4")
+    summary = log("FAIL\tacme/sum\t0.1s")
+    assert diagnose(passing(9) + failure + passing(SEARCHED_LINES - 3) + summary).position == 10
+    assert diagnose(failure + passing(SEARCHED_LINES) + summary).is_summary
+    assert diagnose(failure + passing(WINDOW_LINES)) is None
+
+
+@pytest.mark.parametrize(("distance", "is_found"), [(0, True), (100, False)])
+def test_an_error_above_the_window_counts_only_if_it_failed_a_step(distance, is_found):
+    error = log("fatal: repository 'a' does not exist") + passing(distance)
+    step = log("make[1]: *** [Makefile:2: vendor] Error 128")
+    lines = log("ERROR: cache is cold") + passing(50) + error + step + passing(WINDOW_LINES)
+    finding = diagnose(lines + log("make: *** [Makefile:1: all] Error 2"))
+    assert (finding and finding.line) == (error[0].text if is_found else None)
 
 
 def test_long_lines_fill_the_window_but_progress_bars_do_not():

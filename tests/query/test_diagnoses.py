@@ -163,6 +163,16 @@ def test_among_many_pods_a_long_aftermath_hides_no_error(scene):
     ]
 
 
+@pytest.mark.parametrize("passed", [300, 3000])
+def test_a_summary_makes_the_search_go_on_for_one_pod_and_for_many(scene, passed):
+    job, stated = scene.job(), "sum_test.go:9: got 3, want 4"
+    for number in range(diagnoses.FEW_PODS + 1):
+        pod = job.pod(f"train-{number}").start()
+        pod.prints("--- FAIL: TestSum (0.00s)", f"    {stated}", at=2)
+        pod.prints(*["--- PASS: TestOther (0.00s)"] * passed, "FAIL\tacme/sum\t0.1s", at=3).exit(1)
+    assert set(map(line_of, scene.why("job/train")["pods"])) == {stated}
+
+
 def test_a_listing_says_when_it_stops_reading_logs(scene, monkeypatch):
     for n in range(3):
         raises(scene.pod(f"p-{n}", n).start(n + 1), "KeyError: 'a'", 5).exit(1)

@@ -62,6 +62,7 @@ def pick_culprit(members: Sequence[Member]) -> Culprit | None:
     before = [m for m in broken if _seconds(victims[0], m) <= CLOCK_SKEW_SECONDS]
     unfinished = [m for m in others if not m.succeeded]
     waited = [m for m in victims if m.finding and m.finding.peer and m.finding.peer.silent]
+    notified = [m for m in victims if m.finding and m.finding.peer and m.finding.peer.notified]
     awaited = {named.get(victim.uid) for victim in waited}
     suspects = (
         (Basis.NAMED, [m for m in before if m.uid in accused]),
@@ -70,6 +71,7 @@ def pick_culprit(members: Sequence[Member]) -> Culprit | None:
         (Basis.OWN_ERROR, [m for m in broken if m.finding]),
         (Basis.NAMED, [m for m in victims if m.uid in awaited]),
         (Basis.SILENT, unfinished if waited and len(unfinished) == 1 else []),
+        (Basis.SILENT, notified if len(notified) == 1 < len(victims) and not unfinished else []),
         (Basis.SILENT, [] if unfinished else _straggler(victims, waited)),
     )
     for basis, found in suspects:

@@ -61,7 +61,7 @@ def pick_report(rows: list[Row], reports: list[Report], exit_code: int | None) -
     row = row or parting_words(output, end)
     if row:
         return Report(row, [row], Strength.HINT)
-    return None if found and found.role is Role.TALLY and says_nothing(found.quoted) else found
+    return None if found and says_nothing(found) else found
 
 
 def _hides_a_quiet_exit(found: Report, episode: list[Report]) -> bool:

@@ -80,11 +80,12 @@ def _stands_out(row: Row, output: Output, announced: bool) -> bool:
     others = output.between(row.index - aftermath.WORK_SAMPLE_ROWS, row.index)
     if objects:
         return True
-    if others and others[-1].is_warning and others[-1].message == others[-1].body:
+    above = others[-1] if others else None
+    if above and above.is_warning and above.message == above.body and above.body[0] != "[":
         return False  # the rest of a warning that no logger wrote
     # All else is a logger's or went to stdout, so this line was written some other way.
     apart = all(r.level or r.line.stream == "stdout" or r.is_indented for r in others)
     if doubts:
         return apart or not progress
-    checked = bool(others and _CHECKING.search(others[-1].shape))
+    checked = bool(above and _CHECKING.search(above.shape))
     return apart and (checked or announced) and not progress and text.count(" ") > 2

@@ -13,6 +13,8 @@ class Peer:
     # a database, so it counts only if it names a pod of the workload.
     in_job: bool
     silent: bool  # it did not answer in time; otherwise it closed or refused the connection
+    # It was only told that another rank had timed out, so it was waiting for no one itself.
+    notified: bool = False
     address: str | None = None
     host: str | None = None
     rank: int | None = None
@@ -71,6 +73,7 @@ def peer_of(message: str, context: str) -> Peer | None:
     return Peer(
         in_job=in_job,
         silent=not closed and bool(_SILENT.search(message)),
+        notified="dump signal" in message,
         address=address[1] or address[2] if address else None,
         host=host[1].rstrip(".") if host else None,
         rank=int(rank[1]) if rank and rank[1] else None,

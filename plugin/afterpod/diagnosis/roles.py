@@ -2,7 +2,7 @@
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
 from afterpod.diagnosis.peers import reports_peer
-from afterpod.diagnosis.reports import Role
+from afterpod.diagnosis.reports import Report, Role, Strength
 from afterpod.diagnosis.window import Row
 
 _NONZERO = r"-?[1-9]\d*+"
@@ -177,9 +177,10 @@ def role_of(row: Row, raised: bool = False) -> Role | None:
     return role
 
 
-def says_nothing(row: Row) -> bool:
-    """Whether a tally names neither what failed nor how many."""
-    return bool(_EMPTY_TALLY.search(row.message.lower()))
+def says_nothing(report: Report) -> bool:
+    """Whether a tool's tally names neither what failed nor how many."""
+    is_tally = report.role is Role.TALLY and report.strength < Strength.TRACE
+    return is_tally and bool(_EMPTY_TALLY.search(report.quoted.message.lower()))
 
 
 def may_complain(shape: str) -> bool:

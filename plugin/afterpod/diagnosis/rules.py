@@ -156,7 +156,7 @@ RULES = (
     _located("--> ", r" *+--> [^\s:]++:\d++:\d++$", read.finding_above),
     _located("::|(,)", rf"\s*+[\w./@+-]{{1,200}}\.\w{{1,10}}(?::\d++:\d++:?|\(\d++,\d++\):) {_REMARK}"),
     # Without a column, these languages' loggers and tracebacks look the same.
-    _located(":: |: :|.md: ", r"\s*+[\w./-]{1,200}\.(?!(?:go|py|c|cc|cpp|h|java|rs|lua):)[a-z]{2,5}: ?\d++"
+    _located(":: |: :|.js:|.ts:|.rb:|.md:|.jsx:|.tsx:|.sh:|.yml:|.yaml:", r"\s*+[\w./-]{1,200}\.(?!(?:go|py|c|cc|cpp|h|java|rs|lua):)[a-z]{2,5}: ?\d++"
              rf":? {_REMARK}"),
     _lasting("conflict (", r"CONFLICT \("),
     _lasting("cmake error", r"CMake Error(?: at .*)?:$", read.message_below),

@@ -2,7 +2,7 @@
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.python_traces import HEADER
-from afterpod.diagnosis.report_readers import block_end
+from afterpod.diagnosis.report_readers import block_end, message_below
 from afterpod.diagnosis.window import Row
 
 # How far below a test's name its message may lie, and how far if it is not indented.
@@ -84,16 +84,19 @@ def failure_list(rows: list[Row], start: int) -> tuple[int, int]:
     """A list of failures. Quote the first one's message, or else its name."""
     below = [i for i in range(start + 1, min(start + 5, len(rows))) if rows[i].body.strip()]
     if numbered := [index for index in below if _NUMBERED.match(rows[index].body)]:
-        return failed_test(rows, numbered[0])
+        is_phpunit = "::test" in rows[numbered[0]].body  # its message may be in any words
+        return (message_below if is_phpunit else failed_test)(rows, numbered[0])
     # Other programs have such titles too, above anything at all.
     if below and rows[start].body.strip() not in ("Failures:", "Errors:"):
         return below[0], below[0]
     return start, start
 
 
-def states_failure(row: Row) -> bool:
-    """Whether an item in a list of failures is more than a test's name."""
-    return bool(_STATEMENT.search(row.body)) and not _NUMBERED.match(row.body)
+def states_failure(listed: list[Row], quoted: Row) -> bool:
+    """Whether the row quoted from a list of failures is more than a test's name."""
+    if _NUMBERED.match(quoted.body):
+        return False
+    return any(_NUMBERED.match(row.body) for row in listed) or bool(_STATEMENT.search(quoted.body))
 
 
 _TAP_COMMENT = LazyPattern(r"# (?: |\(in test|`)")

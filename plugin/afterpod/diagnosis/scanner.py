@@ -6,6 +6,7 @@ from functools import cache
 from itertools import islice
 
 from afterpod.diagnosis import python_traces, report_readers, runner_readers
+from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.reports import Check, Report, Role, Strength
 from afterpod.diagnosis.roles import complains, may_complain, role_of
 from afterpod.diagnosis.rules import ANY_TRACE, Rule, rules_that_fit
@@ -19,6 +20,7 @@ _WORDED_ROWS = 300
 _FINAL_FOOTERS = ("Node.js v", "Execution halted")
 # `set -x` and CI runners show each command, whatever words it holds.
 _PROMPTS = ("+", "$ ")
+_LOGGED_FRAME = LazyPattern(r"\s*+at [\w.$<>/]++\(")
 _BY_LEVEL = {Level.ERROR: Strength.LOGGED, Level.FATAL: Strength.REPORTED}
 
 
@@ -104,7 +106,7 @@ def _weigh_failed_test(report: Report, heading: Row, rule: Rule) -> None:
     if report.quoted is heading:
         if is_list:
             report.check, report.certain = None, False
-    elif not is_list or runner_readers.states_failure(report.quoted):
+    elif not is_list or runner_readers.states_failure(report.rows, report.quoted):
         report.check, report.strength = Check.STATED, Strength.REPORTED
 
 
@@ -127,7 +129,8 @@ def _by_wording(rows: list[Row], at: int) -> Report | None:
         is_heading = row.body.endswith(":") and role_of(row) is not Role.TALLY
         reader = report_readers.with_details if is_heading else report_readers.single
         return _read(rows, at, reader, Strength.HINT)
-    if row.message in ("", "0"):  # as in automake's count of errors
+    # automake counts its errors in this form, and sbt gives each frame a level.
+    if row.message in ("", "0") or _LOGGED_FRAME.match(row.message):
         return None
     return _read(rows, at, report_readers.with_details, _BY_LEVEL[row.level])
 

@@ -1,8 +1,10 @@
 """The end of a log, cut to a bounded size and cleaned into the rows that the rules read."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
@@ -12,6 +14,9 @@ from afterpod.runtime.terminal_text import last_frame, without_escapes
 
 # Exit hooks and `make -k` print hundreds of lines after the error, but rarely thousands.
 WINDOW_LINES = 2000
+# A build or a test run goes on after a failure. If the window shows only that it failed, these
+# are searched for the few lines that may say why.
+SEARCHED_LINES = 6000
 # Counted after `clip`, so that one long progress bar cannot fill the window.
 WINDOW_CHARS = 512 * 1024
 # A JSON line holds a whole stack trace.
@@ -30,6 +35,14 @@ _ERROR_MARKS = (
     *("traceback", "exception", "error:", "error ", "error]", "error[", "error)", "fail", "fatal"),
     *("panic", "assert", "undefined", "exited with", "*** ", "not ok", "terminate", "●", ".go:"),
 )
+# The search keeps the lines around these, and the last few for the summary. Case counts, as the
+# names of passing tests hold the same words.
+_FAILURE_MARKS = (
+    *("FAIL", "not ok", " error:", ": error", "error[E", "[error]", "ERROR", "Error:", "\0E   "),
+    *("exited with", "undefined reference", "fatal: ", "*** [", "Failure", "panic", "raceback", "Dubious"),
+)
+_SEARCHED_CHARS = 160
+_MARK_CONTEXT_LINES, _FOUND_LINES, SUMMARY_LINES = 12, 400, 60
 
 
 class LogLine(NamedTuple):
@@ -157,6 +170,34 @@ def read_window(lines: Sequence[LogLine]) -> list[Row]:
         kept.append((position, text))
     kept.reverse()
     del kept[: _uneventful_start([text for _, text in kept])]
+    return _rows(lines, kept)
+
+
+def search_above(lines: Sequence[LogLine]) -> list[Row]:
+    """Read only the log's last lines, and the first that look like a failure far above them."""
+    start, summary = max(len(lines) - SEARCHED_LINES, 0), len(lines) - SUMMARY_LINES
+    heads = [line.text[:_SEARCHED_CHARS] for line in lines[start:summary]]
+    starts = list(accumulate((len(head) + 1 for head in heads), initial=0))
+    joined = "\0" + "\0".join(heads)
+    marked = {
+        start + bisect_right(starts, at) - 1
+        for mark in _FAILURE_MARKS
+        for at in islice(_places(mark, joined), _FOUND_LINES)
+    }
+    positions = set(range(max(summary, 0), len(lines)))
+    for position in sorted(marked):
+        if len(positions) < _FOUND_LINES:
+            positions.update(range(max(position - 2, start), position + _MARK_CONTEXT_LINES))
+    return _rows(lines, [(at, clip(lines[at].text)[:QUOTED_CHARS]) for at in sorted(positions)])
+
+
+def _places(mark: str, text: str) -> Iterator[int]:
+    at = -1
+    while (at := text.find(mark, at + 1)) >= 0:
+        yield at
+
+
+def _rows(lines: Sequence[LogLine], kept: list[tuple[int, str]]) -> list[Row]:
     parts = [(position, part) for position, text in kept for part in _split(text)]
     return [
         _row(index, position, lines[position], *part)
