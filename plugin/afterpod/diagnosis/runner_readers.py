@@ -14,7 +14,7 @@ FAILED_TEST = (
     r"|[✗✘✖✕❌]|Fail(?:ed|ure)(?: test:?| in test| ->)|(?:Test|Module) Failed:|ERROR in(?= \()"
     r"|(?:─|-){2} (?:\d++\. )?(?:Failure|Error)(?= \(|: ))\s++[^\s\d]?\S"
     r"|\s++(?:×|Failed(?=.*\[[<\d ]++m?s\]$)) \S"  # noqa: RUF001
-    r"|.{1,390}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]|\.{3}(?: ERROR|Failed|\*failed\*)"
+    r"|(?:.*(?=.{48}))?+.{1,48}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]|\.{3}(?: ERROR|Failed|\*failed\*)"
     r"|\*{3} FAILED \*{3}|\| FAIL \||\*{3}(?:Failed|Timeout|Exception: \w++))"
     r"(?::| ++[\[(][^\])]{1,30}+[\])]| ++[\d.]++ ?s(?:ec)?)?$"
 )

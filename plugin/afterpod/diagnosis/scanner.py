@@ -1,9 +1,11 @@
 """Finds every error report in a window: by the table of formats, or else by the general rule."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import islice
+from itertools import starmap
+from operator import attrgetter
+from typing import TypeVar
 
 from afterpod.diagnosis import python_traces, report_readers, runner_readers
 from afterpod.diagnosis.lazy_pattern import LazyPattern
@@ -16,11 +18,15 @@ from afterpod.diagnosis.window import Level, Row
 # cascade or among the last.
 _FIRST_REPORTS, _LAST_REPORTS = 20, 80
 _WORDED_ROWS = 300
+# The time goes with the text, so a wider row counts as several.
+_ORDINARY_ROW_CHARS = 100
 # Node and R print these only as they die.
 _FINAL_FOOTERS = ("Node.js v", "Execution halted")
 # `set -x` and CI runners show each command, whatever words it holds.
 _PROMPTS = ("+", "$ ")
 _LOGGED_FRAME = LazyPattern(r"\s*+at [\w.$<>/]++\(")
+_QUOTED = attrgetter("quoted")
+_T = TypeVar("_T")
 _BY_LEVEL = {Level.ERROR: Strength.LOGGED, Level.FATAL: Strength.REPORTED}
 
 
@@ -35,15 +41,26 @@ def find_reports(rows: list[Row]) -> list[Report]:
     scanner = _Scanner()
     reports = [report for channel in channels.values() for report in scanner.scan(channel)]
     unknown = sorted(scanner.unknown, key=lambda place: -place[0][place[1]].index)
-    worded = (_by_wording(*place) for place in unknown[:_WORDED_ROWS])
-    reports += islice(filter(None, worded), _LAST_REPORTS)
-    reports = [report for report in reports if report.quoted.body.strip() and not report.quoted.is_warning]
+    unknown = _first(_WORDED_ROWS, unknown, lambda place: place[0][place[1]])
+    reports += _first(_LAST_REPORTS, filter(None, starmap(_by_wording, unknown)), _QUOTED)
+    reports = [r for r in reports if r.quoted.body.strip() and not r.quoted.is_warning]
     reports.sort(key=lambda report: report.rows[-1].index)
-    earlier = [r for r in reports[:-_LAST_REPORTS] if r.check or r.strength > Strength.LOGGED]
-    reports = earlier[:_FIRST_REPORTS] + reports[-_LAST_REPORTS:]
+    last = _first(_LAST_REPORTS, reversed(reports), _QUOTED)[::-1]
+    earlier = (r for r in reports[: -len(last)] if r.check or r.strength > Strength.LOGGED)
+    reports = _first(_FIRST_REPORTS, earlier, _QUOTED) + last
     for report in reports:
         report.role = role_of(report.quoted, report.strength >= Strength.TRACE) or Role.CAUSE
     return reports
+
+
+def _first(count: int, items: Iterable[_T], row_of: Callable[[_T], Row]) -> list[_T]:
+    """Take so many items, or fewer if their rows are wide."""
+    taken, room = [], count * _ORDINARY_ROW_CHARS
+    for item in items:
+        taken.append(item)
+        if (room := room - max(len(row_of(item).message), _ORDINARY_ROW_CHARS)) <= 0:
+            break
+    return taken
 
 
 class _Scanner:
