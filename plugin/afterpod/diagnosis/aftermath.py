@@ -14,6 +14,7 @@ WORK_SAMPLE_ROWS = 40
 # error on the other. It follows within the first time, and takes under the second for each line.
 _STREAM_SKEW_SECONDS = 0.05
 _BACKLOG_SECONDS_PER_ROW = 0.0005
+_BURST_ROWS, _EXIT_SECONDS = 10, 0.5
 # So many rows of one shape are a loop, and not advice about the error.
 _LOOP_ROWS = 5
 # The first rows after an error show whether a shutdown began.
@@ -36,6 +37,7 @@ CARRYING_ON = words(
     rf"{_RETRY_PHRASES}|reconnect",
     r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:]| ?$))|ignor(?:ing|ed\b(?! in))|continuing",
     r"using (?:the )?(?:default|cached)|non-?fatal|not fatal|optional|restarting|requeu",
+    r"starting (?:a?fresh|over|from (?:scratch|zero|the beginning))|will (?:rebuild|recreate|use)",
     r"carrying on|going on|proceeding|instead\b|assuming|using (?:the )?cpu",
 )
 _RECOVERED = words(
@@ -126,7 +128,7 @@ class Output:
             steps += 1  # the next try may fail in another way
         if report.certain or (crashed and self._ended_main_loop(report, earlier, work)):
             return Aftermath(False, False, steps)
-        if report.strength >= Strength.REPORTED:
+        if report.strength >= Strength.REPORTED or _is_exit_message(report):
             work = without_backlog(work, last)
         outlines = Counter(self._outlines[row.index] for row in work)
         moved_on = (
@@ -195,10 +197,14 @@ def _says_it_goes_on(report: Report, next_rows: list[Row], work: list[Row]) -> b
     return any(_RECOVERED.search(row.shape) and not closes(row) for row in later)
 
 
+def _is_exit_message(report: Report) -> bool:
+    return report.strength is Strength.HINT and report.quoted.line.stream == "stderr"
+
+
 def _is_advice(row: Row, report: Report) -> bool:
-    """Whether a row may be the rest of a crash's message, and so no word of the program's."""
+    """Whether a row is advice, or may be the rest of a crash's message, and so reports no step."""
     same_stream = row.line.stream == report.quoted.line.stream
-    return report.certain and same_stream and not row.level
+    return row.body.startswith("hint: ") or (report.certain and same_stream and not row.level)
 
 
 def _exceeds_tolerance(report: Report, work: list[Row]) -> bool:
@@ -219,7 +225,9 @@ def _exceeds_tolerance(report: Report, work: list[Row]) -> bool:
 def without_backlog(rows: list[Row], error: Row) -> list[Row]:
     """Drop the rows of the other stream if they may have been printed before the error."""
     other = [row for row in rows if row.line.stream != error.line.stream]
-    if not other or not error.line.time or seconds_between(error, other[0]) > _STREAM_SKEW_SECONDS:
+    # A block-buffered stream is written at exit, after the exit hooks.
+    delay = _EXIT_SECONDS if len(other) >= _BURST_ROWS else _STREAM_SKEW_SECONDS
+    if not other or not error.line.time or seconds_between(error, other[0]) > delay:
         return rows
     if seconds_between(other[0], other[-1]) > len(other) * _BACKLOG_SECONDS_PER_ROW:
         return rows

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.aftermath import Output
-from afterpod.diagnosis.failed_checks import failed_check, fatal_warning, without_test_output
+from afterpod.diagnosis.failed_checks import failed_check, fatal_warning, is_about_checks, without_test_output
 from afterpod.diagnosis.parting_words import last_attempt, parting_words
 from afterpod.diagnosis.reports import SUMMARIES, Report, Role, Strength
 from afterpod.diagnosis.roles import says_nothing
@@ -163,13 +163,12 @@ def _look_back(
         return dead[-1]
     if roles & {Role.TALLY, Role.STEP} and not (best and best.role is Role.PEER):
         near = episode[-1].rows[0].index - _SUMMED_UP_ROWS
+        # Tests log errors and pass, but a job that counts failed items logged those failures.
+        counted = any(r.role is Role.TALLY and not is_about_checks(r) for r in episode)
+        least = Strength.LOGGED if counted else Strength.CRASH
         summed_up = _summed_up(reports)
         standing = [
-            report
-            for report in causes
-            if report.rows[-1].index >= near
-            or report.strength is Strength.CRASH
-            or report in summed_up
+            r for r in causes if r.rows[-1].index >= near or r.strength >= least or r in summed_up
         ]
     else:
         standing = [r for r in causes if r.strength is Strength.CRASH and Role.LAUNCHER in roles]

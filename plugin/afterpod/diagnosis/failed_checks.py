@@ -16,7 +16,8 @@ _CANDIDATES = 8
 _OUTPUT_ROWS = 30
 
 # Below a failed check, an error in these words only repeats it.
-_ABOUT_CHECKS = words(r"tests?\b|specs?\b|compil|build(?:ing)?\b|\w*lint|checks?\b|task\b|suite")
+_ABOUT_CHECKS = words(r"tests?\b|specs?\b|compil|build(?:ing)?\b|\w*lint|checks?\b|task\b|suite",
+    r"examples?\b|passed\b|npm err|make(?:\[\d++\])?: ")
 _STRICT = words(
     r"warnings? (?:\w++ )?treated as errors|warnings? in strict mode|too many warnings",
     r"warnings-as-errors|(?:failing|failed) due to (?:-werror|warnings)|treating warnings as",
@@ -59,8 +60,11 @@ def failed_check(
 def _is_later_failure(report: Report, last_check: int) -> bool:
     if report.role in SUMMARIES or report.quoted.index <= last_check:
         return False
-    repeats = _ABOUT_CHECKS.search(report.quoted.message.lower())
-    return report.strength > Strength.LOGGED and not repeats
+    return report.strength > Strength.LOGGED and not is_about_checks(report)
+
+
+def is_about_checks(report: Report) -> bool:
+    return bool(_ABOUT_CHECKS.search(report.quoted.message.lower()))
 
 
 def without_test_output(reports: list[Report], rows: list[Row]) -> list[Report]:

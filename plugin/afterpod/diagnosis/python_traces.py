@@ -10,6 +10,7 @@ from afterpod.diagnosis.window import Level, Row, seconds_between
 _FOREIGN_ROWS = 5
 # Lines of a message that may lie between an exception and the next link of its chain.
 _MESSAGE_ROWS = 12
+_ADVICE_ROWS = 30
 _ONE_WRITE_SECONDS = 0.01
 
 HEADER = LazyPattern(r"[ |+╭─]*+(?:Original |Exception Group )?Traceback \(most recent call last\)")
@@ -43,7 +44,7 @@ _CLEANUP = words(
     r"\w*?(?:clean|close|rollback|remove|unlink|rmtree|release|report|notify|alert|__exit__)",
     r"log(?:ger|ging)?\.|print\(|\w*?(?:on_error|on_fail|crash|teardown|shutdown)",
 )
-_PROSE = LazyPattern(r"(?!Traceback|Original Traceback)[A-Za-z]\S*+ \S")
+_PROSE = LazyPattern(r"(?!Traceback|Original Traceback|During handling|The above exc)[A-Za-z]\S*+ \S")
 _BARE_ERRNO = LazyPattern(r"\[Errno -?\d++\] [^:]++$|timed out$")
 
 
@@ -184,12 +185,19 @@ def _logs_it(row: Row | None, header: Row) -> bool:
     return seconds_between(row, header) < _ONE_WRITE_SECONDS
 
 
+def _message_below(rows: list[Row], at: int) -> int | None:
+    """Find a message that begins with a line break. NumPy's puts the error below its advice."""
+    below = [i for i in range(at + 1, min(at + _ADVICE_ROWS, len(rows))) if rows[i].body]
+    if not below or below[0] > at + 2 or not _PROSE.match(rows[below[0]].body):
+        return None
+    return next((i for i in below if rows[i].body.startswith("Original error was: ")), below[0])
+
+
 def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised) -> Report:
     report = Report(root.row, rows[start : end + 1], Strength.TRACE)
-    below = rows[root_at + 1] if (root_at := rows.index(root.row, start)) + 1 < len(rows) else None
-    if below and not root.said and root.row.body.endswith(":") and _PROSE.match(below.body):
-        report.quoted = below  # the message begins with a line break
-        report.rows += [below] * (root_at == end)
+    root_at = rows.index(root.row, start)
+    if not root.said and root.row.body.endswith(":") and (below := _message_below(rows, root_at)):
+        report.quoted, report.rows = rows[below], rows[start : max(end, below) + 1]
     elif not root.said:
         report.frame = next((f.strip() for f in reversed(root.frames) if f.strip(" ^~│╰─╯")), "")
     before = [row for row in rows[max(start - 2, 0) : start] if row.body]

@@ -34,7 +34,8 @@ def single(rows: list[Row], start: int) -> tuple[int, int]:
     return start, start
 
 
-_DETAIL = LazyPattern(r"(?:DETAIL|HINT|CONTEXT|LINE \d++|QUERY|hint|note|help):|%? *+\d*+ ++\||\.\.\.$")
+_DETAIL = LazyPattern(r"(?:DETAIL|HINT|CONTEXT|LINE \d++|QUERY|hint|note|help):|%? *+\d*+ ++\||\.\.\.$",
+    r"(?:Try|See|Run) .{0,80}--help")
 
 
 _HEADING = LazyPattern(
@@ -105,6 +106,10 @@ _caused_by = last_cause(
 )
 
 
+# These say less than the exception that wraps them.
+_MUTE_CAUSE = LazyPattern(r"Caused by: [\w.]+\.(?:EOF|Timeout|Interrupted|ClosedChannel)Exception$")
+
+
 def is_frame(rows: list[Row], at: int) -> bool:
     return at < len(rows) and rows[at].is_indented and bool(_FRAME.match(rows[at].body))
 
@@ -128,7 +133,8 @@ def stack_trace(rows: list[Row], start: int) -> tuple[int, int]:
     quoted, end = start, start
     while (frame := _first_frame(rows, end)) is not None:
         cause, end = _caused_by(rows, frame - 1)
-        quoted = cause if cause >= frame else quoted
+        if cause >= frame and not _MUTE_CAUSE.match(rows[cause].body):
+            quoted = cause
         if cause != end:  # else the cause's message goes on, above its frames
             break
     return quoted, end
@@ -146,7 +152,7 @@ def r_error(rows: list[Row], start: int) -> tuple[int, int]:
     marked = (index for index in range(end, start, -1) if rows[index].body.startswith("! "))
     below = rows[start].body.endswith(":") and end > start
     if "cannot open the connection" in rows[start + below].body:  # the warning names the file
-        nearby = range(end, min(end + 4, len(rows)))
+        nearby = range(start, min(end + 4, len(rows)))
         if named := next(
             (i for i in nearby if "cannot open " in rows[i].body and i > start + below), 0
         ):

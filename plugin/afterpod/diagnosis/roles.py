@@ -3,7 +3,7 @@
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
 from afterpod.diagnosis.peers import reports_peer
 from afterpod.diagnosis.reports import Report, Role, Strength
-from afterpod.diagnosis.window import Row
+from afterpod.diagnosis.window import Level, Row
 
 _NONZERO = r"-?[1-9]\d*+"
 _STATUS = (
@@ -20,6 +20,7 @@ _LEAVING = (
 # "X failed", and no more. It is worth quoting only if X is something in particular.
 _ONLY_FAILED = LazyPattern(
     rf"{_LABELS}((?:(?!assert|verif|authenti)[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
+    r"(?: with (?:an? )?(?:exception|error)s?)?"
     + _LEAVING
 )
 _EXCEPTION = LazyPattern(r"[\w.]{1,80}(?:error|exception): ")
@@ -73,6 +74,7 @@ ROLES = (
         r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
         r"|errors?|problems?)(?:$|[,.;)!]|:$| in \d| generated| during| found| \(| test)",
         r"^> task \S++ failed|^evaluation failed :|look above for|at least one \w++ (?:did n|fail)",
+        r"see previous errors|(?:background|some|one or more) (?:\w++ ){1,2}failed\W*+$",
         r"(?<![\w.=:-])[1-9]\d*+ [a-z]++ (?:were unable to|could not) be [a-z]++\W*+$",
         r"^failed \d++ |^# fail |^tests:.*(?:failures|errors): [1-9]|^failures!",
         r"subprocess-exited-with-error|did not run successfully|failed building wheel",
@@ -88,6 +90,7 @@ ROLES = (
         r"(?:^|\d )aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
         r"(?:giving|gave) up(?![^:]*+: )|retries exhausted$|didn't exit successfully",
         r"(?:failed|aborting) after \d++ (?:attempts|retries|tries)\W*+$|failed \d times",
+        r"could not apply [\da-f]{7}|could not create the java virtual|a fatal exception has occ",
         r"failed to clone|clone of .{0,300} failed$|could not read from remote",
         r"see (?:the )?(?:logs?|above)|automatic merge failed|failed to push some refs",
         r"(?:worker|child|process|thread|task|producer)s?\b.{0,40}(?:died|exited|exit ?code"
@@ -103,9 +106,13 @@ ROLES = (
 )
 # fmt: on
 
+_ENDING = words(
+    r"(?:job|run|training|pipeline|application|program) (?:was |has )?(?:aborted|failed|crashed)",
+    r"fatal error|(?:aborting|exiting|shutting down)\W*+$",
+)
 _EMPTY_TALLY = LazyPattern(
     r"\*\*\* \[|not remade because|waiting for unfinished|recipe for target|elifecycle",
-    r"build (?:failed|failure|stopped)(?!: )|(?:see|look) above|at least one|evaluation failed",
+    r"build (?:failed|failure|stopped)(?!: )|(?:see|look) above|see previous errors|at least one|evaluation failed",
     r"^npm (?:err!|error) (?:lifecycle|command failed|failed at)",
 )
 
@@ -175,6 +182,10 @@ def role_of(row: Row, raised: bool = False) -> Role | None:
         particular = not _ANY_WORK.search(vague[1] or text) and " " in text.strip("*=#-! ")
         return Role.WRAPPER if raised or particular or _EXCEPTION.match(text) else Role.EXIT
     return role
+
+
+def ends_program(row: Row) -> bool:
+    return row.level is Level.FATAL or bool(_ENDING.search(row.message.lower()))
 
 
 def says_nothing(report: Report) -> bool:

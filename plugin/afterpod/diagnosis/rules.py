@@ -76,6 +76,8 @@ RULES = (
     _crash("fatal python", r"Fatal Python error: ",
            read.followed_by(r"(?:Current t|T)hread 0x|Extension modules|Python runtime|Stack ")),
     _crash("traceback (", r"[\w.]{1,80}+ ++Traceback \(most recent call last\)$", read.ipython_trace),
+    _crash('file "', r'  File "[^"]++", line \d++$', read.first_below(r"\w+Error: ")),
+    _crash("timeout (", r"Timeout \([\d:.]++\)!$", read.followed_by("Thread 0x")),
     _crash("panic: |fatal error: ", r"panic: |fatal error: (?!.*No such file)", _GO_STACKS),
     _crash("in thread", r'Exception in thread "main" ', read.stack_trace),
     _rule("in thread", r'Exception in thread "', CRASH, read.stack_trace, background=True),
@@ -166,7 +168,7 @@ RULES = (
     _rule("what went wrong", r"\* What went wrong:", REPORTED,
           read.last_cause(r"\s*+> ", r"Execution failed|A problem|Could not")),
     _rule("npm err", r"npm (?:ERR!|error)", REPORTED, read.npm_error),
-    _rule("rake aborted", r"rake aborted!", REPORTED, read.message_below),
+    _rule("rake aborted", r"rake aborted!", REPORTED, read.message_below, certain=True),
     _rule("error response from", r".{0,40}Error response from daemon: ", REPORTED),
     _rule("│ error: ", r"│ Error: ", REPORTED, read.followed_by(r"[│╵]")),
     _rule("error during build", r"error during build:$", REPORTED),
@@ -205,9 +207,9 @@ RULES = (
           read.single),
     _rule("tar: |zip: |xz: |zstd: ", r"(?:tar|g?zip|bzip2|xz|zstd): (?!Removing lead"
           r"|.*as we read it"
-          r"|.*in the future|Ignoring|.* ignored$|.*not dumped$)", REPORTED, read.single),
+          r"|.*in the future|Ignoring|.* ignored$|.*not dumped$)", REPORTED),
     _rule(": ", rf"(?:{_FILE_UTILITIES}): (?!warning|created|removing|.*binary file matches)",
-          REPORTED, read.single),
+          REPORTED),
     _named("fail|error|timeout|exception|✗|✘|✖|✕|×|❌", runner.FAILED_TEST, certain=False),  # noqa: RUF001
     _rule(" line ", rf"(?:Can't |Died |Undefined subroutine|.*(?i:{_OS_ERRORS})).*{_PERL_PLACE}",
           REPORTED),

@@ -10,7 +10,7 @@ from typing import TypeVar
 from afterpod.diagnosis import python_traces, report_readers, runner_readers
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.reports import Check, Report, Role, Strength
-from afterpod.diagnosis.roles import complains, may_complain, role_of
+from afterpod.diagnosis.roles import complains, ends_program, may_complain, role_of
 from afterpod.diagnosis.rules import ANY_TRACE, Rule, rules_that_fit
 from afterpod.diagnosis.window import Level, Row
 
@@ -50,6 +50,9 @@ def find_reports(rows: list[Row]) -> list[Report]:
     reports = _first(_FIRST_REPORTS, earlier, _QUOTED) + last
     for report in reports:
         report.role = role_of(report.quoted, report.strength >= Strength.TRACE) or Role.CAUSE
+        # A trace below "job aborted" is the program's own account of its end.
+        if (said := report.introduction) and said.level >= Level.ERROR and ends_program(said):
+            report.certain = True
     return reports
 
 

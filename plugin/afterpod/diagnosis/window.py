@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
@@ -102,6 +102,9 @@ _CONTROLS = LazyPattern(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PROGRESS_BAR = LazyPattern(
     r".{0,200}?\[[\d:]++(?:<[\d:?]++)?, ++[\d.?]++ ?[\w/ ]{1,20}+(?:,[^\]]{0,200}+)?\] *+(?=\S)"
 )
+_TRACEBACK = "Traceback (most recent call last):"
+# The exception, and the link to the next traceback of a chain.
+_ROWS_AFTER_FRAMES = 5
 _GLUED_TRACEBACK = LazyPattern(r"(?:\[rank\d++\]: )?Traceback \(most recent call last\):$")
 _SOURCE = LazyPattern(
     r"(?:\[(?:rank|default)\d++\]: ?)++",  # PyTorch, torchrun --tee
@@ -121,6 +124,7 @@ _GLOG_HEADER = LazyPattern(
 )
 # rich leaves out a time that repeats.
 _RICH_HEADER = LazyPattern(r"(?: {11}| {20})(DEBUG|INFO|WARNING|ERROR|CRITICAL) ++")
+_UNLOGGED = LazyPattern(r"  |\t| ?\d{1,6}+ \| ")  # details, and the rows of a table
 _LEVEL_WORD = LazyPattern(
     r"\b(TRACE|DEBUG|DBG|INFO?|NOTICE|SUCCESS|WARN(?:ING)?|WRN|ERR(?:OR?)?|SEVERE|FATAL?|FTL"
     r"|CRITICAL|PANIC)(?![\w=/.])[\s\]:|!-]*+",
@@ -199,10 +203,30 @@ def _places(mark: str, text: str) -> Iterator[int]:
 
 def _rows(lines: Sequence[LogLine], kept: list[tuple[int, str]]) -> list[Row]:
     parts = [(position, part) for position, text in kept for part in _split(text)]
-    return [
+    rows = [
         _row(index, position, lines[position], *part)
         for index, (position, part) in enumerate(parts[-WINDOW_LINES:])
     ]
+    _unwrap_tracebacks(rows)
+    return rows
+
+
+def _unwrap_tracebacks(rows: list[Row]) -> None:
+    """Take off the prefix with which a parent, such as Airflow, logs each line of a traceback."""
+    width, source, rows_left = 0, "", 0
+    for row, below in pairwise([*rows, *rows[-1:]]):
+        if row.body.endswith(_TRACEBACK) and row.body[0] not in " T" and not row.source:
+            at = len(row.text) - len(_TRACEBACK)
+            if below.text[at:].startswith('  File "') and below.text[:at].strip():
+                width, source, rows_left = at, _as_source(row.text[:at]), _ROWS_AFTER_FRAMES
+        if rows_left and _as_source(row.text[:width]) == source:
+            row.body = row.message = row.text[width : width + MATCHED_CHARS]
+            row.source, row.level = source, Level.NONE
+            rows_left = _ROWS_AFTER_FRAMES if row.is_indented else rows_left - 1
+
+
+def _as_source(prefix: str) -> str:
+    return prefix.translate(WITHOUT_DIGITS).strip()
 
 
 def _uneventful_start(texts: list[str]) -> int:
@@ -268,7 +292,7 @@ def _read_header(body: str, shape: str, timed: bool) -> tuple[Level, str]:
     """Find a logger's level, which only a time, brackets or the logger's name may precede."""
     found = _GLOG_HEADER.match(body)
     found = found or _RICH_HEADER.match(body)
-    if not found and not body.startswith(("  ", "\t")):
+    if not found and not _UNLOGGED.match(body):
         found = _LEVEL_WORD.search(body[:120])
         if found and (before := body[: found.start()]):
             allowed = 3 if timed or _CLOCK.search(before) else int(before.endswith(": "))
