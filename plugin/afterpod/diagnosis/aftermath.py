@@ -102,7 +102,7 @@ class Output:
         first, last = report.rows[0], report.rows[-1]
         if not (following := self.between(last.index + 1, end)):
             return Aftermath(False, False, 0)
-        plain = [row for row in following if not (row.is_indented or row.is_warning)]
+        plain = [row for row in following if not (row.is_warning or _is_detail(row))]
         plain = [row for row in plain if not row.body.startswith("+")]
         earlier = self.between(first.index - WORK_SAMPLE_ROWS, first.index)
         usual = {self._outlines[row.index] for row in earlier if "heartbeat" not in row.shape}
@@ -154,6 +154,11 @@ class Output:
         if len(rows) >= _LOOP_ROWS:
             return rows
         return [row for row in rows if self._outlines[row.index] in usual or not tidies(row)]
+
+
+def _is_detail(row: Row) -> bool:
+    """Whether a row is indented below another. Test runners indent their results too."""
+    return row.is_indented and row.body.lstrip()[0] not in "✓✔√"
 
 
 def _outline(row: Row) -> str:

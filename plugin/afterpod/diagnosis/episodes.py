@@ -167,6 +167,8 @@ def _look_back(
         counted = any(r.role is Role.TALLY and not is_about_checks(r) for r in episode)
         least = Strength.LOGGED if counted else Strength.CRASH
         summed_up = _summed_up(reports)
+        # Error words in an indented row are more often the name of a test.
+        causes = [r for r in causes if r.strength > Strength.HINT or not r.quoted.is_indented]
         standing = [
             r for r in causes if r.rows[-1].index >= near or r.strength >= least or r in summed_up
         ]

@@ -34,17 +34,17 @@ def failed_check(
     tallied = max((r.quoted.index for r in reports if r.role is Role.TALLY), default=-1)
     announced = any(report.role in SUMMARIES or report.check for report in episode)
     explained = best is not None and best.role not in SUMMARIES
-    checks = [
-        report
-        for report in reports
-        if report.check
-        and report.role not in SUMMARIES - {Role.WRAPPER}
-        and (
-            report.certain
-            or report.quoted.index < tallied
-            or (announced and (report.check is not Check.NAMED or not explained))
-        )
-    ]
+
+    def counts(report: Report) -> bool:
+        """Whether the rest of the log agrees that a check failed the build."""
+        if report.certain or report.quoted.index < tallied:
+            return True
+        if report.check is Check.STATED:
+            return announced or best is None
+        return announced and (report.check is Check.LOCATED or not explained)
+
+    checks = [r for r in reports if r.check and r.role not in SUMMARIES - {Role.WRAPPER}]
+    checks = list(filter(counts, checks))
     if not checks or (best and _is_later_failure(best, max(tallied, checks[-1].quoted.index))):
         return None
     checks.sort(key=lambda report: (report.check, report.certain), reverse=True)
@@ -52,15 +52,16 @@ def failed_check(
     first = next(standing, checks[0] if checks[0].quoted.index < tallied else None)
     if first and first.check is Check.NAMED:
         return _own_error(first, reports, output.rows, tallied) or first
-    if first and first.check is Check.LOCATED and best and best.strength >= Strength.TRACE:
-        return None
+    if first and first.check is Check.LOCATED and explained and best and not best.check:
+        return None if best.strength >= Strength.REPORTED else first
     return first
 
 
 def _is_later_failure(report: Report, last_check: int) -> bool:
     if report.role in SUMMARIES or report.quoted.index <= last_check:
         return False
-    return report.strength > Strength.LOGGED and not is_about_checks(report)
+    timed_out = report.role is Role.SYMPTOM and report.certain
+    return timed_out or (report.strength > Strength.LOGGED and not is_about_checks(report))
 
 
 def is_about_checks(report: Report) -> bool:

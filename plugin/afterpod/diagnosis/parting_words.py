@@ -31,6 +31,7 @@ _DOUBT = words(
     r"drift|outdated|rejected|blocked|disabled|truncated|malformed|duplicate|(?:dropp|fell)\w*+ to",
     r"(?:^|[;:,] )(?:set|pass|use|run|re-?run|give|specify|provide|choose|try|fix|ask) ",
 )
+_ADVICE = LazyPattern(r"(?:Please|Run|Try|See|To|Use) ")
 # The answer to such a step is news, whatever its words.
 _CHECKING = words(r"looking for|searching|(?:check|validat|verify|compar|resolv)ing\b")
 _NOTHING_WRONG = words(
@@ -47,7 +48,7 @@ def parting_words(output: Output, end: int) -> Row | None:
     rows = output.between(end - aftermath.WORK_SAMPLE_ROWS, end)
     if not rows:
         return None
-    candidates = [rows[-1]]
+    candidates = rows[-2:] if _ADVICE.match(rows[-1].message) else [rows[-1]]
     on_stderr = next((row for row in reversed(rows) if row.line.stream == "stderr"), None)
     if on_stderr and not aftermath.without_backlog(rows[rows.index(on_stderr) + 1 :], on_stderr):
         candidates.insert(0, on_stderr)

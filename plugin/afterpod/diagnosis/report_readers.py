@@ -5,8 +5,11 @@ returns the indexes of the row to quote and of the report's last row.
 """
 
 from collections.abc import Callable
+from itertools import dropwhile, islice
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
+from afterpod.diagnosis.reports import Role
+from afterpod.diagnosis.roles import role_of
 from afterpod.diagnosis.window import Row
 
 Reader = Callable[[list[Row], int], tuple[int, int]]
@@ -47,7 +50,7 @@ def with_details(rows: list[Row], start: int) -> tuple[int, int]:
     """The message, then a few indented rows. A mere heading has its message below."""
     nearby = rows[start : start + _NEARBY_ROWS]
     end = block_end(nearby, 0, _DETAIL)
-    if _HEADING.search(nearby[0].message.lower()):
+    if _HEADING.search(nearby[0].message.lower()) and role_of(nearby[0]) is not Role.TALLY:
         below = next((i for i, row in enumerate(nearby[:3]) if i and row.body.strip()), 0)
         if below and (below <= end or below == 1) and not is_frame(nearby, below):
             return start + below, start + max(end, block_end(nearby, below, _DETAIL))
@@ -96,8 +99,20 @@ def followed_by(more: str) -> Reader:
     return lambda rows, start: (start, block_end(rows, start, continued))
 
 
-# As Cargo and anyhow print them.
-cause_list = last_cause(r" {2,4}(?:\d++: )?(?!at |-->|\.\.\. |[|=]|\d++ ++\|)\S", r"Caused by:$")
+_listed_cause = last_cause(r" {2,4}(?:\d++: )?(?!at |-->|\.\.\. |[|=]|\d++ ++\|)\S", r"Caused by:$")
+
+
+def _lists_causes(rows: list[Row], start: int) -> bool:
+    return any(row.body == "Caused by:" for row in rows[start + 1 : start + 3])
+
+
+def cause_list(rows: list[Row], start: int) -> tuple[int, int]:
+    """A message, and its causes as Cargo and anyhow list them."""
+    if _lists_causes(rows, start):
+        return _listed_cause(rows, start)
+    quoted, end = with_details(rows, start)
+    return quoted, block_end(rows, end, _DETAIL)
+
 
 _FRAME = LazyPattern(r"\s++at (?:.*[:(]|\S++$)")
 _caused_by = last_cause(
@@ -126,7 +141,7 @@ def _first_frame(rows: list[Row], start: int) -> int | None:
 
 def stack_trace(rows: list[Row], start: int) -> tuple[int, int]:
     """A trace of the JVM, Node or .NET, whose innermost cause comes last."""
-    if any(row.body == "Caused by:" for row in rows[start + 1 : start + 3]):
+    if _lists_causes(rows, start):
         return cause_list(rows, start)
     if rows[start].body.endswith(":") and _first_frame(rows, start) is None:
         return with_details(rows, start)
@@ -193,3 +208,14 @@ def ipython_trace(rows: list[Row], start: int) -> tuple[int, int]:
         if rows[index].body.endswith("call last)"):
             break
     return start, start
+
+
+_CARGO_HEADING = LazyPattern(r"Caused by:$|note: ")
+
+
+def build_script_error(rows: list[Row], start: int) -> tuple[int, int]:
+    """Cargo shows a build script's stdout, and then its stderr."""
+    end = block_end(rows, start, _CARGO_HEADING)
+    shown = (index for index in range(start, end + 1) if rows[index].body.strip())
+    said = dropwhile(lambda index: rows[index].body.strip() != "--- stderr", shown)
+    return next((i for i in islice(said, 1, 4) if not rows[i].body.endswith(":")), start), end

@@ -34,9 +34,10 @@ _ANY_WORK = words(
 # fmt: off
 ROLES = (
     (Role.STEP, LazyPattern(
-        r'" (?:failed and )?exited with [1-9]|^##\[error\]process completed with exit code',
+        r'" (?:failed and )?exited with [1-9]|^process completed with exit code',
         r"^the command '.*' returned a non-zero code",
         r"^running after.script|^uploading artifacts for failed job",  # GitLab
+        rf"^(?:job failed: )?(?:command terminated with |script returned )?exit code {_NONZERO}$",
     )),
     (Role.LAUNCHER, LazyPattern(
         r"childfailederror|failed \(exitcode: |^root cause \(first|^failures:$|<no_other_failures>",
@@ -52,10 +53,11 @@ ROLES = (
         r"for more information about|hydra_full_error|run with `rust_backtrace|^-> \[help",
         r"this (?:error originates|is an issue with|is (?:most likely|probably) (?:not )?a prob)",
         r"exiting with failure status|error is not recoverable|child returned status",
-        r"^wandb: |^fail$|^error executing job with",
+        r"^wandb: |^fail$|^finished: failure$|^error executing job with",
         r"exception was never retrieved|^==\d++==aborting",
         r"^(?:done: .*|\S{0,60} ?)exit status \d++$",
-        rf"{_LABELS}(?:[\w'.-]++ ){{0,4}}(?:failed|exit(?:ed|ing)?|finished|ended|terminated|died)"
+        rf"{_LABELS}(?:[\w'.-]++ ){{0,2}}(?:failed: )?(?:[\w'.-]++ ){{0,2}}"
+        r"(?:failed|exit(?:ed|ing)?|finished|ended|terminated|died|returned)"
         rf"[ ,:(]++(?:(?:at|on) line \d++ )?(?:with )?(?:an? )?{_STATUS}"
         r"(?: (?:after|in) [\d.]++ ?\w++)?\W*+$",
         rf"{_LABELS}(?:aborting|exiting|giving up|fatal error|(?:an )?(?:unexpected |unhandled "
@@ -70,10 +72,12 @@ ROLES = (
         r"compilation (?:err|fail)|failed to execute goal.{0,200}test failures|too many (?:err"
         r"|fail)",
         r"^failed \(|^(?:failed|error) \S++(?: - |$)|^\[  failed  \]",
-        r"^fail\s++\S++(?:\s++(?:\[|\(?\d).*)?$|tests? (?:run: |result: |failed)",
+        r"^fail\s++\S++(?:\s++(?:\[|\(?\d).*)?$|tests? (?:run: |result: |failed|failures$)",
         r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
-        r"|errors?|problems?)(?:$|[,.;)!]|:$| in \d| generated| during| found| \(| test)",
+        r"|errors?|problems?)(?:$|[,.;)!]|:$| in \d| generated| occurred| during| found| \(| test)",
         r"^> task \S++ failed|^evaluation failed :|look above for|at least one \w++ (?:did n|fail)",
+        r"^result: fail|^error summary: [1-9]|== error summary: [1-9]|abort\w++ due to warnings",
+        r"(?:^\W*+|pass.{0,20})fail(?:ed|ures)?:? ++[1-9]\d*+(?:[.,;] |\.?$)",
         r"see previous errors|(?:background|some|one or more) (?:\w++ ){1,2}failed\W*+$",
         r"(?<![\w.=:-])[1-9]\d*+ [a-z]++ (?:were unable to|could not) be [a-z]++\W*+$",
         r"^failed \d++ |^# fail |^tests:.*(?:failures|errors): [1-9]|^failures!",
@@ -90,6 +94,7 @@ ROLES = (
         r"(?:^|\d )aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
         r"(?:giving|gave) up(?![^:]*+: )|retries exhausted$|didn't exit successfully",
         r"(?:failed|aborting) after \d++ (?:attempts|retries|tries)\W*+$|failed \d times",
+        r"can't continue due to errors|failed to run custom build command",
         r"could not apply [\da-f]{7}|could not create the java virtual|a fatal exception has occ",
         r"failed to clone|clone of .{0,300} failed$|could not read from remote",
         r"see (?:the )?(?:logs?|above)|automatic merge failed|failed to push some refs",
@@ -101,6 +106,7 @@ ROLES = (
         r"timeouterror|timeoutexception|queue\.(?:empty|full)|eoferror$|brokenpipe|broken pipe",
         r"brokenprocesspool|brokenbarrier|timed out waiting|all goroutines are asleep",
         r"no (?:heartbeat|progress|response|result)|stalled|timed out after|deadline exceeded",
+        r"with no output|exceeded the maximum (?:time|exec)|execution took longer|^timeout: sending",
         r"poisonerror|recverror|senderror|event loop is closed|connectionreseterror",
     )),
 )
@@ -113,7 +119,7 @@ _ENDING = words(
 _EMPTY_TALLY = LazyPattern(
     r"\*\*\* \[|not remade because|waiting for unfinished|recipe for target|elifecycle",
     r"build (?:failed|failure|stopped)(?!: )|(?:see|look) above|see previous errors|at least one|evaluation failed",
-    r"^npm (?:err!|error) (?:lifecycle|command failed|failed at)",
+    r"^result: fail|due to warnings|^npm (?:err!|error) (?:lifecycle|command failed|failed at)",
 )
 
 # To find none of these is good news.

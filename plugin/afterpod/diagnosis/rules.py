@@ -117,6 +117,13 @@ RULES = (
     _rule("exited on signal", r".{0,20} noticed that process rank .* exited on signal", CRASH),
     _crash("runtime error: ", r"Fortran runtime error: ",
            read.followed_by(r"Error termination|#\d")),
+    _crash(" error ", r"(?:Syntax|Execution) error (?:\(\w++\) )?.{0,80}at .*\)\.$",
+           read.message_below),
+    # CI runners' time limits
+    _rule("no output|exceeded|took longer|timeout", r"No output has been received in the last"
+          r"|Too long with no output|.{0,80}exceeded the maximum (?:time|execution|log)"
+          r"|.{0,30}execution took longer than|Timeout has been exceeded"
+          r"|timeout: sending signal ", REPORTED, read.single, certain=True),
     # Test runners
     _lasting("e  ", r"E {3,}+\S", runner.pytest_failure),
     _named("--- fail", r"\s*+--- FAIL: ", runner.go_test),
@@ -134,6 +141,13 @@ RULES = (
     _lasting("failed test", r"#\s++Failed test"),
     _lasting("assert", r"\s++(?:ASSERT FAILED|Assertion Failed): "),
     _named("fail|error", runner.FAILURE_LIST, runner.failure_list),
+    _lasting("failures (", r"Failures \([1-9]\d*+\):$", read.first_below(r"\s++=> ")),
+    _lasting("planned", r"# Looks like you planned "),
+    _lasting("invalid |uninitialised|definitely lost", r"==\d++== (?:Invalid (?:read|write|free)"
+             r"|.{0,40}uninitialised|.{0,80}are definitely lost in)", read.single),
+    _named("fail|timeout", r"\s*+\d++/\d++ .{1,200} (?:FAIL|TIMEOUT) ++[\d.]++s"
+           r"|//\S++ ++(?:FAILED|TIMEOUT) in ", read.single),
+    _named("___ ", r"_{3,}+ (?!coverage|summary).{1,300} _{3,}+$", read.single, certain=False),
     _named("dubious, ", r".{0,200}Dubious, test returned", read.single),
     # Compilers, linkers and linters
     _lasting("error", _FILE + r"(?::\d++(?:[:.-]\d++){0,2}:|\(\d++(?:,\d++)?\) ?:| ?:\d++:\d++ -) "
@@ -158,8 +172,10 @@ RULES = (
     _located("--> ", r" *+--> [^\s:]++:\d++:\d++$", read.finding_above),
     _located("::|(,)", rf"\s*+[\w./@+-]{{1,200}}\.\w{{1,10}}(?::\d++:\d++:?|\(\d++,\d++\):) {_REMARK}"),
     # Without a column, these languages' loggers and tracebacks look the same.
-    _located(":: |: :|.js:|.ts:|.rb:|.md:|.jsx:|.tsx:|.sh:|.yml:|.yaml:", r"\s*+[\w./-]{1,200}\.(?!(?:go|py|c|cc|cpp|h|java|rs|lua):)[a-z]{2,5}: ?\d++"
+    _located(":: |: :|.js:|.ts:|.rb:|.md:|.jsx:|.tsx:|.sh:|.yml:|.yaml:", r"\s*+[\w./-]{1,200}\.(?!(?:go|py|c|cc|cpp|h|java|rs|lua|ac|am):)[a-z]{2,5}: ?\d++"
              rf":? {_REMARK}"),
+    _lasting("can't locate|global symbol|syntax error at",
+             r"Can't locate \S++ in @INC|Global symbol \"|syntax error at \S++ line ", read.single),
     _lasting("conflict (", r"CONFLICT \("),
     _lasting("cmake error", r"CMake Error(?: at .*)?:$", read.message_below),
     _lasting("! ", r"! (?:LaTeX Error|Undefined control|Package \w++ Error|Missing )"),
@@ -174,7 +190,7 @@ RULES = (
     _rule("error during build", r"error during build:$", REPORTED),
     _rule("unmet dependencies", r"The following packages have unmet dependencies:", REPORTED),
     _rule("could not be resolved to", r"Your requirements could not be resolved", REPORTED,
-          read.first_below(r"\s++- ")),
+          read.first_below(r"\s++- (?!.*satisfiable by)")),
     _rule("err_pnpm", r"\W?ERR_PNPM_", REPORTED),
     _rule("error ", r'error (?:\S+@\S+: |Couldn|An unexpected error|Your lockfile|Command ")', REPORTED),
     _rule("e: ", r"E: \S", REPORTED, read.single),
@@ -185,8 +201,10 @@ RULES = (
           REPORTED, read.stack_trace),
     _rule("unhandledpromise", r"\[UnhandledPromiseRejection", CRASH),
     # Databases, shells and command-line tools
-    _lasting("error|fatal", r"(?:psql:\S{0,200}+ (?:error: |ERROR: |FATAL: )|ERROR \d++ \(\w++\)"
+    _located("error|fatal", r"(?:psql:\S{0,200}+ (?:error: |ERROR: |FATAL: )|ERROR \d++ \(\w++\)"
           r"|(?:Parse|Runtime) error(?: near line \d++)?: )"),
+    _rule("error :", r"ERROR [45]\d\d: ", REPORTED, read.single),  # wget
+    _rule("custom build", r"error: failed to run custom build", REPORTED, read.build_script_error),
     _rule("curl: (", r".{0,200}?curl: \(\d++\) ", REPORTED, read.single),
     _rule("error|fatal", r"(?:(?:parse )?error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: (?![\d.e%-]++$)",
           REPORTED, read.cause_list),
@@ -200,7 +218,7 @@ RULES = (
     _rule("an error occurred|error from server", r"An error occurred \(|Error from server",
           REPORTED),
     _rule(": line |sh: ", r"\S{1,200}: line \d++: (?!warning)"
-          r"|\S{0,200}sh: (?:\d++: )?(?!warning)\S",
+          r"|(?:\S{0,200}[/.]|-)?(?:ba|da|[azks])?sh: (?:\d++: )?(?!warning)\S",
           REPORTED, read.single),
     _rule("exec ", r"exec \S{1,200}: ", REPORTED),
     _rule(_OS_ERRORS, rf"[\w./+-]{{1,80}}+(?:\[\d++\]| \(child\))?: .*(?i:{_OS_ERRORS})", REPORTED,

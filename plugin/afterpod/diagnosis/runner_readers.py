@@ -10,9 +10,10 @@ _NEARBY_ROWS, _FLUSH_ROWS = 16, 3
 
 # The mark before or after a failed test's name, which nearly all runners share.
 FAILED_TEST = (
-    r"\s*+(?:\d++ of \d++ )?(?:FAIL(?:ED|URE)?(?::|!++| -)?|\[ *+(?:FAIL|FAILED|Fail) *+\]"
+    r"\s*+(?:\d++ of \d++ )?(?:FAIL(?:ED|URE)?(?::|!++| -)?|\[ *+(?:FAIL|FAILED|[Ff]ail) *+\]"
     r"|[✗✘✖✕❌]|Fail(?:ed|ure)(?: test:?| in test| ->)|(?:Test|Module) Failed:|ERROR in(?= \()"
-    r"|(?:─|-){2} (?:\d++\. )?(?:Failure|Error)(?= \(|: ))\s++[^\s\d]?\S"
+    r"|(?:Failure|Error)(?= \('test)"
+    r"|(?:─|-){2} (?:\d++\. )?(?:Failure|Error)(?= \(|: ))\s++[^\s|]"
     r"|\s++(?:×|Failed(?=.*\[[<\d ]++m?s\]$)) \S"  # noqa: RUF001
     r"|(?:.*(?=.{48}))?+.{1,48}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]|\.{3}(?: ERROR|Failed|\*failed\*)"
     r"|\*{3} FAILED \*{3}|\| FAIL \||\*{3}(?:Failed|Timeout|Exception: \w++))"
@@ -45,7 +46,7 @@ _STATEMENT = LazyPattern(
 )
 # Frames, source code, and the fields around a message.
 _NO_STATEMENT = LazyPattern(
-    r"\s*+(?:at[: ]|# |>? ?\d++ ?[|│:]|[\w/.-]++:\d++:?$|Failure/Error: |stack:|operator: )"
+    r"\s*+(?:at[: ]|# |>? ?\d++ ?[|│:]|[\w/.-]++:\d++:?$|Failure/Error: |stack:|\w++: [|>]-?$|operator: )"
 )
 
 

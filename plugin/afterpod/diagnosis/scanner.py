@@ -112,12 +112,19 @@ def _by_rule(rows: list[Row], at: int, rule: Rule) -> Report:
     report.certain, report.background, report.check = rule.certain, rule.background, rule.check
     if rule.check is Check.NAMED:
         _weigh_failed_test(report, rows[at], rule)
+    elif rule.strength is Strength.REPORTED and _points_at_code(report):
+        report.check = report.check or Check.STATED
     has_frames = rule.reader is report_readers.stack_trace and len(report.rows) > 1
     if report.rows[-1].body.startswith(_FINAL_FOOTERS):
         report.strength, report.certain = Strength.CRASH, True
     elif has_frames and rule.strength < Strength.TRACE:
         report.strength, report.introduction = Strength.TRACE, rows[at - 1] if at else None
     return report
+
+
+def _points_at_code(report: Report) -> bool:
+    """Whether a plain "error:" is a compiler's, with an arrow to the place as rustc draws it."""
+    return any(row.body.lstrip().startswith("--> ") for row in report.rows[1:2])
 
 
 def _weigh_failed_test(report: Report, heading: Row, rule: Rule) -> None:
@@ -146,7 +153,7 @@ def _by_wording(rows: list[Row], at: int) -> Report | None:
     if not row.level:
         if not complains(row):
             return None
-        is_heading = row.body.endswith(":") and role_of(row) is not Role.TALLY
+        is_heading = row.body.endswith(":")
         reader = report_readers.with_details if is_heading else report_readers.single
         return _read(rows, at, reader, Strength.HINT)
     # automake counts its errors in this form, and sbt gives each frame a level.

@@ -16,6 +16,7 @@ _TRACE_KEYS = (
 # pino and bunyan: 10 is trace, 60 is fatal.
 _NUMBERED_LEVELS = {10: "trace", 20: "debug", 30: "info", 40: "warn", 50: "error", 60: "fatal"}
 _QUIET_LEVELS = ("info", "INFO", "debug", "DEBUG")
+PLAIN = "plain"  # the level of a line that only carries another
 _NO_ERROR = ("", "<nil>", "nil", "null", "none", "false")
 _LOGFMT_PAIR = LazyPattern(r'(?:^| )([\w.@]{1,40}+)=(?:"((?:[^"\\]|\\.)*+)"?|(\S*+))')
 _LOGFMT_LEVEL = LazyPattern(r"\b(?:level|lvl|severity)=\"?[A-Za-z]")
@@ -33,6 +34,8 @@ def parse_entry(text: str) -> Entry | None:
     fields = _json_fields(text) if text.startswith("{") else _logfmt_fields(text)
     if fields is None:
         return None
+    if "action" in fields and "package" in fields:  # `go test -json` wraps its ordinary output
+        return Entry(PLAIN, str(fields.get("output", "")).rstrip(), "", "")
     level = next((fields[key] for key in _LEVEL_KEYS if key in fields), "")
     if isinstance(level, int):
         level = _NUMBERED_LEVELS.get(level, "")

@@ -8,7 +8,7 @@ from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
-from afterpod.diagnosis.structured import Entry, parse_entry
+from afterpod.diagnosis.structured import PLAIN, Entry, parse_entry
 from afterpod.runtime import times
 from afterpod.runtime.terminal_text import last_frame, without_escapes
 
@@ -263,6 +263,9 @@ def _split(text: str) -> Iterator[_Part]:
 
 
 def _entry_parts(entry: Entry, text: str) -> Iterator[_Part]:
+    if entry.level == PLAIN:
+        yield from [_Part(entry.message)] * bool(entry.message)
+        return
     level = _LEVELS.get(entry.level, Level.ERROR if entry.error or entry.trace else Level.INFO)
     first, *rest = entry.message.split("\n")
     said = first if entry.error in first else ": ".join(filter(None, (first, entry.error)))
