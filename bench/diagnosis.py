@@ -54,7 +54,7 @@ def ordinary() -> Iterator[tuple[str, Log]]:
 
 
 def hostile() -> Iterator[tuple[str, Log]]:
-    keywords = sorted({word for rule in RULES for word in rule.keywords})
+    keywords = sorted({word.removeprefix("^") for rule in RULES for word in rule.keywords})
 
     def filled(start: str, filler: str, width: int) -> Log:
         def lines(count: int) -> list[str]:

@@ -9,7 +9,9 @@ importing the engine and compiling its patterns. It needs 1 GB in the temporary 
 import compileall
 import gzip
 import json
+import random
 import resource
+import string
 import subprocess
 import sys
 import tempfile
@@ -35,16 +37,26 @@ def bar_piece(_):
     return "P " + "\repoch 3:  30%|###       | 296/1000 [00:20<00:24, 28.70it/s]" * 260
 
 
-# The target, its ranks, and what each prints before its recorded log.
+def verbose_test(number):
+    """No two lines alike, an error word in every third, and a failure at the very start."""
+    if number == 0:
+        return f"F FAIL: test_targets: {ERROR}"
+    name = "".join(random.Random(number).choices(string.ascii_lowercase, k=24))
+    return f"F tests/test_{name[:8]}.py::test_{name}{'_error' * (number % 3 == 0)} PASSED"
+
+
+# The target, its ranks, what each prints before its recorded log, and what replaces that log.
 SCENARIOS = {
     "a pod with 2,000 lines": (CULPRIT, 1, step, 2000),
     "a pod with 1,000,000 lines": (CULPRIT, 1, step, 1_000_000),
     "a pod with a 100 MB progress bar": (CULPRIT, 1, bar_piece, 6400),
+    "a pod with 2,000 lines of tests": (CULPRIT, 1, verbose_test, 2000),
+    "a failed test 5,900 lines above its summary": (CULPRIT, 1, verbose_test, 5900, "1 failed"),
     "64 ranks with 10,000 lines each": ("job/ddp-slow", 64, step, 10_000),
 }
 
 
-def write_input(folder, ranks, make_line, count):
+def write_input(folder, ranks, make_line, count, summary=None):
     """Copy the demo's job: its culprit, and one of its victims for each further rank."""
     watch = gzip.decompress((RECORDING / "watch.jsonl.gz").read_bytes()).decode().splitlines()
     kept = [line for line in watch if json.loads(line)["object"]["kind"] == "Job"]
@@ -61,7 +73,8 @@ def write_input(folder, ranks, make_line, count):
         with path.open("wb") as file:
             for number in range(count):
                 file.write(f"{times.to_text(start + number)} stderr {make_line(number)}\n".encode())
-            file.write(f"{times.to_text(start + count)} stderr F \n".encode() + recorded)
+            file.write(f"{times.to_text(start + count)} stderr F {summary or ''}\n".encode())
+            file.write(b"" if summary else recorded)
     (folder / "watch.jsonl").write_text("\n".join(kept) + "\n")
 
 

@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 from afterpod.diagnosis.engine import EXCERPT_LINES, OMITTED, diagnose
 from afterpod.diagnosis.peers import Peer
 from afterpod.diagnosis.rules import RULES
-from afterpod.diagnosis.window import LINE_CHARS, QUOTED_CHARS, SEARCHED_LINES, WINDOW_CHARS, WINDOW_LINES, LogLine
+from afterpod.diagnosis.window import (
+    LINE_CHARS,
+    QUOTED_CHARS,
+    SEARCHED_LINES,
+    WINDOW_CHARS,
+    WINDOW_LINES,
+    LogLine,
+)
 
 HEADER = "Traceback (most recent call last):"
 
@@ -204,7 +211,7 @@ def test_peer(message, peer):
     assert diagnose(raised(message)).peer == peer
 
 
-PIECES = [word for rule in RULES for word in rule.keywords] + [
+PIECES = [word.removeprefix("^") for rule in RULES for word in rule.keywords] + [
     *(HEADER, "  + Exception Group " + HEADER, "  +-+--- 1 ---", "    | ", "KeyError: 1", "\r"),
     *("During handling of the above", "\tat a(b:1)", "Caused by: ", "ERROR ", "npm error ", "\n"),
     *('{"level":"error","error":', '{"level":[', "level=error msg=", "E   ", "\x1b[", "[rank0]: "),

@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from afterpod.diagnosis.engine import EXCERPT_LINES, diagnose
-from afterpod.diagnosis.window import LogLine
+from afterpod.diagnosis.rules import RULES, rules_that_fit
+from afterpod.diagnosis.window import LogLine, read_window
 from afterpod.runtime import times
 
 SAMPLE = re.compile(r"^=== (\S+) exit=(\d+)(?: quotes=(.*))?\n((?:\d.*\n)+)", re.MULTILINE)
@@ -44,3 +45,14 @@ def test_sample(lines, exit_code, quotes):
     assert finding.time == lines[finding.position].time
     assert len(finding.excerpt) <= EXCERPT_LINES
     assert any(finding.line[:100] in shown for shown in finding.excerpt)
+
+
+def test_no_rules_keywords_hide_a_row_that_its_pattern_matches():
+    rows = {row.body: row.shape for each in samples() for row in read_window(each.values[0])}
+    hidden = [
+        (rule.keywords, body)
+        for body, shape in rows.items()
+        for rule in RULES
+        if rule.pattern.match(body) and rule not in rules_that_fit(shape)
+    ]
+    assert hidden == []

@@ -87,8 +87,10 @@ class Output:
 
     def is_routine(self, report: Report) -> bool:
         """Whether mere error words recur so often that they are the program's ordinary output."""
-        if report.strength > Strength.HINT or report.role is Role.STEP:
+        if report.strength > Strength.HINT or report.role is Role.STEP or report.check:
             return False
+        if report.role is Role.TALLY:  # a table of counts has the same first words in each row
+            return sum(row.shape == report.quoted.shape for row in self.rows) >= _LOOP_ROWS
         if report.role is Role.CAUSE and ": " in report.quoted.message:
             return False
         return self.rows_like(report.quoted) >= _LOOP_ROWS
@@ -122,7 +124,9 @@ class Output:
         else:
             work = self._without_tidying(plain, usual)
         steps = len(work if closing else plain)
-        if _TOLERATING.match(following[0].body) or (work and _says_it_goes_on(report, next_rows, work)):
+        if _TOLERATING.match(following[0].body) or (
+            work and _says_it_goes_on(report, next_rows, work)
+        ):
             return Aftermath(True, True, steps)
         if any(row.is_warning and _RETRYING.search(row.shape) for row in next_rows):
             steps += 1  # the next try may fail in another way

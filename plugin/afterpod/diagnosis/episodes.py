@@ -9,7 +9,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.aftermath import Output
-from afterpod.diagnosis.failed_checks import failed_check, fatal_warning, is_about_checks, without_test_output
+from afterpod.diagnosis.failed_checks import (
+    failed_check,
+    fatal_warning,
+    is_about_checks,
+    without_test_output,
+)
 from afterpod.diagnosis.parting_words import last_attempt, parting_words
 from afterpod.diagnosis.reports import SUMMARIES, Report, Role, Strength
 from afterpod.diagnosis.roles import says_nothing

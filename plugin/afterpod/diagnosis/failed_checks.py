@@ -16,8 +16,10 @@ _CANDIDATES = 8
 _OUTPUT_ROWS = 30
 
 # Below a failed check, an error in these words only repeats it.
-_ABOUT_CHECKS = words(r"tests?\b|specs?\b|compil|build(?:ing)?\b|\w*lint|checks?\b|task\b|suite",
-    r"examples?\b|passed\b|npm err|make(?:\[\d++\])?: ")
+_ABOUT_CHECKS = words(
+    r"tests?\b|specs?\b|compil|build(?:ing)?\b|\w*lint|checks?\b|task\b|suite",
+    r"examples?\b|passed\b|npm err|make(?:\[\d++\])?: ",
+)
 _STRICT = words(
     r"warnings? (?:\w++ )?treated as errors|warnings? in strict mode|too many warnings",
     r"warnings-as-errors|(?:failing|failed) due to (?:-werror|warnings)|treating warnings as",

@@ -44,7 +44,9 @@ _CLEANUP = words(
     r"\w*?(?:clean|close|rollback|remove|unlink|rmtree|release|report|notify|alert|__exit__)",
     r"log(?:ger|ging)?\.|print\(|\w*?(?:on_error|on_fail|crash|teardown|shutdown)",
 )
-_PROSE = LazyPattern(r"(?!Traceback|Original Traceback|During handling|The above exc)[A-Za-z]\S*+ \S")
+_PROSE = LazyPattern(
+    r"(?!Traceback|Original Traceback|During handling|The above exc)[A-Za-z]\S*+ \S"
+)
 _BARE_ERRNO = LazyPattern(r"\[Errno -?\d++\] [^:]++$|timed out$")
 
 

@@ -23,7 +23,9 @@ def block_end(rows: list[Row], start: int, more: LazyPattern | None = None, inde
     end = start
     for index in range(start + 1, len(rows)):
         row = rows[index]
-        inside = row.is_indented and not row.body[: indent + 1].strip() if indent else row.is_indented
+        inside = (
+            row.is_indented and not row.body[: indent + 1].strip() if indent else row.is_indented
+        )
         if row.body and not (inside or (more and more.match(row.body))):
             break
         if row.body:
@@ -37,8 +39,10 @@ def single(rows: list[Row], start: int) -> tuple[int, int]:
     return start, start
 
 
-_DETAIL = LazyPattern(r"(?:DETAIL|HINT|CONTEXT|LINE \d++|QUERY|hint|note|help):|%? *+\d*+ ++\||\.\.\.$",
-    r"(?:Try|See|Run) .{0,80}--help")
+_DETAIL = LazyPattern(
+    r"(?:DETAIL|HINT|CONTEXT|LINE \d++|QUERY|hint|note|help):|%? *+\d*+ ++\||\.\.\.$",
+    r"(?:Try|See|Run) .{0,80}--help",
+)
 
 
 _HEADING = LazyPattern(

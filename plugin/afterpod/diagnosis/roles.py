@@ -20,8 +20,7 @@ _LEAVING = (
 # "X failed", and no more. It is worth quoting only if X is something in particular.
 _ONLY_FAILED = LazyPattern(
     rf"{_LABELS}((?:(?!assert|verif|authenti)[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
-    r"(?: with (?:an? )?(?:exception|error)s?)?"
-    + _LEAVING
+    r"(?: with (?:an? )?(?:exception|error)s?)?" + _LEAVING
 )
 _EXCEPTION = LazyPattern(r"[\w.]{1,80}(?:error|exception): ")
 _WITH_STATUS = words(r"(?:failed|exited) with ")

@@ -14,7 +14,7 @@ FAILED_TEST = (
     r"|[✗✘✖✕❌]|Fail(?:ed|ure)(?: test:?| in test| ->)|(?:Test|Module) Failed:|ERROR in(?= \()"
     r"|(?:Failure|Error)(?= \('test)"
     r"|(?:─|-){2} (?:\d++\. )?(?:Failure|Error)(?= \(|: ))\s++[^\s|]"
-    r"|\s++(?:×|Failed(?=.*\[[<\d ]++m?s\]$)) \S"  # noqa: RUF001
+    r"|\s++Failed \S.*\[[<\d ]++m?s\]$"
     r"|(?:.*(?=.{48}))?+.{1,48}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]|\.{3}(?: ERROR|Failed|\*failed\*)"
     r"|\*{3} FAILED \*{3}|\| FAIL \||\*{3}(?:Failed|Timeout|Exception: \w++))"
     r"(?::| ++[\[(][^\])]{1,30}+[\])]| ++[\d.]++ ?s(?:ec)?)?$"
@@ -36,8 +36,9 @@ _ALL_PASSED = LazyPattern(
     r".{0,10}Tests run: \d++, Failures: 0, Errors: 0|ok  \t",
 )
 
-_NEXT_TEST = LazyPattern(FAILED_TEST, r"\s*+(?:\d++\) |not ok |[1-9]\d*+ (?:tests?|passing)\b)",
-    r"[=_]{3,}+ \w")
+_NEXT_TEST = LazyPattern(
+    FAILED_TEST, r"\s*+(?:\d++\) |not ok |[1-9]\d*+ (?:tests?|passing)\b)", r"[=_]{3,}+ \w"
+)
 _NUMBERED = LazyPattern(r"\s*+1\) \S")
 _STATEMENT = LazyPattern(
     r"(?:Error|Exception|Failure)\b\)?(?: \[\w++\])?(?:: \S| at |$)|\*\* \(| [!=]= |→ ",

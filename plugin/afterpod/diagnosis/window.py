@@ -39,7 +39,16 @@ _ERROR_MARKS = (
 # names of passing tests hold the same words.
 _FAILURE_MARKS = (
     *("FAIL", "not ok", " error:", ": error", "error[E", "[error]", "ERROR", "Error:", "\0E   "),
-    *("exited with", "undefined reference", "fatal: ", "*** [", "Failure", "panic", "raceback", "Dubious"),
+    *(
+        "exited with",
+        "undefined reference",
+        "fatal: ",
+        "*** [",
+        "Failure",
+        "panic",
+        "raceback",
+        "Dubious",
+    ),
 )
 _SEARCHED_CHARS = 160
 _MARK_CONTEXT_LINES, _FOUND_LINES, SUMMARY_LINES = 12, 400, 60
