@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 
 from afterpod.diagnosis.engine import diagnose
 from afterpod.diagnosis.rules import RULES
-from afterpod.diagnosis.window import LINE_CHARS, MATCHED_CHARS, WINDOW_CHARS, WINDOW_LINES, LogLine
+from afterpod.diagnosis.sampling import LINE_CHARS, MATCHED_CHARS, WINDOW_CHARS, WINDOW_LINES
+from afterpod.diagnosis.window import LogLine
 from afterpod.runtime import times
 
 HEADER = "Traceback (most recent call last):"
@@ -24,6 +25,7 @@ FIRST_USE = f"""
 import time, msgspec, afterpod.runtime.times
 start = time.process_time()
 from afterpod.diagnosis.engine import diagnose
+from afterpod.diagnosis.sampling import LINE_CHARS, MATCHED_CHARS, WINDOW_CHARS, WINDOW_LINES
 from afterpod.diagnosis.window import LogLine
 assert diagnose([LogLine(text) for text in {["step 1 loss 0.3", *TRACEBACK]}])
 print((time.process_time() - start) * 1000)

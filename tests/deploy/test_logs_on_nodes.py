@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from afterpod.cli import kubectl_arguments
-from afterpod.diagnosis.window import SEARCHED_LINES
+from afterpod.diagnosis.sampling import WINDOW_LINES
 from afterpod.query.model import Chunk, PodRef
 from afterpod.query.service import QueryService
 from afterpod.remote.exec_client import ExecClient
@@ -88,4 +88,4 @@ def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
     service = QueryService([cluster.folder / "node"], warn=pytest.fail)
     sent = service.export_ends([PodRef("node-1", "ml", "n-2", cluster.failed.uid)])
     [chunk] = [each for each in sent if isinstance(each, Chunk)]
-    assert chunk.data.count(b"\n") == SEARCHED_LINES
+    assert chunk.data.count(b"\n") == WINDOW_LINES

@@ -7,14 +7,8 @@ from hypothesis import strategies as st
 from afterpod.diagnosis.engine import EXCERPT_LINES, OMITTED, diagnose
 from afterpod.diagnosis.peers import Peer
 from afterpod.diagnosis.rules import RULES
-from afterpod.diagnosis.window import (
-    LINE_CHARS,
-    QUOTED_CHARS,
-    SEARCHED_LINES,
-    WINDOW_CHARS,
-    WINDOW_LINES,
-    LogLine,
-)
+from afterpod.diagnosis.sampling import LINE_CHARS, ORDINARY_CHARS, WINDOW_CHARS, WINDOW_LINES
+from afterpod.diagnosis.window import QUOTED_CHARS, LogLine, read_window
 
 HEADER = "Traceback (most recent call last):"
 
@@ -41,19 +35,18 @@ def passing(count):
     return log(*(f"--- PASS: TestError{n} (0.00s)" for n in range(count)))
 
 
-def test_a_summary_leads_to_a_failed_test_above_the_window():
+def test_a_summary_leads_to_a_failed_test_anywhere_in_the_window():
     failure = log("--- FAIL: TestSum (0.00s)", "    sum_test.go:9: got 3, want 4")
     summary = log("FAIL\tacme/sum\t0.1s")
-    assert diagnose(passing(9) + failure + passing(SEARCHED_LINES - 3) + summary).position == 10
-    assert diagnose(failure + passing(SEARCHED_LINES) + summary).is_summary
-    assert diagnose(failure + passing(WINDOW_LINES)) is None
+    assert diagnose(passing(9) + failure + passing(WINDOW_LINES - 3) + summary).position == 10
+    assert diagnose(failure + passing(WINDOW_LINES) + summary).is_summary
 
 
 @pytest.mark.parametrize(("distance", "is_found"), [(0, True), (100, False)])
-def test_an_error_above_the_window_counts_only_if_it_failed_a_step(distance, is_found):
+def test_an_error_far_above_a_builds_summary_counts_only_if_it_failed_a_step(distance, is_found):
     error = log("fatal: repository 'a' does not exist") + passing(distance)
     step = log("make[1]: *** [Makefile:2: vendor] Error 128")
-    lines = log("ERROR: cache is cold") + passing(50) + error + step + passing(WINDOW_LINES)
+    lines = log("ERROR: cache is cold") + passing(50) + error + step + passing(3000)
     finding = diagnose(lines + log("make: *** [Makefile:1: all] Error 2"))
     assert (finding and finding.line) == (error[0].text if is_found else None)
 
@@ -64,10 +57,17 @@ def test_long_lines_fill_the_window_but_progress_bars_do_not():
     assert diagnose(raised("KeyError: 'a'") + log("\rtracker: 1%" * LINE_CHARS) * count)
 
 
-def test_wide_lines_make_the_window_shorter():
-    wide = log("tracker: " + "x" * 400)
-    assert diagnose(raised("KeyError: 'a'") + wide * 650)
-    assert diagnose(raised("KeyError: 'a'") + wide * 660) is None
+@pytest.mark.parametrize("text", ["step", "ERROR: x", "a.c:1:1: error: " + "x" * 400])
+def test_the_rules_read_a_bounded_sample_with_both_ends_of_a_cascade(text):
+    rows = read_window(log(*[text] * 2000))
+    assert sum(max(len(row.body), ORDINARY_CHARS) for row in rows) <= 76_000
+    assert (rows[0].position == 0, rows[-1].position) == (text != "step", 1999)
+
+
+def test_error_words_in_the_names_of_tests_do_not_crowd_out_a_failure():
+    noise = log(*(f"ok {n} a failed login logs an error " for n in range(2000)))
+    finding = diagnose(noise + log("not ok 2001 sums") + noise + log("# fail 1"))
+    assert finding.line == "not ok 2001 sums"
 
 
 @pytest.mark.parametrize(

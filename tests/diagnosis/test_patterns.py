@@ -12,9 +12,9 @@ from afterpod.diagnosis.lazy_pattern import LazyPattern
 def swallowed(items):
     """Yield each character that must follow a possessive repeat, which has already taken it."""
     for (kind, value), (next_kind, next_value) in pairwise([*items, (None, None)]):
-        if kind is _parser.POSSESSIVE_REPEAT and next_kind is _parser.LITERAL:
-            if _compiler.compile(value[2], re.ASCII).fullmatch(chr(next_value)):
-                yield chr(next_value)
+        may_swallow = kind is _parser.POSSESSIVE_REPEAT and next_kind is _parser.LITERAL
+        if may_swallow and _compiler.compile(value[2], re.ASCII).fullmatch(chr(next_value)):
+            yield chr(next_value)
         parts = value[1] if kind is _parser.BRANCH else value if isinstance(value, tuple) else ()
         for part in parts:
             if isinstance(part, _parser.SubPattern):

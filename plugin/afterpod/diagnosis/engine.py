@@ -9,7 +9,7 @@ from afterpod.diagnosis.peers import Peer, peer_of
 from afterpod.diagnosis.reports import SUMMARIES, Report, Role, Strength
 from afterpod.diagnosis.scanner import find_reports
 from afterpod.diagnosis.signatures import signature_of
-from afterpod.diagnosis.window import SUMMARY_LINES, Level, LogLine, Row, read_window, search_above
+from afterpod.diagnosis.window import Level, LogLine, Row, read_window
 
 # With the verdict and the advice, this fits one screen.
 EXCERPT_LINES = 14
@@ -18,7 +18,6 @@ OMITTED = "..."
 
 # kubelet copies at most so many lines into a termination message.
 _FALLBACK_LINES = 80
-_STEP_LINES = 30
 _OWN_RANK = LazyPattern(r"\[rank(\d{1,7})\]")
 _POINTERS = " ^~|"
 
@@ -45,9 +44,10 @@ def diagnose(
 ) -> Finding | None:
     """Find the error that ended a failed run, or return None if nothing says why it failed.
 
-    `lines` are the log's last lines, oldest first. At most SEARCHED_LINES of them are read.
+    `lines` are the log's last lines, oldest first. Only the window at their end is read.
     """
-    rows, logged = _read_log(lines, exit_code)
+    rows = read_window(lines)
+    logged = pick_report(rows, find_reports(rows), exit_code)
     finding = _finding(logged, rows) if logged else None
     texts = (termination_message or "").strip().split("\n")
     written = read_window([LogLine(text, stream="stderr") for text in texts if text])
@@ -58,36 +58,6 @@ def diagnose(
     if stated is None or (logged and (stated.role is not Role.CAUSE or _says_more(logged, stated))):
         return finding
     return replace(_finding(stated, written), position=None, time=finding.time if finding else None)
-
-
-def ends_in_summary(lines: Sequence[LogLine]) -> bool:
-    """Whether the last lines say that something failed, so that a cause may lie far above."""
-    reports = find_reports(read_window(lines[-SUMMARY_LINES:]))
-    return any(report.role in SUMMARIES for report in reports)
-
-
-def _read_log(lines: Sequence[LogLine], exit_code: int | None) -> tuple[list[Row], Report | None]:
-    rows = read_window(lines)
-    found = pick_report(rows, find_reports(rows), exit_code)
-    explained = found and found.role not in SUMMARIES
-    was_cut = rows and rows[0].position > 0
-    if explained or not was_cut or not ends_in_summary(lines):
-        return rows, found
-    far_rows = search_above(lines)
-    reports = find_reports(far_rows)
-    far = pick_report(far_rows, reports, exit_code)
-    if far and far.role not in SUMMARIES and (far.check or _failed_a_step(far, reports)):
-        return far_rows, far
-    return rows, found
-
-
-def _failed_a_step(error: Report, reports: list[Report]) -> bool:
-    """Whether a build gave up a step just below an error. The search hides what else followed."""
-    return any(
-        report.role in (Role.STEP, Role.TALLY)
-        and 0 < report.quoted.position - error.quoted.position <= _STEP_LINES
-        for report in reports
-    )
 
 
 def _says_more(logged: Report, stated: Report) -> bool:

@@ -132,9 +132,13 @@ def _beats(earlier: Report, later: Report, steps_between: int) -> bool:
         return _beats_its_like(earlier, later, steps_between)
     ranks_higher = _QUOTABLE.index(earlier.role) < _QUOTABLE.index(later.role)
     higher, lower = (earlier, later) if ranks_higher else (later, earlier)
-    if earlier.role is Role.PEER and earlier.strength > Strength.HINT:
-        if later.strength < Strength.TRACE and earlier.quoted.source == later.quoted.source:
-            return True  # what a process logs once it has lost a peer follows from that
+    lost_peer = earlier.role is Role.PEER and earlier.strength > Strength.HINT
+    if (
+        lost_peer
+        and later.strength < Strength.TRACE
+        and earlier.quoted.source == later.quoted.source
+    ):
+        return True  # what a process logs once it has lost a peer follows from that
     if lower.role in SUMMARIES or higher.strength >= lower.strength:
         return ranks_higher
     # A cause in a weaker form explains a symptom or a lost peer only from just above it.
@@ -167,7 +171,7 @@ def _look_back(
     if dead and roles & {Role.SYMPTOM, Role.WRAPPER, Role.TALLY, Role.LAUNCHER}:
         return dead[-1]
     if roles & {Role.TALLY, Role.STEP} and not (best and best.role is Role.PEER):
-        near = episode[-1].rows[0].index - _SUMMED_UP_ROWS
+        near = episode[-1].rows[0].position - _SUMMED_UP_ROWS
         # Tests log errors and pass, but a job that counts failed items logged those failures.
         counted = any(r.role is Role.TALLY and not is_about_checks(r) for r in episode)
         least = Strength.LOGGED if counted else Strength.CRASH
@@ -175,7 +179,9 @@ def _look_back(
         # Error words in an indented row are more often the name of a test.
         causes = [r for r in causes if r.strength > Strength.HINT or not r.quoted.is_indented]
         standing = [
-            r for r in causes if r.rows[-1].index >= near or r.strength >= least or r in summed_up
+            r
+            for r in causes
+            if r.rows[-1].position >= near or r.strength >= least or r in summed_up
         ]
     else:
         standing = [r for r in causes if r.strength is Strength.CRASH and Role.LAUNCHER in roles]

@@ -46,7 +46,9 @@ _DETAIL = LazyPattern(
 
 
 _HEADING = LazyPattern(
-    r"^ *+$|(?:errors?|exception|fatal|failed|failures?|tests|dependencies|occurred|build):(?: \[[\w-]++\])?$"
+    r"^ *+$",
+    r"(?:errors?|exception|fatal|failed|failures?|tests|dependencies|occurred|build):"
+    r"(?: \[[\w-]++\])?$",
 )
 
 

@@ -105,7 +105,8 @@ ROLES = (
         r"timeouterror|timeoutexception|queue\.(?:empty|full)|eoferror$|brokenpipe|broken pipe",
         r"brokenprocesspool|brokenbarrier|timed out waiting|all goroutines are asleep",
         r"no (?:heartbeat|progress|response|result)|stalled|timed out after|deadline exceeded",
-        r"with no output|exceeded the maximum (?:time|exec)|execution took longer|^timeout: sending",
+        r"with no output|exceeded the maximum (?:time|exec)|execution took longer",
+        r"^timeout: sending",
         r"poisonerror|recverror|senderror|event loop is closed|connectionreseterror",
     )),
 )
@@ -117,7 +118,8 @@ _ENDING = words(
 )
 _EMPTY_TALLY = LazyPattern(
     r"\*\*\* \[|not remade because|waiting for unfinished|recipe for target|elifecycle",
-    r"build (?:failed|failure|stopped)(?!: )|(?:see|look) above|see previous errors|at least one|evaluation failed",
+    r"build (?:failed|failure|stopped)(?!: )|(?:see|look) above|see previous errors",
+    r"at least one|evaluation failed",
     r"^result: fail|due to warnings|^npm (?:err!|error) (?:lifecycle|command failed|failed at)",
 )
 
@@ -168,7 +170,8 @@ _NO_COMPLAINT = LazyPattern(
     r" {2,}+\d++ {2,}+\S",  # a row of a table
     r"exception ignored |exception in thread ",  # the traceback below it tells more
     r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
-    r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\(ignored\)$|\bskipping|\bskipped(?![,=]| in|$))",
+    r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\(ignored\)$)",
+    r".*\b(?:skipping|skipped(?![,=]| in|$))",
 )
 
 

@@ -234,7 +234,8 @@ RULES = (
           rf"|(?:{_FILE_UTILITIES}): (?!warning|created|removing|.*binary file matches)", REPORTED),
     # Formats so loose that any other goes first
     _named("fail|error|timeout|exception|✘|^✗|^✖|^✕|^❌", runner.FAILED_TEST, certain=False),
-    _rule(" line ", rf"(?=Can't |Died |Undefined sub|.*(?i:{_OS_ERRORS})).*{_PERL_PLACE}", REPORTED),
+    _rule(" line ", rf"(?=Can't |Died |Undefined sub|.*(?i:{_OS_ERRORS})).*{_PERL_PLACE}",
+          REPORTED),
     _rule(" line ", rf"(?!Use of uninit).*{_PERL_PLACE}", HINT),
 )
 # fmt: on

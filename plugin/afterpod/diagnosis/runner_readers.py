@@ -15,7 +15,8 @@ FAILED_TEST = (
     r"|(?:Failure|Error)(?= \('test)"
     r"|(?:─|-){2} (?:\d++\. )?(?:Failure|Error)(?= \(|: ))\s++[^\s|]"
     r"|\s++Failed \S.*\[[<\d ]++m?s\]$"
-    r"|(?:.*(?=.{48}))?+.{1,48}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]|\.{3}(?: ERROR|Failed|\*failed\*)"
+    r"|(?:.*(?=.{48}))?+.{1,48}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]"
+    r"|\.{3}(?: ERROR|Failed|\*failed\*)"
     r"|\*{3} FAILED \*{3}|\| FAIL \||\*{3}(?:Failed|Timeout|Exception: \w++))"
     r"(?::| ++[\[(][^\])]{1,30}+[\])]| ++[\d.]++ ?s(?:ec)?)?$"
 )
@@ -47,7 +48,8 @@ _STATEMENT = LazyPattern(
 )
 # Frames, source code, and the fields around a message.
 _NO_STATEMENT = LazyPattern(
-    r"\s*+(?:at[: ]|# |>? ?\d++ ?[|│:]|[\w/.-]++:\d++:?$|Failure/Error: |stack:|\w++: [|>]-?$|operator: )"
+    r"\s*+(?:at[: ]|# |>? ?\d++ ?[|│:]|[\w/.-]++:\d++:?$)",
+    r"\s*+(?:Failure/Error: |stack:|\w++: [|>]-?$|operator: )",
 )
 
 

@@ -12,14 +12,13 @@ from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.reports import Check, Report, Role, Strength
 from afterpod.diagnosis.roles import complains, ends_program, may_complain, role_of
 from afterpod.diagnosis.rules import ANY_TRACE, Rule, rules_that_fit
+from afterpod.diagnosis.sampling import ORDINARY_CHARS
 from afterpod.diagnosis.window import Level, Row
 
 # Weighing words is the costly step. In a log full of errors, the cause is among the first of a
 # cascade or among the last.
 _FIRST_REPORTS, _LAST_REPORTS = 20, 80
 _WORDED_ROWS = 300
-# The time goes with the text, so a wider row counts as several.
-_ORDINARY_ROW_CHARS = 100
 # Node and R print these only as they die.
 _FINAL_FOOTERS = ("Node.js v", "Execution halted")
 # `set -x` and CI runners show each command, whatever words it holds.
@@ -58,10 +57,10 @@ def find_reports(rows: list[Row]) -> list[Report]:
 
 def _first(count: int, items: Iterable[_T], row_of: Callable[[_T], Row]) -> list[_T]:
     """Take so many items, or fewer if their rows are wide."""
-    taken, room = [], count * _ORDINARY_ROW_CHARS
+    taken, room = [], count * ORDINARY_CHARS
     for item in items:
         taken.append(item)
-        if (room := room - max(len(row_of(item).message), _ORDINARY_ROW_CHARS)) <= 0:
+        if (room := room - max(len(row_of(item).message), ORDINARY_CHARS)) <= 0:
             break
     return taken
 

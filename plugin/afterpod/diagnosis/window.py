@@ -1,57 +1,21 @@
-"""The end of a log, cut to a bounded size and cleaned into the rows that the rules read."""
+"""The chosen lines of a log, cleaned into the rows that the rules read."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import accumulate, islice, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
+from afterpod.diagnosis.sampling import MATCHED_CHARS, sample
 from afterpod.diagnosis.structured import PLAIN, Entry, parse_entry
 from afterpod.runtime import times
-from afterpod.runtime.terminal_text import last_frame, without_escapes
+from afterpod.runtime.terminal_text import without_escapes
 
-# Exit hooks and `make -k` print hundreds of lines after the error, but rarely thousands.
-WINDOW_LINES = 2000
-# A build or a test run goes on after a failure. If the window shows only that it failed, these
-# are searched for the few lines that may say why.
-SEARCHED_LINES = 6000
-# Counted after `clip`, so that one long progress bar cannot fill the window.
-WINDOW_CHARS = 512 * 1024
-# A JSON line holds a whole stack trace.
-LINE_CHARS = 32 * 1024
-# The patterns read this much of a row, and a diagnosis quotes this much.
-MATCHED_CHARS = 400
+# A diagnosis quotes this much of a row.
 QUOTED_CHARS = 1000
-# The time goes with what the patterns read, so wide lines make the window shorter.
-MATCHED_WINDOW_CHARS = 256 * 1024
-
-# Further from the end only a crash, a build's error or a failed test can count, and each of
-# those holds one of these marks. Most long logs hold none, and so cost no more than a short one.
-_ALWAYS_READ_LINES = 200
-_CONTEXT_LINES = 50
-_ERROR_MARKS = (
-    *("traceback", "exception", "error:", "error ", "error]", "error[", "error)", "fail", "fatal"),
-    *("panic", "assert", "undefined", "exited with", "*** ", "not ok", "terminate", "●", ".go:"),
-)
-# The search keeps the lines around these, and the last few for the summary. Case counts, as the
-# names of passing tests hold the same words.
-_FAILURE_MARKS = (
-    *("FAIL", "not ok", " error:", ": error", "error[E", "[error]", "ERROR", "Error:", "\0E   "),
-    *(
-        "exited with",
-        "undefined reference",
-        "fatal: ",
-        "*** [",
-        "Failure",
-        "panic",
-        "raceback",
-        "Dubious",
-    ),
-)
-_SEARCHED_CHARS = 160
-_MARK_CONTEXT_LINES, _FOUND_LINES, SUMMARY_LINES = 12, 400, 60
+# A structured line gives a row for each line of its stack trace.
+_MAX_ROWS = 1000
 
 
 class LogLine(NamedTuple):
@@ -164,57 +128,12 @@ def seconds_between(earlier: Row, later: Row) -> float:
     return times.seconds_between(earlier.line.time, later.line.time)
 
 
-def clip(text: str) -> str:
-    """Cut a line to what the diagnosis reads: its last frame, and LINE_CHARS of that.
-
-    A reader that counts towards WINDOW_CHARS counts the length of this.
-    """
-    return last_frame(text[-LINE_CHARS:]) if "\r" in text else text[:LINE_CHARS]
-
-
 def read_window(lines: Sequence[LogLine]) -> list[Row]:
-    kept: list[tuple[int, str]] = []
-    room, matched_room = WINDOW_CHARS, MATCHED_WINDOW_CHARS
-    for position in range(len(lines) - 1, max(len(lines) - WINDOW_LINES, 0) - 1, -1):
-        text = clip(lines[position].text)
-        room, matched_room = room - len(text), matched_room - min(len(text), MATCHED_CHARS)
-        if room < 0 or matched_room < 0:
-            break
-        kept.append((position, text))
-    kept.reverse()
-    del kept[: _uneventful_start([text for _, text in kept])]
-    return _rows(lines, kept)
-
-
-def search_above(lines: Sequence[LogLine]) -> list[Row]:
-    """Read only the log's last lines, and the first that look like a failure far above them."""
-    start, summary = max(len(lines) - SEARCHED_LINES, 0), len(lines) - SUMMARY_LINES
-    heads = [line.text[:_SEARCHED_CHARS] for line in lines[start:summary]]
-    starts = list(accumulate((len(head) + 1 for head in heads), initial=0))
-    joined = "\0" + "\0".join(heads)
-    marked = {
-        start + bisect_right(starts, at) - 1
-        for mark in _FAILURE_MARKS
-        for at in islice(_places(mark, joined), _FOUND_LINES)
-    }
-    positions = set(range(max(summary, 0), len(lines)))
-    for position in sorted(marked):
-        if len(positions) < _FOUND_LINES:
-            positions.update(range(max(position - 2, start), position + _MARK_CONTEXT_LINES))
-    return _rows(lines, [(at, clip(lines[at].text)[:QUOTED_CHARS]) for at in sorted(positions)])
-
-
-def _places(mark: str, text: str) -> Iterator[int]:
-    at = -1
-    while (at := text.find(mark, at + 1)) >= 0:
-        yield at
-
-
-def _rows(lines: Sequence[LogLine], kept: list[tuple[int, str]]) -> list[Row]:
+    kept = sample([line.text for line in lines])
     parts = [(position, part) for position, text in kept for part in _split(text)]
     rows = [
         _row(index, position, lines[position], *part)
-        for index, (position, part) in enumerate(parts[-WINDOW_LINES:])
+        for index, (position, part) in enumerate(parts[-_MAX_ROWS:])
     ]
     _unwrap_tracebacks(rows)
     return rows
@@ -236,15 +155,6 @@ def _unwrap_tracebacks(rows: list[Row]) -> None:
 
 def _as_source(prefix: str) -> str:
     return prefix.translate(WITHOUT_DIGITS).strip()
-
-
-def _uneventful_start(texts: list[str]) -> int:
-    """Count the first lines that need no reading, as they are far from any error and the end."""
-    far = "\0".join(texts[:-_ALWAYS_READ_LINES]).lower()
-    first = min((at for word in _ERROR_MARKS if (at := far.find(word)) >= 0), default=len(far))
-    if far.count("\0") >= len(texts[:-_ALWAYS_READ_LINES]):  # the lines hold the separator
-        return 0
-    return max(far.count("\0", 0, first) - _CONTEXT_LINES, 0)
 
 
 class _Part(NamedTuple):

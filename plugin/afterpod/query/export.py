@@ -79,7 +79,7 @@ def pods(archives: Archives, wanted: list[PodRef], follow: bool) -> Iterator[Chu
 
 def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | None]:
     """Yield as much of each container run's log as a diagnosis reads, and any stored diagnosis."""
-    from afterpod.diagnosis.window import SEARCHED_LINES
+    from afterpod.diagnosis.sampling import WINDOW_LINES
 
     uids = Keys(pod.uid for pod in wanted)
     ends: dict[Hashable, deque[Log]] = defaultdict(deque)
@@ -89,7 +89,7 @@ def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | N
             kept = ends[run := (line.uid, line.container, line.restart)]
             kept.append(line)
             sizes[run] += len(line.message)
-            while len(kept) > SEARCHED_LINES or sizes[run] - len(kept[0].message) > MAX_CHARACTERS:
+            while len(kept) > WINDOW_LINES or sizes[run] - len(kept[0].message) > MAX_CHARACTERS:
                 sizes[run] -= len(kept.popleft().message)
     for kept in ends.values():
         yield Chunk(folder_of(kept[0].namespace), "logs", encode_lines(kept))

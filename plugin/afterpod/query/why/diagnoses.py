@@ -20,7 +20,6 @@ from afterpod.runtime import times
 
 if TYPE_CHECKING:
     from afterpod.diagnosis.engine import Finding
-    from afterpod.diagnosis.window import LogLine
 
 # Text read from the end of one log. More than the engine's window, which counts only the last
 # frame of a progress bar.
@@ -159,17 +158,12 @@ def _lines_of(candidate: _Candidate, pieces: list[Log]) -> list[Log]:
     return [*whole, *joiner.unfinished()]
 
 
-def _engine_lines(lines: list[Log]) -> "list[LogLine]":
+def _find(lines: list[Log], message: str | None, exit_code: int | None) -> "Finding | None":
     # Imported late, so that a query without a failure starts faster.
+    from afterpod.diagnosis.engine import diagnose
     from afterpod.diagnosis.window import LogLine
 
-    return [LogLine(line.message, line.time, line.stream) for line in lines]
-
-
-def _find(lines: list[Log], message: str | None, exit_code: int | None) -> "Finding | None":
-    from afterpod.diagnosis.engine import diagnose
-
-    return diagnose(_engine_lines(lines), message, exit_code)
+    return diagnose([LogLine(x.message, x.time, x.stream) for x in lines], message, exit_code)
 
 
 def _search(
@@ -187,24 +181,16 @@ def _search(
                 lines = _lines_of(each, pieces)
                 finding = _find(lines, each.termination_message, each.exit_code)
                 is_last = window == windows[-1] or len(pieces) <= window
-                if not (is_last or _is_conclusive(each, lines, finding, window)):
+                if not (is_last or _is_conclusive(each, lines, finding)):
                     unsure.append(each)
                 elif diagnosis := _record(each, lines, finding):
                     yield each.pod, diagnosis
         candidates = unsure
 
 
-def _is_conclusive(
-    candidate: _Candidate, lines: list[Log], finding: "Finding | None", window: int
-) -> bool:
-    """Whether a window holds the whole failure. A short one must begin with ordinary output."""
-    from afterpod.diagnosis.engine import ends_in_summary
-
-    if (finding is None or finding.is_summary) and ends_in_summary(_engine_lines(lines)):
-        return False
-    if window not in SHORT_WINDOWS:
-        return True
-    if finding is None and candidate.exit_code not in _SIGNALLED:
+def _is_conclusive(candidate: _Candidate, lines: list[Log], finding: "Finding | None") -> bool:
+    """Whether a short window begins with ordinary output, so that it holds the whole failure."""
+    if finding.is_summary if finding else candidate.exit_code not in _SIGNALLED:
         return False
     return len(lines) > QUIET_LINES and _find(lines[:QUIET_LINES], None, 1) is None
 
@@ -270,11 +256,10 @@ def diagnose_pods(
         )
         del waiting[limit:]
     while waiting:
-        from afterpod.diagnosis.window import SEARCHED_LINES, WINDOW_LINES
+        from afterpod.diagnosis.sampling import WINDOW_LINES
 
         turn = [candidates.pop(0) for candidates in waiting]
-        windows = (WINDOW_LINES, SEARCHED_LINES)
-        found.update(_search(archives, record_set, turn[:FEW_PODS], windows))
-        found.update(_search(archives, record_set, turn[FEW_PODS:], (*SHORT_WINDOWS, *windows)))
+        found.update(_search(archives, record_set, turn[:FEW_PODS], [WINDOW_LINES]))
+        found.update(_search(archives, record_set, turn[FEW_PODS:], [*SHORT_WINDOWS, WINDOW_LINES]))
         waiting = [rest for rest in waiting if rest and rest[0].pod not in found]
     return found

@@ -1,0 +1,97 @@
+"""Chooses the lines of a log that are worth the cost of the rules.
+
+These are its last lines, and further up the surroundings of anything that looks like an error.
+Plain searches find those, at a small part of the cost.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
+
+from afterpod.runtime.terminal_text import last_frame
+
+# A build or a test run goes on for thousands of lines after a failure.
+WINDOW_LINES = 6000
+# Counted after `clip`, so that one long progress bar cannot fill the window.
+WINDOW_CHARS = 1024 * 1024
+# A JSON line holds a whole stack trace.
+LINE_CHARS = 32 * 1024
+# The time goes with the text, so a wider line counts as several, up to what the patterns read.
+ORDINARY_CHARS, MATCHED_CHARS = 100, 400
+LAST_LINES, SAMPLED_LINES = 250, 750
+# Enough to show the work before an error, and whether it went on afterwards.
+_ABOVE, _BELOW = 14, 34
+_SEARCHED_CHARS = 300
+
+# Surest first. Case counts, since the names of passing tests hold the same words.
+_MARKS = (
+    (
+        *("raceback", "Exception", "Error:", " error:", ": error", "\0error", "[error]", "FAIL"),
+        *("not ok", "panic", "atal", "\0E   ", "exited with", "undefined ref", "*** [", "Dubious"),
+        *("terminate called", "Segmentation", "Failure", " failing"),
+    ),
+    ("ERROR", '"error"', "=error", "Assert", "Failed", " failed", " error ", "No such", "●", "✖"),
+)
+
+
+def clip(text: str) -> str:
+    """Cut a line to what the diagnosis reads: its last frame, and LINE_CHARS of that."""
+    return last_frame(text[-LINE_CHARS:]) if "\r" in text else text[:LINE_CHARS]
+
+
+def sample(texts: Sequence[str]) -> list[tuple[int, str]]:
+    """List the chosen lines in order, clipped, each with its index."""
+    window: list[str] = []  # latest first
+    room = WINDOW_CHARS
+    for text in islice(reversed(texts), WINDOW_LINES):
+        if (room := room - len(text := clip(text))) < 0:
+            break
+        window.append(text)
+    chosen: set[int] = set()
+    spent = 0
+
+    def choose(start: int, end: int, limit: int) -> bool:
+        nonlocal spent
+        for at in range(max(start, 0), min(end, len(window))):
+            if spent >= limit * ORDINARY_CHARS:
+                return False
+            if at not in chosen:
+                chosen.add(at)
+                spent += min(max(len(window[at]), ORDINARY_CHARS), MATCHED_CHARS)
+        return True
+
+    # A short log is read whole.
+    choose(0, LAST_LINES if len(window) > SAMPLED_LINES else SAMPLED_LINES, SAMPLED_LINES // 2)
+    for marked in _marked(window, len(chosen)):
+        # The cause is among the first errors of a cascade, or among the last.
+        for at in _from_both_ends(marked):
+            if not choose(at - _BELOW, at + _ABOVE + 1, SAMPLED_LINES):
+                break
+    if len(window) <= SAMPLED_LINES:
+        choose(0, len(window), SAMPLED_LINES)
+    return [(len(texts) - 1 - at, window[at]) for at in sorted(chosen, reverse=True)]
+
+
+def _marked(window: list[str], start: int) -> Iterator[list[int]]:
+    """For each tier of marks, list the lines from `start` on that hold one."""
+    heads = [text[:_SEARCHED_CHARS] for text in window[start:]]
+    starts = list(accumulate((len(head) + 1 for head in heads), initial=0))
+    joined = "\0" + "\0".join(heads)
+    for marks in _MARKS:
+        places = (at for mark in marks for at in _places(mark, joined))
+        yield sorted({start + bisect_right(starts, at) - 1 for at in places})
+
+
+def _places(mark: str, text: str) -> Iterator[int]:
+    """Find the first few and the last few places of a mark, which is all that can be chosen."""
+    first, last = -1, len(text)
+    for _ in range(SAMPLED_LINES // 10):
+        if (first := text.find(mark, first + 1, last)) < 0:
+            return
+        last = text.rfind(mark, first, last)
+        yield from (first, last)
+
+
+def _from_both_ends(items: list[int]) -> Iterator[int]:
+    for pair in zip(reversed(items), items, strict=True):
+        yield from pair
