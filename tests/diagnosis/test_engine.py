@@ -86,6 +86,21 @@ def test_a_lost_peer_counts_even_if_the_program_caught_it_and_saved_its_files():
     assert diagnose(caught + log(*(f"syncing file {n}" for n in range(12)))).blames_peer
 
 
+def test_a_traceback_that_was_logged_as_a_warning_yields_to_any_later_error():
+    caught = log("WARNING faiss is unavailable") + raised("ModuleNotFoundError: faiss")
+    assert diagnose(caught + log("CRITICAL vector 512 has 384 dimensions")).position == 5
+
+
+def test_an_indented_traceback_is_read_to_its_root():
+    link = log("", "The above exception was the direct cause of the following exception:", "")
+    chain = raised("KeyError: 'a'") + link + raised("ConfigError: bad file")
+    assert diagnose(log(*(f"    {line.text}" for line in chain))).line == "KeyError: 'a'"
+
+
+def test_a_tag_that_ends_in_sh_is_no_shell():
+    assert diagnose(log("commit-hash: 5980761", "publish: site")) is None
+
+
 def test_the_first_compile_error_is_found_among_hundreds():
     errors = log(*(f"a.c:{n}:1: error: unknown type name 't{n}'" for n in range(1, 500)))
     assert diagnose(errors + log("make: *** [a.o] Error 1")).position == 0

@@ -1,7 +1,8 @@
 """The diagnosis of real programs' failures.
 
 Each file in samples/ holds trimmed logs of programs that were made to fail, except
-composed*.txt, whose logs imitate their tools' formats. The expectations are model-labelled.
+composed*.txt, whose logs imitate their tools' formats. Lines of CI runners, Airflow and NumPy's
+import banner are imitated wherever they appear. The expectations are model-labelled.
 
 A sample begins with `=== NAME exit=CODE quotes=TEXT`, without `quotes` if the log does not say
 why. Each line then has its milliseconds, `o` or `e` for its stream, and its text, in which

@@ -128,6 +128,8 @@ def _best(episode: list[_Entry]) -> Report | None:
 
 
 def _beats(earlier: Report, later: Report, steps_between: int) -> bool:
+    if earlier.introduction and earlier.introduction.is_warning and later.role is Role.CAUSE:
+        return False  # the program itself took it for harmless
     if earlier.role is later.role:
         return _beats_its_like(earlier, later, steps_between)
     ranks_higher = _QUOTABLE.index(earlier.role) < _QUOTABLE.index(later.role)

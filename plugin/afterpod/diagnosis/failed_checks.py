@@ -35,7 +35,7 @@ def failed_check(
         return None
     tallied = max((r.quoted.index for r in reports if r.role is Role.TALLY), default=-1)
     announced = any(report.role in SUMMARIES or report.check for report in episode)
-    explained = best is not None and best.role not in SUMMARIES
+    explained = best is not None and best.role not in SUMMARIES and not is_about_checks(best)
 
     def counts(report: Report) -> bool:
         """Whether the rest of the log agrees that a check failed the build."""

@@ -47,6 +47,7 @@ _CLEANUP = words(
 _PROSE = LazyPattern(
     r"(?!Traceback|Original Traceback|During handling|The above exc)[A-Za-z]\S*+ \S"
 )
+_FIRST_ITEM = LazyPattern(r"\t(?!at )[A-Za-z]\S*+ \S")  # as in load_state_dict's list
 _BARE_ERRNO = LazyPattern(r"\[Errno -?\d++\] [^:]++$|timed out$")
 
 
@@ -81,8 +82,10 @@ def read_traceback(rows: list[Row], start: int) -> Report | None:
 def _read_one(rows: list[Row], at: int, explicit: bool) -> tuple[_Raised, int] | None:
     frames: list[str] = []
     foreign = 0
+    # pip, Sphinx and test runners indent a traceback that they pass on.
+    margin = rows[at].body.partition("Traceback")[0] if at < len(rows) else ""
     for index in range(at, len(rows)):
-        text = _unframed(rows[index])
+        text = _unframed(rows[index]).removeprefix(margin if margin.isspace() else "")
         if HEADER.match(rows[index].body):
             # Processes that die together mix their tracebacks. The later header takes over.
             if index > at:
@@ -187,10 +190,11 @@ def _logs_it(row: Row | None, header: Row) -> bool:
     return seconds_between(row, header) < _ONE_WRITE_SECONDS
 
 
-def _message_below(rows: list[Row], at: int) -> int | None:
-    """Find a message that begins with a line break. NumPy's puts the error below its advice."""
+def _message_below(rows: list[Row], at: int, raised: _Raised) -> int | None:
+    """Find the rest of a message that ends in a colon. NumPy's puts the error below its advice."""
     below = [i for i in range(at + 1, min(at + _ADVICE_ROWS, len(rows))) if rows[i].body]
-    if not below or below[0] > at + 2 or not _PROSE.match(rows[below[0]].body):
+    expected = _FIRST_ITEM if raised.said else _PROSE
+    if not below or below[0] > at + 2 or not expected.match(rows[below[0]].body):
         return None
     return next((i for i in below if rows[i].body.startswith("Original error was: ")), below[0])
 
@@ -198,7 +202,7 @@ def _message_below(rows: list[Row], at: int) -> int | None:
 def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised) -> Report:
     report = Report(root.row, rows[start : end + 1], Strength.TRACE)
     root_at = rows.index(root.row, start)
-    if not root.said and root.row.body.endswith(":") and (below := _message_below(rows, root_at)):
+    if root.row.body.endswith(":") and (below := _message_below(rows, root_at, root)):
         report.quoted, report.rows = rows[below], rows[start : max(end, below) + 1]
     elif not root.said:
         report.frame = next((f.strip() for f in reversed(root.frames) if f.strip(" ^~│╰─╯")), "")

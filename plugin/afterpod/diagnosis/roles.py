@@ -70,7 +70,7 @@ ROLES = (
         r"(?:ld|linker command) (?:returned|failed)|configuring incomplete|linking with `",
         r"compilation (?:err|fail)|failed to execute goal.{0,200}test failures|too many (?:err"
         r"|fail)",
-        r"^failed \(|^(?:failed|error) \S++(?: - |$)|^\[  failed  \]",
+        r"^failed \(|^(?:failed|error) \S++(?: - |$)|^\[  failed  \] \d",
         r"^fail\s++\S++(?:\s++(?:\[|\(?\d).*)?$|tests? (?:run: |result: |failed|failures$)",
         r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
         r"|errors?|problems?)(?:$|[,.;)!]|:$| in \d| generated| occurred| during| found| \(| test)",
@@ -93,7 +93,7 @@ ROLES = (
         r"(?:^|\d )aborted(?: \(core dumped\)|$|  )|\(sigabrt\)|fatal python error: aborted",
         r"(?:giving|gave) up(?![^:]*+: )|retries exhausted$|didn't exit successfully",
         r"(?:failed|aborting) after \d++ (?:attempts|retries|tries)\W*+$|failed \d times",
-        r"can't continue due to errors|failed to run custom build command",
+        r"can't continue due to errors|failed to run custom build|error installing \S+:$",
         r"could not apply [\da-f]{7}|could not create the java virtual|a fatal exception has occ",
         r"failed to clone|clone of .{0,300} failed$|could not read from remote",
         r"see (?:the )?(?:logs?|above)|automatic merge failed|failed to push some refs",
@@ -106,7 +106,7 @@ ROLES = (
         r"brokenprocesspool|brokenbarrier|timed out waiting|all goroutines are asleep",
         r"no (?:heartbeat|progress|response|result)|stalled|timed out after|deadline exceeded",
         r"with no output|exceeded the maximum (?:time|exec)|execution took longer",
-        r"^timeout: sending",
+        r"^timeout(?:: sending| has been exc| \(.{1,20}\) reached)",
         r"poisonerror|recverror|senderror|event loop is closed|connectionreseterror",
     )),
 )
@@ -171,7 +171,7 @@ _NO_COMPLAINT = LazyPattern(
     r"exception ignored |exception in thread ",  # the traceback below it tells more
     r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
     r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\(ignored\)$)",
-    r".*\b(?:skipping|skipped(?![,=]| in|$))",
+    r".*\b(?:skipping|skipped(?![,=:]| in|$))",
 )
 
 

@@ -130,7 +130,7 @@ RULES = (
     _rule("^no output|^too long|exceeded|took longer|^timeout",
           r"No output has been received in the last|Too long with no output"
           r"|.{0,80}exceeded the maximum (?:time|execution|log)|.{0,30}execution took longer than"
-          r"|Timeout has been exceeded|timeout: sending signal ",
+          r"|Timeout (?:has been exceeded|\(.{1,20}\) reached)|timeout: sending signal ",
           REPORTED, read.single, certain=True),
     _rule("exited with", r'.*" (?:failed and )?exited with [1-9]', HINT, read.single),
     _rule("^running after", r"Running after[_ ]script", HINT, read.single),
@@ -152,7 +152,7 @@ RULES = (
     _named("^) ", r"\s*+\d++\) (?:(?:doc)?test .*\)$|[\w\\]++::test)"),  # ExUnit, PHPUnit
     _stated("xctassert", r".{0,300}XCTAssert\w*+ failed"),
     _stated(": failure", r"\S{1,200}?:\d++: Failure$", read.message_below),  # GoogleTest
-    _stated("^assert", r"\s++(?:ASSERT FAILED|Assertion Failed): "),
+    _stated("^assert", r"\s++(?:ASSERT FAILED|Assertion Failed): |ASSERT:\S"),
     _stated("^==== ", r"==\d++== (?:Invalid (?:read|write|free)|.{0,40}uninitialised"  # Valgrind
             r"|.{0,80}are definitely lost in)", read.single),
     _named("^/ |^//", r"\s*+\d++/\d++ .{1,200} (?:FAIL|TIMEOUT) ++[\d.]++s"  # Meson, Bazel

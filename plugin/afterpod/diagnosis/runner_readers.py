@@ -75,8 +75,7 @@ def failed_test(rows: list[Row], start: int) -> tuple[int, int]:
             break
         # Mocha goes on with the name, up to a colon.
         if _STATEMENT.search(body) and not (_NO_STATEMENT.match(body) or _is_name(body)):
-            end = block_end(rows, index, indent=_indent(rows[start]))
-            return index + (body.endswith("Error:") and end > index), end
+            return index, block_end(rows, index, indent=_indent(rows[start]))
     return start, start
 
 

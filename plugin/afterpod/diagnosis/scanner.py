@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from afterpod.diagnosis import python_traces, report_readers, runner_readers
 from afterpod.diagnosis.lazy_pattern import LazyPattern
+from afterpod.diagnosis.report_readers import is_frame
 from afterpod.diagnosis.reports import Check, Report, Role, Strength
 from afterpod.diagnosis.roles import complains, ends_program, may_complain, role_of
 from afterpod.diagnosis.rules import ANY_TRACE, Rule, rules_that_fit
@@ -26,6 +27,7 @@ _PROMPTS = ("+", "$ ")
 _LOGGED_FRAME = LazyPattern(r"\s*+at [\w.$<>/]++\(")
 _QUOTED = attrgetter("quoted")
 _T = TypeVar("_T")
+_BARE_NAME = LazyPattern(r"E?\s*+[\w.:]{1,80}(?:Error|Exception):$")
 _BY_LEVEL = {Level.ERROR: Strength.LOGGED, Level.FATAL: Strength.REPORTED}
 
 
@@ -102,7 +104,7 @@ class _Scanner:
             if rule.pattern.match(row.body):
                 return rule
         may_be_message = not (row.is_indented or row.body.endswith(":") or row.body[0] in "#`")
-        return ANY_TRACE if may_be_message and report_readers.is_frame(rows, at + 1) else None
+        return ANY_TRACE if may_be_message and is_frame(rows, at + 1) else None
 
 
 def _by_rule(rows: list[Row], at: int, rule: Rule) -> Report:
@@ -163,4 +165,7 @@ def _by_wording(rows: list[Row], at: int) -> Report | None:
 
 def _read(rows: list[Row], at: int, reader: report_readers.Reader, strength: Strength) -> Report:
     quoted, end = reader(rows, at)
+    # A long message goes below the name of its exception.
+    if _BARE_NAME.match(rows[quoted].body) and quoted < end and not is_frame(rows, quoted + 1):
+        quoted += bool(rows[quoted + 1].body.strip("E "))
     return Report(rows[quoted], rows[min(at, quoted) : end + 1], strength)

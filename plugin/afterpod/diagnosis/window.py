@@ -84,7 +84,7 @@ _SOURCE = LazyPattern(
     r"\[\d++,\d++\]<std(?:out|err)>: ?",  # mpirun --tag-output
     r"\([\w.]{1,60}+ pid=\d++[^)]{0,60}+\) ",  # Ray, vLLM
     r"#\d++ (?=\d++\.\d++ )",  # BuildKit
-    r" {1,8}+\[(?:javac|java|junit|exec|scalac)\] ",  # Ant
+    r" {1,8}+\[(?!info|warn|error|debug|fail|pass)[a-z]{3,12}+\] ",  # Ant
 )
 _BARE_TIME = LazyPattern(
     r"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]*+(?:Z|[+-][\d:]{4,5})?[\]:]? ",
