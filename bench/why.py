@@ -21,7 +21,7 @@ from pathlib import Path
 import afterpod
 from afterpod.runtime import times
 
-ROUNDS = 7
+ROUNDS = 15
 RECORDING = Path(afterpod.__file__).parent / "demo/ddp-slow"
 CULPRIT, VICTIM = "ddp-slow-1-s2mc7", "ddp-slow-2-dvcfq"
 ERROR = "Target 7 is out of bounds"
@@ -51,7 +51,7 @@ SCENARIOS = {
     "a pod with 1,000,000 lines": (CULPRIT, 1, step, 1_000_000),
     "a pod with a 100 MB progress bar": (CULPRIT, 1, bar_piece, 6400),
     "a pod with 2,000 lines of tests": (CULPRIT, 1, verbose_test, 2000),
-    "a failed test 5,900 lines above its summary": (CULPRIT, 1, verbose_test, 5900, "1 failed"),
+    "a failed test 4,900 lines above its summary": (CULPRIT, 1, verbose_test, 4900, "1 failed"),
     "64 ranks with 10,000 lines each": ("job/ddp-slow", 64, step, 10_000),
 }
 

@@ -109,7 +109,7 @@ def _next_link(rows: list[Row], end: int) -> tuple[int, bool] | None:
     for index in range(end + 1, min(end + _MESSAGE_ROWS, len(rows) - 1)):
         if rows[index].body.startswith("Original Traceback"):  # PyTorch's DataLoader
             return None
-        if link := _LINK.match(_unframed(rows[index])):
+        if link := _LINK.match(_unframed(rows[index]).lstrip()):
             return index + 1 + (not _unframed(rows[index + 1])), bool(link["cause"])
         if HEADER.match(rows[index].body):
             break

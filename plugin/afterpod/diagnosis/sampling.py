@@ -11,7 +11,7 @@ from itertools import accumulate, islice
 from afterpod.runtime.terminal_text import last_frame
 
 # A build or a test run goes on for thousands of lines after a failure.
-WINDOW_LINES = 6000
+WINDOW_LINES = 5000
 # Counted after `clip`, so that one long progress bar cannot fill the window.
 WINDOW_CHARS = 1024 * 1024
 # A JSON line holds a whole stack trace.
