@@ -9,8 +9,10 @@ importing the engine and compiling its patterns. It needs 1 GB in the temporary 
 import compileall
 import gzip
 import json
+import operator
 import random
 import resource
+import statistics
 import string
 import subprocess
 import sys
@@ -106,12 +108,14 @@ def measure(target, *shape):
             if (ERROR in output.partition("\n")[0]) != (program == WITH):
                 raise SystemExit(f"wrong answer: {output[:300]}")
             seconds[program].append(cpu)
-        return [min(each) for each in seconds.values()]  # other load only ever adds time
+        # A machine's speed drifts, so each run is compared with the one just before it.
+        added = map(operator.sub, seconds[WITH], seconds[WITHOUT])
+        return statistics.median(seconds[WITHOUT]), statistics.median(added)
 
 
 if __name__ == "__main__":
     compileall.compile_dir(Path(afterpod.__file__).parent, quiet=1)
-    print("| `why` on | Without a diagnosis | With it | Added |\n|---|--:|--:|--:|")
+    print("| `why` on | Without a diagnosis | Added by it |\n|---|--:|--:|")
     for title, scenario in SCENARIOS.items():
-        without, with_it = measure(*scenario)
-        print(f"| {title} | {without:.3f} | {with_it:.3f} | {with_it - without:.3f} |", flush=True)
+        without, added = measure(*scenario)
+        print(f"| {title} | {without:.3f} | {added:.3f} |", flush=True)
