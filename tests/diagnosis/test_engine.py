@@ -39,7 +39,7 @@ def test_a_summary_leads_to_a_failed_test_anywhere_in_the_window():
     failure = log("--- FAIL: TestSum (0.00s)", "    sum_test.go:9: got 3, want 4")
     summary = log("FAIL\tacme/sum\t0.1s")
     assert diagnose(passing(9) + failure + passing(WINDOW_LINES - 3) + summary).position == 10
-    assert diagnose(failure + passing(WINDOW_LINES) + summary).is_summary
+    assert diagnose(failure + passing(WINDOW_LINES) + summary).line == summary[0].text
 
 
 @pytest.mark.parametrize(("distance", "is_found"), [(0, True), (100, False)])

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from afterpod.diagnosis import engine
 from afterpod.query import listing
 from afterpod.query.model import Scope, Target
 from afterpod.query.service import QueryService
@@ -171,6 +172,33 @@ def test_a_summary_makes_the_search_go_on_for_one_pod_and_for_many(scene, passed
         pod.prints("--- FAIL: TestSum (0.00s)", f"    {stated}", at=2)
         pod.prints(*["--- PASS: TestOther (0.00s)"] * passed, "FAIL\tacme/sum\t0.1s", at=3).exit(1)
     assert set(map(line_of, scene.why("job/train")["pods"])) == {stated}
+
+
+def test_pods_with_the_same_log_get_the_same_diagnosis(scene):
+    job = scene.job()
+    for number in range(diagnoses.FEW_PODS + 1):
+        pod = job.pod(f"train-{number}").start()
+        pod.prints("Exception in thread Thread-1:", at=2, stream="stderr")
+        raises(pod, "KeyError: 'a'", 3).prints(*(f"step {n}" for n in range(250)), at=4)
+        raises(pod, "_queue.Empty", 5).exit(1)
+    assert set(map(line_of, scene.why("job/train")["pods"])) == {"KeyError: 'a'"}
+
+
+def test_a_bug_in_the_rules_costs_only_that_pods_diagnosis(scene, monkeypatch):
+    def diagnose(lines, *status, real=engine.diagnose):
+        return real(lines, *status) if len(lines) > 1 else [][0]
+
+    job = scene.job()
+    job.pod("train-a").start().prints("odd").exit(1)
+    raises(job.pod("train-b").start(), "KeyError: 'a'", 5).exit(1)
+    monkeypatch.setattr(engine, "diagnose", diagnose)
+    scene.commit()
+    warnings = []
+    answer = (
+        QueryService([scene.root], warn=warnings.append).why(Target("job/train"), Scope()).answer
+    )
+    assert [pod.diagnosis and pod.diagnosis.line for pod in answer.pods] == [None, "KeyError: 'a'"]
+    assert "train-a has no diagnosis" in warnings[0]
 
 
 def test_a_listing_says_when_it_stops_reading_logs(scene, monkeypatch):

@@ -1,12 +1,15 @@
 """What a program printed after an error: did it go back to work, or only shut down?"""
 
+from bisect import bisect_left
 from collections import Counter
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
 from afterpod.diagnosis.reports import Report, Role, Strength
-from afterpod.diagnosis.window import WITHOUT_DIGITS, Level, Row, seconds_between
+from afterpod.diagnosis.sampling import WITHOUT_DIGITS
+from afterpod.diagnosis.window import Level, Row, seconds_between
 
 # The rows before an error that show what the program's ordinary work looks like.
 WORK_SAMPLE_ROWS = 40
@@ -95,6 +98,16 @@ class Output:
             return False
         return self.rows_like(report.quoted) >= _LOOP_ROWS
 
+    def has_main_loop(self, start: int, end: int) -> bool:
+        """Whether a job went through epochs, batches or the like between two rows."""
+        return bisect_left(self._turns, end) - bisect_left(self._turns, start) >= _LOOP_ROWS
+
+    @cached_property
+    def _turns(self) -> list[int]:
+        loops = {outline for outline, count in self._counts.items() if count >= _LOOP_ROWS}
+        loops = {outline for outline in loops if _MAIN_LOOP.match(outline.lower())}
+        return [index for index, outline in enumerate(self._outlines) if outline in loops]
+
     def excuses(self, report: Report) -> bool:
         """Whether the program said, right after an error, that it would go on."""
         return self.after(report, report.rows[-1].index + _EXCUSE_ROWS).recovered
@@ -162,7 +175,7 @@ class Output:
 
 def _is_detail(row: Row) -> bool:
     """Whether a row is indented below another. Test runners indent their results too."""
-    return row.is_indented and row.body.lstrip()[0] not in "✓✔√"
+    return row.is_indented and not row.body.lstrip().startswith(("✓", "✔", "√"))
 
 
 def _outline(row: Row) -> str:

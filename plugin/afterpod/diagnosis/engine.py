@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from afterpod.diagnosis.aftermath import tidies
 from afterpod.diagnosis.episodes import pick_report
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.peers import Peer, peer_of
-from afterpod.diagnosis.reports import SUMMARIES, Report, Role, Strength
+from afterpod.diagnosis.reports import Report, Role, Strength
 from afterpod.diagnosis.scanner import find_reports
 from afterpod.diagnosis.signatures import signature_of
 from afterpod.diagnosis.window import Level, LogLine, Row, read_window
@@ -18,6 +19,7 @@ OMITTED = "..."
 
 # kubelet copies at most so many lines into a termination message.
 _FALLBACK_LINES = 80
+_OPENING_ROWS = 10
 _OWN_RANK = LazyPattern(r"\[rank(\d{1,7})\]")
 _POINTERS = " ^~|"
 
@@ -31,7 +33,7 @@ class Finding:
     signature: str
     peer: Peer | None = None  # set if the error is about a failed connection
     rank: int | None = None  # of the process that printed it, if the line shows it
-    is_summary: bool = False  # it says what failed, but not why
+    is_final: bool = False  # it is no summary, symptom or guess that earlier lines might improve on
 
     @property
     def blames_peer(self) -> bool:
@@ -60,6 +62,13 @@ def diagnose(
     return replace(_finding(stated, written), position=None, time=finding.time if finding else None)
 
 
+def is_ordinary(lines: Sequence[LogLine]) -> bool:
+    """Whether lines show a program at work: neither failing, nor shutting down after a failure."""
+    rows = read_window(lines)
+    closing = sum(map(tidies, rows[:_OPENING_ROWS])) > _OPENING_ROWS // 2
+    return not closing and pick_report(rows, find_reports(rows), 1) is None
+
+
 def _says_more(logged: Report, stated: Report) -> bool:
     return logged.role is Role.CAUSE and logged.strength > stated.strength
 
@@ -69,6 +78,7 @@ def _finding(report: Report, rows: list[Row]) -> Finding:
     shown = _surroundings(report, rows)
     nearby = rows[quoted.index + 1 : quoted.index + 12] if report.role is Role.PEER else []
     rank = _OWN_RANK.search(quoted.source)
+    is_definite = report.strength > Strength.HINT and not report.check
     return Finding(
         line=quoted.text.strip().lstrip("|: ") or quoted.text.strip(),
         position=quoted.position,
@@ -77,7 +87,7 @@ def _finding(report: Report, rows: list[Row]) -> Finding:
         signature=signature_of(quoted.message, report.frame),
         peer=peer_of(quoted.message, "\n".join(row.message for row in nearby)),
         rank=int(rank[1]) if rank else None,
-        is_summary=report.role in SUMMARIES,
+        is_final=is_definite and report.role in (Role.CAUSE, Role.PEER),
     )
 
 

@@ -13,6 +13,7 @@ from afterpod.diagnosis.failed_checks import (
     failed_check,
     fatal_warning,
     is_about_checks,
+    without_probes,
     without_test_output,
 )
 from afterpod.diagnosis.parting_words import last_attempt, parting_words
@@ -43,7 +44,7 @@ def pick_report(rows: list[Row], reports: list[Report], exit_code: int | None) -
         reports = [report for report in reports if report.strength >= Strength.TRACE]
     rows, reports = _failed_step(rows, reports)
     output = Output(rows, reports)
-    reports = without_test_output(reports, rows)
+    reports = without_probes(without_test_output(reports, rows), output)
     reports = [report for report in reports if not (report.teardown or output.is_routine(report))]
     entries = _last_episode(reports, output)
     if exit_code in _KILLED and entries and entries[0].steps:
@@ -53,8 +54,8 @@ def pick_report(rows: list[Row], reports: list[Report], exit_code: int | None) -
     if exit_code not in _KILLED and (check := failed_check(reports, episode, best, output)):
         return check
     found = _look_back(reports, episode, best, output) or best
-    if not (found and found.role is Role.CAUSE and found.strength > Strength.HINT):
-        found = fatal_warning(rows) or found
+    if not found or found.role in SUMMARIES or found.strength is Strength.HINT:
+        found = fatal_warning(output) or found
     if found and found.role not in SUMMARIES and not _hides_a_quiet_exit(found, episode):
         return found
     if exit_code in _SIGNALLED:
@@ -76,11 +77,15 @@ def _hides_a_quiet_exit(found: Report, episode: list[Report]) -> bool:
 
 def _failed_step(rows: list[Row], reports: list[Report]) -> tuple[list[Row], list[Report]]:
     """Keep what a CI runner's first failed command printed, from its `$` prompt on."""
-    ends = [report.rows[-1].index for report in reports if report.role is Role.STEP]
-    # GitLab runs `after_script` for a script that succeeded too.
-    if not ends or any("for successful job" in row.shape for row in rows[ends[0] :]):
+    end = next((report.rows[-1].index for report in reports if report.role is Role.STEP), None)
+    if end is None:
         return rows, reports
-    rows = rows[: ends[0] + 1]
+    # GitLab runs `after_script` for a script that succeeded too, and a job may only quote a runner.
+    went_on = any("for successful job" in row.shape for row in rows[end:])
+    went_on = went_on or reports[-1].strength is Strength.CRASH
+    if went_on or Output(rows, reports).has_main_loop(end, len(rows)):
+        return rows, [report for report in reports if report.role is not Role.STEP]
+    rows = rows[: end + 1]
     start = next((row.index for row in reversed(rows) if _is_prompt(row, rows)), 0)
     return rows, [report for report in reports if start <= report.rows[-1].index < len(rows)]
 
@@ -141,10 +146,18 @@ def _beats(earlier: Report, later: Report, steps_between: int) -> bool:
         and earlier.quoted.source == later.quoted.source
     ):
         return True  # what a process logs once it has lost a peer follows from that
+    if later.role is Role.PEER and _timed_out_alone(earlier):
+        return True
     if lower.role in SUMMARIES or higher.strength >= lower.strength:
         return ranks_higher
     # A cause in a weaker form explains a symptom or a lost peer only from just above it.
     return not ranks_higher or (earlier.strength > Strength.HINT and not steps_between)
+
+
+def _timed_out_alone(report: Report) -> bool:
+    """Whether a process died of waiting for something that is no peer, such as its own child."""
+    broken = "pipe" in report.quoted.shape or "reset" in report.quoted.shape
+    return report.role is Role.SYMPTOM and report.strength is Strength.CRASH and not broken
 
 
 def _beats_its_like(earlier: Report, later: Report, steps_between: int) -> bool:

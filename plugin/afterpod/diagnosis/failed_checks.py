@@ -4,9 +4,12 @@ A build goes on after these, and its tests log errors of their own. So their pla
 little, and the rules for a program that dies of an error do not apply.
 """
 
-from afterpod.diagnosis.aftermath import Output
+from itertools import islice
+
+from afterpod.diagnosis.aftermath import Output, tidies
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
 from afterpod.diagnosis.reports import SUMMARIES, Check, Report, Role, Strength
+from afterpod.diagnosis.roles import says_nothing
 from afterpod.diagnosis.runner_readers import PASSED_TEST, ends_a_clean_run
 from afterpod.diagnosis.window import Row
 
@@ -15,13 +18,17 @@ _CANDIDATES = 8
 # How far below a failed test's name its own output may lie.
 _OUTPUT_ROWS = 30
 
-# Below a failed check, an error in these words only repeats it.
-_ABOUT_CHECKS = words(
-    r"tests?\b|specs?\b|compil|build(?:ing)?\b|\w*lint|checks?\b|task\b|suite",
-    r"examples?\b|passed\b|npm err|make(?:\[\d++\])?: ",
+# So many rows after a build's last word of failure are other work, and no footer.
+_FOOTER_ROWS = 40
+
+_CHECKS = words(
+    r"(?<![/.])(?:tests?|specs?|examples?|suites?|compil\w*+|build(?:ing)?|\w*lint|checks?|task"
+    r"|passed|npm|make)\b(?![/.]\w)"
 )
+_FAILED = words(r"fail|errors?\b(?!:)|err!|unsuccess|did not (?:pass|succeed)")
+_TEST_COUNT = words(r"\d++ (?:failed|failing|failures?)\b|tests?\b|^fail\s")
 _STRICT = words(
-    r"warnings? (?:\w++ )?treated as errors|warnings? in strict mode|too many warnings",
+    r"warnings? (?:\w++ )?treated as errors|warnings? in strict mode|found too many warnings",
     r"warnings-as-errors|(?:failing|failed) due to (?:-werror|warnings)|treating warnings as",
 )
 _PLACE = LazyPattern(r"[^\s:]{1,200}+:\d++\S*+ (?i:warning)")
@@ -47,7 +54,12 @@ def failed_check(
 
     checks = [r for r in reports if r.check and r.role not in SUMMARIES - {Role.WRAPPER}]
     checks = list(filter(counts, checks))
-    if not checks or (best and _is_later_failure(best, max(tallied, checks[-1].quoted.index))):
+    if not checks:
+        return None
+    last_word = max(tallied, checks[-1].rows[-1].index)
+    if best and _is_later_failure(best, last_word):
+        return None
+    if not any(report.role is Role.STEP for report in episode) and _worked_on(last_word, output):
         return None
     checks.sort(key=lambda report: (report.check, report.certain), reverse=True)
     standing = (report for report in checks[:_CANDIDATES] if not output.excuses(report))
@@ -59,6 +71,28 @@ def failed_check(
     return first
 
 
+def without_probes(reports: list[Report], output: Output) -> list[Report]:
+    """Drop the checks that the job's real work came after, as DeepSpeed's probes for libraries."""
+    tally = next((report for report in reversed(reports) if report.role is Role.TALLY), None)
+    of_tests = tally and _TEST_COUNT.search(tally.quoted.message.lower())
+
+    def is_probe(report: Report) -> bool:
+        start = report.quoted.index
+        # Tests may print such work too, and a job may name each failed item as it goes.
+        if tally and (of_tests or (report.check is Check.NAMED and not says_nothing(tally))):
+            start = max(start, tally.quoted.index)
+        return output.has_main_loop(start, len(output.rows))
+
+    return [r for r in reports if not ((r.check or r.role is Role.TALLY) and is_probe(r))]
+
+
+def _worked_on(start: int, output: Output) -> bool:
+    """Whether more follows than a table of coverage, uploads and a few closing lines."""
+    rows = output.between(start + 1, len(output.rows))
+    work = (row for row in rows if not (row.is_indented or "|" in row.body or tidies(row)))
+    return any(islice(work, _FOOTER_ROWS, None))
+
+
 def _is_later_failure(report: Report, last_check: int) -> bool:
     if report.role in SUMMARIES or report.quoted.index <= last_check:
         return False
@@ -67,7 +101,9 @@ def _is_later_failure(report: Report, last_check: int) -> bool:
 
 
 def is_about_checks(report: Report) -> bool:
-    return bool(_ABOUT_CHECKS.search(report.quoted.message.lower()))
+    """Whether a report says that tests or a build failed."""
+    text = report.quoted.message.lower()
+    return bool(_CHECKS.search(text) and _FAILED.search(text))
 
 
 def without_test_output(reports: list[Report], rows: list[Row]) -> list[Report]:
@@ -75,7 +111,11 @@ def without_test_output(reports: list[Report], rows: list[Row]) -> list[Report]:
     clean = next((row.index for row in reversed(rows) if ends_a_clean_run(row)), 0)
     failed = (r.quoted.index for r in reports if r.role is Role.TALLY and r.quoted.index < clean)
     start = max(failed, default=-1)
-    return [r for r in reports if not start < r.quoted.index < clean or r.check or r.script]
+    return [r for r in reports if not start < r.quoted.index < clean or r.check or _is_death(r)]
+
+
+def _is_death(report: Report) -> bool:
+    return report.certain or bool(report.script)
 
 
 def _own_error(named: Report, reports: list[Report], rows: list[Row], end: int) -> Report | None:
@@ -96,10 +136,13 @@ def _own_error(named: Report, reports: list[Report], rows: list[Row], end: int) 
     return next((r for r in errors if not own_until <= r.rows[0].index <= last_passed), None)
 
 
-def fatal_warning(rows: list[Row]) -> Report | None:
+def fatal_warning(output: Output) -> Report | None:
     """Find the first warning of a build that says that it fails on warnings."""
+    rows = output.rows
     said = (row for row in reversed(rows) if "warn" in row.shape or "-werror." in row.shape)
     if not (strict := next((row for row in said if _STRICT.search(row.shape)), None)):
+        return None
+    if output.has_main_loop(strict.index, len(rows)):
         return None
     warnings = [row for row in rows[: strict.index] if row.is_warning and not row.is_indented]
     first = next((row for row in warnings if _PLACE.match(row.body)), None)

@@ -132,13 +132,14 @@ RULES = (
           r"|.{0,80}exceeded the maximum (?:time|execution|log)|.{0,30}execution took longer than"
           r"|Timeout (?:has been exceeded|\(.{1,20}\) reached)|timeout: sending signal ",
           REPORTED, read.single, certain=True),
-    _rule("exited with", r'.*" (?:failed and )?exited with [1-9]', HINT, read.single),
+    _rule("exited with", r'.*" (?:failed and )?exited with [1-9]\d*+(?:\.$| during )', HINT,
+          read.single),
     _rule("^running after", r"Running after[_ ]script", HINT, read.single),
     # Test runners
     _stated("^e  ", r"E {3,}+\S", runner.pytest_failure),
-    _named("^___", r"_{3,}+ (?!coverage|summary).{1,300} _{3,}+$", read.single, certain=False),
+    _named("^___", r"_{3,}+ (?=.*(?i:test)).{1,300} _{3,}+$", read.single, certain=False),
     _named("^--- fail", r"\s*+--- FAIL: ", runner.go_test),
-    _stated("^● ", r"\s*+● (?!Console|Validation Warn|Deprecation)", read.message_below),
+    _stated("^● ", r"  ● (?!Console|Validation Warn|Deprecation)", read.message_below),
     _stated("<<< ", r".*<<< (?:FAILURE|ERROR)!$", read.first_below(r"[\w.$]++(?::|$)")),
     _stated("^failures (", r"Failures \([1-9]\d*+\):$", read.first_below(r"\s++=> ")),  # JUnit 5
     _stated("^failure/error", r"\s++Failure/Error:",
@@ -175,7 +176,7 @@ RULES = (
     _stated("^^-|^^ sc|^^^ sc", r" *+\^-*+\^? SC\d++"),  # ShellCheck
     _stated(" error ", r" *+\d++ \| ERROR ++\| "),  # PHP_CodeSniffer
     _stated("^would reformat|^[warn] code style|^code style|^diff in |coverage |^error: ",
-            r"[Ww]ould reformat:? \S|(?:\[warn\] )?Code style issues found|Diff in \S++"
+            r"[Ww]ould reformat:? \S|(?:\[warn\] )?Code style issues found|Diff in \S+(?::| at line )\d++:$"
             r"|.{0,40}coverage .{0,60}not (?:met|reached)|ERROR: \S++ Imports are incorrectly",
             read.single),
     _located("^--> ", r" *+--> [^\s:]++:\d++:\d++$", read.finding_above),

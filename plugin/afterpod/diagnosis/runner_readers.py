@@ -32,7 +32,7 @@ PASSED_TEST = LazyPattern(
 )
 
 _ALL_PASSED = LazyPattern(
-    r"=++ \d++ passed|\s*+\d++ passing|Tests: ++\d++ passed|test result: ok|OK \(\d++ test|PASS$",
+    r"=++ \d++ passed|\s*+\d++ passing|Tests: ++\d++ passed|test result: ok|OK \(\d++ test",
     r"\d++ (?:examples?|tests?|specs?|runs?), (?:\d++ assertions, )?0 failures(?!, [1-9]\d*+ err)",
     r".{0,10}Tests run: \d++, Failures: 0, Errors: 0|ok  \t",
 )

@@ -5,6 +5,7 @@ Plain searches find those, at a small part of the cost.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 
@@ -22,15 +23,21 @@ LAST_LINES, SAMPLED_LINES = 250, 750
 # Enough to show the work before an error, and whether it went on afterwards.
 _ABOVE, _BELOW = 14, 34
 _SEARCHED_CHARS = 300
+_TRACEBACK_LINES = 1000
+_REPEATS = 2
+WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
 # Surest first. Case counts, since the names of passing tests hold the same words.
 _MARKS = (
     (
         *("raceback", "Exception", "Error:", " error:", ": error", "\0error", "[error]", "FAIL"),
         *("not ok", "panic", "atal", "\0E   ", "exited with", "undefined ref", "*** [", "Dubious"),
-        *("terminate called", "Segmentation", "Failure", " failing"),
+        *("terminate called", "Segmentation", "Failure", " failing", ": line ", "CRITICAL"),
     ),
-    ("ERROR", '"error"', "=error", "Assert", "Failed", " failed", " error ", "No such", "●", "✖"),
+    (
+        *("ERROR", '"error"', '"critical"', "=error", "Assert", "Failed", " failed", " error "),
+        *("No such", *"●✖✗✘❌"),
+    ),
 )
 
 
@@ -50,23 +57,29 @@ def sample(texts: Sequence[str]) -> list[tuple[int, str]]:
     chosen: set[int] = set()
     spent = 0
 
-    def choose(start: int, end: int, limit: int) -> bool:
+    def choose(start: int, end: int, limit: int) -> None:
         nonlocal spent
         for at in range(max(start, 0), min(end, len(window))):
             if spent >= limit * ORDINARY_CHARS:
-                return False
+                return
             if at not in chosen:
                 chosen.add(at)
                 spent += min(max(len(window[at]), ORDINARY_CHARS), MATCHED_CHARS)
-        return True
 
     # A short log is read whole.
     choose(0, LAST_LINES if len(window) > SAMPLED_LINES else SAMPLED_LINES, SAMPLED_LINES // 2)
+    seen: Counter[str] = Counter()
     for marked in _marked(window, len(chosen)):
         # The cause is among the first errors of a cascade, or among the last.
         for at in _from_both_ends(marked):
-            if not choose(at - _BELOW, at + _ABOVE + 1, SAMPLED_LINES):
+            if spent >= SAMPLED_LINES * ORDINARY_CHARS:
                 break
+            end = _end_of_traceback(window, at)
+            # Each victim of a crash prints the same, and so does a warning in a loop.
+            seen[shape := window[end][:MATCHED_CHARS].translate(WITHOUT_DIGITS)] += 1
+            if seen[shape] <= _REPEATS:
+                choose(end - _BELOW, end + _ABOVE + 1, SAMPLED_LINES)
+                choose(at - _ABOVE, at + _ABOVE + 1, SAMPLED_LINES)
     if len(window) <= SAMPLED_LINES:
         choose(0, len(window), SAMPLED_LINES)
     return [(len(texts) - 1 - at, window[at]) for at in sorted(chosen, reverse=True)]
@@ -74,12 +87,33 @@ def sample(texts: Sequence[str]) -> list[tuple[int, str]]:
 
 def _marked(window: list[str], start: int) -> Iterator[list[int]]:
     """For each tier of marks, list the lines from `start` on that hold one."""
-    heads = [text[:_SEARCHED_CHARS] for text in window[start:]]
+    heads = [text if len(text) <= _SEARCHED_CHARS else _ends(text) for text in window[start:]]
     starts = list(accumulate((len(head) + 1 for head in heads), initial=0))
     joined = "\0" + "\0".join(heads)
     for marks in _MARKS:
         places = (at for mark in marks for at in _places(mark, joined))
         yield sorted({start + bisect_right(starts, at) - 1 for at in places})
+
+
+def _ends(text: str) -> str:
+    """A JSON line can give its level last."""
+    return text[: _SEARCHED_CHARS * 2 // 3] + text[-_SEARCHED_CHARS // 3 :]
+
+
+def _end_of_traceback(window: list[str], at: int) -> int:
+    """Find the exception below a Python traceback's first line, since its name can be anything."""
+    prefix, header, _ = window[at].partition("Traceback (most recent call last)")
+    if not header:
+        return at
+    own = prefix if prefix.startswith(("[rank", "[default")) else ""
+    below = range(at - 1, max(at - _TRACEBACK_LINES, 0) - 1, -1)
+    is_frame = False
+    for index in (index for index in below if window[index].startswith(own)):
+        if window[index][len(own) :].startswith("  "):
+            is_frame = True
+        elif is_frame:
+            return index
+    return at
 
 
 def _places(mark: str, text: str) -> Iterator[int]:

@@ -46,9 +46,13 @@ def find_reports(rows: list[Row]) -> list[Report]:
     reports += _first(_LAST_REPORTS, filter(None, starmap(_by_wording, unknown)), _QUOTED)
     reports = [r for r in reports if r.quoted.body.strip() and not r.quoted.is_warning]
     reports.sort(key=lambda report: report.rows[-1].index)
-    last = _first(_LAST_REPORTS, reversed(reports), _QUOTED)[::-1]
-    earlier = (r for r in reports[: -len(last)] if r.check or r.strength > Strength.LOGGED)
-    reports = _first(_FIRST_REPORTS, earlier, _QUOTED) + last
+    # Any of a pod's processes may be the one that crashed first.
+    kept = {report for report in reports if report.strength is Strength.CRASH}
+    lesser = [report for report in reports if report not in kept]
+    kept.update(_first(_LAST_REPORTS, reversed(lesser), _QUOTED))
+    strong = (report for report in lesser if report.check or report.strength > Strength.LOGGED)
+    kept.update(_first(_FIRST_REPORTS, strong, _QUOTED))
+    reports = [report for report in reports if report in kept]
     for report in reports:
         report.role = role_of(report.quoted, report.strength >= Strength.TRACE) or Role.CAUSE
         # A trace below "job aborted" is the program's own account of its end.

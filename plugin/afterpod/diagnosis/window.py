@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
-from afterpod.diagnosis.sampling import MATCHED_CHARS, sample
+from afterpod.diagnosis.sampling import MATCHED_CHARS, WITHOUT_DIGITS, sample
 from afterpod.diagnosis.structured import PLAIN, Entry, parse_entry
 from afterpod.runtime import times
 from afterpod.runtime.terminal_text import without_escapes
@@ -115,10 +115,9 @@ _FALSE_ALARMS = (
     *("error: ignored the following", "error: pip's dependency resolver does not"),
 )
 # sha256sum, Prettier and ScalaTest fail with a warning or less.
-_UNDERSTATED = ("did not match", "code style issues found", "*** failed ***")
+_UNDERSTATED = ("did NOT match", "Code style issues found", "*** FAILED ***")
 _CLOCK = LazyPattern(r"\d:\d\d")
 _NOT_A_WORD = LazyPattern(r"\[[^\]\[]*+\]?|\S*?\d\S*+|[^\w\s.]")
-WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
 
 def seconds_between(earlier: Row, later: Row) -> float:
@@ -129,11 +128,14 @@ def seconds_between(earlier: Row, later: Row) -> float:
 
 
 def read_window(lines: Sequence[LogLine]) -> list[Row]:
-    kept = sample([line.text for line in lines])
-    parts = [(position, part) for position, text in kept for part in _split(text)]
+    parts: list[tuple[int, _Part]] = []  # latest first
+    for position, text in reversed(sample([line.text for line in lines])):
+        parts += [(position, part) for part in _split(text)][::-1]
+        if len(parts) >= _MAX_ROWS:
+            break
     rows = [
         _row(index, position, lines[position], *part)
-        for index, (position, part) in enumerate(parts[-_MAX_ROWS:])
+        for index, (position, part) in enumerate(reversed(parts[:_MAX_ROWS]))
     ]
     _unwrap_tracebacks(rows)
     return rows
@@ -175,7 +177,7 @@ def _split(text: str) -> Iterator[_Part]:
         elif part.endswith("call last):") and (glued := _GLUED_TRACEBACK.search(part)):
             before = part[: glued.start()]
             wrapped = before.endswith("Exception: ")  # as Spark reports a Python worker's error
-            if (wrapped or before[-1:] not in ("", " ")) and not _SOURCE.match(part):
+            if (wrapped or before[-1:].strip()) and not _SOURCE.match(part):
                 yield _Part(before)
                 part = glued[0]
         yield _Part(part)
@@ -221,7 +223,7 @@ def _read_header(body: str, shape: str, timed: bool) -> tuple[Level, str]:
             if len(_NOT_A_WORD.sub(" ", before).split()) > allowed + before.endswith("NCCL "):
                 found = None
     level = _LEVELS.get(found[found.lastindex or 0].lower(), Level.INFO) if found else Level.NONE
-    if Level.NONE < level < Level.ERROR and any(map(shape.__contains__, _UNDERSTATED)):
+    if Level.NONE < level < Level.ERROR and any(map(body.__contains__, _UNDERSTATED)):
         return Level.NONE, body
     if level is Level.ERROR and any(map(shape.__contains__, _FALSE_ALARMS)):
         level = Level.WARNING

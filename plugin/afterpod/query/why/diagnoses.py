@@ -20,6 +20,7 @@ from afterpod.runtime import times
 
 if TYPE_CHECKING:
     from afterpod.diagnosis.engine import Finding
+    from afterpod.diagnosis.window import LogLine
 
 # Text read from the end of one log. More than the engine's window, which counts only the last
 # frame of a progress bar.
@@ -158,12 +159,24 @@ def _lines_of(candidate: _Candidate, pieces: list[Log]) -> list[Log]:
     return [*whole, *joiner.unfinished()]
 
 
-def _find(lines: list[Log], message: str | None, exit_code: int | None) -> "Finding | None":
+def _engine_lines(lines: list[Log]) -> "list[LogLine]":
     # Imported late, so that a query without a failure starts faster.
-    from afterpod.diagnosis.engine import diagnose
     from afterpod.diagnosis.window import LogLine
 
-    return diagnose([LogLine(x.message, x.time, x.stream) for x in lines], message, exit_code)
+    return [LogLine(line.message, line.time, line.stream) for line in lines]
+
+
+def _find(archives: Archives, candidate: _Candidate, lines: list[Log]) -> "Finding | None":
+    from afterpod.diagnosis.engine import diagnose
+
+    try:
+        return diagnose(_engine_lines(lines), candidate.termination_message, candidate.exit_code)
+    except Exception as error:  # the rules meet any text, and the other answers do not need them
+        archives.warn(
+            f"pod {candidate.pod.name} has no diagnosis, because of a bug in afterpod: "
+            f"{type(error).__name__} while reading its log"
+        )
+        return None
 
 
 def _search(
@@ -179,7 +192,7 @@ def _search(
             for each in part:
                 pieces = ends[each.pod.name, each.pod.uid]
                 lines = _lines_of(each, pieces)
-                finding = _find(lines, each.termination_message, each.exit_code)
+                finding = _find(archives, each, lines)
                 is_last = window == windows[-1] or len(pieces) <= window
                 if not (is_last or _is_conclusive(each, lines, finding)):
                     unsure.append(each)
@@ -190,9 +203,11 @@ def _search(
 
 def _is_conclusive(candidate: _Candidate, lines: list[Log], finding: "Finding | None") -> bool:
     """Whether a short window begins with ordinary output, so that it holds the whole failure."""
-    if finding.is_summary if finding else candidate.exit_code not in _SIGNALLED:
+    from afterpod.diagnosis.engine import is_ordinary
+
+    if not (finding.is_final if finding else candidate.exit_code in _SIGNALLED):
         return False
-    return len(lines) > QUIET_LINES and _find(lines[:QUIET_LINES], None, 1) is None
+    return len(lines) > QUIET_LINES and is_ordinary(_engine_lines(lines[:QUIET_LINES]))
 
 
 def _record(candidate: _Candidate, lines: list[Log], finding: "Finding | None") -> Diagnosis | None:
