@@ -51,6 +51,7 @@ def test_the_only_rank_that_was_merely_told_of_the_timeout_kept_the_others_waiti
     culprit = pick_culprit([*waiting, pod(1, told, 10.5)])
     assert (culprit.uid, culprit.basis, culprit.finding) == ("pod-1", Basis.SILENT, None)
     assert blamed(*waiting, pod(1, told, 10.5), pod(3, told, 10.5)) is None
+    assert blamed(*waiting, pod(1, told.replace("rank 0", "this local rank"), 10.5)) is None
 
 
 def test_an_address_picks_among_pods_that_failed_together():

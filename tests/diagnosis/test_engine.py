@@ -81,6 +81,19 @@ def test_nccl_has_more_ways_to_report_a_lost_peer(message):
     assert diagnose(raised(f"RuntimeError: {message}")).blames_peer
 
 
+@pytest.mark.parametrize("day", ["709", "1231"])
+def test_nccls_notes_after_a_timeout_are_no_cause_in_any_month(day):
+    said = (
+        "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)",
+        "[Rank 0]  failure detected by watchdog at work sequence id: 5",
+        "Stack trace of the failed collective not found",
+        "ProcessGroupNCCL preparing to dump debug info. Include stack trace: 1",
+    )
+    header = f"[rank0]:[E{day} 17:05:38.162814866 ProcessGroupNCCL.cpp:2271] "
+    finding = diagnose(log(*(header + text for text in said)))
+    assert (finding.position, finding.blames_peer) == (0, True)
+
+
 def test_a_lost_peer_counts_even_if_the_program_caught_it_and_saved_its_files():
     caught = log(HEADER, '  File "a.py", line 3, in step', "OSError: Connection closed by peer")
     assert diagnose(caught + log(*(f"syncing file {n}" for n in range(12)))).blames_peer

@@ -73,7 +73,7 @@ def peer_of(message: str, context: str) -> Peer | None:
     return Peer(
         in_job=in_job,
         silent=not closed and bool(_SILENT.search(message)),
-        notified="dump signal" in message,
+        notified="dump signal" in message and "this local rank" not in message,
         address=address[1] or address[2] if address else None,
         host=host[1].rstrip(".") if host else None,
         rank=int(rank[1]) if rank and rank[1] else None,

@@ -33,7 +33,8 @@ _ANY_WORK = words(
 # fmt: off
 ROLES = (
     (Role.STEP, LazyPattern(
-        r'" (?:failed and )?exited with [1-9]\d*+(?:\.$| during )|^process completed with exit code',
+        r'" (?:failed and )?exited with [1-9]\d*+(?:\.$| during )',
+        r'^process completed with exit code',
         r"^the command '.*' returned a non-zero code",
         r"^running after.script|^uploading artifacts for failed job",  # GitLab
         r"^(?:job failed: (?:command terminated with )?|script returned )exit code [1-9]\d*+$",

@@ -176,7 +176,8 @@ RULES = (
     _stated("^^-|^^ sc|^^^ sc", r" *+\^-*+\^? SC\d++"),  # ShellCheck
     _stated(" error ", r" *+\d++ \| ERROR ++\| "),  # PHP_CodeSniffer
     _stated("^would reformat|^[warn] code style|^code style|^diff in |coverage |^error: ",
-            r"[Ww]ould reformat:? \S|(?:\[warn\] )?Code style issues found|Diff in \S+(?::| at line )\d++:$"
+            r"[Ww]ould reformat:? \S|(?:\[warn\] )?Code style issues found"
+            r"|Diff in \S+(?::| at line )\d++:$"
             r"|.{0,40}coverage .{0,60}not (?:met|reached)|ERROR: \S++ Imports are incorrectly",
             read.single),
     _located("^--> ", r" *+--> [^\s:]++:\d++:\d++$", read.finding_above),

@@ -92,7 +92,7 @@ _BARE_TIME = LazyPattern(
     r"\[\d\d:\d\d:\d\d\] |\d\d:\d\d:\d\d(?:  |$)",
 )
 _GLOG_HEADER = LazyPattern(
-    r"\[?([IWEF])\d{4} [\d:.]++ [^\]]{0,200}+\] ?",
+    r"\[?([IWEF])\d{3,4} [\d:.]++ [^\]]{0,200}+\] ?",  # PyTorch does not pad the month
     r"([IWEF]) (?:tensorflow|external)/\S{1,200}+ ",
 )
 # rich leaves out a time that repeats.
