@@ -94,6 +94,15 @@ def test_nccls_notes_after_a_timeout_are_no_cause_in_any_month(day):
     assert (finding.position, finding.blames_peer) == (0, True)
 
 
+def test_a_rank_that_stops_for_anothers_failure_is_a_victim():
+    assert diagnose(raised("RuntimeError: another rank reported a failure")).blames_peer
+
+
+def test_an_exporters_errors_at_exit_do_not_hide_a_crash():
+    errors = log(*(f"ERROR otel: Failed to send batch {n}" for n in range(400)))
+    assert diagnose(raised("KeyError: 'a'") + errors).line == "KeyError: 'a'"
+
+
 def test_a_lost_peer_counts_even_if_the_program_caught_it_and_saved_its_files():
     caught = log(HEADER, '  File "a.py", line 3, in step', "OSError: Connection closed by peer")
     assert diagnose(caught + log(*(f"syncing file {n}" for n in range(12)))).blames_peer

@@ -23,6 +23,8 @@ _LOOP_ROWS = 5
 # The first rows after an error show whether a shutdown began.
 _OPENING_ROWS = 3
 _EXCUSE_ROWS = 6
+# Side threads may print this much between two turns of the main loop.
+_SIDE_THREAD_ROWS = 8
 # How many rows of other output may follow an error that ended the program.
 _TOLERATED_ROWS = {
     Strength.HINT: 1,
@@ -118,7 +120,7 @@ class Output:
         if not (following := self.between(last.index + 1, end)):
             return Aftermath(False, False, 0)
         plain = [row for row in following if not (row.is_warning or _is_detail(row))]
-        plain = [row for row in plain if not row.body.startswith("+")]
+        plain = [row for row in plain if row.level < Level.ERROR and not row.body.startswith("+")]
         earlier = self.between(first.index - WORK_SAMPLE_ROWS, first.index)
         usual = {self._outlines[row.index] for row in earlier if "heartbeat" not in row.shape}
         # A process group does not outlive a lost peer, even if the program catches the error.
@@ -159,7 +161,7 @@ class Output:
         """Whether the main loop stopped at a crash, and only side threads or exit hooks went on."""
         before = Counter(self._outlines[row.index] for row in earlier)
         after = {self._outlines[row.index] for row in later}
-        last = {self._outlines[row.index] for row in earlier[-_OPENING_ROWS:]}
+        last = {self._outlines[row.index] for row in earlier[-_SIDE_THREAD_ROWS:]}
         stopped = any(before[outline] >= _LOOP_ROWS for outline in last - after)
         # A child's traceback may come between two of its parent's loops.
         next_loop = any(_MAIN_LOOP.match(outline.lower()) for outline in after)

@@ -16,6 +16,7 @@ from afterpod.diagnosis.failed_checks import (
     without_probes,
     without_test_output,
 )
+from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.parting_words import last_attempt, parting_words
 from afterpod.diagnosis.reports import SUMMARIES, Report, Role, Strength
 from afterpod.diagnosis.roles import says_nothing
@@ -31,6 +32,8 @@ _ADJACENT_ROWS = 4
 # SIGKILL and SIGTERM, which come from outside; and any signal.
 _KILLED, _SIGNALLED = (137, 143), range(129, 160)
 
+_MISSING_MODULE = LazyPattern(r"ModuleNotFoundError: No module named '(\w++)'")
+_PIP_ERROR = LazyPattern(r"ERROR: .{0,60}?(?:Package '|requirement |found for )(\w++)")
 _QUOTABLE = (Role.CAUSE, Role.PEER, Role.SYMPTOM, Role.WRAPPER, Role.TALLY)  # best first
 
 
@@ -177,7 +180,7 @@ def _look_back(
     causes = [report for report in reports if report.role is Role.CAUSE]
     cause = best if best and best.role is Role.CAUSE and best.strength > Strength.HINT else None
     if cause:
-        return None
+        return _failed_install(cause, causes)
     # A tool such as tar goes on after an error, and admits it as it exits.
     tools = {_tool(report) for report in episode if report.role is Role.EXIT} - {""}
     if own := next((report for report in causes if _tool(report) in tools), None):
@@ -203,6 +206,16 @@ def _look_back(
     standing = standing[-_EARLIER_REPORTS:]
     standing = [r for r in standing if not output.excuses(r)]
     return max(reversed(standing), key=lambda report: report.strength, default=None)
+
+
+def _failed_install(error: Report, causes: list[Report]) -> Report | None:
+    """Find pip's error about the very module that a program then could not import."""
+    if not (missing := _MISSING_MODULE.match(error.quoted.message)):
+        return None
+    for report in causes:
+        if (package := _PIP_ERROR.match(report.quoted.body)) and package[1] == missing[1]:
+            return report
+    return None
 
 
 def _summed_up(reports: list[Report]) -> list[Report]:

@@ -61,7 +61,10 @@ def failed_check(
         return None
     if not any(report.role is Role.STEP for report in episode) and _worked_on(last_word, output):
         return None
-    checks.sort(key=lambda report: (report.check, report.certain), reverse=True)
+    # SQL scripts often create what may be there already, and go on.
+    checks.sort(
+        key=lambda r: (r.check, r.certain, "already exists" not in r.quoted.shape), reverse=True
+    )
     standing = (report for report in checks[:_CANDIDATES] if not output.excuses(report))
     first = next(standing, checks[0] if checks[0].quoted.index < tallied else None)
     if first and first.check is Check.NAMED:

@@ -38,6 +38,7 @@ _COLLECTIVE = words(
     r"rendezvous(?:connection|timeout|closed)error|rendezvous.{0,80}(?:timed out|failed to send)",
     r"c10d.{0,60}(?:recvvalue|sendbytes|waitforinput|socket has timed out)|tcpstore.{0,80}fail",
     r"failed to recv, got 0 bytes|waiting for clients|store based barrier",
+    r"(?:another|a peer|other) (?:rank|worker)s? (?:\w++ ){0,2}(?:fail|died|crashed)",
     r"horovod has been shut down|coordination service.{0,120}(?:unhealthy|heartbeat|another task)",
 )
 _NETWORK = words(

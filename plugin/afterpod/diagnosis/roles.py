@@ -78,6 +78,7 @@ ROLES = (
         r"^> task \S++ failed|^evaluation failed :|look above for|at least one \w++ (?:did n|fail)",
         r"^result: fail|^error summary: [1-9]|== error summary: [1-9]|abort\w++ due to warnings",
         r"(?:^\W*+|pass.{0,20})fail(?:ed|ures)?:? ++[1-9]\d*+(?:[.,;] |\.?$)",
+        r"(?:finished|completed|done) with errors\W*+$",
         r"see previous errors|(?:background|some|one or more) (?:\w++ ){1,2}failed\W*+$",
         r"(?<![\w.=:-])[1-9]\d*+ [a-z]++ (?:were unable to|could not) be [a-z]++\W*+$",
         r"^failed \d++ |^# fail |^tests:.*(?:failures|errors): [1-9]|^failures!",
@@ -120,7 +121,7 @@ _ENDING = words(
 _EMPTY_TALLY = LazyPattern(
     r"\*\*\* \[|not remade because|waiting for unfinished|recipe for target|elifecycle",
     r"build (?:failed|failure|stopped)(?!: )|(?:see|look) above|see previous errors",
-    r"at least one|evaluation failed",
+    r"at least one|evaluation failed|with errors\W*+$",
     r"^result: fail|due to warnings|^npm (?:err!|error) (?:lifecycle|command failed|failed at)",
 )
 
@@ -137,7 +138,8 @@ _HARMLESS = LazyPattern(
     # Work that was done on bad items.
     r"^(?!(?:detect|encounter|expect|receiv|fail|reject)ed)[a-z]{2,20}ed (?:\d++ |the )"
     r"(?:\w++ with )?(?:failed|invalid|missing|corrupt\w*+|errors?)\b",
-    r"\b(?:err(?:ors?)?|fail\w*+|missing|invalid)\"?(?: (?!in\b|after)\w++)?\s*+[:=]?\s*+"
+    r"\b(?:err(?:ors?)?|fail\w*+|fatal|missing|invalid)\"?(?: (?!in\b|after)\w++)?"
+    r"\s*+[:=]?\s*+"
     r"(?:0\b|\d++\.\d++(?![.\w])|[\d.]++e-\d|\d++%|none|null|<nil>|false|\[\])",
     r"\b(?:std\.?|standard|squared?|absolute|relative|mean|test|val\w*+|train\w*+) error",
     r"(?<![\w./-])[\w.-]*+/[\w./-]*+",  # a path
@@ -151,6 +153,7 @@ _COMPLAINT = words(
     r"(?<=# )fail ++[1-9]",
     r"[1-9]\d*+ (?:errors|failures)\b|exited with [1-9]|exit (?:code|status):? [1-9]",
     r"(?:finished|ended|terminated|exited) with (?:status|code) [1-9]|look above for",
+    r"(?:finished|completed|done) with errors",
     r"can(?:no|')t\b|could(?: no|n')t\b|unable to|not (?:found|set|exist|permitted|allowed|valid)",
     r"^fail:? ",
     r"no such |denied\b|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",

@@ -218,7 +218,8 @@ RULES = (
              r"|(?:Parse|Runtime) error(?: near line \d++)?: "),
     _rule("^error :|curl: (", r"ERROR [45]\d\d: |.{0,200}?curl: \(\d++\) ", REPORTED, read.single),
     _rule("^error|^fatal|^parse error",
-          r"(?:(?:parse )?error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: (?![\d.e%-]++$)",
+          r"(?:(?:parse )?error|Error|fatal|Fatal|FATAL)(?:\[\w++\])?: "
+          r"(?! *+(?:[\d.e%-]++|[Nn]one|no|false)$)",
           REPORTED, read.cause_list),
     _rule("error: |fatal: ", r"\s*+[\w./+ -]{1,80}+: (?:fatal error|error|Error|fatal|ERROR): ",
           REPORTED),

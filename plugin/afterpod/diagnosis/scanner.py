@@ -86,6 +86,8 @@ class _Scanner:
             in_warning = row.level is Level.WARNING or (in_warning and continues)
             if row.level in (Level.INFO, Level.WARNING) or row.body.startswith(_PROMPTS):
                 continue
+            if row.body.endswith(" ... ok"):  # unittest shows a test's docstring
+                continue
             if "traceback (" in row.shape and python_traces.HEADER.match(row.body):
                 report = python_traces.read_traceback(rows, at)
             elif rule := self._rule_for(rows, at):

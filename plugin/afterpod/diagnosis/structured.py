@@ -49,7 +49,7 @@ def parse_entry(text: str) -> Entry | None:
         if isinstance(nested, dict):
             trace = trace or _first_text(nested, _TRACE_KEYS)
             kind = _first_text(nested, ("type", "exc_type", "name", "class", "kind"))
-            said = _first_text(nested, ("message", "msg", "value", "exc_value"))
+            said = _first_text(nested, ("message", "msg", "value", "exc_value", "detail"))
             error = error or ": ".join(filter(None, (kind, said)))
     if "\n" not in trace:
         error, trace = error or trace, ""
