@@ -46,8 +46,9 @@ MIRROR_SECONDS = 3
 
 IMMEDIATELY = 0.0
 
-# The index of `starttime` in /proc/PID/stat, counted from the field after the name.
-_START_TICKS = 19
+# The indexes of `ppid` and `starttime` in /proc/PID/stat, counted from the field after the name.
+_PARENT, _START_TICKS = 1, 19
+_RUNTIMES = (b"containerd", b"dockerd")
 
 _LATE_LINES = {
     "after-seal": Flaw("reappeared", "its file was written to again after it had been sealed"),
@@ -329,11 +330,15 @@ def _runtime_start_time() -> float | None:
     The log folders do not show a restart that happened while afterpod was down. The result is None
     in a pod without `hostPID`, and with other runtimes.
     """
-    ticks = []
+    found: dict[int, tuple[bytes, int, int]] = {}
     for process in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):  # the process has just exited
-            name, _, rest = Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")
-            if name.endswith((b" (containerd", b" (dockerd")):
-                ticks.append(int(rest.split()[_START_TICKS]))
+            start, _, rest = Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")
+            if (name := start.partition(b" (")[2]) in _RUNTIMES:
+                fields = rest.split()
+                found[int(process)] = name, int(fields[_PARENT]), int(fields[_START_TICKS])
+    # A child that is about to run a shim or a plugin still has the runtime's name.
+    names = {process: name for process, (name, _, _) in found.items()}
+    ticks = [started for name, parent, started in found.values() if names.get(parent) != name]
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return booted + max(ticks) / os.sysconf("SC_CLK_TCK") if ticks else None

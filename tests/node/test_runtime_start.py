@@ -1,0 +1,24 @@
+"""When the container runtime started, by the real /proc. A shell stands in for the runtime."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from afterpod.sources.node import file_tailer
+
+
+def test_a_child_that_still_has_the_runtimes_name_is_no_restart(tmp_path, monkeypatch):
+    name = f"rt-{os.getpid()}"
+    shutil.copy("/bin/sh", tmp_path / name)
+    monkeypatch.setattr(file_tailer, "_RUNTIMES", (name.encode(),))
+    assert file_tailer._runtime_start_time() is None
+    script = "echo ready; read _; sleep 0.5; (echo forked; read _; :); :"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([tmp_path / name, "-c", script], **pipes) as runtime:
+        assert runtime.stdout.readline() == b"ready\n"
+        started = file_tailer._runtime_start_time()
+        runtime.stdin.write(b"\n")
+        assert runtime.stdout.readline() == b"forked\n"
+        assert file_tailer._runtime_start_time() == pytest.approx(started, abs=0.25)
