@@ -56,6 +56,15 @@ def test_lines_that_fit_compressed_are_not_deleted(tmp_path):
     assert not list(root.glob("team/*.events.*"))
 
 
+def test_a_compression_that_a_stop_overtakes_swaps_nothing_in(tmp_path):
+    with opened(tmp_path) as writer:
+        writer.commit([lines("team", ["a"])])
+    [file] = [file for file in layout.files(tmp_path) if file.family == "logs"]
+    rewriter.compress(writer, file)
+    assert [path.name for path in file.path.parent.iterdir()] == [file.path.name]
+    assert not file.compressed
+
+
 def test_many_open_files_are_compressed_before_any_is_deleted(tmp_path):
     with opened(tmp_path, max_size=4 << 20) as writer:
         for number in range(30):

@@ -98,6 +98,8 @@ def compress(writer: Writer, file: File) -> None:
             replacement_for(source, file.other_form, (data for _, data in source.read())) as blocks,
             writer.commits_paused(),
         ):
+            if writer.is_closed:  # the exit could cut the swap short, and leave both forms
+                return
             now = file.path.stat()
             # Not if a purge has changed it meanwhile, or if a partial last line would be lost.
             size = sum(block.length for block in blocks)

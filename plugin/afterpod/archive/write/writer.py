@@ -74,6 +74,7 @@ class Writer:
         self._failed: Intent | None = None
         self._own_files: dict[Path, int] = {}  # the inodes of its lock and its state
         self._lock = threading.Lock()
+        self.is_closed = False
         self._lock_path = layout.writer_path(self.root, self.name, "commit")
 
     @contextlib.contextmanager
@@ -297,6 +298,7 @@ class Writer:
         with contextlib.suppress(OSError, StateRemovedError):  # recovery does all this too
             self.apply_intent()
             with self.commits_paused():
+                self.is_closed = True
                 for stream in list(self.open_files):
                     self.close_file(stream)
         self._state.close()
