@@ -25,7 +25,6 @@ FIRST_USE = f"""
 import time, msgspec, afterpod.runtime.times
 start = time.process_time()
 from afterpod.diagnosis.engine import diagnose
-from afterpod.diagnosis.sampling import LINE_CHARS, MATCHED_CHARS, WINDOW_CHARS, WINDOW_LINES
 from afterpod.diagnosis.window import LogLine
 assert diagnose([LogLine(text) for text in {["step 1 loss 0.3", *TRACEBACK]}])
 print((time.process_time() - start) * 1000)

@@ -100,9 +100,9 @@ class Output:
             return False
         return self.rows_like(report.quoted) >= _LOOP_ROWS
 
-    def has_main_loop(self, start: int, end: int) -> bool:
-        """Whether a job went through epochs, batches or the like between two rows."""
-        return bisect_left(self._turns, end) - bisect_left(self._turns, start) >= _LOOP_ROWS
+    def has_main_loop(self, start: int) -> bool:
+        """Whether a job went through epochs, batches or the like from a row on."""
+        return len(self._turns) - bisect_left(self._turns, start) >= _LOOP_ROWS
 
     @cached_property
     def _turns(self) -> list[int]:

@@ -86,7 +86,7 @@ def _failed_step(rows: list[Row], reports: list[Report]) -> tuple[list[Row], lis
     # GitLab runs `after_script` for a script that succeeded too, and a job may only quote a runner.
     went_on = any("for successful job" in row.shape for row in rows[end:])
     went_on = went_on or reports[-1].strength is Strength.CRASH
-    if went_on or Output(rows, reports).has_main_loop(end, len(rows)):
+    if went_on or Output(rows, reports).has_main_loop(end):
         return rows, [report for report in reports if report.role is not Role.STEP]
     rows = rows[: end + 1]
     start = next((row.index for row in reversed(rows) if _is_prompt(row, rows)), 0)

@@ -84,7 +84,7 @@ def without_probes(reports: list[Report], output: Output) -> list[Report]:
         # Tests may print such work too, and a job may name each failed item as it goes.
         if tally and (of_tests or (report.check is Check.NAMED and not says_nothing(tally))):
             start = max(start, tally.quoted.index)
-        return output.has_main_loop(start, len(output.rows))
+        return output.has_main_loop(start)
 
     return [r for r in reports if not ((r.check or r.role is Role.TALLY) and is_probe(r))]
 
@@ -145,7 +145,7 @@ def fatal_warning(output: Output) -> Report | None:
     said = (row for row in reversed(rows) if "warn" in row.shape or "-werror." in row.shape)
     if not (strict := next((row for row in said if _STRICT.search(row.shape)), None)):
         return None
-    if output.has_main_loop(strict.index, len(rows)):
+    if output.has_main_loop(strict.index):
         return None
     warnings = [row for row in rows[: strict.index] if row.is_warning and not row.is_indented]
     first = next((row for row in warnings if _PLACE.match(row.body)), None)

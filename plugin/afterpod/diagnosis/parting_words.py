@@ -77,7 +77,7 @@ def _stands_out(row: Row, output: Output, announced: bool) -> bool:
     objects, doubts = bool(_OBJECTION.search(text)), bool(_DOUBT.search(text))
     progress = bool(_PROGRESS.search(text))
     if row.line.stream != "stderr":
-        return (objects and announced) or ((objects or (doubts and announced)) and not progress)
+        return (objects or (doubts and not progress)) if announced else (objects and not progress)
     others = output.between(row.index - aftermath.WORK_SAMPLE_ROWS, row.index)
     if objects:
         return True

@@ -23,9 +23,7 @@ def block_end(rows: list[Row], start: int, more: LazyPattern | None = None, inde
     end = start
     for index in range(start + 1, len(rows)):
         row = rows[index]
-        inside = (
-            row.is_indented and not row.body[: indent + 1].strip() if indent else row.is_indented
-        )
+        inside = row.is_indented and not (indent and row.body[: indent + 1].strip())
         if row.body and not (inside or (more and more.match(row.body))):
             break
         if row.body:
@@ -148,7 +146,7 @@ def _first_frame(rows: list[Row], start: int) -> int | None:
 def stack_trace(rows: list[Row], start: int) -> tuple[int, int]:
     """A trace of the JVM, Node or .NET, whose innermost cause comes last."""
     if _lists_causes(rows, start):
-        return cause_list(rows, start)
+        return _listed_cause(rows, start)
     if rows[start].body.endswith(":") and _first_frame(rows, start) is None:
         return with_details(rows, start)
     quoted, end = start, start

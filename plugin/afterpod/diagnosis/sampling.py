@@ -17,7 +17,7 @@ WINDOW_LINES = 5000
 WINDOW_CHARS = 1024 * 1024
 # A JSON line holds a whole stack trace.
 LINE_CHARS = 32 * 1024
-# The time goes with the text, so a wider line counts as several, up to what the patterns read.
+# The width of an ordinary line, and how much of any line the patterns read.
 ORDINARY_CHARS, MATCHED_CHARS = 100, 400
 LAST_LINES, SAMPLED_LINES = 250, 750
 # Enough to show the work before an error, and whether it went on afterwards.
@@ -46,6 +46,11 @@ def clip(text: str) -> str:
     return last_frame(text[-LINE_CHARS:]) if "\r" in text else text[:LINE_CHARS]
 
 
+def cost_of(text: str) -> int:
+    """The characters that a line counts for. The time goes with the text that the patterns read."""
+    return min(max(len(text), ORDINARY_CHARS), MATCHED_CHARS)
+
+
 def sample(texts: Sequence[str]) -> list[tuple[int, str]]:
     """List the chosen lines in order, clipped, each with its index."""
     window: list[str] = []  # latest first
@@ -64,7 +69,7 @@ def sample(texts: Sequence[str]) -> list[tuple[int, str]]:
                 return
             if at not in chosen:
                 chosen.add(at)
-                spent += min(max(len(window[at]), ORDINARY_CHARS), MATCHED_CHARS)
+                spent += cost_of(window[at])
 
     # A short log is read whole.
     choose(0, LAST_LINES if len(window) > SAMPLED_LINES else SAMPLED_LINES, SAMPLED_LINES // 2)

@@ -13,7 +13,7 @@ from afterpod.diagnosis.report_readers import is_frame
 from afterpod.diagnosis.reports import Check, Report, Role, Strength
 from afterpod.diagnosis.roles import complains, ends_program, may_complain, role_of
 from afterpod.diagnosis.rules import ANY_TRACE, Rule, rules_that_fit
-from afterpod.diagnosis.sampling import ORDINARY_CHARS
+from afterpod.diagnosis.sampling import ORDINARY_CHARS, cost_of
 from afterpod.diagnosis.window import Level, Row
 
 # Weighing words is the costly step. In a log full of errors, the cause is among the first of a
@@ -66,7 +66,7 @@ def _first(count: int, items: Iterable[_T], row_of: Callable[[_T], Row]) -> list
     taken, room = [], count * ORDINARY_CHARS
     for item in items:
         taken.append(item)
-        if (room := room - max(len(row_of(item).message), ORDINARY_CHARS)) <= 0:
+        if (room := room - cost_of(row_of(item).message)) <= 0:
             break
     return taken
 

@@ -185,7 +185,8 @@ def _split(text: str) -> Iterator[_Part]:
 
 def _entry_parts(entry: Entry, text: str) -> Iterator[_Part]:
     if entry.level == PLAIN:
-        yield from [_Part(entry.message)] * bool(entry.message)
+        if entry.message:
+            yield _Part(entry.message)
         return
     level = _LEVELS.get(entry.level, Level.ERROR if entry.error or entry.trace else Level.INFO)
     first, *rest = entry.message.split("\n")
