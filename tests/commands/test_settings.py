@@ -10,10 +10,11 @@ from afterpod.archive.write.writer_settings import writer_of_node
 from afterpod.cli.main import VERBS
 from afterpod.cli.main import afterpod as command_line
 from afterpod.runtime import settings
-from support import REPO
+from afterpod.transport.security import SecuritySettings
+from support import ALIASES, REPO
 from support.product import Daemon, afterpod, free_port, records
 from support.replay import SCENARIOS
-from support.sender import Sender, pod_tag
+from support.sender import UID, Sender, pod_tag
 
 WATCH = SCENARIOS / "oom-killed" / "watch.jsonl"
 
@@ -46,15 +47,50 @@ def test_a_flag_beats_a_variable_which_beats_the_config_file(tmp_path):
         ("redact: ['(']", "not a regular expression"),
         ("- a list", "must map settings to values"),
         ("a: [", "not valid YAML"),
+        ("max-size: 1G\nmax_size: 2G", "config:2: max_size is given twice"),
+        ("retain:\n- namespace: a\n  max-age: 9d\n  max-age: 1d", "line 4: max-age is given twice"),
+        ("redact:\n\t- a", "indent with spaces, not tabs"),
+        ('redact: "\\d+"', "put text that has backslashes in single quotes"),
+        ("redact: [0-9]+", "put text that begins with [ or { in single quotes"),
+        ("writer: 'a\ncluster: b\n", "quoted scalar that begins on line 1"),
+        ("cluster: caf\udce9", "save it as UTF-8"),
+        ("archive: $HOME/archive", "variables are not expanded"),
+        ("archive: ~no-such-user/archive", "no home folder"),
+        pytest.param(f"max-size: {'9' * 5000}", "too large", id="digits"),
+        pytest.param("redact: " + "[" * 5000, "nested too deeply", id="nesting"),
+        pytest.param(ALIASES.replace("items", "redact"), "aliases expand", id="aliases"),
     ],
 )
 def test_a_bad_setting_is_a_usage_error_that_names_it(tmp_path, config, said):
-    (tmp_path / "config").write_text(config)
+    (tmp_path / "config").write_text(config, errors="surrogateescape")
     done = afterpod(
         "run", "--no-cluster", "--config", tmp_path / "config", check=False, cwd=tmp_path
     )
     assert done.returncode == 2
     assert said in done.stderr
+
+
+def test_a_repeatable_key_may_be_repeated_and_a_tilde_is_the_home_folder(tmp_path):
+    log = tmp_path / f"ns_p_{UID}" / "main" / "0.log"
+    log.parent.mkdir(parents=True)
+    log.write_text("2026-01-01T00:00:00.1Z stdout F P-12 C-34 D-56\n")
+    config = "archive: ~/kept\nredact: P-[0-9]+\nwriter: w\nredact: ['C-[0-9]+']\n"
+    (tmp_path / "c.yaml").write_text(config)
+    env = {"HOME": str(tmp_path), "AFTERPOD_CONFIG": "~/c.yaml"}
+    afterpod("import", log, env=env, cwd=log.parent)
+    assert [line["message"] for line in records(tmp_path / "kept")] == [
+        "[redacted] [redacted] D-56"
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["", "\n", " \t\r\n\r\n"])
+def test_a_key_or_users_file_is_read_however_it_was_saved(tmp_path, encoding, ending):
+    (tmp_path / "key").write_bytes(f"sésame ouvre{ending}".encode(encoding))
+    (tmp_path / "users").write_bytes(f"a:b c \r\n#gone:x\r\nd:e:f{ending}".encode(encoding))
+    security = SecuritySettings(shared_key_file=tmp_path / "key", users_file=tmp_path / "users")
+    assert security.listening_key() == security.sending_key() == "sésame ouvre".encode()
+    assert security.users() == {b"a": b"b c", b"d": b"e:f"}
 
 
 def test_sizes_and_durations():

@@ -72,6 +72,23 @@ def test_the_first_of_several_kubeconfigs_chooses_the_context(tmp_path):
     assert (api.host, api.namespace) == ("http://127.0.0.1:1/first", "first")
 
 
+@pytest.mark.parametrize(("seconds_left", "tokens"), [(200, "111"), (-1, "234")])
+def test_an_exec_plugin_runs_again_only_when_its_token_has_expired(
+    server, kubeconfig, tmp_path, seconds_left, tokens
+):
+    version = "client.authentication.k8s.io/v1"
+    expiry = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds_left))
+    status = {"token": "%d", "expirationTimestamp": expiry}
+    credential = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": status})
+    script = f"echo >>{tmp_path}/runs; printf '{credential}' $(wc -l <{tmp_path}/runs)"
+    plugin = {"apiVersion": version, "command": "sh", "args": ["-c", script]}
+    api = Api(str(kubeconfig({"exec": plugin})), None)
+    for _ in tokens:
+        api.get("/version", {}, 10)
+    sent = [request.headers["Authorization"] for request in server.requests]
+    assert sent == [f"Bearer {token}" for token in tokens]
+
+
 def test_impersonation_is_sent_as_kubectl_sends_it(server, kubeconfig):
     user = {
         "token": "example-token",

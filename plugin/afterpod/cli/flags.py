@@ -1,9 +1,7 @@
 """Makes flags, AFTERPOD_* variables and config file keys out of settings dataclasses."""
 
 import dataclasses
-import difflib
 import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import click
 
 from afterpod.runtime.settings import Option
+from afterpod.runtime.user_files import expanded
 
 Verb = Callable[..., None]
 
@@ -24,7 +23,10 @@ class _Parsed(click.ParamType[Any]):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return self._parse(value)
+            parsed = self._parse(value)
+            return expanded(parsed) if isinstance(parsed, Path) else parsed
+        except OverflowError:
+            self.fail("the number is too large", param, ctx)
         except ValueError as error:
             self.fail(str(error), param, ctx)
 
@@ -107,57 +109,15 @@ def takes(*defaults: Any) -> Callable[[Verb], Verb]:
 
 
 def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
-    if path is None:
-        return
-    import yaml  # imported late, so that verbs start quickly
+    if path is not None:
+        from afterpod.cli.config_file import defaults_in  # late, so that verbs start quickly
 
-    try:
-        # Every value as text, so that it is read just as a flag's would be.
-        config = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
-    except OSError as error:
-        raise click.BadParameter(f"{path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        line = f" (line {mark.line + 1})" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise click.BadParameter(f"{path} is not valid YAML{line}") from None
-    if not isinstance(config, dict):
-        raise click.BadParameter(f"{path} must map settings to values, as in `max-size: 20Gi`")
-    options = _options_of(ctx.command)
-    ctx.default_map = {}
-    for key, value in config.items():
-        if option := options.get(key.replace("_", "-")):
-            if value == "":  # a key with nothing after it
-                continue
-            items = value if isinstance(value, list) else [value]
-            texts = [item if isinstance(item, str) else json.dumps(item) for item in items]
-            if not option.multiple and len(texts) != 1:
-                raise click.BadParameter(f"{path}: {key} takes one value")
-            ctx.default_map[option.name or ""] = texts if option.multiple else texts[0]
-        else:
-            _check_key_is_known(ctx.find_root(), path, key)
-
-
-def _options_of(command: click.Command | None) -> dict[str, click.Option]:
-    options = (
-        [param for param in command.params if isinstance(param, click.Option)] if command else []
-    )
-    return {name[2:]: option for option in options for name in option.opts if name.startswith("--")}
-
-
-def _check_key_is_known(root: click.Context, path: Path, key: str) -> None:
-    """Reject a key that no verb takes. One file can serve all verbs, but a typo must be noticed."""
-    assert isinstance(root.command, click.Group)
-    known: set[str] = set()
-    for verb in root.command.list_commands(root):
-        known |= _options_of(root.command.get_command(root, verb)).keys()
-        if key.replace("_", "-") in known:
-            return
-    near = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(key, known, 1))
-    raise click.BadParameter(f"{path}: there is no setting {key!r}{near}")
+        ctx.default_map = defaults_in(path, ctx)
 
 
 _config_flag = click.option(
     "--config",
-    type=click.Path(path_type=Path),
+    type=_Parsed(Path),
     metavar="FILE",
     envvar="AFTERPOD_CONFIG",
     is_eager=True,

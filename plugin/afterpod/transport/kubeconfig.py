@@ -110,9 +110,8 @@ class Session:
     def headers(self) -> urllib3.HTTPHeaderDict:
         """Return the headers that say who is asking."""
         headers = urllib3.HTTPHeaderDict(self._context.headers)
-        if self._client.refresh_api_key_hook:
-            self._client.refresh_api_key_hook(self._client)
-        # Not `auth_settings`: in version 36.0.0 it looks for the token under the wrong key.
+        # Not `auth_settings`: in version 36.0.0 it looks for the token under the wrong key, and
+        # in a token's last five minutes it runs the exec plugin for every request.
         for token in self._client.api_key.values():
             headers["Authorization"] = token.strip()
         return headers
@@ -145,13 +144,19 @@ def _load_kubeconfig(paths: str, context_name: str | None, client: Any) -> _Cont
             del user["auth-provider"]  # in memory only, so that the client does not renew it
             user["token"], context.seconds_left = provider.id_token, provider.seconds_left
     loader.load_and_set(client)
+    if expiry := getattr(loader, "expiry", None):  # of an exec plugin's credential
+        context.seconds_left = expiry.timestamp() - time.time()
     return context
 
 
 def _summary(error: Exception) -> str:
-    """Describe a kubeconfig error. A YAML error's own text quotes the file, so perhaps a token."""
-    if mark := getattr(error, "problem_mark", None):
-        return f"it is not valid YAML (line {mark.line + 1})"
+    """Describe a kubeconfig error without quoting the file, which may hold a token."""
+    import yaml  # late, as the client is
+
+    from afterpod.runtime.yaml_checks import not_valid
+
+    if isinstance(error, yaml.YAMLError):
+        return f"it is {not_valid(error)}"
     if isinstance(error, TypeError | AttributeError | KeyError):
         return "it does not have the form of a kubeconfig"
     return str(error).partition("{")[0].strip()

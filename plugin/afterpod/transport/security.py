@@ -11,16 +11,7 @@ from pathlib import Path
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import setting
-
-
-def _lines_of(path: Path) -> list[bytes]:
-    try:
-        lines = path.read_bytes().strip(b"\r\n").splitlines()
-    except OSError as error:
-        raise AfterpodError(f"cannot read {path}: {error.strerror}") from None
-    if not lines:
-        raise UsageError(f"{path} is empty")
-    return lines
+from afterpod.runtime.user_files import lines_of, secret_in
 
 
 def _secret(path: Path | None, variable: str) -> bytes | None:
@@ -28,9 +19,7 @@ def _secret(path: Path | None, variable: str) -> bytes | None:
         if os.environ.get(variable) == "":  # as from a Secret that was left unfilled
             raise UsageError(f"{variable} is set but empty")
         return os.environb.get(variable.encode())
-    if len(lines := _lines_of(path)) > 1:
-        raise UsageError(f"{path} must hold the secret alone, on one line")
-    return lines[0]
+    return os.fsencode(secret_in(path))
 
 
 @dataclass(frozen=True)
@@ -97,11 +86,15 @@ class SecuritySettings:
 
     def users(self) -> dict[bytes, bytes]:
         users = {}
-        for line in filter(None, _lines_of(self.users_file) if self.users_file else ()):
-            name, _, password = line.partition(b":")
+        for line in lines_of(self.users_file) if self.users_file else ():
+            if line.startswith("#"):  # or a user who was commented out could still log in
+                continue
+            name, _, password = os.fsencode(line).partition(b":")
             if not (name and password):
                 raise UsageError(f"{self.users_file} has a line that is not NAME:PASSWORD")
             users[name] = password
+        if self.users_file and not users:  # no users would mean that no login is needed
+            raise UsageError(f"{self.users_file} has no NAME:PASSWORD line")
         return users
 
     def sending_key(self) -> bytes | None:
