@@ -10,9 +10,9 @@ from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.query.archives import Access, Archives
 from afterpod.query.growth import GrowthTracker
-from afterpod.query.keys import Keys
 from afterpod.query.model import LogOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService
+from afterpod.runs.keys import Keys
 from support.product import Daemon, afterpod, eventually, free_port
 from support.writing import backdate, ending, lines, opened
 

@@ -4,19 +4,19 @@ from afterpod.history.messages import verdict_message
 from afterpod.history.owner_reports import reports_in
 from afterpod.query import names
 from afterpod.query.archives import Archives
-from afterpod.query.keys import Keys
 from afterpod.query.model import Row, Target
 from afterpod.query.periods import Period
-from afterpod.query.pods import ArchivedPod
-from afterpod.query.record_set import RecordSet, deduplicated, number_attempts
 from afterpod.query.why.answer import node_events
 from afterpod.query.why.culprits import has_failed
 from afterpod.query.why.diagnoses import MAX_PODS, diagnose_pods, diagnosis_answer, needs_log
 from afterpod.query.why.groups import exit_code_of, was_cleaned_up
 from afterpod.query.why.sentences import workload_message
-from afterpod.query.why.workload_verdict import is_refusal, judge_workload
-from afterpod.query.workload_runs import WorkloadRun, runs_of_workloads
 from afterpod.records import CLUSTER, Audit, Diagnosis, Event, Record
+from afterpod.runs.keys import Keys
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.record_set import RecordSet, deduplicated, number_attempts
+from afterpod.runs.workload_runs import WorkloadRun, runs_of_workloads
+from afterpod.runs.workload_verdict import is_refusal, judge_workload
 
 # Their refused creates each have a new generated name, and are also reported on the pod's owner.
 _CONTROLLERS = ("system:serviceaccount:kube-system:", "system:kube-controller-manager")

@@ -8,9 +8,9 @@ from afterpod.history import clearml_tasks
 from afterpod.query.archives import Archives
 from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
-from afterpod.query.pods import ArchivedPod
-from afterpod.query.record_set import RecordSet
 from afterpod.records import Log, Outcome, Seal
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.record_set import RecordSet
 
 
 def is_judged_by_log(pod: ArchivedPod) -> bool:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from afterpod.archive.read.index import Block
 from afterpod.query.archives import Archives, Extent, StoredRecord
-from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Span, Spans
 from afterpod.query.pod_context import add_context
-from afterpod.query.record_set import RecordSet, number_attempts
 from afterpod.query.target_records import TargetRecords
-from afterpod.query.targets import Target
-from afterpod.query.workload_runs import WorkloadRun, runs_in
 from afterpod.records import Job, Pod
+from afterpod.runs.keys import Keys
+from afterpod.runs.record_set import RecordSet, number_attempts
+from afterpod.runs.targets import Target
+from afterpod.runs.workload_runs import WorkloadRun, runs_in
 
 
 @dataclass

@@ -8,13 +8,13 @@ from functools import cached_property
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.history.owner_reports import ray_cluster_of
 from afterpod.query.archives import Archives, Extent
-from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import missing_jobs
 from afterpod.query.pod_context import add_context
-from afterpod.query.record_set import RecordSet
 from afterpod.records import Log, Record, folder_of
+from afterpod.runs.keys import Keys
+from afterpod.runs.record_set import RecordSet
 
 # A pod's records take about 30 kB once they are decoded and judged.
 NAMES_IN_A_PART = 1000

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from afterpod.history.node_events import is_node_evidence
 from afterpod.query.archives import Archives
-from afterpod.query.keys import Keys
-from afterpod.query.record_set import RecordSet, deduplicated
 from afterpod.records import CLUSTER, Event, Job
+from afterpod.runs.keys import Keys
+from afterpod.runs.record_set import RecordSet, deduplicated
 
 
 def add_context(archives: Archives, record_set: RecordSet) -> RecordSet:

@@ -6,16 +6,16 @@ from pathlib import Path
 from afterpod.archive.layout import Family, File
 from afterpod.history.owner_reports import CREATED, ray_cluster_of
 from afterpod.query.archives import Access, Archives, StoredRecord
-from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.lookup import missing_jobs
 from afterpod.query.pod_context import add_context
-from afterpod.query.pods import SERVICES
-from afterpod.query.record_set import RecordSet, number_attempts
-from afterpod.query.scope import Scope
-from afterpod.query.targets import Target
-from afterpod.query.workload_runs import WorkloadRun, runs_of_workloads
 from afterpod.records import Job, Pod
+from afterpod.runs.keys import Keys
+from afterpod.runs.pods import SERVICES
+from afterpod.runs.record_set import RecordSet, number_attempts
+from afterpod.runs.scope import Scope
+from afterpod.runs.targets import Target
+from afterpod.runs.workload_runs import WorkloadRun, runs_of_workloads
 from afterpod.runtime import times
 
 # How many days back to look, one try after the other. The last try reads every file.

@@ -9,9 +9,9 @@ from afterpod.archive.layout import File
 from afterpod.archive.read.file_reader import purged_ranges
 from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
 from afterpod.query.archives import Archives, Extent, StoredRecord
-from afterpod.query.keys import Keys
-from afterpod.query.targets import Target
 from afterpod.records import Job, Pod, Record
+from afterpod.runs.keys import Keys
+from afterpod.runs.targets import Target
 
 
 def _linked_keys(record: Record, target: Target, keys: Keys) -> list[str | None]:

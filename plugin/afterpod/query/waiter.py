@@ -8,18 +8,18 @@ from afterpod.history.clearml_tasks import LATE_LINES_SECONDS
 from afterpod.query import names
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.growth import GrowthTracker, polls
-from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs import completeness
 from afterpod.query.lookup import find
 from afterpod.query.model import Target, WaitOptions, WaitReason, WaitResult, WaitUpdate
-from afterpod.query.pods import ArchivedPod
 from afterpod.query.report import build_report
 from afterpod.query.target_records import TargetRecords
 from afterpod.query.why.answer import node_events
-from afterpod.query.why.workload_verdict import judge_workload
-from afterpod.query.workload_runs import WorkloadRun, still_active
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Seal
+from afterpod.runs.keys import Keys
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun, still_active
+from afterpod.runs.workload_verdict import judge_workload
 from afterpod.runtime import times
 
 # A job that was submitted just before `wait` takes a moment to reach the archive. Until then an

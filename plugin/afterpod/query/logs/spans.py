@@ -15,8 +15,8 @@ from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.read.index import Block
 from afterpod.query.archives import Archives, CachedSearch, Extent
-from afterpod.query.keys import Keys, reader_for
 from afterpod.records import Log
+from afterpod.runs.keys import Keys, reader_for
 
 # macOS allows a process only 256 open files by default.
 MAX_OPEN_FILES = 32

@@ -6,9 +6,9 @@ from math import comb
 
 from afterpod.history.messages import plural
 from afterpod.query.why.groups import Failure, failure_of, is_consequence, reason_of
-from afterpod.query.why.workload_verdict import judge_workload
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Part
+from afterpod.runs.workload_runs import WorkloadRun
+from afterpod.runs.workload_verdict import judge_workload
 
 # How likely chance alone may be to put that many of the failures on one node. With 1 in 10,
 # three failures on a node need two successes elsewhere, and two need three.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from afterpod.history import reasons
 from afterpod.history.node_events import NOTICES
-from afterpod.query.pods import ArchivedPod
 from afterpod.records import Event, Exit, Job, Pod, Record
+from afterpod.runs.pods import ArchivedPod
 
 
 class Step(NamedTuple):

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from afterpod.query.archives import Archives
-from afterpod.query.keys import Keys
 from afterpod.query.lookup import find
-from afterpod.query.pods import ArchivedPod
-from afterpod.query.scope import Scope
-from afterpod.query.targets import Target
-from afterpod.query.why.workload_verdict import judge_workload
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Job, Part, folder_of
+from afterpod.runs.keys import Keys
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.scope import Scope
+from afterpod.runs.targets import Target
+from afterpod.runs.workload_runs import WorkloadRun
+from afterpod.runs.workload_verdict import judge_workload
 
 # Controllers set these anew for each run or pod.
 _GENERATED_LABEL = re.compile(

@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from afterpod.query.archives import Archives
-from afterpod.query.pods import ArchivedPod
 from afterpod.query.why.diagnoses import DiagnosisAnswer, diagnose_pods, diagnosis_answer
-from afterpod.query.why.workload_verdict import WorkloadVerdict, first_to_fail, judge_workload
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Diagnosis
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
+from afterpod.runs.workload_verdict import WorkloadVerdict, first_to_fail, judge_workload
 
 # The values of `diagnosis.culprit.Basis`, which is not imported until a log reports a lost peer.
 Evidence = Literal["named", "failed-first", "own-error", "silent"]

@@ -13,9 +13,9 @@ from afterpod.history import reasons
 from afterpod.query.archives import Archives
 from afterpod.query.logs.merge import Selection, last_lines
 from afterpod.query.logs.partial_lines import LineJoiner
-from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
-from afterpod.query.record_set import RecordSet
 from afterpod.records import Diagnosis, Exit, Log, Part
+from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.runs.record_set import RecordSet
 from afterpod.runtime import times
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from afterpod.query.why.culprits import Blame, Findings, has_failed
 from afterpod.query.why.diagnoses import blames_peer
 from afterpod.query.why.groups import FailureGroup
 from afterpod.query.why.hangs import Stall, stall_advice
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Diagnosis
+from afterpod.runs.workload_runs import WorkloadRun
 
 # Errors whose usual fix lies in the pod's spec or image. The first that matches is used.
 _BY_ERROR = (

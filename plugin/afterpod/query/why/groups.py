@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from afterpod.causes import Cause
 from afterpod.history.messages import verdict_message
-from afterpod.query.pods import ArchivedPod
 from afterpod.query.why.culprits import Findings, has_failed
 from afterpod.query.why.diagnoses import DiagnosisAnswer, is_explained_by_log
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Part
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
 
 
 class Failure(NamedTuple):

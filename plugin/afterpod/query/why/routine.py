@@ -1,9 +1,9 @@
 """Marks the timeline entries that every pod has, so that a short answer can leave them out."""
 
-from afterpod.query.pods import ArchivedPod
 from afterpod.query.why.timeline import Row
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import READER_STARTED, UNPROVEN, Event, Exit, Gap, Job, Pod, Seal
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
 
 # The reasons of Normal Events, Job conditions and changes of a pod's state.
 _ROUTINE = frozenset({

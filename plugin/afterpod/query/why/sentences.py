@@ -9,10 +9,10 @@ from afterpod.causes import CAUSES, SUBCAUSES, Cause
 from afterpod.history.clearml_tasks import WORKLOAD_PREFIX
 from afterpod.history.messages import plural, quoted, verdict_message
 from afterpod.history.owner_reports import OwnerReport
-from afterpod.query.pods import ArchivedPod
-from afterpod.query.why.workload_verdict import WorkloadVerdict
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Audit, Container, Event, Pod
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
+from afterpod.runs.workload_verdict import WorkloadVerdict
 
 _NO_MEMORY_LIMIT = (
     "Node {node} or the pod as a whole ran out of memory. Give container {container} a memory "

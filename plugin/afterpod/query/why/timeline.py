@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from afterpod.history import reasons
 from afterpod.history.messages import clause, quoted
 from afterpod.history.pod_verdict import judge_exit
-from afterpod.query.pods import ArchivedPod
 from afterpod.query.why.causal_order import Step, causal_positions
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Audit, Event, Exit, Gap, Job, Memory, Part, Pod, Record, Reference
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
 
 # Up to this many, each pod has its own lines.
 FEW_PODS = 3

@@ -8,8 +8,8 @@ application for each retry.
 from collections.abc import Iterable
 
 from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
-from afterpod.query.pods import ArchivedPod
 from afterpod.records import Event, Job, Record
+from afterpod.runs.pods import ArchivedPod
 
 _Workload = tuple[str | None, str | None]  # with its uid
 

@@ -12,8 +12,8 @@ from afterpod.history.owner_reports import (
     OwnerReport,
     reports_in,
 )
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Job
+from afterpod.runs.workload_runs import WorkloadRun
 
 
 class OwnerView(NamedTuple):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from afterpod.query.pods import ArchivedPod
-from afterpod.query.workload_runs import WorkloadRun
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
 
 Pods = list[ArchivedPod]
 

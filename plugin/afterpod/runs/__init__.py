@@ -1,0 +1,1 @@
+"""The one model of pods and their runs: how records group, and how a run is judged."""

@@ -1,0 +1,81 @@
+"""The search keys of a lookup, tested first on the index, then on bytes, and last on records."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Self
+
+from afterpod.archive.layout import File
+from afterpod.archive.read import catalog
+from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.read.index import Block, keys_of
+from afterpod.records import Record
+
+# With more keys than this, one pass over everything is faster than a search for each.
+FEW_KEYS = 16
+
+
+class Keys:
+    """Matches these exact index keys, and any key that contains `part`."""
+
+    def __init__(self, keys: Iterable[str | None] = (), part: str | None = None) -> None:
+        self.exact = frozenset(filter(None, keys))
+        self.part = part
+        # In a record an object's kind and name are separate fields, so search for the name.
+        names = {key.rpartition("/")[2] for key in self.exact} | ({part} if part else set())
+        self._needles = [name.encode(errors="backslashreplace") for name in names]
+        # The form that `Block.has` searches for, built once for all blocks.
+        self._tabbed = [f"\t{key}\t".encode(errors="backslashreplace") for key in self.exact]
+
+    def __bool__(self) -> bool:
+        return bool(self._needles)
+
+    @property
+    def are_few(self) -> bool:
+        return len(self._needles) <= FEW_KEYS
+
+    @cached_property
+    def _hashes(self) -> catalog.Hashes:
+        return catalog.hashes_of(key[1:-1] for key in self._tabbed)
+
+    def in_entry(self, entry: catalog.Entry) -> bool:
+        """Whether the entry's file may have one of the exact keys."""
+        return entry.may_have(self._hashes)
+
+    def including(self, keys: Iterable[str | None]) -> Self:
+        return type(self)([*self.exact, *keys], self.part)
+
+    def in_block(self, block: Block) -> bool:
+        if self.part and self.part.encode(errors="backslashreplace") in block.keys:
+            return True
+        if len(self.exact) <= FEW_KEYS:
+            return any(map(block.keys.__contains__, self._tabbed))
+        return not self.exact.isdisjoint(block.each_key())
+
+    def covers(self, other: "Keys") -> bool:
+        return self.exact >= other.exact and other.part in (None, self.part)
+
+    def narrow(self, data: bytes) -> bytes:
+        """Drop lines that cannot match, without decoding them. Some that do not match may stay."""
+        if not self.are_few:
+            return data
+        present = [needle for needle in self._needles if needle in data]
+        if present and data.count(present[0]) * 2 > data.count(b"\n"):
+            return data
+        ends = {}
+        for needle in present:
+            end = 0
+            while (at := data.find(needle, end)) >= 0:
+                end = ends[data.rfind(b"\n", 0, at) + 1] = data.find(b"\n", at) + 1 or len(data)
+        return b"".join(data[start:end] for start, end in sorted(ends.items()))
+
+    def match(self, record: Record) -> bool:
+        if record.pod in self.exact or record.workload in self.exact:
+            return True
+        keys = keys_of(record)
+        if not self.exact.isdisjoint(keys):
+            return True
+        return self.part is not None and any(self.part in key for key in keys)
+
+
+def reader_for(file: File, keys: Keys | None) -> FileReader:
+    return FileReader(file, keys.narrow if keys and keys.are_few else None)

@@ -1,0 +1,255 @@
+"""One pod, assembled from all its records in the archive."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from afterpod.causes import Cause
+from afterpod.history import reasons
+from afterpod.history.event_verdict import EventVerdict, judge_events, node_of
+from afterpod.history.evidence import Evidence
+from afterpod.history.pod_verdict import Verdict, judge
+from afterpod.records import (
+    Audit,
+    Container,
+    End,
+    Event,
+    Exit,
+    Job,
+    Log,
+    Memory,
+    Pod,
+    Record,
+    Reference,
+)
+from afterpod.runs.scope import Scope
+from afterpod.runtime import times
+
+# A node's clock and the API server's can differ, and the latter's timestamps are whole seconds.
+CLOCK_SLACK_SECONDS = 2
+# Lines, Events and the audit log can trail a pod's last status by a grace period.
+TRAILING_SECONDS = 60
+
+SERVICES = ("deployment/", "replicaset/", "statefulset/", "daemonset/", "leaderworkerset/")
+
+ContainerRun = tuple[str, int]
+
+
+@dataclass(eq=False)
+class ArchivedPod:
+    namespace: str
+    name: str
+    uid: str | None
+    cluster: str | None
+    records: list[Record] = field(default_factory=list)  # in the order seen
+    jobs: list[Job] = field(default_factory=list)  # of the Job that owns it
+    context: list[Event | Job] = field(default_factory=list)  # of its node and its owners
+    # Its last lines, where its verdict depends on them.
+    closing_lines: Callable[[], list[Log]] = list
+    node: str | None = None
+    workload: str | None = None
+    workload_uid: str | None = None
+    attempt: int | None = None
+    # What its lines show, for a pod that is known by nothing else.
+    line_times: list[str] = field(default_factory=list)
+    line_runs: set[tuple[str | None, int | None]] = field(default_factory=set)
+
+    def learn_from(self, record: Record) -> None:
+        self.node = self.node or node_of(record)
+        self.workload = self.workload or record.workload
+        self.workload_uid = self.workload_uid or record.workload_uid
+
+    @cached_property
+    def key(self) -> tuple[str, str, str | None]:
+        return self.namespace, self.name, self.uid
+
+    @cached_property
+    def states(self) -> list[Pod]:
+        return [record for record in self.records if isinstance(record, Pod)]
+
+    @cached_property
+    def first(self) -> Pod | None:
+        """The first status record, which alone has the labels, owners and resources."""
+        return next((state for state in self.states if state.created), None)
+
+    @cached_property
+    def end(self) -> End | None:
+        return next((record for record in self.records if isinstance(record, End)), None)
+
+    @cached_property
+    def exits(self) -> dict[ContainerRun, Exit]:
+        return {(r.container, r.restart): r for r in self.records if isinstance(r, Exit)}
+
+    @cached_property
+    def memory(self) -> dict[ContainerRun, Memory]:
+        """Each run's highest counters."""
+        records = [record for record in self.records if isinstance(record, Memory)]
+        records.sort(key=lambda record: (record.oom_kills, record.peak_bytes or 0))
+        return {(record.container, record.restart): record for record in records}
+
+    @property
+    def role(self) -> str | None:
+        return self.first.role if self.first else None
+
+    @property
+    def index(self) -> int | None:
+        return self.first.index if self.first else None
+
+    @property
+    def owners(self) -> list[Reference]:
+        return (self.first.owners if self.first else None) or []
+
+    @property
+    def labels(self) -> dict[str, str] | None:
+        record = self.first or self.end
+        return record.labels if record else None
+
+    @property
+    def phase(self) -> str | None:
+        record = self.states[-1] if self.states else self.end
+        return record.phase if record else None
+
+    @property
+    def uids(self) -> list[str]:
+        return [uid for uid in (self.uid, self.first and self.first.static_uid) if uid]
+
+    @cached_property
+    def containers(self) -> list[Container]:
+        """The containers with their images and resources. Their state may be out of date."""
+        sources: list[Pod | End | None] = [self.end, *self.states[-1:], self.first]
+        found = {c.name: c for record in sources if record for c in record.containers}
+        for now in self.states[-1].containers if self.states else ():
+            if now.requests or now.limits:  # it was resized
+                found[now.name] = replace(found[now.name], requests=now.requests, limits=now.limits)
+        return list(found.values())
+
+    @cached_property
+    def container_ids(self) -> dict[str, ContainerRun]:
+        ids = {c.id: (c.name, c.restart or 0) for s in self.states for c in s.containers if c.id}
+        return ids | {e.container_id: run for run, e in self.exits.items() if e.container_id}
+
+    @property
+    def created(self) -> str:
+        if self.first and self.first.created:
+            return self.first.created
+        return min([*(record.time for record in self.records), *self.line_times])
+
+    @cached_property
+    def ended(self) -> str | None:
+        """When it reached its last phase or was deleted."""
+        over = next(filter(reasons.is_over, self.states), self.end)
+        if over:
+            return over.time
+        return self._by_events.ended if self._by_events else self._airflow_task_ended()
+
+    def _airflow_task_ended(self) -> str | None:
+        """A sidecar can keep a pod Running for ever, but Airflow's task ends with `base`."""
+        if not (self.workload or "").startswith("airflow/") or not self.evidence:
+            return None
+        specs = self.evidence.specs.values()
+        is_alone = [spec.name for spec in specs if spec.type == "main"] == ["base"]
+        has_sidecar = any(spec.type == "sidecar" for spec in specs)
+        exited = self.evidence.current_exit("base") if is_alone and has_sidecar else None
+        is_final = exited and not self.evidence.first.may_restart("base", exited.exit_code)
+        return exited.time if exited and is_final else None
+
+    @cached_property
+    def _by_events(self) -> EventVerdict | None:
+        return None if self.is_watched else judge_events([*self.records, *self.context])
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.states or self.end)
+
+    @property
+    def is_live(self) -> bool:
+        return self.is_watched and self.ended is None
+
+    @property
+    def last_active(self) -> str | None:
+        """When it ended, or else its latest record if it has no status. None while it is live."""
+        if self.is_watched:
+            return self.ended
+        return max([*(record.time for record in self.records), *self.line_times])
+
+    def existed_at(self, time: str) -> bool:
+        if time < times.shifted(self.created, -CLOCK_SLACK_SECONDS):
+            return False
+        if self.states and not self.states[-1].gone:
+            return True
+        last = self.states[-1].time if self.states else self.last_active
+        return time <= times.shifted(last or time, TRAILING_SECONDS)
+
+    @cached_property
+    def evidence(self) -> Evidence | None:
+        if not self.states:
+            return None
+        return Evidence([*self.records, *self.jobs, *self.context, *self.closing_lines()])
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """How it ended or, for a live pod, its current trouble."""
+        # The writer can have seen node Events that this reader may not.
+        knew_more = self.end and self.end.cause == "node-lost" and not self.context
+        judged = judge(self.evidence) if self.evidence else None
+        if judged and not (knew_more and judged.cause != "node-lost"):
+            verdict = judged
+        elif self.end:
+            verdict = Verdict(self.end.cause, self.end.time, stored_message=self.end.message)
+        elif self._by_events:
+            verdict = self._by_events.verdict
+        else:
+            return Verdict(None, self.created, "no-status")
+        is_deleted = self.ended and verdict.cause == "deleted"
+        return verdict._replace(deleted_by=self.deleted_by) if is_deleted else verdict
+
+    @property
+    def cause(self) -> Cause | None:
+        return (self.verdict.cause or "unknown") if self.ended else None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.cause not in (None, "succeeded")
+
+    @property
+    def was_replaced(self) -> bool:
+        """Whether it is a deleted pod of a Deployment or the like, which is no failure."""
+        return self.cause == "deleted" and (self.workload or "").startswith(SERVICES)
+
+    @property
+    def trouble(self) -> Cause | None:
+        """What keeps a live pod from running."""
+        cause = None if self.ended else self.verdict.cause
+        return None if cause in ("succeeded", "deleted") else cause
+
+    @property
+    def deleted_by(self) -> str | None:
+        """Who first requests to delete it. Kubelet's final delete of every pod does not count."""
+        requests = [
+            record
+            for record in self.records
+            if isinstance(record, Audit) and record.verb != "create" and (record.code or 0) < 400
+        ]
+        user = min(requests, key=lambda record: record.time).user if requests else None
+        return None if user and user.startswith("system:node:") else user
+
+    @property
+    def decisive_record(self) -> Record | None:
+        """The record that first showed what its verdict rests on."""
+        verdict = self.verdict
+        if verdict.exit:
+            return self.exits.get((verdict.exit.container, verdict.exit.restart))
+        if verdict.stop and self.states:
+            return self.states[verdict.stop.position]
+        return next(iter(self.records), None)
+
+    def is_selected_by(self, scope: Scope) -> bool:
+        return (
+            scope.selector.matches(self.labels)
+            and scope.node in (None, self.node)
+            and scope.index in (None, self.index)
+            and scope.attempt in (None, self.attempt or 0)
+            and (scope.role is None or scope.role.lower() == (self.role or "").lower())
+        )

@@ -1,0 +1,166 @@
+"""Groups records by pod, without duplicates and without mixing up pods that share a name."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+from afterpod.archive.layout import File
+from afterpod.records import Audit, Conclusion, Event, Gap, Job, Log, Pod, Record, kind_of
+from afterpod.runs.owner_links import link_to_owners
+from afterpod.runs.pods import ArchivedPod, ContainerRun
+
+_PHASES = {"Pending": 0, "Running": 1}
+
+
+def deduplicated(stored: Iterable[tuple[File, int, int, Record]]) -> list[Record]:
+    """Drop the copies of a record that several writers have archived."""
+    found: dict[Hashable, Record] = {}
+    repeats: Counter[Hashable] = Counter()
+    stored = list(stored)
+    has_one_writer = len({(file.root, file.writer) for file in {each[0] for each in stored}}) == 1
+    for file, _, _, record in stored:
+        if has_one_writer and isinstance(record, Pod):  # whose identity is slow to compute
+            found[id(record)] = record
+            continue
+        identity: Hashable = record.kind, record.namespace, kind_of(record).identity(record)
+        if isinstance(record, Pod):  # one writer can see a pod go back to an earlier state
+            repeats[file.root, file.writer, identity] += 1
+            identity = identity, repeats[file.root, file.writer, identity]
+        found.setdefault(identity, record)
+    return list(found.values())
+
+
+def _in_order(records: list[Record]) -> list[Record]:
+    """Merge several writers' records of a pod into one history."""
+    states = [record for record in records if isinstance(record, Pod)]
+    if sum(state.created is not None for state in states) < 2:
+        states.sort(key=lambda state: state.time)
+    else:
+        states.sort(key=lambda s: (s.time, s.gone, s.deleting, _PHASES.get(s.phase, 2)))
+    if any(state.gone and not state.vanished for state in states):
+        states = [state for state in states if not state.vanished]
+    slots = iter(states)
+    merged = (next(slots, None) if isinstance(record, Pod) else record for record in records)
+    return [record for record in merged if record]
+
+
+class RecordSet:
+    def __init__(self, stored: Iterable[tuple[File, int, int, Record]]) -> None:
+        records = deduplicated(stored)
+        self.records = [record for record in records if not isinstance(record, Conclusion)]
+        self.conclusions = [record for record in records if isinstance(record, Conclusion)]
+        self.pods: list[ArchivedPod] = []
+        self.jobs: dict[str | None, list[Job]] = defaultdict(list)
+        self.unassigned: list[Record] = []  # not about any known pod
+        self.shared_gaps: dict[tuple[str, str], list[Gap]] = defaultdict(list)  # by pod name
+        # Reads the last lines of each container, once `log_evidence` has connected the logs.
+        self.read_tail: Callable[[list[ArchivedPod], int], list[Log]] = lambda *_: []
+        self._order = {id(record): number for number, record in enumerate(self.records)}
+        self._by_uid: dict[tuple[str, str | None], ArchivedPod] = {}
+        self._by_name: dict[tuple[str, str], list[ArchivedPod]] = defaultdict(list)
+        for record in self.records:
+            if isinstance(record, Pod) and record.uid:
+                pod = self._by_uid.get((record.namespace, record.uid)) or self._add_pod(record)
+                if record.static_uid:
+                    self._by_uid.setdefault((record.namespace, record.static_uid), pod)
+            elif isinstance(record, Job):
+                self.jobs[record.object.uid].append(record)
+        without_uid = [record for record in self.records if not self._place_by_uid(record)]
+        for pod in self.pods:
+            pod.records = _in_order(pod.records)
+            pod.jobs = [job for owner in pod.owners for job in self.jobs.get(owner.uid, ())]
+            pod.attempt = pod.first.attempt if pod.first else None
+        for record in without_uid:
+            self._place_by_name(record)
+        link_to_owners(self.pods, self.unassigned)
+
+    def order_of(self, record: Record | None) -> int:
+        return self._order.get(id(record), 0)
+
+    def _add_pod(self, record: Record) -> ArchivedPod:
+        pod = ArchivedPod(record.namespace, record.pod or "", record.uid, record.cluster)
+        self.pods.append(pod)
+        self._by_name[pod.namespace, pod.name].append(pod)
+        if pod.uid:
+            self._by_uid[pod.namespace, pod.uid] = pod
+        return pod
+
+    def _place_by_uid(self, record: Record) -> bool:
+        if not (record.uid and record.pod):
+            return False
+        pod = self._by_uid.get((record.namespace, record.uid)) or self._add_pod(record)
+        pod.records.append(record)
+        pod.learn_from(record)
+        return True
+
+    def _place_by_name(self, record: Record) -> None:
+        is_refusal = isinstance(record, Audit) and record.verb == "create"
+        if record.pod and not is_refusal and (pod := self._pod_named(record, record.pod)):
+            pod.records.append(record)
+            return
+        self.unassigned.append(record)
+        if isinstance(record, Gap):
+            for name in record.pods or ():
+                self.shared_gaps[record.namespace, name].append(record)
+
+    def _pod_named(self, record: Record, name: str) -> ArchivedPod | None:
+        """Find the pod that had this name at the record's time. Only one can have it at once."""
+
+        def may_have_existed(pod: ArchivedPod) -> bool:
+            # Without a status its end is unknown, and the taint manager's Event has no uid.
+            is_open = isinstance(record, Event) and not pod.is_watched
+            return pod.existed_at(record.time) or (is_open and pod.created <= record.time)
+
+        candidates = [
+            pod
+            for pod in self._by_name.get((record.namespace, name), ())
+            if pod.uid and record.cluster in (None, pod.cluster) and may_have_existed(pod)
+        ]
+        if len(candidates) > 1:
+            # Creation times are truncated to the second, so in that second it could be either pod.
+            candidates = [pod for pod in candidates if pod.created <= record.time]
+            candidates.sort(key=lambda pod: pod.created)
+            if len(candidates) > 1 and candidates[-1].created[:19] == record.time[:19]:
+                is_delete = isinstance(record, Audit)
+                return candidates[-2] if is_delete else None
+        return candidates[-1] if candidates else None
+
+    def owner_of(self, line: Log) -> ArchivedPod | None:
+        """Find a line's pod. If it has only a container id, also fill in its container run."""
+        if line.container_id and (found := self._by_container_id(line, line.container_id)):
+            pod, (line.container, line.restart) = found
+            return pod
+        if line.uid:
+            return self._by_uid.get((line.namespace, line.uid))
+        if line.pod and (pod_then := self._pod_named(line, line.pod)):
+            return pod_then
+        same_name = self._by_name.get((line.namespace, line.pod or ""), ())
+        return next((p for p in same_name if not p.uid and p.cluster == line.cluster), None)
+
+    def _by_container_id(self, line: Log, prefix: str) -> tuple[ArchivedPod, ContainerRun] | None:
+        for pod in self._by_name.get((line.namespace, line.pod or ""), ()):
+            for container_id, run in pod.container_ids.items():
+                if container_id.startswith(prefix):
+                    return pod, run
+        return None
+
+    def learn_from_line(self, line: Log) -> None:
+        """Record a line on its pod, adding the pod if it has only logs."""
+        pod = self.owner_of(line) or self._add_pod(line)
+        pod.learn_from(line)
+        pod.line_runs.add((line.container, line.restart))
+        pod.line_times = [min([line.time, *pod.line_times]), max([line.time, *pod.line_times])]
+
+    def by_creation(self, pods: Iterable[ArchivedPod]) -> list[ArchivedPod]:
+        return sorted(
+            pods, key=lambda pod: (pod.created, self.order_of(next(iter(pod.records), None)))
+        )
+
+
+def number_attempts(pods: list[ArchivedPod]) -> None:
+    """Number attempts if a controller reuses names without counting. `pods` are oldest first."""
+    names = [(pod.cluster, pod.namespace, pod.name) for pod in pods]
+    if len(set(names)) < len(names) and all(pod.attempt is None for pod in pods):
+        uses: Counter[Hashable] = Counter()
+        for pod, name in zip(pods, names, strict=True):
+            pod.attempt = uses[name]
+            uses[name] += 1

@@ -1,0 +1,55 @@
+"""The filters that every query takes."""
+
+import re
+from dataclasses import dataclass
+
+from afterpod.history.objects import Selector
+from afterpod.runtime import times
+from afterpod.runtime.settings import duration, namespace_name, setting
+
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
+
+
+def parse_time(text: str) -> str:
+    """Parse a time, a UTC day, or an age such as 24h."""
+    try:
+        if _DAY.match(text):
+            return times.normalized(f"{text}T00:00:00Z" if _DAY.fullmatch(text) else text)
+        return times.shifted(times.now(), -duration(text))
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f"{text!r} is neither an age such as 24h nor a time such as 2026-01-31T08:00:00Z"
+        ) from None
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal()):
+        raise ValueError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+@dataclass(frozen=True)
+class Scope:
+    namespace: tuple[str, ...] = setting(
+        (), "Only this namespace; can be repeated.", "NAME", namespace_name, short="-n"
+    )
+    selector: Selector = setting(
+        Selector(), "Only pods with these labels.", "LABELS", Selector.parse, short="-l"
+    )
+    since: str | None = setting(None, "Only from this age (24h) or time on.", "WHEN", parse_time)
+    until: str | None = setting(None, "Only up to this age or time.", "WHEN", parse_time)
+    node: str | None = setting(None, "Only pods on this node.", "NAME")
+    cluster: str | None = setting(None, "Only records with this `cluster`.", "NAME")
+    role: str | None = setting(None, "Only replicas with this role, such as worker.", "ROLE")
+    index: int | None = setting(None, "Only the replica with this index.", "N", count)
+    attempt: int | None = setting(None, "Only this attempt, as `why` numbers them.", "N", count)
+
+    @property
+    def filters_pods(self) -> bool:
+        """Whether a filter is set that only a pod's own records can answer."""
+        given = (self.node, self.role, self.index, self.attempt)
+        return bool(self.selector) or any(value is not None for value in given)
+
+    def overlaps(self, first: str, last: str | None) -> bool:
+        """Whether an interval overlaps the period. `last` is None if it has not ended."""
+        return first <= (self.until or first) and (last is None or last >= (self.since or last))
