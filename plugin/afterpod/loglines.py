@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from afterpod.records import OTHER, is_namespace
+from afterpod.runtime.credentials import REDACTED
 
 # Longer lines are split and marked `partial`, so that readers need bounded memory for a record.
 MAX_LINE_CHARACTERS = 1 << 20
-REDACTED = "[redacted]"
 # Enough of a container id to be unique, and no more than a truncated link name keeps.
 ID_PREFIX = 12
 CHECKSUM_MODULUS = 1 << 32

@@ -10,6 +10,7 @@ from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.sampling import MATCHED_CHARS, WITHOUT_DIGITS, sample
 from afterpod.diagnosis.structured import PLAIN, Entry, parse_entry
 from afterpod.runtime import times
+from afterpod.runtime.credentials import masked
 from afterpod.runtime.terminal_text import without_escapes
 
 # A diagnosis quotes this much of a row.
@@ -200,7 +201,7 @@ def _entry_parts(entry: Entry, text: str) -> Iterator[_Part]:
 def _row(
     index: int, position: int, line: LogLine, text: str, level: Level | None, structured: bool
 ) -> Row:
-    text = text[:QUOTED_CHARS]
+    text = masked(text)[:QUOTED_CHARS]
     if not text.isprintable():
         text = _CONTROLS.sub("", text)
     source = found[0] if (found := _SOURCE.match(text)) else ""

@@ -20,6 +20,7 @@ from msgspec.msgpack import Ext
 from afterpod.forward.framing import BLOCKS_OFFER
 from afterpod.forward.tolerant_decoder import FIRST_GROUP_MARKER
 from afterpod.runtime import times
+from afterpod.runtime.credentials import mask_record
 
 TAG_PREFIX = "afterpod"
 # A pipe has no tags, so each record carries its own. Lines with no known pod already use `tag`.
@@ -71,6 +72,8 @@ def _read(data: bytes, source: str, offset: int) -> tuple[list[bytes], list[dict
         raise ValueError("not a record on each line")
     origins = map(f"{source}:%d:%d".__mod__, zip(bounds, bounds[1:], strict=False))  # noqa: RUF007
     deque(map(setitem, records, repeat("origin"), origins), maxlen=0)
+    if records and records[0]["kind"] != "log":  # an earlier release did not mask them
+        deque(map(mask_record, records), maxlen=0)
     for key in ("fields", "metadata"):
         for record in records if f'"{key}":'.encode() in data else ():
             if key in record:

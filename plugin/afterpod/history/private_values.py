@@ -2,7 +2,7 @@
 
 import re
 
-from afterpod.loglines import REDACTED
+from afterpod.runtime.credentials import REDACTED, masked
 
 _STRING = r'"(?:[^"\\]|\\.)*"?'
 # The API server's validation errors read `field.path: Invalid value: VALUE: detail`:
@@ -82,7 +82,7 @@ def _end_of_value(message: str, start: int) -> int:
 def without_commands(message: str) -> str:
     """Redacts what kubelet or a runtime quotes of a command, an environment or a URL."""
     if not _MAY_QUOTE.search(message):
-        return message
+        return masked(message)
     words: dict[str, None] = {}
 
     def redact(match: re.Match[str]) -> str:
@@ -95,7 +95,7 @@ def without_commands(message: str) -> str:
 
     for pattern in _QUOTATIONS:
         message = pattern.sub(redact, message)
-    return _without_words(message, list(words)[:MAX_REPEATED_WORDS])
+    return masked(_without_words(message, list(words)[:MAX_REPEATED_WORDS]))
 
 
 def _without_words(message: str, words: list[str]) -> str:

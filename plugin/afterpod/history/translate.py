@@ -34,6 +34,7 @@ from afterpod.records import (
     RestartRule,
 )
 from afterpod.runtime import times
+from afterpod.runtime.credentials import masked
 
 # Every other annotation is dropped: last-applied-configuration, for one, holds the environment.
 KEPT_ANNOTATIONS = re.compile(r"fluentbit\.io/exclude.*|kubectl\.kubernetes\.io/default-container")
@@ -264,7 +265,7 @@ def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) 
         container_id=_bare_id(detail.container_id),
         exit_code=detail.exit_code if is_known else None,
         reason=detail.reason,
-        termination_message=message if is_known else None,
+        termination_message=message and masked(message) if is_known else None,
         limits=None if state.created else limits,
         started=_time(detail.started_at),
         finished=finished,

@@ -19,6 +19,7 @@ from afterpod.query.keys import Keys, reader_for
 from afterpod.query.scope import Scope
 from afterpod.query.visibility import Visibility
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, decode_line
+from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.errors import AfterpodError
 
 DEFAULT_ROOT = Path("archive")
@@ -114,7 +115,8 @@ class Archives:
                 access.namespaces,
                 access.created or {},
                 access.cluster,
-                lambda folder, until: self.within(None, until).files("events", [folder]),
+                lambda family, folder, until: self.within(None, until).files(family, [folder]),
+                self.warn,
             )
         for root in self.roots:
             if not root.is_dir():
@@ -277,7 +279,7 @@ class Archives:
         try:  # `suppress` would take as long as decoding
             record = decode_line(line)
             if _TIME.fullmatch(record.time):
-                return record
+                return mask_record(record)  # an earlier release did not
         except ValueError:
             pass
         self.warn_of_bad_lines(file)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
-from afterpod.archive.layout import File
+from afterpod.archive.layout import Family, File
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.read.index import Block
 from afterpod.query.masking import Masker
@@ -32,7 +32,8 @@ _WRITTEN_LATE = re.compile(rb'"(?:pods":\[|vanished":true)')
 class Visibility:
     """`created` has the creation time of those `namespaces` that do not inherit older records.
 
-    `events_files` lists a namespace's files, and may leave out those that begin after a given time.
+    `files` lists a namespace's files, and may leave out those that begin after a given time.
+    Without a `cluster`, the reader's own is the one that has no name in the records.
     """
 
     def __init__(
@@ -40,12 +41,13 @@ class Visibility:
         namespaces: frozenset[str],
         created: Mapping[str, str],
         cluster: str | None,
-        events_files: Callable[[str, str | None], list[File]],
+        files: Callable[[Family, str, str | None], list[File]],
+        warn: Callable[[str], None],
     ) -> None:
         self._namespaces = namespaces
         self._created = created
         self._cluster = cluster
-        self._events_files = events_files
+        self._files, self._warn = files, warn
         self._earlier: dict[str, set[str]] = {}
         self._masker = Masker(namespaces, lambda uid: uid in self._own_uids)
 
@@ -61,8 +63,7 @@ class Visibility:
         return self._masker.masked(record)
 
     def shown_lines(self, folder: str, lines: list[Log]) -> list[Log]:
-        if self._cluster:
-            lines = list(filter(self._is_in_cluster, lines))
+        lines = [line for line in lines if not line.cluster or self._is_in_cluster(line)]
         if not (created := self._created.get(folder)):
             return lines
         earlier = self._earlier_uids(folder)
@@ -71,25 +72,33 @@ class Visibility:
     def shows(self, reader: FileReader, block: Block) -> bool:
         """Whether all of a block's index keys may be shown, without decoding its records."""
         folder = reader.file.folder
-        if self._cluster:
+        if reader.file.family == "logs":  # too many to read for this
             return False
-        if not (created := self._created.get(folder)):
-            return True
-        if block.first < created or not self._earlier_uids(folder).isdisjoint(block.each_key()):
+        if (created := self._created.get(folder)) and (
+            block.first < created or not self._earlier_uids(folder).isdisjoint(block.each_key())
+        ):
             return False
-        return reader.file.family == "logs" or not _WRITTEN_LATE.search(reader.read_block(block))
+        data = reader.read_block(block)
+        return b'"cluster":"' not in data and not (created and _WRITTEN_LATE.search(data))
 
     def _is_in_cluster(self, record: Record) -> bool:
-        return self._cluster is None or record.cluster in (None, self._cluster)
+        if record.cluster and not self._cluster:
+            self._warn("records that name a cluster are hidden, since `serve` has no --cluster")
+        return record.cluster in (None, self._cluster)
 
     def _earlier_uids(self, folder: str) -> set[str]:
         """Find the objects of the earlier namespace. A read error is raised, to hide the file."""
         if folder not in self._earlier:
             uids: set[str] = set()
             created = self._created[folder]
-            for file in self._events_files(folder, times.shifted(created, REPLAY_SECONDS)):
+            for file in self._files("events", folder, times.shifted(created, REPLAY_SECONDS)):
                 with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
                     uids.update(_uids_from_before(reader, created))
+            # A pod that no watch saw is known only by its lines, which a node's clock has dated.
+            before = times.shifted(created, -NODE_CLOCK_SECONDS)
+            for file in self._files("logs", folder, before):
+                with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
+                    uids.update(_uids_with_lines_before(reader, before))
             self._earlier[folder] = uids
         return self._earlier[folder]
 
@@ -97,7 +106,7 @@ class Visibility:
     def _own_uids(self) -> set[str]:
         uids: set[str] = set()
         for folder in self._namespaces:
-            for file in self._events_files(folder, None):
+            for file in self._files("events", folder, None):
                 with contextlib.suppress(OSError, DamagedFileError), FileReader(file) as reader:
                     uids.update(uid for b in reader.all_blocks() for uid in b.each_key("uid"))
         return uids
@@ -119,6 +128,17 @@ def _uids_from_before(reader: FileReader, created: str) -> Iterator[str]:
                     yield from filter(None, _uids_of(record))
                 elif isinstance(record, Job) and record.time < created and record.object.uid:
                     yield record.object.uid
+
+
+def _uids_with_lines_before(reader: FileReader, before: str) -> Iterator[str]:
+    for block in reader.blocks:
+        if block.last < before:
+            yield from block.each_key("uid")
+    for _, data in reader.read(lambda block: block.first < before <= block.last):
+        for line in data.splitlines():
+            if (time := _TIMES.search(line)) and time[1] < before.encode():
+                with contextlib.suppress(ValueError):
+                    yield from filter(None, [decode_line(line).uid])
 
 
 def _uids_of(record: Record) -> list[str | None]:

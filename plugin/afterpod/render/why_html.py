@@ -19,6 +19,7 @@ from afterpod.render import why_phrases
 from afterpod.render.tables import age, clock
 from afterpod.render.terminal import printable
 from afterpod.runtime import times
+from afterpod.runtime.credentials import masked
 
 TEMPLATES = Path(__file__).with_name("templates")
 MAX_LINE_CHARACTERS = 2000
@@ -60,9 +61,10 @@ class Lane(NamedTuple):
 
 
 def _container_log(log: LogTail) -> ContainerLog:
+    texts = (masked(why_phrases.as_shown(line.message)) for line in log.lines)
     lines = [
-        (line.time[11:23], why_phrases.cut(why_phrases.as_shown(line.message), MAX_LINE_CHARACTERS))
-        for line in log.lines
+        (line.time[11:23], why_phrases.cut(text, MAX_LINE_CHARACTERS))
+        for line, text in zip(log.lines, texts, strict=True)
     ]
     return ContainerLog(log.container, lines, log.is_truncated)
 

@@ -20,6 +20,7 @@ from afterpod.query.masking import Masker
 from afterpod.query.service import QueryService
 from afterpod.records import Outcome, Stuck, decode_line, is_namespace
 from afterpod.runtime import metrics
+from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.tasks import in_daemon_thread
 
 log = logging.getLogger("afterpod")
@@ -58,9 +59,7 @@ class NotifyOutput(Output[Notice | Fold]):
         return self._folds.changes.take()
 
     def _is_wanted(self, record: Outcome | Stuck) -> bool:
-        # The first list of a cluster, or a sender's backlog, brings runs that ended long ago.
-        is_new = record.time[:19] >= self.since[:19]
-        return is_new and state_of(record) in self._settings.notify_on
+        return record.time[:19] >= self.since[:19] and state_of(record) in self._settings.notify_on
 
     def messages(self, portion: Portion) -> Iterator[tuple[Notice | Fold, int]]:
         unread, settings = len(portion.data), self._settings
@@ -70,7 +69,7 @@ class NotifyOutput(Output[Notice | Fold]):
                 record = decode_line(line) if any(kind in line for kind in _KIND_FIELDS) else None
                 if not (isinstance(record, Outcome | Stuck) and self._is_wanted(record)):
                     continue
-                record = _without_other_namespaces(record)
+                record = _without_other_namespaces(mask_record(record))
                 notice = notice_of(record, settings.notify_command, not settings.notify_no_logs)
             except Exception:  # a sender can relay anything, and it would stop the writer for good
                 metrics.dropped("notify-unreadable", f"{self.name}: skipped a damaged record")

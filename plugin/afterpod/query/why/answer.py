@@ -29,6 +29,7 @@ from afterpod.query.why.workload_verdict import (
 from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import CLUSTER, Audit, Event, Exit, Part, Record
 from afterpod.runtime import times
+from afterpod.runtime.credentials import masked
 
 LAST_LINES = 10
 MAX_OTHER_RUNS = 5
@@ -249,7 +250,7 @@ def _last_lines(
     mains = {container.name for container in pod.containers if container.type == "main"}
     last = next((line for line in reversed(lines) if line.container in mains), lines[-1])
     wanted = last.container, last.restart
-    texts = [line.message for line in lines if (line.container, line.restart) == wanted]
+    texts = [masked(line.message) for line in lines if (line.container, line.restart) == wanted]
     return LastLines(
         pod=pod.name, uid=pod.uid, container=last.container, restart=last.restart, lines=texts
     )
