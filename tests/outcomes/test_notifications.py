@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import re
+import shutil
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import apprise
@@ -25,7 +27,7 @@ from afterpod.runtime import metrics, times
 from afterpod.runtime.errors import UsageError
 from support.notified import TOKEN, failed_job, run_live, webhook
 from support.product import environment
-from support.scenes import training
+from support.scenes import Scene, training
 
 
 @pytest.fixture
@@ -300,3 +302,38 @@ def test_doctor_sends_a_test_message_to_each_line_of_the_file(tmp_path, hook, en
 def test_apprise_is_imported_only_when_used():
     code = "import sys, afterpod.cli.daemons, afterpod.cli.doctor; exit('apprise' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], env=environment(), check=True)
+
+
+def test_a_clock_that_was_ahead_at_the_start_stops_no_outcome(scene, monkeypatch):
+    async def script(live):
+        monkeypatch.undo()
+        pod = scene.pod().start().exit(1)  # with no seal, so that it is waited for
+        await live.until(lambda: live.records("outcome", uid=pod.uid))
+
+    set_clock(monkeypatch, 3600)
+    run_live(scene, script, late_lines=0.1)
+
+
+def set_clock(monkeypatch, ahead):
+    real = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: real() + ahead * times.SECOND)
+    monkeypatch.setattr(time, "time", lambda: real() / times.SECOND + ahead)
+
+
+def test_a_job_that_failed_during_a_restore_is_reported(scene, hook, tmp_path):
+    scene.start = times.shifted(times.now(), -7200)
+    failed_job(scene, "before")
+    run_live(scene, lambda live: live.caught_up(), hook.url)
+    restored = tmp_path / "restored"
+    shutil.copytree(scene.root, restored, ignore=shutil.ignore_patterns(".afterpod"))
+
+    async def script(live):
+        for name, age in ("ancient", 86400), ("during", 3600):
+            after.start = times.shifted(times.now(), -age)
+            failed_job(after, name)
+        await live.until(lambda: hook.messages)
+        await live.caught_up()
+
+    with Scene(restored) as after:
+        run_live(after, script, hook.url)
+    assert titles(hook) == ["job/during failed in ml: error"]

@@ -1,7 +1,9 @@
 """Reads a writer's committed records in order, from a cursor that survives restarts."""
 
 import asyncio
+import contextlib
 import os
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
@@ -29,6 +31,10 @@ PORTION_BYTES = 1 << 20
 CURSORS = "cursor/"
 # Under a reader's cursors: when it was first started, if it skipped the records before that.
 _SINCE = "since"
+# A run that ended this long before the writer stopped may not have had its outcome yet.
+UNJUDGED_SECONDS = 600
+# Not a gap's: the writer has just written one for its start.
+_WATCHED_TIMES = re.compile(rb'{"time":"(\d{4}-[\d:.T-]{24}Z)","kind":"(?:pod|end|event|job)"')
 
 
 class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
@@ -72,6 +78,18 @@ def cursor_key(output: str, stream: Stream) -> str:
     return f"{CURSORS}{output}/{stream.folder}/{stream.family}"
 
 
+def _unrecorded_since(files: list[File]) -> str:
+    """Find when a writer stopped recording, as when its backup was made. For a new one, now."""
+    now = times.now()
+    moments: list[str] = []
+    for file in {f.stream: f for f in files if f.family == "events"}.values():
+        with contextlib.suppress(OSError, DamagedFileError), FileReader(file) as reader:
+            for _, data in reader.read(start=reader.blocks[-1].offset if reader.blocks else 0):
+                moments += map(bytes.decode, _WATCHED_TIMES.findall(data))
+    last = max((moment for moment in moments if moment <= now), default=None)
+    return times.shifted(last, -UNJUDGED_SECONDS) if last else now
+
+
 class OutputReader:
     """Reads for one output, round-robin and `events` first. A new one starts at the oldest file.
 
@@ -99,6 +117,7 @@ class OutputReader:
         ] = {}  # after place and purges
         self._postponed: set[str] = set()  # folders
         self._grew = asyncio.Event()
+        self._since, self._began = "", 0.0
         self._mark_behind(
             Stream(folder, family)
             for folder in layout.folders(self._writer.root)
@@ -109,20 +128,32 @@ class OutputReader:
             self._writer.outputs[name] = self.families
 
     def skip_history(self) -> str:
-        """On the first start, move past what the archive holds. Return the time of that start."""
-        key = f"{CURSORS}{self.name}/{_SINCE}"
-        if key in self._saved:
-            return self._saved[key].decode()
+        """On the first start, move past what the archive holds. `is_news` needs this call."""
+        self._began = time.monotonic()
+        saved = self._saved.get(f"{CURSORS}{self.name}/{_SINCE}")
+        if saved and saved.decode() <= times.now():
+            self._since = saved.decode()
+            return self._since
         with self._writer.commits_paused():
-            ends = {
-                file.stream: Cursor(file.day, file.number + 1)
-                for file in layout.files(self._writer.root, writer=self._writer.name)
-            }
+            files = list(layout.files(self._writer.root, writer=self._writer.name))
+            ends = {file.stream: Cursor(file.day, file.number + 1) for file in files}
             for stream, current in self._writer.open_files.items():
                 ends[stream] = Cursor(*current.file.place, current.size)
-        since = times.now()
-        self._move({s: end for s, end in ends.items() if s in self._behind}, {key: since.encode()})
+            since = _unrecorded_since(files)
+        skipped = {} if saved else {s: end for s, end in ends.items() if s in self._behind}
+        self._save_since(since, skipped)
         return since
+
+    def _save_since(self, since: str, cursors: Mapping[Stream, Cursor]) -> None:
+        self._since = since
+        self._move(cursors, {f"{CURSORS}{self.name}/{_SINCE}": since.encode()})
+
+    def is_news(self, moment: str) -> bool:
+        """Whether it is after the first start. A cluster's first list brings much older runs."""
+        began = times.shifted(times.now(), self._began - time.monotonic())
+        if began[:19] < self._since[:19]:  # the clock was ahead, and has been corrected
+            self._save_since(began, {})
+        return moment[:19] >= self._since[:19]
 
     def _move(
         self, cursors: Mapping[Stream, Cursor], positions: Mapping[str, bytes | None]

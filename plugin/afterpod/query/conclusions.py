@@ -253,7 +253,9 @@ class _Review:
         refusals = (r for r in run.records if is_refusal(r) and r.time >= newest)
         began = [getattr(r, "first_time", None) or r.time for r in refusals if is_refused]
         since = min([*stuck.values(), *began], default=self._now)
-        if any(isinstance(r, Stuck) and r.time >= since for r in self._earlier_of(run)):
+        reported = (r for r in self._earlier_of(run) if isinstance(r, Stuck))
+        # One from the future was written while the clock was ahead.
+        if any((r.time if r.time <= self._now else r.since) >= since for r in reported):
             return 0
         if (wait := self._patience.stuck - times.seconds_between(since, self._now)) > 0:
             return wait

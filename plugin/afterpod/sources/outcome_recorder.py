@@ -11,6 +11,7 @@ import logging
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -61,6 +62,8 @@ SUBJECTS_AT_ONCE = 500
 # Each look at a workload loads all its pods, so a large one is looked at less often.
 SECONDS_PER_POD = 0.02
 LONGEST_PAUSE_SECONDS = 60
+# A longer wait may come from a wrong clock, so it is worked out again after this long.
+LONGEST_WAIT_SECONDS = 600
 # Judging shares the interpreter with the sources, and takes at most this share of the time.
 BUSY_SHARE = 0.25
 # Events that never pause must not keep the subjects from being judged.
@@ -119,7 +122,7 @@ class OutcomeRecorder:
             waits = settings.late_lines, settings.settle, settings.stuck_after
             self._patience = Patience(times.now(), *waits)
         self._reader = OutputReader(committer, NAME, ["events"], is_delivery=False)
-        self._since = self._reader.skip_history()
+        self._reader.skip_history()
         self._changes = Changes()
         self._subjects = Table("subject", Subject, self._changes, self._writer.positions)
         self._due = dict.fromkeys(self._subjects.uids(), 0.0)  # by NAMESPACE/SUBJECT
@@ -238,12 +241,21 @@ class OutcomeRecorder:
         retry_at = time.monotonic() + RETRY_SECONDS
         self._due |= {f"{namespace}/{name}": retry_at for name in names}
 
+    def _forget_future_times(self, subjects: Iterable[Subject]) -> None:
+        """A wait that began while the clock was ahead must not last until that time comes."""
+        now = times.now()
+        for subject in subjects:
+            subject.changed = min(subject.changed, now)
+        if self._patience and self._patience.started > now:
+            self._patience = self._patience._replace(started=now)
+
     async def _judge(self, namespace: str, names: list[str]) -> None:
         await self._committer.room(essential=True)
         if self._committer.is_blocked(namespace):  # its commit would hold up every other namespace
             self._postpone(namespace, names)
             return
         subjects = {name: self._subjects[f"{namespace}/{name}"] for name in names}
+        self._forget_future_times(subjects.values())
         part = f"{NAME} for {namespace}"
         try:
             result = await self._look(namespace, subjects)
@@ -266,7 +278,8 @@ class OutcomeRecorder:
             pause = min(result.sizes.get(name, 0) * SECONDS_PER_POD, LONGEST_PAUSE_SECONDS)
             self._not_before[key] = now + pause
             if pending := result.pending.get(name):
-                self._subjects[key], self._due[key] = pending[0], now + max(pending[1], pause)
+                wait = min(pending[1], LONGEST_WAIT_SECONDS)
+                self._subjects[key], self._due[key] = pending[0], now + max(wait, pause)
             else:
                 self._subjects.discard(key)
                 del self._due[key]
@@ -275,8 +288,7 @@ class OutcomeRecorder:
             await asyncio.shield(self._committer.submit_records(result.records, changes))
         for record in result.records:
             self.written[record.kind] += 1
-            # The first list of a cluster brings runs that ended long ago.
-            if isinstance(record, Outcome) and record.time[:19] >= self._since[:19]:
+            if isinstance(record, Outcome) and self._reader.is_news(record.time):
                 FINISHED.labels(record.namespace, record.cause).inc()
 
     def _redacted(self, record: Record) -> Record:
