@@ -16,7 +16,7 @@ COPY --from=build /opt/afterpod /opt/afterpod
 ENV PATH=/opt/afterpod/bin:/usr/local/bin:/usr/bin:/bin AFTERPOD_ARCHIVE=/archive
 # A read-only root filesystem cannot cache bytecode, so compile the modules that afterpod imports.
 RUN afterpod --help >/dev/null \
-    && python -c "import afterpod.remote.exec_server, kubernetes.client.rest, kubernetes.config" \
+    && python -c "import afterpod.cli.in_pod, kubernetes.client.rest, kubernetes.config" \
     && mkdir -m 2750 /archive && chown 65532:65532 /archive
 USER 65532:65532
 # The Forward port and the metrics port.

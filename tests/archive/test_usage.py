@@ -77,5 +77,6 @@ def test_the_kubectl_plugin_prints_only_json_for_each_archive(capsys):
         archiver=archiver, logs_kept_on="nodes", node_readers=lambda _: {"b": reader}
     )
     client = SimpleNamespace(release=release, run=lambda _, words: print(*words) or 0)
-    assert router.route(client, router.Invocation("usage", ["-ojson"], {"output": "json"})) == 0
+    given = router.Invocation("usage", ["-ojson"], {"output": "json"}, run_on=None)
+    assert router.route(client, given) == 0
     assert capsys.readouterr().out == "usage --archive=/a -ojson\nusage --archive=/b -ojson\n"

@@ -10,12 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from afterpod.cli import kubectl_arguments
+from afterpod.cli import kubectl
 from afterpod.diagnosis.sampling import WINDOW_LINES
 from afterpod.query.model import Chunk, PodRef
 from afterpod.query.service import QueryService
-from afterpod.remote.exec_client import ExecClient
-from afterpod.remote.router import Invocation, route
 from support.product import environment
 from support.scenes import Scene, owner
 
@@ -42,7 +40,8 @@ def cluster(tmp_path_factory):
 @pytest.fixture
 def plugin(cluster, capfd, monkeypatch):
     def pod(name):
-        return SimpleNamespace(name=name, node="node-1", archive=str(cluster.folder / name))
+        archive = str(cluster.folder / name)
+        return SimpleNamespace(name=name, node="node-1", archive=archive, is_running=True)
 
     def exec_in(pod, command, *_):
         words = [sys.executable if word == "python" else word for word in command]
@@ -54,13 +53,12 @@ def plugin(cluster, capfd, monkeypatch):
         node_readers=lambda _: {"node-1": pod("node")},
         exec_in=exec_in,
     )
+    monkeypatch.setattr(kubectl, "cluster_service", lambda *_: None)
+    monkeypatch.setattr(kubectl, "find_release", lambda *_: release)
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
 
     def run(*words):
-        given = kubectl_arguments.parse(words)
-        assert not route(
-            ExecClient(release, {}), Invocation(given.verb, given.for_verb, given.values)
-        )
+        assert not kubectl._run(list(words))
         return capfd.readouterr().out
 
     return run
@@ -84,8 +82,16 @@ def test_why_has_the_error_and_what_changed_since_the_cronjobs_last_success(plug
     assert [change["key"] for change in answer["last_success"]["changes"]] == ["sha"]
 
 
+def test_a_query_that_needs_no_logs_is_answered_by_the_archiver(plugin):
+    assert "FailedCreate" in plugin("events", "job/refused")
+
+
+def test_logs_without_a_target_come_from_each_node(plugin):
+    assert plugin("logs", "--grep", "KeyError", "--no-prefix") == f"{TRACE[-1]}\n" * 2
+
+
 def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
     service = QueryService([cluster.folder / "node"], warn=pytest.fail)
     sent = service.export_ends([PodRef("node-1", "ml", "n-2", cluster.failed.uid)])
     [chunk] = [each for each in sent if isinstance(each, Chunk)]
-    assert chunk.data.count(b"\n") == WINDOW_LINES
+    assert chunk.text.count("\n") == WINDOW_LINES

@@ -3,9 +3,7 @@
 import json
 import subprocess
 import sys
-import zlib
 
-import msgpack
 import pytest
 
 from afterpod.cli import kubectl_arguments
@@ -55,6 +53,7 @@ def test_with_a_local_archive_it_is_plain_afterpod(tmp_path):
         ("why", 2, "TARGET"),
         ("why a --release", 2, "--release needs a value"),
         ("why a", 1, "kubectl is not on PATH"),
+        ("wait a", 3, "kubectl is not on PATH"),
     ],
 )
 def test_help_and_mistakes_need_no_cluster(typed, code, said):
@@ -63,21 +62,9 @@ def test_help_and_mistakes_need_no_cluster(typed, code, said):
     assert said in done.stdout + done.stderr
 
 
-def test_a_pod_answers_the_requests_of_the_first_released_plugin(tmp_path):
-    def ask(request):
-        command = [sys.executable, "-m", "afterpod.cli.remote.serving", json.dumps(request)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, env=environment(), **pipes) as pod:
-            while length := int.from_bytes(pod.stdout.read(4)):
-                yield msgpack.unpackb(pod.stdout.read(length))
-
-    afterpod("import", "--archive", tmp_path, REPO / "plugin/afterpod/demo/oom-killed")
-    words = ["why", "train", f"--archive={tmp_path}"]
-    fetch, history, end = ask({"type": "SendHistory", "words": words, "follow": False})
-    uid = "3e04614f-3b8f-4df2-9687-7b123dc3001a"
-    assert fetch == {"type": "Fetch", "pods": [["node-1", "oom-killed", "train", uid]]}
-    assert b'"cause":"oom-killed"' in zlib.decompress(history.pop("deflated"))
-    assert history == {"type": "Lines", "folder": "oom-killed", "family": "events"}
-    assert end == {"type": "CaughtUp"}
-    request = {"type": "SendPods", "archive": str(tmp_path), "pods": fetch["pods"], "follow": False}
-    assert [message.get("family") for message in ask(request)] == ["logs", "events", None]
+def test_a_pod_refuses_a_plugin_with_another_protocol():
+    command = [sys.executable, "-m", "afterpod.cli.in_pod", "1", "verb", "usage"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), text=True, **pipes) as pod:
+        assert "same release" in pod.stderr.read()
+        assert pod.wait() == 2

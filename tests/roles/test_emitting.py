@@ -121,10 +121,10 @@ def test_no_ack_sends_to_a_receiver_that_never_replies(archive, kept):
 def test_health_names_the_failing_output_and_keeps_its_text_form(archive, kept):
     with Receiver(archive, "--emit-to", f"unix:{archive}.absent") as daemon:
         address = Address("127.0.0.1", daemon.metrics_port)
-        [problem] = eventually(lambda: fetch_problems(address, 30))
-        assert problem.part == "emit"
-        assert problem.message.startswith("cannot send to")
-        assert daemon.get("/healthz") == (200, f"{problem.message}\n")
+        [(part, message)] = eventually(lambda: fetch_problems(address, 30)).items()
+        assert part == "emit"
+        assert message.startswith("cannot send to")
+        assert daemon.get("/healthz") == (200, f"{message}\n")
 
 
 def test_a_dash_prints_records_and_nothing_else(archive, kept):

@@ -129,8 +129,8 @@ def test_tokens_never_travel_in_the_clear(monkeypatch):
     [
         (b"abc\n", True),
         (b"\xef\xbb\xbfabc\r\n", True),
-        ("abc".encode("utf-16"), False),
-        (b"", False),
+        ("abc".encode("utf-16"), True),
+        (b"a b", False),
     ],
 )
 def test_a_token_file_as_editors_save_it(tmp_path, saved, works):

@@ -72,8 +72,9 @@ def test_the_suggested_command_comes_back_to_the_server(server, remote):
 def test_typed_answers_are_equal(server, client):
     local, scope = QueryService([server.archive], warn=pytest.fail), Scope(namespace=("ml",))
     target, page = Target("etl", "job"), PageRequest(at_end=True, before=3)
-    assert client.why(target, scope, details=True).details
-    assert client.why(target, scope, details=True)[1:] == local.why(target, scope, details=True)[1:]
+    far, near = (each.why(target, scope, details=True) for each in (client, local))
+    assert far.details
+    assert (far.timeline, far.details) == (near.timeline, near.details)
     assert client.log_page(target, scope, LogOptions(), page) == local.log_page(
         target, scope, LogOptions(), page
     )
@@ -125,6 +126,7 @@ def test_one_pod_and_its_log(get):
         ("queries/export_history/log", 404, "no query"),
         ("queries/why/log?target=train", 400, "target"),
         ('queries/ls/log?scope={"newer":1}', 400, "'newer'"),
+        ("queries/ls/log?protocol=1", 400, "same release"),
         ("queries/ls/log?newer=1", 400, "'newer'"),
         ('queries/ls/log?scope={"namespace":["../x"]}', 400, "not a namespace"),
         ('queries/ls/log?scope={"since":"soon"}', 400, "soon"),

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import sys
+from functools import partial
 
 import click
 
@@ -11,10 +12,10 @@ from afterpod.cli import kubectl_arguments
 from afterpod.cli.kubectl_arguments import KUBECTL_FLAGS, RELEASE_FLAG
 from afterpod.cli.main import afterpod, exit_with
 from afterpod.cli.query_source import cluster_service
+from afterpod.query.service import QueryService
 from afterpod.remote.exec_client import ExecClient
 from afterpod.remote.release import find_release
 from afterpod.remote.router import QUERY_VERBS, REMOTE_VERBS, Invocation, route
-from afterpod.runtime.errors import AfterpodError
 
 NAME = "kubectl afterpod"
 
@@ -43,6 +44,15 @@ def _run_ui(given: kubectl_arguments.Arguments) -> None:
     afterpod(["ui", *given.for_verb], prog_name=NAME, obj=service)
 
 
+def _run_on(given: kubectl_arguments.Arguments, service: QueryService) -> int:
+    try:
+        afterpod([given.verb or "", *given.for_verb], prog_name=NAME, obj=service)
+    except SystemExit as ending:
+        if (code := int(ending.code or 0)) > 128:  # a signal
+            raise
+    return code
+
+
 def _run(words: list[str]) -> int:
     given = kubectl_arguments.parse(words)
     if _is_local(given):
@@ -52,7 +62,7 @@ def _run(words: list[str]) -> int:
     if given.verb == "ui":
         _run_ui(given)
     # Parsed first, so that a usage error is reported before the cluster is contacted.
-    invocation = Invocation(given.verb, given.for_verb, given.values)
+    invocation = Invocation(given.verb, given.for_verb, given.values, partial(_run_on, given))
     assert afterpod.callback
     afterpod.callback()  # sets up the log, as before any verb
     needs_logs = given.verb not in ("events", "ls")
@@ -62,20 +72,20 @@ def _run(words: list[str]) -> int:
         afterpod([given.verb, *given.for_verb], prog_name=NAME, obj=service)
     release = find_release(given.for_kubectl, given.release)
     chosen = [f"{RELEASE_FLAG}={given.release}"] if given.release else []
-    variables = given.variables if given.verb in QUERY_VERBS else {}
-    variables["AFTERPOD_INVOKED_AS"] = shlex.join([*NAME.split(), *given.for_kubectl, *chosen])
-    return route(ExecClient(release, variables), invocation)
+    invoked_as = shlex.join([*NAME.split(), *given.for_kubectl, *chosen])
+    return route(ExecClient(release, invoked_as), invocation)
 
 
 def main() -> None:
     # So that a temporary copy is removed, and no kubectl is left running.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    words = kubectl_arguments.verb_first(sys.argv[1:])
     try:
-        sys.exit(_run(kubectl_arguments.verb_first(sys.argv[1:])))
+        sys.exit(_run(words))
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except (AfterpodError, OSError) as error:
-        exit_with(error)
+    except Exception as error:
+        exit_with(error, words[0])

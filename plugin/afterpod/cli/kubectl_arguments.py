@@ -38,12 +38,6 @@ class Arguments:
         name = f"kubectl afterpod {self.verb}"
         return _command_of(self.verb).make_context(name, list(self.for_verb)).params
 
-    @property
-    def variables(self) -> dict[str, str]:
-        """The verb's settings from the local environment."""
-        names = [each.envvar for each in _command_of(self.verb).params] if self.verb else []
-        return {n: os.environ[n] for n in names if isinstance(n, str) and n in os.environ}
-
 
 def verb_first(words: Sequence[str]) -> list[str]:
     for at, word in enumerate(words):

@@ -52,17 +52,26 @@ class _Verbs(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
-        except (AfterpodError, OSError) as error:
-            exit_with(error)
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            exit_with(error, ctx.invoked_subcommand)
 
 
-def exit_with(error: AfterpodError | OSError) -> NoReturn:
-    """Print the error, and exit with 2 for a usage error or 1 for any other."""
+def exit_with(error: Exception, verb: str | None = None) -> NoReturn:
+    """Print the error, and exit with 2 for a usage error or 1 for any other.
+
+    `wait` exits with 3 instead, since its 1 says that the run failed.
+    """
+    if not isinstance(error, AfterpodError | OSError):
+        if verb != "wait":
+            raise error
+        sys.excepthook(type(error), error, error.__traceback__)
     text = str(error)
     if isinstance(error, OSError) and error.filename:
         text = f"{error.filename}: {error.strerror}"
     click.echo(f"afterpod: {printable(text, keep_newlines=True)}", err=True)
-    sys.exit(2 if isinstance(error, UsageError) else 1)
+    sys.exit(2 if isinstance(error, UsageError) else 3 if verb == "wait" else 1)
 
 
 class _PrintableFormatter(logging.Formatter):

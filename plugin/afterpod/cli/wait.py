@@ -27,7 +27,7 @@ def _ignoring_closed_pipe(stream: TextIO) -> Iterator[None]:
 
 
 def _exit_code(target: Target, result: WaitResult) -> int:
-    reason, report, detail = result
+    reason, report, detail = result.reason, result.report, result.detail
     if reason == "timeout":
         log.error("timed out waiting for %s%s", target, f": {detail}" if detail else "")
         return TIMED_OUT
@@ -56,14 +56,16 @@ def command(
 ) -> None:
     """Wait for a pod or a workload to end, printing its Events, and then say why.
 
-    It exits with 0 on success, 1 on failure and 124 on timeout. With `--for archived`, 0 means
-    that the logs are complete, however the target ended, and 1 that this can never be proven.
+    It exits with 0 on success, 1 on failure, 124 on timeout, and 3 if it could not get an answer.
+    With `--for archived`, 0 means that the logs are complete, however the target ended, and 1 that
+    this can never be proven.
     """
     is_text, separator = output == "text", ""
-    for events, result in service.wait(
+    for update in service.wait(
         target, scope, options, until_archived=goal == "archived", details=output == "html"
     ):
-        for event in events:
+        result = update.result
+        for event in update.events:
             separator = "\n" if is_text else ""
             with _ignoring_closed_pipe(sys.stdout if is_text else sys.stderr):
                 click.echo(event_line(event), err=not is_text)

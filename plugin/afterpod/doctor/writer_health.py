@@ -27,11 +27,11 @@ def check_process(settings: RunSettings) -> Iterator[Finding]:
         return
     try:
         problems = health.fetch_problems(address, TIMEOUT_SECONDS)
-    except (OSError, http.client.HTTPException) as error:
+    except (OSError, ValueError, http.client.HTTPException) as error:
         fix = "give doctor the same --metrics as `run`; if it has that, restart `run`"
         yield failure(f"the writer {name} does not answer on {address}: {error}", fix)
         return
     if not problems:
         yield ok(f"the writer {name} is running, and all its parts work")
-    for part, message in problems:
+    for part, message in problems.items():
         yield failure(message, _FIX_SENDING if part == EmitOutput.name else _FIX_OTHER)

@@ -68,7 +68,7 @@ def pods(archives: Archives, wanted: list[PodRef], follow: bool) -> Iterator[Chu
         added = event_growth.advance()
         for folder, data in _raw_blocks(archives, log_growth.advance(), uids.in_block):
             if lines := b"".join(line + b"\n" for line in data.split(b"\n") if has_uid(line)):
-                yield Chunk(folder, "logs", lines)
+                yield Chunk(folder, "logs", lines.decode(errors="replace"))
         yield from _chunks(archives.records([e for e in added if e.file.folder == CLUSTER]))
         yield from _chunks(archives.records([e for e in added if e.file.folder != CLUSTER], names))
         if not turn:
@@ -92,7 +92,7 @@ def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | N
             while len(kept) > WINDOW_LINES or sizes[run] - len(kept[0].message) > MAX_CHARACTERS:
                 sizes[run] -= len(kept.popleft().message)
     for kept in ends.values():
-        yield Chunk(folder_of(kept[0].namespace), "logs", encode_lines(kept))
+        yield Chunk(folder_of(kept[0].namespace), "logs", encode_lines(kept).decode())
     stored = archives.records(archives.extents("events"), uids)
     yield from _chunks(each for each in stored if isinstance(each.record, Diagnosis))
     yield None
@@ -100,7 +100,7 @@ def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | N
 
 def events(archives: Archives, since: str) -> Iterator[Chunk | None]:
     for folder, data in _raw_blocks(archives, archives.extents_since("events", since)):
-        yield Chunk(folder, "events", data)
+        yield Chunk(folder, "events", data.decode(errors="replace"))
     yield None
 
 
@@ -154,7 +154,9 @@ def _chunks(stored: Iterable[StoredRecord]) -> Iterator[Chunk]:
         by_folder[each.file.folder].append(each.record)
     for folder, records in by_folder.items():
         for at in range(0, len(records), RECORDS_PER_CHUNK):
-            yield Chunk(folder, "events", encode_lines(records[at : at + RECORDS_PER_CHUNK]))
+            yield Chunk(
+                folder, "events", encode_lines(records[at : at + RECORDS_PER_CHUNK]).decode()
+            )
 
 
 def _raw_blocks(

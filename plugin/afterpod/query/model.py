@@ -1,8 +1,13 @@
-"""The requests and answers of the query service. Callers import their types from here."""
+"""The requests and answers of the query service. Callers import their types from here.
+
+They also travel to remote clients, so each is a dataclass or a Struct: see `remote/api_format.py`.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from afterpod.archive.layout import Family
 from afterpod.causes import Cause
@@ -68,7 +73,7 @@ class ForbiddenError(AfterpodError):
     """The request names a namespace that the service is not bound to."""
 
 
-class Interval(NamedTuple):
+class Interval(Struct):
     """A stage of a pod's life."""
 
     state: Literal["queued", "starting", "running"]
@@ -77,18 +82,18 @@ class Interval(NamedTuple):
     text: str
 
 
-class LogTail(NamedTuple):
+class LogTail(Struct):
     container: str
     lines: list[Log]
     is_truncated: bool
 
 
-class PodDetail(NamedTuple):
+class PodDetail(Struct):
     intervals: list[Interval]
     logs: list[LogTail]
 
 
-class Report(NamedTuple):
+class Report(Struct):
     """The result of `why`."""
 
     answer: Answer
@@ -155,12 +160,13 @@ class LogOptions:
     context_lines: int = setting(0, "With --grep: N lines around each match.", "N", count, "-C")
 
 
-class LogBatch(NamedTuple):
+class LogBatch(Struct):
     lines: Sequence[Log | None]  # None separates two matches whose contexts do not touch
-    attempts: dict[tuple[str | None, str | None], int]  # by name and uid, where pods share a name
+    # Each after its pod's name and uid, where pods share a name.
+    attempts: list[tuple[tuple[str | None, str | None], int]]
 
 
-class LogResult(NamedTuple):
+class LogResult(Struct):
     """The result of `logs`. All but `batches` describe the moment of the request."""
 
     batches: Iterator[LogBatch]  # when following: endless, with one at each poll, even if empty
@@ -188,13 +194,13 @@ class WaitOptions:
 WaitReason = Literal["ended", "archived", "never-archived", "timeout"]
 
 
-class WaitResult(NamedTuple):
+class WaitResult(Struct):
     reason: WaitReason
     report: Report | None  # None if the target never appeared
     detail: str  # what is still missing
 
 
-class WaitUpdate(NamedTuple):
+class WaitUpdate(Struct):
     events: list[Event]  # new since the previous update
     result: WaitResult | None = None  # only in the last update
 
@@ -207,16 +213,16 @@ class PodEnding(NamedTuple):
     awaits_log: bool  # a line that has yet to arrive can still change it
 
 
-class PodRef(NamedTuple):
+class PodRef(Struct, frozen=True, array_like=True):
     node: str
     namespace: str
     name: str
     uid: str
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct):
     """Whole lines in the archive's format, for a copy of it elsewhere."""
 
     folder: str
     family: Family
-    data: bytes
+    text: str

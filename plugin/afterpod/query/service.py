@@ -114,7 +114,7 @@ class QueryService:
         result = LogRequest(self._open(scope), target, options).result(search)
         # A gap can list the pods of an earlier namespace, or of another cluster, with this one's.
         if self._access.created or self._access.cluster:
-            return result._replace(gaps=[structs.replace(gap, pods=None) for gap in result.gaps])
+            result.gaps = [structs.replace(gap, pods=None) for gap in result.gaps]
         return result
 
     def log_page(

@@ -1,19 +1,20 @@
-"""A query service whose archive is behind `afterpod serve`."""
+"""A query service whose archive is behind `afterpod serve`, or in a pod."""
 
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import urlencode
 
 import msgspec
 
 from afterpod.query.model import ForbiddenError, Scope
 from afterpod.query.service import QueryService
-from afterpod.remote.api_connections import Connection
+from afterpod.remote.api_connections import ApiConnection
 from afterpod.remote.api_format import (
+    ALL_QUERIES,
     INVOKED_AS,
-    QUERIES,
+    SAME_RELEASE,
     Frame,
     Query,
     UnavailableError,
@@ -26,15 +27,16 @@ _FRAME = msgspec.json.Decoder(Frame)
 
 
 class RemoteService(QueryService):
-    """Has the methods of `QUERIES`, with the same answers and errors as on a local archive.
+    """Has the methods of `ALL_QUERIES`, with the same answers and errors as on a local archive.
 
     A query that names no namespace covers all, for a user who may read all. For anyone else it
     covers the connection's default namespace, or else those that the user may read.
     """
 
-    def __init__(self, connection: Connection, *, warn: Callable[[str], None]) -> None:
+    def __init__(self, connection: ApiConnection, *, warn: Callable[[str], None]) -> None:
         self._connection, self._warn = connection, warn
-        for query in QUERIES.values():
+        self.reconnections = 0
+        for query in ALL_QUERIES.values():
             setattr(self, query.name, functools.partial(self._call, query))
 
     def _open(self, *_: Any, **__: Any) -> Any:
@@ -57,18 +59,22 @@ class RemoteService(QueryService):
         return self._ask(query, {**arguments, "scope": replace(scope, namespace=tuple(own))})
 
     def _ask(self, query: Query, arguments: dict[str, Any]) -> Any:
+        frames, iterators = self._frames(query, arguments), []
+
+        def as_iterator(hint: Any, _: None) -> Iterator[Any]:
+            iterators.append(_decoded(frame.item, *get_args(hint)) for frame in frames)
+            return iterators[0]
+
+        answer = _decoded(next(frames).value, query.hints["return"], as_iterator)
+        for _ in () if iterators else frames:  # up to the end, for its warnings
+            pass
+        return answer
+
+    def _frames(self, query: Query, arguments: dict[str, Any]) -> Iterator[Frame]:
         # The server reviews each namespace of the scope. The one in the path is for kube-apiserver.
         namespace = next(iter(arguments.get("scope", Scope()).namespace), None)
         parameters = {**query.parameters(arguments), INVOKED_AS: self._connection.invoked_as}
         path = f"{path_of(query.name, namespace)}?{urlencode(parameters, errors='replace')}"
-        try:
-            return query.answer(self._frames(path))
-        except (msgspec.ValidationError, TypeError, KeyError) as error:
-            raise AfterpodError(
-                f"cannot read the server's answer ({error}): use the same release as the server"
-            ) from None
-
-    def _frames(self, path: str) -> Iterator[Frame]:
         is_complete = False
         for line in self._connection.lines(path):
             if not line.endswith(b"\n"):
@@ -83,7 +89,14 @@ class RemoteService(QueryService):
                 self._warn(frame.warning)
             elif frame.end:
                 is_complete = True
-            elif frame.value is not msgspec.UNSET or frame.item is not msgspec.UNSET:
+            elif frame.value or frame.item:
                 yield frame
         if not is_complete:
             raise UnavailableError("the connection closed before the answer was complete")
+
+
+def _decoded(data: msgspec.Raw, hint: Any, hook: Callable[[Any, Any], Any] | None = None) -> Any:
+    try:
+        return msgspec.json.decode(data, type=hint, dec_hook=hook)
+    except ValueError as error:
+        raise AfterpodError(f"cannot read the server's answer ({error}): {SAME_RELEASE}") from None

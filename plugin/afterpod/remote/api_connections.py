@@ -24,6 +24,7 @@ from afterpod.remote.api_format import (
 )
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import Address
+from afterpod.runtime.user_files import secret_in
 
 CONNECT_SECONDS = 10
 # A query that follows sends something several times a second. Others can take a while.
@@ -33,7 +34,7 @@ _TOKEN = re.compile(r"[!-~]+")
 _KUBECTL_STATUS = re.compile(r"^Error from server(?: \((\w+)\))?: (.*)", re.MULTILINE | re.DOTALL)
 
 
-class Connection(Protocol):
+class ApiConnection(Protocol):
     invoked_as: str  # the command that comes here again, with {} if the verb is not last
 
     def lines(self, path: str) -> Iterator[bytes]:
@@ -71,7 +72,7 @@ class DirectConnection:
     def _token(self) -> str:
         """Read the token for each request, since a projected one is replaced within the hour."""
         if self._token_file:
-            token = self._token_file.read_text("utf-8-sig", errors="replace").strip()
+            token = secret_in(self._token_file)
         elif not (token := os.environ.get("AFTERPOD_TOKEN", "").strip()):
             raise UnauthorizedError(
                 "--server needs a token that the cluster accepts: give --token-file, or set "
@@ -79,7 +80,7 @@ class DirectConnection:
             )
         if not _TOKEN.fullmatch(token):
             source = self._token_file or "AFTERPOD_TOKEN"
-            raise UsageError(f"{source} must hold the token alone, on one line, in ASCII or UTF-8")
+            raise UsageError(f"{source} must hold the token alone, on one line")
         return token
 
     def default_namespace(self) -> None:
@@ -120,7 +121,7 @@ class DirectConnection:
         return error_of(status.reason, status.message)
 
 
-class _Discovery(msgspec.Struct):
+class _DiscoveryDocument(msgspec.Struct):
     afterpod: Installation
 
 
@@ -134,7 +135,9 @@ class KubectlConnection:
     def installation(self) -> Installation | None:
         """Ask whether the cluster serves the API. Raises UnavailableError if it is down."""
         try:
-            return msgspec.json.decode(b"".join(self.lines(BASE_PATH)), type=_Discovery).afterpod
+            return msgspec.json.decode(
+                b"".join(self.lines(BASE_PATH)), type=_DiscoveryDocument
+            ).afterpod
         except (NotFoundError, ForbiddenError, ValueError):
             return None
 

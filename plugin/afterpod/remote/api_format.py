@@ -1,17 +1,15 @@
-"""The HTTP API's format, which is derived from the type annotations of `QueryService`.
+"""The protocol of remote queries, over HTTP or `kubectl exec`, from `QueryService`'s annotations.
 
 Each argument is a URL parameter with a JSON value, and the answer is a stream of JSON lines. So a
 new query, option or field needs no change here. docs/team-access.md describes the routes.
 """
 
 import dataclasses
-import functools
 import inspect
 import json
 import sys
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import msgspec
 
@@ -24,6 +22,9 @@ VERSION = "v1"
 BASE_PATH = f"/apis/{GROUP}/{VERSION}"
 # The URL parameter that says how to write the commands that an answer suggests.
 INVOKED_AS = "invokedAs"
+# Raise it when the client of one release would misread the server of another.
+PROTOCOL = "2"
+SAME_RELEASE = "use the same release of afterpod as the cluster"
 
 
 class UnauthorizedError(AfterpodError):
@@ -84,11 +85,14 @@ class Installation(msgspec.Struct, kw_only=True, rename="camel"):
     logs_on_nodes: bool = False
 
 
+_ABSENT = msgspec.Raw()
+
+
 class Frame(msgspec.Struct, omit_defaults=True):
     """One line of an answer: its `value`, then any `item`s, then `end` or `error`."""
 
-    value: Any = msgspec.UNSET
-    item: Any = msgspec.UNSET
+    value: msgspec.Raw = _ABSENT
+    item: msgspec.Raw = _ABSENT
     warning: str | None = None
     error: Status | None = None
     end: bool = False
@@ -97,79 +101,16 @@ class Frame(msgspec.Struct, omit_defaults=True):
         return msgspec.json.encode(self) + b"\n"
 
 
-_hints: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
-
-
-def _is_named_tuple(hint: Any) -> bool:
-    return isinstance(hint, type) and issubclass(hint, tuple) and hasattr(hint, "_fields")
-
-
-def _choices(hint: Any) -> list[Any]:
-    is_union = get_origin(hint) in (Union, types.UnionType)
-    return [each for each in get_args(hint) if each is not type(None)] if is_union else []
-
-
-def _has_tuple_keys(hint: Any) -> bool:
-    return get_origin(hint) is dict and get_origin(get_args(hint)[0]) is tuple
-
-
-@functools.cache
-def _is_native(hint: Any) -> bool:
-    """Whether msgspec alone gives the type a form that can gain fields in a later release."""
-    if _is_named_tuple(hint) or _has_tuple_keys(hint):
-        return False
-    if sum(hasattr(each, "__struct_fields__") for each in _choices(hint)) > 1:
-        return False
-    return all(map(_is_native, get_args(hint)))
-
-
-def _plain(value: Any, hint: Any) -> Any:
-    """Turn named tuples into maps, tuple keys into pairs, and a union's choice into a tag."""
-    if value is None or _is_native(hint):
-        return value
-    if _is_named_tuple(hint):
-        hints = {k: h for k, h in _hints(hint).items() if get_origin(h) is not Iterator}
-        return {name: _plain(getattr(value, name), hints[name]) for name in hints}
-    if choices := _choices(hint):
-        if len(choices) == 1:
-            return _plain(value, choices[0])
-        chosen = next(each for each in choices if isinstance(value, get_origin(each) or each))
-        return {chosen.__name__: _plain(value, chosen)}
-    if get_origin(hint) is dict:
-        return [[key, _plain(item, get_args(hint)[1])] for key, item in value.items()]
-    return [_plain(item, get_args(hint)[0]) for item in value]
-
-
-def _typed(data: Any, hint: Any, **given: Any) -> Any:
-    """Undo `_plain`. Fields from a later release are ignored."""
-    if _is_native(hint):
-        return msgspec.convert(data, hint)
-    if _is_named_tuple(hint):
-        hints = _hints(hint)
-        return hint(**{k: _typed(v, hints[k]) for k, v in data.items() if k in hints}, **given)
-    if choices := _choices(hint):
-        if data is None or len(choices) == 1:
-            return None if data is None else _typed(data, choices[0])
-        ((name, inner),) = data.items()
-        return _typed(inner, {each.__name__: each for each in choices}[name])
-    first, *rest = get_args(hint)
-    if get_origin(hint) is dict:
-        return {msgspec.convert(key, first): _typed(item, rest[0]) for key, item in data}
-    items = [_typed(item, first) for item in data]
-    return items if get_origin(hint) in (list, Sequence) else get_origin(hint)(items)
-
-
-def _without_defaults(value: Any) -> Any:
-    """Leave out unused options, so that a server from before they were added still answers."""
-    data = msgspec.to_builtins(value)
-    if not dataclasses.is_dataclass(value):
-        return data
-    fields = dataclasses.fields(value)
-    return {f.name: data[f.name] for f in fields if getattr(value, f.name) != f.default}
+def check_protocol(client: str) -> None:
+    if client != PROTOCOL:
+        raise UsageError(f"the client has protocol {client}, the server {PROTOCOL}: {SAME_RELEASE}")
 
 
 class Query(NamedTuple):
-    """A method of `QueryService`, and how its calls and answers travel."""
+    """A method of `QueryService`, and how its calls and answers travel.
+
+    An answer is any type that msgspec knows. It can be an Iterator, or have one as a field.
+    """
 
     name: str
     signature: inspect.Signature
@@ -177,22 +118,22 @@ class Query(NamedTuple):
 
     def parameters(self, arguments: Mapping[str, Any]) -> dict[str, str]:
         # Python's own JSON, since it can carry a pattern that is not valid UTF-8.
-        return {
-            name: json.dumps(_without_defaults(value), separators=(",", ":"))
+        return {"protocol": PROTOCOL} | {
+            name: json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
             for name, value in arguments.items()
-            if value != self.signature.parameters[name].default
         }
 
     def arguments(self, parameters: Mapping[str, str]) -> dict[str, Any]:
         """Decode a call. An unknown option is refused, since ignoring it gives a wrong answer."""
+        check_protocol(parameters.get("protocol", PROTOCOL))
         arguments = {}
-        unknown = [name for name in parameters if name not in self.signature.parameters]
+        unknown = parameters.keys() - {*self.hints, "protocol", "timeout", INVOKED_AS}
         for name, parameter in self.signature.parameters.items():
             if name not in parameters and parameter.default is not parameter.empty:
                 continue
             hint = self.hints[name]
             try:
-                data = json.loads(parameters.get(name, "null" if _choices(hint) else "{}"))
+                data = json.loads(parameters.get(name, "null" if get_args(hint) else "{}"))
                 value = arguments[name] = msgspec.convert(data, hint)
             except (ValueError, RecursionError) as error:
                 raise UsageError(f"the parameter {name} is not valid: {error}") from None
@@ -200,50 +141,32 @@ class Query(NamedTuple):
                 if isinstance(number, int | float) and not 0 <= number <= sys.maxsize:
                     raise UsageError(f"{key} must be a number from 0 to {sys.maxsize}")
             if dataclasses.is_dataclass(value):
-                unknown += data.keys() - {field.name for field in dataclasses.fields(value)}
+                unknown |= data.keys() - {field.name for field in dataclasses.fields(value)}
         if unknown:
-            raise UsageError(f"the server does not know {unknown[0]!r}: it may need an upgrade")
+            raise UsageError(f"the server does not know {min(unknown)!r}: {SAME_RELEASE}")
         return arguments
 
-    @property
-    def _stream(self) -> tuple[str | None, Any]:
-        """The answer's field that is an iterator ("" if it is one itself), and the items' type."""
-        hint = self.hints["return"]
-        fields = _hints(hint) if _is_named_tuple(hint) else {"": hint}
-        streams = ((k, get_args(h)[0]) for k, h in fields.items() if get_origin(h) is Iterator)
-        return next(streams, (None, None))
-
-    def frames(self, answer: Any) -> Iterator[Frame]:
-        field, item_hint = self._stream
-        yield Frame(value=None if field == "" else _plain(answer, self.hints["return"]))
-        if field is not None:
-            for item in getattr(answer, field) if field else answer:
-                yield Frame(item=_plain(item, item_hint))
-
-    def answer(self, frames: Iterator[Frame]) -> Any:
-        """Rebuild an answer. Its iterator, if it has one, reads the frames as it is used."""
-        field, item_hint = self._stream
-        value = next(frames).value
-        items = (_typed(frame.item, item_hint) for frame in frames)
-        if field == "":
-            return items
-        if field:
-            return _typed(value, self.hints["return"], **{field: items})
-        for _ in frames:  # up to the end, for its warnings
-            pass
-        return _typed(value, self.hints["return"])
+    def frames(self, service: QueryService, arguments: Mapping[str, Any]) -> Iterator[Frame]:
+        """Answer a call. An iterator is null in the value, and its items follow."""
+        iterators: list[Iterator[Any]] = []
+        answer = getattr(service, self.name)(**arguments)
+        yield Frame(value=msgspec.Raw(msgspec.json.encode(answer, enc_hook=iterators.append)))
+        for iterator in iterators:
+            yield from (Frame(item=msgspec.Raw(msgspec.json.encode(item))) for item in iterator)
 
 
 def _queries() -> Iterator[Query]:
     for name, method in inspect.getmembers(QueryService, inspect.isfunction):
         parameters = list(inspect.signature(method).parameters.values())[1:]
         has_scope = any(parameter.name == "scope" for parameter in parameters)
-        if (has_scope and not name.startswith(("_", "export_"))) or name == "namespaces":
+        if (has_scope and name[0] != "_") or name.startswith(("export_", "namespaces")):
             yield Query(name, inspect.Signature(parameters), get_type_hints(method))
 
 
-# What is served: each method that takes a scope, and the list of namespaces.
-QUERIES = {query.name: query for query in _queries()}
+# What a pod answers through `kubectl exec`, which is an administrator's access.
+ALL_QUERIES = {query.name: query for query in _queries()}
+# What `afterpod serve` answers.
+QUERIES = {name: query for name, query in ALL_QUERIES.items() if not name.startswith("export_")}
 
 
 def path_of(query: str, namespace: str | None) -> str:

@@ -1,79 +1,114 @@
-"""The client side of `kubectl exec`: sends a request to a pod, and relays the response."""
+"""The client side of `kubectl exec`: runs a verb in a pod, or asks it a query."""
 
 import contextlib
+import gzip
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import msgspec
+from afterpod.remote.api_format import PROTOCOL, SAME_RELEASE, UnavailableError
+from afterpod.remote.release import TEAM_ACCESS_HINT, Release, ReleasePod
+from afterpod.runtime.errors import AfterpodError, UsageError
 
-from afterpod.remote import protocol
-from afterpod.remote.release import TEAM_ACCESS_HINT, Pod, Release
-
-# Every release has this module, so that the plugin and the pod may be of different releases.
-_SERVER = ("python", "-m", "afterpod.cli.remote.serving")
+_MODULE = "afterpod.cli.in_pod"
 _COLOUR_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR")
 # The exit code is passed on, so kubectl's message about it is removed.
-_EXIT_NOTICE = re.compile(rb"command terminated with exit code \d+\s*")
+_EXIT_NOTICE = re.compile(r"command terminated with exit code \d+\s*")
 
 
 @dataclass(frozen=True)
 class ExecClient:
     release: Release
-    variables: Mapping[str, str]
+    invoked_as: str
 
     @contextlib.contextmanager
     def start(
         self,
-        pod: Pod,
-        request: protocol.Request,
+        pod: ReleasePod,
+        words: list[str],
+        variables: Mapping[str, str],
         stdout: int | None,
         stderr: int,
         tty: bool = False,
     ) -> Iterator["subprocess.Popen[bytes]"]:
-        """Start kubectl with the request, and terminate it on leaving the context."""
-        variables = {name: os.environ[name] for name in _COLOUR_VARIABLES if name in os.environ}
-        # A terminal's size reaches the pod only after the command has started.
-        variables |= {"COLUMNS": str(shutil.get_terminal_size().columns)} if tty else {}
-        settings = [f"{name}={value}" for name, value in (variables | {**self.variables}).items()]
-        remote = ["env", *settings, *_SERVER, msgspec.json.encode(request).decode()]
+        """Start kubectl, and terminate it on leaving the context."""
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        remote = ["env", *settings, "python", "-m", _MODULE, PROTOCOL, *words]
         command = self.release.exec_in(pod, remote, "--stdin", *["--tty"] * tty)
         # Nothing is ever written to its stdin, which only lets the pod detect a disconnect.
         stdin = None if tty else subprocess.PIPE
-        with subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr) as process:
+        with subprocess.Popen(command, 0, stdin=stdin, stdout=stdout, stderr=stderr) as process:
             try:
                 yield process
             finally:
                 process.terminate()
 
-    def run(self, pod: Pod, words: list[str]) -> int:
+    def run(self, pod: ReleasePod, words: list[str]) -> int:
         """Run a verb in the pod with its output here, and return its exit code."""
         tty = all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
+        variables = {name: os.environ[name] for name in _COLOUR_VARIABLES if name in os.environ}
+        # A terminal's size reaches the pod only after the command has started.
+        variables |= {"COLUMNS": str(shutil.get_terminal_size().columns)} if tty else {}
         sys.stdout.flush()
-        with self.start(pod, protocol.RunVerb(words), None, subprocess.PIPE, tty) as process:
+        with self.start(pod, ["verb", *words], variables, None, subprocess.PIPE, tty) as process:
             assert process.stderr
             for line in process.stderr:
-                sys.stderr.buffer.write(
-                    without_exit_notice(line) + permission_hint(line, pod).encode()
-                )
-                sys.stderr.buffer.flush()
+                print(_with_hints(line, pod), end="", file=sys.stderr, flush=True)
             # kubectl gets SIGPIPE when its reader closes early, as `head` does.
             code = process.wait()
         return 0 if code == -signal.SIGPIPE else 128 - code if code < 0 else code
 
 
-def without_exit_notice(stderr: bytes) -> bytes:
-    return _EXIT_NOTICE.sub(b"", stderr)
+class ExecConnection:
+    """Asks one pod, or the one that has replaced it. `archive` overrides the pod's own setting."""
+
+    def __init__(self, client: ExecClient, pod: ReleasePod, archive: str | None = None) -> None:
+        self.invoked_as = client.invoked_as
+        self._client, self._pod = client, pod
+        self._variables = {"AFTERPOD_ARCHIVE": archive} if archive else {}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_closed = False
+
+    def default_namespace(self) -> None:
+        return None
+
+    def close(self) -> None:
+        """End the present answer, from another thread, and refuse any further query."""
+        self._is_closed = True
+        if self._process:
+            self._process.terminate()
+
+    def lines(self, path: str) -> Iterator[bytes]:
+        if self._process and not self._is_closed:
+            self._pod = self._client.release.successor(self._pod)
+        with tempfile.TemporaryFile() as stderr:
+            pipes = subprocess.PIPE, stderr.fileno()
+            with self._client.start(self._pod, ["query", path], self._variables, *pipes) as process:
+                self._process = process
+                if not self._is_closed:
+                    with contextlib.suppress(EOFError):  # the caller misses the last frame
+                        yield from gzip.GzipFile(fileobj=process.stdout)
+                    process.wait()
+            stderr.seek(0)
+            text = f"{self._pod.name}: {_with_hints(stderr.read(), self._pod).strip()}"
+        if self._is_closed or process.returncode == 2 or SAME_RELEASE in text:
+            raise UsageError(text)
+        if process.returncode:
+            raise (AfterpodError if TEAM_ACCESS_HINT in text else UnavailableError)(text)
 
 
-def permission_hint(stderr: bytes, pod: Pod) -> str:
-    if b'resource "pods/exec"' not in stderr:
-        return ""
+def _with_hints(stderr: bytes, pod: ReleasePod) -> str:
+    text = _EXIT_NOTICE.sub("", stderr.decode(errors="replace"))
+    if f"No module named {_MODULE}" in text:
+        return f"{text}afterpod: the cluster has an older afterpod: {SAME_RELEASE}\n"
+    if 'resource "pods/exec"' not in text:
+        return text
     needed = "the verb `create` on the resource `pods/exec`"
     where = f"in namespace {pod.metadata.namespace}"
-    return f"afterpod: reading the archive needs {needed} {where}. {TEAM_ACCESS_HINT}\n"
+    return f"{text}afterpod: reading the archive needs {needed} {where}. {TEAM_ACCESS_HINT}\n"

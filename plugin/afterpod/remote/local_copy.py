@@ -4,20 +4,20 @@ import contextlib
 import itertools
 import logging
 import queue
-import subprocess
 import tempfile
 import threading
-import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import methodcaller
 from pathlib import Path
 
 from afterpod.archive.layout import File
+from afterpod.query.model import Chunk, PodRef
+from afterpod.query.service import QueryService
 from afterpod.records import folder_of
-from afterpod.remote import protocol
-from afterpod.remote.exec_client import ExecClient, permission_hint, without_exit_notice
-from afterpod.remote.protocol import CaughtUp, Fetch, Lines, Request, Wanted
-from afterpod.remote.release import Pod
+from afterpod.remote.api_client import RemoteService
+from afterpod.remote.exec_client import ExecClient, ExecConnection
+from afterpod.remote.release import ReleasePod
 from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError
 
@@ -26,9 +26,11 @@ log = logging.getLogger("afterpod")
 # Each takes a kubectl process and a connection through the API server.
 NODES_AT_ONCE = 8
 # A request travels in a URL, and proxies in front of the API server can refuse one over 8 KB or so.
-PODS_PER_REQUEST = 40
+PODS_PER_REQUEST = 30
 
 ErrorQueue = queue.SimpleQueue[AfterpodError | None]
+# Calls one of the service's `export_` methods.
+Export = Callable[[QueryService], Iterator[Chunk | list[PodRef] | None]]
 
 
 class LocalCopy:
@@ -41,34 +43,27 @@ class LocalCopy:
         self._client, self._follow, self._only_ends = client, follow, only_ends
         self._numbers = itertools.count(1)
         self._slots = threading.Semaphore(NODES_AT_ONCE)
-        self._fetched: set[Wanted] = set()
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._threads: list[threading.Thread] = []
-        self._is_closed = False
+        self._fetched: set[PodRef] = set()
+        self._connections: list[ExecConnection] = []
+        self._writing = threading.Lock()
 
-    def from_archiver(self, request: Request) -> None:
+    def from_archiver(self, export: Export) -> None:
         """Copy from the archiver, and from the nodes that it names, until caught up."""
-        if error := self._start(
-            self._client.release.archiver, request, threading.Semaphore()
-        ).get():
+        if error := self._start(self._client.release.archiver, export, threading.Semaphore()).get():
             raise error
 
-    def from_nodes(self, requests: Iterable[tuple[Pod, Request]]) -> None:
-        results = []
-        for pod, request in requests:
-            results.append((pod, self._start(pod, request, self._slots)))
+    def from_nodes(self, exports: Iterable[tuple[ReleasePod, Export]]) -> None:
+        results = [(pod, self._start(pod, export, self._slots)) for pod, export in exports]
         for pod, result in results:
             if error := result.get():
                 log.warning("the logs on node %s are left out: %s", pod.node, error)
 
     def close(self) -> None:
-        self._is_closed = True
-        for process in self._processes:
-            process.terminate()
-        for thread in self._threads:
-            thread.join()
+        self._writing.acquire()  # for good, since the folder is about to be removed
+        for connection in self._connections:
+            connection.close()
 
-    def _start(self, pod: Pod, request: Request, slots: threading.Semaphore) -> ErrorQueue:
+    def _start(self, pod: ReleasePod, export: Export, slots: threading.Semaphore) -> ErrorQueue:
         """Start a stream, holding a slot until it catches up. The queue gets None or an error."""
         slots.acquire()
         result: ErrorQueue = queue.SimpleQueue()
@@ -77,12 +72,12 @@ class LocalCopy:
             has_caught_up = False
             error = AfterpodError(f"the connection to {pod.name} ended")
             try:
-                for _ in self._receive(pod, request):
+                for _ in self._receive(pod, export):
                     if not has_caught_up:
                         has_caught_up = True
                         result.put(None)
                         slots.release()
-            except (AfterpodError, OSError, zlib.error) as reason:
+            except (AfterpodError, OSError) as reason:
                 error = AfterpodError(str(reason))
             finally:
                 if not has_caught_up:
@@ -91,45 +86,34 @@ class LocalCopy:
                 elif self._follow:
                     self.stream_errors.put(error)
 
-        thread = threading.Thread(target=receive, daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        threading.Thread(target=receive, daemon=True).start()
         return result
 
-    def _receive(self, pod: Pod, request: Request) -> Iterator[None]:
+    def _receive(self, pod: ReleasePod, export: Export) -> Iterator[None]:
         """Write a pod's stream to the copy, and yield each time that it has caught up."""
-        writer, day = f"copy-{next(self._numbers)}", times.now()[:10]
-        with (
-            tempfile.TemporaryFile() as stderr,
-            self._client.start(pod, request, subprocess.PIPE, stderr.fileno()) as process,
-        ):
-            assert process.stdout
-            self._processes.append(process)
-            if self._is_closed:
-                return
-            for message in protocol.read(process.stdout):
-                match message:
-                    case Lines(folder, family, deflated):
-                        self.has_history = True
-                        path = File(self.archive, folder_of(folder), family, day, writer, 1).path
-                        path.parent.mkdir(exist_ok=True)
-                        with path.open("ab") as file:
-                            file.write(zlib.decompress(deflated))
-                    case Fetch(pods):
-                        self._fetch(pods)
-                    case CaughtUp():
-                        yield
-            has_failed = process.wait() != 0
-            stderr.seek(0)
-            output = without_exit_notice(stderr.read())
-            text = (output.decode(errors="replace") + permission_hint(output, pod)).strip()
-            if text and has_failed:
-                raise AfterpodError(f"{pod.name}: {text}")
-            if text:
-                log.warning("%s: %s", pod.name, text)
+        is_archiver = pod is self._client.release.archiver
+        connection = ExecConnection(self._client, pod, None if is_archiver else pod.archive)
+        with self._writing:
+            self._connections.append(connection)
+        service = RemoteService(connection, warn=lambda text: log.warning("%s: %s", pod.name, text))
+        number, day = next(self._numbers), times.now()[:10]
+        for item in export(service):
+            if isinstance(item, Chunk):
+                self.has_history = True
+                # A new connection sends the events again. As another writer's, they count once.
+                writer = f"copy-{number}-{service.reconnections * (item.family == 'events')}"
+                path = File(self.archive, folder_of(item.folder), item.family, day, writer, 1).path
+                with self._writing:
+                    path.parent.mkdir(exist_ok=True)
+                    with path.open("ab") as file:
+                        file.write(item.text.encode())
+            elif item is None:
+                yield
+            else:
+                self._fetch(item)
 
-    def _fetch(self, pods: list[Wanted]) -> None:
-        by_node: dict[str, list[Wanted]] = defaultdict(list)
+    def _fetch(self, pods: list[PodRef]) -> None:
+        by_node: dict[str, list[PodRef]] = defaultdict(list)
         for wanted in set(pods) - self._fetched:
             by_node[wanted.node].append(wanted)
         self._fetched.update(pods)
@@ -140,12 +124,16 @@ class LocalCopy:
         for node in sorted(by_node.keys() - readers.keys()):
             log.warning("the logs on node %s are left out: it has no node reader", node)
         self.from_nodes(
-            (pod, protocol.SendPods(pod.archive, part, self._follow, self._only_ends))
+            (pod, self._export_of(on_node[at : at + PODS_PER_REQUEST]))
             for node, on_node in by_node.items()
             if (pod := readers.get(node))
             for at in range(0, len(on_node), PODS_PER_REQUEST)
-            for part in [on_node[at : at + PODS_PER_REQUEST]]
         )
+
+    def _export_of(self, pods: list[PodRef]) -> Export:
+        if self._only_ends:
+            return methodcaller("export_ends", pods)
+        return methodcaller("export_pods", pods, self._follow)
 
 
 @contextlib.contextmanager

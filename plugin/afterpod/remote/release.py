@@ -18,7 +18,7 @@ TEAM_ACCESS_HINT = (
 _LABEL = "app.kubernetes.io/"
 
 
-class _Metadata(msgspec.Struct, rename="camel"):
+class _PodMeta(msgspec.Struct, rename="camel"):
     name: str
     namespace: str
     labels: dict[str, str] = {}
@@ -26,31 +26,31 @@ class _Metadata(msgspec.Struct, rename="camel"):
     deletion_timestamp: str | None = None
 
 
-class _Container(msgspec.Struct):
+class _SpecContainer(msgspec.Struct):
     name: str
     args: list[str] = []
 
 
-class _Spec(msgspec.Struct, rename="camel"):
-    containers: list[_Container]
+class _ReleasePodSpec(msgspec.Struct, rename="camel"):
+    containers: list[_SpecContainer]
     node_name: str = ""
 
 
-class _ContainerStatus(msgspec.Struct):
+class _OwnStatus(msgspec.Struct):
     name: str
     ready: bool = False
     state: dict[str, dict[str, object]] = {}
 
 
-class _Status(msgspec.Struct, rename="camel"):
+class _ReleasePodStatus(msgspec.Struct, rename="camel"):
     phase: str = ""
-    container_statuses: list[_ContainerStatus] = []
+    container_statuses: list[_OwnStatus] = []
 
 
-class Pod(msgspec.Struct):
-    metadata: _Metadata
-    spec: _Spec
-    status: _Status
+class ReleasePod(msgspec.Struct):
+    metadata: _PodMeta
+    spec: _ReleasePodSpec
+    status: _ReleasePodStatus
 
     @property
     def name(self) -> str:
@@ -65,9 +65,9 @@ class Pod(msgspec.Struct):
         return f"{self.metadata.namespace}/{self.metadata.labels.get(f'{_LABEL}instance')}"
 
     @property
-    def _own_status(self) -> _ContainerStatus:
+    def _own_status(self) -> _OwnStatus:
         own = (each for each in self.status.container_statuses if each.name == CONTAINER)
-        return next(own, _ContainerStatus(CONTAINER))
+        return next(own, _OwnStatus(CONTAINER))
 
     @property
     def is_running(self) -> bool:
@@ -96,21 +96,21 @@ class Pod(msgspec.Struct):
         return flags.get("--archive", "/archive")
 
 
-class _Pods(msgspec.Struct):
-    items: list[Pod]
+class _ReleasePods(msgspec.Struct):
+    items: list[ReleasePod]
 
 
 @dataclass(frozen=True)
 class Release:
     kubectl: Sequence[str]  # with the flags that choose the cluster
-    archiver: Pod
+    archiver: ReleasePod
 
     @property
     def logs_kept_on(self) -> str:
         """Where logs are stored: `archiver`, `shared-volume` or `nodes`."""
         return self.archiver.metadata.annotations.get("afterpod/logs-kept-on", "archiver")
 
-    def node_readers(self, node: str | None = None) -> dict[str, Pod]:
+    def node_readers(self, node: str | None = None) -> dict[str, ReleasePod]:
         """Find the reader pod of each node. During an upgrade, prefer the one that will stay."""
         namespace, _, instance = self.archiver.release.partition("/")
         flags = ["--namespace", namespace]
@@ -118,7 +118,15 @@ class Release:
         pods = _pods(self.kubectl, "node-reader", instance, flags)
         return {pod.node: pod for pod in sorted(pods, key=_preference) if pod.node}
 
-    def exec_in(self, pod: Pod, command: Sequence[str], *exec_flags: str) -> list[str]:
+    def successor(self, pod: ReleasePod) -> ReleasePod:
+        """Find the pod that has this one's job now, as after an upgrade."""
+        if pod.metadata.labels.get(f"{_LABEL}component") != "archiver":
+            return self.node_readers(pod.node).get(pod.node, pod)
+        namespace, _, instance = pod.release.partition("/")
+        pods = _pods(self.kubectl, "archiver", instance, ["--namespace", namespace])
+        return max(pods, key=_preference, default=pod)
+
+    def exec_in(self, pod: ReleasePod, command: Sequence[str], *exec_flags: str) -> list[str]:
         """Build the kubectl command line that runs `command` in the pod."""
         if not pod.is_running:
             raise AfterpodError(pod.not_running_message)
@@ -126,15 +134,17 @@ class Release:
         return [*self.kubectl, "exec", "--quiet", *exec_flags, *where, "--", *command]
 
 
-def _preference(pod: Pod) -> tuple[bool, bool]:
+def _preference(pod: ReleasePod) -> tuple[bool, bool]:
     return pod.is_running, not pod.metadata.deletion_timestamp
 
 
-class _ForbiddenError(AfterpodError):
+class _CannotListError(AfterpodError):
     pass
 
 
-def _pods(kubectl: Sequence[str], component: str, instance: str, flags: list[str]) -> list[Pod]:
+def _pods(
+    kubectl: Sequence[str], component: str, instance: str, flags: list[str]
+) -> list[ReleasePod]:
     labels = f"{_LABEL}name=afterpod,{_LABEL}component={component}"
     labels += f",{_LABEL}instance={instance}" if instance else ""
     command = [*kubectl, "get", "pods", *flags, "--selector", labels, "--output=json"]
@@ -142,9 +152,9 @@ def _pods(kubectl: Sequence[str], component: str, instance: str, flags: list[str
     if done.returncode:
         # Before its own error, kubectl logs each failed attempt.
         message = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        error = _ForbiddenError if "(Forbidden)" in message else AfterpodError
+        error = _CannotListError if "(Forbidden)" in message else AfterpodError
         raise error(f"kubectl cannot list afterpod's pods: {message}")
-    return msgspec.json.decode(done.stdout, type=_Pods).items
+    return msgspec.json.decode(done.stdout, type=_ReleasePods).items
 
 
 def find_release(cluster_flags: Sequence[str], chosen: str | None) -> Release:
@@ -160,7 +170,7 @@ def find_release(cluster_flags: Sequence[str], chosen: str | None) -> Release:
     for scope in scopes:
         try:
             pods = _pods(kubectl, "archiver", instance, scope)
-        except _ForbiddenError as error:
+        except _CannotListError as error:
             refusal = refusal or f"\n{error}"
             continue
         if len(releases := sorted({pod.release for pod in pods})) > 1:

@@ -5,17 +5,21 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import click
 
 from afterpod.doctor import findings
 from afterpod.doctor.missing_logs import DEFAULT_SECONDS, check_logs
-from afterpod.remote import protocol
-from afterpod.remote.exec_client import ExecClient
+from afterpod.query.model import Scope
+from afterpod.query.service import QueryService
+from afterpod.remote.api_client import RemoteService
+from afterpod.remote.exec_client import ExecClient, ExecConnection
 from afterpod.remote.local_copy import local_copy
-from afterpod.remote.release import Pod
+from afterpod.remote.release import ReleasePod
 from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError, UsageError
 
@@ -33,27 +37,27 @@ class Invocation(NamedTuple):
     verb: str
     args: list[str]
     values: Mapping[str, Any]  # `args` as parsed, by parameter name
+    run_on: Callable[[QueryService], int]  # runs it here, and gives its exit code
 
 
 def route(client: ExecClient, given: Invocation) -> int:
     """Run the verb where its data is, and return the exit code."""
-    words = [given.verb, *given.args]
     if given.verb == "doctor":
         return _doctor(client, given)
     if given.verb not in QUERY_VERBS:
         return _in_every_archive(client, given)
     values = given.values
     if client.release.logs_kept_on != "nodes" or not _needs_logs(given):
-        return client.run(client.release.archiver, words)
+        return _on_a_pod(client, given, client.release.archiver)
     is_overview = values["target"] is None or values["target"].kind == "node"
     if given.verb == "ls" or (given.verb == "why" and is_overview):
-        return _on_a_copy(client, words, only_failed=True, only_ends=True)
+        return _on_a_copy(client, given, only_failed=True, only_ends=True)
     if values.get("failed"):
-        return _on_a_copy(client, words, follow=values["follow"], only_failed=True)
+        return _on_a_copy(client, given, follow=values["follow"], only_failed=True)
     picks_pods = any(values[name] is not None for name in ("selector", "role", "index", "attempt"))
     if values["target"] is None and not picks_pods:
         return _logs_node_by_node(client, given)
-    return _on_a_copy(client, words, follow=given.verb == "wait" or bool(values.get("follow")))
+    return _on_a_copy(client, given, follow=given.verb == "wait" or bool(values.get("follow")))
 
 
 def _needs_logs(given: Invocation) -> bool:
@@ -63,20 +67,30 @@ def _needs_logs(given: Invocation) -> bool:
     return given.verb != "events"
 
 
+def _on_a_pod(
+    client: ExecClient, given: Invocation, pod: ReleasePod, archive: str | None = None
+) -> int:
+    connection = ExecConnection(client, pod, archive)
+    return given.run_on(RemoteService(connection, warn=lambda text: log.warning("%s", text)))
+
+
 def _on_a_copy(
     client: ExecClient,
-    words: list[str],
+    given: Invocation,
     *,
     follow: bool = False,
     only_failed: bool = False,
     only_ends: bool = False,
 ) -> int:
+    values, words = given.values, [given.verb, *given.args]
+    scope = Scope(**{f.name: values[f.name] for f in fields(Scope) if values[f.name] is not None})
     with local_copy(client, follow, only_ends) as copy:
-        copy.from_archiver(protocol.SendHistory(words, follow, only_failed))
-        if not copy.has_history and words[0] != "wait":
+        copy.from_archiver(lambda s: s.export_history(values["target"], scope, follow, only_failed))
+        if not copy.has_history and given.verb != "wait":
             # Only the archiver can suggest near names.
-            return client.run(client.release.archiver, words)
-        variables = {**os.environ, **client.variables, "AFTERPOD_ARCHIVE": str(copy.archive)}
+            return _on_a_pod(client, given, client.release.archiver)
+        ours = {"AFTERPOD_ARCHIVE": str(copy.archive), "AFTERPOD_INVOKED_AS": client.invoked_as}
+        variables = os.environ | ours
         with subprocess.Popen([sys.executable, "-m", "afterpod", *words], env=variables) as reader:
 
             def wait_for_reader() -> None:
@@ -86,24 +100,23 @@ def _on_a_copy(
             threading.Thread(target=wait_for_reader, daemon=True).start()
             try:
                 if error := copy.stream_errors.get():
-                    raise AfterpodError(f"{error}; run this again to continue")
+                    raise error
             finally:
                 reader.terminate()
         return reader.returncode
 
 
-def _node_readers(client: ExecClient, node: str | None) -> list[Pod]:
+def _node_readers(client: ExecClient, node: str | None) -> list[ReleasePod]:
     readers = client.release.node_readers(node)
     if node and not readers:
         raise AfterpodError(f"there is no node reader on a node named {node}")
     return [readers[name] for name in sorted(readers)]
 
 
-def _run_if_running(client: ExecClient, pod: Pod, words: list[str]) -> int | None:
-    if pod.is_running:
-        return client.run(pod, words)
-    log.warning("%s", pod.not_running_message)
-    return None
+def _is_running(pod: ReleasePod) -> bool:
+    if not pod.is_running:
+        log.warning("%s", pod.not_running_message)
+    return pod.is_running
 
 
 def _logs_node_by_node(client: ExecClient, given: Invocation) -> int:
@@ -111,14 +124,13 @@ def _logs_node_by_node(client: ExecClient, given: Invocation) -> int:
     readers = _node_readers(client, given.values["node"])
     if given.values["follow"] and len(readers) > 1:
         raise UsageError("each node has its own logs: to follow them, give a TARGET, -l or --node")
-    words = ["logs", f"--archive={readers[0].archive}", *given.args] if readers else []
-    codes = [_run_if_running(client, pod, words) for pod in readers]
+    codes = [_on_a_pod(client, given, p, p.archive) if _is_running(p) else None for p in readers]
     failures = [code or 1 for code in codes if code not in (0, 1)]
     # With --grep, 1 only means that this node had no match.
     return max(failures) if failures else 0 if 0 in codes else 1
 
 
-def _heading(pod: Pod, is_archiver: bool, err: bool = False) -> None:
+def _heading(pod: ReleasePod, is_archiver: bool, err: bool = False) -> None:
     click.echo(f"== {'the archiver' if is_archiver else f'node {pod.node}'} ({pod.name})", err=err)
 
 
@@ -133,7 +145,8 @@ def _in_every_archive(client: ExecClient, given: Invocation) -> int:
     codes = []
     for pod in (release.archiver, *readers):
         _heading(pod, pod is release.archiver, err=given.values.get("output") == "json")
-        code = _run_if_running(client, pod, [given.verb, f"--archive={pod.archive}", *given.args])
+        words = [given.verb, f"--archive={pod.archive}", *given.args]
+        code = client.run(pod, words) if _is_running(pod) else None
         if code not in (0, 1, None):  # a mistake in the command, or an interrupt
             return code or 1
         codes.append(code)
@@ -167,7 +180,7 @@ def _doctor(client: ExecClient, given: Invocation) -> int:
     return int(not has_passed)
 
 
-def _readiness(readers: list[Pod]) -> Iterator[findings.Finding]:
+def _readiness(readers: list[ReleasePod]) -> Iterator[findings.Finding]:
     if nodes := [pod.node for pod in readers if not pod.is_ready]:
         yield findings.failure(
             f"{len(nodes)} of {len(readers)} node readers are not ready, as on {nodes[-1]}",
@@ -178,10 +191,11 @@ def _readiness(readers: list[Pod]) -> Iterator[findings.Finding]:
 
 
 def _missing_on_nodes(
-    client: ExecClient, readers: list[Pod], seconds: float
+    client: ExecClient, readers: list[ReleasePod], seconds: float
 ) -> Iterator[findings.Finding]:
     since = times.shifted(times.now(), -seconds)
     with local_copy(client) as copy:
-        copy.from_archiver(protocol.SendEvents(client.release.archiver.archive, since))
-        copy.from_nodes((pod, protocol.SendEvents(pod.archive, since)) for pod in readers)
+        export = methodcaller("export_events", since)
+        copy.from_archiver(export)
+        copy.from_nodes((pod, export) for pod in readers)
         yield from check_logs([copy.archive], seconds)

@@ -32,7 +32,7 @@ def collapsed(batch: LogBatch) -> LogBatch:
         else line
         for line in batch.lines
     ]
-    return batch._replace(lines=lines)
+    return replace(batch, lines=lines)
 
 
 class LineFormatter:
@@ -62,7 +62,7 @@ class LineFormatter:
             name = f"pod/{line.pod}" if line.pod else line.tag or "?"
             name += f"/{line.container}" if line.container else ""
             name = f"{line.namespace}/{name}" if self._has_namespaces else name
-            if (attempt := batch.attempts.get((line.pod, line.uid))) is not None:
+            if (attempt := dict(batch.attempts).get((line.pod, line.uid))) is not None:
                 name += f" #{attempt}"
             colour = len(self._prefixes) if self._has_target else zlib.crc32(name.encode())
             painted = paint(f"[{name}]", _COLOURS[colour % len(_COLOURS)])

@@ -110,14 +110,14 @@ def as_html(
     **page: object,
 ) -> str:
     """Render a report that has its pods' details."""
-    answer, entries, details = report
+    answer, entries, details = report.answer, report.timeline, report.details
     now = times.now()
     marks = defaultdict(list)
     for entry in answer.timeline:
         marks[entry.uid or entry.about].append(entry)
     lanes = [
-        Lane(number, pod, intervals, marks[pod.uid or ""], list(map(_container_log, logs)))
-        for number, (pod, (intervals, logs)) in enumerate(zip(answer.pods, details, strict=True))
+        Lane(number, pod, own.intervals, marks[pod.uid or ""], [*map(_container_log, own.logs)])
+        for number, (pod, own) in enumerate(zip(answer.pods, details, strict=True))
     ]
     lanes.sort(key=lambda lane: why_phrases.by_place(lane.pod))
     moments = [time for lane in lanes for s in lane.intervals for time in (s.start, s.end)]

@@ -6,8 +6,8 @@ import socket
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import NamedTuple
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from afterpod.runtime import metrics
@@ -20,9 +20,8 @@ _JSON = "application/json"
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class Problem(NamedTuple):
-    part: str | None  # None from an older release, which reports only text
-    message: str
+class _Health(msgspec.Struct):
+    problems: dict[str, str]
 
 
 def _host_and_port(text: str) -> Address:
@@ -75,33 +74,28 @@ def serve(settings: HealthSettings) -> None:
     if not (address := settings.metrics):
         return
 
-    class Server(ThreadingHTTPServer):
+    class HealthServer(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if address and ":" in address.host else socket.AF_INET
 
         def handle_error(self, *_: object) -> None:
             """Ignore a client that disconnects."""
 
     try:
-        server = Server((address.host, address.port), _Handler)
+        server = HealthServer((address.host, address.port), _Handler)
     except OSError as error:
         raise AfterpodError(f"cannot serve metrics on {address}: {error.strerror}") from None
     threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
 
 
-def fetch_problems(address: Address, timeout: float) -> list[Problem]:
-    """Ask the process with this --metrics address what is failing.
+def fetch_problems(address: Address, timeout: float) -> dict[str, str]:
+    """Ask the process with this --metrics address what is failing, by part.
 
-    Raises OSError or http.client.HTTPException.
+    Raises OSError, ValueError or http.client.HTTPException.
     """
     host = _LOOPBACK_OF.get(address.host, address.host)
     connection = http.client.HTTPConnection(host, address.port, timeout=timeout)
     try:
         connection.request("GET", "/healthz?format=json")
-        response = connection.getresponse()
-        body = response.read().decode(errors="replace")
+        return msgspec.json.decode(connection.getresponse().read(), type=_Health).problems
     finally:
         connection.close()
-    try:
-        return [Problem(*item) for item in json.loads(body)["problems"].items()]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return [Problem(None, line) for line in body.splitlines() if line != "ok"]

@@ -35,7 +35,7 @@ def query(
 ) -> Iterator[bytes]:
     if logs_on_nodes and (name in ("logs", "log_page") or arguments.get("until_archived")):
         raise _logs_elsewhere(service, arguments["target"], arguments["scope"])
-    for frame in QUERIES[name].frames(getattr(service, name)(**arguments)):
+    for frame in QUERIES[name].frames(service, arguments):
         yield frame.line()
     if logs_on_nodes and name.startswith(("why", "wait")):
         yield Frame(warning=f"this answer has no log lines: {_WHERE_LOGS_ARE}").line()

@@ -160,8 +160,7 @@ class Routes:
     async def _query(self, request: Request, user: User) -> Response:
         if not (query := QUERIES.get(name := request.path_params["query"])):
             raise NotFoundError(f"the server has no query {name!r}: it may need an upgrade")
-        given = {k: v for k, v in request.query_params.items() if k not in (INVOKED_AS, "timeout")}
-        arguments = query.arguments(given)
+        arguments = query.arguments(request.query_params)
         if "scope" not in arguments:
             return await self._namespaces(request, user)
         scope = arguments["scope"]
@@ -185,7 +184,7 @@ class Routes:
         if not await self.reviewer.may_read(user, None):
             found = await self.reviewer.readable(user, found)
         _log_request(request, user, 200)
-        body = Frame(value=found).line() + Frame(end=True).line()
+        body = Frame(value=msgspec.Raw(msgspec.json.encode(found))).line() + Frame(end=True).line()
         return Response(body, headers=SAFE_HEADERS, media_type=JSON_LINES)
 
     async def _list(self, request: Request, user: User) -> Response:

@@ -37,7 +37,7 @@ class PageRequest:
     after: int = 500
 
 
-class LogPage(NamedTuple):
+class LogPage(msgspec.Struct):
     lines: list[Log]
     cursors: list[str]  # for each line, the position just before it
     anchor: int  # how many of the lines are before the requested position

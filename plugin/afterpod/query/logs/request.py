@@ -89,11 +89,11 @@ class LogRequest:
             names = Counter(pod.name for pod in pods)
             yield LogBatch(
                 search.filter(lines) if search else lines,
-                {
-                    (p.name, p.uid): p.attempt
+                [
+                    ((p.name, p.uid), p.attempt)
                     for p in pods
                     if names[p.name] > 1 and p.attempt is not None
-                },
+                ],
             )
 
     def _wanted(self, pods: list[ArchivedPod]) -> list[ArchivedPod]:

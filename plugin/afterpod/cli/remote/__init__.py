@@ -1,1 +1,0 @@
-"""Holds one module path that released kubectl plugins run."""
