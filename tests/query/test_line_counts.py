@@ -22,8 +22,8 @@ def prints(pod, numbers, step=STEP):
         pod.prints(f"line {number}", at=2 + number * step)
 
 
-def seal(pod, lines, step=STEP, with_checksum=False, **more):
-    times = [pod.scene.time(2 + number * step).encode() for number in range(lines)]
+def seal(pod, lines, step=STEP, with_checksum=False, summed_from=0, **more):
+    times = [pod.scene.time(2 + number * step).encode() for number in range(summed_from, lines)]
     run = {"namespace": pod.namespace, "pod": pod.name, "uid": pod.uid, "container": "main"}
     more |= {"lines": lines, "checksum": checksum_of(times) if with_checksum else None}
     pod.scene.add(Seal(time=pod.scene.time(20), message="", restart=0, **run, **more))
@@ -91,6 +91,41 @@ def test_a_copy_does_not_stand_in_for_a_damaged_line(scene):
     assert scene.why("train")["pods"][0]["logs"] == "unverified"
 
 
+@pytest.mark.parametrize("afterwards", ["nothing", "append", "index", "close"])
+def test_lines_that_are_overwritten_in_the_open_file_are_missed(scene, afterwards):
+    pod = scene.pod().start().exit(1)
+    pod.prints(*["x" * 200] * 2000, at=2, step=STEP)
+    scene.commit()
+    scene.pod("other").prints("not yet indexed")
+    seal(pod, 2000, with_checksum=True)
+    scene.commit()
+    assert scene.why("train")["pods"][0]["logs"] == "complete"
+    with next(scene.root.glob("ml/*.logs.jsonl")).open("r+b") as file:
+        file.seek(10_000)
+        file.write(bytes(4000))
+    if afterwards != "nothing":
+        scene.pod("later").prints("more")
+        scene.commit()
+    if afterwards == "index":
+        scene.writer.finish_idle_files(0)
+    if afterwards == "close":
+        with scene.writer.commits_paused():
+            scene.writer.close_file(Stream("ml", "logs"))
+    assert scene.why("train")["pods"][0]["logs"] == "incomplete"
+
+
+@pytest.mark.parametrize(("first", "wanted"), [(0, "complete"), (1, "incomplete")])
+def test_a_seal_whose_checksum_begins_at_an_upgrade_is_accepted(scene, first, wanted):
+    pod = scene.pod().start().exit(1)
+    prints(pod, range(first, 60))
+    scene.commit()
+    with scene.writer.commits_paused():
+        scene.writer.close_file(Stream("ml", "logs"))
+    prints(pod, range(60, 100))
+    seal(pod, 100, with_checksum=True, summed_from=60)
+    assert status(scene) == wanted
+
+
 @pytest.mark.parametrize(
     ("sealed", "wanted"),
     [({"with_checksum": True, **RELAYED}, "complete"), ({}, "complete"), (RELAYED, "unverified")],
@@ -101,15 +136,20 @@ def test_identical_lines_of_one_write_as_cri_o_stamps_them(scene, sealed, wanted
     assert status(scene) == wanted
 
 
+@pytest.mark.parametrize("is_open", [False, True])
 @pytest.mark.parametrize(("step", "with_checksum"), [(STEP, False), (0, True)])
-def test_the_proof_reads_no_line(scene, monkeypatch, step, with_checksum):
+def test_the_proof_reads_no_line(scene, monkeypatch, step, with_checksum, is_open):
     pod = scene.pod().start().exit(1)
     for start in range(0, 9000, 1000):
         pod.prints(*["x" * 200] * 1000, at=2 + start * step, step=step)
     seal(pod, 9000, step, with_checksum, **RELAYED)
     scene.commit()
-    with scene.writer.commits_paused():
-        scene.writer.close_file(Stream("ml", "logs"))
+    if is_open:
+        scene.pod("other").prints("not yet indexed")
+        scene.commit()
+    else:
+        with scene.writer.commits_paused():
+            scene.writer.close_file(Stream("ml", "logs"))
     archives = Archives(Scope(), Access((scene.root,)), pytest.fail)
     [run] = find(archives, Target("train")).runs
     monkeypatch.delattr(Spans, "read")

@@ -96,9 +96,8 @@ class FileReader:
                 blocks = index.parse(text, self._stream.fileno())
         except OSError:
             return []
-        # A file that changed without growing was edited, so its lines must be counted afresh.
-        is_covered = blocks and blocks[-1].at + blocks[-1].size == self.status.st_size
-        if is_covered and self.status.st_mtime_ns >= indexed_at:
+        # The writer keeps the index newer than the file. Otherwise the file was edited.
+        if self.status.st_mtime_ns >= indexed_at:
             return [block.without_tallies() for block in blocks]
         return blocks
 

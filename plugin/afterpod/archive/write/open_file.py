@@ -11,9 +11,6 @@ from afterpod.archive.read.index import BLOCK_BYTES, Block, OpenBlock
 from afterpod.archive.write.batch import EncodedRecords
 from afterpod.runtime import metrics
 
-# Longer than a tick of the clock that dates files.
-CLOCK_TICK_SECONDS = 0.012
-
 
 def write_index(file: File, blocks: Sequence[Block]) -> None:
     """Write a file's index, readable by exactly those who may read the namespace's folder."""
@@ -39,6 +36,7 @@ class OpenFile:
         self.size = 0
         self.indexed_at = time.monotonic()
         self._block = OpenBlock(0)
+        self._untouched_until = 0  # a modification time from this one on is not our own
 
     def is_unchanged(self) -> bool:
         """Whether the file is as we left it. A purge, expiry or `rm` changes that."""
@@ -47,6 +45,27 @@ class OpenFile:
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return False
         return (status.st_ino, status.st_size) == (self.inode, self.size)
+
+    def append(self, descriptor: int, data: bytes) -> None:
+        """Write at the end, and date the index just after the file.
+
+        Readers trust the tallies only of an index that is newer than its file. So once anything
+        else has written to the file, the index keeps its old date.
+        """
+        is_ours = not self.size or os.fstat(descriptor).st_mtime_ns < self._untouched_until
+        disk.write_at(descriptor, data, self.size)
+        if is_ours and self.file.family == "logs":
+            written = os.fstat(descriptor)
+            self._untouched_until = written.st_mtime_ns
+            with contextlib.suppress(OSError):  # readers then count the lines themselves
+                # Set back, so that even a write in the same tick of the clock shows.
+                os.utime(descriptor, ns=(written.st_atime_ns, written.st_mtime_ns - 1))
+            self._date_index()
+
+    def _date_index(self) -> None:
+        if self._untouched_until:
+            with contextlib.suppress(OSError):
+                os.utime(self._index_path, ns=(self._untouched_until,) * 2, follow_symlinks=False)
 
     def committed(self, parts: Sequence[EncodedRecords]) -> None:
         full = []
@@ -63,15 +82,6 @@ class OpenFile:
             block, self._block = self._block.closed(), OpenBlock(self.size)
             self._append_to_index([block])
 
-    def close(self) -> None:
-        """Complete the index, and date it after the file: readers trust its tallies only then."""
-        self.flush_index()
-        with contextlib.suppress(OSError):
-            is_tied = self._index_path.stat().st_mtime_ns == self.path.stat().st_mtime_ns
-            if is_tied and self.file.family == "logs" and self.is_unchanged():
-                time.sleep(CLOCK_TICK_SECONDS)
-                os.utime(self._index_path)
-
     def _append_to_index(self, blocks: list[Block]) -> None:
         if not blocks:
             return
@@ -79,12 +89,11 @@ class OpenFile:
         try:
             if blocks[0].offset == 0:
                 write_index(self.file, blocks)
-                return
-            descriptor = os.open(self._index_path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
-            try:
-                os.write(descriptor, b"".join(block.encode() for block in blocks))
-            finally:
-                os.close(descriptor)
+            else:
+                flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW
+                with open(os.open(self._index_path, flags), "ab") as index:
+                    index.write(b"".join(block.encode() for block in blocks))
+            self._date_index()
         except FileNotFoundError:
             pass  # it is rebuilt once the file is closed
         except OSError as error:

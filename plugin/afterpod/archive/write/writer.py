@@ -237,7 +237,7 @@ class Writer:
         try:
             for target, parts in plan:
                 descriptors.append(os.open(target.path, os.O_WRONLY | os.O_NOFOLLOW))
-                disk.write_at(descriptors[-1], b"".join(part.data for part in parts), target.size)
+                target.append(descriptors[-1], b"".join(part.data for part in parts))
             for (target, _), descriptor in zip(plan, descriptors, strict=True):  # noqa: B007
                 disk.sync(descriptor)
         except OSError as error:
@@ -275,7 +275,7 @@ class Writer:
     def close_file(self, stream: Stream) -> None:
         """Close a stream's current file. The caller holds `commits_paused`."""
         closed = self.open_files.pop(stream)
-        closed.close()
+        closed.flush_index()
         if not closed.size and closed.is_unchanged():
             closed.path.unlink()
 

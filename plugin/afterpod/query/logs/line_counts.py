@@ -7,7 +7,7 @@ and for the periods in which times repeat or overlap, since only there can a lin
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from itertools import chain, groupby
+from itertools import accumulate, chain, groupby
 from operator import attrgetter
 
 from afterpod.archive.read.tallies import Tally, tallies_of
@@ -76,11 +76,14 @@ def _tallies(selection: Selection) -> dict[RunKey, dict[object, list[Tally]]]:
 
 def _matches(tallies: list[Tally], seal: Seal) -> bool:
     """Whether one writer's lines suffice, however much the other writers' overlap with them."""
+    distinct = sum(tally.records for tally in _without_overlaps(tallies)[0])
     if seal.checksum is None:
-        return sum(tally.records for tally in _without_overlaps(tallies)[0]) >= seal.lines
-    return (
-        sum(tally.records for tally in tallies) == seal.lines
-        and sum(tally.checksum for tally in tallies) % CHECKSUM_MODULUS == seal.checksum
+        return distinct >= seal.lines
+    # Release 5beeb01 summed only its own lines of a run that release 70b3225 had begun to read.
+    suffixes = accumulate((tally.checksum for tally in reversed(tallies)), initial=0)
+    *partial, whole = (checksum % CHECKSUM_MODULUS for checksum in suffixes)
+    return sum(tally.records for tally in tallies) == seal.lines and (
+        seal.checksum == whole or (distinct == seal.lines and seal.checksum in partial)
     )
 
 
