@@ -8,6 +8,7 @@ import json
 from contextlib import AsyncExitStack, contextmanager
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from afterpod.history.pod_history import History, Policy
@@ -28,17 +29,17 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr(run_reader.Backoff, "next", lambda _: 0.01)
 
 
-def read(*responses, is_running=False):
+def read(*responses, is_running=False, lasts=60, is_replaced=False):
     """A response is an error, or its lines as letters. The last one is given from then on.
 
-    A run that `is_running` ends, a minute later, after the first. Returns the lines and the rest.
+    A run that `is_running` ends after the first, at `lasts` s. Returns the lines and the rest.
     """
     started, script, batches = times.now(), list(responses), []
     run = RunProgress(Origin("ml", "train", "uid", container="main", restart=0), "id", started)
-    run.may_restart = False
+    run.may_restart, run.is_replaced = False, is_replaced
 
     def end():
-        run.has_ended, run.finished = True, times.shifted(started, 60 * is_running)
+        run.has_ended, run.finished = True, times.shifted(started, lasts * is_running)
 
     @contextmanager
     def stream(*_):
@@ -78,8 +79,20 @@ def test_no_seal_rests_on_a_response_after_which_kubelet_was_out_of_reach():
     assert read("a", UNREACHABLE, DENIED) == ("a", ["log-gone"])
 
 
-def test_a_pod_that_is_deleted_just_after_its_log_was_read_is_sealed():
-    assert read("abc", DENIED) == ("abc", ["seal"])
+@pytest.mark.parametrize("is_running", [False, True])
+def test_one_response_is_no_proof_even_if_the_pod_is_deleted_at_once(is_running):
+    assert read("ab", DENIED, is_running=is_running, lasts=0) == ("ab", ["unproven"])
+    assert read("ab", "ab", DENIED, is_running=is_running, lasts=0) == ("ab", ["seal"])
+
+
+@pytest.mark.parametrize(("previous", "wanted"), [("xy", "seal"), ("ab", "unproven")])
+def test_lines_that_may_be_the_next_runs_are_checked(previous, wanted):
+    assert read("xy", "xy", previous, is_replaced=True) == ("xy", [wanted])
+
+
+def test_a_run_that_the_first_release_began_gets_no_checksum():
+    saved = {"origin": {"namespace": "ml"}, "container_id": "id", "records": 2}
+    assert msgspec.convert(saved, RunProgress).checksum is None
 
 
 def test_one_empty_response_is_no_rotation():

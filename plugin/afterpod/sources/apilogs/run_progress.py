@@ -13,7 +13,7 @@ import msgspec
 
 from afterpod.history import reasons
 from afterpod.history.tracked_pod import TrackedPod
-from afterpod.loglines import Origin
+from afterpod.loglines import Encoded, Origin
 from afterpod.records import UNPROVEN
 from afterpod.runtime import times
 from afterpod.sources.apilogs.line_splitter import LinePart, LinePosition
@@ -51,11 +51,15 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
     first: LinePosition | None = None
     last: LinePosition | None = None
     records: int = 0
-    checksum: int = 0
+    checksum: int | None = 0
     file_bytes: int = 0
     early_bytes: int = 0  # written before the first request, and soon after the start
     was_rotated: bool = False
     has_lost_last: bool = False  # `last` is still searched for, so that no line repeats
+
+    def __post_init__(self) -> None:
+        if self.records and not self.checksum:  # release 70b3225 began the run, and kept no sum
+            self.checksum = None
 
     def update_from(self, tracked: TrackedPod) -> None:
         name, restart, pod = self.origin.container, self.origin.restart or 0, tracked.last
@@ -73,11 +77,13 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
         is_ending = pod.deleting or reasons.is_over(pod)
         self.may_restart = not is_ending and tracked.first.may_restart(name or "")
 
-    def add_parts(self, parts: list[LinePart], records: int) -> None:
+    def add_parts(self, parts: list[LinePart], encoded: Encoded) -> None:
         size = sum(len(part.text) for part in parts) + len(parts) * LINE_OVERHEAD_BYTES
         self.first, self.last = self.first or parts[0].position, parts[-1].position
         self.has_lost_last = False
-        self.records += records
+        self.records += encoded.records
+        if self.checksum is not None:
+            self.checksum += encoded.checksum
         self.file_bytes += size
         if self.started and self.first_asked:
             early = min(self.first_asked, times.shifted(self.started, PROMPT_SECONDS))
@@ -89,6 +95,15 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
     @property
     def could_have_rotated(self) -> bool:
         return self.file_bytes >= SMALLEST_ROTATION_BYTES
+
+    @property
+    def was_asked_after_its_end(self) -> bool:
+        """If so, kubelet may have served the next run before the API server knew of it."""
+        return bool(self.finished and self.first_asked and self.first_asked >= self.finished)
+
+    @property
+    def needs_same_start(self) -> bool:
+        return self.could_have_rotated or (self.is_replaced and self.was_asked_after_its_end)
 
     def _has_its_start(self) -> bool:
         if not (self.started and self.first_asked) or self.early_bytes >= FLOOD_BYTES:
@@ -103,11 +118,12 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
             for moment, limit in limits
         )
 
-    def flaw(self, read_until: str | None, has_same_start: bool) -> Flaw | None:
+    def flaw(self, read_until: str | None, is_confirmed: bool, has_same_start: bool) -> Flaw | None:
         """Return what prevents a seal, or None, for a run that can be read no further.
 
-        `read_until` is when the last response ended, if it was complete. `has_same_start` is
-        whether the file still began with the same line afterwards.
+        `read_until` is when the last response ended, if it looked complete. `is_confirmed` is
+        whether two responses agreed on the end. `has_same_start` is whether the file still began
+        with the same line afterwards.
         """
         if self.failed_to_start and not self.records:
             return None
@@ -120,8 +136,12 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
             return Flaw(UNPROVEN, "it has lines from after the run's end")
         if self.was_rotated:
             return Flaw(UNPROVEN, "kubelet rotated it, and the API can skip lines at a rotation")
+        if not is_confirmed:
+            return Flaw(UNPROVEN, "it was gone before a second request could confirm its last line")
         if self.could_have_rotated and not has_same_start:
             return Flaw(UNPROVEN, "it is long enough for kubelet to have rotated it")
+        if self.needs_same_start and not has_same_start:
+            return Flaw(UNPROVEN, "the container restarted at once: these may be the next run's")
         if not self._has_its_start():
             return Flaw(UNPROVEN, "kubelet may have rotated it before afterpod's first request")
         return None

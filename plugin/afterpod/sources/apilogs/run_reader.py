@@ -55,16 +55,19 @@ class RunReader:
         self._ledger = ledger
         self._previous = False
         self._read_until: str | None = None  # when the last complete response ended
+        self._read_before: str | None = None  # the same for the one before, if no line came since
         self._unfinished: LinePart | None = None  # the next response repeats it, perhaps longer
         self._has_missed_position = False
 
     async def read(self) -> None:
         run = self.run
         await self._read_all()
-        has_same_start = run.could_have_rotated and await self._has_same_start()
+        if run.may_restart and run.was_asked_after_its_end and not run.is_replaced:
+            await self._pause(STATUS_LAG_SECONDS)
+        has_same_start = run.needs_same_start and await self._has_same_start()
         await self._intake.committer.room(folder=run.origin.namespace)
         batch = self._batch([self._unfinished] if self._unfinished else [])
-        if flaw := run.flaw(self._read_until, has_same_start):
+        if flaw := run.flaw(self._read_until, run.is_covered_by(self._read_before), has_same_start):
             batch.add_records([self._gap(flaw)])
         else:
             seal = self._ledger.seal(run.origin, run.records, self._end_time, run.checksum)
@@ -73,15 +76,18 @@ class RunReader:
         self._intake.committer.submit(batch)
 
     async def _read_all(self) -> None:
-        backoff, unavailable, has_asked_again = Backoff(1, LONGEST_PAUSE_SECONDS), 0, False
+        backoff, unavailable = Backoff(1, LONGEST_PAUSE_SECONDS), 0
+        hurried: set[bool] = set()  # once before the status shows the end, and once after
         while not self.run.is_gone:
             had_ended, began = self.run.has_ended, time.monotonic()
             self._previous |= self.run.is_replaced
             try:
                 if await self._read_once():
                     return
-                if had_ended and self._read_until and not has_asked_again:
-                    has_asked_again = True  # at once, before the pod is deleted
+                if time.monotonic() - began > LASTING_SECONDS:
+                    hurried.clear()
+                if self._read_until and had_ended not in hurried:
+                    hurried.add(had_ended)  # confirm the end at once, before the pod is deleted
                     continue
             except OtherRunError as other:
                 if other.previous is None:
@@ -100,7 +106,7 @@ class RunReader:
                     metrics.warn("api-log-denied", f"cannot read {self._name}: {error}")
             except ApiError as error:
                 if error.status >= 500:  # kubelet is unreachable: the last response may be short
-                    self._read_until = None
+                    self._read_until = self._read_before = None
                 self._report_error(error)
             if time.monotonic() - began > LASTING_SECONDS:
                 backoff.reset()
@@ -157,10 +163,10 @@ class RunReader:
         was_read = run.is_covered_by(self._read_until)
         if not (run.finished and was_read):
             self._note_response(response)
-        if response.ended and had_ended:
-            self._read_until = max(response.ended, run.finished or "")  # despite clock skew
-        elif response.ended and follows:
-            self._read_until = response.ended
+        if response.ended and (had_ended or follows):
+            finished = run.finished if had_ended else None  # despite clock skew
+            self._read_before = self._read_until
+            self._read_until = max(response.ended, finished or "")
         return had_ended and was_read and response.ended is not None
 
     def _note_response(self, response: LogStream) -> None:
@@ -207,7 +213,7 @@ class RunReader:
         self._has_missed_position &= seeker.is_seeking
         if parts or gaps:
             await self._intake.committer.room(folder=self.run.origin.namespace)
-            self._read_until = self._unfinished = None
+            self._read_until = self._read_before = self._unfinished = None
             batch = self._batch(parts)
             batch.add_records(gaps)
             self._intake.committer.submit(batch)
@@ -228,8 +234,7 @@ class RunReader:
             lines = [Line(each.time, as_text(each.text), None, each.partial) for each in parts]
             encoded = encode_each(self.run.origin, lines, self._intake.redact)
             batch.add_lines(encoded)
-            self.run.add_parts(parts, encoded.records)
-            self.run.checksum += encoded.checksum
+            self.run.add_parts(parts, encoded)
         batch.positions[key_of(self.run)] = msgspec.msgpack.encode(self.run)
         return batch
 
@@ -242,6 +247,7 @@ class RunReader:
                     while (data := await self._next(response)) is not None:
                         if parts := splitter.feed(data):
                             return parts[0].position == self.run.first
+                    return bool(response.ended) and not (self.run.first or splitter.error_text)
         return False
 
     @property
