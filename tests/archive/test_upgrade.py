@@ -86,7 +86,9 @@ def test_writing_goes_on_with_nothing_repeated_or_lost(archive, tmp_path):
         daemon.deliver(pod_tag(), ["new"])
         run.print("node 3")
         eventually(lambda: {"far", "new", "node 3"} <= set(log_messages(fluent.records)))
-    run.exit()
+        run.remove()
+        [seal] = eventually(lambda: daemon.records("ml", kind="seal"))
+    assert (seal["lines"], "checksum" in seal) == (3, False)  # that release kept no sum
     after = records(archive)
     assert [record for record in after if record in before] == before
     added = [record for record in after if record not in before]

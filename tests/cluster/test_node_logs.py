@@ -11,8 +11,8 @@ import pytest
 from afterpod.sources.container_filter import pod_uid_in
 from support import manifests
 from support.cluster import NODE
-from support.node import messages, verdicts
-from support.product import afterpod, eventually
+from support.node import IN_A_POD, messages, verdicts
+from support.product import afterpod, eventually, matching
 
 IS_LONG = os.environ.get("AFTERPOD_LONG_TESTS") == "1"
 SHORT_PODS = 100 if IS_LONG else 8
@@ -54,16 +54,16 @@ def gates(tmp_path):
 
 @pytest.fixture
 def reader(cluster, namespace, tmp_path):
-    def make(*args, archive="archive"):
+    def make(*args, archive="archive", **options):
         return cluster.daemon(
-            tmp_path / archive, "--node-logs", "/var/log/pods", "-n", namespace, *args
+            tmp_path / archive, "--node-logs", "/var/log/pods", "-n", namespace, *args, **options
         )
 
     return make
 
 
 def log_files(cluster, namespace, pod="*", name="*"):
-    return sorted(cluster.var_log.glob(f"pods/{namespace}_{pod}_*/main/{name}"))
+    return matching(cluster.var_log, f"pods/{namespace}_{pod}_*/main/{name}")
 
 
 def flood_through_a_rotation(cluster, namespace, gates, pod, lot):
@@ -117,7 +117,7 @@ def test_short_pods_are_complete_although_afterpod_is_killed_again_and_again(
         for record in daemon.records(namespace, kind="log"):
             lines[record["uid"]].append(int(record["message"]))
         assert lines == {uid: list(range(1, 201)) for uid in uids}
-        eventually(lambda: not list(cluster.var_log.glob(f"afterpod-hold/*/{namespace}_*")))
+        eventually(lambda: not matching(cluster.var_log, f"afterpod-hold/*/{namespace}_*"))
     for pod in pods if IS_LONG else pods[:1]:
         assert logs_status(daemon, namespace, pod["metadata"]["name"]) == ["complete"]
 
@@ -140,7 +140,7 @@ def test_what_happens_while_afterpod_is_down(cluster, namespace, reader, gates):
 
     with daemon:
         assert verdict(daemon, namespace, "finishes") == ["seal"]
-        assert verdict(daemon, namespace, "quiet") == ["unproven"]
+        assert verdict(daemon, namespace, "quiet") == ["seal"]
         assert verdict(daemon, namespace, "rotates") == ["unproven"]
         assert verdict(daemon, namespace, "unseen") == ["run-missed"]
     whole = ["before", *map(str, range(1, 101)), "last words"]
@@ -163,11 +163,13 @@ def test_a_container_that_exits_while_containerd_is_stopped_is_never_sealed(
         reader() as watching,
         reader("--no-cluster", archive="blind") as blind,
         reader(archive="absent") as absent,
+        reader(archive="in-a-pod", command=IN_A_POD) as in_a_pod,
     ):
         cluster.apply(namespace, *pods)
-        for daemon in (watching, blind, absent):
+        for daemon in (watching, blind, absent, in_a_pod):
             eventually(lambda d=daemon: len(messages(d, namespace)) == 2, PATIENCE, "first lines")
         absent.stop()
+        in_a_pod.stop()
         with cluster.stopped("containerd"):
             gates.open("stopped")
             gates.reached("exit")
@@ -176,6 +178,7 @@ def test_a_container_that_exits_while_containerd_is_stopped_is_never_sealed(
         assert verdict(watching, namespace, "exits") == ["unproven"]
         assert verdict(watching, namespace, "survives") == ["seal"]
         assert verdict(absent.start(), namespace, "exits") == ["unproven"]
+        assert verdict(in_a_pod.start(), namespace, "exits") == ["unproven"]
         if IS_LONG:  # after an outage kubelet is slow to remove the files
             cluster.delete_pods_as_they_end(namespace)
             assert verdict(blind, namespace, "exits") == ["unproven"]
@@ -271,7 +274,7 @@ def test_pods_are_left_out_by_annotation_label_and_name(cluster, namespace, read
         for name in ("annotated", "one-stream", "named"):
             assert verdict(daemon, namespace, name) == ["excluded"]
         cluster.wait_for_phase(namespace, "other-team", "Succeeded")
-        eventually(lambda: not list(cluster.var_log.glob(f"afterpod-hold/*/{namespace}_*")))
+        eventually(lambda: not matching(cluster.var_log, f"afterpod-hold/*/{namespace}_*"))
         wait = ["wait", "annotated", "--for", "archived", "--archive", daemon.archive]
         refused = afterpod(*wait, check=False)
     assert refused.returncode == 1

@@ -9,6 +9,7 @@ from afterpod.sources.node.proof import LastFile, Rotation, RunStatus, flaw_at_e
 
 ROTATION = Rotation(NodeLogSettings().rotation_size, NodeLogSettings().rotation_files)
 FINISHED = RunStatus(started=10, finished=100)
+ON_THE_HOST = FINISHED._replace(runtime_started=5)
 FORCE_DELETED = RunStatus(started=10, deleted=98)
 MIB = 1 << 20
 
@@ -30,8 +31,9 @@ SEALED = {
     "closed as it finished": (last_file(100.4), FINISHED),
     "closed just before the runtime noted it": (last_file(99.9), FINISHED),
     "the runtime was back before it finished": (last_file(60, (70, 100.4)), FINISHED),
-    "written to its last second": (last_file(found_closed=200, modified=100.2), FINISHED),
-    "removed unseen, too small to rotate": (last_file(modified=100.2, live=False), FINISHED),
+    "closed unseen, and the runtime never stopped": (last_file(found_closed=200), ON_THE_HOST),
+    "closed early, and the runtime never stopped": (last_file(90), ON_THE_HOST),
+    "removed unseen, too small to rotate": (last_file(modified=100.2, live=False), ON_THE_HOST),
     "large, and seen to be removed": (
         last_file(100.4, size=MIB, live=False, is_last=True),
         FINISHED,
@@ -45,6 +47,11 @@ UNPROVEN = {
     "the runtime stopped in its last second": (last_file(100.1, 104), FINISHED),
     "the runtime was back too late": (last_file(90, (100.5, 100.6)), FINISHED),
     "closed unseen, long after its last line": (last_file(found_closed=200), FINISHED),
+    "closed unseen, in its last second": (last_file(found_closed=200, modified=100.2), FINISHED),
+    "closed unseen, and the runtime had only just started": (
+        last_file(found_closed=200, modified=99.6),
+        FINISHED._replace(runtime_started=99.9),
+    ),
     "closed unseen, and the runtime has been restarted": (
         last_file(found_closed=200, modified=100.2),
         FINISHED._replace(runtime_started=104),
@@ -53,7 +60,7 @@ UNPROVEN = {
     "the status is another run's": (last_file(500, modified=499), FINISHED),
     "removed unseen, large enough to rotate": (
         last_file(modified=100.2, size=MIB, live=False),
-        FINISHED,
+        ON_THE_HOST,
     ),
     "rotated, with no successor": (last_file(100.4, live=False, is_rotated=True), FINISHED),
     "force-deleted unseen": (last_file(found_closed=200, modified=100), FORCE_DELETED),
@@ -92,18 +99,23 @@ def test_a_file_must_be_known_to_follow_the_one_before(follows, previous, first_
     assert (flaw and flaw.reason) == reason
 
 
+def seen(at, size=9):
+    return CloseHistory(at, True, size, is_watched=True)
+
+
 @pytest.mark.parametrize(
-    ("saved", "later", "is_sealed"),
+    ("saved", "had_ended", "later", "is_sealed"),
     [
-        (CloseHistory(100.4, True, 9), CloseHistory(200, False, 9), True),
-        (CloseHistory(100.4, True, 9), CloseHistory(100.5, True, 9), True),
-        (CloseHistory(100.1, True, 9), CloseHistory(104, True, 9), False),
-        (CloseHistory(90, True, 9), CloseHistory(200, False, 9), False),
-        (CloseHistory(90, True, 5), CloseHistory(200, False, 9), False),
+        (seen(100.4), True, CloseHistory(200, False, 9), True),
+        (seen(100.4), False, CloseHistory(200, False, 9), False),  # it may have been reopened
+        (seen(100.4), False, seen(100.5), True),
+        (seen(100.1), False, seen(104), False),
+        (seen(90), True, CloseHistory(200, False, 9), False),
+        (seen(90, size=5), True, CloseHistory(200, False, 9), False),
     ],
 )
-def test_what_two_processes_saw_is_judged_together(saved, later, is_sealed):
-    history = FileHistory(1, "mark", "first", closing=saved.merged_with(later))
+def test_what_two_processes_saw_is_judged_together(saved, had_ended, later, is_sealed):
+    history = FileHistory(1, "mark", "first", closing=saved.merged_with(later, had_ended))
     flaw = flaw_at_end(LastFile(history, 9, 50, True, True, False), FINISHED, ROTATION)
     assert (flaw is None) == is_sealed
 

@@ -1,16 +1,20 @@
 """Docker, CRI-O and bind-mounted log folders. The two runtimes' files are imitated."""
 
+import os
 import subprocess
 import time
 import uuid
 
 import pytest
 
+from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.runtime import times
 from afterpod.sources.node import mounts
 from afterpod.sources.node.container_run import PARTIAL_LINE_SECONDS
+from afterpod.sources.node.file_watcher import FileWatcher
+from afterpod.sources.node.hold_folder import HoldFolder
 from support.api_server import pod_watch
-from support.node import DockerRun, messages, numbered, verdicts
+from support.node import IN_A_POD, DockerRun, messages, numbered, verdicts
 from support.product import AFTERPOD, Daemon, afterpod, eventually
 
 
@@ -131,7 +135,7 @@ def test_a_line_that_pauses_stays_whole_even_across_a_restart(node):
 def pod_with(run, name, restarts=0, phase="Pending", **state):
     status = {"name": "main", "restartCount": restarts, "state": state}
     if "waiting" not in state:
-        status["containerID"] = f"cri-o://{uuid.uuid4().hex}"
+        status["containerID"] = f"cri-o://{restarts}{uuid.UUID(run.uid).hex}"
     metadata = {"name": name, "namespace": "ml", "uid": run.uid, "creationTimestamp": times.now()}
     return {
         "metadata": metadata,
@@ -171,6 +175,55 @@ def test_a_container_that_cri_o_could_not_create_does_not_block_the_seal(node, t
         assert verdicts_of(unknown, daemon) == ["unproven"]
         eventually(lambda: not node.held(), what="their release")
     assert never.verdicts(daemon) == []
+
+
+def test_a_reader_in_a_pod_seals_only_the_runs_whose_end_it_watched(node, tmp_path):
+    flags = "--node-logs", node.pods, "--node", "node-1", "--kubeconfig", tmp_path / "config"
+    daemon = Daemon(node.archive, *flags, command=IN_A_POD)
+    with pod_watch(tmp_path / "config") as send:
+        runs = {name: node.start(name) for name in ("unseen", "closing", "watched")}
+        started = times.now()
+
+        def report_end(name, finished):
+            ending = {"exitCode": 1, "startedAt": started, "finishedAt": finished}
+            send(pod_with(runs[name], name, 0, "Failed", terminated=ending))
+
+        with daemon:
+            for name, run in runs.items():
+                send(pod_with(run, name, 0, "Running", running={"startedAt": started}))
+                run.print("step 1")
+            eventually(lambda: len(messages(daemon, "ml")) == len(runs))
+            runs["closing"].print("step 2")
+            runs["closing"].exit()  # containerd stops, and loses what is printed next
+            finished = {"closing": times.now()}
+            runs["closing"].wait_for(daemon, ["step 1", "step 2"])
+        runs["unseen"].print("step 2")
+        runs["unseen"].exit()
+        finished["unseen"] = times.now()
+        for name in finished:  # containerd is back
+            runs[name].reopen()
+            runs[name].exit()
+        with daemon:
+            finished["watched"] = times.now()
+            runs["watched"].exit()
+            for name in runs:
+                report_end(name, finished[name])
+            found = {name: verdicts_of(run, daemon) for name, run in runs.items()}
+    assert found == {"unseen": ["unproven"], "closing": ["unproven"], "watched": ["seal"]}
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_new_file_that_is_found_before_it_is_opened_was_not_closed(node, is_new):
+    hold = HoldFolder(node.hold, WriterSettings(node.archive), node.pods, node.docker)
+    watcher = FileWatcher(node.pods, node.docker, hold, lambda _: True)
+    run = node.start()
+    run.exit()
+    os.utime(run.path, (time.time() + (60 if is_new else -60),) * 2)
+    watcher.rescan()
+    [found] = watcher.runs()
+    closing = found.segments[0].history.closing
+    watcher.forget(found)
+    assert (closing.is_watched, closing.closed is None) == (is_new, is_new)
 
 
 def test_a_bind_mounted_folder_is_held_through_its_original(node, tmp_path):

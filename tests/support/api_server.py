@@ -1,8 +1,6 @@
 """Loopback stand-ins for an API server or an OIDC provider, and for a SOCKS5 proxy."""
 
-import itertools
 import json
-import queue
 import select
 import socket
 import socketserver
@@ -47,7 +45,8 @@ def http_server(answer, certificate=None):
             data = (reply or b"") if is_raw else json.dumps(reply).encode() + b"\n"
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
-            self.wfile.write(data)
+            with suppress(ConnectionError):  # the client has stopped
+                self.wfile.write(data)
 
         do_POST = do_GET
 
@@ -68,18 +67,22 @@ def http_server(answer, certificate=None):
 @contextmanager
 def pod_watch(kubeconfig):
     """An API server with no pods at first. Yields a function that sends one down the watch."""
-    events, versions = queue.Queue(), itertools.count(2)
+    events, changed = [], threading.Condition()
 
     def answer(request):
-        if "watch" not in request.fields:
-            return 200, {"metadata": {"resourceVersion": "1"}}
-        with suppress(queue.Empty):
-            return 200, events.get(timeout=2)
-        return 200, None
+        with changed:
+            if "watch" not in request.fields:
+                last = {each["object"]["metadata"]["uid"]: each for each in events}
+                pods = [each["object"] for each in last.values() if each["type"] != "DELETED"]
+                return 200, {"metadata": {"resourceVersion": str(len(events) + 1)}, "items": pods}
+            seen = int(request.fields["resourceVersion"]) - 1
+            return 200, events[seen] if changed.wait_for(lambda: events[seen:], 2) else None
 
     def send(pod, kind="MODIFIED"):
-        metadata = pod["metadata"] | {"resourceVersion": str(next(versions))}
-        events.put({"type": kind, "object": pod | {"metadata": metadata}})
+        with changed:
+            metadata = pod["metadata"] | {"resourceVersion": str(len(events) + 2)}
+            events.append({"type": kind, "object": pod | {"metadata": metadata}})
+            changed.notify_all()
 
     with http_server(answer) as server:
         write_kubeconfig(kubeconfig, server.url)

@@ -3,14 +3,24 @@
 import gzip
 import itertools
 import json
+import os
 import secrets
 import shutil
+import sys
 import time
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
 
 from support.product import Daemon, eventually
+
+# afterpod as in a pod without `hostPID`, where it sees no process of the container runtime.
+IN_A_POD = [
+    sys.executable,
+    "-c",
+    "import runpy, afterpod.sources.node.file_tailer as tailer;"
+    "tailer._RUNTIMES = (); runpy.run_module('afterpod', run_name='__main__')",
+]
 
 
 def cri_line(text, stream="stdout", mark="F"):
@@ -55,7 +65,8 @@ class Node:
         return ContainerRun(self, path, namespace, uid, restart)
 
     def held(self):
-        return [path for path in self.hold.rglob("*") if path.is_file()]
+        """Unlike `rglob` before Python 3.13, `os.walk` skips a folder that has just gone."""
+        return [Path(folder, name) for folder, _, names in os.walk(self.hold) for name in names]
 
 
 class ContainerRun:

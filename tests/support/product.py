@@ -1,6 +1,7 @@
 """Runs afterpod as a user would, and reads an archive without afterpod's own code."""
 
 import contextlib
+import glob
 import gzip
 import itertools
 import json
@@ -73,11 +74,21 @@ def free_port():
     raise AssertionError("no port is free")
 
 
+def matching(folder, pattern):
+    """Like `Path.glob`, which before Python 3.13 fails on a folder that goes while it looks."""
+    found = glob.glob(pattern, root_dir=folder, recursive=True, include_hidden=True)
+    return [Path(folder, name) for name in sorted(found)]
+
+
 def records(archive, namespace="*", **wanted):
     """The whole lines of an archive whose fields equal `wanted`, in file order."""
     found = []
-    for path in sorted(Path(archive).glob(f"{namespace}/[0-9]*.jsonl*")):
-        data = path.read_bytes()
+    for path in matching(archive, f"{namespace}/[0-9]*.jsonl*"):
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            assert not path.is_symlink()
+            return records(archive, namespace, **wanted)  # it was just compressed, or expired
         lines = (gzip.decompress(data) if path.suffix == ".gz" else data).split(b"\n")[:-1]
         found += [r for r in map(json.loads, lines) if wanted.items() <= r.items()]
     return found

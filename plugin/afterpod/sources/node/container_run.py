@@ -56,8 +56,10 @@ class CloseHistory(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_
     size: int | None = None  # when it closed
     reopened: float | None = None  # when it was last reopened
     reopened_without_writing: bool = False
+    is_watched: bool = False  # without a break since it closed, so no reopening was missed
 
     def note_closed(self, now: float, size: int, observed: bool) -> None:
+        self.is_watched |= observed
         if self.closed is not None:
             if not observed:
                 return
@@ -69,8 +71,12 @@ class CloseHistory(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_
         if self.closed is not None:
             self.closed, self.observed, self.reopened = None, False, now
 
-    def merged_with(self, later: "CloseHistory") -> "CloseHistory":
-        """Combine an earlier process's observations with this one's. They may overlap."""
+    def merged_with(self, later: "CloseHistory", had_ended: bool) -> "CloseHistory":
+        """Combine an earlier process's observations with this one's. They may overlap.
+
+        `had_ended` is whether that process saw the run end. If so, the break after it is harmless.
+        """
+        self.is_watched = later.is_watched or (self.is_watched and had_ended)
         if later.reopened is not None:
             return later
         if self.closed is None:
@@ -142,7 +148,7 @@ class FileProgress(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_
     partial_lines: dict[bytes, tuple[bytes, bytes]] = {}  # by stream
     last_time: str | None = None
     lines: int = 0
-    checksum: int = 0
+    checksum: int | None = 0
     uid: str | None = None  # the pod's uid in the API, once known
     finished: str | None = None  # saved, since the status keeps only the last two runs
     has_gap: bool = False
@@ -150,6 +156,10 @@ class FileProgress(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_
     is_finalized: bool = False  # it has its seal or its gap, and nothing more to read
     finalized_uid: str | None = None  # of the pod that this file name last belonged to
     late_lines: Literal["after-seal", "missed"] | None = None  # a gap is still to be written
+
+    def __post_init__(self) -> None:
+        if self.lines and not self.checksum:  # release 70b3225 began the run, and kept no sum
+            self.checksum = None
 
 
 class SavedRun(msgspec.Struct, array_like=True, gc=False):
@@ -267,7 +277,8 @@ class ContainerRun:
             history.is_last = history.is_last or (before.is_last and not segment.is_listed)
             history.is_started, history.read_size = before.is_started, before.read_size
             history.is_rotated = (history.is_rotated or before.is_rotated) and not segment.is_live
-            history.closing = before.closing.merged_with(history.closing)
+            had_ended = bool(saved.progress.finished) or before.is_last
+            history.closing = before.closing.merged_with(history.closing, had_ended)
             self.segments[self.segments.index(known)] = segment
         self.segments += new
         return spare

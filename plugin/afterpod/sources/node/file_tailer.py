@@ -48,7 +48,7 @@ IMMEDIATELY = 0.0
 
 # The indexes of `ppid` and `starttime` in /proc/PID/stat, counted from the field after the name.
 _PARENT, _START_TICKS = 1, 19
-_RUNTIMES = (b"containerd", b"dockerd")
+_RUNTIMES = (b"containerd", b"dockerd", b"crio")
 
 _LATE_LINES = {
     "after-seal": Flaw("reappeared", "its file was written to again after it had been sealed"),
@@ -247,9 +247,10 @@ class FileTailer:
         if self._watcher.events.has_events():
             self._watcher.process_events()
             return IMMEDIATELY
-        if status.finished and not last.history.closing.observed:
-            status = status._replace(runtime_started=_runtime_start_time())
         flaw = proof.flaw_at_end(last, status, self._context.rotation)
+        if flaw and status.finished:  # only then is /proc worth reading
+            status = status._replace(runtime_started=_runtime_start_time())
+            flaw = proof.flaw_at_end(last, status, self._context.rotation)
         self._finish_segment(segment)
         if flaw and not self._progress.has_gap:
             self._report(flaw)
@@ -315,7 +316,8 @@ class FileTailer:
             encoded = encode(self._origin, lines, self._context.intake.redact)
             self._batch.add_lines(encoded)
             self._progress.lines += encoded.records
-            self._progress.checksum += encoded.checksum
+            if self._progress.checksum is not None:
+                self._progress.checksum += encoded.checksum
 
 
 def _why_lost(segment: Segment) -> Flaw:
@@ -325,10 +327,10 @@ def _why_lost(segment: Segment) -> Flaw:
 
 
 def _runtime_start_time() -> float | None:
-    """Return the Unix time at which containerd or Docker last started.
+    """Return the Unix time at which the container runtime last started.
 
     The log folders do not show a restart that happened while afterpod was down. The result is None
-    in a pod without `hostPID`, and with other runtimes.
+    in a pod without `hostPID`.
     """
     found: dict[int, tuple[bytes, int, int]] = {}
     for process in filter(str.isdecimal, os.listdir("/proc")):

@@ -38,6 +38,9 @@ IN_DONT_FOLLOW = 0x0200_0000
 IN_ISDIR = 0x4000_0000
 IN_ONESHOT = 0x8000_0000
 
+# A runtime that stops takes longer than this to start and reopen its files.
+PROMPT_SECONDS = 1
+
 _FOLDER_EVENTS = IN_CREATE | IN_DELETE | IN_MOVED_FROM | IN_MOVED_TO | IN_ONLYDIR
 # Watching OPEN also keeps the kernel from merging two closes into one event.
 _FILE_EVENTS = IN_OPEN | IN_CLOSE_WRITE
@@ -95,6 +98,7 @@ class FileWatcher:
         self._watched_files: dict[int, tuple[ContainerRun, Segment]] = {}
         self._watched_docker: dict[int, ContainerRun] = {}
         self._watches: dict[Segment, int] = {}
+        self._started = time.time()
 
     def runs(self) -> Iterator[ContainerRun]:
         return (run for runs in list(self.folders.values()) for run in list(runs.values()))
@@ -335,16 +339,21 @@ class FileWatcher:
             self._watches[segment] = self.events.watch(segment.file.path, _FILE_EVENTS)
             self._watched_files[self._watches[segment]] = run, segment
         except OSError as error:
+            segment.history.closing.is_watched = False
             self._fail(f"watch {self.pods / run.name}", error)
 
     def _look_for_writer(self, segment: Segment) -> None:
         assert segment.file
-        has_writer = segment.file.has_writer()
+        closing, has_writer = segment.history.closing, segment.file.has_writer()
+        status, now = segment.file.stat(), time.time()
+        # A short run can be over in the moment between the file's creation and this look.
+        is_prompt = status.st_mtime > max(self._started, now - PROMPT_SECONDS)
+        closing.is_watched = bool(has_writer) or is_prompt
         if has_writer:
-            segment.history.closing.note_writer(time.time())
-        elif has_writer is not None:
-            size = segment.file.stat().st_size
-            segment.history.closing.note_closed(time.time(), size, observed=False)
+            closing.note_writer(now)
+        # inotify reports a new file before its creator has opened it. That is no close.
+        elif has_writer is not None and (status.st_size or not is_prompt):
+            closing.note_closed(now, status.st_size, observed=False)
 
     def _fail(self, doing: str, error: OSError) -> None:
         self.needs_rescan = True

@@ -14,10 +14,6 @@ from afterpod.sources.node.container_run import NOTHING, OLDEST_OF, PERHAPS_NOTH
 
 # A process closes its output shortly before the runtime records its exit.
 CLOSE_BEFORE_FINISH_SECONDS = 1
-# The margin is smaller when the last write is the only evidence.
-WRITE_BEFORE_FINISH_SECONDS = 0.5
-# Status times are truncated to seconds, and the runtime drains the pipes after the exit.
-WRITE_AFTER_FINISH_SECONDS = 3
 # Even on a busy node, lines later than this belong to another run than the status describes.
 DRAIN_SECONDS = 30
 # A container can exit by itself this long before a deletion that leaves no time to report it.
@@ -150,22 +146,21 @@ def _check_closing(last: LastFile, status: RunStatus) -> str | None:
             "afterpod cannot check whether its file is open for writing, and did not see it close"
         )
     if finished is None:
-        if observed is None:
-            return "afterpod saw neither its file close nor a status that says when it finished"
+        if observed is None or not closing.is_watched:
+            return "afterpod saw neither the end of its file nor a status that says when it ended"
         if closing.reopened_without_writing:
             return "the runtime may have been down when it finished"
         if status.deleted and observed < status.deleted - CLOSE_BEFORE_DELETION_SECONDS:
             return "its file closed while the container was still running"
         return None
-    if max(closing.reopened or 0, status.runtime_started or 0) >= finished:
-        return "the runtime may have been down when it finished"
-    if closing.closed is not None and closing.closed < finished - CLOSE_BEFORE_FINISH_SECONDS:
-        return "its file closed before the container finished"
     if last.modified > finished + DRAIN_SECONDS:
         return "its file was still being written long after the container finished"
-    was_written_to_the_end = (
-        -WRITE_BEFORE_FINISH_SECONDS <= last.modified - finished <= WRITE_AFTER_FINISH_SECONDS
-    )
-    if observed is None and not was_written_to_the_end:
-        return "afterpod did not see its file close, and its last line is not from its last second"
+    if max(closing.reopened or 0, status.runtime_started or 0) >= finished:
+        return "the runtime may have been down when it finished"
+    if status.runtime_started is not None and status.runtime_started < last.modified:
+        return None  # the process that wrote its last line has never stopped
+    if closing.closed is not None and closing.closed < finished - CLOSE_BEFORE_FINISH_SECONDS:
+        return "its file closed before the container finished"
+    if not closing.is_watched:
+        return "it ended while afterpod was not watching, and the runtime may have been down too"
     return None
