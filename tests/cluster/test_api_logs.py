@@ -7,7 +7,7 @@ import pytest
 from support import manifests
 from support.cluster import API_IP
 from support.manifests import container, pod, rule
-from support.product import eventually
+from support.product import eventually, matching
 from support.proxy import Proxy
 from support.together import together
 
@@ -110,7 +110,7 @@ def what_went_meanwhile_is_a_gap_and_a_namesake_is_kept_apart(cluster, namespace
     signal(cluster, namespace, "r", "go")
     cluster.delete(namespace, "pod/w")
     [new] = cluster.apply(namespace, pod("w", "echo new"))
-    eventually(lambda: list(cluster.var_log.glob(f"pods/*_{rotated}/main/0.log.*")), 120)
+    eventually(lambda: matching(cluster.var_log, f"pods/*_{rotated}/main/0.log.*"), 120)
     signal(cluster, namespace, "r")
     cluster.wait_for_phase(namespace, "w", "Succeeded")
     with daemon:
