@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import os
 import shutil
 
 import pytest
@@ -12,7 +13,9 @@ from afterpod import pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.sources.cluster.tracker import ScopeSettings
+from afterpod.sources.imports import input_formats
 from afterpod.sources.imports.input_formats import find_inputs, read_lines
+from support import ALIASES
 from support.product import afterpod, records
 from support.replay import CAUSES, SCENARIOS, watch_lines
 from support.sender import UID
@@ -213,7 +216,15 @@ def test_namespaces_and_labels_choose_what_is_imported(tmp_path):
             FORMS["list.json"].replace("2026-12-25T11:29:13Z", "noon"),
             "'noon' is not a time",
         ),
-        ("table.txt", "NAME  READY  STATUS\n", "not a watch stream, kubectl output"),
+        ("table.txt", "NAME  READY  STATUS\n", "a table from `kubectl get` has too few"),
+        ("describe.txt", "Name:      p\nNamespace: ml\n", "`kubectl describe` leaves out the uid"),
+        ("ticket.txt", "It looks so:\n" + FORMS["list.json"], "text is above the JSON or YAML"),
+        ("aliases.yaml", ALIASES, "aliases.yaml:7: not valid YAML: its aliases expand"),
+        ("loop.yaml", "kind: List\nitems: &a [*a]", "an alias contains itself"),
+        ("deep.yaml", "items: " + "[" * 500 + "]" * 500, "nested more than 200 deep"),
+        ("digits.json", '{"a":%s}' % ("9" * 5000), "a number has more than 4,300 digits"),
+        ("wide.json", '{\n"a":%s}' % ("9" * 5000), "a number has more than 4,300 digits"),
+        ("digits.yaml", "a: " + "9" * 5000, "a number has more than 4,300 digits"),
         (
             "cut.gz",
             gzip.compress(FORMS["watch.jsonl"].encode())[:-30],
@@ -237,6 +248,82 @@ def test_a_bad_file_is_named_and_costs_no_other(tmp_path, name, data, said):
     assert done.returncode == 1
     assert said in done.stderr
     assert records(tmp_path / "a", "success", cause="succeeded", kind="end")
+
+
+def test_a_line_past_the_limit_is_refused_and_those_before_it_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(input_formats, "MAX_LINE_CHARACTERS", 1 << 17)
+    text = "".join(f"2026-01-01T00:00:00.1Z stdout F {line}\n" for line in ("a", "x" * (1 << 19)))
+    (error,) = run_import(tmp_path / "a", saved(tmp_path, f"ns_p_{UID}/main/0.log", text)).errors
+    assert "0.log:2: the line is longer than the limit of 128 KiB" in error
+    assert [line["message"] for line in records(tmp_path / "a")] == ["a"]
+
+
+@pytest.mark.parametrize("form", ["list.json", "list.yaml"])
+@pytest.mark.parametrize("prompt", ["", "$ ", "me@box:~/ml$ ", "[me@box ~]$ ", "PS C:\\> "])
+def test_a_command_that_was_pasted_with_its_output_changes_nothing(tmp_path, form, prompt):
+    pasted = saved(tmp_path, "pasted.txt", f"{prompt}kubectl get pods -o json\n{FORMS[form]}")
+    assert run_import(tmp_path / "a", pasted).errors == []
+    run_import(tmp_path / "b", saved(tmp_path, form, FORMS[form]))
+    assert records(tmp_path / "a") == records(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    "order", [(0, 1), (1, 0), (0, 2), (2, 0), (3, 2), (2, 3), (0, 1, 2), (1, 0, 1, 0)], ids=str
+)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("train.log", "step {}"),
+        ("train.log", "2026-01-01T00:00:{0:02}.000000000Z step {0}"),
+        (f"ns_p_{UID}/main/0.log", "2026-01-01T00:00:{0:02}.5Z stdout F step {0}"),
+    ],
+    ids=["plain", "timestamps", "cri"],
+)
+def test_overlapping_copies_of_a_log_give_each_line_once(tmp_path, name, form, order):
+    windows = [(range(1, 7), range(4, 10), range(12), range(3, 7))[each] for each in order]
+    for window in windows:
+        copy = saved(tmp_path, name, "".join(form.format(n) + "\n" for n in window))
+        os.utime(copy, (1e9, 1e9))
+        run_import(tmp_path / "a", copy)
+    lines = sorted(records(tmp_path / "a", kind="log"), key=lambda line: line["time"])
+    assert [line["message"] for line in lines] == [
+        f"step {n}" for n in sorted(set().union(*windows))
+    ]
+
+
+def test_lines_that_may_have_been_printed_again_are_kept_with_a_note(tmp_path):
+    run_import(tmp_path / "a", saved(tmp_path, "train.log", "start\nwaiting\nwaiting\n"))
+    result = run_import(tmp_path / "a", saved(tmp_path, "train.log", "waiting\nwaiting\ndone\n"))
+    assert len(records(tmp_path / "a", message="waiting")) == 4
+    assert "kept 2 line(s)" in result.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "first", ["epoch 1", "[rank0]: ready", '{"level":"info","msg":"ready"}', "# ready", "---"]
+)
+def test_why_names_the_error_in_the_output_of_kubectl_logs(tmp_path, first):
+    error = "ERROR: could not connect to db: connection refused"
+    path = saved(tmp_path, "Train 2.log", f"{first}\n{error}\n")
+    answer = json.loads(afterpod("why", "--from", path, "-o", "json").stdout)
+    assert (answer["target"], answer["diagnosis"]["line"]) == ("pod/train-2", error)
+    assert answer["last_lines"]["lines"] == [first, error]
+    assert "cause" not in answer
+
+
+def test_the_output_of_kubectl_logs_joins_the_pod_that_its_name_or_prefix_gives(tmp_path):
+    files = {"train.log": "one\n", "all.log": "[pod/train/main] two\n[pod/other/app] three\n"}
+    for name, text in (files | {"pods.json": FORMS["list.json"], "notes.txt": "no log"}).items():
+        saved(tmp_path / "in", name, text)
+    run_import(tmp_path / "a", tmp_path / "in")
+    uid = OBJECTS[0]["metadata"]["uid"]
+    assert {
+        line["message"]: (line["namespace"], line["pod"], line["container"], line.get("uid"))
+        for line in records(tmp_path / "a", kind="log")
+    } == {
+        "one": ("oom-killed", "train", "main", uid),
+        "two": ("oom-killed", "train", "main", uid),
+        "three": ("_other", "other", "app", None),
+    }
 
 
 def test_a_log_that_names_no_pod_and_a_line_that_is_no_log_are_both_kept(tmp_path):

@@ -48,8 +48,11 @@ def counts_text(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()) if count)
 
 
-def import_for_reading(paths: tuple[Path, ...], archive: Path) -> None:
-    """Import for --from. Problems are printed, and are fatal only if nothing could be read."""
+def import_for_reading(paths: tuple[Path, ...], archive: Path) -> list[str]:
+    """Import for --from, and return the pods' names if the files are only plain logs.
+
+    Problems are printed, and are fatal only if nothing could be read.
+    """
     writer = WriterSettings(archive, IMPORT_WRITER)
     with _progress() as progress:
         result = asyncio.run(
@@ -62,6 +65,7 @@ def import_for_reading(paths: tuple[Path, ...], archive: Path) -> None:
         click.echo(f"afterpod: {printable(message)}", err=True)
     if not result.added.total():
         raise AfterpodError(f"found no pods, Events or logs in {', '.join(map(str, paths))}")
+    return sorted(result.plain_logs) if result.added.total() == result.added["log"] else []
 
 
 @click.command()
@@ -79,8 +83,8 @@ def command(
 
     A PATH is a file, a folder, or a tar or zip file, of: `kubectl cluster-info dump`, OpenShift's
     must-gather or a troubleshoot.sh bundle; `kubectl get -o json` or `-o yaml` output; watch
-    streams; CRI or Docker log files. Any may be gzipped. Records from an earlier import are not
-    added again.
+    streams; the output of `kubectl logs`; CRI or Docker log files. Any may be gzipped. Records from
+    an earlier import are not added again.
     """
     with _progress() as progress:
         result = asyncio.run(pipeline.import_files(paths, writer, scope, workloads, progress))

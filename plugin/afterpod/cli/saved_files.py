@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from afterpod.query.model import Target
 from afterpod.runtime.errors import AfterpodError, UsageError
 
 _PARAMETER = "saved_files"
@@ -64,7 +65,12 @@ def _run_on_files(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with tempfile.TemporaryDirectory(prefix="afterpod-") as folder:
         archive = Path(folder, "archive")
-        import_for_reading(paths, archive)
+        pods = import_for_reading(paths, archive)
+        # With no status, nothing says which pod failed.
+        if pods and not values["target"] and click.get_current_context().info_name != "ls":
+            if len(pods) > 1:
+                raise UsageError(f"these are several pods' logs; name one of: {', '.join(pods)}")
+            values["target"] = Target.parse(pods[0])
         try:
             verb(**values | {"archive": (archive,)})
         except AfterpodError as error:

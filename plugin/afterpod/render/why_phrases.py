@@ -77,7 +77,9 @@ def spread(answer: Answer) -> str | None:
 
 
 def source_of(pod: str | None, container: str | None, restart: int | None) -> str:
-    return f"{pod}/{container or '?'}" + (f", run {restart + 1}" if restart else "")
+    return (f"{pod}/{container}" if container else str(pod)) + (
+        f", run {restart + 1}" if restart else ""
+    )
 
 
 def group_text(group: FailureGroup) -> str:

@@ -1,5 +1,8 @@
 """What every reader of users' YAML needs: bounds on its size, and errors that give the cause."""
 
+import contextlib
+from collections.abc import Iterator
+
 import yaml
 
 # Real files nest about 15 deep. libyaml's composer recurses, and crashes on far deeper ones.
@@ -22,12 +25,18 @@ def refusal(problem: str, mark: object) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)  # type: ignore[arg-type]
 
 
+def _events(text: str | bytes) -> Iterator[yaml.Event]:
+    # A syntax error is left to the loader, which first gives the documents before it.
+    with contextlib.suppress(yaml.YAMLError):
+        yield from yaml.parse(text, _PARSER)
+
+
 def check_size(text: str | bytes) -> None:
     """Raise YAMLError if loading the text would take far more than its length suggests."""
     sizes: dict[str | None, int] = {}  # the number of values under each anchor
     unclosed: list[tuple[str | None, int]] = []
     aliased = 0
-    for written, event in enumerate(yaml.parse(text, _PARSER)):
+    for written, event in enumerate(_events(text)):
         if isinstance(event, yaml.AliasEvent):
             if any(anchor == event.anchor for anchor, _ in unclosed):
                 raise refusal("an alias contains itself", event.start_mark)

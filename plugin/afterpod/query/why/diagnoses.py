@@ -169,8 +169,11 @@ def _engine_lines(lines: list[Log]) -> "list[LogLine]":
 def _find(archives: Archives, candidate: _Candidate, lines: list[Log]) -> "Finding | None":
     from afterpod.diagnosis.engine import diagnose
 
+    # A pod with no status may still be running, unless someone saved its log to ask about it.
+    is_saved = lines and not (candidate.pod.is_watched or lines[-1].uid or lines[-1].stream)
+    exit_code = 1 if is_saved else candidate.exit_code
     try:
-        return diagnose(_engine_lines(lines), candidate.termination_message, candidate.exit_code)
+        return diagnose(_engine_lines(lines), candidate.termination_message, exit_code)
     except Exception as error:  # the rules meet any text, and the other answers do not need them
         archives.warn(
             f"pod {candidate.pod.name} has no diagnosis, because of a bug in afterpod: "

@@ -3,11 +3,13 @@
 import itertools
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import yaml
 
+from afterpod.runtime import yaml_checks
 from afterpod.sources.imports.input_formats import (
     DECORATION,
     ENCODING_ADVICE,
@@ -45,9 +47,7 @@ def read_documents(
     implied_kind: tuple[str, str] = ("", ""),
 ) -> Iterator[Document]:
     """Yield a file's objects. A bad line of a watch stream is reported and skipped."""
-    lines = _checked(
-        name, (b"\n" if line.startswith(DECORATION) else line for line in lines), report
-    )
+    lines = _checked(name, (b"\n" if DECORATION.match(line) else line for line in lines), report)
     values = (
         _yaml_values(name, lines)
         if file_format is Format.YAML
@@ -79,6 +79,12 @@ def _json_text(data: bytes) -> str:
     return _LONE_SURROGATE.sub(lambda match: "\\" * bool(match[1]) + match[0], text)
 
 
+def _cause(error: Exception) -> str:
+    if "integer string conversion" in str(error):  # Python's limit, which has no type of its own
+        return f"a number has more than {sys.get_int_max_str_digits():,} digits"
+    return str(getattr(error, "msg", error))
+
+
 def _json_values(
     name: str, lines: Iterator[bytes], report: Callable[[str], None]
 ) -> Iterator[tuple[str, Any]]:
@@ -93,8 +99,8 @@ def _json_values(
     for number, line in itertools.chain([first], numbered):
         try:
             yield f"{name}:{number}", json.loads(_json_text(line))
-        except (json.JSONDecodeError, RecursionError) as error:
-            report(f"{name}:{number}: not valid JSON: {getattr(error, 'msg', error)}")
+        except (ValueError, RecursionError) as error:
+            report(f"{name}:{number}: not valid JSON: {_cause(error)}")
 
 
 def _indented_values(
@@ -108,9 +114,11 @@ def _indented_values(
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
         try:
             value, at = decoder.raw_decode(text, space.end())
-        except json.JSONDecodeError as error:
-            report(f"{name}:{error.lineno}: not valid JSON: {error.msg}")
-            if (at := text.find("\n{", max(error.pos - 1, space.end()))) < 0:
+        except ValueError as error:
+            place = getattr(error, "pos", space.end())
+            line = text.count("\n", 0, place) + 1
+            report(f"{name}:{line}: not valid JSON: {_cause(error)}")
+            if (at := text.find("\n{", max(place - 1, space.end()))) < 0:
                 return
         else:
             yield name, value
@@ -138,13 +146,15 @@ def _yaml_parts(lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
 def _yaml_values(name: str, lines: Iterator[bytes]) -> Iterator[tuple[str, Any]]:
     for first_line, part in _yaml_parts(lines):
         try:
-            for value in yaml.load_all(part.decode(errors="replace"), _Loader):
+            yaml_checks.check_size(text := part.decode(errors="replace"))
+            for value in yaml.load_all(text, _Loader):
                 yield name, value
-        except (yaml.YAMLError, ValueError) as error:
-            mark = getattr(error, "problem_mark", None)
-            location = f"{name}:{mark.line + first_line}" if mark else name
-            problem = getattr(error, "problem", None) or getattr(error, "reason", error)
-            raise BadInputError(f"{location}: not valid YAML: {problem}") from None
+        except yaml.YAMLError as error:
+            line, cause = yaml_checks.describe(error, first_line)
+            location = f"{name}:{line}" if line else name
+            raise BadInputError(f"{location}: not valid YAML: {cause}") from None
+        except ValueError as error:
+            raise BadInputError(f"{name}: not valid YAML: {_cause(error)}") from None
 
 
 def _unwrap(

@@ -13,6 +13,7 @@ class ImportResult:
     notes: list[str] = field(default_factory=list)
     other_kinds: Counter[str] = field(default_factory=Counter)
     usable_files: int = 0
+    plain_logs: set[str] = field(default_factory=set)  # the pods that they were filed under
     extra_files: set[str] = field(default_factory=set)  # of bundles, and of no use here
 
     def skip(self, each: Input, why: str) -> None:

@@ -40,8 +40,12 @@ STREAMED_BYTES = 4 << 20
 AUDIT_POSITIONS = "audit/"
 
 _OBJECT_FORMATS = Format.JSON, Format.YAML
+_SAVING_ADVICE = "save `kubectl get pods,jobs,events -o json > FILE` instead"
 _UNUSABLE = {
-    Format.UNKNOWN: "not a watch stream, kubectl output, a bundle, or an audit, CRI or Docker log",
+    Format.UNKNOWN: "holds no Kubernetes object; if it is a container's log, name it POD.log",
+    Format.DESCRIPTION: f"`kubectl describe` leaves out the uid and exact times: {_SAVING_ADVICE}",
+    Format.TABLE: f"a table from `kubectl get` has too few details: {_SAVING_ADVICE}",
+    Format.TEXT_ABOVE_OBJECTS: f"text is above the JSON or YAML: remove it, or {_SAVING_ADVICE}",
     Format.OTHER_ENCODING: f"binary, or text in an encoding that cannot be read: {ENCODING_ADVICE}",
 }
 
@@ -57,7 +61,9 @@ def _format_in_bundle(each: Input) -> Format:
     """A program's log is no list of objects, even if its lines are JSON. An audit log is."""
     file_format, name = format_of(each), each.name.rpartition("/")[2]
     is_program_log = name.endswith(".log") and "audit" not in name
-    return Format.UNKNOWN if is_program_log and file_format in _OBJECT_FORMATS else file_format
+    if file_format is Format.PLAIN_LOG or (is_program_log and file_format in _OBJECT_FORMATS):
+        return Format.UNKNOWN
+    return file_format
 
 
 class Importer:
@@ -131,6 +137,8 @@ class Importer:
         for each, file_format in formats.items():
             if file_format in (Format.CRI, Format.DOCKER):
                 await self._logs.node_log(each, file_format, self._lines(each))
+            elif file_format is Format.PLAIN_LOG:
+                await self._logs.plain_log(each, self._lines(each))
             elif file_format is Format.DUMPED_LOGS:
                 await self._logs.dump(each, self._lines(each))
             elif each in self._dumps:
@@ -194,7 +202,7 @@ class Importer:
         if faults and (has_objects or not each.is_extra):
             self.result.errors += faults
         elif not has_objects:
-            self.result.skip(each, "holds no Kubernetes object")
+            self.result.skip(each, _UNUSABLE[Format.UNKNOWN])
 
     async def _import_objects(self, formats: dict[Input, Format]) -> None:
         """Import all files' objects in order of resourceVersion, which is the order of events."""

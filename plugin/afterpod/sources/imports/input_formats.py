@@ -13,14 +13,30 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.settings import size_text
 from afterpod.sources import cri
 from afterpod.sources.imports import cluster_dump
 
 GZIP_MAGIC = b"\x1f\x8b"
-_DOCKER_LINE = re.compile(rb'\s*\{.*"log"\s*:\s*".*"stream"\s*:|\s*\{.*"stream"\s*:.*"log"\s*:\s*"')
+# A line is held in memory several times over. Runtimes split theirs at 16 KiB.
+MAX_LINE_CHARACTERS = 64 << 20
+_DOCKER_KEYS = re.compile(rb'"log"\s*:\s*"'), re.compile(rb'"stream"\s*:')
 _YAML_LINE = re.compile(rb"---|(- )?(apiVersion|kind|items|metadata|object|type|action|count):")
-# What comes with text that was pasted into a ticket or a script. No data begins a line so.
-DECORATION = (b"```", b"#", b"//")
+_JSON_START = re.compile(rb"\s*+(?:\{|\[\s*+(?:[{\]]|$))")
+_OBJECT_KEY = re.compile(rb'"apiVersion"\s*:|^(?:- | *)apiVersion: ')
+_OBJECT_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml")
+_DESCRIPTION = re.compile(rb"Name: +\S+\s+(?:Namespace|Roles): ")
+_TABLE = re.compile(rb"(?:NAMESPACE +)?(?:NAME|LAST SEEN)  [A-Z ()/-]++\s*$")
+# What comes with text that was pasted into a ticket or a script: a fence, a comment, or the
+# command after its prompt. No data begins a line so.
+DECORATION = re.compile(
+    rb"```|#|//"
+    rb'|(?![\s{"-]|\[[{"]|\w+: )(?:.{0,120}(?:[$#%>]|\xe2\x9d\xaf) ?)?(?:kubectl|oc|k) \S'
+)
+# So many lines at the start decide the format, of which so many can be text above an object.
+_HEAD_LINES = 100
+_HEAD_LINE_BYTES = 256 << 10
+_TEXT_LINES = 12
 _READ_BYTES = 64 << 10
 # So many lines after an unknown first line decide whether the file is a node's log.
 _CONFIRMING_LINES = 3
@@ -32,6 +48,10 @@ class Format(enum.Enum):
     JSON = enum.auto()
     YAML = enum.auto()
     DUMPED_LOGS = enum.auto()  # a pod's logs.txt from `kubectl cluster-info dump`
+    PLAIN_LOG = enum.auto()  # from `kubectl logs`
+    DESCRIPTION = enum.auto()
+    TABLE = enum.auto()
+    TEXT_ABOVE_OBJECTS = enum.auto()
     OTHER_ENCODING = enum.auto()
     EMPTY = enum.auto()
     UNKNOWN = enum.auto()
@@ -105,7 +125,7 @@ def read_lines(each: Input, progress: Callable[[int], None] = lambda _: None) ->
             itertools.chain([head], blocks), json.detect_encoding(head), "surrogateescape"
         )
         ending = None
-        for line in _split_lines(text):
+        for line in _split_lines(each.name, text):
             # The first line decides, since a container can end a line with a CR of its own.
             ending = ending or ("\r\n" if line.endswith("\r\n") else "\n")
             yield (
@@ -140,50 +160,75 @@ def _blocks(path: Path, progress: Callable[[int], None]) -> Iterator[bytes]:
         progress(raw.tell() - reported)
 
 
-def _split_lines(text: Iterable[str]) -> Iterator[str]:
+def _split_lines(name: str, text: Iterable[str]) -> Iterator[str]:
     """Split at LF. A CR ends lines only in a file with no LF, since progress bars print it."""
     unfinished: list[str] = []
-    has_newline = False
+    count = waiting = 0
     for block in text:
         *lines, rest = block.split("\n")
-        has_newline = has_newline or bool(lines)
-        for line in lines:
-            yield "".join([*unfinished, line, "\n"])
-            unfinished.clear()
+        if lines:
+            lines[0], unfinished, waiting = "".join([*unfinished, lines[0]]), [], 0
+            yield from (line + "\n" for line in lines)
         unfinished.append(rest)
+        count, waiting = count + len(lines), waiting + len(rest)
+        if waiting > MAX_LINE_CHARACTERS:
+            raise BadInputError(
+                f"{name}:{count + 1}: the line is longer than the limit of "
+                f"{size_text(MAX_LINE_CHARACTERS)}, so the file was read only up to it. "
+                "Break it with `fold`, or with `jq .` if it is JSON"
+            )
     if last := "".join(unfinished):
-        yield from [last] if has_newline else last.removesuffix("\r").split("\r")
+        yield from [last] if count else last.removesuffix("\r").split("\r")
 
 
 def format_of(each: Input) -> Format:
+    lines = filter(bytes.strip, read_lines(each))
     try:
-        return _format_of_lines(each.name, (line for line in read_lines(each) if line.strip()))
+        head = list(itertools.islice(lines, 1))
     except _NotTextError:
         return Format.OTHER_ENCODING
+    # The import itself reports damage.
+    following = itertools.islice(until_damaged(lines, lambda _: None), _HEAD_LINES)
+    head += (line[:_HEAD_LINE_BYTES] for line in following)
+    suffix = PurePosixPath(each.name.removesuffix(".gz")).suffix
+    file_format = _format_of_lines(suffix, head)
+    # Any text can be a log, so in a folder its name must say so. A link could lead to any file.
+    is_log = each.was_named or (suffix == ".log" and not each.path.is_symlink())
+    return Format.PLAIN_LOG if file_format is Format.UNKNOWN and is_log else file_format
 
 
 def _node_log_format(line: bytes) -> Format | None:
     if cri.FIRST_LINE.match(line):
         return Format.CRI
-    return Format.DOCKER if b'"metadata"' not in line and _DOCKER_LINE.match(line) else None
+    is_docker = line.lstrip().startswith(b"{") and all(key.search(line) for key in _DOCKER_KEYS)
+    return Format.DOCKER if is_docker and b'"metadata"' not in line else None
 
 
-def _format_of_lines(name: str, lines: Iterator[bytes]) -> Format:
-    first = next((line for line in lines if not line.lstrip().startswith(DECORATION)), None)
-    if first is None:
-        return Format.EMPTY
+def _format_of_lines(suffix: str, head: list[bytes]) -> Format:
+    if not (lines := [line for line in head if not DECORATION.match(line.lstrip())]):
+        return Format.UNKNOWN if head and suffix not in _OBJECT_SUFFIXES else Format.EMPTY
+    first = lines[0]
     if cluster_dump.START.match(first):
         return Format.DUMPED_LOGS
     if log_format := _node_log_format(first):
         return log_format
     # A copy can begin in the middle of a line, as after `tail -c`.
-    readable = until_damaged(lines, lambda _: None)  # the import itself reports damage
-    following = set(map(_node_log_format, itertools.islice(readable, _CONFIRMING_LINES)))
+    following = set(map(_node_log_format, lines[1 : 1 + _CONFIRMING_LINES]))
     if len(following) == 1 and (log_format := following.pop()):
         return log_format
     if b"\0" in first:
         return Format.OTHER_ENCODING
-    if first.lstrip().startswith((b"{", b"[")):
-        return Format.JSON
-    is_yaml = name.removesuffix(".gz").endswith((".yaml", ".yml"))
-    return Format.YAML if is_yaml or _YAML_LINE.match(first) else Format.UNKNOWN
+    if _DESCRIPTION.match(b"".join(lines[:2])):
+        return Format.DESCRIPTION
+    if _TABLE.match(first):
+        return Format.TABLE
+    # A program's log can be JSON too, and can quote an object further down.
+    keys = [number for number, line in enumerate(lines) if _OBJECT_KEY.search(line)]
+    is_objects = suffix in _OBJECT_SUFFIXES or (keys and suffix != ".log")
+    if is_objects or (keys and keys[0] < _CONFIRMING_LINES):
+        if _JSON_START.match(first):
+            return Format.JSON
+        if suffix in (".yaml", ".yml") or _YAML_LINE.match(first):
+            return Format.YAML
+    is_below_text = is_objects and keys and keys[0] < _TEXT_LINES
+    return Format.TEXT_ABOVE_OBJECTS if is_below_text else Format.UNKNOWN

@@ -1,5 +1,6 @@
 """Imports the log files, once the objects have said which pods there are."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
@@ -9,11 +10,22 @@ from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
 from afterpod.history.pod_history import History
 from afterpod.loglines import Origin, as_text, unplaced
+from afterpod.records import OTHER
 from afterpod.sources.imports import bundle_layouts, cluster_dump, saved_logs, text_logs
 from afterpod.sources.imports.bundle_layouts import LogName, Stamps
 from afterpod.sources.imports.import_result import ImportResult
-from afterpod.sources.imports.input_formats import BadInputError, Format, Input, until_damaged
+from afterpod.sources.imports.input_formats import (
+    BadInputError,
+    Format,
+    Input,
+    read_lines,
+    until_damaged,
+)
+from afterpod.sources.imports.overlaps import POSITIONS
 from afterpod.sources.imports.pod_snapshots import PodSnapshots, SavedRun
+
+# What `kubectl logs --prefix` puts before each line.
+_PREFIX = re.compile(rb"\[pod/([a-z0-9.-]{1,253})/([a-z0-9-]{1,63})\] ")
 
 
 class LogImporter:
@@ -27,7 +39,7 @@ class LogImporter:
     ) -> None:
         self._committer, self._history, self._namespaces = committer, history, namespaces
         self._snapshots, self._result = snapshots, result
-        self._imported = committer.writer.positions(saved_logs.POSITIONS)
+        self._imported = committer.writer.positions(POSITIONS)
 
     async def node_log(self, each: Input, file_format: Format, lines: Iterator[bytes]) -> None:
         """Import a file in the CRI's or Docker's format."""
@@ -40,7 +52,33 @@ class LogImporter:
                 "so its lines are under _other"
             )
         redact = self._history.policy.redact
-        await self._submit(saved_logs.batches(origin, file_format, lines, self._imported, redact))
+        await self._submit(
+            saved_logs.batches(
+                origin, file_format, lines, lambda: read_lines(each), self._imported, redact
+            )
+        )
+
+    async def plain_log(self, each: Input, lines: Iterator[bytes]) -> None:
+        """Import the output of `kubectl logs`. Only --prefix or the file's name gives its pod."""
+        self._result.usable_files += 1
+        by_name: dict[tuple[str, str], list[bytes]] = {}
+        source = _pod_name_of(each), ""
+        for line in until_damaged(lines, self._damage):
+            if prefix := _PREFIX.match(line):
+                source, line = (prefix[1].decode(), prefix[2].decode()), line[prefix.end() :]
+            by_name.setdefault(source, []).append(line)
+        for (stem, container), inside in by_name.items():
+            pod = stem.removesuffix("-previous") or stem
+            namespace = self._snapshots.only_namespace(pod) or (self._namespaces or [OTHER])[0]
+            snapshot = self._snapshots.nearest(namespace, pod, each.place)
+            if not container and snapshot and len(snapshot.containers) == 1:
+                container = snapshot.containers[0]
+            is_previous = pod != stem and snapshot is not None
+            name = LogName(
+                namespace, pod if is_previous else stem, container, is_previous, Stamps.OPTIONAL
+            )
+            await self._text_log(each, name, inside)
+            self._result.plain_logs.add(name.pod)
 
     async def dump(self, each: Input, lines: Iterator[bytes]) -> None:
         """Import the logs between the markers of `kubectl cluster-info dump`."""
@@ -94,7 +132,7 @@ class LogImporter:
 
     @staticmethod
     def _origin(name: LogName, run: SavedRun) -> Origin:
-        container, restart = name.container, run.restart
+        container, restart = name.container or None, run.restart
         return Origin(name.namespace, name.pod, run.uid, container=container, restart=restart)
 
     async def _text_log(self, each: Input, name: LogName, lines: list[bytes]) -> None:
@@ -110,8 +148,15 @@ class LogImporter:
                 f"{name.namespace}/{name.pod}, so its lines have no uid or restart count"
             )
         redact = self._history.policy.redact
+
+        def on_doubt(count: int) -> None:
+            self._result.notes.append(
+                f"{each.name}: kept {count:,} line(s) of {_title(name)} that an earlier import "
+                "also had: with no times, nothing shows whether they were printed once or twice"
+            )
+
         await self._submit(
-            text_logs.batches(origin, run, name.stamps, lines, self._imported, redact)
+            text_logs.batches(origin, run, name.stamps, lines, self._imported, redact, on_doubt)
         )
 
     def _no_log(self, title: str, reason: str) -> None:
@@ -150,4 +195,11 @@ class LogImporter:
 
 
 def _title(name: LogName) -> str:
-    return f"container {name.container} of pod {name.namespace}/{name.pod}"
+    pod = f"pod {name.namespace}/{name.pod}"
+    return f"container {name.container} of {pod}" if name.container else pod
+
+
+def _pod_name_of(each: Input) -> str:
+    """Make a pod's name of the file's: `Train 2.log.gz` gives `train-2`."""
+    stem = re.sub(r"(?:\.(?:log|txt|out|gz))+\Z", "", PurePosixPath(each.name).name.lower())
+    return re.sub(r"[^a-z0-9.]+", "-", stem).strip("-.")[:253] or "log"

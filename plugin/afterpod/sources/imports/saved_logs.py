@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from hashlib import blake2b
 
 from afterpod.archive.write.batch import Batch
@@ -10,8 +10,8 @@ from afterpod.loglines import Origin, Redactor, as_text, encode, origin_of_path
 from afterpod.runtime import times
 from afterpod.sources.cri import CriParser, docker_as_cri
 from afterpod.sources.imports.input_formats import BadInputError, Format, until_damaged
+from afterpod.sources.imports.overlaps import POSITIONS, EarlierCopies, fingerprints
 
-POSITIONS = "imported/"
 BLOCK_BYTES = 256 << 10
 # A position must be between whole lines, so a batch waits for partial lines, up to this size.
 LONGEST_BATCH_BYTES = 8 << 20
@@ -31,15 +31,17 @@ def _first_time(lines: list[bytes]) -> str:
     return times.now()
 
 
-def _blocks(lines: Iterator[bytes], imported_bytes: int) -> Iterator[tuple[bytes, int]]:
+def _blocks(
+    lines: Iterator[bytes], imported_bytes: int, known: set[int]
+) -> Iterator[tuple[bytes, int]]:
     """Yield the lines past `imported_bytes` in blocks, each with its end offset.
 
     A line that was cut short in the last import is yielded again, whole.
     """
     block, offset = bytearray(), 0
-    for line in lines:
+    for number, line in enumerate(lines):
         offset += len(line)
-        block += line if offset > imported_bytes else b""
+        block += line if offset > imported_bytes and number not in known else b""
         if len(block) >= BLOCK_BYTES:
             yield bytes(block), offset
             block.clear()
@@ -50,6 +52,7 @@ def batches(
     origin: Origin,
     file_format: Format,
     lines: Iterator[bytes],
+    read_again: Callable[[], Iterator[bytes]],
     imported: Mapping[str, bytes],
     redact: Redactor,
 ) -> Iterator[Batch]:
@@ -57,7 +60,10 @@ def batches(
 
     A file is identified by its container and first line, so it may be renamed, gzipped or longer.
     """
-    lines = (line for line in lines if line.strip())
+    earlier = EarlierCopies(origin, True, imported)
+    prints = fingerprints(filter(bytes.strip, until_damaged(read_again(), lambda _: None)))
+    known = {number for overlap in earlier.overlaps(prints) for number in overlap.lines}
+    lines = filter(bytes.strip, lines)
     if file_format is Format.DOCKER:
         lines = map(docker_as_cri, lines)
     damage: list[BadInputError] = []
@@ -67,7 +73,7 @@ def batches(
     key = POSITIONS + blake2b(named + b"".join(head[:1]), digest_size=16).hexdigest()
     committed = int(imported.get(key, b"0"))
     parser, batch = CriParser(_first_time(head)), Batch()
-    for block, offset in _blocks(itertools.chain(head, lines), committed):
+    for block, offset in _blocks(itertools.chain(head, lines), committed, known):
         if block and (found := parser.feed(block)):
             batch.add_lines(encode(origin, found, redact))
         is_last = len(block) < BLOCK_BYTES
@@ -79,5 +85,6 @@ def batches(
             batch.positions[key] = b"%d" % offset
             yield batch
             batch, committed = Batch(), offset
+    yield Batch(positions=earlier.position_with(prints))
     if damage:
         raise damage[0]

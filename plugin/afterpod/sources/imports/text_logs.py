@@ -1,8 +1,9 @@
 """Turns a log that was saved through the API, as plain text, into batches."""
 
 import contextlib
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from hashlib import blake2b
 
 import msgspec
@@ -11,8 +12,8 @@ from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Columns, Encoded, Line, Origin, Redactor, as_text, encode
 from afterpod.runtime import times
 from afterpod.sources.imports.bundle_layouts import Stamps
+from afterpod.sources.imports.overlaps import POSITIONS, EarlierCopies, fingerprints
 from afterpod.sources.imports.pod_snapshots import SavedRun
-from afterpod.sources.imports.saved_logs import POSITIONS
 
 LINES_PER_BATCH = 10_000
 # Lines with no time are a nanosecond apart, so any sort keeps their order. A status has whole
@@ -26,6 +27,7 @@ _USUAL_STAMPS = re.compile(rb"(?:2\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z )*+")
 # What kubectl or kubelet writes in place of a log.
 _NO_LOG = re.compile(
     rb"(?:Create log request|Request log) error: "
+    rb"|Error from server(?: \(\w+\))?: "
     rb"|unable to retrieve container logs for [a-z-]+://"
     rb'|failed to try resolving symlinks in path "/'
 )
@@ -35,6 +37,7 @@ class _Imported(msgspec.Struct):
     """What the archive has of one container run. Stored in the writer's state."""
 
     lines: int = 0
+    lines_before: int = 0  # those that were placed before the first copy
     # The digests of the first so many lines of each saved copy.
     beginnings: list[tuple[int, str]] = []
 
@@ -97,6 +100,14 @@ def _has_stamps(lines: list[bytes], stamps: Stamps) -> bool:
     return stamps is Stamps.ALWAYS
 
 
+def _new_parts(count: int, known: set[int]) -> Iterator[range]:
+    """Split the numbers of the lines that are not known into runs of at most a batch."""
+    for is_known, numbers in itertools.groupby(range(count), known.__contains__):
+        run = [] if is_known else list(numbers)
+        for at in range(0, len(run), LINES_PER_BATCH):
+            yield range(run[at], min(run[at] + LINES_PER_BATCH, run[-1] + 1))
+
+
 def batches(
     origin: Origin,
     run: SavedRun,
@@ -104,33 +115,44 @@ def batches(
     lines: list[bytes],
     imported: Mapping[str, bytes],
     redact: Redactor,
+    on_doubt: Callable[[int], None],
 ) -> Iterator[Batch]:
     """Yield the log's new lines in batches.
 
-    Lines are skipped only if all of them, from the first on, equal those of an earlier copy.
-    Collectors save the last so many lines, so two copies can begin alike and still differ.
+    Lines that may or may not be those of an earlier copy are kept, and `on_doubt` gets their count.
     """
     if has_stamps := _has_stamps(lines, stamps):
         lines = [line for line in lines if line.strip()]  # a container's blank line has a time
     named = origin.namespace, origin.pod, origin.uid, origin.container, origin.restart
     key = POSITIONS + blake2b(repr(named).encode(), digest_size=16).hexdigest()
-    known = msgspec.json.decode(imported.get(key, b"{}"), type=_Imported)
-    earlier = _digests(lines, {count for count, _ in known.beginnings})
-    done = max((n for n, digest in known.beginnings if earlier.get(n) == digest), default=0)
-    ends = [*range(done + LINES_PER_BATCH, len(lines), LINES_PER_BATCH), len(lines)]
+    stored = msgspec.json.decode(imported.get(key, b"{}"), type=_Imported)
+    digests = _digests(lines, {count for count, _ in stored.beginnings})
+    done = max((n for n, digest in stored.beginnings if digests.get(n) == digest), default=0)
+    earlier, prints = EarlierCopies(origin, has_stamps, imported), fingerprints(lines)
+    overlaps = list(earlier.overlaps(prints))
+    known = set(range(done)).union(*(each.lines for each in overlaps if each.is_certain))
+    if doubtful := {number for each in overlaps for number in each.lines} - known:
+        on_doubt(len(doubtful))
+    parts = list(_new_parts(len(lines), known))
     # Also without the last line, which a later copy may have in full.
-    digests = _digests(lines, {*ends, *(max(end - 1, 0) for end in ends)})
+    digests = _digests(lines, {count for part in parts for count in (part.stop - 1, part.stop)})
     first_time = run.time + min(run.rank * RUN_NANOSECONDS, times.SECOND - RUN_NANOSECONDS)
     last_time = times.to_text(first_time)
-    for end in ends if done < len(lines) else ():
-        part = lines[done:end]
+    # An older copy that is imported later has lines that go before all the others.
+    older = min(known, default=0)
+    stored.lines_before += older
+    for part in parts:
+        texts = lines[part.start : part.stop]
         if has_stamps:
-            encoded = _encode_stamped(origin, part, last_time, redact)
+            encoded = _encode_stamped(origin, texts, last_time, redact)
         else:
-            encoded = _encode_unstamped(origin, part, first_time + known.lines, redact)
-        known.lines += len(part)
-        marks = [*known.beginnings, (end - 1, digests[end - 1]), (end, digests[end])]
-        batch = Batch(positions={key: msgspec.json.encode(_Imported(known.lines, marks))})
+            place = part.start - stored.lines_before if part.start < older else stored.lines
+            encoded = _encode_unstamped(origin, texts, first_time + place, redact)
+        stored.lines += len(part)
+        marks = [(count, digests[count]) for count in (part.stop - 1, part.stop)]
+        position = msgspec.structs.replace(stored, beginnings=stored.beginnings + marks)
+        batch = Batch(positions={key: msgspec.json.encode(position)})
         batch.add_lines(encoded)
         yield batch
-        done, last_time = end, encoded.last
+        last_time = encoded.last
+    yield Batch(positions=earlier.position_with(prints))
