@@ -13,7 +13,7 @@ from afterpod.sources.node import mounts
 from afterpod.sources.node.container_run import PARTIAL_LINE_SECONDS
 from afterpod.sources.node.file_watcher import FileWatcher
 from afterpod.sources.node.hold_folder import HoldFolder
-from support.api_server import pod_watch
+from support.api_server import http_server, pod_watch, write_kubeconfig
 from support.node import IN_A_POD, DockerRun, messages, numbered, verdicts
 from support.product import AFTERPOD, Daemon, afterpod, eventually
 
@@ -210,6 +210,29 @@ def test_a_reader_in_a_pod_seals_only_the_runs_whose_end_it_watched(node, tmp_pa
                 report_end(name, finished[name])
             found = {name: verdicts_of(run, daemon) for name, run in runs.items()}
     assert found == {"unseen": ["unproven"], "closing": ["unproven"], "watched": ["seal"]}
+
+
+def test_an_excluded_pods_lines_are_not_archived_while_the_watch_is_down(node, tmp_path):
+    private, public = node.start("private"), node.start("public")
+    pods = [pod_with(private, "private", running={}), pod_with(public, "public", running={})]
+    pods[0]["metadata"]["annotations"] = {"fluentbit.io/exclude": "true"}
+    for run in (private, public):
+        run.print("a line")
+
+    def answer(request):
+        if len(server.requests) <= 3:
+            return 503, {}
+        if "watch" in request.fields:
+            return 200, None
+        return 200, {"metadata": {"resourceVersion": "1"}, "items": pods}
+
+    with http_server(answer) as server:
+        write_kubeconfig(tmp_path / "config", server.url)
+        flags = "--node-logs", node.pods, "--node", "node-1", "--kubeconfig", tmp_path / "config"
+        with Daemon(node.archive, *flags) as daemon:
+            public.wait_for(daemon, ["a line"])
+            assert verdicts_of(private, daemon) == ["excluded"]
+    assert private.messages(daemon) == []
 
 
 @pytest.mark.parametrize("is_new", [True, False])
