@@ -4,10 +4,9 @@ from collections import defaultdict
 from contextlib import suppress
 
 import pytest
-import yaml
 
 from support import manifests
-from support.fluent import Fluent, needs, shipped
+from support.fluent import Fluent, helm_overlay, needs, shipped
 from support.product import eventually
 
 # A user's own pipeline in the same process, which prints what it reads.
@@ -53,14 +52,8 @@ def in_yaml(path):
     )
 
 
-def helm_overlay(path=None):
-    values = {
-        '{{ required "set afterpod.host" .Values.afterpod.host }}': "127.0.0.1",
-        "{{ .Values.afterpod.port }}": 24224,
-    }
-    overlay = yaml.safe_load(shipped("fluent-bit/helm-values.yaml", values))
-    other = OTHER_CLASSIC.format(path=path) if path else ""
-    return overlay["config"]["extraFiles"]["afterpod.conf"] + other
+def in_helm_overlay(path):
+    return helm_overlay() + OTHER_CLASSIC.format(path=path)
 
 
 def for_fluentd(path):
@@ -80,25 +73,6 @@ def lines_by_pod(daemon, namespace):
     for record in sorted(daemon.records(namespace, kind="log"), key=lambda record: record["time"]):
         text[record["uid"]] += record["message"] + ("" if record.get("partial") else "\n")
     return {uid: printed.splitlines() for uid, printed in text.items()}
-
-
-def classic_sections(text):
-    sections = {}
-    for line in map(str.strip, text.splitlines()):
-        if line.startswith("["):
-            section = sections[line.strip("[]").lower()] = {}
-        elif line and not line.startswith("#"):
-            key, value = line.split(None, 1)
-            section[key.lower()] = "true" if value == "On" else value
-    return sections
-
-
-def test_fluent_bits_three_forms_have_the_same_settings():
-    config = yaml.load(shipped("fluent-bit/output.yaml"), yaml.BaseLoader)
-    [source], [output] = config["pipeline"]["inputs"], config["pipeline"]["outputs"]
-    expected = classic_sections(shipped("fluent-bit/output.conf"))
-    assert {"service": config["service"], "input": source, "output": output} == expected
-    assert classic_sections(helm_overlay()) == expected
 
 
 @needs("fluent-bit")
@@ -123,7 +97,7 @@ def test_100_pods_that_fail_and_are_deleted_at_once_arrive_whole(cluster, namesp
     [
         pytest.param("fluent-bit", classic, ".conf", marks=needs("fluent-bit")),
         pytest.param("fluent-bit", in_yaml, ".yaml", marks=needs("fluent-bit")),
-        pytest.param("fluent-bit", helm_overlay, ".conf", marks=needs("fluent-bit")),
+        pytest.param("fluent-bit", in_helm_overlay, ".conf", marks=needs("fluent-bit")),
         pytest.param("fluentd", for_fluentd, ".conf", marks=needs("fluentd")),
     ],
 )

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 from support import REPO
 from support.cluster import signal_inside
@@ -71,3 +72,12 @@ class Fluent(Background):
         if failure:
             print(self.log[-8000:])
         self.kill()
+
+
+def helm_overlay():
+    values = {
+        '{{ required "set afterpod.host" .Values.afterpod.host }}': "127.0.0.1",
+        "{{ .Values.afterpod.port }}": 24224,
+    }
+    overlay = yaml.safe_load(shipped("fluent-bit/helm-values.yaml", values))
+    return overlay["config"]["extraFiles"]["afterpod.conf"]
