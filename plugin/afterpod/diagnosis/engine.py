@@ -25,7 +25,7 @@ _POINTERS = " ^~|"
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class FoundError:
     line: str
     position: int | None  # the index of its line; None if it is from the termination message
     time: str | None
@@ -41,9 +41,12 @@ class Finding:
         return self.peer is not None and self.peer.in_job
 
 
+Finding = FoundError
+
+
 def diagnose(
     lines: Sequence[LogLine], termination_message: str | None = None, exit_code: int | None = None
-) -> Finding | None:
+) -> FoundError | None:
     """Find the error that ended a failed run, or return None if nothing says why it failed.
 
     `lines` are the log's last lines, oldest first. Only the window at their end is read.
@@ -73,13 +76,13 @@ def _says_more(logged: Report, stated: Report) -> bool:
     return logged.role is Role.CAUSE and logged.strength > stated.strength
 
 
-def _finding(report: Report, rows: list[Row]) -> Finding:
+def _finding(report: Report, rows: list[Row]) -> FoundError:
     quoted = report.quoted
     shown = _surroundings(report, rows)
     nearby = rows[quoted.index + 1 : quoted.index + 12] if report.role is Role.PEER else []
     rank = _OWN_RANK.search(quoted.source)
     is_definite = report.strength > Strength.HINT and not report.check
-    return Finding(
+    return FoundError(
         line=quoted.text.strip().lstrip("|: ") or quoted.text.strip(),
         position=quoted.position,
         time=quoted.line.time,

@@ -1,7 +1,6 @@
 """The sentences for what the logs add to a verdict: who is to blame, and what to do about it."""
 
-import re
-
+from afterpod.diagnosis.known_errors import known_error
 from afterpod.history.messages import plural, verdict_message
 from afterpod.query.why import sentences
 from afterpod.query.why.bad_nodes import SuspectNode
@@ -13,41 +12,6 @@ from afterpod.query.why.hangs import Stall, stall_advice
 from afterpod.records import Diagnosis
 from afterpod.runs.workload_runs import WorkloadRun
 
-# Errors whose usual fix lies in the pod's spec or image. The first that matches is used.
-_BY_ERROR = (
-    (
-        r"(?:CUDA|HIP) out of memory|CUDA_ERROR_OUT_OF_MEMORY|OOM when allocating",
-        "The GPU's memory ran out, which the pod's memory limit does not change: use smaller "
-        "batches, or a GPU with more memory.",
-    ),
-    (
-        r"OutOfMemoryError: (?:Java heap|GC overhead)|JavaScript heap out of memory",
-        "The runtime's own heap is full: raise -Xmx or --max-old-space-size, within the "
-        "container's memory limit.",
-    ),
-    (
-        r"/dev/shm|insufficient shared memory|out of shared memory\. Please",
-        "A pod's /dev/shm has only 64Mi by default: mount an emptyDir with medium Memory there.",
-    ),
-    (
-        r"No space left on device|Disk quota exceeded",
-        "A disk is full: check the size of the volume that it writes to.",
-    ),
-    (
-        r"No module named|Cannot find module|ClassNotFoundException|command not found"
-        r"|there is no package called|cannot open shared object file",
-        "The program needs something that it cannot find: check that image {image} has it.",
-    ),
-    (
-        r"uncorrectable ECC|fallen off the bus",
-        "This is usually a hardware fault: run it on another node, and have node {node} checked.",
-    ),
-    (
-        r"exec format error",
-        "Image {image} may be built for another CPU than that of node {node}, or a script lacks "
-        "its #! line.",
-    ),
-)
 # `sentences` has advice for these.
 _TELLING_EXIT_CODES = (126, 127, 135, 139)
 
@@ -86,15 +50,14 @@ def message_of(run: WorkloadRun, findings: Findings) -> str:
 def _for_error(run: WorkloadRun, findings: Findings, diagnosis: Diagnosis) -> str | None:
     pod = findings.verdict.focus
     assert pod
+    if advice := known_error(diagnosis.message, diagnosis.excerpt).advice:
+        image = next((c.image for c in pod.containers if c.name == diagnosis.container), None)
+        return advice.format(image=image or "?", node=pod.node or "?")
     if blames_peer(diagnosis):
         text = "This error only says that another process of the job died or stopped answering."
         if pod.workload and (run.is_pod or run.is_narrowed):
             return f"{text} `why {pod.workload}` looks for that one in all its pods."
         return f"{text} No log shows which: check the other ranks, their nodes and the network."
-    image = next((c.image for c in pod.containers if c.name == diagnosis.container), None)
-    for pattern, advice in _BY_ERROR:
-        if re.search(pattern, diagnosis.message):
-            return advice.format(image=image or "?", node=pod.node or "?")
     exited = pod.verdict.exit
     is_plain_error = (findings.verdict.cause or findings.verdict.trouble) in ("error", "deleted")
     if is_plain_error and not (exited and exited.exit_code in _TELLING_EXIT_CODES):
