@@ -33,7 +33,7 @@ def send(url, line=LINE):
         ended=START,
     )
     [destination] = destinations_of(NotifySettings((url,)))
-    destination.send(notice_of(record, "afterpod", with_logs=True))
+    assert destination.send(notice_of(record, "afterpod", with_logs=True), set()) is None
 
 
 def markup_in(text):

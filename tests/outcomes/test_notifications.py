@@ -1,38 +1,41 @@
 """`--notify`, against a loopback webhook."""
 
-import asyncio
+import json
 import logging
 import re
 import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 
 import apprise
 import pytest
 from click.testing import CliRunner
+from prometheus_client import REGISTRY
 
 from afterpod.archive.maintain import retention
 from afterpod.cli.main import afterpod
-from afterpod.outputs.driver import DeliveryError
-from afterpod.outputs.notify import folding
+from afterpod.outputs.notify import folding, refused, senders
 from afterpod.outputs.notify.destinations import NotifySettings, destinations_of
 from afterpod.outputs.notify.notices import trial_notice
 from afterpod.outputs.notify.notify_output import NotifyOutput
-from afterpod.query.service import QueryService
 from afterpod.records import Outcome
 from afterpod.runtime import metrics, times
 from afterpod.runtime.errors import UsageError
-from support.notified import TOKEN, failed_job, run_live, webhook
-from support.product import environment
+from support.credentials import make_certificate
+from support.notified import TOKEN, failed_job, mail_server, run_live, webhook
+from support.product import environment, records
 from support.scenes import Scene, training
 
 
 @pytest.fixture
 def hook(monkeypatch):
     monkeypatch.setattr(NotifyOutput, "retry_seconds", (0.05, 0.05))
+    monkeypatch.setattr(refused, "FIRST_SECONDS", 0.0002)
+    monkeypatch.setattr(apprise.URLBase, "throttle", lambda *_, **__: None)
     with webhook() as running:
         yield running
 
@@ -156,29 +159,29 @@ def test_a_message_names_no_pod_of_another_namespace(scene, hook):
     assert "Preempted by (hidden) (pod (hidden)), for ml/ours" in hook.messages[0]["message"]
 
 
-def test_an_odd_record_or_a_failed_lookup_stops_no_message(scene, hook, monkeypatch):
+def test_an_odd_record_stops_no_message(scene, hook, monkeypatch):
     async def script(live):
         scene.add(outcome(scene, started="2026-01-01T00:00:00"), outcome(scene, ended="soon"))
         scene.add(*(outcome(scene, uid="u", diagnosis={"signature": "s"}) for _ in range(3)))
         await live.until(lambda: "2 more workloads failed in the same way" in titles(hook))
 
     monkeypatch.setattr(folding.Fold, "due", property(lambda fold: 0 if fold.causes else 1e12))
-    monkeypatch.setattr(QueryService, "diagnosis", lambda *_: 1 / 0)
     run_live(scene, script, hook.url)
 
 
-def test_a_summary_redacts_an_error_that_it_reads_from_the_log(scene):
+def test_a_summary_of_one_is_its_whole_message_and_redacted(scene, hook, monkeypatch):
+    async def script(live):
+        for name in "first", "second":
+            pod = scene.pod(name).start().prints("ValueError: bad key hun", at=9, partial=True)
+            pod.prints("ter2", at=9.1).exit(1).seal(2)
+        await live.until(lambda: len(hook.messages) == 2)
+
     scene.writer.settings = replace(scene.writer.settings, redact=(re.compile("hunter2"),))
-    pod = scene.pod().start().prints("ValueError: bad key hun", at=9, partial=True)
-    pod.prints("ter2", at=9.1).exit(1)
-    scene.commit()
-    fold = folding.Fold("stuck", 0, 0, 0, False, {"error": 1}, [("ml", "pod/train")], pod.uid)
-    with webhook() as hook:
-        settings = NotifySettings((hook.url,))
-        output = NotifyOutput(*destinations_of(settings), settings)
-        output.start(scene.writer)
-        asyncio.run(output.send(fold))
-    assert "ValueError: bad key [redacted]" in hook.messages[0]["message"]
+    monkeypatch.setattr(folding, "MAX_NEW_KINDS", 1)
+    monkeypatch.setattr(folding.Fold, "due", property(lambda fold: 0 if fold.causes else 1e12))
+    run_live(scene, script, hook.url)
+    assert sorted(titles(hook)) == [f"pod/{n} failed in ml: error" for n in ("first", "second")]
+    assert "ValueError: bad key [redacted]" in hook.messages[1]["message"]
 
 
 def test_an_exception_in_apprise_is_a_failure_to_send_without_its_text(hook, monkeypatch):
@@ -187,22 +190,24 @@ def test_an_exception_in_apprise_is_a_failure_to_send_without_its_text(hook, mon
 
     [destination] = destinations_of(NotifySettings((hook.url,)))
     monkeypatch.setattr(apprise.Apprise, "notify", fail)
-    with pytest.raises(DeliveryError) as error:
-        destination.send(trial_notice())
-    assert TOKEN not in str(error.value)
-    assert error.value.__context__ is None
+    failure = destination.send(trial_notice(), set())
+    assert failure.is_outage
+    assert TOKEN not in destination.describe(failure)
 
 
 def messages_for(arrivals):
     """Folds failures, given as a second and a signature, and counts what each message reports."""
     folds, sent = folding.Folds("notify json", lambda _: {}), []
     common = {"time": "", "started": "", "ended": "", "message": "", "pod_counts": {}}
+    before = 0
     for now, signature in [*arrivals, (10**6, None)]:
-        while (due := folds.next_due()) is not None and due <= now:
+        while (due := folds.next_due(before)) is not None and due <= now:
+            before = due
             sent += [sum(fold.causes.values()) for fold in folds.take_due(due)]
         error = {"signature": signature}
         record = Outcome(namespace="ml", pod="a", cause="error", diagnosis=error, **common)
-        sent += [1] if signature and folds.admit(record, now) else []
+        sent += [1] if signature and folds.admit(record, None, now) else []
+        before = now
     assert sum(sent) == len(arrivals)
     return sent
 
@@ -248,7 +253,7 @@ def test_what_expires_unsent_leaves_a_gap_only_in_the_destinations_namespaces(sc
         failed_job(scene, namespace="ci")
         await live.caught_up()
 
-    hook.status = 500
+    hook.status = 503
     run_live(scene, script, f"ml={hook.url}")
     scene.writer.retention = type(scene.writer.retention)(max_age=1e-9, min_free=0)
     _, gaps = retention.prepare(scene.writer)
@@ -262,6 +267,9 @@ def test_what_expires_unsent_leaves_a_gap_only_in_the_destinations_namespaces(sc
         TOKEN,
         f"{TOKEN}://127.0.0.1",
         f"json://[{TOKEN}",
+        f"webhook+ftp://127.0.0.1/{TOKEN}",
+        f"webhook+https://127.0.0.1:port/{TOKEN}",
+        f"webhook+https://127.0.0.1/{TOKEN} webhook+https://127.0.0.1/b",
         f"Team_A=json://127.0.0.1/{TOKEN}",
         f"'json://127.0.0.1/{TOKEN}'",
         f"json://127.0.0.1/{TOKEN}, json://127.0.0.1/b",
@@ -304,14 +312,15 @@ def test_apprise_is_imported_only_when_used():
     subprocess.run([sys.executable, "-c", code], env=environment(), check=True)
 
 
-def test_a_clock_that_was_ahead_at_the_start_stops_no_outcome(scene, monkeypatch):
+def test_a_clock_that_was_ahead_at_the_start_stops_no_outcome(scene):
     async def script(live):
-        monkeypatch.undo()
+        clock.undo()
         pod = scene.pod().start().exit(1)  # with no seal, so that it is waited for
         await live.until(lambda: live.records("outcome", uid=pod.uid))
 
-    set_clock(monkeypatch, 3600)
-    run_live(scene, script, late_lines=0.1)
+    with pytest.MonkeyPatch.context() as clock:
+        set_clock(clock, 3600)
+        run_live(scene, script, late_lines=0.1)
 
 
 def set_clock(monkeypatch, ahead):
@@ -337,3 +346,112 @@ def test_a_job_that_failed_during_a_restore_is_reported(scene, hook, tmp_path):
     with Scene(restored) as after:
         run_live(after, script, hook.url)
     assert titles(hook) == ["job/during failed in ml: error"]
+
+
+def test_a_fold_that_began_while_the_clock_was_ahead_holds_nothing_back(scene):
+    folds, record = folding.Folds("notify json", lambda _: {}), outcome(scene)
+    assert [folds.admit(record, None, now) for now in (86400, 10)] == [True, True]
+    assert [folds.admit(record, None, now) for now in (86400, 86401)] == [True, False]
+    assert folds.next_due(20) == 20
+    assert [fold.causes for fold in folds.take_due(20)] == [{"error": 1}]
+
+
+def test_a_destination_that_began_while_the_clock_was_ahead_is_not_muted(scene, hook):
+    with pytest.MonkeyPatch.context() as clock:
+        set_clock(clock, 86400)
+        run_live(scene, lambda live: live.caught_up(), hook.url)
+    run_live(scene, then_one_more(scene, hook), hook.url)
+
+
+def given_up():
+    return REGISTRY.get_sample_value("afterpod_drops_total", {"reason": "notify-refused"}) or 0
+
+
+@pytest.mark.parametrize("status", [400, 403, 500])
+def test_a_refused_message_blocks_no_other_and_is_given_up_aloud(scene, hook, status):
+    async def script(live):
+        failed_job(scene, "poison")
+        failed_job(scene, "quoting", "KeyError: 'poison'")
+        await live.until(lambda: "notify json, set aside" in metrics.problems)
+        await then_one_more(scene, hook)(live)
+        await live.until(lambda: given_up() == before + 1 and not metrics.problems)
+
+    hook.refuses, before = lambda body: b"poison" in body and status, given_up()
+    run_live(scene, script, hook.url)
+    assert sorted(titles(hook)) == [f"job/{n} failed in ml: error" for n in ("last", "quoting")]
+
+
+def test_nothing_is_given_up_while_every_message_is_refused_even_across_a_restart(scene, hook):
+    async def refused_often(live):
+        failed_job(scene)
+        await live.until(lambda: len(hook.requests) > refused.MAX_STRIKES + 1)
+
+    hook.status = 403
+    run_live(scene, refused_often, hook.url)
+    assert "bad shape" not in repr(scene.writer.positions(""))
+    hook.status = 200
+    run_live(scene, lambda live: live.until(lambda: hook.messages), hook.url)
+    assert "ValueError: bad shape" in hook.messages[0]["message"]
+
+
+@pytest.mark.parametrize("scheme", ["json", "webhook+http"])
+def test_a_message_that_is_answered_too_late_blocks_no_other(scene, hook, monkeypatch, scheme):
+    async def script(live):
+        failed_job(scene, "slow")
+        await live.until(lambda: metrics.problems)
+        failed_job(scene, "later", "KeyError: 'lr'")
+        await live.until(lambda: any(b"later" in request.body for request in hook.requests))
+
+    answer = threading.Event()
+    hook.refuses = lambda body: b"slow" in body and not answer.wait(60)
+    monkeypatch.setattr(senders, "ANSWER_SECONDS", 0.3)
+    run_live(scene, script, f"{scheme}://{hook.address}/")
+    answer.set()
+    assert sum(b"slow" in request.body for request in hook.requests) == 1
+
+
+def test_a_dead_channel_or_recipient_neither_floods_nor_silences_the_others(scene, hook):
+    async def script(live):
+        failed_job(scene)
+        await live.until(lambda: given_up() == before + 2)
+
+    hook.refuses, before = lambda body: b'"gone"' in body and 404, given_up()
+    with mail_server() as inbox:
+        mail = inbox.url.replace("to=", "to=gone@example.com,")
+        run_live(scene, script, f"mmost://{hook.address}/{TOKEN}?channel=gone,ours", mail)
+    assert [message["channel"] for message in hook.messages] == ["ours"]
+    assert [message["To"] for message in inbox.messages] == ["team@example.com"]
+
+
+def test_a_webhook_gets_every_record_as_json_with_an_id_that_a_repeat_keeps(scene, hook):
+    async def script(live):
+        for n in range(3):
+            failed_job(scene, f"sweep-{n}", "OSError: no redis://:hunter2@cache")
+        await live.until(lambda: len(hook.requests) >= 2)
+        hook.status = 200
+        await live.until(lambda: len(hook.messages) == 3)
+
+    hook.status = 503
+    run_live(scene, script, f"webhook+http://ann:p%40ss@{hook.address}/hook?key=1")
+    ids = [message.pop("id") for message in hook.messages]
+    assert hook.messages == records(scene.root, kind="outcome")
+    assert hook.messages[0]["diagnosis"]["line"] == "OSError: no redis://:[redacted]@cache"
+    assert len(set(ids)) == 3
+    for request in hook.requests[:2]:
+        assert (request.path, request.fields) == ("/hook", {"key": "1"})
+        assert json.loads(request.body)["id"] == request.headers["Idempotency-Key"] == ids[0]
+        assert request.headers["Authorization"] == "Basic YW5uOnBAc3M="
+
+
+def test_a_webhook_checks_the_certificate(tmp_path, monkeypatch):
+    def failure():
+        [destination] = destinations_of(NotifySettings((f"webhook+https://{hook.address}/",)))
+        return destination.send(trial_notice(), set())
+
+    make_certificate(tmp_path, "ca", None)
+    make_certificate(tmp_path, "server", "ca")
+    with webhook(tmp_path / "server.crt") as hook:
+        assert failure().is_outage
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
+        assert failure() is None
+    assert [message["kind"] for message in hook.messages] == ["test"]

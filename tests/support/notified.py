@@ -27,11 +27,14 @@ TOKEN = "s3cretT0ken"
 
 @contextlib.contextmanager
 def webhook(certificate=None):
-    """Set `status` to make it fail. `messages` has the JSON bodies that it accepted."""
-    hook = SimpleNamespace(status=200, messages=[])
+    """Set `status` to make it fail. `messages` has the JSON bodies that it accepted.
+
+    `refuses` can give another status for a request's body.
+    """
+    hook = SimpleNamespace(status=200, messages=[], refuses=lambda body: None)
 
     def answer(request):
-        status = hook.status
+        status = hook.refuses(request.body) or hook.status
         if status == 200:
             hook.messages.append(json.loads(request.body))
         return status, b"ok"  # as Slack answers
@@ -47,6 +50,10 @@ def mail_server():
     inbox = SimpleNamespace(messages=[])
 
     class Handler:
+        async def handle_RCPT(self, server, session, envelope, address, options):
+            envelope.rcpt_tos.append(address)
+            return "550 No such user" if address.startswith("gone") else "250 OK"
+
         async def handle_DATA(self, server, session, envelope):
             message = email.message_from_bytes(envelope.content, policy=email.policy.default)
             inbox.messages.append(message)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from afterpod.doctor.findings import Finding, failure, ok, skipped
-from afterpod.outputs.driver import DeliveryError
 from afterpod.outputs.notify.destinations import NotifySettings, destinations_of
 from afterpod.outputs.notify.notices import trial_notice
 from afterpod.runtime.errors import UsageError
@@ -20,11 +19,8 @@ def check_destinations(settings: NotifySettings, send: bool) -> Iterator[Finding
     if not destinations:
         yield skipped("neither --notify nor --notify-file is set")
     for destination in destinations:
-        try:
-            if send:
-                destination.send(trial_notice())
-        except DeliveryError as error:
-            yield failure(str(error), _FIX_SENDING)
+        if failed := send and destination.send(trial_notice(), set()):
+            yield failure(destination.describe(failed), _FIX_SENDING)
         else:
             done = "sent a test message" if send else "its URL is valid; --notify-test tries it"
             yield ok(f"{destination.name}: {done}")

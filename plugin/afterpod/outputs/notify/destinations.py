@@ -4,9 +4,7 @@ A URL is a secret. It stays inside its `Destination`, and no name, error or log 
 part of it but its scheme.
 """
 
-import contextlib
 import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -14,19 +12,18 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from afterpod.outputs.driver import DeliveryError
-from afterpod.outputs.notify.notices import STATES, Notice, style_of
+from afterpod.outputs.notify.notices import STATES
+from afterpod.outputs.notify.senders import AppriseSender, Failure, WebhookSender
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
 
 NAME_PREFIX = "notify "
+_WEBHOOK = "webhook+"
 _GLOB = r"[a-z0-9*?!\[\]-]+"
-_ENTRY = re.compile(rf"(?:(?P<glob>{_GLOB})\s*=\s*)?(?P<url>(?P<scheme>\w+)://.+)")
+_ENTRY = re.compile(rf"(?:(?P<glob>{_GLOB})\s*=\s*)?(?P<url>(?P<scheme>[\w+]+)://.+)")
 # Apprise would take these as part of the URL, and send them to its host.
-_SECOND_ENTRY = re.compile(rf"[\s,;](?:{_GLOB}\s*=\s*)?\w+://")
+_SECOND_ENTRY = re.compile(rf"[\s,;](?:{_GLOB}\s*=\s*)?[\w+]+://")
 _COMMENT = re.compile(r"\s#")
-# In Apprise's warnings. The rest of their text can quote the URL.
-_HTTP_STATUS = re.compile(r"\berror=(\d{3})\b")
 
 
 def _states(text: str) -> frozenset[str]:
@@ -46,7 +43,8 @@ def _file(text: str) -> Path:
 class NotifySettings:
     notify: tuple[str, ...] = setting(
         (),
-        "Send a message when a job fails. URL is an Apprise URL, and NAMESPACE a glob.",
+        "Send a message when a job fails. URL is an Apprise URL or "
+        "webhook+https://HOST/PATH, and NAMESPACE a glob.",
         "[NAMESPACE=]URL",
     )
     notify_file: Path | None = setting(
@@ -68,50 +66,23 @@ class Destination:
     """One URL. Its name identifies its cursor, so a corrected token keeps what is yet to send."""
 
     def __init__(self, name: str, glob: str, url: str, place: str) -> None:
-        import apprise  # imported late: it takes a second, and 30 MB
-
-        # Its messages quote hosts, recipients and URLs.
-        log = logging.getLogger(apprise.LOGGER_NAME)
-        log.handlers, log.propagate = [logging.NullHandler()], False
-        asset = apprise.AppriseAsset(
-            app_id="afterpod",
-            app_desc="afterpod",
-            app_url="",
-            image_url_mask="",
-            interpret_emojis=False,
-            http_redirects=False,
-            # Send in the caller's thread: a thread of Apprise's would delay the exit.
-            async_mode=False,
-            service_timeout=0,
-        )
-        try:
-            service = apprise.Apprise.instantiate(url, asset)
-        except Exception:  # its parsers raise many kinds, with the URL in their text
-            service = None
-        if service is None:
-            raise UsageError(
-                f"{place} is not a URL that Apprise accepts: check its scheme and its parts. "
-                "A plain webhook is json://HOST/PATH, or jsons:// for HTTPS"
-            )
         self.name, self._glob = name, glob
-        self._style = style_of(type(service).__name__)
-        self._apprise = apprise.Apprise([service], asset=asset)
+        self.takes_records = url.lower().startswith(_WEBHOOK)  # each one, and no summaries
+        try:
+            self.send = (
+                WebhookSender(url[len(_WEBHOOK) :]) if self.takes_records else AppriseSender(url)
+            ).send
+        except ValueError:
+            raise UsageError(
+                f"{place} is neither a URL that Apprise accepts nor webhook+https://HOST/PATH: "
+                "check its scheme and its parts"
+            ) from None
 
     def wants(self, namespace: str) -> bool:
         return fnmatchcase(namespace, self._glob)
 
-    def send(self, notice: Notice) -> None:
-        """Send the notice, or raise DeliveryError. It blocks."""
-        body, status = self._style.body(notice), None
-        with (
-            contextlib.suppress(Exception),  # a plugin's error can have the URL in its text
-            self._apprise.notify(body, notice.title, notice.level, self._style.format) as result,
-        ):
-            if result:
-                return
-            status = _HTTP_STATUS.search(" ".join(entry.message for entry in result.logs()))
-        problem = f"answered HTTP {status[1]}" if status else "cannot be reached, or refused it"
-        raise DeliveryError(f"{self.name}: cannot send a message: the destination {problem}")
+    def describe(self, failure: Failure) -> str:
+        return f"{self.name}: cannot send a message: the destination {failure.problem}"
 
 
 def _entries(settings: NotifySettings) -> Iterator[tuple[str, str]]:

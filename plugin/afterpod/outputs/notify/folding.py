@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from afterpod.archive.output_cursor import Cursor
 from afterpod.history.stores import Changes, Saved, Table
 from afterpod.outputs.notify.notices import cause_of, error_of, state_of, target_of
 from afterpod.records import Outcome, Stuck
@@ -22,6 +23,14 @@ BURST_SECONDS = 300
 MAX_EXAMPLES = 5
 
 
+class Place(msgspec.Struct, array_like=True):
+    """Where a record is. It is read only when it is sent, so that a purge applies to it."""
+
+    folder: str
+    cursor: Cursor
+    checksum: int  # of its line: after a purge, another can be there
+
+
 class Fold(msgspec.Struct, omit_defaults=True, gc=False):
     """One kind of failure. It is saved in the writer's state, and so holds no log text."""
 
@@ -33,11 +42,23 @@ class Fold(msgspec.Struct, omit_defaults=True, gc=False):
     # What is held back:
     causes: dict[str, int] = {}
     examples: list[tuple[str, str]] = []  # namespace and target
-    error_from: str | None = None  # the uid of a pod of the first example, if they share its error
+    first: Place | None = None
 
     @property
     def due(self) -> float:
         return self.sent + WINDOW_SECONDS[min(self.windows, len(WINDOW_SECONDS) - 1)]
+
+    def is_due(self, now: float) -> bool:
+        """A window that begins in the future began while the clock was ahead."""
+        return not self.sent <= now < self.due
+
+    def add(self, record: Outcome | Stuck, place: Place) -> "Fold":
+        if not self.causes:
+            self.first = place
+        self.causes[cause_of(record)] = self.causes.get(cause_of(record), 0) + 1
+        if len(self.examples) < MAX_EXAMPLES:
+            self.examples.append((record.namespace, target_of(record)))
+        return self
 
     def next_window(self, now: float) -> "Fold":
         return Fold(self.state, self.began, now, self.windows + 1, self.is_mixed)
@@ -59,38 +80,33 @@ class Folds:
     def _all(self) -> dict[str, Fold]:
         return {key: self._folds[key] for key in self._folds.uids()}
 
-    def admit(self, record: Outcome | Stuck, now: float) -> bool:
+    def admit(self, record: Outcome | Stuck, place: Place, now: float) -> bool:
         """Return whether to send the record now. If not, it is counted for a summary."""
         for key, old in self._all().items():
-            if not old.causes and now > old.due + QUIET_SECONDS:
+            if not old.causes and not old.sent <= now <= old.due + QUIET_SECONDS:
                 self._folds.discard(key)
         state = state_of(record)
         key = f"{state} {_kind_of(record)}"
         fold = self._folds.get(key)
         if fold is None:
-            if sum(now - each.began < BURST_SECONDS for each in self._all().values()) < (
-                MAX_NEW_KINDS
-            ):
+            recent = sum(0 <= now - each.began < BURST_SECONDS for each in self._all().values())
+            if recent < MAX_NEW_KINDS:
                 self._folds[key] = Fold(state, now, now)
                 return True
             key, fold = state, self._folds.get(state) or Fold(state, now, now, is_mixed=True)
-        elif not fold.causes and now >= fold.due:
+        elif not fold.causes and fold.is_due(now):
             self._folds[key] = fold.next_window(now)
             return True
-        if not fold.causes and error_of(record) and not fold.is_mixed:
-            fold.error_from = record.uid
-        fold.causes[cause_of(record)] = fold.causes.get(cause_of(record), 0) + 1
-        if len(fold.examples) < MAX_EXAMPLES:
-            fold.examples.append((record.namespace, target_of(record)))
-        self._folds[key] = fold
+        self._folds[key] = fold.add(record, place)
         return False
 
-    def next_due(self) -> float | None:
-        return min((fold.due for fold in self._all().values() if fold.causes), default=None)
+    def next_due(self, now: float) -> float | None:
+        waiting = (fold for fold in self._all().values() if fold.causes)
+        return min((now if fold.is_due(now) else fold.due for fold in waiting), default=None)
 
     def take_due(self, now: float) -> Iterator[Fold]:
         """Yield each fold whose window has ended, and start its next."""
         for key, fold in self._all().items():
-            if fold.causes and fold.due <= now:
+            if fold.causes and fold.is_due(now):
                 self._folds[key] = fold.next_window(now)
                 yield fold

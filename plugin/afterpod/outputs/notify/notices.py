@@ -1,13 +1,17 @@
 """The wording of notifications, and how each service is made to show a quotation as plain text."""
 
+import hashlib
 import re
+import secrets
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from afterpod.history.messages import plural
 from afterpod.query.model import is_explained_by_log
-from afterpod.records import Outcome, Stuck
+from afterpod.records import Outcome, Stuck, kind_of
 from afterpod.runtime import times
 from afterpod.runtime.terminal_text import without_escapes
 
@@ -31,6 +35,7 @@ class Notice(NamedTuple):
     facts: Sequence[str]
     quotes: Sequence[str] = ()
     command: str = ""
+    record: Mapping[str, object] = {}  # what a webhook gets in place of the words
 
 
 class Style(NamedTuple):
@@ -133,7 +138,17 @@ def notice_of(record: Outcome | Stuck, program: str, with_logs: bool) -> Notice:
         facts,
         list(filter(None, quotes)) if with_logs else [],
         why_command(program, namespace, target),
+        _posted(record, with_logs),
     )
+
+
+def _posted(record: Outcome | Stuck, with_logs: bool) -> dict[str, object]:
+    """The `id` is the same for each try, and for each writer that saw the same ending."""
+    identity = record.kind, record.cluster, record.namespace, kind_of(record).identity(record)
+    if not with_logs:
+        record = msgspec.structs.replace(record, message="", diagnosis=None)
+    digest = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()
+    return {"id": digest[:32], **msgspec.to_builtins(record)}
 
 
 def summary_of(
@@ -154,4 +169,6 @@ def summary_of(
 
 
 def trial_notice() -> Notice:
-    return Notice("info", "Test message from afterpod", ["Its notifications will arrive here."])
+    title = "Test message from afterpod"
+    record = {"id": secrets.token_hex(16), "time": times.now(), "kind": "test", "message": title}
+    return Notice("info", title, ["Its notifications will arrive here."], record=record)

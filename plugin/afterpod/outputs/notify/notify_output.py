@@ -1,29 +1,30 @@
 """Sends one destination the `outcome` and `stuck` records of its namespaces."""
 
-import logging
+import contextlib
 import time
+import zlib
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
 
 import msgspec
 from prometheus_client import Counter
 
+from afterpod.archive import layout
 from afterpod.archive.output_cursor import CURSORS, Portion
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer import Writer
-from afterpod.loglines import Redactor
-from afterpod.outputs.driver import Output
+from afterpod.outputs.driver import DeliveryError, Output
+from afterpod.outputs.notify import folding, refused
 from afterpod.outputs.notify.destinations import NAME_PREFIX, Destination, NotifySettings
-from afterpod.outputs.notify.folding import STATE_PREFIX, Fold, Folds
-from afterpod.outputs.notify.notices import Notice, notice_of, state_of, summary_of
+from afterpod.outputs.notify.folding import Fold, Folds, Place
+from afterpod.outputs.notify.notices import Notice, error_of, notice_of, state_of, summary_of
+from afterpod.outputs.notify.refused import Message, Refused
+from afterpod.outputs.notify.senders import Failure
 from afterpod.query.masking import Masker
-from afterpod.query.service import QueryService
 from afterpod.records import Outcome, Stuck, decode_line, is_namespace
 from afterpod.runtime import metrics
 from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.tasks import in_daemon_thread
-
-log = logging.getLogger("afterpod")
 
 SENT = Counter("afterpod_notifications", "Messages sent with --notify", ["destination"])
 FOLDED = Counter("afterpod_folded_notifications", "Records left to a summary", ["destination"])
@@ -38,7 +39,7 @@ def _without_other_namespaces(record: Outcome | Stuck) -> Outcome | Stuck:
     return msgspec.structs.replace(record, message=masked.message)
 
 
-class NotifyOutput(Output[Notice | Fold]):
+class NotifyOutput(Output[Message]):
     retry_seconds = (1, 120)
     commits_each_message = True
     skips_history = True
@@ -49,8 +50,8 @@ class NotifyOutput(Output[Notice | Fold]):
 
     def start(self, writer: Writer) -> None:
         self._folds = Folds(self.name, writer.positions)
-        self._redact = Redactor(writer.settings.redact)
-        self._queries = QueryService([writer.root], warn=partial(metrics.warn, self.name))
+        self._refused = Refused(self.name, self._folds.changes, writer.positions)
+        self._writer = writer
 
     def wants_folder(self, folder: str) -> bool:
         return is_namespace(folder) and self._destination.wants(folder)
@@ -61,65 +62,103 @@ class NotifyOutput(Output[Notice | Fold]):
     def _is_wanted(self, record: Outcome | Stuck) -> bool:
         return record.time[:19] >= self.since[:19] and state_of(record) in self._settings.notify_on
 
-    def messages(self, portion: Portion) -> Iterator[tuple[Notice | Fold, int]]:
-        unread, settings = len(portion.data), self._settings
+    def messages(self, portion: Portion) -> Iterator[tuple[Message, int]]:
+        unread = len(portion.data)
         for line in portion.data.split(b"\n")[:-1]:
+            cursor = msgspec.structs.replace(portion.end, offset=portion.end.offset - unread)
             unread -= len(line) + 1
             try:
                 record = decode_line(line) if any(kind in line for kind in _KIND_FIELDS) else None
                 if not (isinstance(record, Outcome | Stuck) and self._is_wanted(record)):
                     continue
-                record = _without_other_namespaces(mask_record(record))
-                notice = notice_of(record, settings.notify_command, not settings.notify_no_logs)
+                notice_of(record, "", with_logs=True)  # so that it cannot fail when it is sent
             except Exception:  # a sender can relay anything, and it would stop the writer for good
                 metrics.dropped("notify-unreadable", f"{self.name}: skipped a damaged record")
                 continue
-            if self._folds.admit(record, time.time()):
-                yield notice, unread
+            place = Place(portion.stream.folder, cursor, zlib.crc32(line))
+            if self._destination.takes_records or self._folds.admit(record, place, time.time()):
+                yield Message(Fold(state_of(record), 0, 0).add(record, place)), unread
             else:
                 FOLDED.labels(self.name).inc()
 
     def seconds_to_timer(self) -> float | None:
-        due = self._folds.next_due()
-        return None if due is None else due - time.time()
+        waits = [each.due - time.monotonic() for each in self._refused.messages.values()]
+        if (due := self._folds.next_due(now := time.time())) is not None:
+            waits.append(due - now)
+        return min(waits, default=None)
 
-    def timed_messages(self) -> Iterator[Fold]:
-        return self._folds.take_due(time.time())
+    def timed_messages(self) -> Iterator[Message]:
+        yield from map(Message, self._folds.take_due(time.time()))
+        now = time.monotonic()
+        # One at a time, so that new messages get their turns in between.
+        yield from [each for each in self._refused.messages.values() if each.due <= now][:1]
 
-    def _summary(self, fold: Fold) -> Notice:
-        if fold.state in ("succeeded", "cancelled"):
-            reason = ""
-        else:
-            reason = ", for various reasons" if fold.is_mixed else " in the same way"
+    def _record_at(self, place: Place) -> Outcome | Stuck | None:
+        """Read a record again, unless it has been purged or has expired."""
+        with contextlib.suppress(OSError, DamagedFileError), self._writer.commits_paused():
+            for file in layout.files(self._writer.root, [place.folder], self._writer.name):
+                if (file.family, file.place) == ("events", place.cursor.place):
+                    with FileReader(file) as reader:
+                        _, data = next(reader.read(start=place.cursor.offset_in(file)), (0, b""))
+                    line = data.partition(b"\n")[0]
+                    record = decode_line(line) if zlib.crc32(line) == place.checksum else None
+                    if isinstance(record, Outcome | Stuck):
+                        return _without_other_namespaces(mask_record(record))
+        return None
+
+    def _notice(self, fold: Fold, record: Outcome | Stuck | None, with_logs: bool) -> Notice:
         program = self._settings.notify_command
+        if record and sum(fold.causes.values()) == 1:
+            return notice_of(record, program, with_logs)
+        reason = ", for various reasons" if fold.is_mixed else " in the same way"
+        if fold.state in ("succeeded", "cancelled") or sum(fold.causes.values()) == 1:
+            reason = ""
         notice = summary_of(fold.state, fold.causes, fold.examples, reason, program)
-        return notice._replace(quotes=self._shared_error(fold))
+        line = record and with_logs and not fold.is_mixed and error_of(record).get("line")
+        return notice._replace(quotes=[str(line)] if line else [])
 
-    def _shared_error(self, fold: Fold) -> list[str]:
-        """It is read from the archive only now, so a purge applies to it."""
-        if not fold.error_from or self._settings.notify_no_logs:
-            return []
-        try:
-            diagnosis = self._queries.diagnosis(fold.examples[0][0], fold.error_from)
-        except Exception:  # the counts are worth sending without it
-            log.exception("%s: cannot read the error for a summary", self.name)
-            return []
-        # A crash loop's is made from the log, where a pattern misses a line that came in parts.
-        return [self._redact.text(diagnosis.message)] if diagnosis else []
+    def _send(self, message: Message) -> Failure | None:
+        fold, destination = message.fold, self._destination
+        record = self._record_at(fold.first) if fold.first else None
+        if destination.takes_records and not record:
+            metrics.dropped("notify-unreadable", f"{self.name}: a record was deleted unsent")
+            return None
+        # What a pod printed is the likeliest reason for a refusal.
+        is_suspect = (message.strikes or 0) >= refused.MAX_STRIKES // 2
+        with_logs = not (self._settings.notify_no_logs or is_suspect)
+        failure = destination.send(self._notice(fold, record, with_logs), message.delivered)
+        if failure and failure.blames_content and with_logs and not message.tries:
+            failure = destination.send(self._notice(fold, record, False), message.delivered)
+        if not failure:
+            SENT.labels(self.name).inc()
+        return failure
 
-    def _send(self, message: Notice | Fold) -> None:
-        self._destination.send(self._summary(message) if isinstance(message, Fold) else message)
-
-    async def send(self, message: Notice | Fold) -> None:
-        await in_daemon_thread(lambda: self._send(message))
-        SENT.labels(self.name).inc()
+    async def send(self, message: Message) -> None:
+        failure = await in_daemon_thread(lambda: self._send(message))
+        part = f"{self.name}, set aside"
+        if failure is None:
+            self._refused.discard(message)
+            self._refused.note_delivery()
+        elif failure.is_outage and message.key not in self._refused.messages:
+            raise DeliveryError(self._destination.describe(failure))
+        else:
+            problem = self._destination.describe(failure)
+            if failure.is_outage:  # which is no evidence against the message
+                message.strikes = None
+            if self._refused.postpone(message, time.monotonic(), failure.is_unanswered):
+                metrics.failing(part, f"{problem}; it is set aside, and tried again")
+            else:
+                namespace, target = message.fold.examples[0]
+                metrics.dropped("notify-refused", f"{problem}; gave up on {target} in {namespace}")
+        if not self._refused.messages:
+            metrics.working(part)
 
 
 def forget_removed_destinations(committer: Committer, names: Collection[str]) -> None:
     """Drop their state, so that one which is added again does not replay the time between."""
     stale = [
         key
-        for prefix in (CURSORS, STATE_PREFIX)
+        for prefix in (CURSORS, folding.STATE_PREFIX, refused.STATE_PREFIX)
         for key in committer.writer.positions(prefix + NAME_PREFIX)
         if key.removeprefix(prefix).partition("/")[0] not in names
     ]
