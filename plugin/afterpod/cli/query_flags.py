@@ -13,7 +13,7 @@ from afterpod.cli.flags import Verb, takes
 from afterpod.cli.query_source import SourceSettings, service_for
 from afterpod.query.model import Report, Scope, Target
 from afterpod.query.service import QueryService
-from afterpod.render.terminal import as_json
+from afterpod.render.terminal import as_json, for_terminal
 from afterpod.runtime.errors import AfterpodError
 
 # More than a shell can usefully offer.
@@ -95,6 +95,7 @@ def reading_verb(
 
 def write(text: str) -> None:
     """Write to stdout as UTF-8 whatever the locale is, since that is what pods print."""
+    text = for_terminal(text) if sys.stdout.isatty() else text
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
     sys.stdout.buffer.flush()
 

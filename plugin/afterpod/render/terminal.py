@@ -6,6 +6,8 @@ import msgspec
 
 # C0 and C1 controls, the marks that reorder or break lines, and halves of surrogate pairs.
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# What a log needs for its colours and progress bars, and then any other control.
+_IN_A_LOG = re.compile(r"(\x1b\[[\d;:]{0,60}[mK])|[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 # JSON only has to escape the controls below the space, but terminals obey these too.
 _JSON_ESCAPES = {
     code: f"\\u{code:04x}"
@@ -17,6 +19,11 @@ def as_json(value: object, indent: int = -1) -> str:
     data = msgspec.json.encode(value)
     text = (msgspec.json.format(data, indent=indent) if indent > 0 else data).decode()
     return (text if text.isascii() and "\x7f" not in text else text.translate(_JSON_ESCAPES)) + "\n"
+
+
+def for_terminal(text: str) -> str:
+    """Escape the controls that could set the clipboard, or change anything but their own line."""
+    return _IN_A_LOG.sub(lambda match: match[1] or ascii(match[0])[1:-1], text)
 
 
 def printable(text: str, keep_newlines: bool = False) -> str:
