@@ -42,14 +42,18 @@ class Ui(Background):
         self.url = next(word for word in self.log.split() if word.startswith("http://"))
         parts = urlsplit(self.url)
         self.origin, (self.token,) = f"http://{parts.netloc}", parse_qs(parts.query)["token"]
-        self.cookie = {"Cookie": f"afterpod-{parts.port}={self.token}"}
+        self.root = ""
+        cookie = self.get(f"/nothing?token={self.token}", {}).headers["Set-Cookie"]
+        self.cookie = {"Cookie": cookie.partition(";")[0]}
+        self.root = re.search(r"Path=(.*?)/;", cookie)[1]
         return self
 
     def get(self, path, headers=None, **options):
         """Sends the session's cookie, unless `headers` are given."""
         headers = self.cookie if headers is None else headers
+        url = self.origin + self.root + path.removeprefix(self.root)
         options = {"retries": False, "timeout": 120, **options}
-        return urllib3.request("GET", self.origin + path, headers=headers, **options)
+        return urllib3.request("GET", url, headers=headers, **options)
 
     def __exit__(self, failure, *_):
         if failure:

@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support.api_server import http_server
 from support.scenes import program
 from support.web_page import ERROR, MARKUP
 
@@ -22,13 +23,13 @@ def browser():
 @pytest.fixture
 def page(browser, ui):
     """It also checks that nothing comes from elsewhere, and that the browser has no complaint."""
-    page, complaints, requests = browser.new_page(base_url=ui.origin), [], []
+    page, complaints, requests = browser.new_page(base_url=f"{ui.origin}{ui.root}/"), [], []
     page.set_default_timeout(90_000)
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(error))
     page.on("request", lambda sent: requests.append(sent))
     page.goto(f"/pods?namespace=web&token={ui.token}")
-    assert page.url == f"{ui.origin}/pods?namespace=web"
+    assert page.url == f"{ui.origin}{ui.root}/pods?namespace=web"
     yield page
     assert complaints == []
     assert all(sent.url.startswith(f"{ui.origin}/") for sent in requests)
@@ -70,7 +71,7 @@ def test_from_the_failures_to_the_error_line_of_a_64_pod_job(page):
 
 
 def test_through_a_log_of_a_million_lines(page):
-    page.goto("/logs?target=ingest")
+    page.goto("logs?target=ingest")
     expect(page.locator(".line.error")).to_be_in_viewport()
     expect(line(page, "line 999999")).to_be_in_viewport()
     press(page, "g")
@@ -104,7 +105,7 @@ def test_through_a_log_of_a_million_lines(page):
 
 
 def test_by_keyboard_to_a_download(page):
-    page.goto("/?selector=app%3Detl")
+    page.goto("./?selector=app%3Detl")
     page.keyboard.press("?")
     expect(page.locator("#keys")).to_be_visible()
     for key in ("Escape", "j", "j", "k"):
@@ -122,7 +123,7 @@ def test_by_keyboard_to_a_download(page):
 
 
 def test_following_shows_new_lines_and_late_ones(page, ui):
-    page.goto("/logs?target=live")
+    page.goto("logs?target=live")
     press(page, "f")
     expect(page.locator("#log .text")).to_have_text(["first"])
     ui.scene.live.prints(*(f"new {n}" for n in range(100)), at=50)
@@ -139,7 +140,7 @@ def test_following_shows_new_lines_and_late_ones(page, ui):
 )
 def test_text_stays_text_in_light_and_dark_and_on_a_narrow_screen(page, path):
     page.set_viewport_size({"width": 380, "height": 700})
-    page.goto(path)
+    page.goto(f".{path}")
     assert f"ValueError: {MARKUP}\\u202e" in page.inner_text("main")
     assert page.locator("main img, main script").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
@@ -147,3 +148,14 @@ def test_text_stays_text_in_light_and_dark_and_on_a_narrow_screen(page, path):
     assert page.evaluate(colour) == "rgb(255, 255, 255)"
     page.emulate_media(color_scheme="dark")
     assert page.evaluate(colour) == "rgb(18, 22, 27)"
+
+
+def test_another_port_gets_no_cookie_and_an_old_bookmark_still_opens(browser, ui):
+    with browser.new_page() as page, http_server(lambda _: (200, b"a notebook")) as other:
+        page.goto(ui.url)
+        page.goto(other.url)
+        assert "Cookie" not in other.requests[0].headers
+        for earlier in "", "/~earlier":
+            page.goto(f"{ui.origin}{earlier}/why?target=greedy", wait_until="commit")
+            page.wait_for_url(f"{ui.origin}{ui.root}/why?target=greedy")
+            assert "oom-killed" in page.inner_text("main")

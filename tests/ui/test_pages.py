@@ -4,6 +4,7 @@ import html
 import re
 
 import pytest
+import urllib3
 
 from support.web_page import text_of
 
@@ -21,12 +22,26 @@ def test_a_page_needs_the_token_and_a_loopback_host(ui, path):
         assert ui.get(path, ui.cookie | {"Host": host}).status == 403
 
 
+def test_the_cookie_alone_opens_no_page_and_reveals_no_path(ui):
+    for root in "", ui.root[:-1]:
+        refused = urllib3.request("GET", f"{ui.origin}{root}/pods", headers=ui.cookie)
+        assert (refused.status, ui.root.encode() in refused.data) == (401, False)
+
+
+@pytest.mark.parametrize("path", [*PATHS[:3], "/pods", "/nothing", "/?cause=evicted", "/why"])
+def test_every_link_is_under_the_sessions_path(ui, path):
+    links = re.findall(r'(?:href|action|data-follow)="(/[^"]*)', ui.get(path).data.decode())
+    assert {link.split("/")[1] for link in links} == {"static", ui.root[1:]}
+
+
 def test_the_token_becomes_a_cookie_and_is_in_no_page(ui):
     for token in ("", "%C3%A9", ui.token[:-1]):
         assert ui.get(f"/?token={token}", {}).status == 401
     opened = ui.get(f"/?namespace=data&token={ui.token}", {"Host": "localhost:9"})
     assert opened.status == 200
-    assert opened.headers["Set-Cookie"].startswith(ui.cookie["Cookie"] + "; Path=/; HttpOnly")
+    assert opened.headers["Set-Cookie"].startswith(
+        f"afterpod={ui.token}; Path={ui.root}/; HttpOnly"
+    )
     assert opened.headers["Referrer-Policy"] == "no-referrer"
     assert "default-src 'none'; script-src 'self';" in opened.headers["Content-Security-Policy"]
     assert ui.token.encode() not in opened.data

@@ -98,7 +98,7 @@ async def _serve(service: QueryService, name: str, settings: UiSettings) -> None
     logging.getLogger("afterpod").addHandler(WarningCollector(logging.WARNING))
     with bound_socket(settings.listen) as bound:
         address = Address(settings.listen.host, bound.getsockname()[1])
-        guard = Guard(Pages(service, name).application(), address.port)
+        guard = Guard(Pages(service, name).application())
         home = f"http://{address}/"
         filters = {"namespace": settings.namespace, "selector": settings.selector}
         click.echo(url(home, **filters, token=guard.token))

@@ -4,14 +4,19 @@ const MAX_LINES = 4000; // kept in the document; the rest is read again when scr
 const log = document.querySelector("#log");
 const status = document.querySelector("#status");
 
-// The cookie has the token by now. Without it, the address is safe to copy.
+// The pages are under a path that is new at each start. Only this port can read where it is
+// stored, so a bookmark from an earlier start can be sent on to it.
+const home = document.querySelector(".brand")?.pathname; // the page for a missing token has none
+if (home) localStorage.setItem("root", home);
 const address = new URL(location);
+address.pathname = address.pathname.replace(/^\/(~[\w-]+\/)?/, (own) => localStorage.root ?? own);
+if (!home && address.pathname !== location.pathname) location.replace(address);
+
+// The cookie has the token by now. Without it, the address is safe to copy.
 for (const [name, value] of [...address.searchParams]) {
   if (name === "token" || !value) address.searchParams.delete(name);
 }
-if (address.searchParams.size !== new URL(location).searchParams.size) {
-  history.replaceState(null, "", address);
-}
+if (home && address.href !== location.href) history.replaceState(null, "", address);
 
 function moveFocus(step) {
   const items = [...document.querySelectorAll("[data-item]")].filter((item) => item.offsetParent);

@@ -1,5 +1,6 @@
 """Keeps other users of this machine, and other sites in the browser, out of the pages."""
 
+import re
 import secrets
 
 from starlette.datastructures import MutableHeaders
@@ -9,8 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from afterpod.render.why_html import render
 from afterpod.runtime.settings import Address
+from afterpod.server.ui.urls import ROOT
 
 STATIC = "/static/"
+_COOKIE = "afterpod"
+_ANY_ROOT = re.compile(r"/~[\w-]+(?=/)")
 _HEADERS = {
     # Style attributes place the bars of the pod lanes. They cannot load or run anything.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -29,11 +33,15 @@ def _is_same(given: str | None, token: str | None) -> bool:
 
 
 class Guard:
-    """Admits requests that name a loopback host and have the token, in the URL or in a cookie."""
+    """Admits requests that name a loopback host and have the token, in the URL or in a cookie.
 
-    def __init__(self, application: ASGIApp, port: int) -> None:
+    Browsers send a host's cookies to all its ports, but only for the cookie's path. So the pages
+    are under a random path, which no other server on this machine can guess.
+    """
+
+    def __init__(self, application: ASGIApp) -> None:
         self._application = application
-        self._cookie = f"afterpod-{port}"  # browsers share cookies between ports
+        self._root = f"/~{secrets.token_urlsafe(12)}"
         self.token = secrets.token_urlsafe(24)
         self._single_use_token: str | None = None
 
@@ -53,23 +61,27 @@ class Guard:
         # A page on another port of this host is "same-site", so its requests have the cookie too.
         is_own = request.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
         is_opened = request.headers.get("sec-fetch-dest") == "document"
-        return (is_own or is_opened) and _is_same(request.cookies.get(self._cookie), self.token)
+        return (is_own or is_opened) and _is_same(request.cookies.get(_COOKIE), self.token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, headers = Request(scope), dict(_HEADERS)
         answer: ASGIApp = self._application
+        root = found[0] if (found := _ANY_ROOT.match(scope["path"])) else ""
+        scope = {**scope, "path": scope["path"].removeprefix(root)}
         if not _is_loopback(request.headers.get("host", "")):
             answer = PlainTextResponse("afterpod ui answers only as localhost or 127.0.0.1\n", 403)
         elif self._logs_in(request):
-            headers["Set-Cookie"] = f"{self._cookie}={self.token}; Path=/; HttpOnly; SameSite=Lax"
-        elif not (self._has_session(request) or scope["path"].startswith(STATIC)):
-            answer = _token_page()
+            cookie = f"{_COOKIE}={self.token}; Path={self._root}/; HttpOnly; SameSite=Lax"
+            headers["Set-Cookie"] = cookie
+        elif not (_is_same(root, self._root) and self._has_session(request)):
+            answer = answer if scope["path"].startswith(STATIC) else _token_page()
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(headers)
             await send(message)
 
+        ROOT.set(self._root)
         await answer(scope, receive, send_with_headers)
 
 

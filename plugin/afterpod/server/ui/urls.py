@@ -1,6 +1,7 @@
 """Builds and reads the pages' URLs. All of a view's state is in its query string."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlencode
@@ -21,9 +22,13 @@ from afterpod.runtime.settings import namespace_name
 
 T = TypeVar("T")
 
+# What comes before the path of every page. The guard sets it for each request.
+ROOT = ContextVar("root", default="")
+
 
 def url(path: str, /, **parameters: object) -> str:
     given = {name: value for name, value in parameters.items() if value not in (None, "", False)}
+    path = ROOT.get() + path
     return f"{path}?{urlencode(given, safe='/:', errors='replace')}" if given else path
 
 
