@@ -356,11 +356,18 @@ def test_a_fold_that_began_while_the_clock_was_ahead_holds_nothing_back(scene):
     assert [fold.causes for fold in folds.take_due(20)] == [{"error": 1}]
 
 
-def test_a_destination_that_began_while_the_clock_was_ahead_is_not_muted(scene, hook):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_destination_that_began_while_the_clock_was_ahead_is_not_muted(scene, hook, restarts):
+    async def script(live):
+        await live.caught_up()
+        clock.undo()
+        if not restarts:
+            await then_one_more(scene, hook)(live)
+
     with pytest.MonkeyPatch.context() as clock:
         set_clock(clock, 86400)
-        run_live(scene, lambda live: live.caught_up(), hook.url)
-    run_live(scene, then_one_more(scene, hook), hook.url)
+        run_live(scene, script, hook.url)
+    run_live(scene, then_one_more(scene, hook, "again"), hook.url)
 
 
 def given_up():

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -52,7 +52,7 @@ class Output(ABC, Generic[Message]):
     sends_together = False
     # A new output otherwise starts at the oldest record.
     skips_history = False
-    since = ""  # when it was first started, if it skips history
+    is_news: Callable[[str], bool]  # whether a time is after that history
 
     @abstractmethod
     def start(self, writer: Writer) -> None:
@@ -93,7 +93,8 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
     """Send the archive's records to the output until cancelled."""
     reader = OutputReader(committer, output.name, output.families, output.wants_folder)
     if output.skips_history:
-        output.since = reader.skip_history()
+        reader.skip_history()
+        output.is_news = reader.is_news
     output.start(committer.writer)
 
     async def send(message: Message, folder: str | None = None) -> None:

@@ -57,7 +57,6 @@ _SHORT_FLAG = (
     r"(?:\b(?:sshpass|login|mongo\w{0,9})\b.{0,200}?[ '\"]-p|\bredis-cli\b.{0,200}?[ '\"]-a"
     r"|\bsqlcmd\b.{0,200}?[ '\"]-P)"
 )
-_NAMES = "pass|pw|key|token|secret|credential|auth|pat|jwt"
 
 # Each row has a quick test of the text in lower case, and patterns whose group `secret` is masked.
 _RULES = (
@@ -84,10 +83,10 @@ _RULES = (
         rf"cookie(?:{_QUOTE})?: ?(?:{_QUOTE})?(?=[\w.-]{{1,99}}=)(?P<secret>[^\n\"'\\]+)",
     ),
     (
-        _NAMES,
+        "(?:pass(?:phrase|code)?|pwd?|key|token|secret|credentials?|auth|pat|jwt)(?![a-z])|passw",
         rf"{_NAME}(?:{_ASSIGNED}|{_QUOTE} ?: {{0,9}}+){_QUOTED}",
         rf"(?:{_PASSWORD}|{_KEY}): {{0,9}}+{_QUOTED}",
-        rf"auth(?:=|orization=)?\({_QUOTE}[^\"']{{0,99}}+{_QUOTE}, ?{_QUOTED}",
+        rf"auth=\({_QUOTE}[^\"']{{0,99}}+{_QUOTE}, ?{_QUOTED}",
         rf"(?:{_PASSWORD}|{_KEY}){_ASSIGNED}(?![bfru]?{_QUOTE}|(?<= )(?<! = )){_WORD}",
         # Neither a count, as in `pass=12`, nor the shell's working directory.
         rf"{_OTHER}{_ASSIGNED}(?![bfru]?{_QUOTE}|[\d.]{{1,6}}+{_END}|(?<=pwd=)/|\(|(?<= )(?<! = ))"

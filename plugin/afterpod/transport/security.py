@@ -42,7 +42,7 @@ class SecuritySettings:
         None, "Require a client certificate signed by this CA.", "FILE", Path
     )
     allow_unauthenticated: bool = setting(
-        False, "Allow listening beyond loopback without a shared key or TLS."
+        False, "Allow listening beyond loopback without a key or client certificates."
     )
     emit_shared_key_file: Path | None = setting(
         None, "Use a different shared key to send.", "FILE", Path

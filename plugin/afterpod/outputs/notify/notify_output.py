@@ -60,7 +60,7 @@ class NotifyOutput(Output[Message]):
         return self._folds.changes.take()
 
     def _is_wanted(self, record: Outcome | Stuck) -> bool:
-        return record.time[:19] >= self.since[:19] and state_of(record) in self._settings.notify_on
+        return self.is_news(record.time) and state_of(record) in self._settings.notify_on
 
     def messages(self, portion: Portion) -> Iterator[tuple[Message, int]]:
         unread = len(portion.data)
@@ -163,4 +163,5 @@ def forget_removed_destinations(committer: Committer, names: Collection[str]) ->
         if key.removeprefix(prefix).partition("/")[0] not in names
     ]
     if stale:
+        metrics.warn("notify", "a --notify destination was removed, with anything it had to send")
         committer.submit_records([], dict.fromkeys(stale))
