@@ -36,9 +36,7 @@ _LINES = re.compile(
     rb'\{"time":"[^\n]{30}(?>(","kind":"log",[^\n]{1,4096}?),"stream":")%b'
     rb'(?:\{"time":"[^\n]{30}\1,"stream":"%b)*+|[^\n]*+\n' % (_REST, _REST)
 )
-_TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z"
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_time_of, _second_of = itemgetter(TIME_PLACE), itemgetter(slice(19))
+_time_of = itemgetter(TIME_PLACE)
 _without_ending = itemgetter(slice(-len(b"}\n")))
 _decode_texts = msgspec.json.Decoder(list[str]).decode
 _decode_origin = msgspec.json.Decoder(Origin).decode
@@ -125,23 +123,16 @@ def _plain_lines(folder: str, shared: bytes, data: bytes) -> PlainLines | None:
         # A string cannot span the newline, so there are as many only if each line has just one.
         texts = b",\n".join(map(itemgetter(slice(text_at, None)), lines))
         messages = _decode_texts(b"[%b]" % texts)
-        for second in set(map(_second_of, stamps)):
-            _check_second(second)
     except ValueError:
         return None
     if (
         folder_of(origin.namespace) != folder
         or len(messages) != len(lines)
-        or b"".join(stamps).translate(_DIGITS_TO_ZERO) != _TIME_SHAPE * len(lines)
+        or not times.are_normalized(b"\n".join(stamps), len(lines))
         or (len(texts) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS)
     ):
         return None
     return PlainLines(origin, stamps, messages, lines)
-
-
-@lru_cache(maxsize=1024)
-def _check_second(second: bytes) -> None:
-    times.from_text(f"{second.decode()}Z")
 
 
 @lru_cache(maxsize=8192)

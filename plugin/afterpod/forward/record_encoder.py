@@ -31,7 +31,6 @@ MAX_SENT_DEPTH = 24
 
 _TAG = re.compile(rf"{TAG_PREFIX}\.([a-z]+)\.([a-z0-9_-]+)")
 _SECOND, _FRACTION = itemgetter(slice(19)), itemgetter(slice(20, 29))
-_TIMES = re.compile(r"(?:\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z\n)*+", re.ASCII)
 _decode_lines = msgspec.json.Decoder(dict[str, Any]).decode_lines
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -49,16 +48,17 @@ def kind_and_folder(tag: str) -> tuple[str, str] | None:
     return (match[1], match[2]) if match else None
 
 
-def seconds_of(texts: list[str]) -> dict[str, int]:
-    """Parse each distinct second. Raises ValueError unless all are in the archive's format."""
-    joined = "\n".join([*texts, ""])
-    if len(joined) != 31 * len(texts) or not _TIMES.fullmatch(joined):
+def check_times(texts: list[str]) -> None:
+    if texts and not times.are_normalized("\n".join(texts).encode(), len(texts)):
         raise ValueError("a time is not UTC with nine digits")
-    return {text: times.from_text(f"{text}Z") // times.SECOND for text in set(map(_SECOND, texts))}
 
 
 def _stamps(texts: list[str]) -> list[bytes]:
-    seconds = {k: min(max(v, 0), FIRST_GROUP_MARKER - 1) for k, v in seconds_of(texts).items()}
+    check_times(texts)
+    seconds = {
+        text: min(times.from_text(f"{text}Z") // times.SECOND, FIRST_GROUP_MARKER - 1)
+        for text in set(map(_SECOND, texts))
+    }
     wholes = map(seconds.__getitem__, map(_SECOND, texts))
     return list(map(struct.Struct(">II").pack, wholes, map(int, map(_FRACTION, texts))))
 

@@ -8,7 +8,7 @@ import msgspec
 
 from afterpod.forward import tolerant_decoder
 from afterpod.forward.framing import each_entry
-from afterpod.forward.record_encoder import seconds_of
+from afterpod.forward.record_encoder import check_times
 from afterpod.loglines import MAX_LINE_CHARACTERS
 from afterpod.records import KINDS, Log, Part, folder_of
 from afterpod.runtime import times
@@ -88,7 +88,7 @@ def _record(kind: str, folder: str, time: int, fields: dict[str, Any]) -> Any:
 
 
 def _validate(kind: str, folder: str, records: list[Any]) -> None:
-    seconds_of(list(map(attrgetter("time"), records)))
+    check_times(list(map(attrgetter("time"), records)))
     origins = "\n".join([*map(attrgetter("origin"), records), ""])
     if (
         set(map(attrgetter("kind"), records)) != {kind}

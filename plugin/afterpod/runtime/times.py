@@ -1,6 +1,7 @@
 """Times as nanoseconds since 1970, and as the fixed-width text that sorts the same way."""
 
 import re
+import struct
 import time
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -13,6 +14,9 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _RFC3339 = re.compile(
     r"(\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d)(?:\.(\d+))?([Zz]|[+-]\d\d:?\d\d)", re.ASCII
 )
+_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_each_second = struct.Struct("19s12x").iter_unpack
 
 
 @lru_cache(maxsize=4096)
@@ -43,6 +47,25 @@ def from_text(text: str) -> int:
 
 def normalized(text: str) -> str:
     return to_text(from_text(text))
+
+
+def are_normalized(joined: bytes, count: int = 1) -> bool:
+    """Whether `count` times, with newlines between them, are all as `to_text` writes them.
+
+    It takes no Python step for each time.
+    """
+    lines = joined + b"\n"
+    has_shape = lines.translate(_DIGITS_TO_ZERO) == _SHAPE * count
+    return has_shape and all(map(_is_second, set(_each_second(lines))))
+
+
+@lru_cache(maxsize=4096)
+def _is_second(field: tuple[bytes]) -> bool:
+    text = field[0].decode()
+    try:
+        return normalized(f"{text}Z").startswith(text)
+    except ValueError:
+        return False
 
 
 def shifted(text: str, seconds: float) -> str:

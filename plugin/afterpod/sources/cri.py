@@ -7,8 +7,6 @@ to this format first.
 
 import codecs
 import re
-from functools import lru_cache
-from operator import itemgetter
 
 import msgspec
 
@@ -21,9 +19,6 @@ _LINE = re.compile(rb"(\S+) (stdout|stderr) ([FP])[^ ]*(?: (.*))?", re.DOTALL)
 # What containerd writes on a node in UTC: RFC3339Nano, which omits trailing zeros. CRI-O
 # writes the offset instead of Z.
 _USUAL_HEADER = re.compile(r"\n([^ ]{21,29})(?:Z|\+00:00) (stdout|stderr) ([FP]) ")
-_TIME_SHAPE = b"0000-00-00T00:00:00.000000000Z\n"
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_second_of = itemgetter(slice(19))
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 # For each stream, the start time and the text of its unfinished line.
@@ -148,15 +143,5 @@ def _usual_lines(data: bytes) -> tuple[list[bytes], list[str], str, list[str]] |
 
 
 def _full_times(trimmed: list[str]) -> list[bytes] | None:
-    padded = ("%-29sZ\n" * len(trimmed) % tuple(trimmed)).encode().replace(b" ", b"0")
-    if padded.translate(_DIGITS_TO_ZERO) != _TIME_SHAPE * len(trimmed):
-        return None
-    return padded.split(b"\n")[:-1] if all(map(_is_second, set(map(_second_of, trimmed)))) else None
-
-
-@lru_cache(maxsize=1024)
-def _is_second(text: str) -> bool:
-    try:
-        return times.normalized(f"{text}Z").startswith(text)
-    except ValueError:
-        return False
+    padded = ("%-29sZ\n" * len(trimmed) % tuple(trimmed)).encode().replace(b" ", b"0")[:-1]
+    return padded.split(b"\n") if times.are_normalized(padded, len(trimmed)) else None

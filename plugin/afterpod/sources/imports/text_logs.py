@@ -23,7 +23,7 @@ RUN_NANOSECONDS = 10_000_000
 _ESTIMATED = {"time_estimated": True}
 _KUBELET_STAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(?:Z|[+-]\d\d:\d\d)\s")
 _STAMP_WIDTH = len("2026-01-01T00:00:00.000000000Z")
-_USUAL_STAMPS = re.compile(rb"(?:2\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z )*+")
+
 # What kubectl or kubelet writes in place of a log.
 _NO_LOG = re.compile(
     rb"(?:Create log request|Request log) error: "
@@ -76,11 +76,9 @@ def _in_bulk(origin: Origin, stamps: list[bytes], texts: list[bytes], redact: Re
 def _encode_stamped(origin: Origin, lines: list[bytes], time: str, redact: Redactor) -> Encoded:
     """Encode lines that begin with their time. One that does not gets that of the line before."""
     stamps = [line[:_STAMP_WIDTH] for line in lines]
-    if _USUAL_STAMPS.fullmatch(b"".join([line[: _STAMP_WIDTH + 1] for line in lines])):
-        with contextlib.suppress(ValueError):
-            for second in {stamp[:19] for stamp in stamps}:
-                times.from_text(f"{second.decode()}Z")
-            return _in_bulk(origin, stamps, [line[_STAMP_WIDTH + 1 :] for line in lines], redact)
+    are_spaced = {line[_STAMP_WIDTH : _STAMP_WIDTH + 1] for line in lines} == {b" "}
+    if are_spaced and times.are_normalized(b"\n".join(stamps), len(lines)):
+        return _in_bulk(origin, stamps, [line[_STAMP_WIDTH + 1 :] for line in lines], redact)
     return encode(origin, list(_stamped(lines, time)), redact)
 
 
