@@ -163,15 +163,14 @@ def test_a_renewed_certificate_is_served_without_a_restart(tmp_path):
         assert is_signed_by("new")
 
 
-def test_listening_beyond_loopback_takes_a_key_or_tls_or_the_flag(pki):
+def test_listening_beyond_loopback_takes_a_key_or_client_certificates_or_the_flag(pki):
     everywhere = [Address("127.0.0.1", 1), Address("0.0.0.0", 1)]
     with pytest.raises(UsageError, match=r"reach 0\.0\.0\.0:1 .* --allow-unauthenticated"):
         Authenticator(SecuritySettings(), everywhere)
     Authenticator(SecuritySettings(allow_unauthenticated=True), everywhere)
     Authenticator(SecuritySettings(shared_key_file=pki / "key"), everywhere)
-    Authenticator(
-        SecuritySettings(tls_cert=pki / "server.crt", tls_key=pki / "server.key"), everywhere
-    )
+    tls = {"tls_cert": pki / "server.crt", "tls_key": pki / "server.key"}
+    Authenticator(SecuritySettings(**tls, tls_client_ca=pki / "ca.crt"), everywhere)
 
 
 @pytest.mark.parametrize(
