@@ -19,7 +19,7 @@ def archive(tmp_path):
 def test_it_opens_whole(archive):
     assert (
         afterpod("verify", "--archive", archive).stdout
-        == "ok: 71 records in 4 files; rebuilt the index of 0\n"
+        == "ok: 71 records in 4 files; rebuilt the index of 4\n"
     )
     answer = json.loads(afterpod("why", "--archive", archive, "pod/train", "-o", "json").stdout)
     assert answer["cause"] == "oom-killed"

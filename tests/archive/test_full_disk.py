@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from afterpod.archive import layout
+from afterpod.archive.maintain import retention
+from afterpod.archive.maintain.pending_gaps import PendingGaps
 from support.product import afterpod, eventually
 from support.replay import SCENARIOS
 from support.sender import Receiver, Sender, message, pod_tag
@@ -76,6 +79,7 @@ def test_senders_are_pushed_back_and_memory_stays_bounded(small_disk):
 def test_it_starts_on_a_full_disk_by_expiring_old_files(small_disk):
     with opened(small_disk / "archive") as writer:
         writer.commit([lines("team", [LINE] * 3000)])
+        PendingGaps(writer.root, writer.name)  # as every `run` does
     backdate(writer.root, "2026-01-01")
     fill(small_disk)
     with on(small_disk, "--min-free", "1Mi", "--max-age", "0") as receiver:
@@ -129,3 +133,33 @@ def test_on_a_shared_disk_the_logs_of_a_node_that_is_gone_make_room(small_disk):
     assert len(receiver.records(kind="end")) == 2
     (gap,) = receiver.records(kind="gap")
     assert (gap["namespace"], gap["reason"], gap["pods"]) == ("gone", "min-free", ["train"])
+
+
+def test_the_gaps_of_files_deleted_on_a_full_disk_survive_a_restart(small_disk):
+    with on(small_disk, "--min-free", "1Mi") as receiver:
+        receiver.deliver(pod_tag(), [os.urandom(500).hex() for _ in range(100)])
+        # An open file keeps its blocks, so the disk stays full when it is deleted.
+        with next(receiver.archive.glob("team/*.logs.*")).open():
+            fill(small_disk)
+            eventually(lambda: not list(receiver.archive.glob("team/*.logs.*")))
+            receiver.kill()
+    (small_disk / "filler").unlink()
+    for _ in range(2):
+        with receiver:
+            receiver.deliver(pod_tag(), ["new"])
+    (gap,) = receiver.records("team", kind="gap")
+    assert (gap["reason"], gap["pods"]) == ("min-free", ["train"])
+
+
+def test_a_file_stays_while_there_is_no_room_for_its_gap(small_disk):
+    names = {f"team-{number}" for number in range(400)}
+    with opened(small_disk / "archive", min_free=7 << 20) as writer:
+        writer.commit([lines(name, ["x"]) for name in names])
+        pending = PendingGaps(writer.root, writer.name)
+        fill(small_disk)
+        plan, gaps = retention.prepare(writer)
+        retention.save_gaps(writer, plan, gaps, pending)
+        retention.delete_files(writer, plan)
+    left = {file.folder for file in layout.files(writer.root)}
+    assert 0 < len(left) < len(names)
+    assert {gap.namespace for gap in PendingGaps(writer.root, writer.name).gaps} == names - left

@@ -1,10 +1,13 @@
 """The types of index keys."""
 
+import shutil
+
 from afterpod.archive import layout
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.records import Pod, Reference, encode_lines
 from support import REPO
+from support.scenes import ask
 from support.writing import TIME, lines, opened
 
 UID = "11111111-2222-3333-4444-555555555555"
@@ -31,10 +34,12 @@ def test_the_writer_stores_the_types(tmp_path):
         assert [*map(by_type, reader.blocks)] == [[["train"], ["uid-of-train"], ["job/x"]]]
 
 
-def test_the_untyped_keys_of_the_first_release_are_told_apart_by_their_form():
-    root = REPO / "tests" / "archive" / "format-1"
-    for file in layout.files(root, ["job-backoff"]):
-        with FileReader(file) as reader:
-            [block] = reader.blocks
-            assert by_type(block) == by_type(index.describe(0, reader.read_block(block)))
-            assert all(by_type(block))
+def test_an_index_of_the_first_release_shows_only_that_a_file_was_cut_short(tmp_path):
+    root = shutil.copytree(REPO / "tests" / "archive" / "format-1", tmp_path / "archive")
+    (file,) = layout.files_in(root, "job-backoff", "logs")
+    with FileReader(file) as reader:
+        assert reader.blocks == []
+    file.path.write_bytes(b"".join(file.path.read_bytes().splitlines(keepends=True)[:-1]))
+    verified = ask(root, "verify", status=1).stdout
+    assert f"{file.path} is damaged" in verified
+    assert "rebuilt the index of 3" in verified

@@ -85,20 +85,18 @@ def test_a_disk_that_is_short_of_space_compresses_first_too(tmp_path, monkeypatc
     assert [file.compressed for file in layout.files(tmp_path)] == [True]
 
 
-@pytest.mark.parametrize(
-    ("events", "logs", "goes"), [(80, 0, "events"), (3, 0, "logs"), (80, 3, "logs")]
-)
-def test_only_recent_logs_outrank_only_old_events(tmp_path, events, logs, goes):
+def test_a_flood_of_logs_deletes_no_endings_however_old(tmp_path):
     with opened(tmp_path, max_size=4 << 20) as writer:
-        for _ in range(7):
-            writer.commit([ending("ml")] * 1800)
-    age(tmp_path, events)
+        writer.commit([ending("quiet"), ending("team")])
+    age(tmp_path, 80)
     with opened(tmp_path, max_size=4 << 20) as writer:
-        for _ in range(20):
+        for _ in range(40):
             writer.commit([lines("team", noise(200))])
-    age(tmp_path, logs, "team")
-    with opened(tmp_path, max_size=4 << 20) as writer:
-        assert {(gap.files, gap.reason) for gap in expire(writer)} == {(goes, "max-size")}
+        gaps = expire(writer)
+    assert {(gap.namespace, gap.files, gap.reason) for gap in gaps} == {
+        ("team", "logs", "max-size")
+    }
+    assert len(records(tmp_path, kind="end")) == 2
 
 
 def test_the_config_file_gives_namespaces_their_own_age_and_size(tmp_path):
@@ -134,6 +132,9 @@ def test_the_config_file_gives_namespaces_their_own_age_and_size(tmp_path):
         ("{namespace: [a, b], max-age: 1d}", "is not a rule such as"),
         ("{namespace: CI/x, max-age: 1d}", "is not a namespace"),
         ("{namespace: ci, age: 1d}", "no key 'age'"),
+        ("{namespace: ci, max-age: 6m}", "months or minutes"),
+        ("{namespace: ci, failed-max-age: 12m}", "months or minutes"),
+        ("{namespace: ci, max-age: 1d, max_age: 9d}", "gives a key twice"),
         ("{namespace: ci, max-age: 7}", "is not a duration"),
         ("{namespace: ci, max-size: 1K}", "too small"),
         ("{namespace: ci, failed-max-age: 0}", "give an age"),
@@ -245,13 +246,14 @@ def test_purge_until_removes_only_records_up_to_that_time(tmp_path, args, left):
     ask(tmp_path, "verify")
 
 
-def test_purge_takes_only_a_typed_and_valid_until(tmp_path):
+def test_purge_needs_a_typed_subject_and_a_valid_until(tmp_path):
     with opened(tmp_path) as writer:
         writer.commit([lines("team", ["kept"])])
     (config := tmp_path / "config.yaml").write_text("until: 1s\n")
     assert "say what to purge" in ask(tmp_path, "purge", "--config", config, status=2).stderr
     for bad in ("", "30", "yesterday"):
         assert "neither an age" in ask(tmp_path, "purge", "--until", bad, status=2).stderr
+    assert "months or minutes" in ask(tmp_path, "purge", "--until", "6m", status=2).stderr
     assert len(records(tmp_path)) == 1
 
 
@@ -263,10 +265,10 @@ def test_a_line_that_arrives_while_its_idle_file_expires_is_kept(tmp_path, monke
         writer.commit([lines("team", ["new"])])
         return plan
 
-    with opened(tmp_path, max_age=600) as writer:
+    with opened(tmp_path, max_age=1e-9) as writer:
         writer.commit([lines("team", ["old"]), lines("idle", ["old"])])
-        for file in layout.files(tmp_path):
-            os.utime(file.path, (file.path.stat().st_mtime - 900,) * 2)
+        for file in layout.files(tmp_path):  # before the new line, even within a tick of the clock
+            os.utime(file.path, (times.from_text(f"{file.day}T00:00:00Z") / times.SECOND,) * 2)
         monkeypatch.setattr(retention, "make_plan", plan_and_write)
         assert expire(writer) == []
     [kept] = layout.files(tmp_path)

@@ -1,9 +1,11 @@
 """A seeded random life of an archive, checked against a model after every step.
 
 Each acknowledged line must be readable exactly once, or else be covered by a gap, a purge, plain
-expiry or reported damage. No pod may be `complete` while it lacks a line.
+expiry or reported damage. No pod may be `complete` while it lacks a line. The relay must get
+each line that is not covered by a gap, a purge or damage, and so must a query during a purge.
 """
 
+import asyncio
 import contextlib
 import copy
 import json
@@ -19,16 +21,18 @@ import pytest
 
 from afterpod.archive import disk, layout
 from afterpod.archive.maintain import failed_logs, purger, retention, rewriter, verifier
+from afterpod.archive.output_cursor import OutputReader
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write import clock, open_file
 from afterpod.archive.write.batch import Batch
+from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.seen_chunks import chunk_key
 from afterpod.archive.write.state import State
 from afterpod.archive.write.writer_settings import NamespaceRule
 from afterpod.loglines import Line, Origin, checksum_of, encode_each
 from afterpod.query.archives import Access, Archives
-from afterpod.query.logs import completeness
+from afterpod.query.logs import completeness, merge, spans
 from afterpod.query.logs.merge import Selection, in_order
 from afterpod.query.model import Scope
 from afterpod.query.record_set import RecordSet
@@ -38,7 +42,7 @@ from support.faults import PowerCut
 from support.sender import IS_LONG
 from support.writing import opened
 
-SEEDS, STEPS = (range(40), 250) if IS_LONG else (range(1), 200)
+SEEDS, STEPS = (range(40), 250) if IS_LONG else (range(1), 250)
 DAY = 86400
 MAX_AGE = 20 * DAY
 # The state takes over half of this, so files are small and soon evicted.
@@ -90,6 +94,10 @@ class World:
         patch.setattr(disk, "sync", lambda descriptor: os.fsync(descriptor))
         for module in (index, open_file):
             patch.setattr(module, "BLOCK_BYTES", 8000)
+        # So that a query comes back to files that it has closed.
+        patch.setattr(spans, "MAX_OPEN_FILES", 1)
+        patch.setattr(merge, "ROUND_BYTES", 30_000)
+        self.relayed = {}  # texts, by the file id and offset by which a receiver drops repeats
         self.last_chunk = None
         self.start()
 
@@ -97,6 +105,7 @@ class World:
         self.running = contextlib.ExitStack()
         self.writer = self.running.enter_context(opened(self.root, **LIMITS))
         self.writer.clock.observe()
+        self.writer.outputs[retention.RELAY] = ("logs",)
 
     def date_files(self):
         """Date the files that have changed by this world's clock, as the kernel would."""
@@ -218,10 +227,61 @@ class World:
 
         self.perhaps_crashing(one_pass)
 
+    def relay(self, portions=None):
+        """Send some of the backlog, or all of it. Now and then an acknowledgement is lost."""
+
+        async def send():
+            committer = Committer(self.writer)
+            committing = asyncio.create_task(committer.run())
+            reader = OutputReader(committer, retention.RELAY, ["logs"])
+            for _ in range(portions or 10**6):
+                if not (portion := await reader.next(0)):
+                    break
+                offset = portion.offset
+                for line in portion.data.splitlines(keepends=True):
+                    with contextlib.suppress(ValueError):  # damage
+                        text = json.loads(line).get("message")
+                        self.relayed.setdefault((portion.file_id, offset), text)
+                    offset += len(line)
+                if self.rng.random() < 0.9:
+                    await reader.advance(portion)
+            committing.cancel()
+
+        asyncio.run(send())
+
+    def relay_some(self):
+        self.relay(self.rng.randint(1, 4))
+
+    def relay_all(self):
+        self.relay()
+        relayed, lines = set(self.relayed.values()), self.model.lines
+        skipped = [t for t in self.read()[0] if t not in relayed and not lines[t].is_excused]
+        assert not skipped, f"the relay skipped a line of {lines[skipped[0]].origin.pod}"
+        self.seen["relayed line"] = len(relayed)
+
+    def delete_index(self):
+        # Only the index shows that a file was cut short, but seals still count its lines.
+        shutil.rmtree(self.root / layout.HIDDEN / "index", ignore_errors=True)
+        self.seen["deleted index"] += 1
+
+    def query_during_changes(self):
+        before, archives = self.read()
+        batches = in_order(Selection(archives))
+        found = Counter(line.message for line in next(batches, ()))
+        changes = World.purge, World.purge_until, World.compress, World.delete_index
+        for change in self.rng.sample(changes, 2):
+            change(self)
+        found.update(line.message for lines in batches for line in lines)
+        after = self.read()[0]
+        assert after <= found <= before
+        self.seen["query during a purge"] += after != before
+
+    def run_purge(self, selection):
+        return self.perhaps_crashing(lambda: list(purger.purge(self.root, selection, False)))
+
     def purge(self):
         for origin in self.rng.sample(recent := list(self.model.pods)[-8:], min(len(recent), 1)):
-            arguments = self.root, origin.namespace, purger.Subject(origin.pod, None), False
-            removals = self.perhaps_crashing(lambda: list(purger.purge_subject(*arguments)))  # noqa: B023
+            removals = self.run_purge(purger.Selection(origin.namespace, {origin.pod}))
             for text in self.model.pods[origin]:
                 self.model.lines[text].is_excused = True
                 self.model.lines[text].is_purged = not any(each.problem for each in removals)
@@ -231,8 +291,7 @@ class World:
     def purge_until(self):
         namespace = self.rng.choice("abc")
         until = times.to_text(int(self.printed_at - self.rng.randrange(60)) * 10**9)
-        arguments = self.root, [namespace], purger.Subject(None, None, until=until), False
-        removals = self.perhaps_crashing(lambda: list(purger.purge(*arguments)))
+        removals = self.run_purge(purger.Selection(namespace, is_every_pod=True, until=until))
         for line in self.model.lines.values():
             if line.origin.namespace == namespace and line.time <= until:
                 self.seen["line purged by time"] += not line.is_excused
@@ -281,6 +340,8 @@ class World:
         for file in self.rng.sample(files := self.closed_logs(), min(len(files), 1)):
             if verifier.verify(file, reindex=True).faults or file.other_form.path.exists():
                 return
+            if not file.path.stat().st_size:  # cut short, and its index was deleted since
+                return
             with FileReader(file) as reader:
                 text, blocks = b"".join(data for _, data in reader.read()), reader.blocks
             with file.path.open("r+b") as stream:
@@ -307,6 +368,7 @@ class World:
         found, archives = self.read()
         stored = RecordSet(archives.records(archives.extents("events")))
         gaps = [r for r in stored.records if isinstance(r, Gap) and r.files == "logs"]
+        relayed = set(self.relayed.values())
         for text, count in found.items():
             line = self.model.lines[text]
             assert count <= line.copies
@@ -316,7 +378,7 @@ class World:
                 age, if_failed = AGES[line.origin.namespace]
                 if line.origin in self.model.failed:
                     age = if_failed
-                is_old = self.elapsed - line.written > age
+                is_old = self.elapsed - line.written > age and text in relayed
                 assert is_old or any(
                     line.origin.pod in (gap.pods or ()) and gap.from_ <= line.time <= gap.to
                     for gap in gaps
@@ -331,20 +393,24 @@ class World:
 
 
 WEIGHTS = {
-    World.write: 40,
+    World.write: 60,
     World.retry: 3,
     World.send_copies: 4,
-    World.seal: 8,
-    World.expire: 12,
+    World.seal: 10,
+    World.expire: 15,
     World.compress: 6,
-    World.purge: 3,
-    World.purge_until: 3,
+    World.purge: 2,
+    World.purge_until: 2,
     World.wait: 6,
     World.back_up: 4,
     World.restore: 2,
     World.restart: 2,
     World.jump_clock: 4,
     World.damage: 4,
+    World.relay_some: 8,
+    World.relay_all: 5,
+    World.delete_index: 3,
+    World.query_during_changes: 2,
 }
 
 
@@ -363,4 +429,5 @@ def test_no_line_is_lost_unexplained_and_no_pod_is_wrongly_complete(tmp_path, mo
     print(dict(world.seen))
     expected = {"crash", "complete", "incomplete", "damaged line", "expired line", "evicted line"}
     expected |= {"line purged by time", "copy of failed logs", "file over the limit of b"}
+    expected |= {"relayed line", "deleted index", "query during a purge"}
     assert seed or expected <= (+world.seen).keys()

@@ -1,15 +1,23 @@
 import asyncio
 import json
+import os
+import pty
 import shutil
 
 import pytest
 
 from afterpod.archive import layout
-from afterpod.archive.maintain import rewriter
+from afterpod.archive.maintain import purger, rewriter, state_purge
 from afterpod.archive.output_cursor import OutputReader
+from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
+from afterpod.query.archives import Access, Archives
+from afterpod.query.logs import spans
+from afterpod.runs.scope import Scope
+from afterpod.runtime import times
 from support.product import afterpod, records
 from support.replay import SCENARIOS
+from support.scenes import Scene, ask, compress
 from support.sender import Receiver, pod_tag
 from support.writing import lines, opened
 
@@ -88,7 +96,150 @@ def test_purge_and_verify_work_beside_a_running_writer(tmp_path):
     )
 
 
-def test_an_output_keeps_its_place_through_a_purge_and_compression(tmp_path):
+def holders_of(text, root):
+    return [path.name for path in root.rglob("*") if path.is_file() and text in path.read_bytes()]
+
+
+@pytest.mark.parametrize("source", ["variable", "config"])
+def test_an_until_that_was_not_typed_still_limits_a_purge(tmp_path, source):
+    root, config = tmp_path / "archive", tmp_path / "config.yaml"
+    with Scene(root, start=times.shifted(times.now(), -40 * 86400)) as scene:
+        scene.pod("old").prints("old")
+        scene.pod("fresh", at=39 * 86400).prints("fresh", at=39 * 86400)
+    config.write_text("until: 30d")
+    env = {"AFTERPOD_UNTIL": "30d"} if source == "variable" else {"AFTERPOD_CONFIG": str(config)}
+    assert "limits this purge" in ask(root, "purge", "-n", "ml", env=env).stderr
+    assert {record["pod"] for record in records(root)} == {"fresh"}
+
+
+@pytest.mark.parametrize("target", [["train"], ["-l", "app=x"]])
+def test_a_target_in_several_namespaces_is_refused(tmp_path, target):
+    with Scene(tmp_path) as scene:
+        for namespace in ("team-a", "team-b", "team-c"):
+            scene.pod(namespace=namespace, labels={"app": "x"}).prints("text")
+    before = records(tmp_path)
+    assert "team-a, team-b, team-c" in ask(tmp_path, "purge", "--yes", *target, status=2).stderr
+    assert records(tmp_path) == before
+    ask(tmp_path, "purge", *target, "-n", "team-a")
+    assert {record["namespace"] for record in records(tmp_path)} == {"team-b", "team-c"}
+    ask(tmp_path, "purge", *target, "--all-namespaces")
+    assert records(tmp_path) == []
+
+
+def test_a_target_in_several_clusters_is_refused(tmp_path):
+    for cluster in ("east", "west"):
+        with Scene(tmp_path, cluster, cluster) as scene:
+            scene.pod().prints("text")
+    assert "east, west" in ask(tmp_path, "purge", "train", "-n", "ml", status=2).stderr
+    ask(tmp_path, "purge", "train", "--cluster", "east")
+    assert {record["cluster"] for record in records(tmp_path)} == {"west"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed", "code"), [([], b"\n", 2), ([], b"y\n", 0), (["--yes"], b"", 0)]
+)
+def test_on_a_terminal_purge_shows_what_it_will_remove_and_asks(tmp_path, flags, typed, code):
+    with opened(tmp_path) as writer:
+        writer.commit([lines("team", ["text"])])
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal) as stdin:
+        keys.write(typed)
+        done = afterpod(
+            "purge", "--archive", tmp_path, "-n", "team", *flags, stdin=stdin, check=False
+        )
+    assert done.returncode == code
+    assert ("would remove 1 records" in done.stderr) == (not flags)
+    assert len(records(tmp_path)) == (code != 0)
+
+
+def import_failures(root, *flags):
+    """Import two pods whose termination messages are their names, spelt backwards."""
+    seen = []
+
+    def see(pod, *_):
+        pod["metadata"]["resourceVersion"] = str(len(seen) + 1)
+        seen.append(json.dumps({"type": "MODIFIED", "object": pod}))
+
+    with Scene(root.with_name("staged")) as scene:
+        scene.see = see
+        for name in ("secret", "public"):
+            scene.pod(name).start().exit(1, message=name[::-1] * 1000)
+    (saved := root.with_name("watch.jsonl")).write_text("\n".join(seen) + "\n")
+    ask(root, "import", saved, *flags)
+
+
+@pytest.mark.parametrize("args", [["secret"], ["-n", "ml"], ["--until", "0"]])
+def test_purge_leaves_no_text_in_a_stopped_writers_state(tmp_path, args):
+    root = tmp_path / "archive"
+    import_failures(root)
+    assert "state.db" in holders_of(b"terces", root)
+    assert ask(root, "purge", *args).stderr == ""
+    assert holders_of(b"terces", root) == []
+    assert ("state.db" in holders_of(b"cilbup", root)) == (args == ["secret"])
+    assert ask(root, "import", tmp_path / "watch.jsonl").stdout == "nothing new to add\n"
+
+
+def test_a_running_writer_removes_purged_text_from_its_state_wherever_that_is(tmp_path):
+    root, flags = tmp_path / "archive", ["--writer", "main", "--state-dir", tmp_path / "state"]
+    import_failures(root, *flags)
+    assert "at its next start" in ask(root, "purge", "public").stderr
+    with Receiver(root, *flags):
+        assert holders_of(b"cilbup", tmp_path / "state") == []
+        assert holders_of(b"terces", tmp_path / "state")
+        assert ask(root, "purge", "secret").stderr == ""
+        assert holders_of(b"terces", root) == holders_of(b"terces", tmp_path / "state") == []
+
+
+def test_purged_text_that_a_writer_has_in_memory_is_not_stored_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(state_purge, "WAIT_SECONDS", 0)
+    root = tmp_path / "archive"
+    import_failures(root)
+    with opened(root, "import") as writer:
+        in_memory = writer.positions("pod/")
+        assert "as soon as it can" in ask(root, "purge", "secret").stderr
+        state_purge.answer_request(root, "import", writer.edit_state)
+        writer.commit([lines("ml", ["later"], batch=Batch(positions=in_memory))])
+        assert holders_of(b"terces", root) == []
+
+
+@pytest.mark.parametrize("form", ["plain", "compressed", "compressed meanwhile"])
+def test_a_purge_takes_no_line_from_a_running_query_of_another_pod(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(spans, "MAX_OPEN_FILES", 1)
+    texts = [f"{number:04d} {'x' * 300}" for number in range(1800)]
+    for part in (texts[:900], texts[900:]):
+        with opened(tmp_path) as writer:
+            writer.commit([lines("ml", [text], pod) for text in part for pod in ("a", "keep", "b")])
+    if form == "compressed":
+        compress(tmp_path)
+    archives = Archives(Scope(), Access((tmp_path,)), pytest.fail)
+    with spans.Spans(archives, archives.extents("logs"), None) as found:
+        for pod in "ab":
+            list(purger.purge(tmp_path, purger.Selection("ml", {pod}), dry_run=False))
+        if form == "compressed meanwhile":
+            compress(tmp_path)
+        assert [line.message for span in found.found for line in found.read(span)] == texts
+
+
+def delete_index(root):
+    shutil.rmtree(root / ".afterpod" / "index")
+
+
+def move_list_as_earlier_releases_had_it(root):
+    current, in_index = next(layout.files(root)).purged_ranges_paths
+    current.rename(in_index)
+    with opened(root):
+        delete_index(root)
+
+
+def damage_list(root):
+    next(layout.files(root)).purged_ranges_paths[0].write_bytes(bytes(20))
+
+
+@pytest.mark.parametrize(
+    ("mishap", "repeated"),
+    [(delete_index, []), (move_list_as_earlier_releases_had_it, []), (damage_list, ["sent"])],
+)
+def test_an_output_skips_nothing_after_a_purge_and_compression(tmp_path, mishap, repeated):
     async def take(writer):
         committer = Committer(writer)
         committing = asyncio.create_task(committer.run())
@@ -103,9 +254,10 @@ def test_an_output_keeps_its_place_through_a_purge_and_compression(tmp_path):
         assert asyncio.run(take(writer)) == ["sent", "x", "y"]
         writer.commit([lines("team", ["z"], "unwanted"), lines("team", ["unsent"])])
     afterpod("purge", "--archive", tmp_path, "unwanted")
+    mishap(tmp_path)
     with opened(tmp_path) as writer:
         rewriter.compress(writer, next(layout.files(tmp_path)))
-        assert asyncio.run(take(writer)) == ["unsent"]
+        assert asyncio.run(take(writer)) == [*repeated, "unsent"]
 
 
 def test_verify_rebuilds_a_missing_damaged_or_foreign_index(archive):
@@ -132,3 +284,19 @@ def test_verify_names_each_damaged_file_and_changes_none(archive):
     assert f"{events}: its last line is unfinished" in done.stdout
     assert f"{logs} is damaged" in done.stdout
     assert (events.read_bytes(), logs.read_bytes()) == before
+
+
+def test_verify_lists_a_folder_no_more_often_for_more_files(tmp_path, monkeypatch):
+    def listings_for(count):
+        root = tmp_path / str(count)
+        with opened(root, max_size=20) as writer:
+            for _ in range(count):
+                writer.commit([lines("team", ["a file of its own"])])
+            delete_index(root)
+            listed.clear()
+            assert f"in {count} files" in ask(root, "verify").stdout
+        return len(listed)
+
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+    assert listings_for(3) == listings_for(12)

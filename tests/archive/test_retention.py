@@ -8,16 +8,20 @@ import msgspec
 import pytest
 
 from afterpod.archive import layout
-from afterpod.archive.maintain import expiry_plan, retention
+from afterpod.archive.maintain import expiry_plan, retention, saved_limits
+from afterpod.archive.maintain.retention_status import RetentionStatus
 from afterpod.archive.output_cursor import Cursor, OutputReader, cursor_key
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.committer import Committer
+from afterpod.archive.write.writer_settings import NamespaceRule, RetentionSettings
 from afterpod.runtime import times
 from support.product import eventually, records
+from support.scenes import ask
 from support.sender import Receiver, pod_tag
 from support.writing import backdate, disk_use, ending, lines, opened
 
 LINE = "x" * 1000
+DAY = 86400
 
 
 def noise(count):
@@ -129,8 +133,9 @@ def test_an_unreadable_list_of_purges_counts_the_file_as_unsent(tmp_path):
         writer.commit([lines("team", ["x"])])
     backdate(tmp_path, days_ago(100))
     (file,) = layout.files(tmp_path)
-    file.purged_ranges_path.parent.mkdir(exist_ok=True)
-    file.purged_ranges_path.write_text("[[[0,")
+    path = file.purged_ranges_paths[0]
+    path.parent.mkdir(parents=True)
+    path.write_text("[[[0,")
     sent = {cursor_key("out", file.stream): msgspec.msgpack.encode(Cursor(*file.place, 10**6))}
     with opened(tmp_path) as writer:
         writer.outputs["out"] = ("logs",)
@@ -156,3 +161,87 @@ def test_what_expires_before_an_output_sent_it_leaves_a_gap(tmp_path):
     assert [(gap.namespace, gap.reason, gap.files) for gap in gaps] == [
         ("b-unsent", "unsent", "logs")
     ]
+
+
+def test_lines_that_were_not_relayed_outlast_their_age_until_they_are(tmp_path):
+    async def relay_one_namespace(writer):
+        committer = Committer(writer)
+        committing = asyncio.create_task(committer.run())
+        reader = OutputReader(committer, retention.RELAY, ["logs"])
+        await reader.advance(await reader.next())
+        committing.cancel()
+        plan, gaps = retention.prepare(writer)
+        retention.delete_files(writer, plan)
+        assert gaps == []
+        return [record["message"] for record in records(tmp_path)]
+
+    with opened(tmp_path) as writer:
+        writer.commit([lines("a", ["first"]), lines("b", ["second"]), ending("b")])
+    backdate(tmp_path, days_ago(100))
+    with opened(tmp_path) as writer:
+        assert asyncio.run(relay_one_namespace(writer)) == ["second"]
+        assert asyncio.run(relay_one_namespace(writer)) == []
+
+
+@pytest.mark.parametrize("modified", [0, 315532800, 4e9], ids=["1970", "1980", "2096"])
+def test_a_file_that_lost_its_modification_time_is_dated_by_its_name(tmp_path, modified):
+    with opened(tmp_path) as writer:
+        writer.commit([lines(name, [name]) for name in ("today", "recent", "old")])
+    backdate(tmp_path, days_ago(88), "recent")
+    backdate(tmp_path, days_ago(92), "old")
+    for path in tmp_path.glob("*/*.jsonl"):
+        os.utime(path, (modified, modified))
+    with opened(tmp_path) as writer:
+        assert [stored.file.folder for stored in expiry_plan.make_plan(writer).expiring] == ["old"]
+
+
+@pytest.mark.parametrize("flag", ["--max-age", "--failed-max-age"])
+def test_an_age_that_could_be_months_is_refused(tmp_path, flag):
+    assert (
+        "write 180d, or 0h6m" in ask(tmp_path, "run", "--no-cluster", flag, "6m", status=2).stderr
+    )
+
+
+def test_a_start_without_a_limit_keeps_the_last_one_until_another_is_given(tmp_path):
+    def left_after(*flags):
+        with Receiver(root, *flags) as receiver:
+            receiver.deliver(pod_tag(), ["lines are taken only after the first pass"])
+        return {name for name in ("200", "400") if receiver.messages(name)}, receiver.log
+
+    root = tmp_path / "archive"
+    assert left_after("--max-age", "365d")[0] == set()
+    for days in (200, 400):
+        with opened(root) as writer:
+            writer.commit([lines(str(days), ["old"])])
+        backdate(root, days_ago(days), str(days))
+    left, log = left_after()
+    assert left == {"200"}
+    assert "--max-age is not given" in log
+    assert left_after("--max-age", "90d")[0] == set()
+
+
+@pytest.mark.parametrize(
+    ("last", "kept"),
+    [
+        ({"max_age": 0, "max_size": 1 << 40, "min_free": 0}, None),
+        ({"failed_max_age": 365 * DAY}, None),
+        ({"namespace_limits": (NamespaceRule("ci"), NamespaceRule("*", 365 * DAY))}, None),
+        ({"max_age": DAY, "failed_max_age": 9 * DAY, "max_size": 1 << 30, "min_free": 1 << 50}, {}),
+        ({"namespace_limits": (NamespaceRule("ci", DAY, 1 << 30),)}, {}),
+    ],
+)
+def test_only_limits_that_keep_more_than_the_defaults_carry_over(tmp_path, last, kept):
+    with opened(tmp_path):
+        RetentionStatus.for_start(tmp_path, "main", RetentionSettings(**last)).save(
+            tmp_path, "main"
+        )
+    limits = saved_limits.in_force(tmp_path, "main", RetentionSettings())
+    assert limits == RetentionSettings(**(last if kept is None else kept))
+
+
+@pytest.mark.parametrize(("days", "max_age"), [(80, 90 * DAY), (200, 0)])
+def test_the_default_age_is_off_for_restored_files_that_are_older(tmp_path, days, max_age):
+    with opened(tmp_path) as writer:
+        writer.commit([lines("team", ["old"])])
+    backdate(tmp_path, days_ago(days))
+    assert saved_limits.in_force(tmp_path, "main", RetentionSettings()).max_age == max_age

@@ -19,7 +19,7 @@ from support.writing import TIME, lines, opened
 
 
 def purge(root, pod):
-    assert list(purger.purge(root, ["ml"], purger.Subject(f"uid-of-{pod}", None), False))
+    assert list(purger.purge(root, purger.Selection("ml", {f"uid-of-{pod}"}), False))
 
 
 def end(pod):
@@ -65,7 +65,7 @@ def test_a_team_may_read_what_a_purge_has_moved(tmp_path):
         writer.commit([lines("ml", ["old"], pod) for pod in ("a", "train")])
     os.chown(tmp_path / "ml", -1, 4242)
     purge(tmp_path, "a")
-    assert layout.files_in(tmp_path, "ml")[0].purged_ranges_path.stat().st_gid == 4242
+    assert layout.files_in(tmp_path, "ml")[0].purged_ranges_paths[0].stat().st_gid == 4242
 
 
 def test_a_follower_says_so_if_it_cannot_tell_what_a_purge_has_moved(tmp_path):
@@ -75,9 +75,9 @@ def test_a_follower_says_so_if_it_cannot_tell_what_a_purge_has_moved(tmp_path):
         writer.commit([lines("ml", ["old"], pod) for pod in ("a", "train")])
     ((file, _, _),) = growth.advance()
     purge(tmp_path, "a")
-    file.purged_ranges_path.write_text("damaged")
+    file.purged_ranges_paths[0].write_text("damaged")
     growth.advance()
-    path = file.purged_ranges_path
+    path = file.purged_ranges_paths[0]
     assert warnings == [f"cannot read {path}, so some new records may be left out"]
 
 

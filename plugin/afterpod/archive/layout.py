@@ -67,9 +67,10 @@ class File(NamedTuple):
         return index_folder(self.root, self.folder) / f"{self.name}.idx"
 
     @property
-    def purged_ranges_path(self) -> Path:
-        """The list of byte ranges that `purge` removed, by which cursors are corrected."""
-        return index_folder(self.root, self.folder) / f"{self.name.removesuffix('.gz')}.cuts"
+    def purged_ranges_paths(self) -> tuple[Path, Path]:
+        """Where the ranges that `purge` removed are listed, and where earlier releases put that."""
+        name = f"{self.folder}/{self.name.removesuffix('.gz')}.cuts"
+        return self.root.joinpath(HIDDEN, "purged", name), index_folder(self.root, name)
 
 
 def index_folder(root: Path, folder: str) -> Path:

@@ -1,13 +1,14 @@
 """Opens an archive for writing: takes the writer's lock, recovers, and runs the committer."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from afterpod.archive.maintain import retention
+from afterpod.archive.maintain import retention, saved_limits, state_purge
 from afterpod.archive.write.committer import Committer, describe_failure, report_failure
 from afterpod.archive.write.writer import Writer, claim
 from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
@@ -54,7 +55,6 @@ async def with_archive(
 
     Without `limits` nothing expires, and a failing disk is an error instead of a wait.
     """
-    writer = Writer(settings, limits or RetentionSettings(max_size=0))
     has_warned = False
     while (
         lock := await _retry_on_disk_error(
@@ -70,10 +70,15 @@ async def with_archive(
         has_warned = True
         await asyncio.sleep(LOCK_RETRY_SECONDS)
     try:
+        limits = limits and saved_limits.in_force(settings.archive, settings.writer, limits)
+        writer = Writer(settings, limits or RetentionSettings(max_size=0))
         await _retry_on_disk_error(
             writer.open, (lambda: retention.expire_unopened(writer)) if limits else None
         )
         try:
+            # Before any source loads its state.
+            with contextlib.suppress(OSError):  # the upkeep tries again
+                state_purge.answer_request(writer.root, writer.name, writer.edit_state)
             await _commit_during(Committer(writer), work, waits_for_disk=limits is not None)
         finally:
             writer.close()

@@ -15,12 +15,8 @@ import msgspec
 
 from afterpod.archive import layout
 from afterpod.archive.layout import Family, File, Stream
-from afterpod.archive.read.file_reader import (
-    DamagedFileError,
-    FileReader,
-    offset_after,
-    purged_ranges,
-)
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
+from afterpod.archive.read.purge_history import offset_after, purges_or_unknown
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.open_file import OpenFile
@@ -53,11 +49,11 @@ class Cursor(msgspec.Struct, array_like=True, frozen=True, order=True):
 
     def offset_in(self, file: File) -> int:
         """Return the offset at which to resume in `file`, which must not be before the cursor."""
-        return (
-            offset_after(purged_ranges(file)[self.purges :], self.offset)
-            if file.place == self.place
-            else 0
-        )
+        if file.place != self.place:
+            return 0
+        purges = purges_or_unknown(file)
+        # If some purges are no longer listed, it is better to repeat lines than to skip any.
+        return offset_after(purges[self.purges :], self.offset) if len(purges) >= self.purges else 0
 
 
 # For a stream that an output does not want, so that retention finds nothing unsent in it.
@@ -304,7 +300,7 @@ class OutputReader:
         return Portion(stream, file_id, cursor.offset, data, end) if data else None
 
     def _read_file(self, file: File, cursor: Cursor) -> Portion | None:
-        start, purges, data = cursor.offset_in(file), len(purged_ranges(file)), b""
+        start, purges, data = cursor.offset_in(file), len(purges_or_unknown(file)), b""
         try:
             with FileReader(file) as reader:
                 for offset, lines in reader.read(start=start):

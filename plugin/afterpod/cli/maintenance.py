@@ -1,6 +1,7 @@
 """`verify` and `purge`, the verbs that work on an archive's files directly."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from afterpod.archive import layout
-from afterpod.archive.maintain import purger, verifier
+from afterpod.archive.maintain import purge_selection, purger, state_purge, verifier
 from afterpod.archive.read import catalog
 from afterpod.cli.flags import takes
 from afterpod.history.objects import Selector
@@ -16,7 +17,7 @@ from afterpod.query.model import Target, parse_time
 from afterpod.render import maintenance_text
 from afterpod.render.terminal import printable
 from afterpod.runtime.errors import AfterpodError, UsageError
-from afterpod.runtime.settings import namespace_name, setting
+from afterpod.runtime.settings import age_limit, namespace_name, setting
 
 
 @dataclass(frozen=True)
@@ -50,43 +51,109 @@ def verify(scope: FileScope) -> None:
     sys.exit(maintenance_text.show_verification(totals))
 
 
-@click.command()
-@click.argument("target", required=False)
-@click.option(
-    "--dry-run", is_flag=True, envvar="AFTERPOD_DRY_RUN", help="Only list what would be removed."
-)
-@click.option("--until", metavar="WHEN", help="Only records up to this age (30d) or time.")
-@takes(FileScope)
-def purge(scope: FileScope, target: str | None, dry_run: bool, until: str | None) -> None:
-    """Remove a namespace (-n), a TARGET or old records (--until) permanently.
+def _time_limit(text: str) -> str:
+    time = parse_time(text)
+    if text.endswith("m"):
+        age_limit(text)
+    return time
 
-    TARGET is a workload such as job/train, a pod name or a uid. All runs of that name are removed.
-    """
-    source = click.get_current_context().get_parameter_source
-    # A namespace or time from a variable or a config file was meant for another verb, so only a
-    # typed one counts. An empty TARGET is probably an unset shell variable.
-    until = until if source("until") is ParameterSource.COMMANDLINE else None
-    is_typed = ParameterSource.COMMANDLINE in (
-        source("until"),
-        source("namespace"),
-        scope.selector and source("selector"),
+
+@dataclass(frozen=True)
+class PurgeLimits:
+    until: str | None = setting(
+        None, "Only records up to this age (30d) or time.", "WHEN", _time_limit
     )
+    cluster: str | None = setting(None, "Leave the records of other clusters.", "NAME")
+    dry_run: bool = setting(False, "Only list what would be removed.")
+
+
+def _check_intent(target: str | None) -> None:
+    """Require a typed subject. A limit that was set elsewhere only narrows it, and is shown."""
+    context = click.get_current_context()
+    sources = {
+        name: context.get_parameter_source(name)
+        for name in ("namespace", "selector", "until", "cluster")
+    }
+    typed = {name for name, source in sources.items() if source is ParameterSource.COMMANDLINE}
+    # An empty value is probably an unset shell variable.
     is_empty = target is not None and not target.removeprefix("pod/")
-    if is_empty or (source("selector") is ParameterSource.COMMANDLINE and not scope.selector):
-        raise UsageError("TARGET and -l must not be empty")
-    if not target and not is_typed:
+    if is_empty or any(not context.params[name] for name in typed):
+        raise UsageError("TARGET, -l and --cluster must not be empty")
+    if not (target or typed - {"cluster"}):
         raise UsageError(
             "say what to purge: -n NAMESPACE, a TARGET such as job/train, "
             "-l LABELS, or --until WHEN"
         )
+    for name, source in sources.items():
+        if context.params[name] and name not in typed:
+            is_variable = source is ParameterSource.ENVIRONMENT
+            origin = f"AFTERPOD_{name.upper()}" if is_variable else f"`{name}` in the config file"
+            click.echo(f"afterpod: {origin} limits this purge", err=True)
+
+
+def _selections(scope: FileScope, target: str | None) -> list[purger.Selection]:
+    if not (target or scope.selector):
+        return [purger.Selection(folder, is_every_pod=True) for folder in scope.folders()]
     try:
         named = Target.parse(target) if target else None
-        until = None if until is None else parse_time(until)
     except ValueError as error:
         raise UsageError(str(error)) from None
     has_labels = scope.selector.matches if scope.selector else None
-    subject = purger.Subject(
-        str(named or ""), has_labels, named.name_part if named else None, until
-    )
-    removals = purger.purge(scope.archive, scope.folders(), subject, dry_run)
-    sys.exit(maintenance_text.show_removals(removals, dry_run))
+    name, part = (str(named), named.name_part) if named else (None, None)
+    return [
+        purge_selection.select(scope.archive, folder, name, has_labels, part)
+        for folder in scope.folders()
+    ]
+
+
+def _refuse_ambiguity(found: list[purger.Removal], may_span_namespaces: bool) -> None:
+    namespaces = sorted({each.file.folder for each in found if each.records})
+    if len(namespaces) > 1 and not may_span_namespaces:
+        raise UsageError(
+            f"that matches in the namespaces {', '.join(namespaces)}, so nothing was removed: "
+            "choose with -n, or give --all-namespaces"
+        )
+    if len(clusters := sorted({cluster for each in found for cluster in each.clusters})) > 1:
+        raise UsageError(
+            f"that matches in the clusters {', '.join(clusters)}, so nothing was removed: "
+            "choose with --cluster"
+        )
+
+
+@click.command()
+@click.argument("target", required=False)
+@click.option("-A", "--all-namespaces", is_flag=True, help="Let TARGET or -l match in several.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first, even on a terminal.")
+@takes(FileScope, PurgeLimits)
+def purge(
+    scope: FileScope, limits: PurgeLimits, target: str | None, all_namespaces: bool, yes: bool
+) -> None:
+    """Remove a namespace (-n), a TARGET or old records (--until) permanently.
+
+    TARGET is a workload such as job/train, a pod name or a uid. All runs of that name are removed.
+    On a terminal it first lists what it will remove, and asks.
+    """
+    _check_intent(target)
+    selections = _selections(scope, target)
+    for selection in selections:
+        selection.until, selection.cluster = limits.until, limits.cluster
+
+    def removals(dry_run: bool) -> Iterator[purger.Removal]:
+        for selection in selections:
+            yield from purger.purge(scope.archive, selection, dry_run)
+
+    asks, is_named = sys.stdin.isatty() and not yes, bool(target or scope.selector)
+    found = list(removals(dry_run=True)) if asks or is_named or limits.dry_run else []
+    if is_named:
+        _refuse_ambiguity(found, all_namespaces or bool(scope.namespace))
+    if limits.dry_run:
+        sys.exit(maintenance_text.show_removals(found, dry_run=True))
+    if asks and found:
+        maintenance_text.show_removals(found, dry_run=True, err=True)
+        if not click.confirm("Remove them permanently?", err=True):
+            raise UsageError("nothing was removed")
+    code = maintenance_text.show_removals(removals(dry_run=False), dry_run=False)
+    for message, is_error in state_purge.purge_states(scope.archive, selections):
+        click.echo(printable(f"afterpod: {message}"), err=True)
+        code |= is_error
+    sys.exit(code)

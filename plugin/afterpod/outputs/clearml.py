@@ -90,6 +90,7 @@ class PodNotes(msgspec.Struct, omit_defaults=True, gc=False):
     exits: dict[str, str] = {}  # each container's latest
     warnings: dict[str, str] = {}  # by Event uid
     left_out: int = 0  # Warnings over the limit
+    namespace: str | None = None  # by which a purge finds the notes
 
 
 class Report(NamedTuple):
@@ -117,6 +118,7 @@ class ReportBuilder:
         if not (run and record.workload and record.workload.startswith(WORKLOAD_PREFIX)):
             return None
         notes = self._notes.get(run) or PodNotes()
+        notes.namespace = record.namespace
         if isinstance(record, End):
             self._notes.discard(run)
             self._order.pop(run, None)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from afterpod.archive.layout import Family, File
-from afterpod.archive.read.file_reader import end_of_last_line, offset_after, purged_ranges
+from afterpod.archive.read.file_reader import end_of_last_line
+from afterpod.archive.read.purge_history import offset_after, purged_ranges
 from afterpod.query.archives import WHOLE, Archives, Extent
 
 POLL_SECONDS = 0.2
@@ -74,9 +75,8 @@ class GrowthTracker:
             new = purged_ranges(file)[position.purges :]
         except (OSError, ValueError):
             if is_replaced and position.end:
-                self._archives.warn(
-                    f"cannot read {file.purged_ranges_path}, so some new records may be left out"
-                )
+                path = file.purged_ranges_paths[0]
+                self._archives.warn(f"cannot read {path}, so some new records may be left out")
             return position.end, position.purges
         # A purge is listed just before it replaces the file. A second can bring back the inode.
         if not (is_replaced or len(new) > 1):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from copy import copy
 
 from afterpod.archive.layout import File
-from afterpod.archive.read.file_reader import purged_ranges
+from afterpod.archive.read.purge_history import purged_ranges
 from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
 from afterpod.query.archives import Archives, Extent, StoredRecord
 from afterpod.records import Job, Pod, Record

@@ -24,18 +24,18 @@ def show_verification(totals: Totals) -> int:
     return int(totals.faults > 0)
 
 
-def show_removals(removals: Iterable[Removal], dry_run: bool) -> int:
+def show_removals(removals: Iterable[Removal], dry_run: bool, err: bool = False) -> int:
     """Print each removal as it happens and then the total, and return the exit code."""
     total = problems = 0
-    for file, count, problem in removals:
+    for file, count, problem, _ in removals:
         total += count
         if count or not problem:
-            click.echo(printable(f"{file.path}: {count:,} records"))
+            click.echo(printable(f"{file.path}: {count:,} records"), err=err)
         if problem:
             problems += 1
             click.echo(printable(f"afterpod: {problem}"), err=True)
     done = "would remove" if dry_run else "removed"
-    click.echo(f"{done} {total:,} records" if total else "nothing to remove")
+    click.echo(f"{done} {total:,} records" if total else "nothing to remove", err=err)
     return int(problems > 0)
 
 

@@ -76,6 +76,14 @@ def duration(text: str) -> float:
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
 
 
+def age_limit(text: str) -> float:
+    """Parse an age past which records are deleted. There 6m is more often meant as months."""
+    if minutes := re.fullmatch(r"(\d+(?:\.\d+)?)m", text):
+        days = f"{float(minutes[1]) * 30:g}d"
+        raise ValueError(f"{text!r} could be months or minutes: write {days}, or 0h{text}")
+    return duration(text)
+
+
 def regular_expression(text: str, flags: int = 0) -> re.Pattern[str]:
     try:
         return re.compile(text, flags)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import File
 from afterpod.archive.maintain import failed_logs
-from afterpod.archive.write.clock import TRUST_SECONDS
+from afterpod.archive.write.clock import DAY, TRUST_SECONDS, ClockHistory
 from afterpod.archive.write.writer import Writer
 from afterpod.archive.write.writer_settings import IMPORT_WRITER, RetentionSettings
 from afterpod.runtime import metrics, times
@@ -24,8 +24,6 @@ from afterpod.runtime import metrics, times
 EXPIRE_AT, EXPIRE_TO, COMPRESSED_ENOUGH = 0.9, 0.8, 0.85
 # Within this share of the budget, Events and endings outlive logs.
 EVENTS_SHARE = 0.5
-# But logs of the last day outlive Events and endings that are over a week old.
-RECENT_LOGS_SECONDS, OLD_EVENTS_SECONDS = 86400, 7 * 86400
 DEFAULT_MIN_FREE = 1 << 30
 SMALL_DISK_SHARE = 0.05
 # Freed beyond --min-free, as a share of it, so that what is written meanwhile still fits.
@@ -59,6 +57,7 @@ class Preparation:
     tried: set[File] = field(default_factory=set)  # to compress
     pressed: set[tuple[str, str]] = field(default_factory=set)  # limits: the flag, and any folder
     may_compress: bool = True
+    awaits_relay: Callable[[StoredFile], bool] = lambda _: False
 
 
 @dataclass
@@ -76,8 +75,17 @@ class ExpiryPlan:
     written_in: Counter[str] = field(default_factory=Counter)  # the writer's, when it was made
     held_by_clock: int = 0  # files that would have expired, were the wall clock believed
     over_own_limit: set[StoredFile] = field(default_factory=set)  # expiring for their namespace's
+    held_unsent: int = 0  # files that would have expired, had --emit-to sent them
     # Expiring by age, later than the day on which a long stop began to count: no cause for alarm.
     expected: set[StoredFile] = field(default_factory=set)
+
+    def keep(self, stored: StoredFile, writer: Writer) -> None:
+        """Take back the decision to delete a file."""
+        del self.expiring[stored]
+        self.free -= stored.size
+        if failed_logs.owner(stored.file.writer) == writer.name:
+            self.used += stored.size
+            self.used_in[stored.file.folder] += stored.size
 
 
 def _size(path: Path) -> int:
@@ -87,15 +95,23 @@ def _size(path: Path) -> int:
         return 0
 
 
-def stored_files(files: Iterable[File]) -> list[StoredFile]:
+def _time_written(file: File, modified: float, clock: ClockHistory | None) -> float:
+    """Copies lose modification times, so one counts only within the day in the file's name.
+
+    The exception is a name from a clock that was ahead, since names never go back.
+    """
+    start = times.from_text(f"{file.day}T00:00:00Z") / times.SECOND
+    is_believed = modified >= start or (clock and clock.was_set_back(start, modified))
+    return min(modified, start + DAY - 1) if is_believed else start + DAY - 1
+
+
+def stored_files(files: Iterable[File], clock: ClockHistory | None = None) -> list[StoredFile]:
     found = []
     for file in files:
         with contextlib.suppress(FileNotFoundError, ValueError):
             status = file.path.stat()
-            # Copying an archive resets modification times, but not the names.
-            end_of_day = times.from_text(f"{file.day}T23:59:59Z") / times.SECOND
             size = status.st_size + _size(file.index_path)
-            found.append(StoredFile(file, size, min(status.st_mtime, end_of_day)))
+            found.append(StoredFile(file, size, _time_written(file, status.st_mtime, clock)))
     return found
 
 
@@ -139,9 +155,9 @@ class _Planner:
         self._names = writer.name, failed_logs.writer_name(writer.name)
         written_in = Counter(dict(writer.written_in))
         files = [file for file in changeable_files(writer.root) if file not in done.undeleted]
-        self._own = stored_files(file for file in files if file.writer in self._names)
-        self._others = self._of_absent_writers(files) if self._limits.expire_absent_writers else []
         self._clock.observe()
+        self._own = stored_files((f for f in files if f.writer in self._names), self._clock)
+        self._others = self._of_absent_writers(files) if self._limits.expire_absent_writers else []
         self.plan = plan = ExpiryPlan(undeleted=done.undeleted, written_in=written_in)
         for stored in self._own:
             plan.used_in[stored.file.folder] += stored.size
@@ -155,7 +171,7 @@ class _Planner:
         ]
         present = {*running, *map(failed_logs.writer_name, running), *self._names, IMPORT_WRITER}
         absent = {file.writer for file in files} - present
-        return stored_files(file for file in files if file.writer in absent)
+        return stored_files((file for file in files if file.writer in absent), self._clock)
 
     def _expire(self, stored: StoredFile, reason: str) -> None:
         self.plan.expiring[stored] = reason
@@ -177,6 +193,8 @@ class _Planner:
             age = self._clock.age(stored.written)
             if age <= max_age:
                 self.plan.held_by_clock += self._clock.now - stored.written > max_age
+            elif self.done.awaits_relay(stored):  # this may be the only copy
+                self.plan.held_unsent += 1
             elif age <= limits.longest_age and file not in self.done.copied:
                 self.plan.to_copy += [stored] * (file not in self.done.tried_to_copy)
             else:
@@ -210,9 +228,9 @@ class _Planner:
         # A flood of Events goes before logs do, or it would push out everyone's logs.
         events = self._left(files, "events")
         without_flood = max(used() - sum(s.size for s in events) + budget * EVENTS_SHARE, goal)
-        self._evict(MAX_SIZE, _fairest_order(events), lambda: used() > without_flood)
-        self._evict(MAX_SIZE, self._logs_and_old_events(files), lambda: used() > goal)
-        self._evict(MAX_SIZE, _fairest_order(self._left(files, "events")), lambda: used() > goal)
+        self._evict(MAX_SIZE, events, lambda: used() > without_flood)
+        for family in ("logs", "events"):
+            self._evict(MAX_SIZE, self._left(files, family), lambda: used() > goal)
 
     def apply_min_free(self) -> None:
         plan = self.plan
@@ -221,15 +239,13 @@ class _Planner:
             return
         if self._compresses_first((MIN_FREE, ""), self._own, goal - plan.free):
             return
-        files = self._own + self._left(self._others, "logs")
+        self._evict(
+            MIN_FREE, self._left(self._own + self._others, "logs"), lambda: plan.free < goal
+        )
         # Endings are small and matter most: delete them only if that really frees the disk.
-        order = list(self._logs_and_old_events(files))
-        if plan.free + sum(stored.size for stored in order) < goal:
-            order = self._left(order, "logs")
-        self._evict(MIN_FREE, iter(order), lambda: plan.free < goal)
         events = self._left(self._own, "events")
         if plan.free + sum(stored.size for stored in events) / 2 > plan.min_free:
-            self._evict(MIN_FREE, _fairest_order(events), lambda: plan.free < plan.min_free)
+            self._evict(MIN_FREE, events, lambda: plan.free < plan.min_free)
 
     def _compresses_first(
         self, limit: tuple[str, str], files: list[StoredFile], needed: float
@@ -249,22 +265,10 @@ class _Planner:
             self.plan.shortages.append(Shortage(needed, plain))
         return bool(self.plan.shortages)
 
-    def _evict(
-        self, reason: str, order: Iterator[StoredFile], is_needed: Callable[[], bool]
-    ) -> None:
+    def _evict(self, reason: str, files: list[StoredFile], is_needed: Callable[[], bool]) -> None:
+        order = _fairest_order(files)
         while is_needed() and (candidate := next(order, None)):
             self._expire(candidate, reason)
-
-    def _logs_and_old_events(self, files: list[StoredFile]) -> Iterator[StoredFile]:
-        """The logs in the fairest order, with the old Events put before the first recent log."""
-        age = self._clock.age
-        old_events = _fairest_order(
-            [s for s in self._left(files, "events") if age(s.written) > OLD_EVENTS_SECONDS]
-        )
-        for stored in _fairest_order(self._left(files, "logs")):
-            if age(stored.written) < RECENT_LOGS_SECONDS:
-                yield from old_events
-            yield stored
 
 
 def _fairest_order(files: list[StoredFile]) -> Iterator[StoredFile]:

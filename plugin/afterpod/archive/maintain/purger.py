@@ -1,9 +1,7 @@
-"""Removes a namespace's or a workload's records permanently, even while a writer runs."""
+"""Removes the selected records permanently, even while a writer runs."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,71 +10,47 @@ import msgspec
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import File
 from afterpod.archive.maintain import failed_logs, retention, rewriter
-from afterpod.archive.read import catalog, index
-from afterpod.archive.read.file_reader import DamagedFileError, FileReader, Ranges, purged_ranges
+from afterpod.archive.read import catalog, index, purge_history
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.loglines import ID_PREFIX
-
-
-class _OwnerFields(index.IndexedFields, gc=False):
-    kind: str = ""
-    container_id: str | None = None
-    static_uid: str | None = None
-    labels: dict[str, str] | None = None
-    containers: list[dict[str, object]] = msgspec.field(default_factory=list)
-
 
 # Valid JSON, so that jq keeps working, but not a record, so that `verify` and queries report it.
 DAMAGE_MARK = b'{"damaged":"records were lost from this file before it was purged"}\n'
 
-_decode = msgspec.json.Decoder(_OwnerFields).decode
+
+class SelectedFields(index.IndexedFields, gc=False):
+    """The fields by which a record is selected."""
+
+    kind: str = ""
+    namespace: str = ""
+    cluster: str | None = None
+    container_id: str | None = None
+
+
+_decode = msgspec.json.Decoder(SelectedFields).decode
 
 
 class Removal(NamedTuple):
     file: File
     records: int
-    problem: str | None = None  # why some of the subject's records may remain in it
+    problem: str | None = None  # why some of the selected records may remain in it
+    clusters: frozenset[str] = frozenset()  # of the records, in a dry run
 
 
-@dataclass
-class Subject:
-    """What to purge: a target and labels, and the ids that belong to them in one namespace."""
+class Selection(msgspec.Struct, omit_defaults=True):
+    """The records to purge from one namespace. It is stored in a request to a writer."""
 
-    target: str | None
-    has_labels: Callable[[dict[str, str] | None], bool] | None
-    name_part: str | None = None  # pods and Jobs with this in their names belong to the target
+    folder: str
+    keys: set[str] = set()  # uids, and any other index keys whose records all go
+    pod_names: set[str] = set()  # of those uids, to find their lines in the index
+    container_ids: set[str] = set()  # cut to ID_PREFIX, for lines that have no uid
+    is_every_pod: bool = False
     until: str | None = None  # only records up to this time
-    keys: set[str] = field(default_factory=set)  # uids, and the target itself
-    pod_names: set[str] = field(default_factory=set)
-    container_ids: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self.target = self.target and self.target.lower()
-        if self.target and not self.has_labels:
-            self.keys.add(self.target)
+    cluster: str | None = None  # no records of other clusters
 
     @property
-    def is_every_pod(self) -> bool:
-        return not (self.target or self.has_labels)
-
-    def learn(self, record: _OwnerFields) -> None:
-        """Collect the record's ids. Lines written before their pod was known have only those."""
-        keys = index.keys_of(record)
-        is_named = not self.target or self.target in keys or not self.keys.isdisjoint(keys)
-        if self.name_part:
-            names = record.pod, record.object and record.object.name
-            is_named |= any(f"-{self.name_part}" in f"-{name}" for name in names)
-        has_labels = not self.has_labels or (
-            record.labels is not None and self.has_labels(record.labels)
-        )
-        if record.kind == "job" and record.object and is_named and has_labels:
-            self.keys.add(record.object.uid or "")
-        if record.pod and (
-            record.uid in self.keys or (is_named and has_labels and not record.object)
-        ):
-            self.keys.update(filter(None, (record.uid, record.static_uid)))
-            self.pod_names.add(record.pod)
-            ids = [record.container_id, *(container.get("id") for container in record.containers)]
-            self.container_ids.update(str(each)[:ID_PREFIX] for each in ids if each)
+    def is_whole_folder(self) -> bool:
+        return self.is_every_pod and not (self.until or self.cluster)
 
     def may_be_in(self, block: index.Block) -> bool:
         if self.until and block.first > self.until:
@@ -86,34 +60,32 @@ class Subject:
             keys.isdisjoint(self.keys) and keys.isdisjoint(self.pod_names)
         )
 
-    def owns(self, line: bytes) -> bool:
-        try:
-            record = _decode(line)
-        except ValueError:
-            return False
+    def has(self, record: SelectedFields) -> bool:
         # A pod's gap stays, or what is left of its log could pass for complete.
         if self.until and (record.time > self.until or (record.kind == "gap" and record.pod)):
             return False
-        if self.is_every_pod:
-            return True
-        record.pods = None  # a gap that lists it concerns other pods too
-        if not self.keys.isdisjoint(index.keys_of(record)):
-            return True
-        return (record.container_id or "")[:ID_PREFIX] in self.container_ids
+        if self.cluster and record.cluster not in (None, self.cluster):
+            return False
+        record.pods = None  # a gap that lists a pod concerns other pods too
+        return (
+            self.is_every_pod
+            or not self.keys.isdisjoint(index.keys_of(record))
+            or (record.container_id or "")[:ID_PREFIX] in self.container_ids
+        )
+
+    def record_in(self, line: bytes) -> SelectedFields | None:
+        """Decode the line, if it is a selected record."""
+        try:
+            record = _decode(line)
+        except ValueError:
+            return None
+        return record if self.has(record) else None
 
 
-def _lines(file: File, wanted: Callable[[index.Block], bool] | None = None) -> Iterator[bytes]:
+def lines_of(file: File, wanted: Callable[[index.Block], bool] | None = None) -> Iterator[bytes]:
     with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
         for _, data in reader.read(wanted):
             yield from data.split(b"\n")[:-1]
-
-
-def purge(root: Path, folders: Iterable[str], subject: Subject, dry_run: bool) -> Iterator[Removal]:
-    for folder in folders:
-        if subject.is_every_pod and not subject.until:
-            yield from purge_namespace(root, folder, dry_run)
-        else:
-            yield from purge_subject(root, folder, copy.deepcopy(subject), dry_run)
 
 
 def _files_to_purge(root: Path, folder: str) -> Iterator[File]:
@@ -122,77 +94,66 @@ def _files_to_purge(root: Path, folder: str) -> Iterator[File]:
     yield from filter(failed_logs.is_copy, layout.files_in(root, folder))
 
 
-def purge_namespace(root: Path, folder: str, dry_run: bool) -> Iterator[Removal]:
-    for file in _files_to_purge(root, folder):
-        with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
-            count = 0
-            with contextlib.suppress(DamagedFileError):
-                for _, data in reader.read():
-                    count += data.count(b"\n")
-            if not dry_run:
-                with disk.commit_lock(file):
-                    retention.remove(file)
-            yield Removal(reader.file, count)
-    if not dry_run:
-        catalog.update(root, folder)
-    with contextlib.suppress(OSError):  # it holds other files, or a writer has added one
-        # A folder that an admin gave to a team stays, or new files would go to the wrong readers.
-        if not dry_run and (root / folder).stat().st_gid == root.stat().st_gid:
-            (root / folder).rmdir()
-            layout.index_folder(root, folder).rmdir()
-
-
-def purge_subject(root: Path, folder: str, subject: Subject, dry_run: bool) -> Iterator[Removal]:
-    for file in () if subject.is_every_pod else layout.files_in(root, folder):
-        with contextlib.suppress(DamagedFileError, OSError):  # reported below
-            for line in _lines(file) if file.family == "events" else ():
-                with contextlib.suppress(ValueError):
-                    subject.learn(_decode(line))
+def purge(root: Path, selection: Selection, dry_run: bool) -> Iterator[Removal]:
+    """Purge the data files and their index. `state_purge` does the writers' states."""
+    folder = selection.folder
     for file in _files_to_purge(root, folder):
         try:
-            removal = _purge_file(file, subject, dry_run)
+            removal = _purge_file(file, selection, dry_run)
         except FileNotFoundError:
             continue  # it has expired
         except DamagedFileError as error:
             removal = Removal(file, 0, f"{error}; that part may hold records to purge")
         except OSError as error:
             removal = Removal(file, 0, f"cannot purge {file.path}: {error.strerror}")
-        if removal.records or removal.problem:
+        if removal.records or removal.problem or selection.is_whole_folder:
             yield removal
+    if dry_run:
+        return
+    catalog.update(root, folder)
+    with contextlib.suppress(OSError):  # it holds other files, or a writer has added one
+        # A folder that an admin gave to a team stays, or new files would go to the wrong readers.
+        if selection.is_whole_folder and (root / folder).stat().st_gid == root.stat().st_gid:
+            (root / folder).rmdir()
+            layout.index_folder(root, folder).rmdir()
+
+
+def _remove_file(file: File, dry_run: bool) -> Removal:
+    count = 0
+    with FileReader(file) as reader, contextlib.suppress(DamagedFileError):
+        for _, data in reader.read():
+            count += data.count(b"\n")
     if not dry_run:
-        catalog.update(root, folder)
+        with disk.commit_lock(file):
+            retention.remove(file)
+    return Removal(reader.file, count)
 
 
-def _purge_file(file: File, subject: Subject, dry_run: bool) -> Removal:
+def _purge_file(file: File, selection: Selection, dry_run: bool) -> Removal:
+    if selection.is_whole_folder:
+        return _remove_file(file, dry_run)
     if not dry_run and file.other_form.path.exists():
         with disk.commit_lock(file):
             rewriter.remove_stale_form(file)
-    count = 0
+    count, clusters = 0, set()
     try:
-        for line in _lines(file, subject.may_be_in):
-            count += subject.owns(line)
-            if count and not dry_run:
+        for record in filter(None, map(selection.record_in, lines_of(file, selection.may_be_in))):
+            count += 1
+            clusters.add(record.cluster)
+            if not dry_run:
                 break
     except DamagedFileError as error:
         if not count:
             raise
-        return Removal(file, count, str(error))
+        return Removal(file, count, str(error), frozenset(filter(None, clusters)))
     if dry_run or not count:
-        return Removal(file, count)
+        return Removal(file, count, None, frozenset(filter(None, clusters)))
     with disk.commit_lock(file):
-        return _rewrite_without(file, subject)
+        return _rewrite_without(file, selection)
 
 
-def _record_purge(file: File, removed: Ranges) -> None:
-    """Call it before the file is replaced: a crash between the two then only repeats lines."""
-    path = file.purged_ranges_path
-    disk.make_folder(path.parent, disk.TRAVERSE_MODE)
-    ranges = msgspec.json.encode([*purged_ranges(file), removed])
-    disk.replace_atomically(path, ranges, like=file.path.parent)
-
-
-def _rewrite_without(file: File, subject: Subject) -> Removal:
-    removed: Ranges = []
+def _rewrite_without(file: File, selection: Selection) -> Removal:
+    removed: purge_history.Ranges = []
     count = 0
     problem: str | None = None
 
@@ -201,7 +162,7 @@ def _rewrite_without(file: File, subject: Subject) -> Removal:
         lines = []
         for line in data.split(b"\n")[:-1]:
             start, offset = offset, offset + len(line) + 1
-            if not subject.owns(line):
+            if not selection.record_in(line):
                 lines.append(line + b"\n")
                 continue
             count += 1
@@ -220,7 +181,7 @@ def _rewrite_without(file: File, subject: Subject) -> Removal:
                 end = offset + len(data)
             reader.check_length()
         except DamagedFileError as error:
-            # What cannot be read may be the subject's, so it goes. A mark keeps the loss known.
+            # What cannot be read may be selected, so it goes. A mark keeps the loss known.
             problem = f"{error}; only its intact records were kept"
             yield DAMAGE_MARK
 
@@ -228,7 +189,9 @@ def _rewrite_without(file: File, subject: Subject) -> Removal:
         file = reader.file
         with rewriter.replacement_for(reader, file, texts(reader)) as blocks:
             if blocks:
-                _record_purge(file, removed)
+                # Listed before the file is replaced: a crash between the two only repeats lines.
+                removed.append((reader.status.st_size, reader.status.st_size))
+                purge_history.store(file, [*purge_history.purges_or_unknown(file), removed])
                 rewriter.swap_in(file, blocks)
             else:
                 retention.remove(file)

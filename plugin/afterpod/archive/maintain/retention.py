@@ -11,6 +11,7 @@ from afterpod.archive.maintain import failed_logs, rewriter
 from afterpod.archive.maintain.expiry_plan import (
     CLOCK_JUMP,
     MAX_AGE,
+    MIN_FREE,
     ExpiryPlan,
     Preparation,
     Shortage,
@@ -18,6 +19,7 @@ from afterpod.archive.maintain.expiry_plan import (
     make_plan,
     stored_files,
 )
+from afterpod.archive.maintain.pending_gaps import PendingGaps
 from afterpod.archive.output_cursor import CURSORS, Cursor, cursor_key
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
@@ -27,6 +29,8 @@ from afterpod.runtime import metrics, times
 
 # New lines arrive while files are compressed, so a pass must stop trying at some point.
 PREPARING_ROUNDS = 4
+# The name of the output of --emit-to.
+RELAY = "emit"
 
 
 def _close(writer: Writer, files: Iterable[StoredFile]) -> None:
@@ -49,27 +53,31 @@ def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list
         )
         if reason == MAX_AGE and not has_outputs:
             continue
-        blocks = _blocks(stored)
         if reason != MAX_AGE:
             what = f"were deleted to keep within --{reason}"
             if reason == CLOCK_JUMP:
                 what = "expired because afterpod was stopped for long, or its clock is ahead"
-            lost.setdefault((file.stream, reason, what), []).extend(blocks)
+            lost.setdefault((file.stream, reason, what), []).extend(_blocks(stored))
         for name, families in writer.outputs.items() if has_outputs else ():
-            cursor = Cursor.restored(cursors.get(cursor_key(name, file.stream)))
-            if file.family in families and cursor.place <= file.place:
-                sent = 0
-                with contextlib.suppress(OSError, ValueError):  # its list of purges is unreadable
-                    sent = cursor.offset_in(file)
-                unsent = [b for b in blocks if b.offset + b.length > sent]
+            if file.family in families:
                 flag = MAX_AGE if reason == CLOCK_JUMP else reason
                 what = f"were deleted by --{flag} before the output `{name}` had sent them"
+                unsent = _unsent(stored, cursors.get(cursor_key(name, file.stream)))
                 lost.setdefault((file.stream, UNSENT, what), []).extend(unsent)
     gaps = {why: _gap(*why, blocks) for why, blocks in lost.items() if blocks}
     for (stream, reason, _), gap in gaps.items():
         if reason != CLOCK_JUMP or stream in alarming:
             metrics.dropped(reason, gap.message)
     return list(gaps.values())
+
+
+def _unsent(stored: StoredFile, saved_cursor: bytes | None) -> list[index.Block]:
+    cursor, sent = Cursor.restored(saved_cursor), 0
+    if cursor.place > stored.file.place:
+        return []
+    with contextlib.suppress(OSError):  # its list of purges is unreadable
+        sent = cursor.offset_in(stored.file)
+    return [block for block in _blocks(stored) if block.offset + block.length > sent]
 
 
 def _blocks(stored: StoredFile) -> list[index.Block]:
@@ -110,7 +118,7 @@ def remove(file: File) -> None:
     # The plain form first: it can be a stale part of the compressed one.
     for form in sorted((file, file.other_form)):
         form.path.unlink(missing_ok=True)
-    for path in (file.index_path, file.other_form.index_path, file.purged_ranges_path):
+    for path in (file.index_path, file.other_form.index_path, *file.purged_ranges_paths):
         path.unlink(missing_ok=True)
 
 
@@ -173,11 +181,8 @@ def _keep_files_that_grew(writer: Writer, plan: ExpiryPlan) -> None:
     for stored, reason in list(plan.expiring.items()):
         if reason not in (MAX_AGE, CLOCK_JUMP) or stored.file.writer != writer.name:
             continue
-        if any(now.written != stored.written for now in stored_files([stored.file])):
-            del plan.expiring[stored]
-            plan.free -= stored.size
-            plan.used += stored.size
-            plan.used_in[stored.file.folder] += stored.size
+        if any(now.written != stored.written for now in stored_files([stored.file], writer.clock)):
+            plan.keep(stored, writer)
 
 
 def prepare(
@@ -187,7 +192,14 @@ def prepare(
 
     The `undeleted` files of the last pass are tried again, with no second gap.
     """
-    plan = _final_plan(writer, Preparation(undeleted))
+    cursors = writer.positions(f"{CURSORS}{RELAY}/")
+
+    def awaits_relay(stored: StoredFile) -> bool:
+        file = stored.file
+        is_relayed = file.writer == writer.name and file.family in writer.outputs.get(RELAY, ())
+        return is_relayed and bool(_unsent(stored, cursors.get(cursor_key(RELAY, file.stream))))
+
+    plan = _final_plan(writer, Preparation(undeleted, awaits_relay=awaits_relay))
     if not plan.expiring:
         return plan, []
     _close(writer, plan.expiring)
@@ -197,8 +209,26 @@ def prepare(
     return plan, gaps_of(writer, plan, writer.positions(CURSORS))
 
 
+def save_gaps(writer: Writer, plan: ExpiryPlan, gaps: list[Gap], pending: PendingGaps) -> list[Gap]:
+    """Put the gaps on disk, and return those that fit. The plan keeps the files of the others."""
+    streams = list(dict.fromkeys((gap.namespace, gap.files) for gap in gaps))
+    while gaps:
+        try:
+            pending.add(gaps)
+            break
+        except OSError as error:
+            metrics.warn("gaps", f"files stay until there is room for their gaps: {error}")
+            streams, left = streams[: len(streams) // 2], streams[len(streams) // 2 :]
+            gaps = [gap for gap in gaps if (gap.namespace, gap.files) in streams]
+            for stored in [each for each in plan.expiring if each.file.stream in left]:
+                plan.keep(stored, writer)
+    return gaps
+
+
 def expire_unopened(writer: Writer) -> None:
     """Make room on a disk that is too full to open the state. The gaps are committed afterwards."""
     plan = make_plan(writer)
-    writer.notices += gaps_of(writer, plan, {})
+    # Without the cursors any file may be unsent, so an old one gets a gap too.
+    plan.expiring |= {stored: MIN_FREE for stored, why in plan.expiring.items() if why == MAX_AGE}
+    save_gaps(writer, plan, gaps_of(writer, plan, {}), PendingGaps(writer.root, writer.name))
     delete_files(writer, plan)

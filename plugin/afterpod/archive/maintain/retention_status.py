@@ -1,4 +1,4 @@
-"""What a writer publishes about its retention, for `usage`, `doctor` and its own metrics."""
+"""What a writer publishes about its retention, for `usage`, `doctor` and its next start."""
 
 import contextlib
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from afterpod.archive import disk, layout
-from afterpod.archive.write.writer_settings import RetentionSettings
+from afterpod.archive.write.writer_settings import NamespaceRule, RetentionSettings
 from afterpod.runtime.times import duration_text
 
 _SUFFIX = "retention"
@@ -33,6 +33,9 @@ class RetentionStatus(msgspec.Struct):
     max_size: int
     max_age: float
     evictions: dict[str, Eviction] = {}
+    failed_max_age: float | None = None
+    min_free: int | None = None
+    namespace_limits: tuple[NamespaceRule, ...] = ()
 
     @classmethod
     def load(cls, root: Path, writer: str) -> Self | None:
@@ -47,7 +50,14 @@ class RetentionStatus(msgspec.Struct):
         """Carry on from the last run, unless the admin has changed a limit since."""
         last = cls.load(root, writer)
         is_same = last and (last.max_size, last.max_age) == (limits.max_size, limits.max_age)
-        return last if last and is_same else cls(limits.max_size, limits.max_age)
+        return cls(
+            limits.max_size,
+            limits.max_age,
+            last.evictions if last and is_same else {},
+            limits.failed_max_age,
+            limits.min_free,
+            limits.namespace_limits,
+        )
 
     def save(self, root: Path, writer: str) -> None:
         if self != self.load(root, writer):

@@ -12,6 +12,7 @@ from afterpod.archive.layout import File
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.read.index import Block
+from afterpod.archive.read.purge_history import was_purged
 from afterpod.archive.write.open_file import write_index
 from afterpod.archive.write.writer import Writer
 
@@ -77,7 +78,7 @@ def remove_stale_form(file: File) -> None:
             with stale.path.open("rb") as text:
                 # This reads to the end, so that damage raises an error before anything is deleted.
                 agree = [data.startswith(text.read(len(data))) for _, data in fuller.scan_all()]
-                if not ((all(agree) and not text.read(1)) or stale.purged_ranges_path.exists()):
+                if not ((all(agree) and not text.read(1)) or was_purged(stale)):
                     raise DamagedFileError(
                         f"{stale.path} is not read, but differs from its .gz: move one away"
                     )

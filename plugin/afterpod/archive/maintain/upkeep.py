@@ -8,13 +8,15 @@ from pathlib import Path
 
 from afterpod.archive import disk
 from afterpod.archive.layout import File, Stream
-from afterpod.archive.maintain import expiry_plan, failed_logs, retention, rewriter
+from afterpod.archive.maintain import expiry_plan, failed_logs, retention, rewriter, state_purge
 from afterpod.archive.maintain.expiry_plan import EXPIRE_AT, MAX_SIZE, MIN_FREE, ExpiryPlan
+from afterpod.archive.maintain.pending_gaps import PendingGaps
 from afterpod.archive.maintain.retention_status import Eviction, RetentionStatus
 from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.open_file import write_index
+from afterpod.records import Gap
 from afterpod.runtime import metrics, times
 from afterpod.runtime.settings import size_text
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends, wait_for
@@ -46,6 +48,9 @@ class Upkeep:
         self._folder_pass_at: dict[str, float] = {}  # in terms of the writer's `written_in`
         self._is_out_of_space = False
         self._status = RetentionStatus.for_start(self._writer.root, self._writer.name, self._limits)
+        self._pending_gaps = PendingGaps(self._writer.root, self._writer.name)
+        if self._pending_gaps.gaps:
+            self._commit_gaps(self._pending_gaps.gaps)
         self._indexed: set[File] = set()
         self._undeleted: frozenset[File] = frozenset()
         self._names = self._writer.name, failed_logs.writer_name(self._writer.name)
@@ -64,7 +69,17 @@ class Upkeep:
             await in_daemon_thread(self._remove_temporary_files)
         except OSError as error:
             metrics.warn("upkeep", f"cannot remove temporary files: {error}")
-        await until_first_ends([self._expiry_loop(), self._compression_loop()])
+        await until_first_ends([self._expiry_loop(), self._compression_loop(), self._purge_loop()])
+
+    async def _purge_loop(self) -> None:
+        root, name, edit = self._writer.root, self._writer.name, self._writer.edit_state
+        while True:
+            try:
+                if state_purge.request_path(root, name).exists():
+                    await asyncio.to_thread(state_purge.answer_request, root, name, edit)
+            except OSError as error:
+                metrics.warn("purge", f"cannot remove purged text from the state yet: {error}")
+            await asyncio.sleep(state_purge.POLL_SECONDS)
 
     def _after_commit(self, streams: list[Stream]) -> None:
         for folder, _ in streams if self._limits.namespace_limits else ():
@@ -100,12 +115,24 @@ class Upkeep:
         is_failing = "archive" in metrics.problems
         return time.monotonic() > due or self._is_out_of_space or free < min_free or is_failing
 
+    def _commit_gaps(self, gaps: list[Gap]) -> asyncio.Future[None]:
+        committed = self._committer.submit_records(gaps)
+
+        def forget(_: object) -> None:
+            if not committed.cancelled():
+                self._pending_gaps.forget(gaps)
+
+        committed.add_done_callback(forget)
+        return committed
+
     async def _expire(self) -> None:
         plan, gaps = await in_daemon_thread(
             lambda: retention.prepare(self._writer, self._undeleted)
         )
-        if gaps:
-            committed = self._committer.submit_records(gaps)
+        if gaps := await asyncio.to_thread(
+            retention.save_gaps, self._writer, plan, gaps, self._pending_gaps
+        ):
+            committed = self._commit_gaps(gaps)
             await asyncio.wait(
                 [committed], timeout=0 if "archive" in metrics.problems else GAP_FIRST_SECONDS
             )
@@ -142,7 +169,7 @@ class Upkeep:
         """Publish how far back the logs go, and whether a jump of the clock holds any files."""
         writer, evictions = self._writer, self._status.evictions
         # A sender's own copy is meant to be short-lived.
-        is_buffer = "logs" in writer.outputs.get("emit", ())
+        is_buffer = "logs" in writer.outputs.get(retention.RELAY, ())
         for stored, reason in sorted(plan.expiring.items(), key=lambda pair: pair[0].written):
             file = stored.file
             is_early = reason in (MAX_SIZE, MIN_FREE) and stored not in plan.over_own_limit
@@ -156,6 +183,9 @@ class Upkeep:
         self._status.save(writer.root, writer.name)
         shortfall = self._status.worst_shortfall(writer.clock.now)
         metrics.RETENTION_RATIO.set(shortfall.ratio if shortfall else 1)
+        if plan.held_unsent:
+            held = f"{plan.held_unsent:,} files are past --max-age"
+            metrics.warn("unsent", f"{held}, and are kept until --emit-to has sent them")
         if plan.held_by_clock and (jump := writer.clock.recent_jump()):
             kept = f"{plan.held_by_clock:,} files that now look older than --max-age are kept"
             metrics.failing("clock", f"{jump}; {kept}. Check the clock")
@@ -198,7 +228,7 @@ class Upkeep:
                         and _day_written(file) <= last_day_to_compress
                     ):
                         rewriter.compress(writer, file)
-                    elif file not in self._indexed:
+                    elif file not in self._indexed or not file.index_path.exists():
                         self._complete_index(file)
             except DamagedFileError as error:
                 metrics.warn("damaged-file", str(error))

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from afterpod.archive import disk, layout
+from afterpod.archive import disk
 from afterpod.archive.layout import File
 from afterpod.archive.maintain import rewriter
 from afterpod.archive.read import index
@@ -36,10 +36,12 @@ class Totals:
 
 def verify_all(files: Iterable[File], report: Callable[[str], None]) -> Totals:
     """Check the files and rebuild their indexes, and report each fault as it is found."""
-    totals = Totals()
+    totals, files = Totals(), sorted(files)
+    newest = {(file.stream, file.writer): file for file in files}
     for file in files:
         try:
-            found = verify(file, reindex=totals.index_problem is None)
+            is_newest = newest[file.stream, file.writer] == file
+            found = verify(file, totals.index_problem is None, is_newest)
         except FileNotFoundError:
             continue  # it expired after it was listed
         except OSError as error:
@@ -67,7 +69,7 @@ def _fault_in(line: bytes, file: File) -> str | None:
     return None
 
 
-def verify(file: File, reindex: bool) -> Findings:
+def verify(file: File, reindex: bool, is_newest: bool = True) -> Findings:
     """Check one file. Raises FileNotFoundError if it has expired."""
     findings, bad_lines, length = Findings(), 0, 0
     with FileReader(file) as reader:
@@ -96,7 +98,9 @@ def verify(file: File, reindex: bool) -> Findings:
             findings.faults.append(f"{path}: its last line is unfinished")
         if reindex:
             try:
-                findings.was_reindexed = _reindex(reader)
+                may_grow = is_newest and not file.compressed
+                is_open = may_grow and disk.is_running(file.root, file.writer)
+                findings.was_reindexed = _reindex(reader, is_open)
             except OSError as error:
                 findings.index_problem = error.strerror
     return findings
@@ -122,14 +126,14 @@ def _counts(block: index.Block) -> set[Hashable]:
     return {(t.run, t.records, t.checksum, t.first, t.last) for t in block.tallies() or ()}
 
 
-def _index_is_valid(reader: FileReader) -> bool:
+def _index_is_valid(reader: FileReader, is_open: bool) -> bool:
     for block in reader.blocks:
         data = reader.read_block(block)
         actual = index.describe(block.offset, data)
         has_keys = set(actual.each_key()) <= set(block.each_key())
         if not (
             has_keys
-            and _counts(block) in (set(), _counts(actual))
+            and (_counts(block) == _counts(actual) or (is_open and not _counts(block)))
             and data.endswith(b"\n")
             and (actual.first, actual.last) == (block.first, block.last)
         ):
@@ -137,31 +141,16 @@ def _index_is_valid(reader: FileReader) -> bool:
     return True
 
 
-def _is_open(file: File) -> bool:
-    siblings = layout.files(file.root, [file.folder], file.writer)
-    is_newest = not any(other.stream == file.stream and other > file for other in siblings)
-    return is_newest and not file.compressed and disk.is_running(file.root, file.writer)
-
-
-def _reindex(reader: FileReader) -> bool:
-    file = reader.file
+def _reindex(reader: FileReader, is_open: bool) -> bool:
     try:
-        is_valid = _index_is_valid(reader)
+        is_valid = _index_is_valid(reader, is_open)
     except DamagedFileError:  # the file itself has just been read whole, so the index is bad
         is_valid = False
     # A writer appends to the index of its open file. That index is completed once it is closed.
-    if is_valid and (reader.indexed_size >= reader.status.st_size or _is_open(file)):
-        _add_tallies(reader)
+    if is_valid and (reader.indexed_size >= reader.status.st_size or is_open):
         return False
     blocks = rewriter.rebuild_index(reader, keep=reader.blocks if is_valid else ())
     return _replace_index(reader, blocks) and bool(blocks)
-
-
-def _add_tallies(reader: FileReader) -> None:
-    """Add the tallies that the first release did not write, or that a copy made stale."""
-    lacks_some = reader.file.family == "logs" and not all(map(index.Block.tallies, reader.blocks))
-    if lacks_some and not _is_open(reader.file):
-        _replace_index(reader, rewriter.rebuild_index(reader))
 
 
 def _replace_index(reader: FileReader, blocks: list[index.Block]) -> bool:

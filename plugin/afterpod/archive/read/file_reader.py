@@ -10,11 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import msgspec
-
 from afterpod.archive.layout import File
 from afterpod.archive.read import index
 from afterpod.archive.read.index import Block
+from afterpod.archive.read.purge_history import was_purged
 from afterpod.runtime.errors import AfterpodError
 
 _INFLATE_BYTES = 32 << 10
@@ -22,9 +21,6 @@ _LAST_LINE_BYTES = 4096
 # A file that someone gzipped by hand is one huge member. That is left unindexed, and scanned.
 _LONGEST_MEMBER_BYTES = 16 << 20
 _GZIP_MAGIC = b"\x1f\x8b\x08"
-
-# The (start, end) offsets of the text that one purge removed from a file.
-Ranges = list[tuple[int, int]]
 
 
 class DamagedFileError(AfterpodError):
@@ -66,7 +62,7 @@ class FileReader:
         plain, compressed = self.file.other_form, self._stream
         with contextlib.suppress(OSError), plain.path.open("rb") as text:
             size = os.fstat(text.fileno()).st_size
-            if self.indexed_length >= size or plain.purged_ranges_path.exists():
+            if self.indexed_length >= size or was_purged(plain):
                 return
             length = 0
             with contextlib.suppress(DamagedFileError):
@@ -280,18 +276,3 @@ def end_of_last_line(path: Path, size: int) -> int:
                 return start + at
             size = start
     return 0
-
-
-def purged_ranges(file: File) -> list[Ranges]:
-    """What each purge removed from the file, oldest first."""
-    try:
-        return msgspec.json.decode(file.purged_ranges_path.read_bytes(), type=list[Ranges])
-    except FileNotFoundError:
-        return []
-
-
-def offset_after(purges: list[Ranges], offset: int) -> int:
-    """Where an offset from before these purges lies after them."""
-    for ranges in purges:
-        offset -= sum(min(end, offset) - start for start, end in ranges if start < offset)
-    return offset

@@ -2,8 +2,8 @@
 
 A line of the index is `checksum offset length at size ending first last`, then its keys between
 tabs: pod names, an empty key, uids, an empty key, workloads. For a block of `log` records, its
-tallies follow the last tab, where the first release does not look. The index is only appended to
-and never synced, since a reader uses the lines whose checksum is right and scans the rest.
+tallies follow the last tab. The index is only appended to and never synced, since a reader uses
+the lines whose checksum is right and scans the rest.
 """
 
 import contextlib
@@ -32,7 +32,6 @@ ENDING_BYTES = 32
 # A line's checksum, offset and length fit in this.
 _HEAD_BYTES = 52
 _CONTROL = re.compile(r"[\x00-\x1f]")
-_UID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
 # A "workload" key is `kind/name` in lower case, of a workload or of any other object but a pod.
 KeyType = Literal["pod", "uid", "workload"]
@@ -58,8 +57,6 @@ class Block(NamedTuple):
         texts = self.keys.decode(errors="replace").split("\t")[1:-1]
         if not types:
             return list(filter(None, texts))
-        if texts.count("") < len(_KEY_TYPES) - 1:
-            return [text for text in texts if text and _guess_type(text) in types]
         sections = accumulate(not text for text in texts)
         return [
             text
@@ -91,11 +88,6 @@ def _shared_prefix(first: str, last: str) -> str:
 def _key_bytes(key: str) -> bytes:
     plain = key if key.isprintable() else _CONTROL.sub("?", key)
     return plain.encode(errors="backslashreplace")
-
-
-def _guess_type(text: str) -> KeyType:
-    """Tell a key's type by its form, for the first release's indexes, which mix all types."""
-    return "workload" if "/" in text else "uid" if _UID.fullmatch(text) else "pod"
 
 
 class IndexedFields(msgspec.Struct, gc=False):
@@ -233,6 +225,11 @@ def is_in_file(block: Block, descriptor: int) -> bool:
     return zlib.crc32(os.pread(descriptor, size, block.at + block.size - size)) == block.ending
 
 
+def _is_current(first: Block) -> bool:
+    """Release 70b3225 wrote no empty keys. Its index gives only a length, until it is rebuilt."""
+    return first.keys.split(b"\t")[1:-1].count(b"") >= len(_KEY_TYPES) - 1
+
+
 def listed_blocks(index: bytes) -> list[Block]:
     """Decode the lines that are intact: a contiguous range from the start of some file."""
     blocks: list[Block] = []
@@ -248,7 +245,8 @@ def listed_blocks(index: bytes) -> list[Block]:
 def parse(index: bytes, descriptor: int) -> list[Block]:
     """Decode the blocks, if they are valid for this open file."""
     blocks = listed_blocks(index)
-    return blocks if blocks and is_in_file(blocks[-1], descriptor) else []
+    is_valid = blocks and _is_current(blocks[0]) and is_in_file(blocks[-1], descriptor)
+    return blocks if is_valid else []
 
 
 def parse_some(index: bytes, descriptor: int, narrow: Callable[[bytes], bytes]) -> list[Block]:
@@ -263,7 +261,7 @@ def parse_some(index: bytes, descriptor: int, narrow: Callable[[bytes], bytes]) 
     if lines and sums.hex().encode() == b"".join([head[0] for head in heads]):
         last = _decoded(lines[-1])
         is_contiguous = sum([int(head[2]) for head in heads]) == last.offset + last.length
-        if is_contiguous and is_in_file(last, descriptor):
+        if is_contiguous and _is_current(_decoded(lines[0])) and is_in_file(last, descriptor):
             earlier = index[: len(index) - len(rest) - len(lines[-1]) - 1]
             return [*map(_decoded, narrow(earlier).split(b"\n")[:-1]), last]
     return parse(index, descriptor)

@@ -22,6 +22,7 @@ SAVE_SECONDS = 600
 # Files can be this much outside a period, since its ends are only samples.
 MARGIN_SECONDS = 3600
 MAX_PERIODS = 100
+DAY = 86400
 
 
 class Period(msgspec.Struct):
@@ -78,16 +79,26 @@ class ClockHistory:
         since = " since afterpod last ran" if last.follows_stop else ""
         return f"the clock has moved {amount}{since}"
 
+    def was_set_back(self, from_: float, to: float) -> bool:
+        """Whether the clock had reached the first time before it showed the second."""
+        reached = 0.0
+        for period in self._periods:
+            if reached >= from_ and period.start - JUMP_SECONDS <= to <= period.end + JUMP_SECONDS:
+                return True
+            reached = max(reached, period.end)
+        return False
+
     def age(self, written: float, trust_after: float = TRUST_SECONDS) -> float:
         """The age of what the clock dated `written`. If several periods fit, the youngest."""
         ages, matching = [], []
         jumps = stops = steady = 0.0
         has_gone_back = False
+        earliest = written - DAY if written % DAY == DAY - 1 else written  # if dated by its name
         for period in reversed(self._periods):
             # Once the clock has gone back, a jump ahead may only be its correction.
             has_gone_back |= period.jump < 0
             ages.append(self.now - written - jumps + (0 if has_gone_back else stops))
-            if period.start - MARGIN_SECONDS <= written <= period.end + MARGIN_SECONDS:
+            if period.start - MARGIN_SECONDS <= written and earliest <= period.end + MARGIN_SECONDS:
                 matching.append(ages[-1])
             steady += period.end - period.start
             jumps += period.jump

@@ -26,8 +26,9 @@ class OpenFile:
         self.file = file
         self.path, self._index_path = file.path, file.index_path
         disk.make_folder(self.path.parent, group=group)
-        for stale in (file.index_path, file.purged_ranges_path):
-            stale.unlink(missing_ok=True)
+        for stale in (file.index_path, *file.purged_ranges_paths):
+            with contextlib.suppress(OSError):  # a broken index folder must not stop the writing
+                stale.unlink()
         descriptor = disk.create(self.path)
         try:
             self.inode = os.fstat(descriptor).st_ino

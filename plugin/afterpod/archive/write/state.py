@@ -9,12 +9,12 @@ import contextlib
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
 
-from afterpod.archive.write.seen_chunks import KEY_BYTES
+from afterpod.archive.write.seen_chunks import KEY_BYTES, REMEMBERED_CHUNKS
 from afterpod.runtime.errors import AfterpodError
 
 # The schema version, kept in `user_version`, is the number of these that have been applied. To
@@ -34,6 +34,7 @@ PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = FAST;
+PRAGMA temp_store = MEMORY;
 PRAGMA wal_autocheckpoint = 128;
 PRAGMA journal_size_limit = 1048576;
 """
@@ -46,6 +47,9 @@ _DISK_ERRORS = (
     sqlite3.SQLITE_PERM,
     sqlite3.SQLITE_READONLY,
 )
+
+# Takes a key and its value, and returns the value to store.
+Edit = Callable[[str, bytes], bytes]
 
 
 class Append(msgspec.Struct, array_like=True, gc=False):
@@ -78,10 +82,11 @@ def _row(key: str, value: bytes) -> tuple[str, bytes, int]:
 class State:
     """The open state. Raises OSError if the disk fails, and DamagedStateError for a bad file."""
 
-    def __init__(self, path: Path, remembered_chunks: int) -> None:
+    def __init__(self, path: Path, remembered_chunks: int = REMEMBERED_CHUNKS) -> None:
         self._path = path
         self._remembered_chunks = remembered_chunks
         self._synced: Intent | None = None
+        self._edits: dict[str, list[Edit]] = {}  # by key
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         with self._errors():
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
@@ -165,24 +170,56 @@ class State:
     def has_intent_to_apply(self) -> bool:
         return self._synced is not None
 
-    def store(self, intent: Intent | None) -> None:
-        """Apply the stored intent if its lines were synced, and store this one in its place."""
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
         with self._errors():
             try:
                 self._db.execute("BEGIN")
-                if self._synced:
-                    self._apply(self._synced)
-                self._db.execute("DELETE FROM intent")
-                if intent and intent.appends:
-                    encoded = msgspec.msgpack.encode(intent)
-                    self._db.execute("INSERT INTO intent VALUES (?, ?, ?)", _row("", encoded))
-                elif intent:
-                    self._apply(intent)
+                yield
                 self._db.execute("COMMIT")
             finally:
                 if self._db.in_transaction:
                     self._db.execute("ROLLBACK")
+
+    def store(self, intent: Intent | None) -> None:
+        """Apply the stored intent if its lines were synced, and store this one in its place."""
+        with self._transaction():
+            if self._synced:
+                self._apply(self._synced)
+            self._replace_intent(intent)
         self._synced = None
+
+    def _replace_intent(self, intent: Intent | None) -> None:
+        self._db.execute("DELETE FROM intent")
+        if not intent:
+            return
+        for key in self._edits.keys() & intent.positions.keys():
+            for edit in self._edits[key]:
+                intent.positions[key] = (value := intent.positions[key]) and edit(key, value)
+        if intent.appends:
+            encoded = msgspec.msgpack.encode(intent)
+            self._db.execute("INSERT INTO intent VALUES (?, ?, ?)", _row("", encoded))
+        else:
+            self._apply(intent)
+
+    def edit(self, edit: Edit) -> None:
+        """Edit every value, and leave no trace of the old ones in the files.
+
+        Its owner still has a value in memory, so a key that changed is edited at each later commit.
+        """
+        if self._synced:
+            self.store(None)
+        intent = self.unfinished()
+        values = [*self.positions(""), *(intent.positions.items() if intent else ())]
+        changed = {key for key, value in values if value and edit(key, value) != value}
+        for key in changed:
+            self._edits.setdefault(key, []).append(edit)
+        with self._transaction():
+            edited = {key: edit(key, value) for key, value in self.positions("") if key in changed}
+            self._apply(Intent([], {**edited}, b""))
+            self._replace_intent(intent)
+        with self._errors():
+            self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
 
     def _apply(self, intent: Intent) -> None:
         changes = intent.positions.items()

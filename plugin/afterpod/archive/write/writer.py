@@ -15,12 +15,13 @@ from pathlib import Path
 
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import HIDDEN, Family, File, Stream
+from afterpod.archive.read import purge_history
 from afterpod.archive.write import recovery
 from afterpod.archive.write.batch import Batch, EncodedRecords
 from afterpod.archive.write.clock import ClockHistory
 from afterpod.archive.write.open_file import OpenFile
 from afterpod.archive.write.seen_chunks import SeenChunks
-from afterpod.archive.write.state import Append, DamagedStateError, Intent, State
+from afterpod.archive.write.state import Append, DamagedStateError, Edit, Intent, State
 from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
 from afterpod.records import CLUSTER, Gap
 from afterpod.runtime import metrics, times
@@ -105,11 +106,13 @@ class Writer:
         with self.commits_paused():
             for path, text in (
                 (self.root / HIDDEN / "format", str(layout.FORMAT)),
+                (self.root / HIDDEN / "archive-id", secrets.token_hex(8)),  # backups compare it
                 (layout.writer_path(self.root, self.name, "id"), secrets.token_hex(8)),
             ):
                 if not path.exists() or not path.stat().st_size:
                     disk.replace_atomically(path, f"{text}\n".encode())
             self.id = layout.writer_path(self.root, self.name, "id").read_text().strip()
+            purge_history.move_out_of_index(self.root, self.name)
             newest = self._newest_files()
             self._open_state(has_files=bool(newest))
             try:
@@ -184,6 +187,10 @@ class Writer:
         """What was committed under keys that start with `prefix`."""
         with self._lock:
             return dict(self._state.positions(prefix))
+
+    def edit_state(self, edit: Edit) -> None:
+        with self._lock:
+            self._state.edit(edit)
 
     def commit(self, batches: Sequence[Batch]) -> list[Stream]:
         """Write and sync the batches, and return the streams that grew."""

@@ -11,13 +11,15 @@ from typing import NamedTuple, Self
 from afterpod.archive.layout import HIDDEN, WRITER_NAME
 from afterpod.archive.write.seen_chunks import KEY_BYTES, REMEMBERED_CHUNKS
 from afterpod.records import CLUSTER
-from afterpod.runtime.settings import duration, regular_expression, setting, size
+from afterpod.runtime.settings import age_limit, regular_expression, setting, size
 
 IMPORT_WRITER = "import"
 LARGEST_FILE_BYTES = 64 << 20
 # Whole files expire, so a budget must hold a good number of them.
 FILES_PER_BUDGET = 20
 SMALLEST_BUDGET = 4 << 20
+# A limit that is this very object was not given.
+DEFAULT_MAX_AGE, DEFAULT_MAX_SIZE = 90 * 86400.0, 20 << 30
 
 
 def _writer_name(text: str) -> str:
@@ -48,7 +50,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _some_age(text: str) -> float:
-    if not (age := duration(text)):
+    if not (age := age_limit(text)):
         raise ValueError(f"{text!r} could mean for ever or not at all: give an age such as 90d")
     return age
 
@@ -76,7 +78,7 @@ class WriterSettings:
 
 _GLOB = re.compile(r"[a-z0-9_*?!\[\]-]+")
 _RULE_EXAMPLE = "{namespace: ci-*, max-age: 7d, max-size: 1Gi}"
-_RULE_KEYS = {"max-age": duration, "max-size": _budget, "failed-max-age": _some_age}
+_RULE_KEYS = {"max-age": age_limit, "max-size": _budget, "failed-max-age": _some_age}
 
 
 @dataclass(frozen=True)
@@ -92,13 +94,19 @@ class NamespaceRule:
     def parse(cls, text: str) -> Self:
         import yaml  # imported late, so that verbs start quickly
 
+        from afterpod.runtime.yaml_checks import check_size, not_valid
+
         try:
-            rule = yaml.load(text, yaml.BaseLoader)
-        except yaml.YAMLError:
-            rule = None
+            check_size(text)
+            rule, node = yaml.load(text, yaml.BaseLoader), yaml.compose(text, yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            problem = f"{text!r} is not a rule such as {_RULE_EXAMPLE}"
+            raise ValueError(f"{problem}: it is {not_valid(error)}") from None
         is_map = isinstance(rule, dict) and all(isinstance(v, str) for v in rule.values())
         if not is_map or "namespace" not in rule or len(rule) < 2:
             raise ValueError(f"{text!r} is not a rule such as {_RULE_EXAMPLE}")
+        if node and len({key.replace("_", "-") for key in rule}) < len(node.value):
+            raise ValueError(f"{text!r} gives a key twice")
         if not _GLOB.fullmatch(glob := rule.pop("namespace")):
             raise ValueError(f"{glob!r} is not a namespace, or a glob such as ci-*")
         values = {}
@@ -120,13 +128,16 @@ class NamespaceLimits(NamedTuple):
 @dataclass(frozen=True)
 class RetentionSettings:
     max_age: float = setting(
-        90 * 86400.0, "Delete older files; 0 keeps them. [default: 90d]", "AGE", duration
+        DEFAULT_MAX_AGE, "Delete older files; 0 keeps them. [default: 90d]", "AGE", age_limit
     )
     failed_max_age: float | None = setting(
         None, "Keep failed pods' logs, and all Events and endings, this long.", "AGE", _some_age
     )
     max_size: int = setting(
-        20 << 30, "Size limit for this writer's files; 0 for none. [default: 20Gi]", "SIZE", _budget
+        DEFAULT_MAX_SIZE,
+        "Size limit for this writer's files; 0 for none. [default: 20Gi]",
+        "SIZE",
+        _budget,
     )
     min_free: int | None = setting(
         None,

@@ -11,8 +11,8 @@ from typing import IO, NamedTuple, Self
 import msgspec
 
 from afterpod.archive.layout import File
-from afterpod.archive.read import index
-from afterpod.archive.read.file_reader import FileReader
+from afterpod.archive.read import index, purge_history
+from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.read.index import Block
 from afterpod.query.archives import Archives, CachedSearch, Extent
 from afterpod.records import Log
@@ -47,6 +47,9 @@ class Spans:
         self._archives = archives
         self._keys = keys
         self._readers: OrderedDict[File, FileReader] = OrderedDict()
+        # Each file's inode and number of purges when it was searched, and its purges when opened.
+        self._searched: dict[File, tuple[int, int]] = {}
+        self._purges: dict[File, list[purge_history.Ranges]] = {}
         self._spool: IO[bytes] | None = None
         self.found: list[Span] = []
         for extent in archives.with_keys(extents, keys):
@@ -75,12 +78,14 @@ class Spans:
         if file not in self._readers:
             if len(self._readers) >= MAX_OPEN_FILES:
                 self._readers.popitem(last=False)[1].__exit__()
-            self._readers[file] = reader_for(file, self._keys)
+            reader = self._readers[file] = reader_for(file, self._keys)
+            self._purges[file] = purge_history.purges_before(file, reader.status.st_size)
         self._readers.move_to_end(file)
         return self._readers[file]
 
     def _search(self, extent: Extent) -> None:
         reader, keys = self._reader(extent.file), self._keys
+        self._searched[reader.file] = reader.status.st_ino, len(self._purges[extent.file])
         extent = extent._replace(file=reader.file)
         version = reader.status.st_ino, reader.status.st_size, reader.status.st_ctime_ns
         is_whole = extent == Extent(extent.file)
@@ -132,24 +137,31 @@ class Spans:
                 yield Span(extent, block._replace(at=place, size=len(packed)), is_spooled=True)
 
     def _text(self, span: Span) -> bytes:
-        block = span.block
+        (file, start, end), block = span.extent, span.block
+        start, end = max(start, block.offset), min(end, block.offset + block.length)
+        within = slice(start - block.offset, end - block.offset)
         if span.is_spooled and self._spool:
-            return zlib.decompress(os.pread(self._spool.fileno(), block.size, block.at))
-        reader = self._reader(span.extent.file)
-        if reader.file == span.extent.file:
-            return reader.read_block(block)
-        data = b""  # it was compressed meanwhile
-        for _, piece in reader.read(start=block.offset):
+            return zlib.decompress(os.pread(self._spool.fileno(), block.size, block.at))[within]
+        reader, (inode, count) = self._reader(file), self._searched[file]
+        purges = self._purges[file][count:]
+        if (reader.file, reader.status.st_ino, purges) == (file, inode, []):
+            return reader.read_block(block)[within]
+        # It was closed to make room for others, and has been compressed or purged since.
+        if (reader.file == file and not purges) or purge_history.UNKNOWN[0] in purges:
+            raise DamagedFileError(f"{file.path} was replaced while it was being read")
+        start, end = (purge_history.offset_after(purges, offset) for offset in (start, end))
+        data = b""
+        for _, piece in reader.read(start=start):
             data += piece
-            if len(data) >= block.length:
+            if len(data) >= end - start:
                 break
-        return data[: block.length]
+        return data[: end - start]
 
     def _data(self, span: Span) -> bytes:
-        (file, start, end), offset = span.extent, span.block.offset
+        file = span.extent.file
         with self._archives.skipping_errors(file.path):
             try:
-                return self._text(span)[max(start - offset, 0) : end - offset]
+                return self._text(span)
             except FileNotFoundError:
                 self._archives.warn(f"{file.path} expired while it was being read")
         return b""
