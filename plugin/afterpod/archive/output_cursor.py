@@ -135,7 +135,7 @@ class OutputReader:
             ends = {file.stream: Cursor(file.day, file.number + 1) for file in files}
             for stream, current in self._writer.open_files.items():
                 ends[stream] = Cursor(*current.file.place, current.size)
-            since = _unrecorded_since(files)
+            since = _unrecorded_since(files) if self.name in self._writer.outputs else times.now()
         skipped = {} if saved else {s: end for s, end in ends.items() if s in self._behind}
         self._save_since(since, skipped)
         return since
