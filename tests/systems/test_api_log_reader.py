@@ -85,9 +85,18 @@ def test_one_response_is_no_proof_even_if_the_pod_is_deleted_at_once(is_running)
     assert read("ab", "ab", DENIED, is_running=is_running, lasts=0) == ("ab", ["seal"])
 
 
-@pytest.mark.parametrize(("previous", "wanted"), [("xy", "seal"), ("ab", "unproven")])
-def test_lines_that_may_be_the_next_runs_are_checked(previous, wanted):
-    assert read("xy", "xy", previous, is_replaced=True) == ("xy", [wanted])
+@pytest.mark.parametrize(
+    ("lines", "previous", "wanted"),
+    [
+        ("xy", "xy", "seal"),
+        ("xy", "ab", "unproven"),
+        ("xy", "", "unproven"),
+        ("xy", DENIED, "seal"),
+        ("юя", DENIED, "unproven"),  # these are printed over a second after the run's end
+    ],
+)
+def test_lines_that_may_be_the_next_runs_are_checked(lines, previous, wanted):
+    assert read(lines, lines, previous, is_replaced=True) == (lines, [wanted])
 
 
 def test_a_run_that_the_first_release_began_gets_no_checksum():

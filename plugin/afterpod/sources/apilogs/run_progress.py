@@ -118,12 +118,14 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
             for moment, limit in limits
         )
 
-    def flaw(self, read_until: str | None, is_confirmed: bool, has_same_start: bool) -> Flaw | None:
+    def flaw(
+        self, read_until: str | None, is_confirmed: bool, has_same_start: bool | None
+    ) -> Flaw | None:
         """Return what prevents a seal, or None, for a run that can be read no further.
 
         `read_until` is when the last response ended, if it looked complete. `is_confirmed` is
         whether two responses agreed on the end. `has_same_start` is whether the file still began
-        with the same line afterwards.
+        with the same line afterwards, or None if that is not known.
         """
         if self.failed_to_start and not self.records:
             return None
@@ -140,7 +142,9 @@ class RunProgress(msgspec.Struct, omit_defaults=True, gc=False):
             return Flaw(UNPROVEN, "it was gone before a second request could confirm its last line")
         if self.could_have_rotated and not has_same_start:
             return Flaw(UNPROVEN, "it is long enough for kubelet to have rotated it")
-        if self.needs_same_start and not has_same_start:
+        # Kubelet removes this run's file when the next run ends. Then only the times can tell.
+        is_late = self.first and times.seconds_between(self.finished, self.first.time) >= 1
+        if self.needs_same_start and (is_late if has_same_start is None else not has_same_start):
             return Flaw(UNPROVEN, "the container restarted at once: these may be the next run's")
         if not self._has_its_start():
             return Flaw(UNPROVEN, "kubelet may have rotated it before afterpod's first request")

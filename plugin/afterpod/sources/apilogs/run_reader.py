@@ -64,7 +64,7 @@ class RunReader:
         await self._read_all()
         if run.may_restart and run.was_asked_after_its_end and not run.is_replaced:
             await self._pause(STATUS_LAG_SECONDS)
-        has_same_start = run.needs_same_start and await self._has_same_start()
+        has_same_start = await self._has_same_start() if run.needs_same_start else None
         await self._intake.committer.room(folder=run.origin.namespace)
         batch = self._batch([self._unfinished] if self._unfinished else [])
         if flaw := run.flaw(self._read_until, run.is_covered_by(self._read_before), has_same_start):
@@ -121,10 +121,10 @@ class RunReader:
             metrics.warn("api-log-error", f"{problem}; trying again")
 
     async def _pause(self, seconds: float) -> bool:
-        """Sleep, and return True early if the run starts or ends, or its pod is deleted."""
+        """Sleep, and return True early if the run starts, ends or is replaced, or its pod goes."""
 
         def stage() -> tuple[object, ...]:
-            return self.run.started, self.run.has_ended, self.run.is_gone
+            return self.run.started, self.run.has_ended, self.run.is_replaced, self.run.is_gone
 
         before, deadline = stage(), time.monotonic() + seconds
         while stage() == before and time.monotonic() < deadline:
@@ -238,7 +238,7 @@ class RunReader:
         batch.positions[key_of(self.run)] = msgspec.msgpack.encode(self.run)
         return batch
 
-    async def _has_same_start(self) -> bool:
+    async def _has_same_start(self) -> bool | None:
         splitter = LineSplitter(self.run.started or times.now())
         self._previous |= self.run.is_replaced
         with contextlib.suppress(ApiError, OtherRunError, _UnavailableError):
@@ -247,8 +247,9 @@ class RunReader:
                     while (data := await self._next(response)) is not None:
                         if parts := splitter.feed(data):
                             return parts[0].position == self.run.first
-                    return bool(response.ended) and not (self.run.first or splitter.error_text)
-        return False
+                    if response.ended and not (splitter.error_text or splitter.unfinished()):
+                        return self.run.first is None
+        return None
 
     @property
     def _name(self) -> str:
