@@ -3,16 +3,19 @@ import json
 import os
 import pty
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from afterpod.archive import layout
+from afterpod.archive import disk, layout
 from afterpod.archive.maintain import purger, rewriter, state_purge
 from afterpod.archive.output_cursor import OutputReader
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
 from afterpod.query.archives import Access, Archives
 from afterpod.query.logs import spans
+from afterpod.remote.exec_client import ExecClient
 from afterpod.runs.scope import Scope
 from afterpod.runtime import times
 from support.product import afterpod, records
@@ -112,6 +115,20 @@ def test_an_until_that_was_not_typed_still_limits_a_purge(tmp_path, source):
     assert {record["pod"] for record in records(root)} == {"fresh"}
 
 
+@pytest.mark.parametrize(("name", "value"), [("UNTIL", "2020-01-01"), ("DRY_RUN", "true")])
+def test_a_variable_that_limits_a_purge_reaches_the_pod(tmp_path, monkeypatch, name, value):
+    def exec_in(pod, words, *flags):
+        """Like kubectl, it passes on nothing of the caller's environment."""
+        return ["env", "-i", *(sys.executable if word == "python" else word for word in words[1:])]
+
+    with opened(tmp_path) as writer:
+        writer.commit([lines("ml", ["kept"])])
+    client = ExecClient(SimpleNamespace(exec_in=exec_in), "kubectl afterpod")
+    monkeypatch.setenv(f"AFTERPOD_{name}", value)
+    assert client.run(None, ["purge", f"--archive={tmp_path}", "-n", "ml"]) == 0
+    assert len(records(tmp_path)) == 1
+
+
 @pytest.mark.parametrize("target", [["train"], ["-l", "app=x"]])
 def test_a_target_in_several_namespaces_is_refused(tmp_path, target):
     with Scene(tmp_path) as scene:
@@ -150,6 +167,18 @@ def test_on_a_terminal_purge_shows_what_it_will_remove_and_asks(tmp_path, flags,
     assert done.returncode == code
     assert ("would remove 1 records" in done.stderr) == (not flags)
     assert len(records(tmp_path)) == (code != 0)
+
+
+def test_purge_leaves_no_text_in_a_damaged_line_or_a_temporary_file(tmp_path):
+    with opened(tmp_path) as writer:
+        writer.commit([lines("ml", ["password 1", "password 2"]), lines("ml", ["kept"], "other")])
+    (file,) = layout.files(tmp_path)
+    disk.temporary_path(file.other_form.path).write_bytes(file.path.read_bytes())
+    file.path.write_bytes(b"?" + file.path.read_bytes()[1:])
+    assert f"{file.path} is damaged" in ask(tmp_path, "purge", "train", status=1).stderr
+    assert holders_of(b"password", tmp_path) == []
+    assert ask(tmp_path, "logs", "other").stdout == "kept\n"
+    ask(tmp_path, "verify", status=1)
 
 
 def import_failures(root, *flags):

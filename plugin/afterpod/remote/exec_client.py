@@ -18,6 +18,10 @@ from afterpod.runtime.errors import AfterpodError, UsageError
 
 _MODULE = "afterpod.cli.in_pod"
 _COLOUR_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR")
+# Each of these makes a purge remove less, so it must not be lost on the way to the pod.
+_PURGE_VARIABLES = tuple(
+    f"AFTERPOD_{name}" for name in ("NAMESPACE", "SELECTOR", "UNTIL", "CLUSTER", "DRY_RUN")
+)
 # The exit code is passed on, so kubectl's message about it is removed.
 _EXIT_NOTICE = re.compile(r"command terminated with exit code \d+\s*")
 
@@ -52,7 +56,8 @@ class ExecClient:
     def run(self, pod: ReleasePod, words: list[str]) -> int:
         """Run a verb in the pod with its output here, and return its exit code."""
         tty = all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
-        variables = {name: os.environ[name] for name in _COLOUR_VARIABLES if name in os.environ}
+        names = (*_COLOUR_VARIABLES, *(_PURGE_VARIABLES if words[0] == "purge" else ()))
+        variables = {name: os.environ[name] for name in names if name in os.environ}
         # A terminal's size reaches the pod only after the command has started.
         variables |= {"COLUMNS": str(shutil.get_terminal_size().columns)} if tty else {}
         sys.stdout.flush()

@@ -73,13 +73,16 @@ class Selection(msgspec.Struct, omit_defaults=True):
             or (record.container_id or "")[:ID_PREFIX] in self.container_ids
         )
 
-    def record_in(self, line: bytes) -> SelectedFields | None:
-        """Decode the line, if it is a selected record."""
-        try:
-            record = _decode(line)
-        except ValueError:
-            return None
-        return record if self.has(record) else None
+
+def _record_in(line: bytes) -> SelectedFields | None:
+    try:
+        return _decode(line)
+    except ValueError:
+        return None
+
+
+def _bad_lines(file: File) -> DamagedFileError:
+    return DamagedFileError(f"{file.path} is damaged: it has lines that are not records")
 
 
 def lines_of(file: File, wanted: Callable[[index.Block], bool] | None = None) -> Iterator[bytes]:
@@ -110,12 +113,21 @@ def purge(root: Path, selection: Selection, dry_run: bool) -> Iterator[Removal]:
             yield removal
     if dry_run:
         return
+    _remove_temporary_files(root, folder)
     catalog.update(root, folder)
     with contextlib.suppress(OSError):  # it holds other files, or a writer has added one
         # A folder that an admin gave to a team stays, or new files would go to the wrong readers.
         if selection.is_whole_folder and (root / folder).stat().st_gid == root.stat().st_gid:
             (root / folder).rmdir()
             layout.index_folder(root, folder).rmdir()
+
+
+def _remove_temporary_files(root: Path, folder: str) -> None:
+    """An interrupted compression or purge leaves a copy of a file's records."""
+    for path in (root / folder).glob(f".*{disk.TEMPORARY_SUFFIX}"):
+        if file := layout.parse_file(root, folder, path.name[1:].rsplit(".", 2)[0]):
+            with disk.commit_lock(file):
+                path.unlink(missing_ok=True)
 
 
 def _remove_file(file: File, dry_run: bool) -> Removal:
@@ -135,13 +147,18 @@ def _purge_file(file: File, selection: Selection, dry_run: bool) -> Removal:
     if not dry_run and file.other_form.path.exists():
         with disk.commit_lock(file):
             rewriter.remove_stale_form(file)
-    count, clusters = 0, set()
+    count, clusters, has_bad_lines = 0, set(), False
     try:
-        for record in filter(None, map(selection.record_in, lines_of(file, selection.may_be_in))):
-            count += 1
-            clusters.add(record.cluster)
-            if not dry_run:
-                break
+        for line in lines_of(file, selection.may_be_in):
+            if not (record := _record_in(line)):
+                has_bad_lines |= line != DAMAGE_MARK[:-1]
+            elif selection.has(record):
+                count += 1
+                clusters.add(record.cluster)
+                if not dry_run:
+                    break
+        if has_bad_lines and not count:
+            raise _bad_lines(file)
     except DamagedFileError as error:
         if not count:
             raise
@@ -154,18 +171,20 @@ def _purge_file(file: File, selection: Selection, dry_run: bool) -> Removal:
 
 def _rewrite_without(file: File, selection: Selection) -> Removal:
     removed: purge_history.Ranges = []
-    count = 0
+    count, has_bad_lines = 0, False
     problem: str | None = None
 
     def kept(offset: int, data: bytes) -> bytes:
-        nonlocal count
+        nonlocal count, has_bad_lines
         lines = []
         for line in data.split(b"\n")[:-1]:
             start, offset = offset, offset + len(line) + 1
-            if not selection.record_in(line):
+            record = _record_in(line)
+            if not selection.has(record) if record else line == DAMAGE_MARK[:-1]:
                 lines.append(line + b"\n")
                 continue
-            count += 1
+            count += bool(record)
+            has_bad_lines |= not record
             joins_last = removed and removed[-1][1] == start
             removed.append((removed.pop()[0] if joins_last else start, offset))
         return b"".join(lines)
@@ -180,6 +199,8 @@ def _rewrite_without(file: File, selection: Selection) -> Removal:
                 yield kept(offset, data)
                 end = offset + len(data)
             reader.check_length()
+            if has_bad_lines:
+                raise _bad_lines(file)
         except DamagedFileError as error:
             # What cannot be read may be selected, so it goes. A mark keeps the loss known.
             problem = f"{error}; only its intact records were kept"
