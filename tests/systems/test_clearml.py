@@ -59,13 +59,17 @@ def test_each_failure_is_reported_once_and_an_unknown_task_is_counted(tmp_path):
 def test_the_report_quotes_the_error_from_the_pods_log(tmp_path):
     with Scene(tmp_path / "archive") as scene:
         trace = "Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 'lr'"
-        scene.pod(f"clearml-id-{OOM}").start().prints(*trace, stream="stderr").exit(1)
+        pod = scene.pod(f"clearml-id-{OOM}").start().prints(*trace, stream="stderr")
+        pod.event("Unhealthy", "probe failed", 5, "Warning").exit(1)
+    [events] = tmp_path.glob("archive/ml/*.events.jsonl")  # as an earlier release left it
+    events.write_text(events.read_text().replace("probe failed", "secret=Hunt2"))
     with Clearml(OOM) as server, reporter(tmp_path / "archive", server):
         [report] = eventually(lambda: server.logs[OOM], 60)
     assert report["msg"].splitlines()[1:3] == [
         "[afterpod] Error in container main: KeyError: 'lr'",
         "[afterpod]   Traceback (most recent call last):",
     ]
+    assert "Unhealthy: secret=[redacted]" in report["msg"]
 
 
 def test_the_report_waits_for_the_agents_line_that_comes_after_the_end(tmp_path):

@@ -123,13 +123,13 @@ class OutputReader:
         if is_delivery:
             self._writer.outputs[name] = self.families
 
-    def skip_history(self) -> str:
+    def skip_history(self) -> None:
         """On the first start, move past what the archive holds. `is_news` needs this call."""
         self._began = time.monotonic()
         saved = self._saved.get(f"{CURSORS}{self.name}/{_SINCE}")
         if saved and saved.decode() <= times.now():
             self._since = saved.decode()
-            return self._since
+            return
         with self._writer.commits_paused():
             files = list(layout.files(self._writer.root, writer=self._writer.name))
             ends = {file.stream: Cursor(file.day, file.number + 1) for file in files}
@@ -138,7 +138,6 @@ class OutputReader:
             since = _unrecorded_since(files) if self.name in self._writer.outputs else times.now()
         skipped = {} if saved else {s: end for s, end in ends.items() if s in self._behind}
         self._save_since(since, skipped)
-        return since
 
     def _save_since(self, since: str, cursors: Mapping[Stream, Cursor]) -> None:
         self._since = since

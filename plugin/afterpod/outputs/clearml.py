@@ -24,6 +24,7 @@ from afterpod.query.model import PodEnding
 from afterpod.query.service import QueryService
 from afterpod.records import Container, Diagnosis, End, Event, Exit, Record, decode_line
 from afterpod.runtime import metrics, times
+from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
 from afterpod.runtime.tasks import in_daemon_thread
@@ -310,7 +311,8 @@ class ClearmlOutput(Output[Report]):
         for line in portion.data.split(b"\n")[:-1]:
             unread -= len(line) + 1
             try:
-                if _WORKLOAD_FIELD in line and (report := self._reports.observe(decode_line(line))):
+                record = mask_record(decode_line(line)) if _WORKLOAD_FIELD in line else None
+                if record and (report := self._reports.observe(record)):
                     yield report, unread
             except ValueError as error:
                 problem = f"ClearML output: skipped a damaged record: {error}"

@@ -46,6 +46,10 @@ _WORD = (
     r"|[,;&)\]}]{1,9}+(?![\s\"'\\]|$|[\w.-]{1,60}+=))++)"
 )
 _RANDOM = r"(?=[\w+/=.~-]{8})(?=[a-z_+/.~-]{0,60}+\d)"
+# Enough where the context says little: both cases and a digit, or a long hexadecimal number.
+_GENERATED = (
+    r"(?-i:(?=\w{12})(?=\w{0,60}[A-Z])(?=\w{0,60}[a-z])(?=[A-Za-z_]{0,60}+\d)|(?=[0-9a-f]{32}))"
+)
 _NOT_PROSE = (
     r"(?!(?:is|are|was|must|should|can|cannot|and|or|not|to|for|from|in|if|when|with|via|on|flag"
     r"|option|argument|parameter|value|requires|required|missing|invalid|incorrect|expired|empty"
@@ -66,12 +70,14 @@ _RULES = (
         r"(?m-i:^(?=.{0,69}[A-Z])(?=.{0,69}[a-z])(?P<secret>[A-Za-z0-9+/]{64}(?:\S{6})?)$)",
     ),
     (
-        "://|@tcp",
+        "://|@",
         # A password can hold a `/` or an `@`. An earlier release may have cut off the host.
         r"""://[^\s:/"'\[]{0,200}+:(?!\d{1,5}[/?,]|\$\{)(?P<secret>[^\s"']{1,2000})@(?!sha256:)""",
         r"://[\w.-]{1,200}+:(?!\d)(?P<secret>[^\s\"'@/]{1,2000}+)(?<=…)",
         r"https?://(?P<secret>[\w-]{20,2000}+)(?::[^\s@/]{0,40}+)?@",
         r"(?<=\w):(?P<secret>[^\s:]{1,200})@tcp\(",  # Go's MySQL driver
+        r"\bjdbc:oracle:\w{1,9}:\w{1,99}+/(?P<secret>[^\s@]{1,200}+)@",
+        rf"(?<=\w):{_GENERATED}(?P<secret>[^\s:@/]{{1,200}}+)@(?!sha256:)",
         r"[?&;](?:[\w-]{0,30}signature|sig|key|code|sas)=" + _RANDOM.replace("+/", "+/%") + _WORD,
         r"(?:hooks\.slack\.com/\w{1,20}|/api/webhooks|\.office\.com/webhookb2)/(?P<secret>[\w/@-]+)",
     ),
@@ -101,12 +107,15 @@ _RULES = (
         rf"(?<![\w-])--?[\w.-]{{0,40}}?{_NAME}{_NEXT_ARGUMENT}{_QUOTED}",
         rf"(?<![\w-])--?[\w.-]{{0,40}}?{_NAME} {{1,9}}+(?![-(\[]){_NOT_PROSE}{_WORD}",
         rf"{_NAME}(?:{_QUOTE})?,? {{0,40}}+(?:{_QUOTE})?value(?:{_QUOTE})?: ?{_QUOTED}",  # `env`
+        rf"(?:{_PASSWORD}|{_KEY}|token)(?: is)? (?:{_QUOTE})?{_GENERATED}{_WORD}",
+        rf"(?-i:(?<![A-Za-z])KEY)=(?:{_QUOTE})?{_GENERATED}{_WORD}",
         rf"<{_NAME}>(?P<secret>[^<\s]++)</",
     ),
     ("identified by|password ", rf"\b(?:identified by|(?-i:PASSWORD)|with password) {_QUOTED}"),
     (
         "[ '\"]-[pua]|--user|--proxy-user|wandb login",
-        rf"\b(?:mysql|mariadb)\w{{0,9}}\b.{{0,200}}?[ '\"](?-i:-p)(?:{_QUOTE}(?!,))?{_WORD}",
+        rf"\b(?:mysql|mariadb|sshpass)\w{{0,9}}\b.{{0,200}}?[ '\"](?-i:-p)"
+        rf"(?:{_QUOTE}(?!,))?{_WORD}",
         rf"{_SHORT_FLAG}{_NEXT_ARGUMENT}{_QUOTED}",
         rf"(?:{_SHORT_FLAG}|\bwandb login(?={_RANDOM.replace('(?=', '(?= ')})) {{1,9}}+{_WORD}",
         rf"(?<![\w-])(?:-u|--(?:proxy-)?user)(?:=|{_NEXT_ARGUMENT})(?:{_QUOTE})?"
