@@ -13,6 +13,7 @@ class Proxy:
         self._target = (host, port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
+        self.carried = bytearray()
         self._peers = {}
         self._silenced = []
         self._lock = threading.Lock()
@@ -51,6 +52,7 @@ class Proxy:
         other = self._peers[end]
         with suppress(OSError):
             if data := end.recv(65536):
+                self.carried += data
                 other.sendall(data)
                 return
         for closing in (end, other):

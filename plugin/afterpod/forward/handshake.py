@@ -1,6 +1,8 @@
 """The Forward handshake, both sides: HELO from the listener, PING back, and PONG.
 
-Each side proves that it has the shared key without sending it. Nothing is encrypted.
+Each side proves that it has the shared key without sending it. Nothing is encrypted, but two
+afterpods can agree to continue in TLS. They say so in their names, which the proofs cover, so
+nobody in between can undo it.
 """
 
 from collections.abc import Mapping
@@ -22,6 +24,7 @@ HANDSHAKE_SECONDS = 10
 RANDOM_BYTES = 16
 # The names differ, since a PONG with the sender's own name could be a replay of its PING.
 LISTENER_NAME, SENDER_NAME = b"afterpod-listener", b"afterpod-sender"
+TLS_LISTENER_NAME, TLS_SENDER_NAME = b"afterpod-listener+tls", b"afterpod-sender+tls"
 _SHOWN_REASON_BYTES = 200
 
 
@@ -81,7 +84,12 @@ class Challenge:
         expected = _digest(self.user_salt, user, self.users.get(user, b""))
         if self.users and not (compare_digest(password, expected) and user in self.users):
             raise _failed("username/password mismatch")
-        return _pack("PONG", True, "", self.name, _digest(salt, self.name, self.nonce, self.key))
+        own = TLS_LISTENER_NAME if name == TLS_SENDER_NAME else self.name
+        return _pack("PONG", True, "", own, _digest(salt, own, self.nonce, self.key))
+
+
+def asks_for_tls(accepted_ping: list[bytes]) -> bool:
+    return accepted_ping[1] == TLS_SENDER_NAME
 
 
 def refusal(error: ProtocolError) -> bytes:
@@ -116,6 +124,8 @@ class Response:
                 expected = _digest(self.salt, name, self._nonce, self.key)
                 if not compare_digest(proof, expected) or name == self.name:
                     raise _failed("it does not have our shared key")
+                if self.name == TLS_SENDER_NAME and name != TLS_LISTENER_NAME:
+                    raise _failed("it cannot encrypt with the key, as afterpod can from 0.2.0")
             case [b"PONG", False, bytes(reason), *_]:
                 raise _failed(f"it refused us: {as_text(reason[:_SHOWN_REASON_BYTES])}")
             case _:

@@ -55,10 +55,15 @@ class EmitSettings:
         _kinds,
     )
     no_ack: bool = setting(False, "Do not wait for acks, for a receiver that sends none.")
+    emit_tls_from_key: bool = setting(
+        False, "To another afterpod: without --emit-tls, use TLS that needs only the shared key."
+    )
 
     def __post_init__(self) -> None:
         if self.no_ack and self.emit_to in (None, STDOUT):
             raise UsageError("--no-ack needs --emit-to with an address")
+        if self.emit_tls_from_key and self.no_ack:
+            raise UsageError("--emit-tls-from-key and --no-ack contradict each other")
 
 
 @dataclass
@@ -136,14 +141,16 @@ def _sender_for(settings: EmitSettings, security: SecuritySettings) -> Sender:
     if settings.emit_to == STDOUT:
         return _StdoutSender()
     address = Address.parse(settings.emit_to or "")
-    return (_BestEffortSender if settings.no_ack else _AckedSender)(address, security)
+    if settings.no_ack:
+        return _BestEffortSender(address, security)
+    return _AckedSender(address, security, settings.emit_tls_from_key)
 
 
 class _AckedSender:
     """Counts a record as sent once the receiver has acknowledged it."""
 
-    def __init__(self, address: Address, security: SecuritySettings) -> None:
-        self._client = ForwardClient(address, security)
+    def __init__(self, address: Address, security: SecuritySettings, tls_from_key: bool) -> None:
+        self._client = ForwardClient(address, security, tls_from_key)
 
     async def send(self, groups: list[EntryGroup]) -> None:
         try:

@@ -1,7 +1,6 @@
 """Authenticates a sender: TLS first, then the Forward handshake."""
 
 import asyncio
-import logging
 import secrets
 import ssl
 from collections.abc import Iterable
@@ -13,8 +12,6 @@ from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import Address
 from afterpod.transport.security import SecuritySettings, describe
 
-log = logging.getLogger("afterpod")
-
 
 class Authenticator:
     def __init__(self, security: SecuritySettings, addresses: Iterable[Address]) -> None:
@@ -23,12 +20,10 @@ class Authenticator:
         exposed = next((address for address in addresses if not address.is_local), None)
         if not exposed or self._key or security.tls_client_ca or security.allow_unauthenticated:
             return
-        risk = f"anyone who can reach {exposed} can send records"
-        if not self._tls:
-            raise UsageError(
-                f"{risk}: give --shared-key-file or --tls-cert, or else --allow-unauthenticated"
-            )
-        log.warning("%s: TLS alone checks no sender; see --shared-key-file, --tls-client-ca", risk)
+        raise UsageError(
+            f"anyone who can reach {exposed} can send records, with or without TLS: "
+            "give --shared-key-file or --tls-client-ca, or else --allow-unauthenticated"
+        )
 
     async def authenticate(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -66,4 +61,9 @@ class Authenticator:
         except ProtocolError as error:
             writer.write(handshake.refusal(error))
             raise
-        return reply[1]
+        if not handshake.asks_for_tls(reply[0]):
+            return reply[1]
+        from afterpod.transport.certificates import tls_from_key  # imported late: it is large
+
+        await writer.start_tls(tls_from_key(key, ssl.PROTOCOL_TLS_SERVER))
+        return b""  # what came before TLS could be from anyone

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import ssl
 from typing import Any
 
 from afterpod.forward import handshake
@@ -42,6 +43,10 @@ class _Session:
             self._received += data
         message, self._received = reply
         return message
+
+    async def start_tls(self, context: ssl.SSLContext) -> None:
+        self._received = b""  # what came before TLS could be from anyone
+        await self.writer.start_tls(context)
 
     def send(self, chunk: bytes, message: bytes) -> asyncio.Future[str | None]:
         if chunk not in self.pending:
@@ -86,12 +91,21 @@ class _Session:
 
 
 class ForwardClient:
-    """Connects on the first send, and again after a failure."""
+    """Connects on the first send, and again after a failure. `from_key` is --emit-tls-from-key."""
 
-    def __init__(self, address: Address, security: SecuritySettings) -> None:
+    def __init__(
+        self, address: Address, security: SecuritySettings, from_key: bool = False
+    ) -> None:
         self.address = address
         self._key, self._user = security.sending_key(), security.sending_user()
         self._tls, self._tls_name = security.sending_tls(), security.emit_tls_name
+        self._tls_from_key = None
+        if from_key and not self._tls:
+            if not self._key:
+                raise UsageError("--emit-tls-from-key needs --shared-key-file")
+            from afterpod.transport.certificates import tls_from_key  # imported late: it is large
+
+            self._tls_from_key = tls_from_key(self._key, ssl.PROTOCOL_TLS_CLIENT)
         if self._tls and address.path:
             raise UsageError("--emit-tls needs HOST:PORT, not a unix socket")
         self._session: _Session | None = None
@@ -150,10 +164,7 @@ class ForwardClient:
                     timeout_reason = (
                         "no handshake (does it have a shared key, and does it need TLS?)"
                     )
-                    salt = secrets.token_hex(RANDOM_BYTES).encode()
-                    response = handshake.Response(self._key, self._user, salt)
-                    session.writer.write(response.ping(await session.reply()))
-                    response.check(await session.reply())
+                    await self._shake_hands(session, self._key)
         except TimeoutError:
             problem = f"{timeout_reason} in {HANDSHAKE_SECONDS}s"
         except ConnectionResetError:
@@ -167,6 +178,15 @@ class ForwardClient:
             return session
         self.close()
         return problem
+
+    async def _shake_hands(self, session: _Session, key: bytes) -> None:
+        salt = secrets.token_hex(RANDOM_BYTES).encode()
+        name = handshake.TLS_SENDER_NAME if self._tls_from_key else handshake.SENDER_NAME
+        response = handshake.Response(key, self._user, salt, name)
+        session.writer.write(response.ping(await session.reply()))
+        response.check(await session.reply())
+        if self._tls_from_key:
+            await session.start_tls(self._tls_from_key)
 
     def close(self) -> None:
         if self._session:

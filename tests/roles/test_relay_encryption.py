@@ -1,0 +1,83 @@
+"""`--emit-tls-from-key`: TLS between afterpods that have only a shared key."""
+
+import ssl
+
+import msgpack
+import pytest
+
+from afterpod.forward import handshake
+from afterpod.forward.framing import ProtocolError
+from afterpod.runtime.errors import UsageError
+from afterpod.runtime.settings import Address
+from afterpod.transport.authenticator import Authenticator
+from afterpod.transport.certificates import tls_from_key
+from afterpod.transport.security import SecuritySettings
+from support.credentials import KEY, archive_with_an_ending
+from support.product import eventually
+from support.proxy import Proxy
+from support.roles import emitter
+from support.sender import Receiver
+
+
+def test_one_port_takes_encrypted_and_plain_senders(tmp_path):
+    key = {"AFTERPOD_SHARED_KEY": KEY}
+    with (
+        Receiver(tmp_path / "archive", env=key) as archiver,
+        Proxy("127.0.0.1", archiver.port) as wire,
+    ):
+        for pod, flags in (("plain-pod", []), ("hidden-pod", ["--emit-tls-from-key"])):
+            archive = archive_with_an_ending(tmp_path / pod, pod)
+            with emitter(archive, f"127.0.0.1:{wire.port}", *flags, env=key):
+                eventually(lambda: archiver.records(pod=pod))  # noqa: B023
+    assert b"plain-pod" in wire.carried
+    assert b"hidden-pod" not in wire.carried
+
+
+def test_neither_side_can_be_talked_out_of_tls():
+    key = KEY.encode()
+    listener = handshake.Challenge(key, {}, b"nonce", b"salt")
+    sender = handshake.Response(key, None, b"salt", handshake.TLS_SENDER_NAME)
+    ping = msgpack.unpackb(sender.ping(msgpack.unpackb(listener.helo(), raw=True)), raw=True)
+    pong = msgpack.unpackb(listener.pong(ping), raw=True)
+    sender.check(pong)
+    with pytest.raises(ProtocolError, match="mismatch"):
+        listener.pong([ping[0], handshake.SENDER_NAME, *ping[2:]])
+    with pytest.raises(ProtocolError, match="does not have our shared key"):
+        sender.check([*pong[:3], handshake.LISTENER_NAME, pong[4]])
+    of_an_older_listener = listener.pong(
+        msgpack.unpackb(
+            handshake.Response(key, None, b"salt").ping([b"HELO", {b"nonce": b"nonce"}]), raw=True
+        )
+    )
+    with pytest.raises(ProtocolError, match="cannot encrypt"):
+        sender.check(msgpack.unpackb(of_an_older_listener, raw=True))
+
+
+def connect(client_context, server_context):
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = client_context.wrap_bio(back, there)
+    server = server_context.wrap_bio(there, back, server_side=True)
+    for end in (client, server):
+        with pytest.raises(ssl.SSLWantReadError):
+            end.do_handshake()
+    client.do_handshake()
+    server.do_handshake()
+
+
+def test_both_ends_of_the_tls_must_have_the_key():
+    server = tls_from_key(b"ours", ssl.PROTOCOL_TLS_SERVER)
+    connect(tls_from_key(b"ours", ssl.PROTOCOL_TLS_CLIENT), server)
+    with pytest.raises(ssl.SSLCertVerificationError):
+        connect(tls_from_key(b"another", ssl.PROTOCOL_TLS_CLIENT), server)
+    without_a_certificate = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    without_a_certificate.check_hostname, without_a_certificate.verify_mode = False, ssl.CERT_NONE
+    with pytest.raises(ssl.SSLError, match="certificate"):
+        connect(without_a_certificate, server)
+
+
+def test_a_certificate_alone_is_not_enough_to_listen_beyond_loopback(pki):
+    tls = {"tls_cert": pki / "server.crt", "tls_key": pki / "server.key"}
+    everywhere = [Address("0.0.0.0", 1)]
+    with pytest.raises(UsageError, match="with or without TLS"):
+        Authenticator(SecuritySettings(**tls), everywhere)
+    Authenticator(SecuritySettings(**tls, tls_client_ca=pki / "ca.crt"), everywhere)
