@@ -40,7 +40,7 @@ def test_an_unwritable_folder_holds_up_only_its_namespace(tmp_path, mode):
         assert one.deliver(pod_tag("good"), ["stored"])  # on the same connection, and first
         status, report = receiver.get("/healthz")
         assert (status, "namespace bad" in report) == (200, True)
-        assert 'afterpod_failing{part="namespace bad"} 1.0' in receiver.get("/metrics")[1]
+        assert 'afterpod_failing{part="namespace"} 1.0' in receiver.get("/metrics")[1]
         (root / "bad").chmod(0o750)
         assert one.reply() == {"ack": "first"}
         eventually(lambda: "namespace bad" not in receiver.get("/healthz")[1])

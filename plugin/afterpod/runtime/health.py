@@ -1,17 +1,22 @@
 """Serves /metrics, /healthz and /readyz, and reads another process's /healthz."""
 
+import functools
 import http.client
 import json
+import secrets
 import socket
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.public_metrics import PublicMetrics, without_names
 from afterpod.runtime.settings import Address, setting
 
 # While one of these fails, no lines are accepted. A failing watch or output affects only itself.
@@ -35,18 +40,31 @@ class HealthSettings:
     metrics: Address | None = setting(
         None, "Serve /metrics, /healthz and /readyz here.", "HOST:PORT", _host_and_port
     )
+    metrics_token_file: Path | None = setting(
+        None, "Show namespaces' names there to callers with this bearer token.", "FILE", Path
+    )
 
 
 class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
+    def __init__(self, token: bytes | None, *args: Any) -> None:
+        self._token = token
+        super().__init__(*args)
+
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
+        given = self.headers.get("Authorization", "").removeprefix("Bearer ").encode()
+        has_token = self._token and secrets.compare_digest(given, self._token)
         problems = metrics.problems.copy()
         status = 503 if any(part in problems for part in VITAL_PARTS) else 200
+        # `doctor` asks from there. A service mesh passes others' requests on from 127.0.0.6.
+        if not (has_token or self.client_address[0] in _LOOPBACK_OF.values()):
+            problems = {part: f"{part}: failing" for part in map(without_names, problems)}
         report = "".join(f"{problem}\n" for problem in problems.values()) or "ok\n"
         if path == "/metrics":
-            self._reply(200, generate_latest(), CONTENT_TYPE_LATEST)
+            shown = REGISTRY if has_token else PublicMetrics()
+            self._reply(200, generate_latest(shown), CONTENT_TYPE_LATEST)
         elif path == "/readyz" and not metrics.ready.is_set():
             self._reply(503, b"starting\n")
         elif self.path == "/healthz?format=json":
@@ -80,8 +98,9 @@ def serve(settings: HealthSettings) -> None:
         def handle_error(self, *_: object) -> None:
             """Ignore a client that disconnects."""
 
+    token = file.read_bytes().strip() if (file := settings.metrics_token_file) else None
     try:
-        server = HealthServer((address.host, address.port), _Handler)
+        server = HealthServer((address.host, address.port), functools.partial(_Handler, token))
     except OSError as error:
         raise AfterpodError(f"cannot serve metrics on {address}: {error.strerror}") from None
     threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
