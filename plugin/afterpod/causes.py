@@ -23,14 +23,15 @@ Subcause = Literal[
     "restarted-in-place", "crash-loop",
     "empty-dir-limit", "disk-pressure", "karpenter", "scale-down", "drain", "spot-rebalance",
     "descheduler", "vertical-autoscaler", "kueue-preemption", "kueue-eviction",
-    "spot-reclaim", "cloud-termination", "node-reboot", "node-down", "node-deleted",
-    "node-not-ready", "not-readmitted", "device-refused", "node-unfit",
+    "queue-time-limit", "spot-reclaim", "cloud-termination", "node-reboot", "node-down",
+    "node-deleted", "node-not-ready", "not-readmitted", "device-refused", "node-unfit",
     "no-gpu", "no-device", "no-claimed-device", "no-volume",
     "volume-in-use", "network", "device-driver", "gpu-runtime",
     "owner-deadline", "owner-backoff", "owner-suspended", "owner-restarted", "owner-aborted",
     "owner-succeeded", "group-recreated", "airflow-deletion",
-    "task-failed", "task-oom", "task-child-oom", "task-killed", "task-aborted",
-    "task-unconfirmed", "task-oom-unconfirmed",
+    "step-timeout", "step-cancelled", "sidecar-running",
+    "task-succeeded", "task-failed", "task-oom", "task-child-oom", "task-killed", "task-timed-out",
+    "task-aborted", "task-unfinished", "task-unconfirmed", "task-oom-unconfirmed",
 ]  # fmt: skip
 
 Tone = Literal["good", "live", "stopped", "bad"]
@@ -111,8 +112,8 @@ CAUSES: dict[Cause, Wording] = {
     ),
     "deadline": Wording(
         "ran past its activeDeadlineSeconds{quote}",
-        "Raise activeDeadlineSeconds, or see in the timeline and the last lines where the time "
-        "went.",
+        "Raise its time limit (activeDeadlineSeconds, or the one that the message names), or see "
+        "in the timeline and the last lines where the time went.",
     ),
     "deleted": Wording(
         "was deleted",
@@ -246,6 +247,7 @@ SUBCAUSES: dict[Subcause, Wording] = {
         "was stopped by Kueue{quote}",
         "See why in the conditions of its Workload: kubectl describe workloads -n {namespace}",
     ),
+    "queue-time-limit": Wording("was stopped at its queue's time limit{quote}"),
     "spot-reclaim": Wording(
         "was stopped because the cloud reclaimed its spot node{quote}", _SURVIVE_SPOT
     ),
@@ -338,24 +340,38 @@ SUBCAUSES: dict[Subcause, Wording] = {
         "Airflow deletes a running pod at the task's execution_timeout, and when the task is "
         "cleared or marked as failed. The task's log in Airflow says which.",
     ),
-    "task-failed": Wording("finished{ending}, but its ClearML task failed{quote}"),
-    "task-oom": Wording("finished{ending}, but its ClearML task {out_of_memory}{quote}"),
-    "task-child-oom": Wording(
-        "finished{ending}, but its ClearML task failed{quote}, and a process in it {out_of_memory}"
+    "step-timeout": Wording("ran past its step's timeout{ending}"),
+    "step-cancelled": Wording("was stopped{ending}, since its run was cancelled"),
+    "sidecar-running": Wording(
+        "is all that keeps the pod from ending: it is a sidecar, and the others have finished",
+        "Make {container} a native sidecar (an init container with restartPolicy Always), or have "
+        "the job stop it when its work is done.",
     ),
-    "task-killed": Wording("finished{ending}, but its ClearML task was killed{quote}"),
+    "task-succeeded": Wording("{reports} its {task} succeeded"),
+    "task-failed": Wording("{reports} its {task} failed{quote}"),
+    "task-oom": Wording("{reports} its {task} {out_of_memory}{quote}"),
+    "task-child-oom": Wording(
+        "{reports} its {task} failed{quote}, and a process in it {out_of_memory}"
+    ),
+    "task-killed": Wording("{reports} its {task} was killed{quote}"),
+    "task-timed-out": Wording("{reports} its {task} timed out{quote}"),
     "task-aborted": Wording(
-        "finished{ending}, after its ClearML task was aborted: it was stopped, and did not fail",
-        "The task's status message in ClearML says who stopped it.",
+        "{reports} its {task} was aborted: it was stopped, and did not fail",
+        "The page of the {task} says who stopped it.",
+    ),
+    "task-unfinished": Wording(
+        "was deleted before its {task} gave a result, as when it is cancelled or times out",
+        "The page of the {task} says whether it was cancelled or timed out.",
     ),
     "task-unconfirmed": Wording(
-        "finished{ending}, but its ClearML task's success is not confirmed: the agent's exit "
-        "status is not in the archived log",
-        "The agent's pod exits with 0 whatever the task did, so check the task in ClearML.",
+        "ended{ending} as it does whatever its {task} did, so success is not confirmed: only a "
+        "line of its log can tell",
+        "The archive does not have that line, so check the {task} in its own system. If the whole "
+        "log is missing, `afterpod doctor` says why.",
     ),
     "task-oom-unconfirmed": Wording(
-        "finished{ending}, but a process in it {out_of_memory}: probably its ClearML task, since "
-        "the agent's exit status is not in the archived log"
+        "finished{ending}, but a process in it {out_of_memory}: probably its {task}, whose result "
+        "is not confirmed"
     ),
 }
 

@@ -7,7 +7,7 @@ out of the JSON.
 import re
 from collections.abc import Callable, Hashable
 from operator import attrgetter
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -32,8 +32,10 @@ Family = Literal["logs", "events"]
 OwnerState = Literal[
     "pending", "running", "suspended", "restarting",
     "succeeded", "failed", "crashed", "gave-up", "timed-out", "refused", "aborted",
-    "queued", "admitted", "preempted", "evicted",
+    "blocked", "queued", "admitted", "preempted", "evicted", "requeued", "deactivated",
 ]  # fmt: skip
+# What a line of a log says about a job's result. `status` stands for the exit status in the line.
+ResultKind = Literal["status", "succeeded", "error", "deadline", "deleted", "unfinished", "unknown"]
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
@@ -96,6 +98,22 @@ class Container(Part, kw_only=True):
     restart_rules: list[RestartRule] | None = None
     liveness_probe: Probe | None = None
     startup_probe: Probe | None = None
+
+
+class ResultRule(Part, kw_only=True):
+    """Where a pod's log has its job's result. The keys are those of `results` in a config file."""
+
+    name: str = "job"  # what sentences call the work
+    # Patterns for the pod's names, and a label selector. All that are given must match.
+    workload: str | None = None
+    pod: str | None = None
+    container: str | None = None
+    label: str | None = None
+    lines: dict[str, ResultKind] | list[dict[str, ResultKind]]  # by pattern
+    tail: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1000  # the lines that are searched
+    deletes_pod: bool = False  # the system deletes the running pod when the job is over
+    timeout: str | None = None  # the annotation that has the job's time limit
+    owner: str | None = None  # a kind of owner whose ending stands in for a missing line
 
 
 class Record(Part, kw_only=True):
@@ -175,6 +193,7 @@ class Pod(Record, kw_only=True):
     deadline_seconds: int | None = None
     grace_seconds: int | None = None  # only if it is not the default
     static_uid: str | None = None  # what a static pod's log folder has in place of the uid
+    result_rule: ResultRule | None = None  # only if it is from the config file
     cluster_load: dict[str, int] | None = None  # pods by phase, while this one cannot be placed
 
     @property
@@ -259,7 +278,10 @@ class Outcome(Conclusion, kw_only=True):
     started: str
     ended: str
     cancelled: bool = False  # it was deleted or aborted, and had not failed
-    task_statuses: dict[str, int] = {}  # by pod uid: the exit status that ClearML's agent printed
+    is_unconfirmed: bool = False  # only a log can say how it ended, and the archive lacks the line
+    # By pod uid, what the logs said:
+    task_results: dict[str, ResultKind] = {}
+    task_statuses: dict[str, int] = {}
 
 
 class Stuck(Conclusion, kw_only=True):

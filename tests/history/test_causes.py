@@ -2,8 +2,8 @@
 
 import pytest
 
-from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import judge
+from afterpod.history.stops import evidence_of
 from support.replay import CAUSES, edited, kinds, of_kind, replay, watch_lines
 
 
@@ -23,7 +23,7 @@ def test_a_recording_gets_its_cause_from_the_writer_and_from_its_records(scenari
     ends = [end for end in kinds(records, "end") if end.pod.startswith("train")]
     assert {end.cause for end in ends} == {CAUSES[scenario]}
     for end in ends:
-        verdict = judge(Evidence(r for r in records if r.uid == end.uid or r.kind == "job"))
+        verdict = judge(evidence_of(r for r in records if r.uid == end.uid or r.kind == "job"))
         assert verdict.cause == end.cause
 
 

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from afterpod.history.owner_kinds import parse_owner_kind
+from afterpod.history.workloads import parse_owner_kind
 from support import REPO
 from support.cases import cases_in, check_case
 from support.scenes import Background, ask, owner, replica
@@ -349,7 +349,7 @@ def clearml_pod(scene):
         ([f"{DONE}, exit status 0", "DONE: Running task 'other', exit status 1"], None,
          "succeeded", "finished"),
         (["Process failed, exit code 3"], None, "error", "status 3"),
-        (["Process failed, exit code 3", "more output"], None, "succeeded", "not confirmed"),
+        (["Process failed, exit code 3", "more output"], None, "unknown", "not confirmed"),
         (["python3: No module named clearml_agent"], None, "error", "No module named"),
         (["loading"], "OOMKilled", "oom-killed", "probably"),
     ],

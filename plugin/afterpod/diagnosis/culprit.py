@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from afterpod.diagnosis.engine import Finding
+from afterpod.diagnosis.engine import FoundError
 from afterpod.runtime import times
 
 # A container's end is stamped to the second, and by another node's clock.
@@ -14,11 +14,11 @@ _TOGETHER_SECONDS = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class JobMember:
     """One pod of a workload's run. Times are RFC 3339 in UTC."""
 
     uid: str
-    finding: Finding | None = None
+    finding: FoundError | None = None
     ended: str | None = None  # when its container exited, or else when it was deleted or lost
     failed: bool = False  # by itself or by its node; not by the controller's clean-up
     succeeded: bool = False
@@ -27,7 +27,7 @@ class Member:
     index: int | None = None  # its completion or replica index
 
 
-class Basis(StrEnum):
+class CulpritBasis(StrEnum):
     """The evidence against a culprit, strongest first."""
 
     NAMED = "named"  # a victim's error gives its address, host or rank
@@ -39,12 +39,14 @@ class Basis(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Culprit:
     uid: str
-    basis: Basis
-    finding: Finding | None  # None if its log does not say why: a victim's error is no substitute
+    basis: CulpritBasis
+    finding: (
+        FoundError | None
+    )  # None if its log does not say why: a victim's error is no substitute
     victims: tuple[str, ...]
 
 
-def pick_culprit(members: Sequence[Member]) -> Culprit | None:
+def pick_culprit(members: Sequence[JobMember]) -> Culprit | None:
     """Find the pod that the others' errors point at.
 
     None means that no pod reports a lost peer, or that the evidence singles out no pod. The
@@ -64,15 +66,22 @@ def pick_culprit(members: Sequence[Member]) -> Culprit | None:
     waited = [m for m in victims if m.finding and m.finding.peer and m.finding.peer.silent]
     notified = [m for m in victims if m.finding and m.finding.peer and m.finding.peer.notified]
     awaited = {named.get(victim.uid) for victim in waited}
+    dead = {
+        named.get(m.uid) for m in victims if m.finding and m.finding.peer and m.finding.peer.died
+    }
     suspects = (
-        (Basis.NAMED, [m for m in before if m.uid in accused]),
-        (Basis.FAILED_FIRST, before),
-        (Basis.NAMED, [m for m in others if m.uid in accused]),
-        (Basis.OWN_ERROR, [m for m in broken if m.finding]),
-        (Basis.NAMED, [m for m in victims if m.uid in awaited]),
-        (Basis.SILENT, unfinished if waited and len(unfinished) == 1 else []),
-        (Basis.SILENT, notified if len(notified) == 1 < len(victims) and not unfinished else []),
-        (Basis.SILENT, [] if unfinished else _straggler(victims, waited)),
+        (CulpritBasis.NAMED, [m for m in others if m.uid in dead]),
+        (CulpritBasis.NAMED, [m for m in before if m.uid in accused]),
+        (CulpritBasis.FAILED_FIRST, before),
+        (CulpritBasis.NAMED, [m for m in others if m.uid in accused]),
+        (CulpritBasis.OWN_ERROR, [m for m in broken if m.finding]),
+        (CulpritBasis.NAMED, [m for m in victims if m.uid in awaited]),
+        (CulpritBasis.SILENT, unfinished if waited and len(unfinished) == 1 else []),
+        (
+            CulpritBasis.SILENT,
+            notified if len(notified) == 1 < len(victims) and not unfinished else [],
+        ),
+        (CulpritBasis.SILENT, [] if unfinished else _straggler(victims, waited)),
     )
     for basis, found in suspects:
         if found:
@@ -85,18 +94,18 @@ def pick_culprit(members: Sequence[Member]) -> Culprit | None:
 _NEVER = "9999-01-01T00:00:00.000000000Z"
 
 
-def _moment(member: Member) -> str:
+def _moment(member: JobMember) -> str:
     """When a pod went wrong: its error's own time, since exit hooks can delay its end."""
     return (member.finding and member.finding.time) or member.ended or _NEVER
 
 
-def _seconds(first: Member, second: Member) -> float:
+def _seconds(first: JobMember, second: JobMember) -> float:
     if _NEVER in (_moment(first), _moment(second)):
         return float("inf")
     return times.seconds_between(_moment(first), _moment(second))
 
 
-def _named_peers(members: Sequence[Member]) -> dict[str, str]:
+def _named_peers(members: Sequence[JobMember]) -> dict[str, str]:
     """Map each pod whose error names exactly one other pod to that pod."""
     # A pod's index is its rank only if each pod runs one process, and no role shifts the count.
     ranked = [
@@ -119,7 +128,7 @@ def _named_peers(members: Sequence[Member]) -> dict[str, str]:
     return named
 
 
-def _straggler(victims: list[Member], waited: list[Member]) -> list[Member]:
+def _straggler(victims: list[JobMember], waited: list[JobMember]) -> list[JobMember]:
     """Find the rank that kept the others waiting, and found them gone when it arrived."""
     last = victims[-1]
     if not waited or last in waited or _seconds(victims[0], waited[0]) > _TOGETHER_SECONDS:

@@ -15,6 +15,7 @@ class Peer:
     silent: bool  # it did not answer in time; otherwise it closed or refused the connection
     # It was only told that another rank had timed out, so it was waiting for no one itself.
     notified: bool = False
+    died: bool = False  # an MPI launcher says that a process on that host has ended
     address: str | None = None
     host: str | None = None
     rank: int | None = None
@@ -45,12 +46,19 @@ _NETWORK = words(
     r"connection (?:reset|refused|closed|aborted|timed out)|broken pipe|no route to host",
     r"econn(?:reset|refused)|(?:failed|unable|could ?n.t) (?:to )?connect|i/o timeout",
 )
+# Open MPI's launcher, and then MPICH's and Intel's.
+_DEAD_RANK = LazyPattern(
+    r"(?:process rank \d++ with pid \d++ on|remote daemon: \S++ on)\s++node ([\w.-]{1,253}+)",
+    r"pid \d++ running at ([\w.-]{1,253}+)",
+)
+_LAUNCHER = words(r"bad termination|lost communication with|has exited due to process rank")
 _SILENT = words(r"timed out|timeout(?!\))|timing out|failed to pass")
 _ADDRESS = LazyPattern(
     r"(?<![\w.])(\d{1,3}(?:\.\d{1,3}){3})(?!\w|\.\d)", r"\[([\da-f]{0,4}(?::[\da-f]{0,4}){2,7})\]:"
 )
 _HOST = LazyPattern(
-    r"(?:remote peer |host='|connect to \(?|connecting to |dial tcp |://)([a-z][a-z\d.-]{0,252}+)"
+    r"(?:remote peer |host='|connect(?:ing)? to (?:host |\()?|addresses of \(|dial tcp |://)"
+    r"([a-z][a-z\d.-]{0,252}+)"
 )
 _RANK = LazyPattern(
     r"ranks? (\d{1,7})(?:, \d++)*+ failed to pass|dump signal.{0,60} from rank (\d{1,7})"
@@ -65,6 +73,9 @@ def reports_peer(text: str) -> bool:
 def peer_of(message: str, context: str) -> Peer | None:
     """Describe the peer that `message` tells of. `context` is the rest of its report."""
     message = message.lower()
+    report = f"{message}\n{context.lower()}" if _LAUNCHER.search(message) else message
+    if dead := _DEAD_RANK.search(report):
+        return Peer(in_job=False, silent=False, died=True, host=(dead[1] or dead[2]).rstrip("."))
     in_job = reports_peer(message)
     if not in_job and not _NETWORK.search(message):
         return None

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from afterpod.history import reasons
-from afterpod.history.evidence import Evidence
+from afterpod.history.evidence import Evidence, Stop, whole_second
 from afterpod.history.node_events import NOTICE_SECONDS
 from afterpod.history.pod_verdict import Verdict, judge
-from afterpod.history.stops import Stop, whole_second
+from afterpod.history.stops import evidence_of
 from afterpod.records import Container, Event, Pod, Record
 from afterpod.runtime import times
 
@@ -93,7 +93,7 @@ def _ended_from_outside(events: list[Event], evidence: Evidence) -> EventVerdict
     if not stopping:
         return None
     context = [*evidence.jobs, *evidence.owner_events, *evidence.node.events]
-    verdict = judge(Evidence([_state(events, stopping), *events, *context]))
+    verdict = judge(evidence_of([_state(events, stopping), *events, *context]))
     # Kubelet also stops the sidecars of a pod that has finished.
     is_explained = verdict.stop and verdict.cause != "deleted"
     return EventVerdict(verdict, stopping.time) if is_explained else None
@@ -111,7 +111,7 @@ def judge_events(records: Iterable[Record]) -> EventVerdict | None:
     events.sort(key=lambda event: event.time[:19])
     ending = _ending(events)
     state = _state(events, ending)
-    evidence = Evidence([state, *records])
+    evidence = evidence_of([state, *records])
     if not ending and (found := _ended_from_outside(events, evidence)):
         return found._replace(verdict=found.verdict._replace(is_from_events=True))
     verdict: Verdict | None = judge(evidence)

@@ -1,41 +1,55 @@
 """One pod's records, arranged to answer the questions that `pod_verdict` asks."""
 
 import bisect
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from afterpod.history import reasons, resources
+from afterpod.causes import Cause, Subcause
+from afterpod.history import reasons, resources, results
 from afterpod.history.node_events import NOTICE_SECONDS, SHUTDOWN, NodeEvents
-from afterpod.history.stops import (
-    KUBELET_REPORT_SECONDS,
-    SAME_MOMENT_SECONDS,
-    Stop,
-    find_stop,
-    whole_second,
-)
+from afterpod.history.owner_reports import OwnerReport, reports_in
+from afterpod.history.systems import kubernetes, system_of
 from afterpod.records import (
     DEFAULT_GRACE_SECONDS,
     Container,
     Event,
     Exit,
     Job,
-    Log,
     Memory,
     Pod,
     Record,
 )
 from afterpod.runtime import times
 
-if TYPE_CHECKING:
-    from afterpod.history.pod_verdict import Verdict
-
 # The exit codes after SIGKILL and SIGTERM.
 SIGNAL_EXITS = (137, 143)
-# With one of these in its pod, Airflow goes by the container `base` alone.
-_AIRFLOW_SIDECARS = frozenset({"airflow-xcom-sidecar", "istio-proxy"})
+# Two components' timestamps for one moment, in whole seconds, can be this far apart.
+SAME_MOMENT_SECONDS = 2
+# From the exit of a deleted pod's last container to kubelet's final delete.
+KUBELET_REPORT_SECONDS = 5
+
+
+class Stop(NamedTuple):
+    """An action from outside that ends a pod: a deletion, eviction, preemption or deadline."""
+
+    cause: Cause
+    subcause: Subcause | None  # who did it, and why
+    time: str | None  # in whole seconds; None where kubelet acted and no Event says when
+    position: int  # of the first pod record that shows it
+    is_deletion: bool
+    quote: str | None = None  # Kubernetes' own message
+    job_reason: str | None = None  # why the pod's Job failed
+    node: str | None = None
+    node_state: Literal["not-ready", "rebooted"] | None = None
+    pod_age_seconds: float = 0  # set in `Verdict.later_stop`
+
+
+def whole_second(time: str) -> str:
+    return time[:19] + ".000000000Z"
 
 
 def _second_of(event: Event) -> str:
@@ -43,16 +57,22 @@ def _second_of(event: Event) -> str:
 
 
 class Evidence:
-    def __init__(self, records: Iterable[Record]) -> None:
+    """Made by `stops.evidence_of`."""
+
+    def __init__(
+        self,
+        records: Iterable[Record],
+        result: results.TaskResult | None,
+        find_stop: "Callable[[Evidence], Stop | None]",
+    ) -> None:
         """In the order seen: the pod's records, at least one `pod`, its owners' and node's."""
         self.pods: list[Pod] = []
         self.exits: dict[tuple[str, int], Exit] = {}
         self.events: list[Event] = []
         self.jobs: list[Job] = []
         self.owner_events: list[Event] = []
-        self.closing_lines: list[Log] = []  # only where the verdict depends on them
         self.oom_kills: list[Memory] = []  # as the node reader saw them
-        self.exit_verdicts: dict[tuple[str, int], Verdict] = {}  # `judge_exit`'s cache
+        self.exit_verdicts: dict[tuple[str, int], Any] = {}  # `judge_exit`'s cache
         of_node: list[Event] = []
         events_about = {"Pod": self.events, "Node": of_node}
         for record in records:  # `match` would take twice as long
@@ -62,12 +82,10 @@ class Evidence:
                 events_about.get(record.object.kind, self.owner_events).append(record)
             elif isinstance(record, Exit):
                 self.exits.setdefault((record.container, record.restart), record)
-            elif isinstance(record, Job) and record.status is None:
+            elif isinstance(record, Job) and (record.status is None or record.state):
                 self.jobs.append(record)
             elif isinstance(record, Memory) and record.oom_kills:
                 self.oom_kills.append(record)
-            elif isinstance(record, Log):
-                self.closing_lines.append(record)
         self.events.sort(key=_second_of)
         self._event_reasons = {event.reason for event in self.events}
         self._events_of: dict[tuple[str, str | None], list[Event]] = {}
@@ -78,20 +96,36 @@ class Evidence:
         grace = self.first.grace_seconds
         self.grace_seconds = DEFAULT_GRACE_SECONDS if grace is None else grace
         self.specs = {spec.name: spec for pod in (self.last, self.first) for spec in pod.containers}
-        self.system = (self.first.workload or "").partition("/")[0]
-        for name in self._ignored_by_system():
-            if self.specs[name].type == "main":
-                self.specs[name] = replace(self.specs[name], type="sidecar")
+        self.system = system_of(self.first.workload)
+        mains = {name for name, spec in self.specs.items() if spec.type == "main"}
+        signalled = {e.container for e in self.exits.values() if e.exit_code in SIGNAL_EXITS}
+        self.ignored = mains & self.system.sidecars(set(self.specs), signalled)
+        for name in self.ignored:
+            self.specs[name] = replace(self.specs[name], type="sidecar")
+        self.result, self.result_rule = result, results.rule_of(self.first)
+        self._find_stop = find_stop
 
-    def _ignored_by_system(self) -> set[str]:
-        """The ordinary containers that the pod's system treats as sidecars."""
-        names = set(self.specs)
-        if self.system == "airflow" and (known := names & _AIRFLOW_SIDECARS):
-            return names - {"base"} if "base" in names else known
-        if self.system == "workflow" and "main" in names:  # Argo kills them when `main` has ended
-            killed = {e.container for e in self.exits.values() if e.exit_code in SIGNAL_EXITS}
-            return (killed & names) - {"main", "wait"}
-        return set()
+    @cached_property
+    def reports(self) -> list[OwnerReport]:
+        return reports_in([*self.jobs, *self.owner_events])
+
+    @cached_property
+    def helpers(self) -> set[str]:
+        """The ordinary containers that only serve the user's own."""
+        mains = {name for name, spec in self.specs.items() if spec.type == "main"}
+        pattern = f"{kubernetes.COMMON_HELPERS}|{self.system.helpers}"
+        found = {name for name in mains if len(mains) > 1 and re.fullmatch(pattern, name)}
+        return set() if found == mains else found
+
+    @cached_property
+    def work_ended(self) -> str | None:
+        """When its last container that counts ended for good, if that is not a helper."""
+        mains = (c.name for c in self.specs.values() if c.type == "main")
+        exits = [self.current_exit(name) for name in mains if name not in self.helpers]
+        final = [
+            e.time for e in exits if e and not self.first.may_restart(e.container, e.exit_code)
+        ]
+        return max(final) if final and len(final) == len(exits) else None
 
     def spec(self, name: str) -> Container:
         return self.specs.get(name) or Container(name=name)
@@ -156,7 +190,7 @@ class Evidence:
 
     @cached_property
     def stop(self) -> Stop | None:
-        return find_stop(self)
+        return self._find_stop(self)
 
     def kubelet_acted(self, since: str, stopped: str) -> bool:
         """Whether kubelet did anything for the pod from `since` until just after it was stopped."""

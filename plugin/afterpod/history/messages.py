@@ -1,9 +1,9 @@
 """The sentences for a pod's verdict and state. No code may search or alter them."""
 
 from afterpod.causes import CAUSES, SUBCAUSES, Cause, Subcause
+from afterpod.history.evidence import Stop
 from afterpod.history.pod_verdict import Verdict
 from afterpod.history.resources import MemoryLimit
-from afterpod.history.stops import Stop
 from afterpod.records import Container, Exit, Pod
 from afterpod.runtime import times
 from afterpod.runtime.settings import size_text
@@ -78,9 +78,12 @@ def clause(verdict: Verdict, pod: str = "the pod") -> str:
     """Words a verdict's own cause, without what came before or after."""
     record, status = verdict.exit, verdict.status
     code = f" (exit {record.exit_code})" if record and record.exit_code is not None else ""
+    ending = code + _duration(record) if record else ""
     phrase = _phrase(verdict.cause, verdict.subcause).format(
         quote=quoted(verdict.quote),
-        ending=code + _duration(record) if record else "",
+        ending=ending,
+        reports=f"finished{ending}, but" if record and not record.exit_code else "reports that",
+        task=verdict.task,
         exited=record and exited(record),
         out_of_memory=_out_of_memory(verdict.memory),
         stop=verdict.stop and _stop_phrase(verdict.stop),
@@ -139,6 +142,8 @@ def verdict_message(verdict: Verdict, pod_name: str | None = None) -> str:
     if (kill := verdict.oom_kill) and verdict.subcause != "vanished":
         text = f"{text.rstrip('.')}; a process in {subject(kill.spec)} was OOM-killed"
         text += f" (memory limit {kill.limit})" if kill.limit else ""
+    if verdict.held_by:
+        text = f"{text.rstrip('.')}; only its sidecar {verdict.held_by} kept the pod from ending"
     if verdict.is_from_events:
         text = f"{text.rstrip('.')}; only its Events are archived"
     return text + (f"; {verdict.deleted_by} deleted it" if verdict.deleted_by else "")

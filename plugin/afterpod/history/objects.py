@@ -13,11 +13,11 @@ import msgspec
 from msgspec import field
 
 
-class _Part(msgspec.Struct, kw_only=True, rename="camel", gc=False):
+class _ApiStruct(msgspec.Struct, kw_only=True, rename="camel", gc=False):
     pass
 
 
-class ObjectReference(_Part, kw_only=True):
+class ObjectReference(_ApiStruct, kw_only=True):
     api_version: str | None = None
     kind: str = ""
     namespace: str | None = None
@@ -27,11 +27,11 @@ class ObjectReference(_Part, kw_only=True):
     controller: bool | None = None
 
 
-class ManagedFields(_Part, kw_only=True):
+class ManagedFields(_ApiStruct, kw_only=True):
     time: str | None = None
 
 
-class Metadata(_Part, kw_only=True):
+class Metadata(_ApiStruct, kw_only=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -50,7 +50,7 @@ class Metadata(_Part, kw_only=True):
         return next((owner for owner in owners if owner.controller), owners[0] if owners else None)
 
 
-class Condition(_Part, kw_only=True):
+class Condition(_ApiStruct, kw_only=True):
     type: str = ""
     status: str = ""
     reason: str | None = None
@@ -58,28 +58,28 @@ class Condition(_Part, kw_only=True):
     last_transition_time: str | None = None
 
 
-class Resources(_Part, kw_only=True):
+class Resources(_ApiStruct, kw_only=True):
     requests: dict[str, str | int | float] | None = None
     limits: dict[str, str | int | float] | None = None
 
 
-class ProbeSpec(_Part, kw_only=True):
+class ProbeSpec(_ApiStruct, kw_only=True):
     failure_threshold: int = 3
     period_seconds: int = 10
     termination_grace_period_seconds: int | None = None
 
 
-class ExitCodes(_Part, kw_only=True):
+class ExitCodes(_ApiStruct, kw_only=True):
     operator: str = "In"
     values: list[int] | None = None
 
 
-class RestartRuleSpec(_Part, kw_only=True):
+class RestartRuleSpec(_ApiStruct, kw_only=True):
     action: str = ""
     exit_codes: ExitCodes | None = None
 
 
-class ContainerSpec(_Part, kw_only=True):
+class ContainerSpec(_ApiStruct, kw_only=True):
     name: str
     image: str | None = None
     resources: Resources | None = None
@@ -89,7 +89,7 @@ class ContainerSpec(_Part, kw_only=True):
     startup_probe: ProbeSpec | None = None
 
 
-class PodSpec(_Part, kw_only=True):
+class PodSpec(_ApiStruct, kw_only=True):
     node_name: str | None = None
     hostname: str | None = None
     restart_policy: str | None = None
@@ -109,7 +109,7 @@ class PodSpec(_Part, kw_only=True):
         ]
 
 
-class StateDetail(_Part, kw_only=True):
+class StateDetail(_ApiStruct, kw_only=True):
     reason: str | None = None
     message: str | None = None
     exit_code: int | None = None
@@ -118,13 +118,13 @@ class StateDetail(_Part, kw_only=True):
     container_id: str | None = field(default=None, name="containerID")
 
 
-class ContainerState(_Part, kw_only=True):
+class ContainerState(_ApiStruct, kw_only=True):
     waiting: StateDetail | None = None
     running: StateDetail | None = None
     terminated: StateDetail | None = None
 
 
-class ContainerStatus(_Part, kw_only=True):
+class ContainerStatus(_ApiStruct, kw_only=True):
     name: str
     state: ContainerState = field(default_factory=ContainerState)
     last_state: ContainerState = field(default_factory=ContainerState)
@@ -134,11 +134,11 @@ class ContainerStatus(_Part, kw_only=True):
     container_id: str | None = field(default=None, name="containerID")
 
 
-class PodAddress(_Part, kw_only=True):
+class PodAddress(_ApiStruct, kw_only=True):
     ip: str = ""
 
 
-class PodStatus(_Part, kw_only=True):
+class PodStatus(_ApiStruct, kw_only=True):
     phase: str = "Pending"
     reason: str | None = None
     message: str | None = None
@@ -165,33 +165,33 @@ class PodStatus(_Part, kw_only=True):
         )
 
 
-class PodObject(_Part, kw_only=True):
+class PodObject(_ApiStruct, kw_only=True):
     metadata: Metadata
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
 
 
-class PodTemplate(_Part, kw_only=True):
+class PodTemplate(_ApiStruct, kw_only=True):
     metadata: Metadata = field(default_factory=Metadata)
 
 
-class JobSpec(_Part, kw_only=True):
+class JobSpec(_ApiStruct, kw_only=True):
     active_deadline_seconds: int | None = None
     template: PodTemplate = field(default_factory=PodTemplate)
 
 
-class JobStatus(_Part, kw_only=True):
+class JobStatus(_ApiStruct, kw_only=True):
     conditions: list[Condition] | None = None
 
 
-class JobObject(_Part, kw_only=True):
+class JobObject(_ApiStruct, kw_only=True):
     metadata: Metadata
     spec: JobSpec = field(default_factory=JobSpec)
     status: JobStatus = field(default_factory=JobStatus)
 
 
-class OwnerObject(_Part, kw_only=True):
-    """Any kind in `owner_kinds`. Only the fields of its status that its row names get decoded."""
+class OwnerObject(_ApiStruct, kw_only=True):
+    """An `OwnerKind`. Only the fields of its status that its row names get decoded."""
 
     api_version: str = ""
     kind: str = ""
@@ -199,17 +199,17 @@ class OwnerObject(_Part, kw_only=True):
     status: dict[str, msgspec.Raw] | None = None
 
 
-class EventSource(_Part, kw_only=True):
+class EventSource(_ApiStruct, kw_only=True):
     component: str | None = None
     host: str | None = None
 
 
-class EventSeries(_Part, kw_only=True):
+class EventSeries(_ApiStruct, kw_only=True):
     count: int | None = None
     last_observed_time: str | None = None
 
 
-class EventObject(_Part, kw_only=True):
+class EventObject(_ApiStruct, kw_only=True):
     """Both Event APIs, which name the same things differently."""
 
     metadata: Metadata

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from afterpod.history import translate
 from afterpod.history.objects import Condition, ObjectReference, OwnerObject, version_of
-from afterpod.history.owner_kinds import OwnerKind
-from afterpod.history.owner_reports import CREATED, DELETED, WATCHED, refined
+from afterpod.history.owner_reports import CREATED, DELETED, ENDINGS, WATCHED, refined
 from afterpod.history.private_values import without_private_values
 from afterpod.history.stores import Recent, Table
+from afterpod.history.systems.definitions import OwnerKind
 from afterpod.history.workload_rules import Membership
 from afterpod.records import Job, Reference
 from afterpod.runtime import times
@@ -26,15 +26,14 @@ _RAY_NAME_PREFIX = 40
 _NUMBERS = re.compile(r"\d+")
 
 
-class _Status(NamedTuple):
-    """A phase or a condition."""
-
+class _PhaseOrCondition(NamedTuple):
     name: str
     status: str | None  # None if it is "True"
     reason: str | None
     message: str | None
     time: str | None
     is_phase: bool = False
+    is_last: bool = False  # the object is over, so it will not be restarted
 
     @property
     def key(self) -> str:
@@ -43,7 +42,8 @@ class _Status(NamedTuple):
     @property
     def signature(self) -> str:
         """What must change for another record. A queue rewrites its figures all the time."""
-        return f"{self.key} {self.reason} {_NUMBERS.sub('', (self.message or '')[:200])}"
+        text = f"{self.key} {self.reason} {_NUMBERS.sub('', (self.message or '')[:200])}"
+        return f"{text} (last)" if self.is_last else text
 
 
 class TrackedOwner(msgspec.Struct, omit_defaults=True, gc=False):
@@ -72,20 +72,24 @@ def _text(owner: OwnerObject, path: str | None) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def _statuses(owner: OwnerObject, kind: OwnerKind) -> Iterator[_Status]:
+def _statuses(owner: OwnerObject, kind: OwnerKind) -> Iterator[_PhaseOrCondition]:
     phases = [_text(owner, path) for path in (kind.phase or "").split("/")]
     if phase := "/".join(filter(None, phases)):
         reason, message, time = (
             _text(owner, path) for path in (kind.reason, kind.message, kind.time)
         )
-        yield _Status(phase, None, reason, message, time, is_phase=True)
+        yield _PhaseOrCondition(phase, None, reason, message, time, is_phase=True)
     for each in msgspec.convert(_value(owner, "conditions") or [], list[Condition]):
         truth = None if each.status == "True" else each.status
-        status = _Status(each.type, truth, each.reason, each.message, each.last_transition_time)
+        status = _PhaseOrCondition(
+            each.type, truth, each.reason, each.message, each.last_transition_time
+        )
         is_noise = kind.ignore and re.fullmatch(kind.ignore, each.message or "")
         is_news = kind.state_of(status.key) or not (truth or kind.phase)
         if each.type and is_news and not is_noise:
-            yield status
+            state = kind.state_of(status.key)
+            is_retried = state == "failed" and refined(state, each.reason, None) == "restarting"
+            yield status._replace(is_last=is_retried and bool(_text(owner, kind.ended)))
 
 
 def _shortened(text: str) -> str:
@@ -145,7 +149,12 @@ class OwnerHistory:
         for status in statuses:
             if status.signature not in tracked.shown:
                 time = times.normalized(status.time) if status.time else changed
-                if status.is_phase or not status.time:  # it follows all that was seen before
+                # A condition keeps its time when only its reason changes.
+                is_changed = any(was.startswith(f"{status.key} ") for was in tracked.shown)
+                is_new_ending = is_changed and kind.state_of(status.key) in ENDINGS
+                if is_new_ending:
+                    time = max(time, changed)
+                if status.is_phase or is_new_ending or not status.time:  # it follows all before it
                     time = max(time, _last_time(tracked))
                 record = self._record(tracked, kind, status, time)
                 record.ray_cluster = _own_ray_cluster(owner, kind)
@@ -160,7 +169,9 @@ class OwnerHistory:
             self._save(uid, tracked)
         return new
 
-    def _record(self, tracked: TrackedOwner, kind: OwnerKind, status: _Status, time: str) -> Job:
+    def _record(
+        self, tracked: TrackedOwner, kind: OwnerKind, status: _PhaseOrCondition, time: str
+    ) -> Job:
         quote = self._redact(without_private_values(status.message or ""))
         detail = _shortened(quote) or status.reason
         text = f"reports {status.key}" + (f": {detail}" if detail else "")
@@ -168,6 +179,8 @@ class OwnerHistory:
         state = kind.state_of(status.key)
         record.status, record.reason = status.status, status.reason
         record.state = state and refined(state, status.reason, status.message)
+        if status.is_last:
+            record.state = "gave-up"
         return record
 
     def after_listing(

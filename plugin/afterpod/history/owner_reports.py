@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from afterpod.causes import Cause
+from afterpod.history.reasons import SEARCHED_CHARACTERS
+from afterpod.history.systems import OWNER_KINDS, SYSTEMS
 from afterpod.records import Event, Job, OwnerState, Record
 
 # The states that end a run, with the cause of each where no pod explains it.
@@ -16,9 +19,13 @@ ENDINGS: dict[OwnerState, Cause] = {
     "timed-out": "deadline",
     "refused": "never-created",
     "aborted": "deleted",
+    "deactivated": "evicted",
 }
-# A queue says these of a workload. They never say whether it has ended.
-QUEUE_STATES: frozenset[OwnerState] = frozenset({"queued", "admitted", "preempted", "evicted"})
+# A queue says these of a workload, and `blocked` is a refusal that a controller will try again.
+# They never say whether it has ended.
+QUEUE_STATES: frozenset[OwnerState] = frozenset(
+    {"queued", "admitted", "preempted", "evicted", "requeued", "blocked"}
+)
 # Our own conditions, besides those of the object.
 CREATED, DELETED, WATCHED = "Created", "Deleted", "Watched"
 
@@ -32,65 +39,10 @@ _BATCH_CONDITIONS: dict[tuple[str, str | None], OwnerState] = {
     ("Failed", None): "failed",
 }
 
-# Patterns for `Kind Reason: message`, matched from its start. The first match wins.
-_EVENTS: tuple[tuple[str, OwnerState], ...] = (
-    # batch/v1 Jobs
-    ("Job Completed:", "succeeded"),
-    ("Job (BackoffLimitExceeded|DeadlineExceeded|PodFailurePolicy):", "failed"),
-    ("Job (MaxFailedIndexesExceeded|FailedIndexes):", "failed"),
-    ("\\w*Job Suspended:", "suspended"),
-    ("\\w*Job Resumed:", "running"),
-    # Volcano
-    ("Job (ExecuteAction|CommandIssued): .* (Abort|Terminate)Job", "aborted"),
-    ("Job (ExecuteAction|CommandIssued): .* CompleteJob", "succeeded"),
-    ("Job (ExecuteAction|CommandIssued): .* (Restart|Resume)Job", "restarting"),
-    ("PodGroup Unschedulable: (?![^;]*pod group is not ready[^;]*$)", "queued"),
-    ("PodGroup Scheduled:", "admitted"),
-    # Kueue, which also reports on the job that it manages
-    ("Workload (Pending|Inadmissible):", "queued"),
-    ("Workload (QuotaReserved|Admitted):|\\w+ Started: Admitted by", "admitted"),
-    ("Workload (EvictedDueTo\\w+|Preempted):", "evicted"),
-    ("\\w*Job\\w* Stopped: (Not admitted|No matching Workload|Workload is deleted)", "suspended"),
-    ("\\w*Job\\w* Stopped:", "evicted"),
-    # Kubeflow
-    ("\\w+ \\w*JobSucceeded:", "succeeded"),
-    ("\\w+ \\w*JobFailed:", "failed"),
-    ("\\w+ \\w*JobSuspended:", "suspended"),
-    ("\\w+ \\w*JobResumed:", "running"),
-    ("\\w+ (\\w*JobFailedValidation|Invalid\\w+JobSpec|TrainingRuntimeNotSupported):", "refused"),
-    # JobSet
-    ("JobSet AllJobsCompleted:", "succeeded"),
-    ("JobSet (ReachedMaxRestarts|FailedJobs|FailJobSetFailurePolicyAction):", "failed"),
-    ("JobSet (Restarting|RestartJobSet\\w+):", "restarting"),
-    ("JobSet SuspendedJobs:", "suspended"),
-    ("JobSet ResumeJobs:", "running"),
-    # Argo. Its WorkflowTimedOut is about one pass of the controller, and ends nothing.
-    ("Workflow WorkflowSucceeded:", "succeeded"),
-    ("Workflow WorkflowFailed:", "failed"),
-    ("Workflow WorkflowRunning:", "running"),
-    # LeaderWorkerSet
-    ("LeaderWorkerSet RecreateGroup\\w*:", "restarting"),
-    # The Spark operator
-    ("SparkApplication SparkApplicationCompleted:", "succeeded"),
-    ("SparkApplication SparkApplicationFailed:", "failed"),
-    ("SparkApplication SparkApplicationSubmissionFailed:", "restarting"),
-    ("SparkApplication SparkApplicationSubmitted:", "running"),
-    ("SparkApplication SparkApplicationPendingRerun:", "restarting"),
-)  # fmt: skip
-_ANY_EVENT = "|".join(pattern for pattern, _ in _EVENTS)
-
-# Controllers give one state for several endings. Patterns for `Reason: message`, from its start.
-_REFINEMENTS: tuple[tuple[tuple[OwnerState, ...], str, OwnerState], ...] = (
-    (("failed", "crashed"), "\\w*DeadlineExceeded:", "timed-out"),
-    (("failed",), ".*(longer than specified deadline|exceeded its deadline)", "timed-out"),
-    (("failed",), "\\w*: Max duration limit exceeded", "timed-out"),
-    (("failed",), "BackoffLimitExceeded:|.*reached the specified backoff limit", "gave-up"),
-    (("failed",), "\\w*: Stopped with strategy", "aborted"),
-    (("failed",), "AppFailed:", "crashed"),
-    (("failed",), "\\w*(FailedValidation|NotSupported):|Invalid\\w+Spec:", "refused"),
-    (("failed",), ".*(invalid spec|failed to run spark-submit|\" is forbidden: )", "refused"),
-    (("evicted",), "\\w*Preempted:|\\w*: Preempted", "preempted"),
-)  # fmt: skip
+_EVENTS = [row for system in SYSTEMS for row in system.events.items()]
+_REFINEMENTS = [row for system in SYSTEMS for row in system.refinements]
+_QUEUES = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.is_queue}
+_PARTS = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.part_of}
 
 _FIRST_FAILED_JOB = re.compile(r"\(first failed job: (\S+)\)")
 _GO_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
@@ -117,12 +69,20 @@ class OwnerReport(NamedTuple):
         return self.record.reason == "CommandIssued"
 
     @property
+    def is_of_queue(self) -> bool:
+        """A queue reports on an object of its own, and on the job that it stops."""
+        return self.record.object.kind in _QUEUES or self.record.reason == "Stopped"
+
+    def is_of_part(self, run_uid: str | None) -> bool:
+        """Whether it is about one of the objects that the run's own owner has created."""
+        return self.record.object.kind in _PARTS and self.record.object.uid != run_uid
+
+    @property
     def is_of_batch_job(self) -> bool:
         subject = self.record.object
         is_volcano = self.record.reason in ("ExecuteAction", "CommandIssued")
-        return (
-            subject.kind == "Job" and subject.api_version in (None, "batch/v1") and not is_volcano
-        )
+        is_batch = subject.kind == "Job" and subject.api_version in (None, "batch/v1")
+        return is_batch and not (is_volcano or (self.is_of_queue and self.is_final))
 
     @property
     def first_failed_job(self) -> str | None:
@@ -133,23 +93,31 @@ class OwnerReport(NamedTuple):
 
 def refined(state: OwnerState, reason: str | None, message: str | None) -> OwnerState:
     """Tells apart the endings that share a state, by the controller's reason and message."""
-    text = f"{reason or ''}: {message or ''}"
-    for states, pattern, finer in _REFINEMENTS:
-        if state in states and re.match(pattern, text):
-            return finer
-    return state
+    text = f"{reason or ''}: {message or ''}"[:SEARCHED_CHARACTERS]
+    found = (
+        finer for was, pattern, finer in _REFINEMENTS if was == state and re.match(pattern, text)
+    )
+    finer = next(found, None)
+    return refined(finer, reason, message) if finer else state
+
+
+@cache
+def _any_event() -> re.Pattern[str]:
+    """Most Events mean nothing, which one match shows."""
+    return re.compile("|".join(pattern for pattern, _ in _EVENTS))
 
 
 def report_of(record: Record) -> OwnerReport | None:
     """What the record says about a workload's state, if anything."""
     if isinstance(record, Job):
         if record.object.api_version:
-            return OwnerReport(record.state, record) if record.state else None
-        state = _BATCH_CONDITIONS.get((record.condition, record.status))
-        return OwnerReport(refined(state, record.reason, None), record) if state else None
+            state, message = record.state, record.message  # an earlier release told less apart
+        else:
+            state, message = _BATCH_CONDITIONS.get((record.condition, record.status)), ""
+        return OwnerReport(refined(state, record.reason, message), record) if state else None
     if isinstance(record, Event) and record.object.kind not in ("Pod", "Node"):
         text = f"{record.object.kind} {record.reason}: {record.message}"
-        for pattern, state in _EVENTS if re.match(_ANY_EVENT, text) else ():
+        for pattern, state in _EVENTS if _any_event().match(text) else ():
             if re.match(pattern, text):
                 return OwnerReport(refined(state, record.reason, record.message), record)
     return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from afterpod.history import messages, reasons, resources, translate
+from afterpod.history import messages, resources, translate
 from afterpod.history.identities import Identities
 from afterpod.history.node_events import is_node_evidence
 from afterpod.history.objects import (
@@ -193,7 +193,7 @@ class History:
         if is_node_evidence(event):
             key = event.object.name
         elif (report := report_of(event)) and (
-            report.state in reasons.QUEUE_STOPS or not report.is_of_batch_job
+            report.is_of_queue or not (report.is_of_batch_job or report.state == "blocked")
         ):
             key = event.object.uid or ""
         else:
@@ -236,7 +236,7 @@ class History:
         if tracked:
             resources.keep_only_resized(state, pod, tracked.first, tracked.last)
         if tracked is None:
-            translate.add_initial_fields(state, pod, self.policy.workloads.of_pod(pod.metadata))
+            translate.add_initial_fields(state, pod, self.policy.workloads)
             state.message = messages.pod_state(state)
             tracked = TrackedPod([state], ignored=not self.policy.selector.matches(state.labels))
         # A restored etcd starts its versions over, so an old version alone does not make it stale.
@@ -315,14 +315,16 @@ class History:
         kind = self.policy.workloads.owner_kind(owner.api_version, owner.kind)
         if kind is None:
             raise ValueError(f"{owner.kind} ({owner.api_version}) is not a known kind of owner")
-        queued = owner.metadata.owner if kind.is_queue else None
+        parent = owner.metadata.owner
+        if parent and not (kind.is_queue or parent.kind == kind.part_of):
+            parent = None
         is_known = self._known_workload(owner.metadata.uid)
-        known = self._known_workload(queued.uid) if queued else None
+        known = self._known_workload(parent.uid) if parent else None
         if not (is_known or known or self.policy.selector.matches(owner.metadata.labels)):
             return []
-        if queued and queued.kind == "Pod":
+        if parent and parent.kind == "Pod":
             known = Membership()
-        membership = known or self.policy.workloads.of_object(queued or reference_to(owner))
+        membership = known or self.policy.workloads.of_object(parent or reference_to(owner))
         return self.owners.observe(owner, kind, membership, deleted)
 
     def _observe_event(self, seen: EventObject, now: float) -> list[Record]:

@@ -4,22 +4,35 @@ The cause is the first thing that made the pod fail. RULES are tried in order, a
 what its evidence shows. A verdict holds facts only: `messages` turns it into a sentence.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from afterpod.causes import Cause, Subcause
-from afterpod.history import clearml_tasks, probes, reasons, stuck
-from afterpod.history.evidence import SIGNAL_EXITS, Evidence
+from afterpod.history import probes, reasons, results, stuck
+from afterpod.history.evidence import SIGNAL_EXITS, Evidence, Stop
 from afterpod.history.reasons import Meaning
 from afterpod.history.resources import MemoryLimit
-from afterpod.history.stops import Stop
-from afterpod.records import Container, Exit, Pod
+from afterpod.history.systems import tekton
+from afterpod.history.translate import subject_fields
+from afterpod.records import Container, Exit, OwnerState, Pod, ResultKind
 from afterpod.runtime import times
+from afterpod.runtime.settings import duration
 
 # A postStart hook that takes longer than this to fail is rare.
 HOOK_SECONDS = 30
 # Kubelet can report on its pods this long before it reports the reboot.
 BOOT_SECONDS = 20
+# A job's time starts to run up to this long before its pod is created.
+SETUP_SECONDS = 30
+# A sidecar that is told to stop is gone within this time.
+SIDECAR_SECONDS = 30
+
+_OWNER_RESULTS: dict[OwnerState, ResultKind] = {
+    "succeeded": "succeeded",
+    "crashed": "error",
+    "aborted": "deleted",
+}
 
 
 class OomKill(NamedTuple):
@@ -49,6 +62,13 @@ class Verdict(NamedTuple):
     memory: MemoryLimit | None = None  # for an OOM kill
     oom_kill: OomKill | None = None
     is_from_events: bool = False  # the archive has no status of the pod
+    task: str | None = None  # what its system calls the work, if the verdict is up to its log
+    held_by: str | None = None  # a helper that ran on after the work had ended
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether a line that is not in the archive can change it."""
+        return self.subcause in ("task-unconfirmed", "task-oom-unconfirmed", "task-unfinished")
 
     @property
     def container(self) -> str | None:
@@ -67,21 +87,31 @@ class _Ending(NamedTuple):
     cause: Cause | None
     subcause: Subcause | None = None
     quote: str | None = None
+    task: str | None = None
 
 
 def judge_exit(evidence: Evidence, exited: Exit) -> Verdict:
     """Judges one run of one container."""
-    known = evidence.exit_verdicts.get(run := (exited.container, exited.restart))
+    known: Verdict | None = evidence.exit_verdicts.get(run := (exited.container, exited.restart))
     if known and known.exit is exited:
         return known
     spec, time = evidence.spec(exited.container), exited.finished or exited.time
     stop = None if evidence.ended_before_stop(exited) else evidence.stop
-    cause, subcause, quote = _ending_of(evidence, exited, spec, stop)
+    cause, subcause, quote, task = _ending_of(evidence, exited, spec, stop)
     if cause:
         subcause = reasons.refined(Meaning(cause, subcause), quote).subcause
     memory = evidence.memory_limit(exited) if exited.reason == "OOMKilled" else None
     verdict = evidence.exit_verdicts[run] = Verdict(
-        cause, time, subcause, quote, spec, exited, evidence.last, stop=stop, memory=memory
+        cause,
+        time,
+        subcause,
+        quote,
+        spec,
+        exited,
+        evidence.last,
+        stop=stop,
+        memory=memory,
+        task=task,
     )
     return verdict
 
@@ -93,8 +123,12 @@ def _ending_of(evidence: Evidence, exited: Exit, spec: Container, stop: Stop | N
         return _Ending(stop.cause, "stopped-with-pod")
     if exited.reason in reasons.START_FAILURES:
         return _Ending("start-error", quote=exited.termination_message)
-    if task := _clearml_task(evidence, exited):
-        return _Ending(*task)
+    if exited.exit_code == 0 and (ending := _result_behind(evidence, exited)):
+        return ending
+    if exited.reason == tekton.STEP_TIMEOUT:
+        return _Ending("deadline", "step-timeout")
+    if exited.reason == tekton.STEP_CANCELLED:
+        return _Ending("deleted", "step-cancelled")
     if exited.reason == "OOMKilled":
         if exited.exit_code == 0:
             return _Ending("succeeded", "child-oom-ignored")
@@ -122,19 +156,20 @@ def _ending_of(evidence: Evidence, exited: Exit, spec: Container, stop: Stop | N
     return _Ending("succeeded" if exited.exit_code == 0 else "error")
 
 
-def _clearml_task(evidence: Evidence, exited: Exit) -> clearml_tasks.TaskEnding | None:
-    """How the task ended, if this is the container of ClearML's agent and it exited with 0."""
-    if evidence.system != "clearml" or exited.exit_code != 0:
+def _result_behind(evidence: Evidence, exited: Exit) -> _Ending | None:
+    """How the job ended, if this container exits with 0 whatever the job did."""
+    rule, result = evidence.result_rule, evidence.result
+    if (
+        not rule
+        or results.containers_of(rule, evidence.first.containers)[0].name != exited.container
+    ):
         return None
-    agent = next((name for name, spec in evidence.specs.items() if spec.type == "main"), None)
-    if exited.container != agent:  # the glue uses the first container of its template
-        return None
-    lines = [
-        line.message
-        for line in evidence.closing_lines
-        if line.container in (agent, None) and line.restart in (exited.restart, None)
-    ]
-    return clearml_tasks.task_ending(evidence.first.workload or "", exited, lines)
+    if result and result.line and result.line.restart not in (None, exited.restart):
+        result = None
+    for report in () if result else evidence.reports:
+        if report.record.object.kind == rule.owner and report.state in _OWNER_RESULTS:
+            result = results.TaskResult(_OWNER_RESULTS[report.state])
+    return _Ending(*results.ending_of(result, exited.reason == "OOMKilled"), rule.name)
 
 
 def _lost_with_node(evidence: Evidence, exited: Exit) -> tuple[Subcause | None, str] | None:
@@ -206,7 +241,7 @@ def _own_failure(evidence: Evidence, exited: Exit | None) -> Verdict | None:
     verdict = judge_exit(evidence, exited)
     if verdict.subcause == "stopped-with-pod" or verdict.cause in (None, "succeeded"):
         return None
-    return None if verdict.cause == "unknown" and evidence.stop else verdict
+    return None if verdict.subcause == "status-lost" and evidence.stop else verdict
 
 
 def _failed_containers(evidence: Evidence) -> Iterator[Verdict]:
@@ -248,17 +283,100 @@ def _succeeded(evidence: Evidence) -> Verdict | None:
         return None
     if any(verdict.cause != "succeeded" for verdict in verdicts):
         return None
-    return Verdict("succeeded", max(verdict.time for verdict in verdicts), containers=verdicts)
+    time, task = max(each.time for each in verdicts), max(each.task or "" for each in verdicts)
+    return Verdict("succeeded", time, containers=verdicts, task=task or None)
 
 
 def _failing_or_stuck(evidence: Evidence) -> Verdict | None:
     failed = list(_failed_containers(evidence))
+    steps = [each for each in failed if re.fullmatch(evidence.system.steps, each.container or "")]
+    # What a helper does after the user's container has failed only follows from that.
+    since = min((v.time for v in failed if v.container not in evidence.helpers), default="9")
+    consequences = steps[1:] + [
+        each for each in failed if each.container in evidence.helpers and each.time >= since
+    ]
     names = {verdict.container for verdict in failed}
-    waiting = map(_stuck, stuck.waiting_containers(evidence))
-    found = failed + [v for v in waiting if v.container not in names]
+    waiting = (
+        v for v in map(_stuck, stuck.waiting_containers(evidence)) if v.container not in names
+    )
+    found = [*(each for each in failed if each not in consequences), *waiting]
     # A failed sidecar is restarted, so any other container's failure explains more.
-    found.sort(key=lambda verdict: (verdict.is_about_sidecar, verdict.time))
+    found.sort(key=lambda v: (v.is_about_sidecar, v.container in evidence.helpers, v.time))
     return found[0]._replace(containers=tuple(found)) if found else None
+
+
+def _ran_out_of_time(evidence: Evidence, annotation: str | None, stopped: str) -> bool:
+    try:
+        limit = duration((evidence.first.annotations or {})[annotation or ""])
+    except (KeyError, ValueError):
+        return False
+    return times.seconds_between(evidence.created, stopped) >= max(limit - SETUP_SECONDS, limit / 2)
+
+
+def _deleted_when_done(evidence: Evidence) -> Verdict | None:
+    """Judges a pod by its log, if its system deletes it after every job."""
+    rule, result, stop = evidence.result_rule, evidence.result, evidence.stop
+    if not (rule and rule.deletes_pod and stop and stop.cause == "deleted"):
+        return None
+    worker = results.containers_of(rule, evidence.first.containers)[0]
+    has_result = result is not None and result.kind not in results.INCONCLUSIVE
+    failure = _failing_or_stuck(evidence)
+    if not evidence.has_started(worker.name) or (
+        failure and not (has_result and failure.is_about_sidecar)
+    ):
+        return None
+    line, exited = result.line if result else None, evidence.current_exit(worker.name)
+    spec = evidence.spec(line.container) if line and line.container and has_result else worker
+    stopped = stop.time or evidence.last.time
+    had_oom_kill = any(record.container == spec.name for record in evidence.oom_kills) or bool(
+        exited and exited.reason == "OOMKilled" and spec.name == worker.name
+    )
+    cause, subcause, quote = results.ending_of(result, had_oom_kill and has_result)
+    if cause == "succeeded":
+        subcause = "task-succeeded"
+    elif _ran_out_of_time(evidence, rule.timeout, stopped):
+        limit = (evidence.first.annotations or {})[rule.timeout or ""]
+        cause, subcause, quote = "deadline", "task-timed-out", f"its timeout is {limit}"
+    elif result and result.kind == "unfinished":
+        cause, subcause = "deleted", "task-unfinished"
+    memory = MemoryLimit((spec.limits or {}).get("memory")) if cause == "oom-killed" else None
+    time = line.time if line and has_result else stopped
+    script = None  # its exit, which stands in for the container's
+    if result and result.status and cause not in ("deleted", "deadline"):
+        script = Exit(
+            time=time,
+            **subject_fields(evidence.first),
+            message="",
+            container=spec.name,
+            restart=(line and line.restart) or 0,
+            exit_code=result.status,
+        )
+    return Verdict(cause, time, subcause, quote, spec, script, memory=memory, task=rule.name)
+
+
+def _lingering_helper(evidence: Evidence) -> Container | None:
+    """The helper that alone kept the pod running after its work had ended."""
+    if not (evidence.helpers and evidence.work_ended):
+        return None
+    stop, state = evidence.stop, evidence.until_stop[-1]
+    if (
+        stop
+        and times.seconds_between(evidence.work_ended, stop.time or state.time) < SIDECAR_SECONDS
+    ):
+        return None
+    for name in sorted(evidence.helpers):
+        exited = evidence.current_exit(name)
+        runs = not evidence.ended_before_stop(exited) if exited else evidence.has_started(name)
+        # A system ends its own helpers.
+        if runs and (stop or not reasons.is_over(state)) and name != evidence.system.helpers:
+            return evidence.spec(name)
+    return None
+
+
+def _held_by_helper(evidence: Evidence) -> Verdict | None:
+    if evidence.stop or not (helper := _lingering_helper(evidence)):
+        return None
+    return Verdict("config-error", evidence.work_ended or "", "sidecar-running", spec=helper)
 
 
 def _unschedulable(evidence: Evidence) -> Verdict | None:
@@ -322,11 +440,13 @@ def _by_phase(evidence: Evidence) -> Verdict:
 RULES: tuple[Callable[[Evidence], Verdict | None], ...] = (
     _not_admitted,
     _succeeded,
+    _deleted_when_done,
     _failing_or_stuck,
     _unschedulable,
     _stuck_by_events,
     _stopped,
     _node_not_ready,
+    _held_by_helper,
 )
 
 
@@ -336,10 +456,14 @@ def judge(evidence: Evidence) -> Verdict:
     stop, last = evidence.stop, evidence.last
     if oom_kill := _other_oom_kill(evidence, verdict):
         verdict = verdict._replace(oom_kill=oom_kill)
+    if verdict.subcause != "sidecar-running" and (helper := _lingering_helper(evidence)):
+        verdict = verdict._replace(held_by=helper.name)
     if last.vanished and not _is_final(evidence, verdict):
         return Verdict("unknown", last.time, "vanished", status=last, earlier=verdict)
     was_cut_short = stop and not any(map(reasons.is_over, evidence.pods[: stop.position]))
-    if stop and was_cut_short and verdict.cause not in (stop.cause, "succeeded", "not-admitted"):
+    is_expected = bool(verdict.task and evidence.result_rule and evidence.result_rule.deletes_pod)
+    is_routine = is_expected or verdict.cause in ("succeeded", "not-admitted")
+    if stop and was_cut_short and verdict.cause != stop.cause and not is_routine:
         stopped = stop.time or evidence.pods[stop.position].time
         age = times.seconds_between(evidence.first.created or verdict.time, stopped)
         return verdict._replace(later_stop=stop._replace(pod_age_seconds=age))

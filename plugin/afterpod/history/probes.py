@@ -1,8 +1,12 @@
 """Finds the failed probe that kubelet killed a container for."""
 
 from afterpod.history import reasons
-from afterpod.history.evidence import SIGNAL_EXITS, Evidence
-from afterpod.history.stops import KUBELET_REPORT_SECONDS, SAME_MOMENT_SECONDS
+from afterpod.history.evidence import (
+    KUBELET_REPORT_SECONDS,
+    SAME_MOMENT_SECONDS,
+    SIGNAL_EXITS,
+    Evidence,
+)
 from afterpod.records import Event, Exit, Probe
 from afterpod.runtime import times
 

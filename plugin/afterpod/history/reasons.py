@@ -26,6 +26,7 @@ _NO_VOLUME = Meaning("mount-failed")
 _HOOK = Meaning("start-error", "post-start-hook")
 _KUEUE_PREEMPTION = Meaning("preempted", "kueue-preemption")
 _KUEUE_EVICTION = Meaning("evicted", "kueue-eviction")
+_QUEUE_TIME_LIMIT = Meaning("deadline", "queue-time-limit")
 EVICTION_API = Meaning("evicted", "eviction-api")
 
 # status.reason: kubelet, or a controller, ended the pod without deleting it.
@@ -57,6 +58,8 @@ _KUEUE_DISRUPTION = re.compile(r"Workload\w+|StoppedByKueue|NotAdmitted|NoMatchi
 QUEUE_STOPS: dict[OwnerState, Meaning] = {
     "preempted": _KUEUE_PREEMPTION,
     "evicted": _KUEUE_EVICTION,
+    "deactivated": _KUEUE_EVICTION,
+    "timed-out": _QUEUE_TIME_LIMIT,
 }
 
 # status.reason, and the Event's, when kubelet does not admit a pod.
@@ -108,6 +111,7 @@ STOP_EVENTS = (
     EventPattern(None, "^pod evict.* by sigs.k8s.io/descheduler(?! failed)",
                  Meaning("evicted", "descheduler")),
     EventPattern("Stopped", "^Preempted", _KUEUE_PREEMPTION),
+    EventPattern("Stopped", "maximum execution time", _QUEUE_TIME_LIMIT),
     EventPattern("Stopped", "(?i)workload|queue|PodsReady|admission", _KUEUE_EVICTION),
     EventPattern("Evicted", "", _EVICTED),
     EventPattern("Preempting", "", _PREEMPTED),
@@ -121,7 +125,7 @@ STOP_EVENTS = (
 DRAINS: frozenset[Subcause] = frozenset({"eviction-api", "karpenter", "scale-down", "drain"})
 EVICTION_CALLERS: frozenset[Subcause] = DRAINS | {"vertical-autoscaler", "descheduler"}
 # `Reason: message` of an Event that shows that an announced stop did not happen.
-CALLED_OFF = re.compile(r"TaintManagerEviction: Cancel|ScaleDownFailed:|Started: Started cont")
+CALLED_OFF = re.compile(r"TaintManagerEviction: Cancel|ScaleDownFailed:|Started:")
 
 # Events that say why nothing has started, where the status does not.
 STUCK_EVENTS = (
@@ -227,8 +231,10 @@ def disruption_of(pod: Pod) -> Meaning | None:
     if pod.disruption == "TerminationByKubelet" and "shutdown" in (pod.disruption_message or ""):
         return _SHUTDOWN
     if pod.disruption and _KUEUE_DISRUPTION.fullmatch(pod.disruption):
-        is_preemption = "Preempted" in f"{pod.disruption} {pod.disruption_message}"
-        return _KUEUE_PREEMPTION if is_preemption else _KUEUE_EVICTION
+        text = f"{pod.disruption} {pod.disruption_message}"
+        if "maximum execution time" in text:
+            return _QUEUE_TIME_LIMIT
+        return _KUEUE_PREEMPTION if "Preempted" in text else _KUEUE_EVICTION
     return DISRUPTIONS.get(pod.disruption or "")
 
 

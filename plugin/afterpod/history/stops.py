@@ -1,23 +1,23 @@
 """Finds the action from outside that ended a pod, and who or what was behind it."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterable
 
 from afterpod.causes import Cause, Subcause
 from afterpod.history import node_events, reasons
-from afterpod.history.owner_reports import reports_in
+from afterpod.history.evidence import (
+    KUBELET_REPORT_SECONDS,
+    SAME_MOMENT_SECONDS,
+    Evidence,
+    Stop,
+    whole_second,
+)
 from afterpod.history.reasons import Meaning
-from afterpod.records import Event, Job, OwnerState, Pod
+from afterpod.history.results import TaskResult
+from afterpod.records import Event, Job, OwnerState, Pod, Record
 from afterpod.runtime import times
 
-if TYPE_CHECKING:
-    from afterpod.history.evidence import Evidence
-
-# Two components' timestamps for one moment, in whole seconds, can be this far apart.
-SAME_MOMENT_SECONDS = 2
 # An Event this much older than a deletion is not about that deletion.
 STOP_EVENT_SECONDS = 120
-# From the exit of a deleted pod's last container to kubelet's final delete.
-KUBELET_REPORT_SECONDS = 5
 # Kubeflow deletes all the pods before it reports a limit, which takes a while for a large job.
 LATE_REPORT_SECONDS = 60
 
@@ -34,25 +34,6 @@ _OWNER_STOPS: dict[OwnerState, tuple[Meaning, int]] = {
 }
 
 
-class Stop(NamedTuple):
-    """An action from outside that ends a pod: a deletion, eviction, preemption or deadline."""
-
-    cause: Cause
-    subcause: Subcause | None  # who did it, and why
-    time: str | None  # in whole seconds; None where kubelet acted and no Event says when
-    position: int  # of the first pod record that shows it
-    is_deletion: bool
-    quote: str | None = None  # Kubernetes' own message
-    job_reason: str | None = None  # why the pod's Job failed
-    node: str | None = None
-    node_state: Literal["not-ready", "rebooted"] | None = None
-    pod_age_seconds: float = 0  # set in `Verdict.later_stop`
-
-
-def whole_second(time: str) -> str:
-    return time[:19] + ".000000000Z"
-
-
 def _stop(
     meaning: Meaning, quote: str | None, time: str | None, position: int, is_deletion: bool
 ) -> Stop:
@@ -63,7 +44,12 @@ def _first_time(events: list[Event]) -> str | None:
     return min((whole_second(event.first_time or event.time) for event in events), default=None)
 
 
-def find_stop(evidence: "Evidence") -> Stop | None:
+def evidence_of(records: Iterable[Record], result: TaskResult | None = None) -> Evidence:
+    """Arranges a pod's records, and what its log says, for `pod_verdict.judge`."""
+    return Evidence(records, result, _find_stop)
+
+
+def _find_stop(evidence: Evidence) -> Stop | None:
     first = reasons.first_stopped(evidence.pods)
     for position, pod in enumerate(evidence.pods):
         if position == first:
@@ -74,7 +60,7 @@ def find_stop(evidence: "Evidence") -> Stop | None:
     return None
 
 
-def _eviction_without_status(evidence: "Evidence", position: int) -> Stop | None:
+def _eviction_without_status(evidence: Evidence, position: int) -> Stop | None:
     """Finds an eviction by its Event: the status of a pod that exits with 0 shows none."""
     meaning = reasons.STATUS_REASONS["Evicted"]
     for event in evidence.events_of("Evicted"):
@@ -85,7 +71,7 @@ def _eviction_without_status(evidence: "Evidence", position: int) -> Stop | None
     return None
 
 
-def _stop_shown_by(evidence: "Evidence", pod: Pod, position: int) -> Stop:
+def _stop_shown_by(evidence: Evidence, pod: Pod, position: int) -> Stop:
     """Explains a stop by the status, the condition, the owner or an Event, in that order."""
     announced = [
         (event, meaning)
@@ -122,25 +108,25 @@ def _stop_shown_by(evidence: "Evidence", pod: Pod, position: int) -> Stop:
     )
 
 
-def _runs_again(evidence: "Evidence", pod: Pod) -> bool:
+def _runs_again(evidence: Evidence, pod: Pod) -> bool:
     """A pod that outlived its node's shutdown keeps the reason that the shutdown gave it."""
     is_running = all(c.state == "running" for c in pod.containers if c.type == "main")
     return is_running and not reasons.is_over(pod) and bool(evidence.exits)
 
 
-def _stop_by_queue(evidence: "Evidence", requested: str, position: int) -> Stop | None:
+def _stop_by_queue(evidence: Evidence, requested: str, position: int) -> Stop | None:
     """Kueue evicts a job by suspending it, and reports that only on the job and its Workload."""
-    for report in reversed(reports_in([*evidence.jobs, *evidence.owner_events])):
+    for report in reversed(evidence.reports):
         age = times.seconds_between(report.time, requested)
         is_near = -KUBELET_REPORT_SECONDS <= age <= STOP_EVENT_SECONDS
-        if is_near and (meaning := reasons.QUEUE_STOPS.get(report.state)):
+        if is_near and report.is_of_queue and (meaning := reasons.QUEUE_STOPS.get(report.state)):
             return _stop(meaning, report.record.message, requested, position, True)
     return None
 
 
-def _stop_by_owner(evidence: "Evidence", requested: str, position: int) -> Stop | None:
+def _stop_by_owner(evidence: Evidence, requested: str, position: int) -> Stop | None:
     """Explains a deletion by what the pod's owner reported during its life, an ending first."""
-    reports = reports_in([*evidence.jobs, *evidence.owner_events])[::-1]
+    reports = evidence.reports[::-1]
     for report in sorted(reports, key=lambda report: not report.is_final):
         if report.state not in _OWNER_STOPS or report.time <= evidence.created:
             continue
@@ -164,19 +150,18 @@ def _stop_by_owner(evidence: "Evidence", requested: str, position: int) -> Stop 
     return None
 
 
-def _deletion(evidence: "Evidence", requested: str, position: int) -> Stop:
+def _deletion(evidence: Evidence, requested: str, position: int) -> Stop:
     stop = Stop("deleted", None, requested, position, True)
     if not (failure := evidence.job_failure()):
         running = (c.name for c in evidence.pods[position].containers if c.state == "running")
         is_busy = any(evidence.spec(name).type == "main" for name in running)
-        is_task = evidence.system == "airflow" and is_busy
-        return stop._replace(subcause="airflow-deletion") if is_task else stop
+        return stop._replace(subcause=evidence.system.deletion) if is_busy else stop
     # Within a second or two, either could have caused the other.
     order: Subcause = "after-job-failure" if failure.time < requested else "around-job-failure"
     return stop._replace(subcause=order, job_reason=failure.reason)
 
 
-def _explained_by_node(evidence: "Evidence", stop: Stop, pod: Pod) -> Stop:
+def _explained_by_node(evidence: Evidence, stop: Stop, pod: Pod) -> Stop:
     """Replaces a stop by what happened to the pod's node, where that was the reason for it."""
     node, since, time = evidence.node, evidence.created, stop.time or pod.time
     if stop.cause == "not-admitted":

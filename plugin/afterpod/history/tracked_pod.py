@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from afterpod.history import messages, reasons
 from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import judge, judge_exit
+from afterpod.history.stops import evidence_of
 from afterpod.history.translate import MADE_UP_EXITS, subject_fields
 from afterpod.records import End, Event, Exit, Pod, Record
 from afterpod.runtime import times
@@ -54,7 +55,7 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
 
     def evidence(self, context: Sequence[Record]) -> Evidence:
         """`context` is the records of its owners and its node."""
-        return Evidence([*self.pods, *self.exits, *self.events, *context])
+        return evidence_of([*self.pods, *self.exits, *self.events, *context])
 
     def add_state(self, pod: Pod) -> bool:
         """Adds a state, and returns whether it differs enough from the last to be recorded."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from afterpod.history import reasons, resources
+from afterpod.history import reasons, resources, results
 from afterpod.history.objects import (
     ContainerSpec,
     ContainerStatus,
@@ -20,7 +20,9 @@ from afterpod.history.objects import (
     StateDetail,
 )
 from afterpod.history.private_values import without_commands, without_private_values
+from afterpod.history.systems import tekton
 from afterpod.history.workload_rules import Membership
+from afterpod.history.workloads import Workloads
 from afterpod.records import (
     CLUSTER,
     DEFAULT_GRACE_SECONDS,
@@ -204,14 +206,16 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
     return record
 
 
-def add_initial_fields(record: Pod, pod: PodObject, membership: Membership) -> None:
+def add_initial_fields(record: Pod, pod: PodObject, workloads: Workloads) -> None:
     """Adds the fields that only a pod's first record has."""
-    annotations = pod.metadata.annotations or {}
+    annotations, membership = pod.metadata.annotations or {}, workloads.of_pod(pod.metadata)
     record.workload, record.workload_uid, record.role, record.index, record.attempt = membership
     record.created = _time(pod.metadata.creation_timestamp)
     record.labels = pod.metadata.labels or None
+    record.result_rule = results.first_rule(workloads.result_rules, record)
+    timeout = rule.timeout if (rule := results.rule_of(record)) else None
     record.annotations = {
-        key: value for key, value in annotations.items() if KEPT_ANNOTATIONS.fullmatch(key)
+        k: v for k, v in annotations.items() if k == timeout or KEPT_ANNOTATIONS.fullmatch(k)
     } or None
     record.owners = owners_of(pod.metadata)
     record.hostname = pod.spec.hostname if pod.spec.hostname != record.pod else None
@@ -255,6 +259,9 @@ def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) 
     is_known = detail.reason not in MADE_UP_EXITS
     # Otherwise the message is the program's own, like a line of its log.
     message = _safe(detail.message) if detail.reason in reasons.START_FAILURES else detail.message
+    reason = detail.reason
+    if container.startswith("step-") and (step := tekton.STEP_RESULTS.match(message or "")):
+        reason, message = reason if reason == "OOMKilled" else step[1] or reason, None
     limits = next((c.limits for c in state.containers if c.name == container), None)
     return Exit(
         time=times.shifted(finished or state.time, EXIT_AFTER_FINISH_SECONDS),
@@ -264,7 +271,7 @@ def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) 
         restart=restart,
         container_id=_bare_id(detail.container_id),
         exit_code=detail.exit_code if is_known else None,
-        reason=detail.reason,
+        reason=reason,
         termination_message=message and masked(message) if is_known else None,
         limits=None if state.created else limits,
         started=_time(detail.started_at),

@@ -22,9 +22,9 @@ _KIND = re.compile(r"[a-z][a-z0-9.-]*")
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _PLACES = "label:KEY, annotation:KEY, pod-name, pod-uid, owner-kind, owner-name or owner-uid"
 
-Reader = Callable[[Metadata, ObjectReference | None], str | None]
+_Source = Callable[[Metadata, ObjectReference | None], str | None]
 
-_PLAIN_PLACES: dict[str, Reader] = {
+_PLAIN_PLACES: dict[str, _Source] = {
     "pod-name": lambda pod, _: pod.name,
     "pod-uid": lambda pod, _: pod.uid,
     "owner-kind": lambda _, owner: owner.kind if owner else None,
@@ -42,16 +42,16 @@ class Membership(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule:
-    kind: tuple[Reader, ...]
-    name: tuple[Reader, ...]
+class WorkloadRule:
+    kind: tuple[_Source, ...]
+    name: tuple[_Source, ...]
     owner: re.Pattern[str] | None = None  # on GROUP/Kind; any other owner counts as none
-    when: tuple[Reader, ...] = ()  # one of these must have a value
-    uid: tuple[Reader, ...] = ()
-    run: tuple[Reader, ...] = ()  # tells runs apart only among those of one name
-    role: tuple[Reader, ...] = ()
-    index: tuple[Reader, ...] = ()
-    attempt: tuple[Reader, ...] = ()
+    when: tuple[_Source, ...] = ()  # one of these must have a value
+    uid: tuple[_Source, ...] = ()
+    run: tuple[_Source, ...] = ()  # tells runs apart only among those of one name
+    role: tuple[_Source, ...] = ()
+    index: tuple[_Source, ...] = ()
+    attempt: tuple[_Source, ...] = ()
 
     def apply(
         self, pod: Metadata, owner: ObjectReference | None, owner_type: str
@@ -74,7 +74,9 @@ class Rule:
         )
 
 
-def _first(readers: tuple[Reader, ...], pod: Metadata, owner: ObjectReference | None) -> str | None:
+def _first(
+    readers: tuple[_Source, ...], pod: Metadata, owner: ObjectReference | None
+) -> str | None:
     for read in readers:
         if value := read(pod, owner):
             return value[:MAX_VALUE_CHARS]
@@ -85,7 +87,7 @@ def _number(text: str | None) -> int | None:
     return int(text) if text and _NUMBER.fullmatch(text) else None
 
 
-def _place(text: str) -> Reader:
+def _place(text: str) -> _Source:
     place, _, key = text.partition(":")
     if place == "label" and key:
         return lambda pod, _: pod.labels.get(key) if pod.labels else None
@@ -96,7 +98,7 @@ def _place(text: str) -> Reader:
     raise ValueError(f"{text!r} is not one of {_PLACES}")
 
 
-def _source(key: str, text: str) -> Reader:
+def _source(key: str, text: str) -> _Source:
     place, has_pattern, pattern = (part.strip() for part in text.partition("~"))
     if key == "kind" and _KIND.fullmatch(text) and text not in _PLAIN_PLACES:
         return lambda *_: text
@@ -116,16 +118,16 @@ def _source(key: str, text: str) -> Reader:
     return read_part
 
 
-def _sources(key: str, given: object) -> tuple[Reader, ...]:
+def _sources(key: str, given: object) -> tuple[_Source, ...]:
     texts = given if isinstance(given, list) else [given]
     if not texts or not all(isinstance(text, str) for text in texts):
         raise ValueError("it must be a source, or a list of sources")
     return tuple(_source(key, str(text)) for text in texts)
 
 
-def rule_from(row: Mapping[str, object]) -> Rule:
+def rule_from(row: Mapping[str, object]) -> WorkloadRule:
     """Compiles a row. Raises ValueError with a message for the user."""
-    keys = [field.name for field in fields(Rule)]
+    keys = [field.name for field in fields(WorkloadRule)]
     for key in row.keys() - keys:
         near = "".join(
             f"; did you mean {name}?" for name in difflib.get_close_matches(key, keys, 1)
@@ -145,10 +147,10 @@ def rule_from(row: Mapping[str, object]) -> Rule:
                 raise ValueError("it must be one pattern, such as example.com/Experiment")
         except ValueError as error:
             raise ValueError(f"`{key}` of the workload rule for {row['kind']}: {error}") from None
-    return Rule(owner=owner, **sources)
+    return WorkloadRule(owner=owner, **sources)
 
 
-def parse_rule(text: str) -> Rule:
+def parse_rule(text: str) -> WorkloadRule:
     try:
         row = json.loads(text)
     except ValueError:

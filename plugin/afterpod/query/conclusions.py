@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from afterpod.history.clearml_tasks import LATE_LINES_SECONDS
 from afterpod.history.messages import verdict_message
+from afterpod.history.results import LATE_LINES_SECONDS
 from afterpod.query.archives import Archives
-from afterpod.query.log_evidence import awaits_log, task_status
+from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs.completeness import runs_of
 from afterpod.query.logs.merge import Selection, last_lines
 from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
@@ -223,6 +223,7 @@ class _Review:
         findings = investigate(self._archives, run)
         verdict = findings.verdict
         ended = _end_of(run, verdict)
+        read = {pod.uid: result for pod in run.pods if pod.uid and (result := pod.task_result())}
         return Outcome(
             time=ended,
             message=message_of(run, findings),
@@ -231,11 +232,9 @@ class _Review:
             pod_counts=dict(Counter(pod.cause or "unfinished" for pod in run.pods)),
             started=run.began,
             ended=ended,
-            task_statuses={
-                pod.uid: status
-                for pod in run.pods
-                if pod.uid and (status := task_status(pod)) is not None
-            },
+            is_unconfirmed=verdict.is_unconfirmed,
+            task_results={uid: result.kind for uid, result in read.items()},
+            task_statuses={uid: r.status for uid, r in read.items() if r.status is not None},
             cancelled=_was_cancelled(findings),
             **_shared_fields(run, findings),
         )

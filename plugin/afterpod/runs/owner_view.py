@@ -59,14 +59,19 @@ def _owner(run: WorkloadRun, uid: str | None, reports: list[OwnerReport]) -> _Ow
     status = _latest([report for report in reports if isinstance(report.record, Job)])
     has_status = status is not None
     report = _latest(reports)
-    # Volcano reports its actions even when they no longer apply, and Events come out of order.
-    if status and (status.is_final or not (report and report.is_final)):
-        report = status
+    is_deleted = any(record.condition == DELETED for record in records)
+    # An Event can announce what then does not happen. It outranks a status only where no other
+    # will come: the object is gone, or its controller has refused it without writing one.
+    if status and report:
+        is_untouched = isinstance(status.record, Job) and status.record.condition == CREATED
+        is_last_word = is_deleted or (is_untouched and report.state == "refused")
+        if status.is_final or not (report.is_final and is_last_word):
+            report = status
     if report is None:
         return None
     if not (has_status or report.is_final) and any(p.created >= report.time for p in run.pods):
         report = report._replace(state="running")  # new pods have overtaken it
-    return _Owner(uid, report, has_status, any(r.condition == DELETED for r in records))
+    return _Owner(uid, report, has_status, is_deleted)
 
 
 def _owners(run: WorkloadRun, reports: list[OwnerReport]) -> list[_Owner]:
@@ -90,6 +95,15 @@ def _queue(run: WorkloadRun, reports: list[OwnerReport]) -> list[OwnerReport]:
     queued = [report for report in current if report.state == "queued"]
     explained = [report for report in queued if report.record.reason]
     return [*evictions[-1:], *(explained or queued)[-1:]]
+
+
+def _ended_by_queue(run: WorkloadRun, reports: list[OwnerReport]) -> OwnerReport | None:
+    """The report that its queue has given it up, unless it was then queued again."""
+    of_queue = [report for report in reports if report.is_of_queue or report.state == "admitted"]
+    again = [report.time[:19] for report in of_queue if report.state in ("admitted", "requeued")]
+    since = max([*again, *(pod.created[:19] for pod in run.pods[-1:])], default="")
+    endings = [report for report in of_queue if report.is_final and report.time[:19] >= since]
+    return min(endings, key=lambda report: not isinstance(report.record, Job), default=None)
 
 
 def _hold(owners: list[_Owner]) -> OwnerReport | None:
@@ -119,8 +133,15 @@ def view_of(run: WorkloadRun) -> OwnerView:
         own = reports_in(record for pod in run.pods[-1:] for record in pod.records)
         return OwnerView(is_final=True, queue=_queue(run, own))
     reports = reports_in(run.records)
-    of_owners = [report for report in reports if report.state not in QUEUE_STATES]
+    of_owners = [
+        report
+        for report in reports
+        if not (report.state in QUEUE_STATES or report.is_of_queue or report.is_of_part(run.uid))
+        or (report.state == "suspended" and report.is_of_queue)
+    ]
     tops = _owners(run, [report for report in of_owners if not report.is_of_batch_job])
+    if any(top.has_status and top.is_live for top in tops):
+        tops = [top for top in tops if top.has_status]
     if ending := _latest([top.report for top in tops if top.report.is_final]):
         view = OwnerView(ending, is_final=True)
     else:
@@ -130,6 +151,8 @@ def view_of(run: WorkloadRun) -> OwnerView:
             view = OwnerView(hold=_hold(tops) or view.hold, is_live=True)
         elif tops and all(top.is_deleted for top in tops):
             view = view._replace(is_final=True)
+        if not view.ending and (ending := _ended_by_queue(run, reports)):
+            view = OwnerView(ending, is_final=True)
     return view._replace(is_deleted=_is_deleted(run), queue=_queue(run, reports), reports=reports)
 
 

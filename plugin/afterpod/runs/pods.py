@@ -7,10 +7,12 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from afterpod.causes import Cause
-from afterpod.history import reasons
+from afterpod.history import reasons, results
 from afterpod.history.event_verdict import EventVerdict, judge_events, node_of
 from afterpod.history.evidence import Evidence
 from afterpod.history.pod_verdict import Verdict, judge
+from afterpod.history.stops import evidence_of
+from afterpod.history.systems import system_of
 from afterpod.records import (
     Audit,
     Container,
@@ -18,11 +20,11 @@ from afterpod.records import (
     Event,
     Exit,
     Job,
-    Log,
     Memory,
     Pod,
     Record,
     Reference,
+    ResultRule,
 )
 from afterpod.runs.scope import Scope
 from afterpod.runtime import times
@@ -32,7 +34,14 @@ CLOCK_SLACK_SECONDS = 2
 # Lines, Events and the audit log can trail a pod's last status by a grace period.
 TRAILING_SECONDS = 60
 
-SERVICES = ("deployment/", "replicaset/", "statefulset/", "daemonset/", "leaderworkerset/")
+SERVICES = (
+    "deployment/",
+    "replicaset/",
+    "statefulset/",
+    "daemonset/",
+    "leaderworkerset/",
+    "inferenceservice/",
+)
 
 ContainerRun = tuple[str, int]
 
@@ -46,8 +55,8 @@ class ArchivedPod:
     records: list[Record] = field(default_factory=list)  # in the order seen
     jobs: list[Job] = field(default_factory=list)  # of the Job that owns it
     context: list[Event | Job] = field(default_factory=list)  # of its node and its owners
-    # Its last lines, where its verdict depends on them.
-    closing_lines: Callable[[], list[Log]] = list
+    # Reads what its log says, where its verdict depends on that.
+    task_result: Callable[[], results.TaskResult | None] = lambda: None
     node: str | None = None
     workload: str | None = None
     workload_uid: str | None = None
@@ -142,18 +151,17 @@ class ArchivedPod:
         over = next(filter(reasons.is_over, self.states), self.end)
         if over:
             return over.time
-        return self._by_events.ended if self._by_events else self._airflow_task_ended()
+        if self._by_events:
+            return self._by_events.ended
+        # A sidecar that its system ignores can keep a pod Running for ever.
+        return self.evidence.work_ended if self.evidence and self.evidence.ignored else None
 
-    def _airflow_task_ended(self) -> str | None:
-        """A sidecar can keep a pod Running for ever, but Airflow's task ends with `base`."""
-        if not (self.workload or "").startswith("airflow/") or not self.evidence:
-            return None
-        specs = self.evidence.specs.values()
-        is_alone = [spec.name for spec in specs if spec.type == "main"] == ["base"]
-        has_sidecar = any(spec.type == "sidecar" for spec in specs)
-        exited = self.evidence.current_exit("base") if is_alone and has_sidecar else None
-        is_final = exited and not self.evidence.first.may_restart("base", exited.exit_code)
-        return exited.time if exited and is_final else None
+    @cached_property
+    def result_rule(self) -> ResultRule | None:
+        """Set if its ending does not show its job's result."""
+        if self.states:
+            return results.rule_of(self.first or self.states[0])
+        return results.rule_of_workload(self.workload or "")
 
     @cached_property
     def _by_events(self) -> EventVerdict | None:
@@ -186,7 +194,7 @@ class ArchivedPod:
     def evidence(self) -> Evidence | None:
         if not self.states:
             return None
-        return Evidence([*self.records, *self.jobs, *self.context, *self.closing_lines()])
+        return evidence_of([*self.records, *self.jobs, *self.context], self.task_result())
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -196,6 +204,9 @@ class ArchivedPod:
         judged = judge(self.evidence) if self.evidence else None
         if judged and not (knew_more and judged.cause != "node-lost"):
             verdict = judged
+        elif self.end and self.result_rule and self.end.cause in ("succeeded", "unknown"):
+            cause, subcause, quote = results.ending_of(self.task_result(), was_oom_killed=False)
+            verdict = Verdict(cause, self.end.time, subcause, quote, task=self.result_rule.name)
         elif self.end:
             verdict = Verdict(self.end.cause, self.end.time, stored_message=self.end.message)
         elif self._by_events:
@@ -216,7 +227,7 @@ class ArchivedPod:
     @property
     def was_replaced(self) -> bool:
         """Whether it is a deleted pod of a Deployment or the like, which is no failure."""
-        return self.cause == "deleted" and (self.workload or "").startswith(SERVICES)
+        return self.cause == "deleted" and system_of(self.workload).is_service
 
     @property
     def trouble(self) -> Cause | None:

@@ -5,27 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from afterpod.history.systems import KIND_ALIASES, OWNER_KINDS
 from afterpod.records import Pod, Record, Reference
 from afterpod.runs.keys import Keys
 
-# kubectl's short names.
-_KINDS = {
-    "po": "pod",
-    "cj": "cronjob",
-    "deploy": "deployment",
-    "ds": "daemonset",
-    "rs": "replicaset",
-    "sts": "statefulset",
-    "vj": "vcjob",
-    "wf": "workflow",
-    "lws": "leaderworkerset",
-    "sparkapp": "spark",
-    "sparkapplications": "spark",
-    "no": "node",
-    "job.batch.volcano.sh": "vcjob",
-    "jobs.batch.volcano.sh": "vcjob",
-}
-_PLURAL = re.compile(r"(pod|.*job|.*set|deployment|workflow|node)s")
+_PLURAL = re.compile(r"(pod|.*job|.*set|deployment|.*run|workflow|node|inferenceservice)s")
+_OWNER_NAMES = (owner.kind.partition("/")[2].lower() for owner in OWNER_KINDS)
+_OWNERS_BY_ALIAS = {KIND_ALIASES[name]: [name] for name in _OWNER_NAMES if name in KIND_ALIASES}
 
 
 def references_of(record: Record) -> list[Reference]:
@@ -46,12 +32,10 @@ class Target:
         if not kind or not name:
             raise ValueError(f"{text!r} is not a pod's name, a uid, or KIND/NAME such as job/train")
         # `kubectl get -o name` prints job.batch/train.
-        kind = _KINDS.get(kind) or kind.partition(".")[0]
+        kind = KIND_ALIASES.get(kind) or kind.partition(".")[0]
         kind = plural[1] if (plural := _PLURAL.fullmatch(kind)) else kind
         if kind == "pod":
             return cls(name)
-        from afterpod.history.workloads import KIND_ALIASES  # imported late: slow to load
-
         return cls(name, KIND_ALIASES.get(kind, kind))
 
     def __str__(self) -> str:
@@ -71,9 +55,7 @@ class Target:
         """Its own text, and that of the objects which its kind is an alias for."""
         if self.kind is None:
             return [self.name]
-        from afterpod.history.workloads import KIND_ALIASES
-
-        kinds = [alias for alias, kind in KIND_ALIASES.items() if kind == self.kind]
+        kinds = _OWNERS_BY_ALIAS.get(self.kind, [])
         return [f"{kind}/{self.name}" for kind in (self.kind, *kinds)]
 
     def is_in(self, name: str | None) -> bool:

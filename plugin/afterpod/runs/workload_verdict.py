@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from afterpod.causes import Cause
-from afterpod.history import reasons
-from afterpod.history.owner_reports import ENDINGS, OwnerReport
-from afterpod.records import Audit, Event, Record
+from afterpod.history import reasons, results
+from afterpod.history.owner_reports import ENDINGS, OwnerReport, report_of
+from afterpod.history.systems.definitions import System
+from afterpod.records import Audit, Record
+from afterpod.runs import system_rules
 from afterpod.runs.owner_view import OwnerView, view_of
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
-from afterpod.runs.system_rules import System, system_of
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runtime import times
 
@@ -21,7 +22,6 @@ from afterpod.runtime import times
 ALREADY_EXISTS = 409
 # A controller deletes its pods this close to its report of a suspension, before or after.
 SUSPENSION_SECONDS = 15
-_REFUSALS = frozenset({"FailedCreate", "FailedCreatePod"})
 
 # What a verdict rests on.
 Basis = Literal[
@@ -29,6 +29,7 @@ Basis = Literal[
     "pod",  # the verdict of the pod in `focus`
     "refusal",  # `report` says why no pod could be created
     "owner-failure",  # `report` says how it ended, and no pod explains that
+    "unconfirmed",  # its Job completed, as it always does, and no pod was seen
     "deletion",  # before any pod was seen
     "waiting",  # it is suspended or queued
     "pods-unfinished",
@@ -54,13 +55,23 @@ class WorkloadVerdict(NamedTuple):
     was_retried: bool = False  # it succeeded, and later pods did the failed ones' work
     owner: OwnerView = OwnerView()
 
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether only a log that is not in the archive can say if it failed."""
+        is_of_pod = self.basis == "pod" and self.focus and self.focus.verdict.is_unconfirmed
+        return self.cause == "unknown" and bool(is_of_pod or self.basis == "unconfirmed")
+
 
 def is_refusal(record: Record) -> bool:
     if isinstance(record, Audit):
         return (
             record.verb == "create" and (record.code or 0) >= 400 and record.code != ALREADY_EXISTS
         )
-    return isinstance(record, Event) and record.reason in _REFUSALS
+    if not (report := report_of(record)):
+        return False
+    return report.state == "blocked" or (
+        report.state == "refused" and report.is_of_part(record.workload_uid)
+    )
 
 
 def first_to_fail(run: WorkloadRun, pods: list[ArchivedPod]) -> ArchivedPod | None:
@@ -137,7 +148,7 @@ def _success(
 
     cleaned_up = {pod: None for pod in failed if was_cleaned_up(pod)}
     others = [pod for pod in failed if pod not in cleaned_up]
-    deciding = [pod for pod in system.deciding(run.pods) if pod.cause == "succeeded"]
+    deciding = [pod for pod in system_rules.deciding(run.pods, system) if pod.cause == "succeeded"]
     return WorkloadVerdict(
         "succeeded",
         "success",
@@ -156,7 +167,11 @@ def _best_refusal(refusals: list[Record]) -> Record:
 
 
 def _unfinished(
-    run: WorkloadRun, failed: list[ArchivedPod], refusals: list[Record], owner: OwnerView
+    run: WorkloadRun,
+    failed: list[ArchivedPod],
+    refusals: list[Record],
+    owner: OwnerView,
+    system: System,
 ) -> WorkloadVerdict:
     live = [pod for pod in run.pods if not pod.ended]
     first = first_to_fail(run, failed)
@@ -170,7 +185,9 @@ def _unfinished(
         return verdict._replace(basis="waiting", trouble=trouble)
     if troubled:
         return verdict._replace(trouble=troubled.trouble)
-    if live:
+    # A batch Job goes on with the pods that it has, but the other systems need all of theirs.
+    went_on = max((r.time for r in owner.reports if r.state == "running"), default="")
+    if live and not (system.owners and any(refusal.time > went_on for refusal in refusals)):
         has_status = len(live) == 1 or any(pod.is_watched for pod in live)
         return verdict._replace(basis="pods-unfinished" if has_status else "no-status")
     if refusals:
@@ -205,10 +222,11 @@ def _has_ended(run: WorkloadRun, owner: OwnerView, refusals: list[Record]) -> bo
 def _outcome(
     run: WorkloadRun, refusals: list[Record], owner: OwnerView, system: System
 ) -> Literal["success", "failure", "unfinished"]:
-    is_complete = owner.ending is not None and owner.ending.state == "succeeded"
-    is_up_to_pods = not (owner.is_live or owner.ending) or (is_complete and system.overrules_job)
+    ending = owner.ending
+    # A Job cannot tell whether the system that runs in it has failed.
+    is_up_to_pods = not owner.is_live and (not ending or (ending.is_of_batch_job and system.leader))
     if is_up_to_pods and not refusals and run.pods and run.pods[-1].is_watched:
-        deciding = system.deciding([pod for pod in run.pods if pod.is_watched])
+        deciding = system_rules.deciding([pod for pod in run.pods if pod.is_watched], system)
         if any(pod.is_live for pod in deciding):
             return "unfinished"
         if deciding:
@@ -217,6 +235,12 @@ def _outcome(
         return "unfinished"
     failed = [pod for pod in run.pods if pod.has_failed]
     succeeded = [pod for pod in run.pods if pod.cause == "succeeded"]
+    is_complete = ending is not None and ending.state == "succeeded"
+    hidden = [pod for pod in failed if pod.verdict.task]
+    if (is_complete and not run.pods and results.rule_of_workload(run.title)) or not all(
+        _was_recovered(pod, run, succeeded) for pod in hidden
+    ):
+        return "failure"
     # One of several Jobs can fail and be retried. The target's own failure is final.
     is_final_failure = owner.ending and (owner.is_final or not failed)
     if is_complete or (
@@ -230,7 +254,7 @@ def _outcome(
 
 def judge_workload(run: WorkloadRun) -> WorkloadVerdict:
     """Judges a run by what its owners report, and by its pods where they report nothing."""
-    owner, system = view_of(run), system_of(run)
+    owner, system = view_of(run), system_rules.system_of(run)
     newest = run.pods[-1].created if run.pods else "0"
     refusals = [record for record in run.records if is_refusal(record) and record.time >= newest]
     ended = [pod for pod in run.pods if pod.has_failed]
@@ -239,7 +263,7 @@ def judge_workload(run: WorkloadRun) -> WorkloadVerdict:
     real = [pod for pod in failed if not (pod.was_replaced or _was_scaled_down(pod, system))]
     match _outcome(run, refusals, owner, system):
         case "unfinished":
-            verdict = _unfinished(run, real, refusals, owner)
+            verdict = _unfinished(run, real, refusals, owner, system)
         case "success":
             verdict = _success(run, failed, owner, system)
         case "failure":
@@ -266,11 +290,16 @@ def _suspects(
         return []
     if ending and not ending.is_of_batch_job:
         failed = [pod for pod in failed if not _follows_from(ending, pod)]
+    if ending and ending.is_of_queue:  # what it had done to earlier pods did not end the run
+        failed = [
+            p for p in failed if not (p.cause in ("preempted", "evicted") and _was_paused(p, owner))
+        ]
     job = ending.first_failed_job if ending else None
     for preferred in (
-        set(system.suspects(run)),
+        set(system_rules.suspects(run, system)),
         {pod for pod in failed if any(each.name == job for each in pod.owners)},
         {pod for pod in failed if not _was_paused(pod, owner)},
+        {pod for pod in failed if not pod.verdict.is_unconfirmed},
     ):
         failed = [pod for pod in failed if pod in preferred] or failed
     return _without_gang_waiters(failed)
@@ -283,12 +312,14 @@ def _failure(
     owner: OwnerView,
     system: System,
 ) -> WorkloadVerdict:
-    if first := first_to_fail(run, system.out_of_memory(run)):
+    if first := first_to_fail(run, system_rules.out_of_memory(run, system)):
         return WorkloadVerdict("oom-killed", "pod", first, first, failed=failed)
     if first := first_to_fail(run, _suspects(run, failed, owner, system)):
         return WorkloadVerdict(first.cause, "pod", first, first, failed=failed)
     if refusals and not owner.command:
         return WorkloadVerdict("never-created", "refusal", report=_best_refusal(refusals))
+    if owner.ending and owner.ending.state == "succeeded":
+        return WorkloadVerdict("unknown", "unconfirmed")
     if ending := owner.ending:
         focus = run.pods[0] if run.pods else None
         cause = ENDINGS[ending.state]

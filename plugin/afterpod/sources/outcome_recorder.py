@@ -22,7 +22,7 @@ from prometheus_client import Counter
 from afterpod.archive import layout
 from afterpod.archive.output_cursor import OutputReader, Portion
 from afterpod.archive.write.committer import Committer
-from afterpod.history import clearml_tasks, reasons
+from afterpod.history import reasons
 from afterpod.history.owner_reports import DELETED, reports_in
 from afterpod.history.stores import Changes, Table
 from afterpod.loglines import Redactor
@@ -194,10 +194,9 @@ class OutcomeRecorder:
             return opened[key]
 
         if isinstance(record, End):
-            is_task = name.startswith(clearml_tasks.WORKLOAD_PREFIX)  # it exits with 0 in any case
             if not is_service(name):
                 open_subject().ended.add(uid)
-            if is_task or record.cause not in ("succeeded", is_service(name) and "deleted"):
+            if record.cause not in ("succeeded", is_service(name) and "deleted"):
                 open_subject().failed.add(uid)
         elif isinstance(record, Job) and record.condition == DELETED:
             open_subject().deleted.add(uid)

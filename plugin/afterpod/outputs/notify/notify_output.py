@@ -60,6 +60,8 @@ class NotifyOutput(Output[Message]):
         return self._folds.changes.take()
 
     def _is_wanted(self, record: Outcome | Stuck) -> bool:
+        if isinstance(record, Outcome) and record.is_unconfirmed:
+            return False  # without the logs, every success of its system would be reported
         return self.is_news(record.time) and state_of(record) in self._settings.notify_on
 
     def messages(self, portion: Portion) -> Iterator[tuple[Message, int]]:

@@ -12,7 +12,7 @@ from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import WorkloadVerdict, first_to_fail, judge_workload
 
-# The values of `diagnosis.culprit.Basis`, which is not imported until a log reports a lost peer.
+# The values of `CulpritBasis`, which is not imported until a log reports a lost peer.
 Evidence = Literal["named", "failed-first", "own-error", "silent"]
 
 
@@ -21,6 +21,7 @@ class Blame(NamedTuple):
     evidence: Evidence
     victims: list[ArchivedPod]  # their errors only report the loss of a peer
     first_to_end: ArchivedPod
+    witness: ArchivedPod | None  # an MPI launcher, which reports that a rank died in the culprit
 
 
 class Findings(NamedTuple):
@@ -38,16 +39,35 @@ class Findings(NamedTuple):
         focus = self.verdict.focus
         if focus is None or self.verdict.cause == "succeeded":
             return None
+        if self.blame and self.blame.witness and focus is self.blame.culprit:
+            return self.diagnoses.get(focus) or self.diagnoses[self.blame.witness]
         is_straggler = self.blame and self.blame.culprit is focus and focus in self.victims
         return None if is_straggler else self.diagnoses.get(focus)
 
     def answer_for(self, pod: ArchivedPod) -> DiagnosisAnswer | None:
+        if self.blame and self.blame.witness and pod is self.blame.culprit is self.verdict.focus:
+            return diagnosis_answer(self.diagnosis)
         return diagnosis_answer(self.diagnoses.get(pod), is_victim=pod in self.victims)
 
 
 def has_failed(pod: ArchivedPod) -> bool:
     """Whether `--failed` selects it: it did not succeed, or is stuck or failing now."""
     return (pod.has_failed and not pod.was_replaced) or pod.trouble is not None
+
+
+def _hosts(pod: ArchivedPod) -> tuple[str, ...]:
+    return tuple(filter(None, (pod.name, pod.first.hostname if pod.first else None)))
+
+
+def _diagnose(
+    archives: Archives, run: WorkloadRun, pods: list[ArchivedPod]
+) -> dict[ArchivedPod, Diagnosis]:
+    """A pod that cannot reach itself is nobody's victim, so its error names no peer."""
+    found = diagnose_pods(archives, run.record_set, pods)
+    for pod, record in found.items():
+        if record.peer and str(record.peer.get("host")).partition(".")[0] in _hosts(pod):
+            found[pod] = msgspec.structs.replace(record, peer=None)
+    return found
 
 
 def _blame(
@@ -57,23 +77,25 @@ def _blame(
     together = {p.uid: p for p in pods if p.uid and (p is first or p.created <= first.verdict.time)}
     if len(together) < 2 or not any(diagnoses[p].peer for p in together.values() if p in diagnoses):
         return None
-    from afterpod.diagnosis.culprit import Member, pick_culprit
-    from afterpod.diagnosis.engine import Finding
+    from afterpod.diagnosis.culprit import JobMember, pick_culprit
+    from afterpod.diagnosis.engine import FoundError
     from afterpod.diagnosis.peers import Peer
 
-    def finding(record: Diagnosis) -> Finding:
+    def finding(record: Diagnosis) -> FoundError:
         peer = msgspec.convert(record.peer, Peer) if record.peer else None
-        return Finding(record.message, None, record.time, (), record.signature, peer, record.rank)
+        return FoundError(
+            record.message, None, record.time, (), record.signature, peer, record.rank
+        )
 
     members = [
-        Member(
+        JobMember(
             uid,
             finding(diagnoses[pod]) if pod in diagnoses else None,
             ended=pod.verdict.time if pod.ended or pod.trouble else None,
             failed=pod is first or (has_failed(pod) and pod.cause not in ("deleted", "deadline")),
             succeeded=pod.cause == "succeeded",
             addresses=tuple({ip for state in pod.states for ip in state.ips or ()}),
-            hosts=tuple(filter(None, (pod.name, pod.first.hostname if pod.first else None))),
+            hosts=_hosts(pod),
             index=pod.index,
         )
         for uid, pod in together.items()
@@ -81,9 +103,9 @@ def _blame(
     if not (culprit := pick_culprit(members)):
         return None
     victims = [together[uid] for uid in culprit.victims]
-    return Blame(
-        together[culprit.uid], msgspec.convert(culprit.basis.value, Evidence), victims, first
-    )
+    evidence = msgspec.convert(culprit.basis.value, Evidence)
+    witness = next((pod for pod in victims if (diagnoses[pod].peer or {}).get("died")), None)
+    return Blame(together[culprit.uid], evidence, victims, first, witness)
 
 
 def _corrected(verdict: WorkloadVerdict, blame: Blame) -> WorkloadVerdict:
@@ -119,10 +141,10 @@ def investigate(archives: Archives, run: WorkloadRun) -> Findings:
     focus = verdict.focus
     failed = [p for p in run.pods if has_failed(p) or (p is focus and not p.is_watched)]
     failed.sort(key=lambda pod: (pod is not focus, pod.verdict.time))
-    diagnoses = diagnose_pods(archives, run.record_set, failed)
+    diagnoses = _diagnose(archives, run, failed)
     if any(record.peer for record in diagnoses.values()):  # the culprit may still be exiting
         live = [pod for pod in run.pods if pod.is_live and not pod.trouble]
-        diagnoses |= diagnose_pods(archives, run.record_set, live)
+        diagnoses |= _diagnose(archives, run, live)
     findings = Findings(verdict, diagnoses, set(), set())
     for first, pods in _attempts(run, verdict).items():
         blame = None if run.is_pod else _blame(pods, first, diagnoses)
@@ -131,7 +153,7 @@ def investigate(archives: Archives, run: WorkloadRun) -> Findings:
             continue
         findings.victims.update(blame.victims)
         if blame.culprit not in diagnoses:  # among many pods, less of its log may have been read
-            diagnoses |= diagnose_pods(archives, run.record_set, [blame.culprit])
+            diagnoses |= _diagnose(archives, run, [blame.culprit])
         own = diagnoses.get(blame.culprit)
         if own and blame.evidence == "silent":  # it came late, and found the others gone
             findings.victims.add(blame.culprit)

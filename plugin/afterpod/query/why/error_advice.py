@@ -20,6 +20,9 @@ def _culprit_text(blame: Blame, diagnosis: Diagnosis | None) -> str:
     culprit = blame.culprit
     if blame.evidence == "silent":
         return f"pod {culprit.name} probably stalled first, while the others waited for it"
+    if blame.witness and (culprit.cause == "deleted" or not has_failed(culprit)):
+        where = f" on node {culprit.node}" if culprit.node else ""
+        return f"pod {culprit.name}{where} failed first: its launcher says that a rank died there"
     if diagnosis and (culprit.cause == "deleted" or not has_failed(culprit)):
         then = "had not exited when it was deleted" if culprit.ended else "has not exited"
         return (
@@ -82,6 +85,11 @@ def advice_of(
         advice = (
             "A program often hangs or fails when one of its processes is killed. Give container "
             f"{kill.spec.name} more memory, or make it use less."
+        )
+    elif blame and blame.witness and cause in ("error", "killed"):
+        advice = (
+            f"Look at pod {blame.culprit.name} and its node {blame.culprit.node or '?'}, not at "
+            "the launcher. Signal 9 there usually means that the rank ran out of memory."
         )
     elif diagnosis and cause in ("error", "unknown", "deleted", None):
         advice = _for_error(run, findings, diagnosis)

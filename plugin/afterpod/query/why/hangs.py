@@ -141,5 +141,5 @@ def stall_advice(stall: Stall, is_deadline: bool) -> str | None:
         return f"Check whether it hung or was only slow before you change the deadline. {find_hang}"
     return (
         "Check in its last lines that it was making progress, and not retrying or waiting. If so, "
-        "it needs more time (activeDeadlineSeconds), or checkpoints to resume from."
+        "it needs a longer time limit (such as activeDeadlineSeconds), or checkpoints."
     )

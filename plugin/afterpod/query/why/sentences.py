@@ -1,16 +1,18 @@
 """The sentences for a workload's verdict: what happened, and what to do next."""
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from typing import assert_never
 
 from afterpod.causes import CAUSES, SUBCAUSES, Cause
-from afterpod.history.clearml_tasks import WORKLOAD_PREFIX
 from afterpod.history.messages import plural, quoted, verdict_message
 from afterpod.history.owner_reports import OwnerReport
+from afterpod.history.systems import SYSTEMS
 from afterpod.records import Audit, Container, Event, Pod
 from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.system_rules import system_of
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import WorkloadVerdict
 
@@ -31,10 +33,11 @@ _BY_EXIT_CODE: dict[int | None, str] = {
 }
 _KNOWN_DELETER = "{user} deleted it. If that is a controller, look at what it was reacting to."
 _QUEUED = "It starts when its queue admits it. Compare its requests with the queue's quota."
-_INADMISSIBLE = (
-    "Its queue is missing or takes no work, so waiting will not help. Check the job's label "
-    "kueue.x-k8s.io/queue-name against: kubectl get localqueues,clusterqueues -n {namespace}"
+_STILL_TRYING = (
+    "Fix what the message names (a quota, a service account, a policy or the spec). Its controller "
+    "keeps trying, so it then starts by itself: a second submission would run it twice."
 )
+_UNCONFIRMED = "Check its result in its own system."
 _SUSPENDED = "It starts when it is resumed, by a user or by the queue that manages it."
 _ABORTED = "It was stopped on purpose, so ask who did that before you submit it again."
 _OWNER_FAILED = "No pod explains the failure, so start with its owner's message and the timeline."
@@ -86,12 +89,12 @@ def _about(run: WorkloadRun, pod: ArchivedPod) -> str:
 def _basis_text(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
     report = verdict.report.message if verdict.report else ""
     match verdict.basis:
-        case "success" if verdict.focus and verdict.focus.role == "driver":
+        case "success" if verdict.focus and system_of(run).leader:
             return _about(run, verdict.focus)
         case "success" if len(verdict.succeeded) == 1:
             return _about(run, verdict.succeeded[0])
-        case "success" if not verdict.succeeded and run.title.startswith(WORKLOAD_PREFIX):
-            return "its Job completed, as it does even if the task fails: check the task in ClearML"
+        case "unconfirmed":
+            return "its Job completed, as it does even after a failure: success is not confirmed"
         case "success":
             count = len(verdict.succeeded)
             return f"{plural(count, 'pod')} succeeded" if count else "its owner reports success"
@@ -107,7 +110,8 @@ def _basis_text(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
         case "refusal" if isinstance(verdict.report, Audit):
             return report
         case "refusal":
-            return f"no pod could be created{quoted(report.removeprefix('Error creating: '))}"
+            what = "not all its pods" if verdict.unfinished else "no pod"
+            return f"{what} could be created{quoted(report.removeprefix('Error creating: '))}"
         case "owner-failure":
             return f"{_ending_text(verdict)}{'' if run.pods else '; no failed pod was seen'}"
         case "deletion":
@@ -159,7 +163,7 @@ def _advice(cause: Cause, pod: ArchivedPod | None, has_memory_limit: bool) -> st
             return _BY_EXIT_CODE[verdict.exit.exit_code]
         if cause == "succeeded" and any(e.reason == "OOMKilled" for e in pod.exits.values()):
             return _CHILD_KILLED
-        if verdict.deleted_by:
+        if verdict.deleted_by and not verdict.task:
             return _KNOWN_DELETER
         if verdict.subcause and (advice := SUBCAUSES[verdict.subcause].advice):
             return advice
@@ -171,8 +175,9 @@ def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
     cause, pod = verdict.cause or verdict.trouble, verdict.focus
     if cause is None and verdict.basis == "waiting":
         hold = verdict.owner.hold
-        if any(report.record.reason == "Inadmissible" for report in verdict.owner.queue):
-            return _INADMISSIBLE.format(namespace=run.namespace)
+        for pattern, advice in (row for system in SYSTEMS for row in system.advice.items()):
+            if any(re.fullmatch(pattern, each.record.reason or "") for each in verdict.owner.queue):
+                return advice.format(namespace=run.namespace)
         return (
             _SUSPENDED
             if hold and hold.state == "suspended" and not verdict.owner.queue
@@ -180,7 +185,14 @@ def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
         )
     if cause is None:
         return None
-    if verdict.basis == "owner-failure" and cause in ("deleted", "error", "unknown"):
+    if verdict.basis == "unconfirmed":
+        return _UNCONFIRMED
+    is_retried = verdict.trouble or (verdict.may_resume and isinstance(verdict.report, Event))
+    if verdict.basis == "refusal" and is_retried:
+        return _STILL_TRYING
+    if pod and pod.verdict.held_by and cause in ("deadline", "deleted"):
+        return (SUBCAUSES["sidecar-running"].advice or "").format(container=pod.verdict.held_by)
+    if verdict.basis == "owner-failure" and cause in ("deleted", "error", "evicted", "unknown"):
         return _ABORTED if cause == "deleted" else _OWNER_FAILED
     containers = pod.containers if pod else []
     named = [c for c in containers if pod and c.name == pod.verdict.container]
@@ -201,6 +213,7 @@ def next_step(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
         node=(pod and pod.node) or "?",
         namespace=run.namespace,
         user=pod and pod.deleted_by,
+        task=pod and pod.verdict.task,
     )
 
 

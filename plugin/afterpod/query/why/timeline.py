@@ -21,7 +21,7 @@ _GENERATED = re.compile(r"-[bcdfghjklmnpqrstvwxz2456789]{5}\b")
 _DURATION = re.compile(r"\b\d[\d.]*m?[smh]\w*")
 _OBJECT_NAME = re.compile(r"[\w.]+-[\w.-]+")
 # Kubelet's Events that are left out where there are several pods.
-_ROUTINE = re.compile(r"^Created container|already present on machine")
+_ROUTINE = re.compile(r"^Created container|^Container created|already present on machine")
 
 
 class Entry(Part, kw_only=True):

@@ -1,0 +1,39 @@
+"""All that afterpod knows about particular systems: a file for each, and this list of them."""
+
+from afterpod.history.systems import (
+    airflow,
+    argo,
+    clearml,
+    dagster,
+    determined,
+    github,
+    gitlab,
+    jobset,
+    kubeflow,
+    kubernetes,
+    kueue,
+    prefect,
+    ray,
+    serving,
+    spark,
+    tekton,
+    volcano,
+)
+from afterpod.history.systems.definitions import System
+
+# The first row that matches wins, so the systems that build on Jobs come before Kubernetes' own.
+SYSTEMS = (
+    clearml.CLEARML, determined.DETERMINED, kubeflow.KUBEFLOW, jobset.JOBSET, volcano.VOLCANO,
+    argo.ARGO, airflow.AIRFLOW, spark.SPARK, serving.SERVING, ray.RAY, tekton.TEKTON,
+    gitlab.GITLAB, github.GITHUB, dagster.DAGSTER, prefect.PREFECT, kueue.KUEUE,
+    kubernetes.SERVICES, kubernetes.JOBS,
+)  # fmt: skip
+
+OWNER_KINDS = tuple(owner for system in SYSTEMS for owner in system.owners)
+KIND_ALIASES = {alias: kind for system in SYSTEMS for alias, kind in system.aliases.items()}
+NO_SYSTEM = System()
+_BY_KIND = {kind: system for system in SYSTEMS for kind in system.kinds}
+
+
+def system_of(workload: str | None) -> System:
+    return _BY_KIND.get((workload or "").partition("/")[0], NO_SYSTEM)

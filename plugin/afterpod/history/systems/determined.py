@@ -1,0 +1,28 @@
+"""Determined. Before 0.34 it names its pods exp-N-trial-N-<rank>-<task id>.<attempt>-<words>."""
+
+from afterpod.history.systems.definitions import COMPLETION_INDEX, UUID, System
+
+_TRIAL = r"exp-\d+-trial-\d+"
+_TASK = [
+    "label:determined.ai/task_id",
+    rf"label:determined ~ (.*{UUID})(?:\.\d+)?",
+    rf"pod-name ~ {_TRIAL}-\d+-((?:\d+\.)?{UUID})\.\d+-.*",
+]
+
+DETERMINED = System(
+    workloads=[
+        {
+            "kind": "determined",
+            "name": _TASK,
+            "uid": _TASK,  # a task id is never used again
+            "role": "label:determined.ai/task_type",
+            "index": [rf"pod-name ~ {_TRIAL}-(?:rank-)?(\d+)-.*", COMPLETION_INDEX],
+            "attempt": [
+                r"owner-name ~ .*-attempt-(\d+)",
+                r"label:determined.ai/allocation_id ~ .*\.(\d+)",
+                r"label:determined ~ .*\.(\d+)",
+                rf"pod-name ~ .*{UUID}\.(\d+)-.*",
+            ],
+        }
+    ]
+)

@@ -1,0 +1,43 @@
+"""GitHub's runners under Actions Runner Controller. Their script turns most failures into exit 0.
+
+https://github.com/actions/runner/blob/258d6c857db3519913f7deb6004b60172f8043ae/src/Misc/layoutroot/run-helper.sh.template
+https://github.com/actions/runner/blob/258d6c857db3519913f7deb6004b60172f8043ae/src/Runner.Listener/JobDispatcher.cs
+"""
+
+from afterpod.history.systems.definitions import System
+from afterpod.records import ResultRule
+
+_JOB = "Job .{1,500} completed with result:"
+
+GITHUB = System(
+    kinds=["github"],
+    workloads=[
+        {
+            "kind": "github",
+            "owner": r"actions\.github\.com/EphemeralRunner",
+            "name": "owner-name",
+            "uid": "owner-uid",
+            "role": "label:actions.github.com/scale-set-name",
+        }
+    ],
+    results=[
+        ResultRule(
+            name="GitHub runner's job",
+            workload="(github|ephemeralrunner)/.*",
+            container="runner",
+            lines=[
+                {
+                    f"{_JOB} (Succeeded|Skipped)": "succeeded",
+                    f"{_JOB} (Failed|Abandoned)": "error",
+                    f"{_JOB} Canceled": "deleted",
+                },
+                {  # it never got a job
+                    "Runner listener exit with 0 return code": "succeeded",
+                    "Runner listener exit with (terminated|Session Conflict) error": "error",
+                    r"Exiting with unknown error code: (?P<status>\d+)": "status",
+                },
+            ],
+        )
+    ],
+    sidecars=lambda names, _: names - {"runner"} if "runner" in names else set(),
+)
