@@ -182,7 +182,8 @@ def test_an_unwritable_folder_gets_no_false_gap_and_the_others_still_expire(tmp_
         writer.commit([lines("bad", ["x" * 10**6] * 5), lines("old", ["expires"])])
     backdate(root, "2020-01-01", "old")
     (root / "bad").chmod(0o555)
-    with Receiver(root, "--max-size", "4Mi", command=UNPRIVILEGED + AFTERPOD) as receiver:
+    flags = "--max-size", "4Mi", "--max-age", "90d"
+    with Receiver(root, *flags, command=UNPRIVILEGED + AFTERPOD) as receiver:
         receiver.deliver(pod_tag("good"), ["stored"])
         eventually(lambda: not list(root.glob("old/*")))
         assert "the folder of bad" in receiver.get("/healthz")[1]
@@ -220,7 +221,8 @@ def test_an_unreadable_file_expires_with_a_gap_for_its_day(tmp_path):
     backdate(root, "2020-01-01", "old")
     (unreadable,) = layout.files(root, ["bad"])
     unreadable.path.chmod(0)
-    with Receiver(root, "--max-size", "4Mi", command=UNPRIVILEGED + AFTERPOD) as receiver:
+    flags = "--max-size", "4Mi", "--max-age", "90d"
+    with Receiver(root, *flags, command=UNPRIVILEGED + AFTERPOD) as receiver:
         receiver.deliver(pod_tag("good"), ["stored"])
     assert receiver.messages() == ["stored"]
     (gap,) = receiver.records("bad", kind="gap")
