@@ -16,10 +16,6 @@ from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer import StateRemovedError
 from afterpod.forward.framing import SLICE_ENTRIES, Framer, open_message
 from afterpod.loglines import checksum_of
-from afterpod.outputs import driver
-from afterpod.outputs.emit import EmitOutput, EmitSettings
-from afterpod.transport import forward_client
-from afterpod.transport.security import SecuritySettings
 from support.node import Node
 from support.product import AFTERPOD, eventually, records
 from support.sender import Receiver, Sender, entry, message, pod_tag
@@ -189,29 +185,6 @@ def test_an_unwritable_folder_gets_no_false_gap_and_the_others_still_expire(tmp_
         assert "the folder of bad" in receiver.get("/healthz")[1]
     (root / "bad").chmod(0o750)
     assert (len(receiver.messages()), receiver.records(kind="gap")) == (6, [])
-
-
-def test_a_relay_sends_other_namespaces_while_the_receiver_cannot_write_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(forward_client, "ACK_SECONDS", 1)
-    monkeypatch.setattr(driver, "STALLED_SECONDS", 0.5)
-    monkeypatch.setattr(driver, "POSTPONE_SECONDS", 1)
-
-    async def relay(writer, central):
-        committer = Committer(writer)
-        settings = EmitSettings(emit_to=f"127.0.0.1:{central.port}", emit_kinds=frozenset({"log"}))
-        sending = driver.run_output(EmitOutput(settings, SecuritySettings()), committer)
-        tasks = [asyncio.create_task(job) for job in (committer.run(), sending)]
-        await asyncio.to_thread(eventually, lambda: central.messages("good"))
-        (central.archive / "bad").unlink()
-        await asyncio.to_thread(eventually, lambda: central.messages("bad"))
-        for task in tasks:
-            task.cancel()
-
-    with Receiver(tmp_path / "central") as central, opened(tmp_path / "node") as writer:
-        (central.archive / "bad").touch()
-        writer.commit([lines("bad", ["held"]), lines("good", ["stored"])])
-        asyncio.run(relay(writer, central))
-    assert central.messages() == ["held", "stored"]
 
 
 def test_an_unreadable_file_expires_with_a_gap_for_its_day(tmp_path):

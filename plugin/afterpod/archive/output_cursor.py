@@ -86,6 +86,13 @@ def _unrecorded_since(files: list[File]) -> str:
     return times.shifted(last, -UNJUDGED_SECONDS) if last else now
 
 
+def file_id_of(reader: FileReader, purges: int) -> str:
+    """Name a file in its records' origins, by its first line too: a restore can reuse a name."""
+    first_line = next(reader.read(), (0, b""))[1].partition(b"\n")[0]
+    identity = repr((reader.file.stream, reader.file.place, purges)).encode() + first_line
+    return blake2b(identity, digest_size=8).hexdigest()
+
+
 class OutputReader:
     """Reads for one output, round-robin and `events` first. A new one starts at the oldest file.
 
@@ -111,7 +118,7 @@ class OutputReader:
         self._file_ids: dict[
             Stream, tuple[tuple[str, int], int, str]
         ] = {}  # after place and purges
-        self._postponed: set[str] = set()  # folders
+        self._paused: set[str] = set()  # folders
         self._grew = asyncio.Event()
         self._since, self._began = "", 0.0
         self._mark_behind(
@@ -165,7 +172,7 @@ class OutputReader:
 
     def _mark_behind(self, streams: Iterable[Stream]) -> None:
         for stream in streams:
-            if stream.family not in self.families or stream.folder in self._postponed:
+            if stream.family not in self.families or stream.folder in self._paused:
                 continue
             if self._wants_folder(stream.folder):
                 self._behind[stream] = None
@@ -173,21 +180,15 @@ class OutputReader:
             elif self.cursor(stream) != _PAST_ALL:
                 self._move({stream: _PAST_ALL}, {})
 
-    def postpone(self, folder: str, seconds: float) -> bool:
-        """Leave a folder out for a while, if others are waiting. Return whether it was."""
-        if all(stream.folder == folder for stream in self._behind):
-            return False
-        streams = [Stream(folder, family) for family in self.families]
-        self._postponed.add(folder)
-        for stream in streams:
-            self._behind.pop(stream, None)
+    def pause(self, folder: str) -> None:
+        """Leave a folder out until `resume` is called."""
+        self._paused.add(folder)
+        for family in self.families:
+            self._behind.pop(Stream(folder, family), None)
 
-        def resume() -> None:
-            self._postponed.discard(folder)
-            self._mark_behind(streams)
-
-        asyncio.get_running_loop().call_later(seconds, resume)
-        return True
+    def resume(self, folder: str) -> None:
+        self._paused.discard(folder)
+        self._mark_behind(Stream(folder, family) for family in self.families)
 
     async def next(self, timeout: float | None = None) -> Portion | None:
         """Wait for records past the cursor. They are returned again until `advance` is called.
@@ -312,17 +313,14 @@ class OutputReader:
                     data += lines
                     if len(data) >= PORTION_BYTES:
                         break
-                first_line = next(reader.read())[1].partition(b"\n")[0] if data else b""
+                file_id = file_id_of(reader, purges) if data else ""
         except FileNotFoundError:
             return None
         except DamagedFileError as error:
             metrics.dropped("damaged-file", f"{self.name} skips the rest of a file: {error}")
-            first_line = secrets.token_bytes(8)
+            file_id = secrets.token_hex(8)
         if not data:
             return None
-        # The first line is included, since a restored backup can reuse a file name.
-        identity = repr((file.stream, file.place, purges)).encode() + first_line
-        file_id = blake2b(identity, digest_size=8).hexdigest()
         return Portion(
             file.stream, file_id, start, data, Cursor(*file.place, start + len(data), purges)
         )

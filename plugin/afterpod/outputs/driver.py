@@ -6,8 +6,6 @@ If retention deletes a file before an output has sent it, it writes an `unsent` 
 """
 
 import asyncio
-import contextlib
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -17,19 +15,15 @@ from afterpod.archive.layout import Family, Stream
 from afterpod.archive.output_cursor import OutputReader, Portion
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer import Writer
-from afterpod.runtime import metrics
 from afterpod.runtime.tasks import Backoff, retry
 
 Message = TypeVar("Message")
 
-# A receiver that cannot write one namespace leaves its chunks unanswered. After a failure that took
-# this long, the other namespaces go first for a while.
-STALLED_SECONDS = 20
-POSTPONE_SECONDS = 240
-
-
-class _PostponedError(Exception):
-    """The portion's namespace was postponed, and the portion will be read again."""
+# A receiver that cannot write one namespace leaves its chunks unanswered. After this long the other
+# namespaces go on, and that one waits by itself.
+STALLED_SECONDS = 1
+# The limits on what waits in that way. A receiver that is down stalls every namespace.
+MAX_STALLED_BYTES, MAX_STALLED_FOLDERS = 8 << 20, 32
 
 
 class DeliveryError(Exception):
@@ -45,10 +39,8 @@ class Output(ABC, Generic[Message]):
     retry_seconds: tuple[float, float] = (0.2, 5)  # the first delay and the longest
     # For a destination that cannot detect duplicates. Each message then costs a commit.
     commits_each_message = False
-    # Whether `messages` keeps no state, so that a portion can be dropped and read again later.
-    can_postpone = False
-    # Whether several namespaces' lines may be in flight at once, to share the commits of both ends.
-    # It needs `can_postpone`.
+    # Whether several namespaces' records may be in flight at once. They then share the commits of
+    # both ends, and none waits for another. `messages` must keep no state.
     sends_together = False
     # A new output otherwise starts at the oldest record.
     skips_history = False
@@ -97,50 +89,43 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
         output.is_news = reader.is_news
     output.start(committer.writer)
 
-    async def send(message: Message, folder: str | None = None) -> None:
+    stalled: dict[asyncio.Task[None], Portion] = {}
+
+    async def send(message: Message) -> None:
         backoff = Backoff(*output.retry_seconds)
-        await retry(output.name, partial(attempt, message, folder), DeliveryError, backoff)
-
-    async def attempt(message: Message, folder: str | None) -> None:
-        started = time.monotonic()
-        try:
-            await output.send(message)
-        except DeliveryError as error:
-            has_stalled = time.monotonic() - started >= STALLED_SECONDS
-            if has_stalled and folder and postpone(folder, str(error)):
-                raise _PostponedError from None
-            raise
-
-    def postpone(folder: str, why: str) -> bool:
-        if is_postponed := reader.postpone(folder, POSTPONE_SECONDS):
-            metrics.warn(output.name, f"namespace {folder} is tried again later: {why}")
-        return is_postponed
+        await retry(output.name, partial(output.send, message), DeliveryError, backoff)
 
     async def deliver(portion: Portion) -> None:
+        if stream := output.must_follow(portion):
+            async for earlier in reader.backlog(stream):
+                await deliver(earlier)
         for message, unread in output.messages(portion):
-            await send(message, portion.stream.folder if output.can_postpone else None)
+            await send(message)
             if output.commits_each_message:
                 await asyncio.shield(reader.advance(portion, output.take_changes(), unread))
         await committer.room(essential=True)
         reader.advance(portion, output.take_changes())
 
-    async def try_once(portion: Portion) -> bool:
-        with contextlib.suppress(DeliveryError):  # `deliver` meets it again, and reports it
-            for message, _ in output.messages(portion):
-                await output.send(message)
-            metrics.working(output.name)
-            await committer.room(essential=True)
-            reader.advance(portion)
-            return True
-        return False
-
     async def deliver_together(portions: list[Portion]) -> None:
-        started = time.monotonic()
-        were_sent = await asyncio.gather(*map(try_once, portions))
-        has_stalled = any(were_sent) and time.monotonic() - started >= STALLED_SECONDS
-        for portion in (each for each, sent in zip(portions, were_sent, strict=True) if not sent):
-            if not (has_stalled and postpone(portion.stream.folder, "it was not acknowledged")):
-                await deliver(portion)
+        """Deliver each in a task. A folder is not read again until its task has ended."""
+        tasks = {asyncio.create_task(deliver(portion)): portion for portion in portions}
+        stalled.update(tasks)
+        _, slow = await asyncio.wait(tasks, timeout=STALLED_SECONDS)
+        for task in slow:
+            folder = tasks[task].stream.folder
+            reader.pause(folder)
+            task.add_done_callback(partial(resume, folder))
+        while True:
+            for task in [task for task in stalled if task.done()]:
+                del stalled[task]
+                task.result()
+            size = sum(len(portion.data) for portion in stalled.values())
+            if size < MAX_STALLED_BYTES and len(stalled) < MAX_STALLED_FOLDERS:
+                return
+            await asyncio.wait(stalled, return_when=asyncio.FIRST_COMPLETED)
+
+    def resume(folder: str, _: object) -> None:
+        reader.resume(folder)
 
     try:
         while True:
@@ -148,16 +133,9 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
                 await send(message)
                 await asyncio.shield(committer.submit_records([], output.take_changes()))
             portions = await reader.next_several(output.seconds_to_timer(), output.sends_together)
-            if not portions:
-                continue
-            portion = portions[0]
-            with contextlib.suppress(_PostponedError):
-                if len(portions) > 1:
-                    await deliver_together(portions)
-                    continue
-                if stream := output.must_follow(portion):
-                    async for earlier in reader.backlog(stream):
-                        await deliver(earlier)
-                await deliver(portion)
+            if portions:
+                await (deliver_together(portions) if output.sends_together else deliver(*portions))
     finally:
+        for task in stalled:
+            task.cancel()
         output.close()

@@ -78,7 +78,6 @@ class _Unsent:
 
 class EmitOutput(Output[_Unsent]):
     name = "emit"
-    can_postpone = True
 
     def __init__(self, settings: EmitSettings, security: SecuritySettings) -> None:
         self._destination, self._kinds = settings.emit_to, settings.emit_kinds

@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 from prometheus_client import Counter
 
+from afterpod.archive import layout
+from afterpod.archive.layout import Stream
 from afterpod.archive.write.batch import Batch
 from afterpod.forward import relay_decoder
 from afterpod.forward.blocks import Block, PlainLines
@@ -17,6 +19,8 @@ from afterpod.forward.ranges import MAX_FILES, POSITIONS, ReceivedRanges
 from afterpod.forward.record_encoder import equal_slices
 from afterpod.loglines import Origin, encode_columns, with_summary
 from afterpod.records import KINDS
+from afterpod.runtime import metrics
+from afterpod.sources.forward.own_files import OwnFiles
 from afterpod.sources.ledger import Intake
 
 RECEIVED = Counter("afterpod_received_records", "Records from an afterpod", ["outcome"])
@@ -31,12 +35,19 @@ def _set_on_all(records: list[Any], name: str, value: object) -> None:
     deque(map(setattr, records, repeat(name), repeat(value)), maxlen=0)
 
 
+def _places_of(records: list[Any]) -> tuple[list[str], list[int], list[int]]:
+    """Split the records' origins into their sources, starts and ends."""
+    parts = ":".join(map(attrgetter("origin"), records)).split(":") if records else []
+    sources = list(map(":".join, zip(parts[0::4], parts[1::4], strict=True)))
+    return sources, list(map(int, parts[2::4])), list(map(int, parts[3::4]))
+
+
 class RelayedRecords:
     def __init__(self, intake: Intake) -> None:
         self._committer, self._tracker = intake.committer, intake.tracker
         self._redact = intake.redact
         writer = intake.committer.writer
-        self._own_id = writer.id
+        self._writer, self._own_files = writer, OwnFiles(writer)
         max_files = min(writer.retention.remembered_chunks // CHUNKS_PER_FILE, MAX_FILES)
         self._received = ReceivedRanges(writer.positions(POSITIONS), max_files)
 
@@ -49,8 +60,10 @@ class RelayedRecords:
             records = list(filter(is_accepted, records))
         if records and kind == "log":
             await self._complete_lines(folder, records)
+        places = _places_of(records)
+        await self._own_files.look_up(Stream(folder, KINDS[kind].family), set(places[0]))
         # No await from here on: what is marked as received must be in the committer's queue.
-        if records := self._new_among(records):
+        if records := self._new_among(records, *places):
             self._redact_records(kind, records)
             batch = Batch(positions=self._received.take_changes(), folder=folder)
             if kind == "log":
@@ -66,11 +79,11 @@ class RelayedRecords:
         writer = first.source.partition(":")[0]
         await self._committer.room()
         await self._wait_for_pods({plain.origin for _, plain in parts})
+        await self._own_files.look_up(Stream(first.folder, "logs"), [first.source])
         # No await from here on, as in `submit`.
         end = last.offset + len(last.data)
-        if writer == self._own_id or not self._received.take_if_new(
-            first.source, first.offset, end
-        ):
+        is_own = first.offset < self._own_files.length_of(first.source)
+        if is_own or not self._received.take_if_new(first.source, first.offset, end):
             return False
         batch = Batch(positions=self._received.take_changes(), folder=first.folder)
         ending = b',"via":["%b"]}\n' % writer.encode()
@@ -86,21 +99,23 @@ class RelayedRecords:
         self._committer.submit(batch)
         return True
 
-    def _new_among(self, records: list[Any]) -> list[Any]:
-        parts = ":".join(map(attrgetter("origin"), records)).split(":") if records else []
-        sources = list(map(":".join, zip(parts[0::4], parts[1::4], strict=True)))
-        starts, ends = list(map(int, parts[2::4])), list(map(int, parts[3::4]))
+    def _new_among(
+        self, records: list[Any], sources: list[str], starts: list[int], ends: list[int]
+    ) -> list[Any]:
         new: list[Any] = []
         own = 0
         for source, part in equal_slices(sources):
-            writer, of_file = source.partition(":")[0], records[part]
-            if writer == self._own_id:
-                own += len(of_file)
+            writer, columns = source.partition(":")[0], [records[part], starts[part], ends[part]]
+            if length := self._own_files.length_of(source):
+                is_foreign = [start >= length for start in starts[part]]
+                own += is_foreign.count(False)
+                columns = [list(compress(column, is_foreign)) for column in columns]
+            if not columns[0]:
                 continue
-            of_file = list(compress(of_file, self._received.take(source, starts[part], ends[part])))
+            of_file = list(compress(columns[0], self._received.take(source, *columns[1:])))
             if any(map(attrgetter("via"), of_file)):
-                own += sum(self._own_id in record.via for record in of_file)
-                of_file = [record for record in of_file if self._own_id not in record.via]
+                unseen = [record for record in of_file if not self._has_relayed(record)]
+                own, of_file = own + len(of_file) - len(unseen), unseen
                 for record in of_file:
                     record.via += (writer,)
             else:
@@ -111,6 +126,15 @@ class RelayedRecords:
         RECEIVED.labels("own").inc(own)
         RECEIVED.labels("repeat").inc(len(records) - len(new) - own)
         return new
+
+    def _has_relayed(self, record: Any) -> bool:
+        """Whether it has been here before. If this writer sends nothing, another has its id."""
+        if self._writer.id not in record.via or "emit" not in self._writer.outputs:
+            return False
+        path = layout.writer_path(self._writer.root, self._writer.name, "id")
+        fix = f"if this archive began as a copy of a sender's, delete {path} and restart"
+        metrics.warn("relay-loop", f"dropped records that were sent from here and came back; {fix}")
+        return True
 
     async def _complete_lines(self, folder: str, lines: list[Any]) -> None:
         """Fill in the lines' pod identity, since the sender's watch may be absent or behind."""
