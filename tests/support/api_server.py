@@ -33,7 +33,7 @@ def http_server(answer, certificate=None):
                 urlsplit(self.path),
                 self.rfile.read(int(self.headers["Content-Length"] or 0)),
             )
-            fields = dict(parse_qsl(url.query or body.decode()))
+            fields = dict(parse_qsl(url.query or body.decode(errors="replace")))
             requests.append(
                 SimpleNamespace(path=url.path, fields=fields, headers=self.headers, body=body)
             )
