@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from afterpod.query.logs import merge
+from afterpod.query.logs import reader
 from support.product import AFTERPOD, afterpod, environment
 from support.scenes import Background, Scene, ask, owner, replica
 from support.writing import lines
@@ -19,10 +19,9 @@ def test_a_single_containers_output_is_what_it_printed(recorded):
     assert printed.endswith(b"\nbad \\xff\\xfe bytes\nno newline")
 
 
-@pytest.mark.parametrize("room", [merge.MAX_WAITING_BYTES, 200_000])
+@pytest.mark.parametrize("room", [reader.MAX_WAITING_BYTES, 200_000])
 def test_shuffled_chunks_come_out_in_time_order_whatever_the_memory(scene, monkeypatch, room):
-    monkeypatch.setattr(merge, "MAX_WAITING_BYTES", room)
-    monkeypatch.setattr(merge, "ROUND_BYTES", room // 4)
+    monkeypatch.setattr(reader, "MAX_WAITING_BYTES", room)
     job = scene.job()
     pods = [job.pod(f"train-{n}").start() for n in range(3)]
     chunks = [(pod, start) for pod in range(3) for start in range(pod, 6000, 150)]
@@ -37,8 +36,7 @@ def test_shuffled_chunks_come_out_in_time_order_whatever_the_memory(scene, monke
     assert [int(line.split()[0]) for line in last] == list(range(3900, 6000))
 
 
-def test_lines_of_one_instant_keep_their_order(scene, monkeypatch):
-    monkeypatch.setattr(merge, "ROUND_BYTES", 1)
+def test_lines_of_one_instant_keep_their_order(scene):
     texts = [f"{number % 7} {'x' * 500} {number}" for number in range(2000)]
     pod = scene.pod().start()
     for start in range(0, 2000, 100):

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from afterpod.query.logs import merge
+from afterpod.query.logs import tails
 from support.scenes import Scene, ask
 
 PIECE = "\r 50%|#####     |" * 1000
@@ -18,7 +18,7 @@ def bar(pod, pieces, at):
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 10])
 @pytest.mark.parametrize("is_finished", [False, True])
 def test_a_tail_gives_long_lines_in_full(scene, monkeypatch, count, is_finished):
-    monkeypatch.setattr(merge, "PARTIAL_CHARACTERS", 0)
+    monkeypatch.setattr(tails, "PARTIAL_CHARACTERS", 0)
     pod = scene.pod().start().prints("first", "second")
     bar(pod, 20, at=3)
     pod.prints("meanwhile", at=3.0055).prints("100%", at=4, stream="stderr")
@@ -33,7 +33,7 @@ def test_a_tail_gives_long_lines_in_full(scene, monkeypatch, count, is_finished)
 
 
 def test_why_does_not_hold_a_whole_progress_bar(scene, monkeypatch):
-    monkeypatch.setattr(merge, "PARTIAL_CHARACTERS", 0)
+    monkeypatch.setattr(tails, "PARTIAL_CHARACTERS", 0)
     pod = scene.pod().start()
     bar(pod, 1500, at=2)
     pod.prints("", "RuntimeError: boom", at=5, stream="stderr").exit(1)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from afterpod.archive.read.file_reader import FileReader
 from afterpod.query.logs import paging
-from afterpod.query.logs.spans import Spans
 from afterpod.query.model import LogOptions, PageRequest, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.runtime.errors import UsageError
@@ -91,8 +91,13 @@ def test_a_page_reads_only_the_blocks_around_it(scene, monkeypatch):
     for minute in range(30):
         pod.prints(*[PADDING] * 130, at=60 * minute + 2)
         scene.commit()
-    blocks, read = set(), Spans.read_with_offsets
-    monkeypatch.setattr(Spans, "read_with_offsets", lambda s, b: blocks.add(b) or read(s, b))
+    blocks, read = set(), FileReader.read_block
+
+    def counted(reader, block):
+        blocks.update([block] * (reader.file.family == "logs"))
+        return read(reader, block)
+
+    monkeypatch.setattr(FileReader, "read_block", counted)
     assert len(pager(scene.root)(time=scene.time(900), before=50, after=50).lines) == 100
     assert 1 <= len(blocks) <= 3
 

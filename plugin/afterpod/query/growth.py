@@ -47,6 +47,11 @@ class GrowthTracker:
     def so_far(self) -> list[Extent]:
         return [Extent(file, 0, position.end) for file, position in self._positions.items()]
 
+    @property
+    def offsets(self) -> dict[File, tuple[int, int]]:
+        """How far each file was read, and how many purges it had been through by then."""
+        return {file: (each.end, each.purges) for file, each in self._positions.items()}
+
     def advance(self) -> list[Extent]:
         """Return what was appended since the previous call."""
         added = []

@@ -4,6 +4,9 @@ import sys
 import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import compress, count, groupby
+from operator import attrgetter, not_
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -14,6 +17,8 @@ from afterpod.runtime.settings import setting
 from afterpod.runtime.terminal_text import last_frame
 
 _COLOURS = [b + c for b in ("", "bright_") for c in ("cyan", "green", "yellow", "blue", "magenta")]
+_source = attrgetter("namespace", "pod", "uid", "container", "tag")
+_time, _message, _partial = attrgetter("time"), attrgetter("message"), attrgetter("partial")
 
 
 @dataclass(frozen=True)
@@ -56,39 +61,53 @@ class LineFormatter:
         self._prefixes: dict[Hashable, str] = {}
         self._open_stream: Hashable = None  # the stream whose line has not ended
 
-    def _prefix(self, line: Log, batch: LogBatch) -> str:
-        key = line.namespace, line.pod, line.uid, line.container, line.tag
-        if key not in self._prefixes:
-            name = f"pod/{line.pod}" if line.pod else line.tag or "?"
-            name += f"/{line.container}" if line.container else ""
-            name = f"{line.namespace}/{name}" if self._has_namespaces else name
-            if (attempt := dict(batch.attempts).get((line.pod, line.uid))) is not None:
-                name += f" #{attempt}"
-            colour = len(self._prefixes) if self._has_target else zlib.crc32(name.encode())
-            painted = paint(f"[{name}]", _COLOURS[colour % len(_COLOURS)])
-            self._prefixes[key] = f"[{name}] " if self._is_for_file else f"{painted} "
-        return self._prefixes[key]
+    def _add_prefix(self, line: Log, attempt: int | None) -> None:
+        name = f"pod/{line.pod}" if line.pod else line.tag or "?"
+        name += f"/{line.container}" if line.container else ""
+        name = f"{line.namespace}/{name}" if self._has_namespaces else name
+        name += "" if attempt is None else f" #{attempt}"
+        colour = len(self._prefixes) if self._has_target else zlib.crc32(name.encode())
+        painted = paint(f"[{name}]", _COLOURS[colour % len(_COLOURS)])
+        self._prefixes[_source(line)] = f"[{name}] " if self._is_for_file else f"{painted} "
+
+    def _heads(self, lines: list[Log], batch: LogBatch) -> list[str]:
+        """What goes before each line's message."""
+        heads = [""] * len(lines)
+        if self._has_prefix:
+            heads = list(map(self._prefixes.get, map(_source, lines), heads))
+            attempts = {} if all(heads) else dict(batch.attempts)
+            for at in compress(count(), map(not_, heads)):
+                if _source(line := lines[at]) not in self._prefixes:
+                    self._add_prefix(line, attempts.get((line.pod, line.uid)))
+                heads[at] = self._prefixes[_source(line)]
+        return list(map("{}{} ".format, heads, map(_time, lines))) if self._has_times else heads
 
     def text(self, batch: LogBatch) -> str:
-        parts = []
-        is_bare = not (self._has_prefix or self._has_times)
-        for line in batch.lines:
-            is_continuation = False
-            if self._open_stream is not None:
-                is_continuation = line is not None and stream_of(line) == self._open_stream
-                parts.append("" if is_continuation else "\n")
-                self._open_stream = None
-            if line is None:
-                parts.append("--\n")
-                continue
-            if not (is_bare or is_continuation):
-                parts.append(self._prefix(line, batch) if self._has_prefix else "")
-                parts.append(f"{line.time} " if self._has_times else "")
-            parts.append(line.message)
-            if line.partial:
-                self._open_stream = stream_of(line)
-            else:
-                parts.append("\n")
+        if all(batch.lines):
+            return self._text_of(cast(list[Log], batch.lines), batch)
+        return "".join(
+            self._text_of(list(filter(None, run)), batch) if are_lines else self._close() + "--\n"
+            for are_lines, run in groupby(batch.lines, bool)
+        )
+
+    def _close(self) -> str:
+        was_open, self._open_stream = self._open_stream is not None, None
+        return "\n" * was_open
+
+    def _text_of(self, lines: list[Log], batch: LogBatch) -> str:
+        """Format by columns, with a Python step only for a line that has not ended."""
+        if not lines:
+            return ""
+        parts = ["\n"] * (3 * len(lines))
+        parts[0::3], parts[1::3] = self._heads(lines, batch), map(_message, lines)
+        is_continued = self._open_stream is not None and self._open_stream == stream_of(lines[0])
+        opening = self._close() + parts[0]
+        parts[0] = "" if is_continued else opening
+        for at in compress(count(), map(_partial, lines)):
+            if at + 1 == len(lines):
+                parts[-1], self._open_stream = "", stream_of(lines[at])
+            elif stream_of(lines[at]) == stream_of(lines[at + 1]):
+                parts[3 * at + 2] = parts[3 * at + 3] = ""
         return "".join(parts)
 
     def ending(self) -> str:

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from isal import isal_zlib
+
 from afterpod.archive.layout import File
 from afterpod.archive.read import index
 from afterpod.archive.read.index import Block
@@ -142,8 +144,8 @@ class FileReader:
     def read_block(self, block: Block) -> bytes:
         data = os.pread(self._stream.fileno(), block.size, block.at)
         try:
-            return zlib.decompress(data, wbits=31) if self.file.compressed else data
-        except zlib.error as error:
+            return isal_zlib.decompress(data, 31, block.length) if self.file.compressed else data
+        except isal_zlib.error as error:  # type: ignore[misc]
             raise self._damaged(error) from None
 
     def read(

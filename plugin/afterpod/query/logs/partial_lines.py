@@ -4,14 +4,17 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from afterpod.loglines import SPLIT_CHARACTER, as_text
 from afterpod.query.archives import Extent
-from afterpod.query.logs.merge import Omitted, Selection, container_of, in_order, last_lines
-from afterpod.query.pods import ArchivedPod
+from afterpod.query.logs.reader import in_order
+from afterpod.query.logs.selection import Selection, container_of
+from afterpod.query.logs.tails import Omitted, last_lines
 from afterpod.records import Log
+from afterpod.runs.pods import ArchivedPod
 
 # A line that never ends, such as a progress bar, is returned in pieces of this size.
 MAX_JOINED_CHARACTERS = 8 << 20
@@ -22,6 +25,7 @@ _ESCAPED_CHARACTER = re.compile(
     rf"\\x(?:[cd][0-9a-f]{_MORE}|e[0-9a-f]{_MORE}{{2}}|f[0-4]{_MORE}{{3}})"
 )
 _OMISSION = "[…]"
+_partial = attrgetter("partial")
 
 
 def _has_omissions(records: list[Log]) -> bool:
@@ -57,8 +61,12 @@ class LineJoiner:
         self._sizes: dict[Hashable, int] = {}
         self._exits = {(pod.uid, *run): e.time for pod in pods for run, e in pod.exits.items()}
 
+    @property
+    def has_pieces(self) -> bool:
+        return bool(self._pieces)
+
     def add(self, lines: list[Log]) -> list[Log]:
-        if not self._pieces and not any(line.partial for line in lines):
+        if not self._pieces and not any(map(_partial, lines)):
             return lines
         whole: list[Log] = []
         for line in lines:
