@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,8 @@ IMMEDIATELY = 0.0
 # The indexes of `ppid` and `starttime` in /proc/PID/stat, counted from the field after the name.
 _PARENT, _START_TICKS = 1, 19
 _RUNTIMES = (b"containerd", b"dockerd", b"crio")
+# A process has an id in each PID namespace that it is in.
+_NESTED = re.compile(rb"\nNSpid:\t\d+\t")
 
 _LATE_LINES = {
     "after-seal": Flaw("reappeared", "its file was written to again after it had been sealed"),
@@ -333,14 +336,16 @@ def _runtime_start_time() -> float | None:
     in a pod without `hostPID`.
     """
     found: dict[int, tuple[bytes, int, int]] = {}
+    sees_the_nodes = False  # a runtime inside some container says nothing about the node's
     for process in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):  # the process has just exited
             start, _, rest = Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")
             if (name := start.partition(b" (")[2]) in _RUNTIMES:
+                sees_the_nodes |= not _NESTED.search(Path(f"/proc/{process}/status").read_bytes())
                 fields = rest.split()
                 found[int(process)] = name, int(fields[_PARENT]), int(fields[_START_TICKS])
     # A child that is about to run a shim or a plugin still has the runtime's name.
     names = {process: name for process, (name, _, _) in found.items()}
     ticks = [started for name, parent, started in found.values() if names.get(parent) != name]
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return booted + max(ticks) / os.sysconf("SC_CLK_TCK") if ticks else None
+    return booted + max(ticks) / os.sysconf("SC_CLK_TCK") if ticks and sees_the_nodes else None
