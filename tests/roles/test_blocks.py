@@ -29,7 +29,9 @@ def exchange(central, message):
 
 
 def send_block(central, data, source, offset=0, folder="team"):
-    return exchange(central, blocks.message_of_block(blocks.Block(folder, source, offset, data))[1])
+    return exchange(
+        central, blocks.message_of_block(blocks.RelayedBlock(folder, source, offset, data))[1]
+    )
 
 
 def send_entries(central, data, source):
@@ -90,7 +92,7 @@ def test_a_block_gives_the_same_records_as_its_entries(central, odd):
 
 def test_ordinary_lines_are_not_decoded_one_by_one():
     data = lines("one", 'é "}\n') + ODD_LINES["partial"] + lines("two", pod="eval")
-    parts = blocks.parts(blocks.Block("team", "aa:bb", 0, data))
+    parts = blocks.parts(blocks.RelayedBlock("team", "aa:bb", 0, data))
     assert [plain and plain.messages for _, plain in parts] == [["one", 'é "}\n'], None, ["two"]]
 
 

@@ -47,7 +47,7 @@ _Place = tuple[
 ]
 
 
-class Block(NamedTuple):
+class RelayedBlock(NamedTuple):
     folder: str
     source: str  # `writer:file`, as in a record's `origin`
     offset: int
@@ -68,7 +68,7 @@ class PlainLines(NamedTuple):
         return Columns(self.times, streams, self.messages)
 
 
-def message_of_block(block: Block) -> tuple[str, bytes]:
+def message_of_block(block: RelayedBlock) -> tuple[str, bytes]:
     """Return a chunk id and the message."""
     chunk = chunk_id(block.source, block.offset, len(block.data))
     options = {"chunk": chunk, BLOCK_OPTION.decode(): (block.source, block.offset)}
@@ -80,7 +80,7 @@ def accepting_ack(chunk: bytes) -> bytes:
     return bytes(msgpack.packb({"ack": chunk, BLOCKS_ACCEPTED: 1}, use_bin_type=False))
 
 
-def block_of(message: Message) -> Block:
+def block_of(message: Message) -> RelayedBlock:
     """Raises ProtocolError, so that the message is not acknowledged."""
     kind, folder = kind_and_folder(message.tag) or ("", "")
     try:
@@ -92,10 +92,10 @@ def block_of(message: Message) -> Block:
         raise ProtocolError("bad-block", "a block's tag is not afterpod.log.NAMESPACE")
     if len(message.entries) > MAX_BLOCK_BYTES or bytes(message.entries[-1:]) != b"\n":
         raise ProtocolError("bad-block", "a block is not whole lines, or is over 4 MiB")
-    return Block(folder, source, offset, bytes(message.entries))
+    return RelayedBlock(folder, source, offset, bytes(message.entries))
 
 
-def parts(block: Block) -> Iterator[tuple[Block, PlainLines | None]]:
+def parts(block: RelayedBlock) -> Iterator[tuple[RelayedBlock, PlainLines | None]]:
     """Split a block in order. A part that is not plain must be validated record by record."""
     done = 0
     for match in _LINES.finditer(block.data):
@@ -108,8 +108,8 @@ def parts(block: Block) -> Iterator[tuple[Block, PlainLines | None]]:
         yield _part(block, done, block.data[done:]), None
 
 
-def _part(block: Block, start: int, data: bytes) -> Block:
-    return Block(block.folder, block.source, block.offset + start, data)
+def _part(block: RelayedBlock, start: int, data: bytes) -> RelayedBlock:
+    return RelayedBlock(block.folder, block.source, block.offset + start, data)
 
 
 def _plain_lines(folder: str, shared: bytes, data: bytes) -> PlainLines | None:

@@ -11,7 +11,7 @@ from prometheus_client import Counter
 from afterpod.archive.layout import Stream
 from afterpod.archive.output_cursor import Portion
 from afterpod.archive.write.writer import Writer
-from afterpod.forward.blocks import MAX_BLOCK_BYTES, Block, message_of_block
+from afterpod.forward.blocks import MAX_BLOCK_BYTES, RelayedBlock, message_of_block
 from afterpod.forward.record_encoder import TAG_KEY, EntryGroup, entry_groups, message_of
 from afterpod.outputs.driver import DeliveryError, Output
 from afterpod.records import KINDS, encode_lines
@@ -70,7 +70,7 @@ class EmitSettings:
 class _Unsent:
     """One portion's records. A failed attempt removes from `groups` what did arrive."""
 
-    lines: Block
+    lines: RelayedBlock
     may_go_as_block: bool
     groups: list[EntryGroup] | None = None  # made only if it does not
     total: int = 0
@@ -97,9 +97,9 @@ class EmitOutput(Output[_Unsent]):
     def messages(self, portion: Portion) -> Iterator[tuple[_Unsent, int]]:
         source, folder = f"{self._writer_id}:{portion.file_id}", portion.stream.folder
         fits = portion.stream.family == "logs" and len(portion.data) <= MAX_BLOCK_BYTES
-        yield _Unsent(Block(folder, source, portion.offset, portion.data), fits), 0
+        yield _Unsent(RelayedBlock(folder, source, portion.offset, portion.data), fits), 0
 
-    def _entry_groups(self, lines: Block) -> list[EntryGroup]:
+    def _entry_groups(self, lines: RelayedBlock) -> list[EntryGroup]:
         folder, source, offset, data = lines
         groups, unreadable = entry_groups(data, folder, source, offset, self._kinds)
         if unreadable:
@@ -162,7 +162,7 @@ class _AckedSender:
     def takes_blocks(self) -> bool:
         return self._client.takes_blocks
 
-    async def send_block(self, block: Block) -> None:
+    async def send_block(self, block: RelayedBlock) -> None:
         await self._client.send_block(*message_of_block(block))
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import click
 
 from afterpod.archive.maintain.purger import Removal
-from afterpod.archive.maintain.usage import Budget, Usage
+from afterpod.archive.maintain.usage import ArchiveUsage, Budget
 from afterpod.archive.maintain.verifier import Totals
 from afterpod.render.tables import clock, paint, section, table
 from afterpod.render.terminal import printable
@@ -51,7 +51,7 @@ def _budget_lines(budget: Budget) -> list[str]:
     return ["; ".join(filter(None, parts)), *warnings]
 
 
-def usage_text(usage: Usage) -> str:
+def usage_text(usage: ArchiveUsage) -> str:
     if not usage.namespaces:
         return "no records\n"
     lines = table(

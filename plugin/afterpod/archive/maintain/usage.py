@@ -60,7 +60,7 @@ class Budget(msgspec.Struct):
     warning: str | None = None
 
 
-class Usage(msgspec.Struct):
+class ArchiveUsage(msgspec.Struct):
     archive: str
     bytes: int
     lines: int
@@ -80,7 +80,7 @@ _decode_line = msgspec.json.Decoder(_Line).decode
 
 def measure(
     root: Path, wanted: Iterable[str], max_size: int | None = None, max_age: float | None = None
-) -> Usage:
+) -> ArchiveUsage:
     """Measure some namespaces. The budgets count all, and default to each writer's own limits."""
     meter, wanted = _Meter(), set(wanted)
     for folder in layout.folders(root):
@@ -99,7 +99,7 @@ def measure(
         budget.warning = status.warning(meter.now) or _forecast_warning(budget)
     namespaces = [each for each in meter.namespaces.values() if each.namespace in wanted]
     workloads = [each for each in meter.workloads.values() if each.namespace in wanted]
-    return Usage(
+    return ArchiveUsage(
         str(root),
         sum(each.bytes for each in namespaces),
         sum(each.lines for each in namespaces),

@@ -18,7 +18,7 @@ LISTED_FAULTS = 5
 
 
 @dataclass
-class Findings:
+class VerifyResult:
     records: int = 0
     faults: list[str] = field(default_factory=list)
     was_reindexed: bool = False
@@ -45,7 +45,7 @@ def verify_all(files: Iterable[File], report: Callable[[str], None]) -> Totals:
         except FileNotFoundError:
             continue  # it expired after it was listed
         except OSError as error:
-            found = Findings(faults=[f"{file.path}: {error.strerror}"])
+            found = VerifyResult(faults=[f"{file.path}: {error.strerror}"])
         totals.files += 1
         totals.records += found.records
         totals.faults += len(found.faults)
@@ -69,9 +69,9 @@ def _fault_in(line: bytes, file: File) -> str | None:
     return None
 
 
-def verify(file: File, reindex: bool, is_newest: bool = True) -> Findings:
+def verify(file: File, reindex: bool, is_newest: bool = True) -> VerifyResult:
     """Check one file. Raises FileNotFoundError if it has expired."""
-    findings, bad_lines, length = Findings(), 0, 0
+    findings, bad_lines, length = VerifyResult(), 0, 0
     with FileReader(file) as reader:
         file, path = reader.file, reader.file.path
         try:

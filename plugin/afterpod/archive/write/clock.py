@@ -25,7 +25,7 @@ MAX_PERIODS = 100
 DAY = 86400
 
 
-class Period(msgspec.Struct):
+class FilePeriod(msgspec.Struct):
     start: float
     end: float
     jump: float = 0  # of the clock, at its start
@@ -35,7 +35,7 @@ class Period(msgspec.Struct):
 class ClockHistory:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._periods: list[Period] = []
+        self._periods: list[FilePeriod] = []
         self._observed_at: float | None = None  # by the monotonic clock
         self._saved_end = 0.0
 
@@ -47,7 +47,7 @@ class ClockHistory:
     def observe(self) -> None:
         """Read the clock. Call it every few seconds, and before asking for ages."""
         now, previous, self._observed_at = time.time(), self._observed_at, time.monotonic()
-        self._periods = self._periods or self._load() or [Period(0, now)]
+        self._periods = self._periods or self._load() or [FilePeriod(0, now)]
         jump = now - self.now
         if previous is None:
             has_jumped = not -JUMP_SECONDS <= jump <= TRUST_SECONDS
@@ -55,7 +55,7 @@ class ClockHistory:
             jump -= self._observed_at - previous
             has_jumped = abs(jump) > JUMP_SECONDS
         if has_jumped:
-            self._periods = [*self._periods, Period(now, now, jump, previous is None)]
+            self._periods = [*self._periods, FilePeriod(now, now, jump, previous is None)]
             del self._periods[:-MAX_PERIODS]
             metrics.warn("clock", f"{self.recent_jump()}: files keep the age that they had")
         self._periods[-1].end = now
@@ -64,9 +64,9 @@ class ClockHistory:
                 disk.replace_atomically(self._path, msgspec.json.encode(self._periods))
                 self._saved_end = now
 
-    def _load(self) -> list[Period]:
+    def _load(self) -> list[FilePeriod]:
         try:
-            return msgspec.json.decode(self._path.read_bytes(), type=list[Period])
+            return msgspec.json.decode(self._path.read_bytes(), type=list[FilePeriod])
         except (OSError, ValueError):
             return []
 

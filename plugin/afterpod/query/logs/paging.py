@@ -10,7 +10,7 @@ import msgspec
 
 from afterpod.query.logs.grep import Search
 from afterpod.query.logs.partial_lines import MAX_JOINED_CHARACTERS, LineJoiner, stream_of
-from afterpod.query.logs.reader import END, START, LineReader, Position
+from afterpod.query.logs.reader import END, START, OrderedReader, Position
 from afterpod.query.logs.selection import Selection
 from afterpod.query.logs.spans import Spans
 from afterpod.records import Log
@@ -121,7 +121,7 @@ def _lines(
 ) -> Iterator[_PlacedLine]:
     """Yield the lines on one side of the position, nearest first, joining adjacent pieces."""
     edges, step = ((START, position), -1) if is_backward else ((position, END), 1)
-    reader = LineReader(selection, spans, *edges, is_backward=is_backward, locates=True)
+    reader = OrderedReader(selection, spans, *edges, is_backward=is_backward, locates=True)
     pieces: list[tuple[Position, Log]] = []
     size = 0
     for record in (record for batch in reader for record in batch[::step]):

@@ -67,7 +67,7 @@ class _ReadyLines:
         return {id(line): file for file, lines in self.by_file.items() for line in lines}
 
 
-class LineReader:
+class OrderedReader:
     """Reads the selected lines from `start` up to `end`, or backwards from `end`.
 
     `wanted` is asked just before a block would be read. With `locates`, `position_of` knows the
@@ -315,4 +315,4 @@ def in_order(
 ) -> Iterator[list[Log]]:
     """Yield batches of all selected lines. Lines with equal times keep their file order."""
     with selection.spans(extents) as spans:
-        yield from LineReader(selection, spans, sieve=sieve)
+        yield from OrderedReader(selection, spans, sieve=sieve)

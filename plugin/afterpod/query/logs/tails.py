@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 from afterpod.archive.read.index import Block
 from afterpod.query.archives import Extent
-from afterpod.query.logs.reader import LineReader
+from afterpod.query.logs.reader import OrderedReader
 from afterpod.query.logs.selection import Selection, container_of
 from afterpod.records import Container, Log
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
@@ -39,7 +39,7 @@ def last_lines(
     done: set[Hashable] = set()
     wanted = _test_of_blocks(selection, done)
     with selection.spans(extents if count else ()) as spans:
-        for lines in LineReader(selection, spans, is_backward=True, wanted=wanted):
+        for lines in OrderedReader(selection, spans, is_backward=True, wanted=wanted):
             for line in reversed(lines):
                 if (container := per(line)) in done:
                     continue

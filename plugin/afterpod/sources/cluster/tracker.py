@@ -53,7 +53,7 @@ class ScopeSettings:
     cluster: str | None = setting(None, "A name for the `cluster` field of records.", "NAME")
 
 
-class Position(msgspec.Struct, array_like=True):
+class WatchPosition(msgspec.Struct, array_like=True):
     version: str
     time: str
 
@@ -83,7 +83,7 @@ class Tracker:
         self._saved, self._deliver, self._room = saved, deliver, room
         self._watches = watches(namespaces, settings.node) if api else []
         self._positions = {
-            watch: msgspec.msgpack.decode(saved[key], type=Position)
+            watch: msgspec.msgpack.decode(saved[key], type=WatchPosition)
             for watch in self._watches
             if (key := f"watch/{watch.name}") in saved
         }
@@ -248,7 +248,7 @@ class Tracker:
             records += self._after_listing(watch, update.listed, now)
         positions = {}
         if update.version:
-            self._positions[watch] = Position(update.version, times.now())
+            self._positions[watch] = WatchPosition(update.version, times.now())
             if (
                 update.objects
                 or update.listed is not None

@@ -114,7 +114,7 @@ class ForwardHandler:
         return _after_all(commits)
 
     async def _handle_block(
-        self, message: Message, block: blocks.Block, batch: Batch
+        self, message: Message, block: blocks.RelayedBlock, batch: Batch
     ) -> asyncio.Future[None]:
         """Queue a block's lines. `batch` is queued after them, so its commit covers them."""
         batch.folder = block.folder
@@ -130,7 +130,7 @@ class ForwardHandler:
             batch.chunk = None  # the lines' places in their file already identify duplicates
         return self._earlier_commit(batch) or self._committer.submit(batch)
 
-    async def _add_as_entries(self, batch: Batch, part: blocks.Block) -> None:
+    async def _add_as_entries(self, batch: Batch, part: blocks.RelayedBlock) -> None:
         """Treat lines of a block as the entries that they would otherwise have been sent as."""
         groups, unreadable = entry_groups(part.data, part.folder, part.source, part.offset, ["log"])
         if unreadable:

@@ -14,7 +14,7 @@ from afterpod.archive import layout
 from afterpod.archive.layout import Stream
 from afterpod.archive.write.batch import Batch
 from afterpod.forward import relay_decoder
-from afterpod.forward.blocks import Block, PlainLines
+from afterpod.forward.blocks import PlainLines, RelayedBlock
 from afterpod.forward.ranges import MAX_FILES, POSITIONS, ReceivedRanges
 from afterpod.forward.record_encoder import equal_slices
 from afterpod.loglines import Origin, encode_columns, with_summary
@@ -73,7 +73,7 @@ class RelayedRecords:
             self._committer.submit(batch, is_essential)
         return b"".join(invalid)
 
-    async def submit_plain(self, parts: list[tuple[Block, PlainLines]]) -> bool:
+    async def submit_plain(self, parts: list[tuple[RelayedBlock, PlainLines]]) -> bool:
         """Queue adjacent parts of a block. Return False, and queue none, unless all are new."""
         first, last = parts[0][0], parts[-1][0]
         writer = first.source.partition(":")[0]

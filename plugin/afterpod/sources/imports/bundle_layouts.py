@@ -51,7 +51,7 @@ class Stamps(enum.Enum):
     OPTIONAL = enum.auto()
 
 
-class LogName(NamedTuple):
+class BundleLogName(NamedTuple):
     """Which log a collector requested from kubelet."""
 
     namespace: str
@@ -61,7 +61,7 @@ class LogName(NamedTuple):
     stamps: Stamps
 
 
-def log_name(place: str) -> LogName | None:
+def log_name(place: str) -> BundleLogName | None:
     """Parse the path of a log of plain text. For troubleshoot's, see also `without_suffix`."""
     if match := _GATHERED_LOG.search(place):
         is_previous, stamps = match["run"] == "previous", Stamps.ALWAYS
@@ -69,11 +69,11 @@ def log_name(place: str) -> LogName | None:
         is_previous, stamps = False, Stamps.OPTIONAL
     else:
         return None
-    name = LogName(match["namespace"], match["pod"], match["container"], is_previous, stamps)
+    name = BundleLogName(match["namespace"], match["pod"], match["container"], is_previous, stamps)
     return name if is_namespace(name.namespace) else None
 
 
-def without_suffix(name: LogName, containers: Iterable[str]) -> LogName | None:
+def without_suffix(name: BundleLogName, containers: Iterable[str]) -> BundleLogName | None:
     """Interpret troubleshoot's suffixes, unless a container is really named so.
 
     Returns None for a file that holds the reason why there is no log.

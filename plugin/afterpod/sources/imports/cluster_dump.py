@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from afterpod.sources.imports.bundle_layouts import LogName, Stamps
+from afterpod.sources.imports.bundle_layouts import BundleLogName, Stamps
 
 START = re.compile(
     rb"==== START (logs for container ([a-z0-9-]{1,63}) of pod "
@@ -18,7 +18,7 @@ _LAST_LINE = b"Cluster info dumped to "
 
 
 class Section(NamedTuple):
-    name: LogName
+    name: BundleLogName
     lines: list[bytes]
     is_whole: bool  # it has its END marker
 
@@ -26,7 +26,7 @@ class Section(NamedTuple):
 def _section(start: re.Match[bytes], lines: Iterator[bytes]) -> Section:
     """Read up to the END that matches `start`. Other markers are the container's own output."""
     container, namespace, pod = (part.decode() for part in start.groups()[1:])
-    name = LogName(namespace, pod, container, False, Stamps.NEVER)
+    name = BundleLogName(namespace, pod, container, False, Stamps.NEVER)
     end, inside = b"==== END " + start[1], []
     for line in lines:
         if (trimmed := line.rstrip()).endswith(end):

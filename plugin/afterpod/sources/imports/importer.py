@@ -17,7 +17,7 @@ from afterpod.history.pod_history import History
 from afterpod.records import Record
 from afterpod.sources import audit
 from afterpod.sources.imports import bundle_layouts, cluster_dump
-from afterpod.sources.imports.bundle_layouts import Bundles, LogName
+from afterpod.sources.imports.bundle_layouts import BundleLogName, Bundles
 from afterpod.sources.imports.documents import Document, read_documents
 from afterpod.sources.imports.import_result import ImportResult
 from afterpod.sources.imports.input_formats import (
@@ -108,7 +108,7 @@ class Importer:
 
     async def _import(self, files: list[Input]) -> None:
         formats: dict[Input, Format] = {}
-        text_logs: dict[Input, LogName] = {}
+        text_logs: dict[Input, BundleLogName] = {}
         for each in files:
             try:
                 # The path decides first, since a container can print anything.
@@ -132,7 +132,7 @@ class Importer:
         await self._import_logs(formats, text_logs)
 
     async def _import_logs(
-        self, formats: dict[Input, Format], text_logs: dict[Input, LogName]
+        self, formats: dict[Input, Format], text_logs: dict[Input, BundleLogName]
     ) -> None:
         for each, file_format in formats.items():
             if file_format in (Format.CRI, Format.DOCKER):

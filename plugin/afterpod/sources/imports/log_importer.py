@@ -12,7 +12,7 @@ from afterpod.history.pod_history import History
 from afterpod.loglines import Origin, as_text, unplaced
 from afterpod.records import OTHER
 from afterpod.sources.imports import bundle_layouts, cluster_dump, saved_logs, text_logs
-from afterpod.sources.imports.bundle_layouts import LogName, Stamps
+from afterpod.sources.imports.bundle_layouts import BundleLogName, Stamps
 from afterpod.sources.imports.import_result import ImportResult
 from afterpod.sources.imports.input_formats import (
     BadInputError,
@@ -22,7 +22,7 @@ from afterpod.sources.imports.input_formats import (
     until_damaged,
 )
 from afterpod.sources.imports.overlaps import POSITIONS
-from afterpod.sources.imports.pod_snapshots import PodSnapshots, SavedRun
+from afterpod.sources.imports.pod_snapshots import PodSnapshots, SnapshotRun
 
 # What `kubectl logs --prefix` puts before each line.
 _PREFIX = re.compile(rb"\[pod/([a-z0-9.-]{1,253})/([a-z0-9-]{1,63})\] ")
@@ -74,7 +74,7 @@ class LogImporter:
             if not container and snapshot and len(snapshot.containers) == 1:
                 container = snapshot.containers[0]
             is_previous = pod != stem and snapshot is not None
-            name = LogName(
+            name = BundleLogName(
                 namespace, pod if is_previous else stem, container, is_previous, Stamps.OPTIONAL
             )
             await self._text_log(each, name, inside)
@@ -90,7 +90,7 @@ class LogImporter:
                     f"{each.name}: cut short in the log of {_title(name)}, which has no END marker"
                 )
 
-    async def bundle_log(self, each: Input, name: LogName, lines: Iterator[bytes]) -> None:
+    async def bundle_log(self, each: Input, name: BundleLogName, lines: Iterator[bytes]) -> None:
         """Import a file that holds one container's output and nothing else."""
         self._result.usable_files += 1
         inside = list(until_damaged(lines, self._damage))
@@ -99,11 +99,11 @@ class LogImporter:
         elif self._in_scope(self._origin(name, self._run(each, name))):
             self._no_log(f"pod {name.namespace}/{name.pod}", as_text(b"".join(inside[:1])).strip())
 
-    def is_previous(self, each: Input, name: LogName) -> bool:
+    def is_previous(self, each: Input, name: BundleLogName) -> bool:
         meant = self._interpreted(each, name)
         return bool(meant and meant.is_previous)
 
-    def collector_log_name(self, each: Input) -> LogName | None:
+    def collector_log_name(self, each: Input) -> BundleLogName | None:
         """Recognise COLLECTOR/POD.log and COLLECTOR/POD/CONTAINER.log in a troubleshoot bundle.
 
         They name no namespace. Later versions keep them only as links to the full path.
@@ -118,24 +118,24 @@ class LogImporter:
             names = snapshot.containers if snapshot else []
             if namespace and (container in names or (not container and len(names) == 1)):
                 suffixed = (container or names[0]) + path.stem.removeprefix(stem)
-                return LogName(namespace, pod, suffixed, False, Stamps.OPTIONAL)
+                return BundleLogName(namespace, pod, suffixed, False, Stamps.OPTIONAL)
         return None
 
-    def _interpreted(self, each: Input, name: LogName) -> LogName | None:
+    def _interpreted(self, each: Input, name: BundleLogName) -> BundleLogName | None:
         snapshot = self._snapshots.nearest(name.namespace, name.pod, each.place)
         return bundle_layouts.without_suffix(name, snapshot.containers if snapshot else ())
 
-    def _run(self, each: Input, name: LogName) -> SavedRun:
+    def _run(self, each: Input, name: BundleLogName) -> SnapshotRun:
         if snapshot := self._snapshots.nearest(name.namespace, name.pod, each.place):
             return snapshot.run_of(name, each.modified)
-        return SavedRun(None, None, each.modified, not name.is_previous)
+        return SnapshotRun(None, None, each.modified, not name.is_previous)
 
     @staticmethod
-    def _origin(name: LogName, run: SavedRun) -> Origin:
+    def _origin(name: BundleLogName, run: SnapshotRun) -> Origin:
         container, restart = name.container or None, run.restart
         return Origin(name.namespace, name.pod, run.uid, container=container, restart=restart)
 
-    async def _text_log(self, each: Input, name: LogName, lines: list[bytes]) -> None:
+    async def _text_log(self, each: Input, name: BundleLogName, lines: list[bytes]) -> None:
         run = self._run(each, name)
         if not lines or not (origin := self._in_scope(self._origin(name, run))):
             return
@@ -194,7 +194,7 @@ class LogImporter:
             self._damage(error)
 
 
-def _title(name: LogName) -> str:
+def _title(name: BundleLogName) -> str:
     pod = f"pod {name.namespace}/{name.pod}"
     return f"container {name.container} of {pod}" if name.container else pod
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from afterpod.history.objects import ContainerStatus, PodObject, StateDetail
 from afterpod.runtime import times
-from afterpod.sources.imports.bundle_layouts import LogName
+from afterpod.sources.imports.bundle_layouts import BundleLogName
 
 
-class SavedRun(NamedTuple):
+class SnapshotRun(NamedTuple):
     uid: str | None
     restart: int | None
     time: int  # when it finished, or else started: the estimate for lines that have no time
@@ -31,11 +31,11 @@ class Snapshot(NamedTuple):
     def containers(self) -> list[str]:
         return [status.name for status in self.statuses]
 
-    def run_of(self, name: LogName, fallback_time: int) -> SavedRun:
+    def run_of(self, name: BundleLogName, fallback_time: int) -> SnapshotRun:
         """Choose the run as kubelet does, in `validateContainerLogStatus`."""
         created = _time(self.created) or fallback_time
         if name.container not in self.containers:
-            return SavedRun(self.uid, None, created, 0)
+            return SnapshotRun(self.uid, None, created, 0)
         position = self.containers.index(name.container)
         status = self.statuses[position]
         current = status.state.running or status.state.terminated
@@ -46,7 +46,7 @@ class Snapshot(NamedTuple):
             detail = status.last_state.terminated or StateDetail()
             restart, rank = max(status.restart_count - bool(current), 0), 2 * position
         time = _time(detail.finished_at) or _time(detail.started_at) or created
-        return SavedRun(self.uid, restart, time, rank)
+        return SnapshotRun(self.uid, restart, time, rank)
 
 
 def _time(text: str | None) -> int:

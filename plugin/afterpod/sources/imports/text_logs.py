@@ -13,7 +13,7 @@ from afterpod.loglines import Columns, Encoded, Line, Origin, Redactor, as_text,
 from afterpod.runtime import times
 from afterpod.sources.imports.bundle_layouts import Stamps
 from afterpod.sources.imports.overlaps import POSITIONS, EarlierCopies, fingerprints
-from afterpod.sources.imports.pod_snapshots import SavedRun
+from afterpod.sources.imports.pod_snapshots import SnapshotRun
 
 LINES_PER_BATCH = 10_000
 # Lines with no time are a nanosecond apart, so any sort keeps their order. A status has whole
@@ -108,7 +108,7 @@ def _new_parts(count: int, known: set[int]) -> Iterator[range]:
 
 def batches(
     origin: Origin,
-    run: SavedRun,
+    run: SnapshotRun,
     stamps: Stamps,
     lines: list[bytes],
     imported: Mapping[str, bytes],
