@@ -1,7 +1,10 @@
 """Which pod of a distributed job is blamed."""
 
+import pytest
+
 from afterpod.diagnosis.culprit import CulpritBasis, JobMember, pick_culprit
 from afterpod.diagnosis.engine import diagnose
+from afterpod.diagnosis.peers import peer_of
 from afterpod.diagnosis.window import LogLine
 from afterpod.runtime import times
 
@@ -113,3 +116,17 @@ def test_a_pod_that_succeeded_early_is_blamed_only_if_it_is_named():
     early = pod(1, ended=5, succeeded=True)
     assert blamed(pod(0, LOST), early) is None
     assert blamed(pod(0, CLOSED.format("10.0.0.1")), early) == ("pod-1", CulpritBasis.NAMED)
+
+
+@pytest.mark.parametrize(
+    ("line", "rest"),
+    [
+        ("prterun noticed that process rank 1 with PID 44 on node job-1 exited on signal 9.", ""),
+        ("mpirun has exited due to process rank 1 with PID 0 on", "node job-1 exiting improperly."),
+        ("ORTE has lost communication with a", "Remote daemon: [[1,0],2] on node job-1"),
+        ("=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES", "=   PID 44 RUNNING AT job-1"),
+    ],
+)  # fmt: skip
+def test_an_mpi_launcher_names_the_host_of_a_dead_rank(line, rest):
+    peer = peer_of(line, rest)
+    assert (peer.host, peer.died) == ("job-1", True)

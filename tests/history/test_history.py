@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import math
 import sys
 from collections import Counter
@@ -215,3 +216,16 @@ def test_memory_is_flat_as_pods_come_and_go():
     print("allocated blocks and saved keys:", sizes)
     assert sizes[1][0] - sizes[0][0] < pods / 10
     assert sizes[1][1] == sizes[0][1]
+
+
+def test_the_state_of_a_crash_looping_pod_does_not_grow_with_its_restarts():
+    lines = of_kind(LINES["init-crashloop"], "Pod")
+    line = next(each for each in lines if 'lastState": {"terminated' in json.dumps(each))
+    history, sizes = History(Policy()), {}
+    for restart in range(1, 401):
+        [status] = line["object"]["status"]["initContainerStatuses"]
+        status |= {"restartCount": restart, "containerID": f"containerd://{restart:064}"}
+        status["lastState"]["terminated"]["containerID"] = f"containerd://{restart - 1:064}"
+        assert kinds(observe(history, line), "exit")
+        sizes[restart] = sum(len(value) for value in history.take_changes().values())
+    assert sizes[400] < 1.05 * sizes[100]

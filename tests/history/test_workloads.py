@@ -56,6 +56,18 @@ CASES = {
         (f"clearml/{TASK}", "pod"),
     ),
     "clearml 4": (pod("any", labels={"clearml-task-id": TASK}), (f"clearml/{TASK}", "pod")),
+    "dagster step": (
+        pod(
+            "step",
+            f"batch/v1 Job dagster-step-{TASK}-2",
+            {"dagster/run-id": UID, "dagster/op": "load"},
+        ),
+        (f"dagster/{UID}", UID, "load", None, 2),
+    ),
+    "prefect": (
+        pod("a", "batch/v1 Job amber-fox-x7k2p", {"prefect.io/flow-run-name": "amber-fox"}),
+        ("prefect/amber-fox", "owner"),
+    ),
     "kubeflow 1.9": (
         pod(
             "bert-master-0",

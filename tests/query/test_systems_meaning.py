@@ -1,6 +1,5 @@
 """Verdicts under each batch system: recordings of its real controller, and other endings."""
 
-import json
 import uuid
 
 import pytest
@@ -8,9 +7,11 @@ import pytest
 from afterpod.history.workloads import parse_owner_kind
 from support import REPO
 from support.cases import cases_in, check_case
-from support.scenes import Background, ask, owner, replica
+from support.owners import Owner, listed
+from support.scenes import Background, owner, replica
 
 RECORDED = cases_in(REPO / "tests/recordings/controllers")
+MODELLED = cases_in(REPO / "tests/recordings/systems")
 # The causes that `ls --failed` lists, where pods that did not succeed must be left out.
 LISTED_AS_FAILED = {
     "airflow-xcom-succeeds": [],
@@ -28,10 +29,6 @@ DONE = f"DONE: Running task '{TASK}'"
 VOLCANO, RAY = "batch.volcano.sh/v1alpha1", "ray.io/v1"
 
 
-def listed(archive, *args):
-    return list(map(json.loads, ask(archive, "ls", *args, "-o", "json").stdout.splitlines()))
-
-
 @pytest.mark.parametrize("case", RECORDED, ids=lambda case: case.name)
 def test_a_recorded_controller(case, tmp_path):
     answer = check_case(case, tmp_path)
@@ -41,32 +38,9 @@ def test_a_recorded_controller(case, tmp_path):
         assert causes == LISTED_AS_FAILED[case.name]
 
 
-class Owner:
-    def __init__(self, scene, kind, api_version, name="train", at=0, owned_by=None):
-        self.scene, self.reference = scene, owner(kind, name, api_version)
-        metadata = {"name": name, "namespace": "ml", "uid": self.reference["uid"]}
-        metadata |= {"creationTimestamp": scene.time(at)}
-        metadata |= {"ownerReferences": [owned_by] if owned_by else []}
-        self._object = {"apiVersion": api_version, "kind": kind, "metadata": metadata}
-        scene.see(self._object, at)
-
-    def status(self, at, **status):
-        self._object["status"] = status
-        self.scene.see(self._object, at)
-        return self
-
-    def condition(self, at, name, reason="", message="", status="True"):
-        condition = {"type": name, "status": status, "reason": reason, "message": message}
-        return self.status(at, conditions=[condition | {"lastTransitionTime": self.scene.time(at)}])
-
-    def event(self, at, reason, message):
-        self.scene.event(self.reference, reason, message, at)
-
-    def delete(self, at):
-        self.scene.see(self._object, at, deleted=True)
-
-    def pod(self, name, at=0, **options):
-        return self.scene.pod(name, at, owned_by=self.reference, **options).start(at + 1)
+@pytest.mark.parametrize("case", MODELLED, ids=lambda case: case.name)
+def test_a_case_that_is_modelled_on_a_systems_source(case, tmp_path):
+    check_case(case, tmp_path)
 
 
 def test_a_volcano_job_that_a_user_aborts_is_not_blamed_on_a_tolerated_failure(scene):

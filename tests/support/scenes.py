@@ -273,7 +273,7 @@ class StagedPod:
 
     def exit(self, code, at=10, reason=None, message=None, is_final=True, codes=None, only=None):
         for name, status in self._statuses.items():
-            if only not in (None, name):
+            if only not in (None, name) or "terminated" in status["state"]:
                 continue
             ending = {
                 "exitCode": (codes or {}).get(name, code),

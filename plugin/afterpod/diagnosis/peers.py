@@ -57,7 +57,7 @@ _ADDRESS = LazyPattern(
     r"(?<![\w.])(\d{1,3}(?:\.\d{1,3}){3})(?!\w|\.\d)", r"\[([\da-f]{0,4}(?::[\da-f]{0,4}){2,7})\]:"
 )
 _HOST = LazyPattern(
-    r"(?:remote peer |host='|connect(?:ing)? to (?:host |\()?|addresses of \(|dial tcp |://)"
+    r"(?:remote peer |host='|connect(?:ing)? to \(?|addresses of \(|dial tcp |://)"
     r"([a-z][a-z\d.-]{0,252}+)"
 )
 _RANK = LazyPattern(

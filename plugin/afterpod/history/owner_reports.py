@@ -42,7 +42,7 @@ _BATCH_CONDITIONS: dict[tuple[str, str | None], OwnerState] = {
 _EVENTS = [row for system in SYSTEMS for row in system.events.items()]
 _REFINEMENTS = [row for system in SYSTEMS for row in system.refinements]
 _QUEUES = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.is_queue}
-_PARTS = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.part_of}
+PARTS = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.part_of}
 
 _FIRST_FAILED_JOB = re.compile(r"\(first failed job: (\S+)\)")
 _GO_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
@@ -75,7 +75,7 @@ class OwnerReport(NamedTuple):
 
     def is_of_part(self, run_uid: str | None) -> bool:
         """Whether it is about one of the objects that the run's own owner has created."""
-        return self.record.object.kind in _PARTS and self.record.object.uid != run_uid
+        return self.record.object.kind in PARTS and self.record.object.uid != run_uid
 
     @property
     def is_of_batch_job(self) -> bool:

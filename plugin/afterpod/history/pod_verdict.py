@@ -14,7 +14,6 @@ from afterpod.history.evidence import SIGNAL_EXITS, Evidence, Stop
 from afterpod.history.reasons import Meaning
 from afterpod.history.resources import MemoryLimit
 from afterpod.history.systems import tekton
-from afterpod.history.translate import subject_fields
 from afterpod.records import Container, Exit, OwnerState, Pod, ResultKind
 from afterpod.runtime import times
 from afterpod.runtime.settings import duration
@@ -345,7 +344,7 @@ def _deleted_when_done(evidence: Evidence) -> Verdict | None:
     if result and result.status and cause not in ("deleted", "deadline"):
         script = Exit(
             time=time,
-            **subject_fields(evidence.first),
+            namespace=evidence.first.namespace,
             message="",
             container=spec.name,
             restart=(line and line.restart) or 0,

@@ -22,7 +22,7 @@ from afterpod.history.objects import (
 from afterpod.history.private_values import without_commands, without_private_values
 from afterpod.history.systems import tekton
 from afterpod.history.workload_rules import Membership
-from afterpod.history.workloads import Workloads
+from afterpod.history.workloads import Workloads, deployment_behind
 from afterpod.records import (
     CLUSTER,
     DEFAULT_GRACE_SECONDS,
@@ -218,6 +218,8 @@ def add_initial_fields(record: Pod, pod: PodObject, workloads: Workloads) -> Non
         k: v for k, v in annotations.items() if k == timeout or KEPT_ANNOTATIONS.fullmatch(k)
     } or None
     record.owners = owners_of(pod.metadata)
+    if record.owners and (deployment := deployment_behind(pod.metadata, record.workload)):
+        record.owners.append(deployment)
     record.hostname = pod.spec.hostname if pod.spec.hostname != record.pod else None
     record.restart_policy = pod.spec.restart_policy
     record.deadline_seconds = pod.spec.active_deadline_seconds

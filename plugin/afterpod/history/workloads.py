@@ -19,14 +19,15 @@ from afterpod.history.objects import (
     ObjectReference,
     OwnerObject,
 )
-from afterpod.history.systems import OWNER_KINDS, SYSTEMS
+from afterpod.history.systems import OWNER_KINDS, SYSTEMS, kubernetes
 from afterpod.history.systems.definitions import OwnerKind
 from afterpod.history.workload_rules import Membership, WorkloadRule, parse_rule, rule_from
-from afterpod.records import ResultRule
+from afterpod.records import Reference, ResultRule
 from afterpod.runtime.settings import regular_expression, setting
 
 _Row = TypeVar("_Row", OwnerKind, ResultRule)
 _RULES = tuple(rule_from(row) for system in SYSTEMS for row in system.workloads)
+_DEPLOYMENT = rule_from(kubernetes.SERVICES.workloads[0])
 
 
 def _parsed(text: str, row_type: type[_Row], example: str) -> _Row:
@@ -85,6 +86,14 @@ def _type_of(reference: ObjectReference) -> str:
     if not reference.api_version and reference.kind == "Job":
         group = "batch"
     return f"{group}/{reference.kind}"
+
+
+def deployment_behind(pod: Metadata, workload: str | None) -> Reference | None:
+    """The pod's Deployment, if its workload is another. That keeps the Deployment a target."""
+    found = pod.owner and _DEPLOYMENT.apply(pod, pod.owner, _type_of(pod.owner))
+    if not (found and found.workload) or found.workload == workload:
+        return None
+    return Reference(kind="Deployment", name=found.workload.partition("/")[2])
 
 
 class Workloads:

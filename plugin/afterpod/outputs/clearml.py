@@ -17,8 +17,9 @@ from afterpod import __version__
 from afterpod.archive.output_cursor import Portion
 from afterpod.archive.write.writer import Writer
 from afterpod.history import messages
-from afterpod.history.clearml_tasks import LATE_LINES_SECONDS, WORKLOAD_PREFIX
+from afterpod.history.results import LATE_LINES_SECONDS
 from afterpod.history.stores import Changes, Recent, Saved, Table
+from afterpod.history.systems.clearml import WORKLOAD_PREFIX
 from afterpod.outputs.driver import DeliveryError, Output
 from afterpod.query.model import PodEnding
 from afterpod.query.service import QueryService
@@ -341,7 +342,11 @@ class ClearmlOutput(Output[Report]):
 
     async def send(self, message: Report) -> None:
         ending = await self._judge(message.end)
-        if ending.cause == "succeeded":
+        # Without the agent's line nothing is known that the task's page does not show.
+        if ending.cause == "succeeded" or (ending.cause, message.end.phase) == (
+            "unknown",
+            "Succeeded",
+        ):
             return
         try:
             await in_daemon_thread(lambda: self._append(message, ending))

@@ -7,7 +7,7 @@ application for each retry.
 
 from collections.abc import Iterable
 
-from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
+from afterpod.history.owner_reports import PARTS, created_pod_of, ray_cluster_of
 from afterpod.records import Event, Job, Record
 from afterpod.runs.pods import ArchivedPod
 
@@ -60,6 +60,8 @@ def link_to_owners(pods: list[ArchivedPod], records: list[Record]) -> None:
             by_name[key] = record.workload, record.workload_uid
         elif isinstance(record, Job) and record.object.kind == "Job" and (found := _parent(record)):
             by_uid[record.object.uid] = found
+        elif isinstance(record, Job) and record.object.kind in PARTS:
+            by_uid[record.object.uid] = record.workload, record.workload_uid
     if not (by_uid or by_name):
         return
 

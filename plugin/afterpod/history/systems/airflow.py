@@ -32,6 +32,7 @@ AIRFLOW = System(
             lines={
                 "Marking task as (FAILED|UP_FOR_RETRY)": "error",
                 "Marking task as (SUCCESS|SKIPPED|UP_FOR_RESCHEDULE)": "succeeded",
+                r"Task exited with return code (?P<status>-\d+)": "status",
                 "Pausing task as DEFERRED": "succeeded",
                 r"(?i)final_state\W+(\w+\.)?(failed|up_for_retry)": "error",
                 r"(?i)final_state\W+(\w+\.)?(success|skipped|deferred|up_for_resch)": "succeeded",

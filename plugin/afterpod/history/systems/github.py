@@ -16,9 +16,15 @@ GITHUB = System(
             "kind": "github",
             "owner": r"actions\.github\.com/EphemeralRunner",
             "name": "owner-name",
-            "uid": "owner-uid",
-            "role": "label:actions.github.com/scale-set-name",
-        }
+            "role": "owner-kind ~ Ephemeral(Runner)",
+        },
+        # In its Kubernetes mode, a runner starts a pod for the job, and deletes it afterwards.
+        {
+            "kind": "github",
+            "when": "pod-name ~ .*-workflow",
+            "name": "label:runner-pod",
+            "role": "pod-name ~ .*-(workflow)",
+        },
     ],
     results=[
         ResultRule(
@@ -40,4 +46,6 @@ GITHUB = System(
         )
     ],
     sidecars=lambda names, _: names - {"runner"} if "runner" in names else set(),
+    leader="runner",
+    elastic_role="workflow",
 )

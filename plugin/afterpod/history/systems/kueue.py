@@ -41,9 +41,11 @@ KUEUE = System(
     refinements=[
         ("evicted", r"\w*Preempted:|\w*: Preempted", "preempted"),
         ("evicted", f"{_DEACTIVATED} due to exceeding the maximum execution time", "timed-out"),
-        ("evicted", f"{_DEACTIVATED} due to (?i:admission ?check)", "refused"),
-        ("evicted", f"{_DEACTIVATED} due to", "deactivated"),
-        ("evicted", _DEACTIVATED, "aborted"),
+        ("evicted", r"\w*DueToMaximumExecutionTimeExceeded:", "timed-out"),
+        ("evicted", f"{_DEACTIVATED} due to .*(?i:admission ?check)", "refused"),
+        ("evicted", r"\w*DeactivatedDueToAdmissionCheck:", "refused"),
+        ("evicted", rf"{_DEACTIVATED} due to|\w*DeactivatedDueTo", "deactivated"),
+        ("evicted", rf"{_DEACTIVATED}|\w*Deactivated:", "aborted"),
     ],
     advice={
         _NO_QUEUE: "Its queue is missing or takes no work, so waiting will not help. Check the "

@@ -8,6 +8,7 @@ from afterpod.records import ResultRule
 
 # A subflow prints this too, but before its parent. A state with a name of its own gives its type.
 _STATE = "Flow run '.{1,300}' - Finished in state"
+_EXITED = "Process for flow run '.{1,300}' exited with status code:"
 
 PREFECT = System(
     workloads=[
@@ -21,12 +22,17 @@ PREFECT = System(
         ResultRule(
             name="Prefect flow run",
             container="prefect-job",
-            lines={
-                rf"{_STATE} (Completed\(|.*type=COMPLETED)": "succeeded",
-                rf"{_STATE} TimedOut\(.*": "deadline",
-                rf"{_STATE} Cancell.*": "deleted",
-                rf"{_STATE} (Failed\(|Crashed\(|.*type=(FAILED|CRASHED)).*": "error",
-            },
+            lines=[
+                {
+                    rf"{_STATE} (Completed\(|.*type=COMPLETED)": "succeeded",
+                    rf"{_STATE} TimedOut\(.*": "deadline",
+                    rf"{_STATE} Cancell.*": "deleted",
+                    rf"{_STATE} (Failed\(|Crashed\(|.*type=(FAILED|CRASHED)).*": "error",
+                    rf"{_EXITED} -15\b": "deleted",
+                    rf"{_EXITED} (?P<status>-\d+)": "status",
+                },
+                {rf"{_EXITED} (?P<status>[1-9]\d*)": "status"},
+            ],
         )
     ],
 )

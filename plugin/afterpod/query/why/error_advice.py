@@ -95,7 +95,7 @@ def advice_of(
         advice = _for_error(run, findings, diagnosis)
     elif diagnosis and cause == "deadline":
         advice = "Fix this error before you change the deadline: more time may not help."
-    elif stall:
+    elif stall and not (verdict.focus and verdict.focus.verdict.held_by):
         advice = stall_advice(stall, is_deadline=cause == "deadline")
     elif (
         blame and cause == "error" and (blame.evidence == "silent" or blame.culprit.cause != cause)

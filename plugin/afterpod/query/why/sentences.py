@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import assert_never
 
 from afterpod.causes import CAUSES, SUBCAUSES, Cause
-from afterpod.history.messages import plural, quoted, verdict_message
+from afterpod.history.messages import MAX_QUOTE_CHARACTERS, plural, quoted, verdict_message
 from afterpod.history.owner_reports import OwnerReport
 from afterpod.history.systems import SYSTEMS
 from afterpod.records import Audit, Container, Event, Pod
@@ -49,7 +49,8 @@ def _said(report: OwnerReport) -> str:
     if isinstance(record, Event):
         subject = record.object
         return f"{subject.kind} {subject.name} reports {record.reason}{quoted(record.message)}"
-    return quoted(record.message).removeprefix(": ")
+    text, half = " ".join(record.message.split()), MAX_QUOTE_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]} … {text[-half:]}"  # it can hold a log
 
 
 def _waiting_text(verdict: WorkloadVerdict) -> str:
