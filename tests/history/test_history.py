@@ -225,7 +225,8 @@ def test_the_state_of_a_crash_looping_pod_does_not_grow_with_its_restarts():
     for restart in range(1, 401):
         [status] = line["object"]["status"]["initContainerStatuses"]
         status |= {"restartCount": restart, "containerID": f"containerd://{restart:064}"}
-        status["lastState"]["terminated"]["containerID"] = f"containerd://{restart - 1:064}"
+        status["state"] = {"waiting": {"reason": "CrashLoopBackOff"}}
+        status["lastState"]["terminated"]["containerID"] = status["containerID"]
         assert kinds(observe(history, line), "exit")
         sizes[restart] = sum(len(value) for value in history.take_changes().values())
     assert sizes[400] < 1.05 * sizes[100]
