@@ -19,8 +19,8 @@ from pathlib import Path
 import afterpod
 import query_archives as archives
 from afterpod.archive import layout
-from afterpod.archive.read import catalog
 from afterpod.archive.write.batch import Batch
+from afterpod.sources.table_upkeep import save_tables
 
 PACKAGE = Path(afterpod.__file__).parent
 FLAT = ["why train-0-0-x", f"ls --failed --since {archives.LAST_DAY}"]
@@ -96,8 +96,7 @@ def main(options, folder):
         for words in (words for words in queries if options.only in f"{words} {root.name}"):
             if not root.exists():
                 build(root, count)
-            for namespace in layout.folders(root):
-                catalog.update(root, namespace)  # as a running writer does
+            save_tables(root, layout.folders(root))  # as a running writer does
             print_row(words, root.name, *(median_cost(each, words, root) for each in packages))
     if options.only in "wait":
         pods = round(WAIT_PODS * options.size)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from afterpod.archive import layout
 from afterpod.archive.lifecycle import with_archive
 from afterpod.archive.maintain.upkeep import Upkeep
 from afterpod.archive.write.committer import Committer
@@ -31,6 +32,7 @@ from afterpod.sources.imports.importer import Importer
 from afterpod.sources.ledger import Intake
 from afterpod.sources.node.node_source import NodeLogs, NodeLogSettings
 from afterpod.sources.outcome_recorder import OutcomeRecorder, OutcomeSettings
+from afterpod.sources.table_upkeep import keep_tables, save_tables
 from afterpod.transport.forward_server import DEFAULT_ADDRESS, ForwardServer, ListenSettings
 from afterpod.transport.kube_api import Api, ClusterSettings, find_api
 from afterpod.transport.security import SecuritySettings
@@ -137,6 +139,7 @@ async def _serve(
         api_logs = ApiLogs(settings.api_logs, intake, ContainerFilter(settings.containers))
         jobs.append(api_logs.run())
     jobs += [run_output(output, committer) for output in outputs]
+    jobs.append(keep_tables(committer))
     if recorder:
         jobs.append(recorder.run())
 
@@ -180,4 +183,5 @@ async def import_files(
             result.added.update(recorder.written)
 
     await with_archive(writer, None, work)
+    save_tables(writer.archive, layout.folders(writer.archive))
     return result

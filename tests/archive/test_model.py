@@ -35,8 +35,8 @@ from afterpod.query.archives import Access, Archives
 from afterpod.query.logs import completeness, merge, spans
 from afterpod.query.logs.merge import Selection, in_order
 from afterpod.query.model import Scope
-from afterpod.query.record_set import RecordSet
 from afterpod.records import End, Gap, Seal
+from afterpod.runs.record_set import RecordSet
 from afterpod.runtime import times
 from support.faults import PowerCut
 from support.sender import IS_LONG

@@ -16,6 +16,7 @@ from afterpod.history.workloads import WorkloadSettings
 from afterpod.runtime import metrics, times
 from afterpod.sources import outcome_recorder
 from afterpod.sources.cluster.tracker import ScopeSettings
+from afterpod.sources.table_upkeep import save_tables
 from support import REPO
 from support.notified import failed_job, run_live
 from support.product import records
@@ -194,11 +195,12 @@ def test_a_namespace_that_cannot_be_written_holds_up_no_other(scene):
     run_live(scene, lambda live: live.until(lambda: live.records("outcome", namespace="bad")))
 
 
-def test_an_upgrade_reads_no_old_file_and_an_idle_writer_commits_nothing(scene, monkeypatch):
+def test_judging_reads_no_old_file_and_an_idle_writer_commits_nothing(scene, monkeypatch):
     root, opened = scene.root.with_name("old"), []
     with Scene(root) as old:
         failed_job(old, "old")
     backdate(root, "2026-01-01")
+    save_tables(root, ["ml"])
     init = FileReader.__init__
     monkeypatch.setattr(
         FileReader, "__init__", lambda self, file, *a: opened.append(file) or init(self, file, *a)

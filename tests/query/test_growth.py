@@ -12,8 +12,8 @@ from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.batch import Batch
 from afterpod.query.archives import Access, Archives
 from afterpod.query.growth import GrowthTracker
+from afterpod.query.loader import Loader
 from afterpod.query.model import Scope, Target
-from afterpod.query.target_records import TargetRecords
 from afterpod.records import End
 from support.writing import TIME, lines, opened
 
@@ -85,8 +85,8 @@ def test_a_follower_says_so_if_it_cannot_tell_what_a_purge_has_moved(tmp_path):
 def follower(tmp_path):
     archives = Archives(Scope(), Access((tmp_path,)), lambda _: None)
     growth = GrowthTracker(archives, "events")
-    records = TargetRecords(archives, Target("train", "job"))
-    return lambda: [each.record.pod for each in records.load(growth.advance())]
+    loader = Loader(archives, Target("train", "job"))
+    return lambda: [record.pod for record in loader.load(growth.advance()).records]
 
 
 def test_purged_records_are_forgotten(tmp_path, follower):

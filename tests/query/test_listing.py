@@ -4,7 +4,6 @@ import pytest
 
 from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Line, Origin, encode_each
-from afterpod.query import periods
 from afterpod.query.model import Scope
 from afterpod.query.service import QueryService
 from afterpod.runtime import times
@@ -72,13 +71,6 @@ def test_an_event_without_a_uid_goes_to_the_pod_that_had_the_name_then(scene):
     new = scene.pod(at=100).start(101)
     assert "too early" in scene.ask("events", new.uid).stdout
     assert "too early" not in scene.ask("events", old.uid).stdout
-
-
-@pytest.mark.parametrize("period", [(), ("--since", "2020-01-01")])
-def test_listing_in_parts_gives_the_same_rows(recorded, monkeypatch, period):
-    whole = ask(recorded, "ls", "-o", "json", *period).stdout.splitlines()
-    monkeypatch.setattr(periods, "NAMES_IN_A_PART", 1)
-    assert sorted(ask(recorded, "ls", "-o", "json", *period).stdout.splitlines()) == sorted(whole)
 
 
 def test_a_pod_that_was_refused_for_its_name_is_listed(scene):

@@ -1,75 +1,103 @@
 """Queries read no more than their answer needs."""
 
+from pathlib import Path
+
 import pytest
 
 from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Line, Origin, encode_each
-from afterpod.query import archives as archives_module
-from afterpod.query import periods
-from afterpod.query.archives import Access, Archives
-from afterpod.query.growth import GrowthTracker
-from afterpod.query.logs.spans import Spans
-from afterpod.query.lookup import find
-from afterpod.query.model import Scope, Target
+from afterpod.query.model import ListOptions, Scope, Target, WaitOptions
 from afterpod.query.service import QueryService
-from afterpod.query.target_records import TargetRecords
-from afterpod.records import Pod
 from afterpod.runtime import times
+from support.scenes import Scene, ask, owner
 from support.writing import TIME, opened
 
-
-def pod_of_job(name, namespace="ml"):
-    batch = Batch()
-    own = {"namespace": namespace, "pod": name, "uid": f"uid-{name}", "workload": "job/train"}
-    batch.add_records([Pod(time=TIME, created=TIME, phase="Running", message="", **own)])
-    return batch
+DAY = 86400
 
 
-def test_a_repeated_lookup_decodes_only_what_is_new(tmp_path, monkeypatch):
-    decoded, real = [], archives_module.decode_line
-    monkeypatch.setattr(archives_module, "decode_line", lambda x: decoded.append(x) or real(x))
-    target = Target("train", "job")
-    with opened(tmp_path) as writer:
-        archives = Archives(Scope(), Access((tmp_path,)), pytest.fail)
-        growth, records = GrowthTracker(archives, "events"), TargetRecords(archives, target)
+def bytes_read(query):
+    """How much the kernel hands this thread for a query, once its modules are loaded."""
 
-        def names_after(*batches):
-            writer.commit(list(batches))
-            decoded.clear()
-            runs = find(archives, target, records, growth.advance()).runs
-            return [pod.name for run in runs for pod in run.pods]
+    def so_far():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
 
-        names = [f"train-{number}" for number in range(30)]
-        assert names_after(*map(pod_of_job, names)) == names
-        assert len(decoded) == 30
-        assert names_after(pod_of_job("late")) == [*names, "late"]
-        assert len(decoded) == 1
-        assert set(names_after(pod_of_job("other", "web"))) == {*names, "late", "other"}
+    before = so_far()
+    query()
+    return so_far() - before
 
 
-def test_the_middle_of_a_log_with_no_status_is_not_read(tmp_path, monkeypatch):
+def size_of(root, family):
+    return sum(path.stat().st_size for path in root.glob(f"*/*.{family}.jsonl"))
+
+
+@pytest.fixture(scope="module")
+def hourly(tmp_path_factory):
+    """Twenty days of a CronJob that runs every hour, and fails each day at noon."""
+    root = tmp_path_factory.mktemp("hourly") / "archive"
+    for day in range(20):
+        with Scene(root) as scene:  # each start of a writer begins a new file
+            for hour in range(24):
+                at, fails = day * DAY + hour * 3600, hour == 12
+                job = scene.job(
+                    f"tick-{day}-{hour}", at, owned_by=owner("CronJob", "tick", "batch/v1")
+                )
+                job.pod(f"tick-{day}-{hour}-x", at).start(at + 1).exit(int(fails), at + 5)
+                job.report("Failed" if fails else "Complete", at + 6)
+    ask(root, "verify")
+    return root
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda service: service.why(Target("tick-3-12-x"), Scope()),
+        lambda service: service.why(Target("tick", "cronjob"), Scope()),
+        lambda service: list(service.ls(None, Scope(since="2026-01-20"), ListOptions(True))),
+        lambda service: list(service.ls(None, Scope(), ListOptions(limit=20))),
+    ],
+)
+def test_a_question_about_a_few_runs_does_not_read_the_history(hourly, query):
+    service = QueryService([hourly], warn=pytest.fail)
+    assert query(service)
+    assert bytes_read(lambda: query(service)) < size_of(hourly, "events") / 2
+
+
+def test_the_runs_that_are_not_loaded_are_counted(hourly):
+    service = QueryService([hourly], warn=pytest.fail)
+    target, noon = Target("tick", "cronjob"), "2026-01-10T12:30"
+    assert service.why(target, Scope()).answer.other_run_count == 479
+    assert service.why(target, Scope(since="2026-01-19")).answer.other_run_count == 47
+    answer = service.why(target, Scope(until=times.normalized(f"{noon}:00Z"))).answer
+    assert (answer.cause, answer.last_success.pod) == ("error", "tick-9-11-x")
+    assert answer.other_run_count == 9 * 24 + 12
+    assert len(list(service.ls(target, Scope(), ListOptions(only_failed=True)))) == 20
+
+
+def test_wait_reads_only_what_is_new(scene):
+    job = scene.job()
+    pods = [job.pod(f"train-{number}").start() for number in range(100)]
+    scene.commit()
+    service = QueryService([scene.root], warn=pytest.fail)
+    updates = service.wait(Target("train", "job"), Scope(), WaitOptions())
+    next(updates)
+    pods[0].event("Pulling", "the new one", 5)
+    scene.commit()
+    seen = []
+    assert bytes_read(lambda: seen.extend(next(updates).events)) < size_of(scene.root, "events") / 4
+    assert [event.message for event in seen] == ["the new one"]
+
+
+def test_the_middle_of_a_log_with_no_status_is_not_read(tmp_path):
     origin = Origin("ml", "long", "uid-long", container="main", restart=0)
     with opened(tmp_path) as writer:
-        for block in range(20):
-            batch, numbers = Batch(), range(block * 1500, (block + 1) * 1500)
+        for block in range(40):
+            batch, numbers = Batch(), range(block * 1000, (block + 1) * 1000)
             texts = [Line(times.shifted(TIME, n), f"step {n:0100d}") for n in numbers]
             batch.add_lines(encode_each(origin, texts))
             writer.commit([batch])
-    read, real = set(), Spans.read
-    monkeypatch.setattr(Spans, "read", lambda s, span: read.add(span.block) or real(s, span))
     service = QueryService([tmp_path], warn=pytest.fail)
     report = service.why(Target("long"), Scope())
-    assert 0 < len(read) <= 5
+    assert bytes_read(lambda: service.why(Target("long"), Scope())) < size_of(tmp_path, "logs") / 3
     for path in tmp_path.glob(".afterpod/index/ml/*"):
         path.unlink()
     assert service.why(Target("long"), Scope()) == report
-
-
-def test_ls_gives_the_same_rows_in_parts(recorded, monkeypatch):
-    def rows():
-        found = QueryService([recorded], warn=pytest.fail).ls(None, Scope(), diagnose=False)
-        return sorted(map(repr, found))
-
-    whole = rows()
-    monkeypatch.setattr(periods, "NAMES_IN_A_PART", 20)
-    assert rows() == whole != []

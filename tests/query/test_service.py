@@ -58,7 +58,7 @@ def chunks(items):
         lambda service: service.why(Target("train"), ALL).answer.notes,
         lines,
         lambda service: service.events(None, ALL),
-        lambda service: service.ls(None, ALL),
+        lambda service: list(service.ls(None, ALL)),
         lambda service: not_found(service, "secrex"),
         lambda service: not_found(service, "secret"),
         lambda service: service.namespaces(),
@@ -90,7 +90,7 @@ def test_a_filter_cannot_widen_the_limit(root, namespace):
 
 
 def test_no_namespaces_means_nothing(root):
-    assert bound(root).ls(None, ALL) == lines(bound(root)) == []
+    assert list(bound(root).ls(None, ALL)) == lines(bound(root)) == []
 
 
 @pytest.mark.parametrize("node_events", [False, True])
@@ -119,7 +119,7 @@ def test_warnings_go_to_the_caller_once_per_request(root, capsys):
     warnings = []
     service = QueryService([root], warn=warnings.append)
     for count in (1, 2):
-        assert service.ls(None, ALL)
+        assert list(service.ls(None, ALL))
         assert len(warnings) == count
     assert "has lines that are not records" in warnings[0]
     assert capsys.readouterr() == ("", "")

@@ -41,7 +41,8 @@ def everything(service, *targets):
     }
     asks = {
         "overview": lambda t: service.overview(ALL, t and "node-1"),
-        "ls": lambda t: service.ls(t, ALL),
+        "ls": lambda t: list(service.ls(t, ALL)),
+        "count_by_status": lambda _: service.count_by_status(ALL),
         "events": lambda t: [service.events(t, ALL), service.events(Target("node-1", "node"), ALL)],
         "logs": lambda t: [r := service.logs(t, ALL, LogOptions()), *r.batches],
         "log_page": lambda t: service.log_page(t, ALL, LogOptions(), PageRequest()),
@@ -223,10 +224,11 @@ def test_the_gap_for_expired_files_does_not_name_the_earlier_pods(scene):
     for number in range(300):  # enough for a block of the index
         scene.event({"kind": "Job", "name": "new"}, "Note", f"{number} {'x' * 900}", 901)
     scene.commit()
-    assert "secret" in everything(bound(scene.root), "secrex-0")
-    assert "secret" not in everything(
-        bound(scene.root, created={"ml": scene.time(100)}), "secrex-0"
-    )
+    assert bound(scene.root).why(Target("secret-0"), ALL).answer.timeline
+    later = bound(scene.root, created={"ml": scene.time(100)})
+    assert "secret" not in everything(later, "secrex-0")
+    with pytest.raises(NotFoundError):
+        later.why(Target("secret-0"), ALL)
 
 
 def test_without_a_name_for_its_cluster_a_team_sees_no_named_one(tmp_path):

@@ -150,7 +150,7 @@ def test_an_answer_that_is_cut_off_is_an_error(monkeypatch):
     with http_server(lambda _: (200, {"value": []})) as cut:
         service = RemoteService(DirectConnection(cut.url, None, None), warn=pytest.fail)
         with pytest.raises(AfterpodError, match="before the answer was complete"):
-            service.ls(None, Scope())
+            list(service.ls(None, Scope()))
 
 
 def test_with_logs_on_the_nodes_it_gives_verdicts_and_says_where_logs_are(server, tmp_path):

@@ -99,7 +99,7 @@ def test_an_older_run_of_a_name_has_its_own_pages(ui):
         ("/?selector=a+b", 400, "is not a selector"),
         ("/?namespace=../ml", 400, "is not a namespace"),
         ("/?cause=oom", 400, "oom-killed"),
-        ("/pods?namespace=web&page=x", 400, "page: 'x' is not a whole number"),
+        ("/?namespace=web&page=x", 400, "page: 'x' is not a whole number"),
         ("/logs?target=live&pod=other", 404, "has no pod other"),
         ("/logs?target=live&container=other", 400, "choose from main"),
         ("/logs?target=live&q=(&regex=1", 400, "'(' is not a regular expression"),

@@ -1,15 +1,19 @@
 import logging
 from dataclasses import dataclass
+from itertools import islice
 
 from afterpod.cli.query_flags import reading_verb, write
 from afterpod.cli.saved_files import reads_saved_files
-from afterpod.query.model import Scope, Target
+from afterpod.query.model import ListOptions, Row, Scope, Target
 from afterpod.query.service import QueryService
-from afterpod.render.lists import failure_summary, pod_table
-from afterpod.render.terminal import as_json
+from afterpod.render.lists import PodTable, failure_summary
+from afterpod.render.terminal import as_json_lines
 from afterpod.runtime.settings import setting
 
 log = logging.getLogger("afterpod")
+
+# A longer list is printed in parts, so that memory does not grow with it.
+ROWS_AT_ONCE = 10_000
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,14 @@ def list_pods(
     service: QueryService, settings: ListSettings, scope: Scope, target: Target | None, output: str
 ) -> None:
     shows_errors = settings.failed or output != "text"
-    rows = service.ls(target, scope, only_failed=settings.failed, diagnose=shows_errors)
-    if output == "json":
-        write("".join(map(as_json, rows)))
-    elif not rows:
+    rows = service.ls(target, scope, ListOptions(settings.failed, diagnose=shows_errors))
+    table, count = PodTable(len(scope.namespace) != 1, output == "wide"), 0
+    failed: list[Row] = []
+    while part := list(islice(rows, ROWS_AT_ONCE)):
+        count += len(part)
+        write(as_json_lines(part) if output == "json" else table.text(part))
+        failed += part if settings.failed and output != "json" else ()
+    if failed:
+        write(failure_summary(failed, [group for group, _ in service.groups(failed)]))
+    elif not count and output != "json":
         log.info("no failed pods found" if settings.failed else "no pods found")
-    else:
-        text = pod_table(rows, len(scope.namespace) != 1, output == "wide")
-        write(text + failure_summary(rows, service.groups(rows)) if settings.failed else text)

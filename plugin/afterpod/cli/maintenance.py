@@ -9,15 +9,17 @@ import click
 from click.core import ParameterSource
 
 from afterpod.archive import layout
-from afterpod.archive.maintain import purge_selection, purger, state_purge, verifier
-from afterpod.archive.read import catalog
+from afterpod.archive.maintain import purger, state_purge, verifier
 from afterpod.cli.flags import takes
 from afterpod.history.objects import Selector
+from afterpod.loglines import ID_PREFIX
 from afterpod.query.model import Target, parse_time
+from afterpod.query.service import QueryService
 from afterpod.render import maintenance_text
 from afterpod.render.terminal import printable
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import age_limit, namespace_name, setting
+from afterpod.sources.table_upkeep import forget_purged, save_tables
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,7 @@ def verify(scope: FileScope) -> None:
     """
     files = layout.files(scope.archive, scope.folders())
     totals = verifier.verify_all(files, lambda fault: click.echo(printable(fault)))
-    for folder in scope.folders():
-        catalog.update(scope.archive, folder, afresh=True)
+    save_tables(scope.archive, scope.folders(), afresh=True)
     sys.exit(maintenance_text.show_verification(totals))
 
 
@@ -98,12 +99,11 @@ def _selections(scope: FileScope, target: str | None) -> list[purger.Selection]:
         named = Target.parse(target) if target else None
     except ValueError as error:
         raise UsageError(str(error)) from None
-    has_labels = scope.selector.matches if scope.selector else None
-    name, part = (str(named), named.name_part) if named else (None, None)
-    return [
-        purge_selection.select(scope.archive, folder, name, has_labels, part)
-        for folder in scope.folders()
-    ]
+    service, selections = QueryService([scope.archive], warn=lambda _: None), []
+    for folder in scope.folders():  # the purge itself reports what cannot be read
+        keys, names, ids = service.to_purge(folder, named, scope.selector)
+        selections.append(purger.Selection(folder, keys, names, {x[:ID_PREFIX] for x in ids}))
+    return selections
 
 
 def _refuse_ambiguity(found: list[purger.Removal], may_span_namespaces: bool) -> None:
@@ -152,7 +152,10 @@ def purge(
         maintenance_text.show_removals(found, dry_run=True, err=True)
         if not click.confirm("Remove them permanently?", err=True):
             raise UsageError("nothing was removed")
-    code = maintenance_text.show_removals(removals(dry_run=False), dry_run=False)
+    try:
+        code = maintenance_text.show_removals(removals(dry_run=False), dry_run=False)
+    finally:
+        forget_purged(scope.archive, [selection.folder for selection in selections])
     for message, is_error in state_purge.purge_states(scope.archive, selections):
         click.echo(printable(f"afterpod: {message}"), err=True)
         code |= is_error

@@ -8,17 +8,17 @@ import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from afterpod.archive import layout
 from afterpod.archive.layout import Family, File, Stream
-from afterpod.archive.read.catalog import Catalog, Entry
 from afterpod.archive.read.file_reader import DamagedFileError
 from afterpod.archive.read.index import Block
-from afterpod.query.keys import Keys, reader_for
-from afterpod.query.scope import Scope
 from afterpod.query.visibility import Visibility
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, decode_line
+from afterpod.runs.keys import Keys, reader_for
+from afterpod.runs.scope import Scope
+from afterpod.runs.table import RunTable, path_of
 from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.errors import AfterpodError
 
@@ -106,8 +106,10 @@ class Archives:
         self.damaged: set[Path] = set()
         self._warn: Callable[[str], None] | None = warn
         self.search_cache: dict[File, CachedSearch] = {}
-        self._catalogs: dict[tuple[Path, str, Family], Catalog] = {}
-        self._listing_test: Callable[[Entry], bool] | None = None
+        self.tables: dict[tuple[Path, str], RunTable] = {}
+        self._main_roots: dict[str, Path] = {}
+        self._listed_keys: Keys | None = None
+        self._listed_period: tuple[str | None, str | None] = None, None
         self._warned: set[str] = set()
         self.visibility: Visibility | None = None  # None if every record is shown as it is
         if access.namespaces is not None:
@@ -125,10 +127,18 @@ class Archives:
                 self.warn(f"there is no archive at {root} yet")
             layout.check_format(root)
 
-    def with_scope(self, scope: Scope) -> "Archives":
-        """Copy this view with another scope and no warnings, to search beyond the request."""
+    def with_scope(self, scope: Scope, warns: bool = False) -> "Archives":
+        """Copy this view with another scope. A search beyond the request gives no warnings."""
         other = copy.copy(self)
-        other.scope, other._warn, other.unreadable = scope, None, set()
+        other.scope = scope
+        if not warns:
+            other._warn, other.unreadable = None, set()
+        return other
+
+    def unrestricted(self, folder: str) -> "Archives":
+        """The view in which a folder's table is built. Its rows pass `visibility` later."""
+        other = self.with_scope(Scope(namespace=(folder,)), warns=True)
+        other.access, other.visibility = Access(self.given_roots), None
         return other
 
     def warn(self, text: str) -> None:
@@ -160,6 +170,10 @@ class Archives:
         except PermissionError:
             raise AfterpodError(f"cannot list {root}: name your namespace with -n") from None
 
+    def all_folders(self) -> list[str]:
+        found = {folder for root in self.roots for folder in self.folders(root)}
+        return sorted(filter(self.access.allows, found))
+
     def files(self, family: Family, folders: Iterable[str] | None = None) -> list[File]:
         found = []
         for root in self.roots:
@@ -169,8 +183,7 @@ class Archives:
                 if not (self.access.allows(folder) or is_for_nodes):
                     continue
                 with self.skipping_errors(root / folder):
-                    test = self._listing_test
-                    skipped = self._catalog(root, folder, family).ruled_out(test) if test else ()
+                    skipped = self._ruled_out(root, Stream(folder, family), self._listed_keys)
                     found += layout.files_in(root, folder, family, skipped)
         return found
 
@@ -180,39 +193,56 @@ class Archives:
     def extents_since(self, family: Family, since: str) -> list[Extent]:
         return [extent for extent in self.extents(family) if extent.file.day >= since[:10]]
 
-    def _catalog(self, root: Path, folder: str, family: Family) -> Catalog:
-        if (found := self._catalogs.get((root, folder, family))) is None:
-            found = self._catalogs[root, folder, family] = Catalog(root, Stream(folder, family))
+    def _table(self, root: Path, folder: str) -> RunTable:
+        if (found := self.tables.get((root, folder))) is None:
+            found = self.tables[root, folder] = RunTable(root, folder)
         return found
 
-    def expect_changes(self) -> None:
-        for catalog in self._catalogs.values():
-            catalog.forget_checks()
+    def table_of(self, folder: str) -> RunTable:
+        """Of several archives' tables, the largest. The other archives' records count as new."""
 
-    def _listing(self, test: Callable[[Entry], bool] | None) -> "Archives":
-        other, earlier = copy.copy(self), self._listing_test
-        if test and earlier:
-            other._listing_test = lambda entry: earlier(entry) and test(entry)
-        else:
-            other._listing_test = test or earlier
-        return other
+        def size(root: Path) -> int:
+            with contextlib.suppress(OSError):
+                return path_of(root, folder).stat().st_size
+            return 0
+
+        root = self._main_roots.get(folder) or max(self.roots, key=size)
+        return self._table(self._main_roots.setdefault(folder, root), folder)
+
+    def row_filter(self, folder: str, beginning: str | None) -> tuple[str, dict[str, Any]]:
+        """An SQL condition for the cluster in scope.
+
+        Given the column of a row's `beginning`, it is also for what a limited reader may count.
+        """
+        where, values = "1", {"cluster": self.scope.cluster, "own_cluster": self.access.cluster}
+        if self.scope.cluster:
+            where += " AND cluster = :cluster"
+        if self.visibility and beginning:
+            where += " AND ifnull(cluster = :own_cluster, cluster IS NULL)"
+            where += f" AND +{beginning} >= :tenancy"
+            values["tenancy"] = (self.access.created or {}).get(folder, "")
+        return where, values
+
+    def expect_changes(self) -> None:
+        self.tables.clear()
 
     def having(self, keys: Keys | None) -> "Archives":
-        """A view that lists no file which the catalog shows to lack these keys."""
-        return self._listing(None if keys is None or keys.part else keys.in_entry)
+        """A view that lists no file which the run table shows to lack these keys."""
+        other = copy.copy(self)
+        other._listed_keys = keys
+        return other
 
     def within(self, since: str | None, until: str | None) -> "Archives":
-        """A view that lists no file which the catalog shows to lie outside this period."""
-        return self._listing((lambda e: e.overlaps(since, until)) if since or until else None)
+        """A view that lists no file which the run table shows to lie outside this period."""
+        other = copy.copy(self)
+        other._listed_period = since, until
+        return other
 
-    def with_keys(self, extents: Iterable[Extent], keys: Keys | None) -> Iterator[Extent]:
-        """Leave out the extents of the files that the catalog shows to lack these keys."""
-        if keys is None or keys.part:
-            yield from extents
-            return
-        for extent in extents if keys else ():
-            if not self._catalog(*extent.file[:3]).rules_out(keys.in_entry, extent.file.name):
-                yield extent
+    def _ruled_out(self, root: Path, stream: Stream, keys: Keys | None) -> set[str]:
+        exact = None if keys is None or keys.part else keys.exact
+        if exact is None and not any(self._listed_period):
+            return set()
+        return self._table(root, stream.folder).files_without(stream, exact, *self._listed_period)
 
     def warn_of_bad_lines(self, file: File) -> None:
         self.damaged.add(file.path)
@@ -230,21 +260,22 @@ class Archives:
         self,
         extents: Iterable[Extent],
         keys: Keys | None = None,
-        wanted: Callable[[Block], bool] | None = None,
+        period: tuple[str, str] = ("0", "9"),
         known: Mapping[File, Container[int]] | None = None,
         wanted_line: Callable[[bytes], bool] | None = None,
     ) -> Iterator[StoredRecord]:
         """Yield the records that have one of the keys.
 
-        `wanted` can rule out further blocks. `known` rules out the lines at some offsets, and
+        Blocks outside `period` are skipped. `known` rules out the lines at some offsets, and
         `wanted_line` others, before they are decoded.
         """
 
         def is_wanted(block: Block) -> bool:
-            return (keys is None or keys.in_block(block)) and (wanted is None or wanted(block))
+            is_in_period = block.last >= period[0] and block.first <= period[1]
+            return is_in_period and (keys is None or keys.in_block(block))
 
         is_any_cluster, visibility = self.scope.cluster is None, self.visibility
-        for file, start, _ in self.with_keys(extents, keys):
+        for file, start, _ in extents if keys is None or keys else ():
             is_allowed = self.access.allows(file.folder)
             skipped = known.get(file, ()) if known else ()
             with self.skipping_errors(file.path), reader_for(file, keys) as reader:

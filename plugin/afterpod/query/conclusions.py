@@ -16,15 +16,15 @@ from afterpod.query.archives import Archives
 from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs.completeness import runs_of
 from afterpod.query.logs.merge import Selection, last_lines
-from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.query.recent_runs import is_service, load_runs, uids_of
+from afterpod.query.summaries import exit_code_of
 from afterpod.query.why.culprits import Findings, has_failed, investigate
 from afterpod.query.why.diagnoses import PODS_AT_ONCE, diagnose_pods, needs_log
 from afterpod.query.why.error_advice import message_of
-from afterpod.query.why.groups import exit_code_of
-from afterpod.query.why.workload_verdict import WorkloadVerdict, is_refusal, judge_workload
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Diagnosis, Event, Gap, Job, Outcome, Record, Seal, Stuck
+from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
+from afterpod.runs.workload_verdict import WorkloadVerdict, is_refusal, judge_workload
 from afterpod.runtime import times
 
 # Without a seal, a log that reaches the container's exit counts as whole after this long.

@@ -12,18 +12,17 @@ from afterpod.archive.read.index import Block
 from afterpod.query import listing
 from afterpod.query.archives import Archives, Extent, StoredRecord
 from afterpod.query.growth import GrowthTracker, polls
-from afterpod.query.keys import Keys
 from afterpod.query.log_evidence import is_judged_by_log
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
-from afterpod.query.model import Chunk, PodRef, Scope, Target
-from afterpod.query.periods import Period
-from afterpod.query.pods import ArchivedPod
+from afterpod.query.model import Chunk, ListOptions, PodRef, Scope, Target
 from afterpod.query.why.changes import earlier_job
 from afterpod.query.why.culprits import has_failed
 from afterpod.query.why.diagnoses import MAX_CHARACTERS
-from afterpod.query.workload_runs import still_active
 from afterpod.records import CLUSTER, Diagnosis, Log, Record, encode_lines, folder_of
+from afterpod.runs.keys import Keys
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import still_active
 
 # Keeps a chunk small however many records a target has.
 RECORDS_PER_CHUNK = 1000
@@ -46,7 +45,7 @@ def history(
         nodes = Keys(f"node/{pod.node}" for pod in found if pod.node)
         folders = {folder for root in archives.roots for folder in archives.folders(root)}
         stored = [
-            *archives.records(archives.extents("events", folders - {CLUSTER}), keys),
+            *archives.records(archives.having(keys).extents("events", folders - {CLUSTER}), keys),
             *archives.records(archives.extents("events", [CLUSTER]), nodes.including(keys.exact)),
         ]
         yield from _chunks(_not_yet_sent(stored, sent))
@@ -84,7 +83,7 @@ def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | N
     uids = Keys(pod.uid for pod in wanted)
     ends: dict[Hashable, deque[Log]] = defaultdict(deque)
     sizes: Counter[Hashable] = Counter()
-    with Spans(archives, archives.extents("logs"), uids) as spans:
+    with Spans(archives, archives.having(uids).extents("logs"), uids) as spans:
         for line in (x for span in spans.found for x in spans.read(span) if x.uid in uids.exact):
             kept = ends[run := (line.uid, line.container, line.restart)]
             kept.append(line)
@@ -93,7 +92,7 @@ def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | N
                 sizes[run] -= len(kept.popleft().message)
     for kept in ends.values():
         yield Chunk(folder_of(kept[0].namespace), "logs", encode_lines(kept).decode())
-    stored = archives.records(archives.extents("events"), uids)
+    stored = archives.records(archives.having(uids).extents("events"), uids)
     yield from _chunks(each for each in stored if isinstance(each.record, Diagnosis))
     yield None
 
@@ -107,7 +106,7 @@ def events(archives: Archives, since: str) -> Iterator[Chunk | None]:
 def _relevant_pods(archives: Archives, target: Target | None) -> tuple[list[ArchivedPod], Keys]:
     """Find the pods whose logs can be in the answer, and the keys of all records that can."""
     if target is None:
-        selected = listing.selected_pods(archives, Period(archives).record_set())
+        _, selected = listing.pods_in_scope(archives)
         return selected, Keys(key for pod in selected for key in (pod.name, pod.workload))
     found = find(archives, target)
     newest = [*found.runs[-1:], *still_active(found.runs, archives.scope.since)[-1:]]
@@ -131,11 +130,9 @@ def _listed_pods(archives: Archives, target: Target | None) -> tuple[list[Archiv
         return [pod for run in found.runs for pod in run.pods if _may_have_failed(pod)], found.keys
     node = target.name if target else archives.scope.node
     archives.scope = replace(archives.scope, node=node)
-    record_set = Period(archives).record_set()
-    selected = listing.selected_pods(archives, record_set)
-    keys = [key for pod in selected for key in (pod.name, pod.workload)]
-    if not archives.scope.filters_pods:  # workloads that never got a pod
-        keys += [record.workload or record.pod for record in record_set.unassigned]
+    rows = list(listing.rows(archives, None, ListOptions(diagnose=False)))
+    keys = [key for row in rows for key in (row.pod, row.workload)]
+    _, selected = listing.load_pods(archives, [row for row in rows if row.pod])
     return list(filter(_may_have_failed, selected)), Keys([*keys, node and f"node/{node}"])
 
 

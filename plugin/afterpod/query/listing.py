@@ -1,211 +1,233 @@
-"""Builds the results of `ls` and `events`."""
+"""Lists the rows of the run tables, for `ls` and every other list."""
 
-from afterpod.history.messages import verdict_message
-from afterpod.history.owner_reports import reports_in
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from afterpod.archive.layout import FAMILIES, Stream
 from afterpod.query import names
 from afterpod.query.archives import Archives
-from afterpod.query.model import Row, Target
-from afterpod.query.periods import Period
-from afterpod.query.why.answer import node_events
-from afterpod.query.why.culprits import has_failed
-from afterpod.query.why.diagnoses import MAX_PODS, diagnose_pods, diagnosis_answer, needs_log
-from afterpod.query.why.groups import exit_code_of, was_cleaned_up
-from afterpod.query.why.sentences import workload_message
-from afterpod.records import CLUSTER, Audit, Diagnosis, Event, Record
+from afterpod.query.loader import Loader, TimeRange
+from afterpod.query.lookup import has_many_runs
+from afterpod.query.model import ListOptions, Target
+from afterpod.query.summaries import entries_of, units_of
+from afterpod.query.table_update import ask_table
+from afterpod.query.why.diagnoses import MAX_PODS, diagnose_pods, diagnosis_answer
+from afterpod.records import folder_of
 from afterpod.runs.keys import Keys
-from afterpod.runs.pods import ArchivedPod
-from afterpod.runs.record_set import RecordSet, deduplicated, number_attempts
-from afterpod.runs.workload_runs import WorkloadRun, runs_of_workloads
-from afterpod.runs.workload_verdict import is_refusal, judge_workload
+from afterpod.runs.pods import TRAILING_SECONDS, ArchivedPod
+from afterpod.runs.record_set import RecordSet
+from afterpod.runs.rows import ListPosition, Row
+from afterpod.runs.table import RunTable, decode_row
+from afterpod.runs.workload_runs import WorkloadRun, has_replicas
+from afterpod.runs.workload_verdict import judge_workload
 
-# Their refused creates each have a new generated name, and are also reported on the pod's owner.
-_CONTROLLERS = ("system:serviceaccount:kube-system:", "system:kube-controller-manager")
+ROWS_AT_ONCE = 500
+# Up to this many rows in the period, sorting them is faster than looking for them in order.
+FEW_ROWS = 2000
 
-
-def selected_pods(archives: Archives, record_set: RecordSet) -> list[ArchivedPod]:
-    pods = record_set.by_creation(record_set.pods)
-    runs: dict[object, list[ArchivedPod]] = {}
-    for pod in pods:
-        runs.setdefault((pod.namespace, pod.workload_uid or pod.workload or pod.name), []).append(
-            pod
-        )
-    for run in runs.values():
-        number_attempts(run)
-    return [pod for pod in pods if pod.is_selected_by(archives.scope)]
+_Listed = tuple[ListPosition, Row, bool]  # and whether its log has yet to be searched
 
 
-def events(archives: Archives, target: Target | None) -> list[Event]:
-    """List Events, oldest first, each with its highest count in the period."""
+def _conditions(
+    archives: Archives, folder: str, options: ListOptions
+) -> tuple[str, dict[str, Any]]:
     scope = archives.scope
-    records: list[Record]
-    if target and target.kind != "node":
-        runs = names.require(archives, target)
-        runs = runs if runs[-1].is_pod else runs[-1:]
-        pods = [pod for run in runs for pod in run.pods]
-        records = [record for run in runs for record in run.records]
-        records += [record for pod in pods for record in pod.records]
-        records.sort(key=runs[-1].record_set.order_of)
-        records += node_events(archives, pods)
-    elif target:
-        records = deduplicated(archives.records(archives.extents("events", [CLUSTER]), target.keys))
-    elif scope.filters_pods:
-        record_set = Period(archives, with_lines=False).record_set()
-        records = [record for pod in selected_pods(archives, record_set) for record in pod.records]
-        records.sort(key=record_set.order_of)
-        if scope.node:
-            stored = archives.records(archives.extents("events"), Keys([f"node/{scope.node}"]))
-            others = [
-                *record_set.unassigned,
-                *(each.record for each in stored if not each.record.pod),
-            ]
-            records += [record for record in others if record.node == scope.node]
-    else:
-        stored = archives.records(
-            archives.extents("events"), wanted=lambda block: scope.overlaps(block.first, block.last)
+    where, values = archives.row_filter(folder, None)
+    for condition, value in {
+        "created <= :until": scope.until,
+        "last >= :since": scope.since,
+        "node = :node": scope.node,
+        "status = :status": options.status,
+        "name = :name": options.name,
+    }.items():
+        if value is not None:
+            where += f" AND {condition}"
+            values[condition.partition(":")[2]] = value
+    if options.series:
+        values |= {f"series{number}": name for number, name in enumerate(options.series)}
+        where += f" AND series IN ({', '.join(f':series{n}' for n in range(len(options.series)))})"
+    return (
+        where + " AND has_failed" * options.only_failed + " AND is_pod" * options.only_pods,
+        values,
+    )
+
+
+def _is_shown(table: RunTable, row: Row) -> bool:
+    """A service is always refused some pods. That is a row only if it has had none."""
+    if row.pod or not has_replicas(row.workload):
+        return True
+    return not any(
+        table.select("pods", "1", "series = :name AND is_pod", "LIMIT 1", name=row.series)
+    )
+
+
+def _is_silent(archives: Archives, table: RunTable) -> bool:
+    """Whether all its records are from before the period. Then none shows that a pod still runs."""
+    if not archives.scope.since or len(archives.roots) > 1:
+        return False
+    streams = (table.stream(Stream(table.folder, family)) for family in FAMILIES)
+    return all(file.last < archives.scope.since for s in streams for file in s.unchanged.values())
+
+
+def _in_folder(archives: Archives, folder: str, options: ListOptions) -> Iterator[_Listed]:
+    """Read one table in parts, each from the last position on, so that no lock is held between."""
+    where, values = _conditions(archives, folder, options)
+    beyond, order = ("<", "DESC") if options.newest_first else (">", "")
+    after, size = options.after, min(options.limit or ROWS_AT_ONCE, ROWS_AT_ONCE)
+
+    def read(table: RunTable) -> tuple[list[_Listed], ListPosition | None]:
+        if _is_silent(archives, table):
+            return [], None
+        condition, created = where, "created"
+        if after:
+            values.update(zip(("at", "namespace", "after", "uid"), after, strict=True), own=folder)
+            condition += f" AND created {beyond}= :at"
+            condition += f" AND (created, :own, name, uid) {beyond} (:at, :namespace, :after, :uid)"
+        if archives.scope.since:  # a `+` keeps SQLite from using that column's index
+            rest = f"LIMIT 1 OFFSET {FEW_ROWS}"
+            if any(table.select("pods", "1", "last >= :since", rest, **values)):
+                condition = condition.replace("last >=", "+last >=")
+            else:
+                condition, created = condition.replace(" created", " +created"), "+created"
+        rest = f"ORDER BY 1 {order}, 2 {order}, 3 {order} LIMIT {size}"
+        found = table.select(
+            "pods", f"{created}, name, uid, row, needs_log", condition, rest, **values
         )
-        records = deduplicated(each for each in stored if isinstance(each.record, Event))
-    found = [r for r in records if isinstance(r, Event) and scope.overlaps(r.time, r.time)]
-    latest = {event.event_uid: event for event in sorted(found, key=lambda event: event.count)}
-    return sorted((e for e in found if latest[e.event_uid] is e), key=lambda e: e.time[:19])
+        part = [
+            ((at, folder, name, uid), decode_row(row), log) for at, name, uid, row, log in found
+        ]
+        shown = [each for each in part if each[1].pod or _is_shown(table, each[1])]
+        return shown, part[-1][0] if len(part) == size else None
+
+    while True:
+        part, after = ask_table(archives, folder, read)
+        yield from part
+        if after is None:
+            return
 
 
-def _pod_row(pod: ArchivedPod, diagnosis: Diagnosis | None, is_failure: bool) -> Row:
-    owners = (owner for job in pod.jobs for owner in job.owners or ())
-    return Row(
-        namespace=pod.namespace,
-        pod=pod.name,
-        uid=pod.uid,
-        cluster=pod.cluster,
-        node=pod.node,
-        workload=pod.workload,
-        workload_uid=pod.workload_uid,
-        attempt=pod.attempt,
-        role=pod.role,
-        index=pod.index,
-        phase=pod.phase,
-        cause=pod.cause,
-        trouble=pod.trouble,
-        message=verdict_message(pod.verdict),
-        diagnosis=diagnosis_answer(diagnosis),
-        exit_code=exit_code_of(pod),
-        has_failed=is_failure,
-        is_cleanup=was_cleaned_up(pod),
-        cron_job=next((owner.name for owner in owners if owner.kind == "CronJob"), None),
-        restarts=sum(c.restart or 0 for state in pod.states[-1:] for c in state.containers),
-        created=pod.created,
-        ended=pod.ended,
-    )
-
-
-def _refused_runs(record_set: RecordSet) -> list[WorkloadRun]:
-    """Find the workloads and pods whose creation was refused, so that `ls` shows them too."""
-    have_pods = {(pod.namespace, pod.workload_uid or pod.workload) for pod in record_set.pods}
-    runs: dict[object, WorkloadRun] = {}
-    for record in record_set.unassigned:
-        if isinstance(record, Audit) and (record.user or "").startswith(_CONTROLLERS):
+def _selected(archives: Archives, listed: Iterable[_Listed]) -> Iterator[_Listed]:
+    scope, visibility = archives.scope, archives.visibility
+    for position, row, needs_log in listed:
+        if scope.filters_pods and not (row.pod and scope.selects(row)):
             continue
-        name = record.workload or record.pod
-        if name and (record.namespace, record.workload_uid or name) not in have_pods:
-            # A pod can be refused for an invalid name, so its name is not parsed as KIND/NAME.
-            kind, _, rest = name.partition("/") if record.workload else ("", "", name)
-            target = Target(rest, kind) if kind and rest else Target(name)
-            new = WorkloadRun(
-                target, record_set, record.namespace, record.cluster, record.workload_uid
-            )
-            new.is_pod = record.workload is None
-            key = record.cluster, record.namespace, record.workload_uid or name
-            runs.setdefault(key, new).records.append(record)
-    return [run for run in runs.values() if any(map(is_refusal, run.records))]
+        if shown := visibility.shown_row(position[1], row) if visibility else row:
+            yield position, shown, needs_log
 
 
-def _routine_stops(record_set: RecordSet) -> set[ArchivedPod]:
-    """Find the pods that were deleted as a matter of course: after a success, or to suspend."""
-
-    def has_deleted_pod(pods: list[ArchivedPod], _: list[Record]) -> bool:
-        return any(pod.cause in ("deleted", "unschedulable") for pod in pods)
-
-    verdicts = map(judge_workload, runs_of_workloads(record_set, has_deleted_pod))
-    return {pod for verdict in verdicts for pod in (*verdict.cleaned_up, *verdict.suspended)}
-
-
-def _runs_without_telling_pods(record_set: RecordSet) -> list[WorkloadRun]:
-    """Find the runs that wait in a queue with no pod, or that only their owner calls failed."""
-
-    def is_wanted(pods: list[ArchivedPod], records: list[Record]) -> bool:
-        states = {report.state for report in reports_in(records)}
-        return bool(states - {"running", "succeeded"})
-
-    return [
-        run
-        for run in runs_of_workloads(record_set, is_wanted)
-        if not (any(pod.has_failed for pod in run.pods) or any(map(is_refusal, run.records)))
-        and judge_workload(run).basis in ("owner-failure", None if run.pods else "waiting")
-    ]
-
-
-def _run_row(run: WorkloadRun) -> Row:
-    verdict = judge_workload(run)
-    return Row(
-        namespace=run.namespace,
-        pod=run.target.name if run.is_pod else None,
-        cluster=run.cluster,
-        workload=None if run.is_pod else run.title,
-        workload_uid=None if run.is_pod else run.uid,
-        cause=verdict.cause,
-        trouble=verdict.trouble,
-        message=workload_message(run, verdict),
-        has_failed=(verdict.cause or verdict.trouble) not in (None, "succeeded"),
-        created=run.began,
-        ended=max(record.time for record in run.records) if verdict.cause else None,
+def _in_tables(archives: Archives, options: ListOptions) -> Iterator[_Listed]:
+    each = [_in_folder(archives, folder, options) for folder in archives.all_folders()]
+    listed = heapq.merge(*each, reverse=options.newest_first)
+    return (
+        _selected(archives, listed)
+        if archives.scope.filters_pods or archives.visibility
+        else listed
     )
 
 
-class _RowBuilder:
-    """Makes the rows of one request, which diagnoses at most MAX_PODS pods from their logs."""
-
-    def __init__(self, archives: Archives, only_failed: bool, with_diagnoses: bool) -> None:
-        self._archives, self._only_failed = archives, only_failed
-        self._with_diagnoses, self._logs_left = with_diagnoses, MAX_PODS
-
-    def rows(
-        self, record_set: RecordSet, pods: list[ArchivedPod], empty: list[WorkloadRun]
-    ) -> list[Row]:
-        scope = self._archives.scope
-        failures = {p for p in pods if has_failed(p) and p.verdict.subcause != "task-aborted"}
-        failures -= _routine_stops(record_set) if failures else set()
-        pods = [pod for pod in pods if pod in failures or not self._only_failed]
-        pods = [pod for pod in pods if scope.overlaps(pod.created, pod.last_active)]
-        failed = [pod for pod in reversed(pods) if self._with_diagnoses and pod in failures]
-        diagnoses = diagnose_pods(self._archives, record_set, failed, self._logs_left)
-        self._logs_left = max(self._logs_left - sum(map(needs_log, failed)), 0)
-        found = [_pod_row(pod, diagnoses.get(pod), pod in failures) for pod in pods]
-        found += [row for row in map(_run_row, empty) if scope.overlaps(row.created, row.ended)]
-        return [row for row in found if row.has_failed or not self._only_failed]
-
-    def rows_of_part(self, period: Period, part: set[str]) -> list[Row]:
-        def is_own(name: str) -> bool:
-            # A part's records can include some that belong to another part.
-            return name in part or name not in period
-
-        record_set = period.record_set(part)
-        pods = [pod for pod in selected_pods(self._archives, record_set) if is_own(pod.name)]
-        runs = []
-        if not self._archives.scope.filters_pods:
-            runs = [*_refused_runs(record_set), *_runs_without_telling_pods(record_set)]
-        empty = [run for run in runs if is_own(run.records[0].pod or str(run.target))]
-        return self.rows(record_set, pods, empty)
+def load_pods(archives: Archives, rows: list[Row]) -> tuple[RecordSet, list[ArchivedPod]]:
+    """Load the records of the pods that these rows are of."""
+    periods: dict[str, TimeRange] = {}
+    for row in rows:
+        life = TimeRange(row.created).widened(TRAILING_SECONDS)
+        folder = folder_of(row.namespace)
+        periods[folder] = periods.get(folder, life).including(*life)
+    within = archives.with_scope(replace(archives.scope, namespace=tuple(periods)), warns=True)
+    record_set = Loader(within, Keys(row.pod for row in rows), periods).load()
+    attempts = {(row.namespace, row.pod, row.uid): row.attempt for row in rows}
+    pods = record_set.by_creation(pod for pod in record_set.pods if pod.key in attempts)
+    for pod in pods:
+        pod.attempt = attempts[pod.key]
+    return record_set, pods
 
 
-def rows(
-    archives: Archives, target: Target | None, only_failed: bool, with_diagnoses: bool = True
-) -> list[Row]:
-    """List pods, and workloads that never got one, oldest first."""
-    builder = _RowBuilder(archives, only_failed, with_diagnoses)
+def pods_in_scope(
+    archives: Archives, only_failed: bool = False
+) -> tuple[RecordSet, list[ArchivedPod]]:
+    """Load the pods that the scope selects, for their lines or Events. Those can trail a pod."""
+    since = archives.scope.since and TimeRange(archives.scope.since).widened(TRAILING_SECONDS).first
+    earlier = archives.with_scope(replace(archives.scope, since=since), warns=True)
+    listed = _in_tables(earlier, ListOptions(only_failed=only_failed))
+    return load_pods(archives, [row for _, row, _ in listed if row.pod])
+
+
+def _with_diagnoses(archives: Archives, listed: Iterator[_Listed]) -> Iterator[Row]:
+    """Search the logs that no writer has, of at most MAX_PODS pods."""
+    logs_left = MAX_PODS
+    while part := list(islice(listed, 4 * ROWS_AT_ONCE)):
+        unread = {(r.namespace, r.pod, r.uid): r for _, r, needs_log in part if needs_log}
+        if unread and logs_left >= 0:
+            record_set, pods = load_pods(archives, list(unread.values()))
+            for pod, found in diagnose_pods(archives, record_set, pods[::-1], logs_left).items():
+                unread[pod.key].diagnosis = diagnosis_answer(found)
+            logs_left -= len(unread)
+        yield from (row for _, row, _ in part)
+
+
+def _of_runs(archives: Archives, runs: list[WorkloadRun], options: ListOptions) -> list[_Listed]:
+    entries = [e for run in runs for e in entries_of(run, judge_workload(run), always=True)]
+    # Only its whole run shows whether a pod was stopped as a matter of course.
+    stopped = [
+        pod
+        for run in runs
+        for pod in (run.pods if run.is_pod or run.is_narrowed else ())
+        if pod.cause in ("deleted", "unschedulable")
+    ]
+    if stopped:
+        namespaces = tuple({pod.namespace for pod in stopped})
+        within = archives.with_scope(replace(archives.scope, namespace=namespaces))
+        whole = units_of(Loader(within, Keys(pod.name for pod in stopped)).load())
+        judged = {e.row.position: e for unit in whole for e in unit.unit(None).pods}
+        entries = [judged.get(each.row.position, each) for each in entries]
+    listed = [
+        (each.row.position, each.row, each.needs_log)
+        for each in entries
+        if archives.scope.overlaps(each.created, each.last)
+        and (each.has_failed or not options.only_failed)
+    ]
+    return sorted(listed, key=lambda each: each[0])
+
+
+def _without_diagnoses(listed: Iterator[_Listed]) -> Iterator[Row]:
+    for _, row, _ in listed:
+        row.diagnosis = None
+        yield row
+
+
+def rows(archives: Archives, target: Target | None, options: ListOptions) -> Iterator[Row]:
+    """List pods, and runs that no pod stands for. A bad request raises before the first row."""
+    if target and any(has_many_runs(archives, target, f) for f in archives.all_folders()):
+        target, options = None, replace(options, series=(str(target),))
+    listed: Iterator[_Listed]
     if target:
-        runs = names.require(archives, target)
-        pods, empty = [pod for run in runs for pod in run.pods], [r for r in runs if not r.pods]
-        found = builder.rows(runs[-1].record_set, pods, empty)
+        listed = iter(_of_runs(archives, names.require(archives, target), options))
     else:
-        period = Period(archives)
-        found = [row for part in period.parts() for row in builder.rows_of_part(period, part)]
-    return sorted(found, key=lambda row: row.created)
+        listed = islice(_in_tables(archives, options), options.limit)
+    return _with_diagnoses(archives, listed) if options.diagnose else _without_diagnoses(listed)
+
+
+def count_by_status(archives: Archives) -> Counter[str]:
+    if archives.visibility or archives.scope.filters_pods:
+        return Counter(row.status for _, row, _ in _in_tables(archives, ListOptions()))
+    counts: Counter[str] = Counter()
+    for folder in archives.all_folders():
+        where, values = _conditions(archives, folder, ListOptions())
+
+        def count(
+            table: RunTable, where: str = where, values: dict[str, Any] = values
+        ) -> list[Any]:
+            if _is_silent(archives, table):
+                return []
+            grouped = f"{where} AND is_pod GROUP BY status"
+            found = table.select("pods", "status, count(*)", grouped, **values).fetchall()
+            others = table.select("pods", "row", f"{where} AND NOT is_pod", **values).fetchall()
+            podless = (decode_row(row) for (row,) in others)
+            return found + [(row.status, 1) for row in podless if _is_shown(table, row)]
+
+        for status, number in ask_table(archives, folder, count):
+            counts[status] += number
+    return counts

@@ -1,19 +1,23 @@
-"""Finds all the records that concern a target, and groups them into runs."""
+"""Finds the runs of a target, without loading all the history of its name."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from afterpod.archive.read.index import Block
-from afterpod.query.archives import Archives, Extent, StoredRecord
-from afterpod.query.log_evidence import connect_logs
-from afterpod.query.logs.spans import Span, Spans
-from afterpod.query.pod_context import add_context
-from afterpod.query.target_records import TargetRecords
-from afterpod.records import Job, Pod
+from afterpod.query.archives import Archives, Extent
+from afterpod.query.loader import Loader, TimeRange
+from afterpod.query.table_update import ask_table
 from afterpod.runs.keys import Keys
-from afterpod.runs.record_set import RecordSet, number_attempts
+from afterpod.runs.pods import TRAILING_SECONDS
+from afterpod.runs.record_set import OlderRuns, number_attempts
+from afterpod.runs.rows import OPEN
+from afterpod.runs.table import RunTable
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun, runs_in
+
+# Of a name with more runs, only these newest are loaded. No answer compares more of them.
+LOADED_RUNS = 22
+_OF_SERIES = "series = :series AND NOT is_pod AND name NOT LIKE 'cronjob/%'"
 
 
 @dataclass
@@ -22,102 +26,79 @@ class Found:
     keys: Keys  # a new record that has none of these changes nothing
 
 
-def _with_owners(archives: Archives, stored: list[StoredRecord]) -> tuple[RecordSet, Keys]:
-    """Add the records of the pods' owners and nodes. Also return the keys of those owners."""
-    if jobs := missing_jobs(stored):
-        extents = archives.having(jobs).extents("events", {each.file.folder for each in stored})
-        stored += [each for each in archives.records(extents, jobs) if not each.record.pod]
-    return connect_logs(archives, add_context(archives, RecordSet(stored))), jobs
+class _Newest(NamedTuple):
+    period: TimeRange
+    cut: set[str | None]  # the uids of the older runs that reach into it
+    older: OlderRuns
 
 
-def missing_jobs(stored: list[StoredRecord]) -> Keys:
-    """List the owners that are not loaded yet. Only its owner says why it deleted a pod."""
-    pods = [each.record for each in stored if isinstance(each.record, Pod)]
-    owners = {
-        uid
-        for pod in pods
-        for owner in pod.owners or ()
-        if owner.kind == "Job" or "." in (owner.api_version or "")  # a custom resource
-        for uid in (owner.uid, pod.workload_uid)
-    }
-    return Keys(
-        owners - {each.record.object.uid for each in stored if isinstance(each.record, Job)}
-    )
-
-
-def _outermost(spans: list[Span], keys: Keys) -> list[Span]:
-    """Leave out the spans whose tallies show only the middle of container runs."""
-    kept: set[int] = set()
-    times: dict[Hashable, list[tuple[str, str, int]]] = {}
-    for number, span in enumerate(spans):
-        tallies = span.block.tallies()
-        pods = span.block.each_key("pod")
-        # A tally has no workload, so where one is asked for, any of them can be its lines.
-        matching = keys.exact.intersection(span.block.each_key("workload"))
-        if tallies and not (matching or keys.part) and not keys.exact.isdisjoint(pods):
-            tallies = [t for t in tallies if t.pod in keys.exact or t.uid in keys.exact]
-        if not tallies or not all(tally.uid for tally in tallies):
-            kept.add(number)
-            continue
-        for tally in tallies:
-            run = span.extent.file.folder, span.source, tally.run, matching
-            times.setdefault(run, []).append((tally.first, tally.last, number))
-    for each in times.values():
-        kept.update((each[0][2], min(each)[2], max(each, key=lambda one: one[1])[2]))
-    return [spans[number] for number in sorted(kept)]
-
-
-def _add_pods_with_only_lines(archives: Archives, record_set: RecordSet, target: Target) -> None:
-    known = [pod for pod in record_set.pods if pod.is_watched]
-    if known and not any(pod.name == str(target) for pod in known):
-        return
-
-    def is_accounted_for(block: Block) -> bool:
-        # Two pods cannot have the same name at the same time.
-        return any(
-            pod.created <= block.first and block.last <= (pod.ended or block.last)
-            for pod in known
-            if any(map(block.has, pod.uids))
-        )
-
-    keys = target.keys.including(pod.name for pod in record_set.pods if not pod.is_watched)
-    with Spans(archives, archives.having(keys).extents("logs"), keys) as spans:
-        unknown = [span for span in spans.found if not is_accounted_for(span.block)]
-        for span in unknown if archives.visibility else _outermost(unknown, keys):
-            lines = sorted(spans.read(span), key=lambda line: line.time)
-            for ordered in (lines, lines[::-1]):  # the last and the first of each run
-                runs = {(x.pod, x.uid, x.container, x.restart, x.container_id): x for x in ordered}
-                for line in runs.values():
-                    is_wanted = keys.match(line) and archives.scope.cluster in (None, line.cluster)
-                    if line.pod and is_wanted:
-                        record_set.learn_from_line(line)
-
-
-def find(
-    archives: Archives,
-    target: Target,
-    earlier: TargetRecords | None = None,
-    added: Iterable[Extent] | None = None,
-) -> Found:
-    """Find the runs that began by `--until`, each with the pods that the scope selects.
-
-    A caller that asks repeatedly keeps `earlier`, and says what was `added` to the `events` files.
-    """
-    records = earlier or TargetRecords(archives, target)
-    record_set, owners = _with_owners(archives, records.load(added))
-    keys = records.keys.including(owners.exact)
-    _add_pods_with_only_lines(archives, record_set, target)
+def _newest_runs(archives: Archives, table: RunTable, target: Target) -> _Newest | None:
     scope = archives.scope
-    selected = []
-    for run in runs_in(record_set, target):
-        all_pods = record_set.by_creation(run.pods)
-        number_attempts(all_pods)
-        run.pods = [
-            p for p in all_pods if p.is_selected_by(scope) and scope.overlaps(p.created, None)
-        ]
-        run.is_narrowed = len(run.pods) < len(all_pods)
-        is_kept = not all_pods and not scope.filters_pods and scope.overlaps(run.began, None)
-        if run.pods or is_kept:
-            selected.append(run)
-    names = (key for run in selected for pod in run.pods for key in (pod.name, *pod.uids))
-    return Found(sorted(selected, key=lambda run: run.rank), keys.including(names))
+    where, values = archives.row_filter(table.folder, "began")
+    where = f"{_OF_SERIES} AND {where} AND began <= :until"
+    values |= {"series": str(target), "since": scope.since or "0", "until": scope.until or OPEN}
+
+    def newest(columns: str, condition: str, count: int = -1) -> list[tuple[str, str]]:
+        rest = f"ORDER BY began DESC LIMIT {count}"
+        return table.select("runs", columns, f"{where} AND {condition}", rest, **values).fetchall()
+
+    runs = newest("began, last", "last >= :since", LOADED_RUNS)
+    if not (runs := runs or newest("began, last", "1", LOADED_RUNS)):
+        return None
+    last = max(last for _, last in runs) if scope.until else OPEN
+    period = TimeRange(runs[-1][0], last).widened(TRAILING_SECONDS)
+    values |= {"edge": runs[-1][0], "first": period.first}
+    older = f"{where} AND began < :edge"
+    counts = table.select("runs", "count(*), total(last >= :since)", older, **values).fetchall()
+    successes = newest("began, uid", "began < :edge AND cause = 'succeeded'", 1)
+    cut = table.select("runs", "uid", f"{older} AND last >= :first", **values)
+    count, active = (int(sum(column)) for column in zip(*counts, strict=True))
+    older_runs = OlderRuns(count, active, successes[0][1] if successes else None)
+    return _Newest(period, {uid for (uid,) in cut}, older_runs)
+
+
+def has_many_runs(archives: Archives, target: Target, folder: str) -> bool:
+    """Going by the stored table alone, since the answer only chooses the cheaper way."""
+
+    def count(table: RunTable) -> int:
+        rest = f"LIMIT {LOADED_RUNS + 1}"
+        return len(table.select("runs", "1", _OF_SERIES, rest, series=str(target)).fetchall())
+
+    return bool(target.kind) and ask_table(archives, folder, count, may_be_stale=True) > LOADED_RUNS
+
+
+class Lookup:
+    """Finds a target's runs again and again, reading only what is new."""
+
+    def __init__(self, archives: Archives, target: Target) -> None:
+        self._archives, self._target = archives, target
+        self._newest: dict[str, _Newest] = {}
+        for folder in () if archives.scope.filters_pods else archives.all_folders():
+            if has_many_runs(archives, target, folder) and (
+                newest := ask_table(archives, folder, lambda t: _newest_runs(archives, t, target))
+            ):
+                self._newest[folder] = newest
+        periods = {folder: newest.period for folder, newest in self._newest.items()}
+        self.loader = Loader(archives, target, periods)
+
+    def find(self, added: Iterable[Extent] | None = None) -> Found:
+        """Find the runs that began by `--until`, each with the pods that the scope selects."""
+        record_set, scope, selected = self.loader.load(added), self._archives.scope, []
+        record_set.older_runs = {folder: each.older for folder, each in self._newest.items()}
+        for run in runs_in(record_set, self._target):
+            if (newest := self._newest.get(run.namespace)) and run.uid in newest.cut:
+                continue
+            all_pods = record_set.by_creation(run.pods)
+            number_attempts(all_pods)
+            run.pods = [p for p in all_pods if scope.selects(p) and scope.overlaps(p.created, None)]
+            run.is_narrowed = len(run.pods) < len(all_pods)
+            is_kept = not all_pods and not scope.filters_pods and scope.overlaps(run.began, None)
+            if run.pods or is_kept:
+                selected.append(run)
+        names = (key for run in selected for pod in run.pods for key in (pod.name, *pod.uids))
+        keys = self.loader.keys.including([*self.loader.owners.exact, *names])
+        return Found(sorted(selected, key=lambda run: run.rank), keys)
+
+
+def find(archives: Archives, target: Target) -> Found:
+    return Lookup(archives, target).find()

@@ -13,15 +13,16 @@ from afterpod.archive.layout import Family
 from afterpod.causes import Cause
 from afterpod.query.logs.paging import LogPage, PageRequest
 from afterpod.query.logs.partial_lines import stream_of
-from afterpod.query.scope import Scope, count, parse_time
-from afterpod.query.targets import Target
 from afterpod.query.why.answer import Answer, ContainerAnswer, OtherRun, PodAnswer
 from afterpod.query.why.bad_nodes import SuspectNode
 from afterpod.query.why.changes import Change, LastSuccess
-from afterpod.query.why.diagnoses import DiagnosisAnswer, is_explained_by_log
+from afterpod.query.why.diagnoses import is_explained_by_log
 from afterpod.query.why.groups import FailureGroup
 from afterpod.query.why.timeline import Entry
 from afterpod.records import Event, Gap, Log, Part
+from afterpod.runs.rows import DiagnosisAnswer, ListPosition, Row
+from afterpod.runs.scope import Scope, count, parse_time
+from afterpod.runs.targets import Target
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import duration, setting
 
@@ -36,6 +37,8 @@ __all__ = [
     "ForbiddenError",
     "Interval",
     "LastSuccess",
+    "ListOptions",
+    "ListPosition",
     "LogBatch",
     "LogOptions",
     "LogPage",
@@ -101,31 +104,18 @@ class Report(Struct):
     details: list[PodDetail]  # one for each of the answer's pods, if they were asked for
 
 
-class Row(Part, kw_only=True):
-    """One line of `ls`."""
-
-    namespace: str
-    pod: str | None = None  # None for a workload that never got one
-    uid: str | None = None
-    cluster: str | None = None
-    node: str | None = None
-    workload: str | None = None
-    workload_uid: str | None = None  # tells the runs of one name apart
-    attempt: int | None = None
-    role: str | None = None
-    index: int | None = None
-    phase: str | None = None
-    cause: Cause | None = None
-    trouble: Cause | None = None
-    message: str
-    diagnosis: DiagnosisAnswer | None = None
-    exit_code: int | None = None
-    has_failed: bool = False  # `--failed` selects it
-    is_cleanup: bool = False  # its Job deleted it, having failed
-    cron_job: str | None = None
-    restarts: int = 0
-    created: str
-    ended: str | None = None
+@dataclass(frozen=True)
+class ListOptions:
+    only_failed: bool = False
+    diagnose: bool = True  # which can mean reading logs
+    # The rest applies only without a target.
+    only_pods: bool = False
+    status: str | None = None  # a cause, or `unfinished`
+    name: str | None = None
+    series: tuple[str, ...] = ()  # see `Row.series`
+    newest_first: bool = False
+    after: ListPosition | None = None  # the `position` of the last row of the page before
+    limit: int | None = None
 
 
 class Overview(Part, kw_only=True):

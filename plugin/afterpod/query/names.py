@@ -4,15 +4,15 @@ import difflib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 
-from afterpod.archive.layout import FAMILIES, Family
 from afterpod.archive.read.file_reader import FileReader
-from afterpod.archive.read.index import KeyType, typed_keys_of
-from afterpod.query.archives import Archives, Extent
+from afterpod.query.archives import Archives
 from afterpod.query.lookup import find
 from afterpod.query.model import NotFoundError, Scope, Target
-from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import Gap
+from afterpod.query.table_update import ask_table
+from afterpod.runs.table import RunTable
+from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runtime.errors import AfterpodError
 
 MAX_SUGGESTIONS = 5
@@ -20,38 +20,30 @@ MAX_SUGGESTIONS = 5
 MAX_COMPARED = 50_000
 
 
-def index_keys(
-    archives: Archives, family: Family, folders: Iterable[str] | None = None, *types: KeyType
-) -> Iterator[tuple[str, str]]:
-    """Yield each file's index keys, after its namespace."""
-    for file in archives.files(family, folders):
-        if archives.access.allows(file.folder):
-            with archives.skipping_errors(file.path), FileReader(file) as reader:
-                keys = _keys_in(archives, reader, types)
-                yield from ((file.folder, key) for key in keys)
+def names_with_logs(archives: Archives, folders: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield each pod name and uid that has log lines, after its namespace."""
+    for file in archives.files("logs", set(folders)):
+        with archives.skipping_errors(file.path), FileReader(file) as reader:
+            yield from ((file.folder, key) for b in reader.all_blocks() for key in b.each_key())
 
 
-def _keys_in(archives: Archives, reader: FileReader, types: tuple[KeyType, ...]) -> set[str]:
-    """Take the keys from the index, but from the records where a block can have hidden ones."""
-    visibility, file = archives.visibility, reader.file
-    if visibility is None or file.family == "logs":  # log lines are too many to read for this
-        blocks = (b for b in reader.all_blocks() if not visibility or visibility.shows(reader, b))
-        return {key for block in blocks for key in block.each_key(*types)}
-    shown = {block for block in reader.blocks if visibility.shows(reader, block)}
-    keys = {key for block in shown for key in block.each_key(*types)}
-    for *_, record in archives.records([Extent(file)], wanted=lambda block: block not in shown):
-        if not isinstance(record, Gap):
-            keys.update(key for of, key in typed_keys_of(record) if of in types or not types)
-    return keys
+def _names_in(archives: Archives, table: RunTable) -> set[str]:
+    visibility, folder = archives.visibility, table.folder
+    where, values = archives.row_filter(folder, "created")
+    pods = table.select("pods", "name, series, uid", where, **values).fetchall()
+    where, values = archives.row_filter(folder, "began")
+    runs = table.select("runs", "name, series, uid", where, **values).fetchall()
+    hidden = visibility.earlier_uids(folder) if visibility else ()
+    return {name for *both, uid in (*pods, *runs) if uid not in hidden for name in both}
 
 
 def known_names(archives: Archives) -> dict[str, set[str]]:
     """Map each pod name and `kind/name` to the namespaces that have it."""
     names = defaultdict(set)
-    for family in FAMILIES:
-        for namespace, key in index_keys(archives, family, None, "pod", "workload"):
-            if key:
-                names[key].add(namespace)
+    for folder in archives.all_folders():
+        with archives.skipping_errors(archives.roots[0] / folder):
+            for name in sorted(ask_table(archives, folder, partial(_names_in, archives))):
+                names[name].add(folder)
     return names
 
 

@@ -1,43 +1,31 @@
 """Answers `why` for a node or a selector, whose pods belong to many workloads."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from afterpod.history.messages import plural
-from afterpod.query import listing
+from afterpod.query import event_listing, listing
 from afterpod.query.archives import Archives
-from afterpod.query.model import NotFoundError, Overview, Row, Target
+from afterpod.query.model import ListOptions, NotFoundError, Overview, Row, Target
 from afterpod.query.why.bad_nodes import SuspectNode, suspect_nodes, suspect_note
-from afterpod.query.why.groups import Failure, FailureGroup, group_failures
+from afterpod.query.why.groups import FailureGroup, group_failures
+from afterpod.runs.rows import OPEN
+
+# In each namespace. Older pods say little about a node today.
+MAX_COMPARED = 5000
 
 
-def _failures(rows: list[Row]) -> list[Failure]:
-    return [
-        Failure(
-            row.namespace,
-            row.pod or row.workload or "",
-            row.uid,
-            row.node,
-            cause,
-            row.message,
-            row.exit_code,
-            row.diagnosis,
-            row.is_cleanup,
-        )
-        for row in sorted(rows, key=lambda row: row.ended or "9")
-        if (cause := row.cause or row.trouble) and row.has_failed
-    ]
-
-
-def groups_of(rows: list[Row]) -> list[FailureGroup]:
-    return group_failures(_failures(rows))
+def failures_among(rows: Iterable[Row]) -> list[Row]:
+    """The first of each group is its example."""
+    return sorted((row for row in rows if row.has_failed), key=lambda row: row.ended or OPEN)
 
 
 def _suspects(rows: list[Row], everywhere: list[Row]) -> list[SuspectNode]:
     """Judge each node by the workloads that failed on it, and by how those fared elsewhere."""
 
     def work(row: Row) -> tuple[str | None, ...]:
-        return row.cluster, row.namespace, row.cron_job or row.workload or row.pod
+        return row.cluster, row.namespace, row.series
 
     by_work = defaultdict(list)
     for row in everywhere:
@@ -53,8 +41,24 @@ def _suspects(rows: list[Row], everywhere: list[Row]) -> list[SuspectNode]:
     return found
 
 
+def _elsewhere(archives: Archives, rows: list[Row]) -> Iterator[Row]:
+    """The latest pods on other nodes that did the work which failed on this one."""
+    by_namespace = defaultdict(set)
+    for row in rows:
+        if row.has_failed:
+            by_namespace[row.namespace].add(row.series)
+    for namespace, series in by_namespace.items():
+        others = archives.with_scope(replace(archives.scope, namespace=(namespace,), node=None))
+        options = ListOptions(
+            diagnose=False, series=tuple(series), newest_first=True, limit=MAX_COMPARED
+        )
+        yield from (r for r in listing.rows(others, None, options) if r.node != archives.scope.node)
+
+
 def _among(rows: list[Row]) -> list[SuspectNode]:
-    return suspect_nodes(_failures(rows), (row.node for row in rows if row.cause == "succeeded"))
+    return suspect_nodes(
+        failures_among(rows), (row.node for row in rows if row.cause == "succeeded")
+    )
 
 
 def _message(rows: list[Row], groups: list[FailureGroup]) -> str:
@@ -81,20 +85,18 @@ def _next_step(groups: list[FailureGroup], suspects: list[SuspectNode], node: st
 def overview(archives: Archives, node: str | None) -> Overview:
     """Group the failures of the pods that the scope selects. With `node`, add its Events."""
     scope = archives.scope = replace(archives.scope, node=node or archives.scope.node)
-    rows = listing.rows(archives, None, only_failed=False)
-    events = listing.events(archives, Target(node, "node")) if node else []
+    rows = list(listing.rows(archives, None, ListOptions()))
+    events = event_listing.events(archives, Target(node, "node")) if node else []
     if not (rows or events):
         what = f"node/{node}" if node else "these flags"
         raise NotFoundError(f"nothing matches {what} in {', '.join(map(str, archives.roots))}")
-    groups = groups_of(rows)
+    groups = group_failures(failures_among(rows))
     # A selector says that its pods do the same work.
     suspects = _among(rows) if scope.selector and not scope.node else []
     if groups and not suspects:
         everywhere = rows
         if scope.node:
-            others = archives.with_scope(replace(scope, node=None))
-            elsewhere = listing.rows(others, None, only_failed=False, with_diagnoses=False)
-            everywhere = [*rows, *(row for row in elsewhere if row.node != scope.node)]
+            everywhere = [*rows, *_elsewhere(archives, rows)]
         suspects = _suspects(rows, everywhere)
     notes = list(map(suspect_note, suspects))
     if node and not archives.access.allows_node_events:

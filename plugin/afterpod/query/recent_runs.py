@@ -1,43 +1,22 @@
-"""Loads the runs that have just changed, from as few days of files as hold them whole."""
+"""Loads the runs that have just changed, in memory that does not grow with their history."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from afterpod.archive.layout import Family, File
-from afterpod.history.owner_reports import CREATED, ray_cluster_of
-from afterpod.query.archives import Access, Archives, StoredRecord
-from afterpod.query.log_evidence import connect_logs
-from afterpod.query.lookup import missing_jobs
-from afterpod.query.pod_context import add_context
-from afterpod.records import Job, Pod
-from afterpod.runs.keys import Keys
-from afterpod.runs.pods import SERVICES
-from afterpod.runs.record_set import RecordSet, number_attempts
+from afterpod.history.systems import system_of
+from afterpod.query.archives import Access, Archives
+from afterpod.query.loader import Loader, TimeRange
+from afterpod.runs.keys import Keys, reader_for
+from afterpod.runs.record_set import number_attempts
+from afterpod.runs.rows import OPEN
 from afterpod.runs.scope import Scope
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun, runs_of_workloads
-from afterpod.runtime import times
-
-# How many days back to look, one try after the other. The last try reads every file.
-DAYS_BACK = (1, 15)
-
-
-class RecentArchive(Archives):
-    """One namespace of some archives, without the files that were closed before a given day."""
-
-    def __init__(
-        self, roots: Sequence[Path], namespace: str, first_day: str, warn: Callable[[str], None]
-    ) -> None:
-        super().__init__(Scope(namespace=(namespace,)), Access(tuple(roots)), warn, False)
-        self._first_day = first_day
-
-    def files(self, family: Family, folders: Iterable[str] | None = None) -> list[File]:
-        return [file for file in super().files(family, folders) if file.day >= self._first_day]
 
 
 def is_service(workload: str | None) -> bool:
     """Whether it runs until it is deleted. A RayCluster's work is that of its RayJob, if any."""
-    return (workload or "").startswith((*SERVICES, "raycluster/"))
+    return system_of(workload).is_service or (workload or "").startswith("raycluster/")
 
 
 def uids_of(run: WorkloadRun) -> set[str | None]:
@@ -46,59 +25,43 @@ def uids_of(run: WorkloadRun) -> set[str | None]:
     return {run.uid, *(pod.uid for pod in run.pods), *(o.uid for o in owners if o)} - {None}
 
 
-def _linked_keys(stored: list[StoredRecord]) -> Iterator[str | None]:
-    for *_, record in stored:
-        yield ray_cluster_of(record)
-        if isinstance(record, Pod):
-            yield from (record.uid, record.pod)
-        elif isinstance(record, Job):
-            yield record.object.uid
-            yield from (f"rayjob/{o.name}" for o in record.owners or () if o.kind == "RayJob")
-
-
-def _record_set(archives: Archives, subjects: Iterable[str]) -> RecordSet:
-    keys, extents = Keys(subjects), archives.extents("events")
-    stored: list[StoredRecord] = []
-    searched: frozenset[str] = frozenset()
-    while keys.exact != searched:
-        stored, searched = list(archives.records(extents, keys)), keys.exact
-        keys = keys.including(_linked_keys(stored))
-    stored += [e for e in archives.records(extents, missing_jobs(stored)) if not e.record.pod]
-    return connect_logs(archives, add_context(archives, RecordSet(stored)))
-
-
-def _runs(record_set: RecordSet) -> Iterator[WorkloadRun]:
-    for run in runs_of_workloads(record_set, lambda *_: True):
-        number_attempts(run.pods)
-        yield run
-    for pod in record_set.pods:
-        if not pod.workload and pod.is_watched:
-            place = pod.namespace, pod.cluster
-            yield WorkloadRun(Target(pod.name), record_set, *place, is_pod=True, pods=[pod])
-
-
-def _has_beginning(run: WorkloadRun) -> bool:
-    """Whether no earlier file can hold a record that bears on the run."""
-    if not all(pod.first for pod in run.pods if pod.is_watched):
-        return False
-    if run.is_pod or is_service(run.title) or any(pod.uid == run.uid for pod in run.pods):
-        return True
-    return any(job.condition == CREATED for job in run.record_set.jobs.get(run.uid, ()))
+def _first_record(archives: Archives, uids: Iterable[str | None]) -> str:
+    """A time before which there is no record with one of these uids."""
+    keys, first = Keys(uids), OPEN
+    for file in archives.having(keys).files("events"):
+        with archives.skipping_errors(file.path), reader_for(file, keys) as reader:
+            first = min([first, *(b.first for b in reader.all_blocks() if keys.in_block(b))])
+    return first
 
 
 def load_runs(
     roots: Sequence[Path],
-    namespace: str,
-    subjects: Collection[str],
+    folder: str,
+    names: Collection[str],
     uids: set[str],
     warn: Callable[[str], None],
 ) -> tuple[Archives, list[WorkloadRun]]:
-    """Load the runs that involve one of `uids`. `subjects` are workloads, and bare pods' uids."""
-    today = times.now()
-    for first_day in (*(times.shifted(today, -86400 * days)[:10] for days in DAYS_BACK), ""):
-        archives = RecentArchive(roots, namespace, first_day, warn)
-        runs = [run for run in _runs(_record_set(archives, subjects)) if uids & uids_of(run)]
-        is_whole = all(map(_has_beginning, runs)) and uids <= set().union(*map(uids_of, runs))
-        if is_whole or not any(f.day < first_day for f in Archives.files(archives, "events")):
+    """Load the runs in one namespace that involve one of `uids`.
+
+    `names` are their workloads, and the uids of bare pods.
+    """
+    archives = Archives(Scope(namespace=(folder,)), Access(tuple(roots)), warn, must_exist=False)
+    first = _first_record(archives, uids)
+    while True:
+        record_set = Loader(archives, Keys(names), {folder: TimeRange(first)}, True).load()
+        runs = list(runs_of_workloads(record_set, record_set.pods, record_set.unassigned))
+        runs += [
+            WorkloadRun(Target(p.name), record_set, p.namespace, p.cluster, is_pod=True, pods=[p])
+            for p in record_set.pods
+            if p.is_watched and not p.workload
+        ]
+        runs = [run for run in runs if uids & uids_of(run)]
+        # The run, or another of its pods, can have begun before the records that are new.
+        earlier = [run.uid for run in runs] + [p.uid for r in runs for p in r.pods if not p.first]
+        is_unbounded = any(not (r.uid or r.is_pod or is_service(r.title)) for r in runs)
+        if (beginning := "0" if is_unbounded else _first_record(archives, earlier)) >= first:
             break
+        first = beginning
+    for run in runs:
+        number_attempts(run.pods)
     return archives, runs

@@ -6,9 +6,9 @@ from afterpod.query.archives import Archives
 from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.model import Interval, LogTail, PodAnswer, PodDetail, Report
-from afterpod.query.pods import ArchivedPod
 from afterpod.query.why.answer import LAST_LINES, explain
-from afterpod.query.workload_runs import WorkloadRun
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runtime import times
 
 # Lines per container. An HTML report has to stay small enough to attach to a bug report.

@@ -8,7 +8,8 @@ from msgspec import structs
 
 from afterpod.archive.layout import Family
 from afterpod.history.messages import verdict_message
-from afterpod.query import export, listing, names, overview
+from afterpod.history.objects import Selector
+from afterpod.query import event_listing, export, listing, names, overview
 from afterpod.query.archives import Access, Archives
 from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs.paging import LogPage, PageRequest, read_page
@@ -18,6 +19,7 @@ from afterpod.query.model import (
     Chunk,
     FailureGroup,
     ForbiddenError,
+    ListOptions,
     LogOptions,
     LogResult,
     Overview,
@@ -31,12 +33,15 @@ from afterpod.query.model import (
     WaitUpdate,
 )
 from afterpod.query.report import build_report
+from afterpod.query.selections import Identities, to_purge
 from afterpod.query.why.diagnoses import diagnose_pods
-from afterpod.query.workload_runs import still_active
+from afterpod.query.why.groups import grouped
 from afterpod.records import CLUSTER, Diagnosis, Event, Record
+from afterpod.runs.workload_runs import still_active
 from afterpod.runtime.errors import UsageError
 
 _NO_FILTERS = Scope()
+_EVERY_ROW = ListOptions()
 
 
 class QueryService:
@@ -130,24 +135,23 @@ class QueryService:
         self, target: Target | None, scope: Scope, *, only_warnings: bool = False
     ) -> list[Event]:
         """List Events, oldest first, each with its highest count in the period."""
-        events = listing.events(self._open(scope), target)
+        events = event_listing.events(self._open(scope), target)
         return [event for event in events if event.type == "Warning" or not only_warnings]
 
     def ls(
-        self,
-        target: Target | None,
-        scope: Scope,
-        *,
-        only_failed: bool = False,
-        diagnose: bool = True,
-    ) -> list[Row]:
-        """List pods, and workloads that never got one, oldest first. `diagnose` can read logs."""
-        return listing.rows(self._open(scope), target, only_failed, diagnose)
+        self, target: Target | None, scope: Scope, options: ListOptions = _EVERY_ROW
+    ) -> Iterator[Row]:
+        """List pods, and runs that no pod stands for. They are read as they are used."""
+        return listing.rows(self._open(scope), target, options)
+
+    def count_by_status(self, scope: Scope) -> dict[str, int]:
+        """Count the rows of `ls` by their cause, their trouble, or as `unfinished`."""
+        return dict(listing.count_by_status(self._open(scope)))
 
     @staticmethod
-    def groups(rows: list[Row]) -> list[FailureGroup]:
+    def groups(rows: Iterable[Row]) -> list[tuple[FailureGroup, list[Row]]]:
         """Group the failed ones among the rows of `ls` by their error."""
-        return overview.groups_of(rows)
+        return grouped(overview.failures_among(rows))
 
     def wait(
         self,
@@ -164,6 +168,10 @@ class QueryService:
         archives = self._open(scope, must_exist=False)
         return Waiter(archives, target, options, until_archived).updates(details)
 
+    def to_purge(self, folder: str, target: Target | None, selector: Selector) -> Identities:
+        """Identify the pods and owners of a target's runs, or those that have these labels."""
+        return to_purge(self._open(Scope(namespace=(folder,), selector=selector)), target)
+
     def namespaces(self) -> set[str]:
         """List the namespaces that have a folder in the archive."""
         archives = self._open(_NO_FILTERS)
@@ -175,7 +183,7 @@ class QueryService:
 
     def names_with_logs(self, namespaces: Iterable[str]) -> set[tuple[str, str]]:
         """List each pod name and uid that has log lines, after its namespace."""
-        return set(names.index_keys(self._open(_NO_FILTERS), "logs", set(namespaces)))
+        return set(names.names_with_logs(self._open(_NO_FILTERS), namespaces))
 
     def records(
         self, family: Family, since: str = "", writer: str | None = None

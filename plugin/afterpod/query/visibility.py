@@ -11,11 +11,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from afterpod.archive.layout import Family, File
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
-from afterpod.archive.read.index import Block
 from afterpod.query.masking import Masker
-from afterpod.records import Gap, Job, Log, Pod, Record, decode_line
+from afterpod.records import End, Gap, Job, Log, Pod, Record, decode_line
+from afterpod.runs.rows import Row
 from afterpod.runtime import times
 
 # A resumed watch replays what it missed, so an earlier pod can be first written a little later.
@@ -25,8 +27,7 @@ NODE_CLOCK_SECONDS = 300
 # A container that could not start has its start in 1970.
 _REAL_TIMES = "2000"
 _TIMES = re.compile(rb'"(?:time|created)":"([^"]*)')
-# Records that can name earlier pods whose own records have expired, as a gap for that expiry does.
-_WRITTEN_LATE = re.compile(rb'"(?:pods":\[|vanished":true)')
+_SHARED_WITH_END = ("namespace", "pod", "uid", "workload_uid", "cluster", "message")
 
 
 class Visibility:
@@ -57,7 +58,7 @@ class Visibility:
             return None
         if (created := self._created.get(folder)) and (
             _began_before(record, created)
-            or not self._earlier_uids(folder).isdisjoint(_uids_of(record))
+            or not self.earlier_uids(folder).isdisjoint(_uids_of(record))
         ):
             return None
         return self._masker.masked(record)
@@ -66,28 +67,27 @@ class Visibility:
         lines = [line for line in lines if not line.cluster or self._is_in_cluster(line)]
         if not (created := self._created.get(folder)):
             return lines
-        earlier = self._earlier_uids(folder)
+        earlier = self.earlier_uids(folder)
         return [line for line in lines if line.time >= created and line.uid not in earlier]
 
-    def shows(self, reader: FileReader, block: Block) -> bool:
-        """Whether all of a block's index keys may be shown, without decoding its records."""
-        folder = reader.file.folder
-        if reader.file.family == "logs":  # too many to read for this
-            return False
-        if (created := self._created.get(folder)) and (
-            block.first < created or not self._earlier_uids(folder).isdisjoint(block.each_key())
-        ):
-            return False
-        data = reader.read_block(block)
-        return b'"cluster":"' not in data and not (created and _WRITTEN_LATE.search(data))
+    def shown_row(self, folder: str, row: Row) -> Row | None:
+        """A row is shown as its pod's `end` record would be, which has the same message."""
+        fields = {name: getattr(row, name) for name in _SHARED_WITH_END}
+        cause = row.cause or row.trouble or "unschedulable"  # as what waits in a queue is
+        end = self.shown(folder, End(time=row.created, phase="", cause=cause, **fields))
+        if end is None:
+            return None
+        return row if end.message == row.message else replace(row, message=end.message)
 
     def _is_in_cluster(self, record: Record) -> bool:
         if record.cluster and not self._cluster:
             self._warn("records that name a cluster are hidden, since `serve` has no --cluster")
         return record.cluster in (None, self._cluster)
 
-    def _earlier_uids(self, folder: str) -> set[str]:
+    def earlier_uids(self, folder: str) -> set[str]:
         """Find the objects of the earlier namespace. A read error is raised, to hide the file."""
+        if folder not in self._created:
+            return set()
         if folder not in self._earlier:
             uids: set[str] = set()
             created = self._created[folder]

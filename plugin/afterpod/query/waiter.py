@@ -10,10 +10,9 @@ from afterpod.query.archives import Archives, Extent
 from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs import completeness
-from afterpod.query.lookup import find
+from afterpod.query.lookup import Lookup
 from afterpod.query.model import Target, WaitOptions, WaitReason, WaitResult, WaitUpdate
 from afterpod.query.report import build_report
-from afterpod.query.target_records import TargetRecords
 from afterpod.query.why.answer import node_events
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Seal
 from afterpod.runs.keys import Keys
@@ -45,7 +44,7 @@ class Waiter:
         self._needs_seals = needs_seals
         self._options = options
         self._keys: Keys | None = None
-        self._records = TargetRecords(archives, target)
+        self._lookup = Lookup(archives, target)
         self._location: tuple[str | None, str] | None = None
         self._reported: set[tuple[str, int]] = set()
         self._run: WorkloadRun | None = None
@@ -88,7 +87,9 @@ class Waiter:
             added += added_to_cluster
             has_changed = self._keys is None or any(self._archives.records(added, self._keys))
             if self._run and time.monotonic() - checked > RECHECK_SECONDS:
-                has_changed |= self._records.may_lack_some or any(map(awaits_log, self._run.pods))
+                has_changed |= self._lookup.loader.may_lack_some or any(
+                    map(awaits_log, self._run.pods)
+                )
             if has_changed:
                 self._reload(added)
             now = time.monotonic()
@@ -100,7 +101,7 @@ class Waiter:
             yield ending or (("timeout", self._missing) if is_last else None)
 
     def _reload(self, added: list[Extent]) -> None:
-        found = find(self._archives, self._target, self._records, added)
+        found = self._lookup.find(added)
         nodes = (f"node/{pod.node}" for run in found.runs[-1:] for pod in run.pods if pod.node)
         self._keys, self._may_have_new_events = found.keys.including(nodes), True
         runs = still_active(found.runs, self._archives.scope.since)

@@ -1,7 +1,9 @@
 """The tables of `ls` and `events`."""
 
 from collections import Counter
+from functools import cache
 
+from afterpod.causes import Cause
 from afterpod.query.model import FailureGroup, Row
 from afterpod.records import Event
 from afterpod.render.overview_text import group_lines
@@ -26,30 +28,40 @@ _EVENT_HEADER = (
 )
 
 
-def _status(row: Row) -> str:
-    if row.cause:
-        return row.cause
-    return f"{row.phase or 'Pending'} ({row.trouble})" if row.trouble else row.phase or "no status"
+@cache
+def _status(cause: Cause | None, trouble: Cause | None, phase: str | None) -> Styled:
+    text = f"{phase or 'Pending'} ({trouble})" if trouble else phase or "no status"
+    return Styled(cause or text, colour_of(cause or trouble))
 
 
-def pod_table(rows: list[Row], show_namespace: bool, is_wide: bool) -> str:
-    now = times.now()
-    cells: list[list[Cell]] = [
-        [
-            row.cluster,
-            row.namespace if show_namespace else None,
-            row.pod or "<none>",
-            row.workload,
-            row.attempt,
-            Styled(_status(row), colour_of(row.cause or row.trouble)),
-            row.restarts or None,
-            age(row.created, now),
-            row.ended and f"{age(row.ended, now)} ago",
-            *((row.node, row.uid, cut(reason_of(row))) if is_wide else (None,) * 3),
+class PodTable:
+    """Lays out the rows of `ls` in parts. The header is repeated only if the columns change."""
+
+    def __init__(self, show_namespace: bool, is_wide: bool) -> None:
+        self._show_namespace, self._is_wide = show_namespace, is_wide
+        self._widths: dict[int, int] = {}
+        self._header = ""
+
+    def text(self, rows: list[Row]) -> str:
+        now, is_wide = times.now(), self._is_wide
+        cells: list[list[Cell]] = [
+            [
+                row.cluster,
+                row.namespace if self._show_namespace else None,
+                row.pod or "<none>",
+                row.workload,
+                row.attempt,
+                _status(row.cause, row.trouble, row.phase),
+                row.restarts or None,
+                age(row.created, now),
+                row.ended and f"{age(row.ended, now)} ago",
+                *((row.node, row.uid, cut(reason_of(row))) if is_wide else (None,) * 3),
+            ]
+            for row in rows
         ]
-        for row in rows
-    ]
-    return "\n".join(table(_POD_HEADER, cells)) + "\n"
+        lines = table(_POD_HEADER, cells, widths=self._widths)
+        is_known, self._header = lines[0] == self._header, lines[0]
+        return "\n".join(lines[is_known:]) + "\n"
 
 
 def failure_summary(rows: list[Row], groups: list[FailureGroup]) -> str:

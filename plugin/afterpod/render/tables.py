@@ -44,26 +44,36 @@ class Styled(NamedTuple):
 Cell = str | int | Styled | None
 
 
-def _styled(cell: Cell) -> Styled:
-    text, style = cell if isinstance(cell, Styled) else ("" if cell is None else str(cell), None)
-    return Styled(printable(" ".join(text.split())), style)
+def _text(cell: Cell) -> str:
+    text = "" if cell is None else cell.text if isinstance(cell, Styled) else str(cell)
+    return printable(" ".join(text.split()))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], blank: str = "-") -> list[str]:
-    """Lay out rows, omitting columns that are empty in every row, and a header with no names."""
-    cells = [[_styled(cell) for cell in row] for row in rows]
-    used = [at for at in range(len(header)) if any(row[at].text for row in cells)]
-    if any(header):
-        cells.insert(0, [Styled(name, "bold") for name in header])
-    widths = {at: max(len(row[at].text or blank) for row in cells) for at in used}
-    return [
-        GAP.join(
-            paint(text, row[at].style) + " " * (widths[at] - len(text))
-            for at in used
-            for text in [row[at].text or blank]
-        ).rstrip()
-        for row in cells
-    ]
+def table(
+    header: Sequence[str],
+    rows: Iterable[Sequence[Cell]],
+    blank: str = "-",
+    widths: dict[int, int] | None = None,
+) -> list[str]:
+    """Lay out rows, omitting columns that are empty in every row, and a header with no names.
+
+    `widths` carries the columns over from an earlier part of the same table.
+    """
+    widths, columns = {} if widths is None else widths, []
+    rows = list(rows)
+    for at, cells in enumerate(zip(*rows, strict=True)):
+        texts = {cell: _text(cell) for cell in set(cells)}  # most columns have few values
+        if not (any(texts.values()) or at in widths):
+            continue
+        if any(header):
+            cells, texts[title] = (title := Styled(header[at], "bold"), *cells), header[at]
+        width = widths[at] = max(widths.get(at, 0), *(len(t or blank) for t in texts.values()))
+        for cell, text in texts.items():
+            shown = paint(text or blank, cell.style) if isinstance(cell, Styled) else text or blank
+            texts[cell] = shown + " " * (width - len(text or blank))
+        columns.append(map(texts.__getitem__, cells))
+    lines = [GAP.join(line).rstrip() for line in zip(*columns, strict=True)]
+    return lines or [""] * (len(rows) + any(header))
 
 
 def section(title: str, lines: list[str]) -> list[str]:

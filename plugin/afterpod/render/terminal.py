@@ -1,6 +1,7 @@
 """Escapes control characters, so that text from a cluster cannot control the terminal."""
 
 import re
+from collections.abc import Sequence
 
 import msgspec
 
@@ -18,7 +19,15 @@ _JSON_ESCAPES = {
 def as_json(value: object, indent: int = -1) -> str:
     data = msgspec.json.encode(value)
     text = (msgspec.json.format(data, indent=indent) if indent > 0 else data).decode()
-    return (text if text.isascii() and "\x7f" not in text else text.translate(_JSON_ESCAPES)) + "\n"
+    return _escaped(text) + "\n"
+
+
+def as_json_lines(values: Sequence[object]) -> str:
+    return _escaped(msgspec.json.Encoder().encode_lines(values).decode())
+
+
+def _escaped(text: str) -> str:
+    return text if text.isascii() and "\x7f" not in text else text.translate(_JSON_ESCAPES)
 
 
 def for_terminal(text: str) -> str:

@@ -84,7 +84,7 @@ def source_of(pod: str | None, container: str | None, restart: int | None) -> st
 
 def group_text(group: FailureGroup) -> str:
     if not group.is_consequence:
-        return group.message
+        return "for example: " * group.has_variants + group.message
     return "(only lost contact with a peer)" if group.signature else "(deleted after the failure)"
 
 

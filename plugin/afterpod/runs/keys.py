@@ -1,11 +1,9 @@
 """The search keys of a lookup, tested first on the index, then on bytes, and last on records."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Self
 
 from afterpod.archive.layout import File
-from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.read.index import Block, keys_of
 from afterpod.records import Record
@@ -32,14 +30,6 @@ class Keys:
     @property
     def are_few(self) -> bool:
         return len(self._needles) <= FEW_KEYS
-
-    @cached_property
-    def _hashes(self) -> catalog.Hashes:
-        return catalog.hashes_of(key[1:-1] for key in self._tabbed)
-
-    def in_entry(self, entry: catalog.Entry) -> bool:
-        """Whether the entry's file may have one of the exact keys."""
-        return entry.may_have(self._hashes)
 
     def including(self, keys: Iterable[str | None]) -> Self:
         return type(self)([*self.exact, *keys], self.part)

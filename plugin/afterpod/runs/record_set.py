@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
 from afterpod.archive.layout import File
 from afterpod.records import Audit, Conclusion, Event, Gap, Job, Log, Pod, Record, kind_of
@@ -43,6 +44,14 @@ def _in_order(records: list[Record]) -> list[Record]:
     return [record for record in merged if record]
 
 
+class OlderRuns(NamedTuple):
+    """The runs of a name that were not loaded."""
+
+    total: int
+    active: int  # in the period that was asked about
+    last_success: str | None  # its uid
+
+
 class RecordSet:
     def __init__(self, stored: Iterable[tuple[File, int, int, Record]]) -> None:
         records = deduplicated(stored)
@@ -54,6 +63,7 @@ class RecordSet:
         self.shared_gaps: dict[tuple[str, str], list[Gap]] = defaultdict(list)  # by pod name
         # Reads the last lines of each container, once `log_evidence` has connected the logs.
         self.read_tail: Callable[[list[ArchivedPod], int], list[Log]] = lambda *_: []
+        self.older_runs: dict[str, OlderRuns] = {}  # by namespace
         self._order = {id(record): number for number, record in enumerate(self.records)}
         self._by_uid: dict[tuple[str, str | None], ArchivedPod] = {}
         self._by_name: dict[tuple[str, str], list[ArchivedPod]] = defaultdict(list)

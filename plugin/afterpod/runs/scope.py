@@ -2,10 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from afterpod.history.objects import Selector
 from afterpod.runtime import times
 from afterpod.runtime.settings import duration, namespace_name, setting
+
+if TYPE_CHECKING:
+    from afterpod.runs.pods import ArchivedPod
+    from afterpod.runs.rows import Row
 
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -49,6 +54,15 @@ class Scope:
         """Whether a filter is set that only a pod's own records can answer."""
         given = (self.node, self.role, self.index, self.attempt)
         return bool(self.selector) or any(value is not None for value in given)
+
+    def selects(self, pod: "ArchivedPod | Row") -> bool:
+        return (
+            self.selector.matches(pod.labels)
+            and self.node in (None, pod.node)
+            and self.index in (None, pod.index)
+            and self.attempt in (None, pod.attempt or 0)
+            and (self.role is None or self.role.lower() == (pod.role or "").lower())
+        )
 
     def overlaps(self, first: str, last: str | None) -> bool:
         """Whether an interval overlaps the period. `last` is None if it has not ended."""

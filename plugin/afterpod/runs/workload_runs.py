@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from afterpod.history.owner_reports import (
 from afterpod.records import Audit, Event, Job, Record, Reference
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet
+from afterpod.runs.rows import OPEN
 from afterpod.runs.targets import Target, references_of
 from afterpod.runtime import times
 
@@ -51,6 +52,11 @@ class WorkloadRun:
         """The pods that its owner reports creating, but that the archive has no status of."""
         created = set(filter(None, map(created_pod_of, self.records)))
         return [] if self.is_narrowed else sorted(created - {pod.name for pod in self.pods})
+
+    def older_runs(self, is_active: bool = False) -> int:
+        """How many runs of its name were not loaded, or how many of those are in the period."""
+        older = self.record_set.older_runs.values()
+        return sum(each.active if is_active else each.total for each in older)
 
     @property
     def began(self) -> str:
@@ -248,19 +254,24 @@ def runs_in(record_set: RecordSet, target: Target) -> list[WorkloadRun]:
     return by_pod or _runs_of_workload(record_set, target, record_set.pods, record_set.unassigned)
 
 
+def has_replicas(workload: str | None) -> bool:
+    """Whether its pods come and go for as long as it exists, each with no bearing on the others."""
+    return (workload or "").startswith(("deployment/", "replicaset/", "statefulset/", "daemonset/"))
+
+
 def runs_of_workloads(
-    record_set: RecordSet, is_wanted: Callable[[list[ArchivedPod], list[Record]], bool]
+    record_set: RecordSet, pods: list[ArchivedPod], records: list[Record]
 ) -> Iterator[WorkloadRun]:
-    """Yields the runs of each workload that is wanted, going by its pods and its other records."""
+    """Yields the runs of each workload that these pods and other records name."""
     groups: dict[str | None, tuple[list[ArchivedPod], list[Record]]] = defaultdict(lambda: ([], []))
-    for pod in record_set.by_creation(record_set.pods):
+    for pod in record_set.by_creation(pods):
         groups[pod.workload][0].append(pod)
-    for record in record_set.unassigned:
+    for record in records:
         groups[record.workload][1].append(record)
-    for workload, (pods, records) in groups.items():
-        if workload and is_wanted(pods, records):
+    for workload, group in groups.items():
+        if workload:
             kind, _, name = workload.partition("/")
-            yield from _runs_of_workload(record_set, Target(name, kind), pods, records)
+            yield from _runs_of_workload(record_set, Target(name, kind), *group)
 
 
 def _is_open(records: list[Job]) -> bool:
@@ -270,21 +281,23 @@ def _is_open(records: list[Job]) -> bool:
     return bool(reports) and not is_over
 
 
+def last_active(run: WorkloadRun) -> str:
+    """When a pod or an owner of the run was last at work, or OPEN if one still is."""
+    owners = {record.object.uid for record in run.records if isinstance(record, Job)}
+    if not run.is_pod and any(_is_open(run.record_set.jobs[uid]) for uid in owners):
+        return OPEN
+    records = () if run.is_pod and run.pods else run.records
+    return max([*(pod.last_active or OPEN for pod in run.pods), *(r.time for r in records)])
+
+
 def still_active(runs: list[WorkloadRun], since: str | None) -> list[WorkloadRun]:
     """Leaves out the runs, and the earlier pods of a name, that had ended before `since`."""
     if since is None:
         return runs
-    active = []
-    for run in runs:
-        pods = [pod for pod in run.pods if (pod.last_active or since) >= since]
-        is_open = not run.is_pod and any(
-            _is_open(run.record_set.jobs[record.object.uid])
-            for record in run.records
-            if isinstance(record, Job)
-        )
-        has_new_records = (not run.is_pod or not run.pods) and any(
-            r.time >= since for r in run.records
-        )
-        if pods or is_open or has_new_records:
-            active.append(replace(run, pods=pods) if run.is_pod else run)
-    return active
+    return [
+        replace(run, pods=[p for p in run.pods if (p.last_active or OPEN) >= since])
+        if run.is_pod
+        else run
+        for run in runs
+        if last_active(run) >= since
+    ]

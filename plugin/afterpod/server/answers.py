@@ -2,12 +2,19 @@
 
 import base64
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 
-from afterpod.query.model import LogOptions, NotFoundError, Row, Scope, Target
+from afterpod.query.model import (
+    ListOptions,
+    ListPosition,
+    LogOptions,
+    NotFoundError,
+    Row,
+    Scope,
+    Target,
+)
 from afterpod.query.service import QueryService
 from afterpod.remote.api_format import GROUP, QUERIES, VERSION, Frame
 from afterpod.runtime import times
@@ -58,25 +65,19 @@ class Listing(NamedTuple):
     after: str = ""  # the `continue` token
 
 
-def _order(row: Row) -> tuple[str, str, str, str]:
-    return row.created, row.namespace, row.pod or "", row.uid or ""
-
-
 def pod_list(listing: Listing, service: QueryService) -> Iterator[bytes]:
-    scope, after = listing.scope, ("", "", "", "")
+    after = None
     if listing.after:
         try:
-            token = base64.urlsafe_b64decode(listing.after)
-            after = msgspec.json.decode(token, type=tuple[str, str, str, str])
-            scope = replace(scope, since=times.normalized(after[0]))
+            after = msgspec.json.decode(base64.urlsafe_b64decode(listing.after), type=ListPosition)
         except ValueError:
             raise UsageError("the continue token is not one that this list gave") from None
-    rows = [row for row in service.ls(None, scope) if row.pod and listing.name in (None, row.pod)]
-    rows = sorted((row for row in rows if _order(row) > after), key=_order)
-    metadata = {}
-    if 0 < listing.limit < len(rows):
-        del rows[listing.limit :]
-        token = base64.urlsafe_b64encode(msgspec.json.encode(_order(rows[-1])))
+    limit = listing.limit + 1 if listing.limit > 0 else None
+    options = ListOptions(only_pods=True, name=listing.name, after=after, limit=limit)
+    rows, metadata = list(service.ls(None, listing.scope, options)), {}
+    if len(rows) == limit:
+        rows.pop()
+        token = base64.urlsafe_b64encode(msgspec.json.encode(rows[-1].position))
         metadata["continue"] = token.decode()
     items = {
         "apiVersion": _API_VERSION,
@@ -117,10 +118,14 @@ def pod_log(
         yield "".join(parts).encode(errors="backslashreplace")
 
 
-def _metadata(row: Row) -> dict[str, str | None]:
+def _metadata(row: Row) -> dict[str, object]:
     created = f"{row.created[:19]}Z"
     fields = {"name": row.pod, "namespace": row.namespace, "creationTimestamp": created}
-    return fields | ({"uid": row.uid} if row.uid else {})
+    return {
+        name: value
+        for name, value in {**fields, "uid": row.uid, "labels": row.labels}.items()
+        if value
+    }
 
 
 def _object(row: Row) -> dict[str, Any]:

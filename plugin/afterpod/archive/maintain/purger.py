@@ -10,7 +10,7 @@ import msgspec
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import File
 from afterpod.archive.maintain import failed_logs, retention, rewriter
-from afterpod.archive.read import catalog, index, purge_history
+from afterpod.archive.read import index, purge_history
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.loglines import ID_PREFIX
 
@@ -114,7 +114,6 @@ def purge(root: Path, selection: Selection, dry_run: bool) -> Iterator[Removal]:
     if dry_run:
         return
     _remove_temporary_files(root, folder)
-    catalog.update(root, folder)
     with contextlib.suppress(OSError):  # it holds other files, or a writer has added one
         # A folder that an admin gave to a team stays, or new files would go to the wrong readers.
         if selection.is_whole_folder and (root / folder).stat().st_gid == root.stat().st_gid:

@@ -12,7 +12,6 @@ from afterpod.archive.maintain import expiry_plan, failed_logs, retention, rewri
 from afterpod.archive.maintain.expiry_plan import EXPIRE_AT, MAX_SIZE, MIN_FREE, ExpiryPlan
 from afterpod.archive.maintain.pending_gaps import PendingGaps
 from afterpod.archive.maintain.retention_status import Eviction, RetentionStatus
-from afterpod.archive.read import catalog
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.open_file import write_index
@@ -235,8 +234,6 @@ class Upkeep:
             except OSError as error:
                 metrics.warn("upkeep", f"cannot compress or index {file.path}: {error.strerror}")
         self._indexed = closed
-        for folder in {file.folder for file in files}:
-            catalog.update(writer.root, folder)
 
     def _complete_index(self, file: File) -> None:
         """Add the last blocks to an index, which lacks them after a crash."""

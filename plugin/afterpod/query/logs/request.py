@@ -8,7 +8,6 @@ from dataclasses import replace
 from afterpod.query import listing, names
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.growth import GrowthTracker, polls
-from afterpod.query.keys import Keys
 from afterpod.query.logs import completeness
 from afterpod.query.logs.grep import Search
 from afterpod.query.logs.merge import DuplicateFilter, Selection, in_order
@@ -16,11 +15,12 @@ from afterpod.query.logs.partial_lines import LineJoiner, whole_tail
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
 from afterpod.query.model import LogBatch, LogOptions, LogResult, Target
-from afterpod.query.periods import Period
-from afterpod.query.pods import ArchivedPod
-from afterpod.query.why.culprits import has_failed
-from afterpod.query.workload_runs import WorkloadRun
+from afterpod.query.summaries import failed_pods
 from afterpod.records import Log
+from afterpod.runs.keys import Keys
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
+from afterpod.runs.workload_verdict import judge_workload
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import regular_expression
 
@@ -52,7 +52,7 @@ class LogRequest:
         self.target = target
         self.options = options
         self.container = options.container
-        self.other_runs: list[WorkloadRun] = []
+        self.other_run_count = 0
         self.is_pod = False
         self.namespace = ""  # of the newest run
         self._keys: Keys | None = None
@@ -76,7 +76,7 @@ class LogRequest:
             batches=self._batches(search),
             is_pod=self.is_pod,
             namespace=self.namespace,
-            other_run_count=len(self.other_runs),
+            other_run_count=self.other_run_count,
             pod_namespaces={pod.namespace for pod in pods},
             container_counts=[len(containers_of(pod)) for pod in pods],
             gaps=completeness.losses(pods, record_set) if record_set else [],
@@ -96,8 +96,8 @@ class LogRequest:
                 ],
             )
 
-    def _wanted(self, pods: list[ArchivedPod]) -> list[ArchivedPod]:
-        return list(filter(has_failed, pods)) if self.options.failed else pods
+    def _wanted(self, run: WorkloadRun) -> list[ArchivedPod]:
+        return failed_pods(run, judge_workload(run)) if self.options.failed else run.pods
 
     def _select(self) -> Selection:
         scope = self.archives.scope
@@ -107,8 +107,7 @@ class LogRequest:
         if self.target is None:
             if not (scope.filters_pods or self.options.failed):
                 return everything
-            record_set = Period(self.archives).record_set()
-            pods = self._wanted(listing.selected_pods(self.archives, record_set))
+            record_set, pods = listing.pods_in_scope(self.archives, self.options.failed)
             return replace(everything, record_set=record_set, pods=pods)
         found = find(self.archives, self.target)
         if not found.runs:
@@ -116,8 +115,8 @@ class LogRequest:
         self._keys, newest = found.keys, found.runs[-1]
         self.is_pod, self.namespace = newest.is_pod, newest.namespace
         runs = found.runs if newest.is_pod else [newest]
-        self.other_runs = [run for run in found.runs if run not in runs]
-        pods = self._wanted([pod for run in runs for pod in run.pods])
+        self.other_run_count = len(found.runs) - len(runs) + newest.older_runs()
+        pods = [pod for run in runs for pod in self._wanted(run)]
         is_named = newest.title == f"pod/{self.target.name}" and not scope.filters_pods
         any_named = self.target.name if is_named and not self.options.failed else None
         return replace(everything, record_set=newest.record_set, pods=pods, any_named=any_named)

@@ -52,7 +52,7 @@ class Spans:
         self._purges: dict[File, list[purge_history.Ranges]] = {}
         self._spool: IO[bytes] | None = None
         self.found: list[Span] = []
-        for extent in archives.with_keys(extents, keys):
+        for extent in extents if keys is None or keys else ():
             with archives.skipping_errors(extent.file.path):
                 self._search(extent)
 

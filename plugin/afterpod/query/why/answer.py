@@ -7,27 +7,28 @@ from afterpod.history import reasons
 from afterpod.history.messages import plural, verdict_message
 from afterpod.history.pod_verdict import judge_exit
 from afterpod.query.archives import Archives
-from afterpod.query.keys import Keys
+from afterpod.query.loader import events_of_nodes
 from afterpod.query.logs import completeness
 from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
-from afterpod.query.pods import CLOCK_SLACK_SECONDS, ArchivedPod
-from afterpod.query.record_set import deduplicated
 from afterpod.query.why import error_advice, hangs, sentences, timeline
 from afterpod.query.why.bad_nodes import SuspectNode, suspect_note, suspects_of
 from afterpod.query.why.changes import LastSuccess, last_success
 from afterpod.query.why.culprits import Evidence, Findings, investigate
-from afterpod.query.why.diagnoses import DiagnosisAnswer
 from afterpod.query.why.groups import FailureGroup, failures_of, group_failures
 from afterpod.query.why.routine import mark_routine
 from afterpod.query.why.timeline import Entry
-from afterpod.query.why.workload_verdict import (
+from afterpod.records import Audit, Event, Exit, Part, Record
+from afterpod.runs.keys import Keys
+from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.runs.record_set import deduplicated
+from afterpod.runs.rows import DiagnosisAnswer
+from afterpod.runs.workload_runs import WorkloadRun
+from afterpod.runs.workload_verdict import (
     WorkloadVerdict,
     is_refusal,
     judge_workload,
 )
-from afterpod.query.workload_runs import WorkloadRun
-from afterpod.records import CLUSTER, Audit, Event, Exit, Part, Record
 from afterpod.runtime import times
 from afterpod.runtime.credentials import masked
 
@@ -131,9 +132,6 @@ class Explanation(NamedTuple):
 
 def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
     """The Events about the pods' nodes, from the time that the pods existed."""
-    keys = Keys(f"node/{pod.node}" for pod in pods if pod.node)
-    if not keys:
-        return []
 
     def touches(event: Event, pod: ArchivedPod) -> bool:
         if (event.object.name, event.cluster) != (pod.node, pod.cluster):
@@ -141,7 +139,7 @@ def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
         last = times.shifted(pod.last_active or event.time, CLOCK_SLACK_SECONDS)
         return pod.created <= event.time <= last
 
-    records = deduplicated(archives.records(archives.extents("events", [CLUSTER]), keys))
+    records = deduplicated(events_of_nodes(archives, pods))
     return [r for r in records if isinstance(r, Event) and any(touches(r, pod) for pod in pods)]
 
 
@@ -342,6 +340,6 @@ def explain(
             )
             for other in others[::-1][:MAX_OTHER_RUNS]
         ],
-        other_run_count=len(others),
+        other_run_count=len(others) + run.older_runs(is_active=True),
     )
     return Explanation(answer, timeline.fold_across_pods(rows, run, answer.focus))

@@ -5,8 +5,10 @@ from collections.abc import Hashable, Iterable
 from math import comb
 
 from afterpod.history.messages import plural
-from afterpod.query.why.groups import Failure, failure_of, is_consequence, reason_of
+from afterpod.query.summaries import pod_row
+from afterpod.query.why.groups import points_elsewhere, reason_of
 from afterpod.records import Part
+from afterpod.runs.rows import Row
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import judge_workload
 
@@ -39,9 +41,7 @@ def _is_suspect(counts: SuspectNode) -> bool:
     return ways / comb(all_failed + all_succeeded, here) <= MAX_CHANCE
 
 
-def suspect_nodes(
-    failures: Iterable[Failure], successes: Iterable[str | None]
-) -> list[SuspectNode]:
+def suspect_nodes(failures: Iterable[Row], successes: Iterable[str | None]) -> list[SuspectNode]:
     """Compare pods that do the same work. `successes` has the node of each that succeeded.
 
     Each reason is also tried alone, so that scattered failures of another kind hide no node.
@@ -49,7 +49,7 @@ def suspect_nodes(
     succeeded = Counter(filter(None, successes))
     by_reason: dict[Hashable, Counter[str]] = defaultdict(Counter)
     for each in failures:
-        if each.node and each.cause not in _UNRELATED and not is_consequence(each):
+        if each.node and each.status not in _UNRELATED and not points_elsewhere(each):
             by_reason[None][each.node] += 1
             by_reason[reason_of(each)][each.node] += 1
     found: dict[str, SuspectNode] = {}
@@ -68,7 +68,7 @@ def suspect_nodes(
 
 
 def suspects_of(
-    run: WorkloadRun, others: list[WorkloadRun], failures: list[Failure]
+    run: WorkloadRun, others: list[WorkloadRun], failures: list[Row]
 ) -> list[SuspectNode]:
     """Earlier runs count too, each with its successes and its first failure."""
     if not failures:
@@ -78,7 +78,7 @@ def suspects_of(
     same = same[-MAX_COMPARED_RUNS:]
     firsts = filter(None, (judge_workload(other).first_failure for other in same))
     successes = (p.node for each in (run, *same) for p in each.pods if p.cause == "succeeded")
-    found = suspect_nodes([*failures, *map(failure_of, firsts)], successes)
+    found = suspect_nodes([*failures, *map(pod_row, firsts)], successes)
     return [each for each in found if any(failure.node == each.node for failure in failures)]
 
 

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
 from afterpod.query.archives import Archives
@@ -18,6 +20,9 @@ from afterpod.runs.workload_verdict import judge_workload
 _GENERATED_LABEL = re.compile(
     r"(?:.*[/.])?(?:[\w-]*(?:uid|hash|index|attempt)|job-name|job-key|pod-name)"
 )
+
+
+_day = attrgetter("file.day")
 
 
 class Change(Part, kw_only=True):
@@ -44,19 +49,18 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
     cron = next((owner for owner in job.owners or () if owner.kind == "CronJob"), None)
     target = Target(cron.name, "cronjob") if cron else Target(job.object.name, "job")
     keys = Keys([str(target)])
-    stored = archives.records(
-        archives.having(keys).extents("events", [folder_of(pod.namespace)]),
-        keys,
-        wanted=lambda block: block.first <= pod.created,
-        wanted_line=lambda line: b'"Complete"' in line,
-    )
-    complete = [
-        record
-        for record in (each.record for each in stored)
-        if isinstance(record, Job) and (record.condition, record.status) == ("Complete", None)
-        if record.cluster == pod.cluster and record.time <= pod.created
-    ]
-    return max(complete, key=lambda record: record.time).object.uid if complete else None
+    period = "0", pod.created
+    extents = archives.having(keys).within(*period).extents("events", [folder_of(pod.namespace)])
+    for _, of_day in groupby(sorted(extents, key=_day, reverse=True), _day):
+        stored = archives.records(of_day, keys, period, wanted_line=lambda x: b'"Complete"' in x)
+        if complete := [
+            record
+            for *_, record in stored
+            if isinstance(record, Job) and (record.condition, record.status) == ("Complete", None)
+            if record.cluster == pod.cluster and record.time <= pod.created
+        ]:
+            return max(complete, key=lambda record: record.time).object.uid
+    return None
 
 
 def _earlier_successes(
@@ -74,7 +78,8 @@ def _earlier_successes(
         if is_same_place and judge_workload(other).cause == "succeeded":
             return succeeded(other.pods)
     unfiltered = archives.with_scope(Scope(namespace=(pod.namespace,), cluster=pod.cluster))
-    uid = earlier_job(unfiltered, pod)
+    older = run.record_set.older_runs.get(pod.namespace)
+    uid = older.last_success if older else earlier_job(unfiltered, pod)
     runs = find(unfiltered, Target(uid)).runs if uid else []
     return succeeded(runs[-1].pods) if runs else []
 

@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from afterpod.query.archives import Archives
-from afterpod.query.why.diagnoses import DiagnosisAnswer, diagnose_pods, diagnosis_answer
+from afterpod.query.why.diagnoses import diagnose_pods, diagnosis_answer
 from afterpod.records import Diagnosis
 from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.rows import DiagnosisAnswer
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import WorkloadVerdict, first_to_fail, judge_workload
 

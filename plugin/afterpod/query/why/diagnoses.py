@@ -13,9 +13,10 @@ from afterpod.history import reasons
 from afterpod.query.archives import Archives
 from afterpod.query.logs.merge import Selection, last_lines
 from afterpod.query.logs.partial_lines import LineJoiner
-from afterpod.records import Diagnosis, Exit, Log, Part
+from afterpod.records import Diagnosis, Exit, Log
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet
+from afterpod.runs.rows import DiagnosisAnswer
 from afterpod.runtime import times
 
 if TYPE_CHECKING:
@@ -38,18 +39,6 @@ MAX_PODS = 1000
 _SIGNALLED = (137, 143)
 # These explain an ending by themselves. An error in the log then usually follows from them.
 _IMPOSED_CAUSES = ("oom-killed", "evicted", "preempted", "node-lost")
-
-
-class DiagnosisAnswer(Part, kw_only=True):
-    line: str
-    excerpt: list[str]
-    pod: str | None = None
-    uid: str | None = None
-    container: str | None = None
-    restart: int | None = None
-    time: str
-    signature: str
-    blames_peer: bool = False  # it only reports a dead or silent pod of the same job
 
 
 def diagnosis_answer(record: Diagnosis | None, is_victim: bool = False) -> DiagnosisAnswer | None:
@@ -242,13 +231,13 @@ def _record(candidate: _Candidate, lines: list[Log], finding: "Finding | None") 
     )
 
 
-def _stored(pod: ArchivedPod) -> Diagnosis | None:
+def stored_diagnosis(pod: ArchivedPod) -> Diagnosis | None:
     return next((r for r in reversed(pod.records) if isinstance(r, Diagnosis)), None)
 
 
 def needs_log(pod: ArchivedPod) -> bool:
     """Whether diagnosing the pod means reading its log."""
-    return pod.cause != "succeeded" and not _stored(pod) and any(_candidates(pod))
+    return pod.cause != "succeeded" and not stored_diagnosis(pod) and any(_candidates(pod))
 
 
 def diagnose_pods(
@@ -263,7 +252,7 @@ def diagnose_pods(
     for pod in pods:
         if pod.cause == "succeeded":
             continue
-        if stored := _stored(pod):
+        if stored := stored_diagnosis(pod):
             found[pod] = stored
         elif candidates := list(_candidates(pod)):
             waiting.append(candidates)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from afterpod.query.archives import Archives
 from afterpod.query.logs import completeness
 from afterpod.query.logs.merge import Selection, last_lines
-from afterpod.query.pods import ArchivedPod
-from afterpod.query.workload_runs import WorkloadRun
 from afterpod.records import Log, Part
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runtime import times
 
 # A shorter silence than this, or than this share of the run, is ordinary.

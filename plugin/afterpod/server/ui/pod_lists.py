@@ -3,12 +3,23 @@
 import functools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from afterpod.causes import CAUSES
 from afterpod.history.objects import Selector
-from afterpod.query.model import FailureGroup, Row, count, parse_time
+from afterpod.query.model import (
+    FailureGroup,
+    ListOptions,
+    ListPosition,
+    Row,
+    Scope,
+    count,
+    parse_time,
+)
 from afterpod.query.service import QueryService
 from afterpod.runtime.errors import UsageError
 from afterpod.server.ui.urls import Parameters, RunLinks, url
@@ -39,20 +50,21 @@ def _last_seen(row: Row) -> str:
     return row.ended or row.created
 
 
-def _status(row: Row) -> str:
-    return row.cause or row.trouble or "unfinished"
-
-
 def _parse_cause(text: str) -> str:
     if text not in (known := [*CAUSES, "unfinished"]):
         raise ValueError(f"{text!r} is not a cause: choose from {', '.join(sorted(known))}")
     return text
 
 
-def _find_rows(
-    service: QueryService, parameters: Parameters, only_failed: bool
-) -> tuple[list[Row], str]:
-    """List the pods that pass all filters but `cause`, and say which period that covers."""
+def _parse_position(text: str) -> ListPosition:
+    try:
+        return msgspec.json.decode(text, type=ListPosition)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a place in this list") from None
+
+
+def _periods(parameters: Parameters) -> Iterator[tuple[str, Scope]]:
+    """The periods to try, each with a scope that has all filters but `cause`."""
     scope = replace(
         parameters.scope,
         selector=parameters.parsed("selector", Selector.parse) or Selector(),
@@ -62,57 +74,78 @@ def _find_rows(
         since = None
         if period != ALL_TIME:
             since = Parameters({"since": period}).parsed("since", parse_time)
-        if since and scope.until and since > scope.until:
-            if parameters["since"]:
-                raise UsageError("the period is empty: `since` is later than `until`")
-            continue
-        scope = replace(scope, since=since)
-        if rows := service.ls(None, scope, only_failed=only_failed, diagnose=only_failed):
-            return rows, period
-    return [], period
+        if not (since and scope.until and since > scope.until):
+            yield period, replace(scope, since=since)
+        elif parameters["since"]:
+            raise UsageError("the period is empty: `since` is later than `until`")
 
 
 def _cards(rows: list[Row]) -> list[Card]:
     """Make a card of each group: the largest first, and among equals the latest."""
-    by_uid = {row.uid: row for row in rows if row.uid}
-    without_uid = defaultdict(list)  # such as a workload that never got a pod
-    for row in rows:
-        if not row.uid:
-            (own,) = QueryService.groups([row])
-            without_uid[own.signature or own.cause].append(row)
     cards = []
-    for group in QueryService.groups(rows):
-        members = [by_uid[uid] for uid in group.uids]
-        if group.count > len(members):
-            members += without_uid[group.signature or group.cause]
+    for group, members in QueryService.groups(rows):
         by_run = defaultdict(list)
         for row in sorted(members, key=_last_seen, reverse=True):
             by_run[RunLinks.of_workload(row)].append(row)
         runs = [AffectedRun(*each) for each in by_run.items()]
-        last_seen = max(map(_last_seen, members))
-        cards.append(Card(group, runs, last_seen, by_uid.get(group.uid or "", members[0])))
+        cards.append(Card(group, runs, max(map(_last_seen, members)), members[0]))
     cards.sort(key=lambda card: card.last_seen, reverse=True)
     return sorted(cards, key=lambda card: (card.group.is_consequence, -card.group.count))
 
 
+def _failures(service: QueryService, parameters: Parameters, cause: str | None) -> dict[str, Any]:
+    for period, scope in _periods(parameters):  # noqa: B007
+        if found := list(service.ls(None, scope, ListOptions(only_failed=True))):
+            break
+    cards = _cards([row for row in found if cause in (None, row.status)])
+    last_page = max(math.ceil(len(cards) / GROUPS_PER_PAGE), 1)
+    page = min(parameters.parsed("page", count) or 1, last_page)
+    return {
+        "period": period,
+        "counts": Counter(row.status for row in found),
+        "items": cards[(page - 1) * GROUPS_PER_PAGE : page * GROUPS_PER_PAGE],
+        "reasons": sum(not card.group.is_consequence for card in cards),
+        "previous": page > 1 and {"page": page - 1},
+        "next": page < last_page and {"page": page + 1},
+    }
+
+
+def _pods(service: QueryService, parameters: Parameters, cause: str | None) -> dict[str, Any]:
+    """A page begins at a row and not at a number, so that no row repeats while pods arrive."""
+    for period, scope in _periods(parameters):  # noqa: B007
+        if counts := Counter(service.count_by_status(scope)):
+            break
+    after, before = (parameters.parsed(name, _parse_position) for name in ("after", "before"))
+    options = ListOptions(
+        diagnose=False,
+        status=cause,
+        newest_first=not before,
+        after=before or after,
+        limit=PODS_PER_PAGE + 1,
+    )
+    rows = list(service.ls(None, scope, options))
+    has_more, rows = len(rows) > PODS_PER_PAGE, rows[:PODS_PER_PAGE][:: -1 if before else 1]
+
+    def link(name: str, at: int) -> dict[str, str] | None:
+        return {name: msgspec.json.encode(rows[at].position).decode()} if rows else None
+
+    return {
+        "period": period,
+        "counts": counts,
+        "items": rows,
+        "previous": (has_more if before else after) and link("before", 0),
+        "next": (before or has_more) and link("after", -1),
+    }
+
+
 def list_values(service: QueryService, parameters: Parameters, path: str) -> dict[str, object]:
     """Give the template's values for `/`, the failures, or for `/pods`."""
-    only_failed = path == "/"
     cause = parameters.parsed("cause", _parse_cause)
-    found, period = _find_rows(service, parameters, only_failed)
-    rows = [row for row in found if cause in (None, _status(row))]
-    items: list[Card] | list[Row] = _cards(rows) if only_failed else rows[::-1]
-    size = GROUPS_PER_PAGE if only_failed else PODS_PER_PAGE
-    pages = max(math.ceil(len(items) / size), 1)
-    page = min(parameters.parsed("page", count) or 1, pages)
-    return {
-        "rows": rows,
-        "items": items[(page - 1) * size : page * size],
-        "reasons": sum(isinstance(x, Card) and not x.group.is_consequence for x in items),
-        "page": page,
-        "pages": pages,
-        "period": period,
-        "causes": Counter(map(_status, found)).most_common(),
+    values = (_failures if path == "/" else _pods)(service, parameters, cause)
+    counts = values.pop("counts")
+    return values | {
+        "total": counts[cause] if cause else counts.total(),
+        "causes": counts.most_common(),
         "namespaces": sorted(name for name in service.namespaces() if not name.startswith("_")),
         "with_filters": functools.partial(url, path, **parameters.only(*FILTERS)),
         "links_of": RunLinks.of_workload,

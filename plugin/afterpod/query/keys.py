@@ -1,3 +1,0 @@
-"""Moved to `runs/`."""
-
-from afterpod.runs.keys import *  # noqa: F403

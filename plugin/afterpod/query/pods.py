@@ -1,3 +1,0 @@
-"""Moved to `runs/`."""
-
-from afterpod.runs.pods import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `runs/`."""
-
-from afterpod.runs.record_set import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `runs/`."""
-
-from afterpod.runs.scope import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `runs/`."""
-
-from afterpod.runs.targets import *  # noqa: F403

@@ -1,0 +1,71 @@
+"""Keeps the stored run tables up to date, off the commit path."""
+
+import asyncio
+import contextlib
+import sqlite3
+import time
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from afterpod.archive import layout
+from afterpod.archive.layout import Stream
+from afterpod.archive.write.committer import Committer
+from afterpod.query.table_update import save_table
+from afterpod.runs.table import remove_table
+from afterpod.runtime import metrics
+from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.tasks import in_daemon_thread
+
+# A reader judges for itself what has come since the last pass.
+PASS_SECONDS = 10
+# Expiry, compression and other writers change files without a commit of this writer.
+FULL_PASS_SECONDS = 300
+# The share of the time that the passes may take, unless that would make them rarer than full ones.
+BUSY_SHARE = 0.02
+
+
+def save_tables(root: Path, folders: Iterable[str], afresh: bool = False) -> list[str]:
+    """Return the folders that failed. That is only a warning, since queries do without a table."""
+    warn, failed = partial(metrics.warn, "run-table"), []
+    for folder in folders:
+        try:
+            save_table(root, folder, afresh)
+        except Exception as error:  # one run's odd records must not stop the archiving of all
+            is_known = isinstance(error, OSError | sqlite3.Error | AfterpodError)
+            reason = error if is_known else f"a bug in afterpod raised {type(error).__name__}"
+            warn(f"cannot update the run table of {folder}, so its queries are slower: {reason}")
+            failed.append(folder)
+    return failed
+
+
+def forget_purged(root: Path, folders: Iterable[str]) -> None:
+    for folder in save_tables(root, folders):
+        try:
+            remove_table(root, folder)
+        except OSError as error:
+            problem = f"{error.filename} can still hold the purged pods' names and errors"
+            raise AfterpodError(f"{problem}: delete it ({error.strerror})") from None
+
+
+async def keep_tables(committer: Committer) -> None:
+    root, grown = committer.writer.root, set[str]()
+
+    def note(streams: list[Stream]) -> None:
+        grown.update(stream.folder for stream in streams)
+
+    def one_pass(folders: list[str] | None) -> float:
+        began = time.thread_time()
+        with contextlib.suppress(OSError):  # retention reports an archive that cannot be listed
+            save_tables(root, layout.folders(root) if folders is None else folders)
+        return time.thread_time() - began
+
+    committer.listeners.append(note)
+    pause, full_pass_at = 0.0, 0.0
+    while True:
+        await asyncio.sleep(min(max(pause, PASS_SECONDS), FULL_PASS_SECONDS))
+        folders: list[str] | None = sorted(grown)
+        grown.clear()
+        if time.monotonic() >= full_pass_at:
+            folders, full_pass_at = None, time.monotonic() + FULL_PASS_SECONDS
+        pause = await in_daemon_thread(partial(one_pass, folders)) / BUSY_SHARE

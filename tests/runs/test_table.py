@@ -1,0 +1,182 @@
+"""The run table saves work, and never changes an answer."""
+
+import json
+import os
+import shutil
+import sqlite3
+import stat
+
+import pytest
+
+from afterpod.archive import layout
+from afterpod.query.model import ListOptions, Scope
+from afterpod.query.service import QueryService
+from afterpod.runs.table import path_of
+from afterpod.sources.table_upkeep import save_tables
+from support.cases import cases_in
+from support.replay import SCENARIOS
+from support.scenes import Scene, ask, owner
+from support.writing import lines, opened
+
+RECORDINGS = SCENARIOS.parent
+
+
+def rows(root, **options):
+    return list(QueryService([root], warn=pytest.fail).ls(None, Scope(), ListOptions(**options)))
+
+
+def save(root):
+    assert save_tables(root, layout.folders(root)) == []
+
+
+def without_table(root):
+    for path in root.glob(".afterpod/index/*/runs.sqlite"):
+        path.rename(f"{path}.away")
+    found = rows(root)
+    for path in root.glob(".afterpod/index/*/runs.sqlite.away"):
+        path.rename(path.with_suffix(""))
+    return found
+
+
+@pytest.fixture(scope="module")
+def nightly(tmp_path_factory):
+    root = tmp_path_factory.mktemp("nightly") / "archive"
+    with Scene(root) as scene:
+        for day in range(40):
+            at, fails = day * 86400, day > 10
+            job = scene.job(f"nightly-{day}", at, owned_by=owner("CronJob", "nightly", "batch/v1"))
+            pod = job.pod(f"nightly-{day}-x", at).start(at + 1)
+            pod.prints(f"KeyError: 'day {day}'", at=at + 2).exit(int(fails), at + 5)
+            job.report("Failed" if fails else "Complete", at + 6)
+    save(root)
+    return root
+
+
+def answers(root):
+    asks = (
+        "why cronjob/nightly -o json",
+        "why cronjob/nightly --since 2026-01-05 --until 2026-02-01",
+        "why nightly-12-x",
+        "why node/node-1 -o json",
+        "logs cronjob/nightly",
+        "ls -o json",
+        "ls cronjob/nightly --failed -o json",
+        "ls --failed --since 2026-02-01 -o json",
+    )
+    results = [ask(root, *words.split()) for words in asks]
+    return [(r.stdout + r.stderr).replace(str(root), "") for r in results]
+
+
+def overwrite(path, at, data, keep_time=False):
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(at)
+        file.write(data)
+    if keep_time:  # as a failing disk does
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def execute(path, statement):
+    with sqlite3.connect(path) as db:
+        db.execute(statement)
+    db.close()
+
+
+HARMS = {
+    "deleted": lambda path: path.unlink(),
+    "empty": lambda path: path.write_bytes(b""),
+    "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "no database": lambda path: path.write_text("something else\n" * 1000),
+    "one name changed": lambda path: path.write_bytes(
+        path.read_bytes().replace(b"ly-12", b"ly-99")
+    ),
+    "rows deleted": lambda path: execute(path, "DELETE FROM pods WHERE has_failed"),
+    "another version": lambda path: execute(path, "UPDATE stamp SET version = 'later'"),
+    "bad pages": lambda path: overwrite(path, 6 * 4096, b"\xff" * 40 * 4096, keep_time=True),
+    "a folder": lambda path: (path.unlink(), path.mkdir()),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_no_damage_changes_an_answer(nightly, tmp_path, harm):
+    expected = answers(nightly)
+    assert json.loads(expected[0])["last_success"]["pod"] == "nightly-10-x"
+    root = shutil.copytree(nightly, tmp_path / "archive")
+    HARMS[harm](path_of(root, "ml"))
+    assert answers(root) == expected
+    if harm != "a folder":
+        with opened(root) as writer:
+            writer.commit([lines("ml", ["hello"], "new")])
+        save(root)
+        execute(path_of(root, "ml"), "SELECT * FROM pods")
+        assert path_of(root, "ml").stat().st_size > 10 * 4096
+
+
+@pytest.mark.parametrize("group", ["controllers", "reports", "cluster"])
+def test_a_table_that_grew_with_the_files_equals_a_new_one(tmp_path, group):
+    """Each recording arrives in three parts: two are saved, and a reader applies the last."""
+    folder = RECORDINGS / group
+    inputs = [case / "input" for case in cases_in(folder)] or sorted(folder.glob("[a-z]*/"))
+    whole, root = tmp_path / "whole", tmp_path / "growing"
+    ask(whole, "import", *inputs)
+    texts = {file: file.path.read_bytes().splitlines(True) for file in layout.files(whole)}
+    for part in range(3):
+        for file, own in texts.items():
+            (root / file.folder).mkdir(parents=True, exist_ok=True)
+            with (root / file.folder / file.name).open("ab") as stream:
+                stream.writelines(own[len(own) * part // 3 : len(own) * (part + 1) // 3])
+        assert rows(root) == without_table(root)
+        if part < 2:
+            save(root)
+    assert rows(root) == rows(whole) != []
+
+
+def test_rows_follow_a_nodes_event_an_expiry_and_late_lines(tmp_path):
+    root = tmp_path / "archive"
+    with Scene(root) as scene:
+        scene.pod("old").start().exit(0)
+    with Scene(root) as scene:
+        scene.pod("drained", 100).start(101).delete(200)
+        failed = scene.pod("failed", 100).start(101).exit(1, 110)
+        scene.commit()
+        save(root)
+        before = rows(root)
+        node = {"kind": "Node", "name": "node-1", "namespace": None}
+        scene.event(node, "SpotInterrupted", "Spot interruption warning", 190, namespace="default")
+        failed.prints("KeyError: 'late'", at=109)
+    layout.files_in(root, "ml", "events")[0].path.unlink()
+    assert [(row.pod, row.cause, row.diagnosis) for row in before] == [
+        ("old", "succeeded", None),
+        ("drained", "deleted", None),
+        ("failed", "error", None),
+    ]
+    for _ in range(2):
+        drained, failed = rows(root)
+        assert (drained.cause, failed.diagnosis.line) == ("node-lost", "KeyError: 'late'")
+        save(root)
+
+
+def test_pages_neither_skip_nor_repeat_a_row(tmp_path):
+    with Scene(tmp_path) as scene:
+        for namespace in ("a", "b"):
+            for number in range(7):
+                scene.pod(f"pod-{number}", number // 3, namespace=namespace)
+    for newest_first in (False, True):
+        found, after = [], None
+        while page := rows(tmp_path, limit=3, after=after, newest_first=newest_first):
+            found, after = found + page, page[-1].position
+        assert found == rows(tmp_path)[:: -1 if newest_first else 1]
+        assert len(found) == 14
+
+
+def test_it_keeps_to_the_folders_permissions_and_forgets_what_is_purged(nightly, tmp_path):
+    root = shutil.copytree(nightly, tmp_path / "archive")
+    path = path_of(root, "ml")
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert path.stat().st_gid == (root / "ml").stat().st_gid
+    assert b"nightly-12-x" in path.read_bytes()
+    ask(root, "purge", "job/nightly-12")
+    assert not any(text in path.read_bytes() for text in (b"nightly-12", b"day 12"))
+    assert len(rows(root)) == 39
+    ask(root, "purge", "-n", "ml")
+    assert not path.parent.exists()
