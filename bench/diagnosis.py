@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from afterpod.diagnosis.engine import diagnose
-from afterpod.diagnosis.rules import RULES
+from afterpod.diagnosis.formats.table import FORMATS
 from afterpod.diagnosis.sampling import LINE_CHARS, MATCHED_CHARS, WINDOW_CHARS, WINDOW_LINES
 from afterpod.diagnosis.window import LogLine
 from afterpod.runtime import times
@@ -55,7 +55,9 @@ def ordinary() -> Iterator[tuple[str, Log]]:
 
 
 def hostile() -> Iterator[tuple[str, Log]]:
-    keywords = sorted({word.removeprefix("^") for rule in RULES for word in rule.keywords})
+    keywords = sorted(
+        {word.removeprefix("^") for each in FORMATS for word in each.keywords.split("|")}
+    )
 
     def filled(start: str, filler: str, width: int) -> Log:
         def lines(count: int) -> list[str]:

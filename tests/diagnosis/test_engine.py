@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afterpod.diagnosis.engine import EXCERPT_LINES, OMITTED, diagnose
+from afterpod.diagnosis.formats.table import FORMATS
 from afterpod.diagnosis.peers import Peer
-from afterpod.diagnosis.rules import RULES
 from afterpod.diagnosis.sampling import LINE_CHARS, ORDINARY_CHARS, WINDOW_CHARS, WINDOW_LINES
 from afterpod.diagnosis.window import QUOTED_CHARS, LogLine, read_window
 
@@ -248,7 +248,7 @@ def test_peer(message, peer):
     assert diagnose(raised(message)).peer == peer
 
 
-PIECES = [word.removeprefix("^") for rule in RULES for word in rule.keywords] + [
+PIECES = [word.removeprefix("^") for each in FORMATS for word in each.keywords.split("|")] + [
     *(HEADER, "  + Exception Group " + HEADER, "  +-+--- 1 ---", "    | ", "KeyError: 1", "\r"),
     *("During handling of the above", "\tat a(b:1)", "Caused by: ", "ERROR ", "npm error ", "\n"),
     *('{"level":"error","error":', '{"level":[', "level=error msg=", "E   ", "\x1b[", "[rank0]: "),

@@ -10,12 +10,15 @@ why. Each line then has its milliseconds, `o` or `e` for its stream, and its tex
 """
 
 import re
+from itertools import pairwise, starmap
 from pathlib import Path
 
 import pytest
 
-from afterpod.diagnosis.engine import EXCERPT_LINES, diagnose
-from afterpod.diagnosis.rules import RULES, rules_that_fit
+from afterpod.diagnosis import ranking
+from afterpod.diagnosis.engine import EXCERPT_LINES, diagnose, rank_candidates
+from afterpod.diagnosis.formats.table import FORMATS, format_of
+from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.window import LogLine, read_window
 from afterpod.runtime import times
 
@@ -36,24 +39,46 @@ def samples():
             yield pytest.param(lines, int(code), quotes, id=name)
 
 
+def explanation(lines, exit_code):
+    """Each candidate, best first, with the criterion by which it beat the next."""
+    ranked = rank_candidates(read_window(lines), exit_code)
+    reasons = [*starmap(ranking.reason, pairwise(ranked)), "last"]
+    return "\n".join(
+        f"{f.error.quoted.text}\n    {why}" for f, why in zip(ranked, reasons, strict=False)
+    )
+
+
 @pytest.mark.parametrize(("lines", "exit_code", "quotes"), list(samples()))
 def test_sample(lines, exit_code, quotes):
     finding = diagnose(lines, exit_code=exit_code)
     if not quotes:
-        assert finding is None
+        assert finding is None, explanation(lines, exit_code)
         return
-    assert quotes in finding.line
+    assert quotes in (finding.line if finding else ""), explanation(lines, exit_code)
     assert finding.time == lines[finding.position].time
     assert len(finding.excerpt) <= EXCERPT_LINES
     assert any(finding.line[:100] in shown for shown in finding.excerpt)
 
 
-def test_no_rules_keywords_hide_a_row_that_its_pattern_matches():
-    rows = {row.body: row.shape for each in samples() for row in read_window(each.values[0])}
-    hidden = [
-        (rule.keywords, body)
-        for body, shape in rows.items()
-        for rule in RULES
-        if rule.pattern.match(body) and rule not in rules_that_fit(shape)
-    ]
-    assert hidden == []
+@pytest.fixture(scope="module")
+def rankings():
+    """The candidates of each sample that has a diagnosis, best first."""
+    ranked = (rank_candidates(read_window(each.values[0]), each.values[1]) for each in samples())
+    return [found for found in ranked if found and ranking.is_eligible(found[0])]
+
+
+def test_every_format_wins_on_a_sample(rankings):
+    winners = {format_of(row) for ranked in rankings for row in ranked[0].error.rows}
+    assert [each.pattern for each in FORMATS if each not in winners] == []
+
+
+def test_every_criterion_decides_a_sample(rankings):
+    reasons = {ranking.reason(*ranked[:2]) for ranked in rankings if len(ranked) > 1}
+    assert set(ranking.CRITERIA) - reasons == set()
+
+
+def test_no_formats_keywords_hide_a_row_that_its_pattern_matches():
+    rows = {row.body: row for each in samples() for row in read_window(each.values[0])}
+    patterns = [(each, LazyPattern(each.pattern)) for each in FORMATS]
+    for body, row in rows.items():
+        assert format_of(row) == next((each for each, p in patterns if p.match(body)), None), body

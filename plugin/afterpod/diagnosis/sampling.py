@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 
+from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.runtime.terminal_text import last_frame
 
 # A build or a test run goes on for thousands of lines after a failure.
@@ -31,13 +32,17 @@ WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 _MARKS = (
     (
         *("raceback", "Exception", "Error:", " error:", ": error", "\0error", "[error]", "FAIL"),
-        *("not ok", "panic", "atal", "\0E   ", "exited with", "undefined ref", "*** [", "Dubious"),
+        *("not ok", "panic", "atal", "\0E   ", "undefined ref", "*** [", "Dubious"),
         *("terminate called", "Segmentation", "Failure", " failing", ": line ", "CRITICAL"),
+        *("Error executing", "Command error:", "Work dir:", "Error in rule"),
     ),
     (
         *("ERROR", '"error"', '"critical"', "=error", "Assert", "Failed", " failed", " error "),
         *("No such", *"●✖✗✘❌"),
     ),
+)
+_FAILED_STEP = LazyPattern(
+    r"exit(?:ed with [1-9]\d*+(?:\.| during)| code [1-9]\d*+\.| status from )"
 )
 
 
@@ -73,8 +78,13 @@ def sample(texts: Sequence[str]) -> list[tuple[int, str]]:
 
     # A short log is read whole.
     choose(0, LAST_LINES if len(window) > SAMPLED_LINES else SAMPLED_LINES, SAMPLED_LINES // 2)
+    tail = len(chosen)
+    # A runner may go on for long after the step that failed, whose end matters most.
+    if step := _FAILED_STEP.search(joined := _joined(window)):
+        at = len(window) - joined.count("\0", 0, step.start())
+        choose(at, at + LAST_LINES, SAMPLED_LINES * 3 // 4)
     seen: Counter[str] = Counter()
-    for marked in _marked(window, len(chosen)):
+    for marked in _marked(joined, tail):
         # The cause is among the first errors of a cascade, or among the last.
         for at in _from_both_ends(marked):
             if spent >= SAMPLED_LINES * ORDINARY_CHARS:
@@ -90,14 +100,19 @@ def sample(texts: Sequence[str]) -> list[tuple[int, str]]:
     return [(len(texts) - 1 - at, window[at]) for at in sorted(chosen, reverse=True)]
 
 
-def _marked(window: list[str], start: int) -> Iterator[list[int]]:
-    """For each tier of marks, list the lines from `start` on that hold one."""
-    heads = [text if len(text) <= _SEARCHED_CHARS else _ends(text) for text in window[start:]]
-    starts = list(accumulate((len(head) + 1 for head in heads), initial=0))
-    joined = "\0" + "\0".join(heads)
+def _marked(joined: str, start: int) -> Iterator[list[int]]:
+    """For each tier of marks, list the lines that hold one, latest first, from `start` on."""
+    ends = list(accumulate(len(text) + 1 for text in joined.split("\0")))
+    searched = joined[: ends[max(len(ends) - 1 - start, 0)]]
     for marks in _MARKS:
-        places = (at for mark in marks for at in _places(mark, joined))
-        yield sorted({start + bisect_right(starts, at) - 1 for at in places})
+        places = (at for mark in marks for at in _places(mark, searched))
+        yield sorted({len(ends) - 1 - bisect_right(ends, at + 1) for at in places})
+
+
+def _joined(window: list[str]) -> str:
+    """The searched part of each line, in order, after a NUL."""
+    heads = (text if len(text) <= _SEARCHED_CHARS else _ends(text) for text in reversed(window))
+    return "".join("\0" + head.replace("\0", "") for head in heads)
 
 
 def _ends(text: str) -> str:

@@ -1,14 +1,14 @@
 """The chosen lines of a log, cleaned into the rows that the rules read."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.sampling import MATCHED_CHARS, WITHOUT_DIGITS, sample
-from afterpod.diagnosis.structured import PLAIN, Entry, parse_entry
+from afterpod.diagnosis.structured import PLAIN, StructuredLine, parse_entry
 from afterpod.runtime import times
 from afterpod.runtime.credentials import masked
 from afterpod.runtime.terminal_text import without_escapes
@@ -43,19 +43,24 @@ _LEVELS = {name: level for level, names in _LEVEL_NAMES.items() for name in name
 
 
 @dataclass(slots=True)
-class Row:
+class LogRow:
     """One line as a terminal shows it. A structured line gives a row for each line in it."""
 
     index: int  # among the rows
     position: int  # of its line, among those that the caller gave
     line: LogLine
-    text: str  # what a diagnosis quotes
+    text: str  # whole, and not yet fit to show
     source: str  # the prefix by which a launcher tells its processes apart
     body: str  # without that prefix
     message: str  # without the logger's time and level too
     level: Level
     shape: str  # in lower case and without digits: the same for each turn of a loop
     structured: bool = False
+
+    @property
+    def quotation(self) -> str:
+        """What a diagnosis shows. Credentials are masked before the cut, which could hide one."""
+        return masked(self.text)[:QUOTED_CHARS]
 
     @property
     def is_indented(self) -> bool:
@@ -88,8 +93,9 @@ _SOURCE = LazyPattern(
     r" {1,8}+\[(?!info|warn|error|debug|fail|pass)[a-z]{3,12}+\] ",  # Ant
 )
 _BARE_TIME = LazyPattern(
+    r"(?:[^\t]{1,100}+\t[^\t]{1,100}+\t)?\ufeff?"  # `gh run view --log` names the job and step
     r"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]*+(?:Z|[+-][\d:]{4,5})?[\]:]? ",
-    r"\d++\.\d{3} ",
+    r"\d++\.\d{3} |\[ *+\d++s\] ",
     r"\[\d\d:\d\d:\d\d\] |\d\d:\d\d:\d\d(?:  |$)",
 )
 _GLOG_HEADER = LazyPattern(
@@ -115,21 +121,27 @@ _FALSE_ALARMS = (
     *("unable to register cu", "failed call to cuinit"),
     *("error: ignored the following", "error: pip's dependency resolver does not"),
 )
-# sha256sum, Prettier and ScalaTest fail with a warning or less.
-_UNDERSTATED = ("did NOT match", "Code style issues found", "*** FAILED ***")
+# Airflow, sha256sum, Prettier and ScalaTest fail with a warning or less.
+_UNDERSTATED = (
+    "Task exited with return code -",
+    "return code Negsignal",
+    "did NOT match",
+    "Code style issues found",
+    "*** FAILED ***",
+)
 _CLOCK = LazyPattern(r"\d:\d\d")
 _NOT_A_WORD = LazyPattern(r"\[[^\]\[]*+\]?|\S*?\d\S*+|[^\w\s.]")
 
 
-def seconds_between(earlier: Row, later: Row) -> float:
+def seconds_between(earlier: LogRow, later: LogRow) -> float:
     """The time between two rows, or 0 if their lines carry none."""
     if not (earlier.line.time and later.line.time):
         return 0
     return times.seconds_between(earlier.line.time, later.line.time)
 
 
-def read_window(lines: Sequence[LogLine]) -> list[Row]:
-    parts: list[tuple[int, _Part]] = []  # latest first
+def read_window(lines: Sequence[LogLine]) -> list[LogRow]:
+    parts: list[tuple[int, _Fragment]] = []  # latest first
     for position, text in reversed(sample([line.text for line in lines])):
         parts += [(position, part) for part in _split(text)][::-1]
         if len(parts) >= _MAX_ROWS:
@@ -142,7 +154,16 @@ def read_window(lines: Sequence[LogLine]) -> list[Row]:
     return rows
 
 
-def _unwrap_tracebacks(rows: list[Row]) -> None:
+def as_relayed(row: LogRow, margin: int = 0) -> LogRow:
+    """Read a child's line without the header or the indentation that its parent gave it."""
+    header = row.body.removesuffix(row.message)
+    body = row.body[margin or len(header.rstrip()) + header.endswith(" ") :]
+    body = body.removeprefix("[base] ")  # Airflow names a pod's container
+    inner = _row(row.index, row.position, row.line, body, None, row.structured)
+    return replace(inner, text=row.text)
+
+
+def _unwrap_tracebacks(rows: list[LogRow]) -> None:
     """Take off the prefix with which a parent, such as Airflow, logs each line of a traceback."""
     width, source, rows_left = 0, "", 0
     for row, below in pairwise([*rows, *rows[-1:]]):
@@ -160,13 +181,13 @@ def _as_source(prefix: str) -> str:
     return prefix.translate(WITHOUT_DIGITS).strip()
 
 
-class _Part(NamedTuple):
+class _Fragment(NamedTuple):
     text: str
     level: Level | None = None  # None: to be read from the text
     structured: bool = False
 
 
-def _split(text: str) -> Iterator[_Part]:
+def _split(text: str) -> Iterator[_Fragment]:
     text = without_escapes(text)
     if entry := parse_entry(text):
         yield from _entry_parts(entry, text)
@@ -179,29 +200,28 @@ def _split(text: str) -> Iterator[_Part]:
             before = part[: glued.start()]
             wrapped = before.endswith("Exception: ")  # as Spark reports a Python worker's error
             if (wrapped or before[-1:].strip()) and not _SOURCE.match(part):
-                yield _Part(before)
+                yield _Fragment(before)
                 part = glued[0]
-        yield _Part(part)
+        yield _Fragment(part)
 
 
-def _entry_parts(entry: Entry, text: str) -> Iterator[_Part]:
+def _entry_parts(entry: StructuredLine, text: str) -> Iterator[_Fragment]:
     if entry.level == PLAIN:
         if entry.message:
-            yield _Part(entry.message)
+            yield _Fragment(entry.message)
         return
     level = _LEVELS.get(entry.level, Level.ERROR if entry.error or entry.trace else Level.INFO)
     first, *rest = entry.message.split("\n")
     said = first if entry.error in first else ": ".join(filter(None, (first, entry.error)))
-    yield _Part(said or text, level, True)
+    yield _Fragment(said or text, level, True)
     if level >= Level.ERROR:
         for part in (*rest, *(entry.trace.split("\n") if entry.trace else ())):
-            yield _Part(part.rstrip(), Level.NONE, True)
+            yield _Fragment(part.rstrip(), Level.NONE, True)
 
 
 def _row(
     index: int, position: int, line: LogLine, text: str, level: Level | None, structured: bool
-) -> Row:
-    text = masked(text)[:QUOTED_CHARS]
+) -> LogRow:
     if not text.isprintable():
         text = _CONTROLS.sub("", text)
     source = found[0] if (found := _SOURCE.match(text)) else ""
@@ -211,7 +231,9 @@ def _row(
     message, shape = body, body.translate(WITHOUT_DIGITS).lower()
     if level is None:
         level, message = _read_header(body, shape, timed=stamp is not None)
-    return Row(index, position, line, text, source.strip(), body, message, level, shape, structured)
+    return LogRow(
+        index, position, line, text, source.strip(), body, message, level, shape, structured
+    )
 
 
 def _read_header(body: str, shape: str, timed: bool) -> tuple[Level, str]:

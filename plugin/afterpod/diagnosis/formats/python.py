@@ -1,16 +1,17 @@
-"""Python's tracebacks: plain, chained, grouped, from other processes, and drawn by rich."""
+"""Python and PyTorch. A traceback may be chained, grouped, a child's, or drawn by rich."""
 
 from typing import NamedTuple
 
+from afterpod.diagnosis.candidates import Candidate, Check, Role, Strength
+from afterpod.diagnosis.formats import layouts as read
+from afterpod.diagnosis.formats.layouts import Format, crash
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
-from afterpod.diagnosis.reports import Check, Report, Strength
-from afterpod.diagnosis.window import Level, Row, seconds_between
+from afterpod.diagnosis.window import Level, LogRow, seconds_between
 
 # Lines of other threads that may interrupt a traceback.
 _FOREIGN_ROWS = 5
 # Lines of a message that may lie between an exception and the next link of its chain.
 _MESSAGE_ROWS = 12
-_ADVICE_ROWS = 30
 _ONE_WRITE_SECONDS = 0.01
 
 HEADER = LazyPattern(r"[ |+╭─]*+(?:Original |Exception Group )?Traceback \(most recent call last\)")
@@ -22,11 +23,7 @@ _EXCEPTION = LazyPattern(
 _LINK = LazyPattern(r"(?P<cause>The above exception was the direct)|During handling of the above")
 _TOP_FRAME = LazyPattern(r"in (?:<module>|_run_module_as_main|_bootstrap\w*+)|^ *+File \"<string>")
 _BACKGROUND = LazyPattern(
-    r"^Exception in thread ",
-    r"^Process [\w:-]+:$",
-    r"^future: <",
-    r"^handle: <",
-    r"exception was never retrieved",
+    r"^(?:Exception in thread |Process [\w:-]+:$|future: <|handle: <)|exception was never retrieved"
 )
 _TEARDOWN = LazyPattern(
     r"Exception ignored |Error in atexit|Error in sys\.excepthook|--- Logging e"
@@ -44,27 +41,24 @@ _CLEANUP = words(
     r"\w*?(?:clean|close|rollback|remove|unlink|rmtree|release|report|notify|alert|__exit__)",
     r"log(?:ger|ging)?\.|print\(|\w*?(?:on_error|on_fail|crash|teardown|shutdown)",
 )
-_PROSE = LazyPattern(
-    r"(?!Traceback|Original Traceback|During handling|The above exc)[A-Za-z]\S*+ \S"
-)
-_FIRST_ITEM = LazyPattern(r"\t(?!at )[A-Za-z]\S*+ \S")  # as in load_state_dict's list
+_NOT_FOUND = LazyPattern(r"\b404\b|NoSuch(?:Key|Bucket)")
 _BARE_ERRNO = LazyPattern(r"\[Errno -?\d++\] [^:]++$|timed out$")
 
 
 class _Raised(NamedTuple):
-    row: Row
+    row: LogRow
     type: str
     said: str
     frames: list[str]
     explicit: bool  # raised `from` the one before it
 
 
-def _unframed(row: Row) -> str:
+def _unframed(row: LogRow) -> str:
     margin = _GROUP_MARGIN.match(row.body)
     return row.body[margin.end() :] if margin else row.body
 
 
-def read_traceback(rows: list[Row], start: int) -> Report | None:
+def read_traceback(rows: list[LogRow], start: int) -> Candidate | None:
     """Read the chain of tracebacks that begins at `start`, and quote its root cause."""
     chain: list[_Raised] = []
     at, end, explicit = start, start, True
@@ -76,10 +70,10 @@ def read_traceback(rows: list[Row], start: int) -> Report | None:
         if not (link := _next_link(rows, end)):
             break
         at, explicit = link
-    return _report(rows, start, end, _root(chain), chain[-1]) if chain else None
+    return _candidate(rows, start, end, _root(chain), chain[-1]) if chain else None
 
 
-def _read_one(rows: list[Row], at: int, explicit: bool) -> tuple[_Raised, int] | None:
+def _read_one(rows: list[LogRow], at: int, explicit: bool) -> tuple[_Raised, int] | None:
     frames: list[str] = []
     foreign = 0
     # pip, Sphinx and test runners indent a traceback that they pass on.
@@ -100,12 +94,12 @@ def _read_one(rows: list[Row], at: int, explicit: bool) -> tuple[_Raised, int] |
     return None
 
 
-def _names_a_class(name: str, row: Row) -> bool:
+def _names_a_class(name: str, row: LogRow) -> bool:
     dotted = "." in row.body.partition(":")[0]
     return row.level is Level.NONE and (dotted or not name.islower())
 
 
-def _next_link(rows: list[Row], end: int) -> tuple[int, bool] | None:
+def _next_link(rows: list[LogRow], end: int) -> tuple[int, bool] | None:
     for index in range(end + 1, min(end + _MESSAGE_ROWS, len(rows) - 1)):
         if rows[index].body.startswith("Original Traceback"):  # PyTorch's DataLoader
             return None
@@ -116,11 +110,11 @@ def _next_link(rows: list[Row], end: int) -> tuple[int, bool] | None:
     return None
 
 
-def _opens_group(rows: list[Row], index: int) -> bool:
+def _opens_group(rows: list[LogRow], index: int) -> bool:
     return index < len(rows) and rows[index].body.lstrip().startswith("+-+-")
 
 
-def _read_group(rows: list[Row], start: int, at: int, group: _Raised) -> Report:
+def _read_group(rows: list[LogRow], start: int, at: int, group: _Raised) -> Candidate:
     """Quote the first member of an exception group that is no group and no cancellation."""
     members: list[list[_Raised]] = []
     frames: list[str] = []
@@ -147,7 +141,7 @@ def _read_group(rows: list[Row], start: int, at: int, group: _Raised) -> Report:
     last = group
     while (onward := _next_link(rows, end)) and (wrapper := _read_one(rows, *onward)):
         last, end = wrapper
-    return _report(rows, start, end, leaf, last)
+    return _candidate(rows, start, end, leaf, last)
 
 
 def _root(chain: list[_Raised]) -> _Raised:
@@ -166,7 +160,8 @@ def _supersedes(later: _Raised, root: _Raised) -> bool:
         return True
     if _BARE_ERRNO.match(root.said):  # the wrapper may add the address
         return root.said in later.said and later.said != root.said
-    if later.explicit or root.type not in _LOOK_UPS or later.type in _HANDLER_BUGS:
+    is_probe = "Import" in root.type or bool(_NOT_FOUND.search(root.said))
+    if later.explicit or not (is_probe or root.type in _LOOK_UPS) or later.type in _HANDLER_BUGS:
         return False
     code = [frame.strip() for frame in later.frames if frame.strip(" ^~")]
     caught_in = _function(root.frames[0]) if root.frames else ""
@@ -176,56 +171,93 @@ def _supersedes(later: _Raised, root: _Raised) -> bool:
     if len(code) > 1 and code[-1].startswith("raise ") and _function(code[-2]) == caught_in:
         return root.type == "KeyError" and root.said.strip("'") in later.said
     # A look-up fails right in its `try`. An error from deeper down met a catch-all handler.
-    return sum("File " in frame for frame in root.frames) == 1 or "Import" in root.type
+    return is_probe or sum("File " in frame for frame in root.frames) == 1
 
 
 def _function(frame: str) -> str:
     return frame.rpartition(", in ")[2]
 
 
-def _logs_it(row: Row | None, header: Row) -> bool:
+def _logs_it(row: LogRow | None, header: LogRow) -> bool:
     """Whether a logger wrote this row and the traceback below it in one go."""
     if row is None or row.level < Level.WARNING or row.index != header.index - 1:
         return False
     return seconds_between(row, header) < _ONE_WRITE_SECONDS
 
 
-def _message_below(rows: list[Row], at: int, raised: _Raised) -> int | None:
-    """Find the rest of a message that ends in a colon. NumPy's puts the error below its advice."""
-    below = [i for i in range(at + 1, min(at + _ADVICE_ROWS, len(rows))) if rows[i].body]
-    expected = _FIRST_ITEM if raised.said else _PROSE
-    if not below or below[0] > at + 2 or not expected.match(rows[below[0]].body):
-        return None
-    return next((i for i in below if rows[i].body.startswith("Original error was: ")), below[0])
-
-
-def _report(rows: list[Row], start: int, end: int, root: _Raised, last: _Raised) -> Report:
-    report = Report(root.row, rows[start : end + 1], Strength.TRACE)
-    root_at = rows.index(root.row, start)
-    if root.row.body.endswith(":") and (below := _message_below(rows, root_at, root)):
-        report.quoted, report.rows = rows[below], rows[start : max(end, below) + 1]
-    elif not root.said:
-        report.frame = next((f.strip() for f in reversed(root.frames) if f.strip(" ^~│╰─╯")), "")
+def _candidate(rows: list[LogRow], start: int, end: int, root: _Raised, last: _Raised) -> Candidate:
+    found = Candidate(root.row, rows[start : end + 1], Strength.TRACE)
+    if not root.said:
+        found.frame = next((f.strip() for f in reversed(root.frames) if f.strip(" ^~│╰─╯")), "")
     before = [row for row in rows[max(start - 2, 0) : start] if row.body]
     previous = before[-1] if before else None
     said_before = previous.body if previous else ""
     # A caught exception's traceback starts at its handler, an uncaught one's at the top.
     from_top = any(_TOP_FRAME.search(frame) for frame in last.frames[:2])
     if _TEARDOWN.match(said_before):
-        report.teardown = True
-        report.rows.insert(0, before[-1])
+        found.teardown = True
+        found.rows.insert(0, before[-1])
     elif _BACKGROUND.search(said_before):
-        report.strength, report.background = Strength.CRASH, True
-        report.rows.insert(0, before[-1])
+        found.strength, found.background = Strength.CRASH, True
+        found.rows.insert(0, before[-1])
     elif before and _TEST_TITLE.match(before[0].body):
-        report.check = Check.STATED
-        report.rows[:0] = before
+        found.check = Check.STATED
+        found.rows[:0] = before
     elif rows[start].body.startswith("Original") or _FROM_CHILD.match(said_before):
-        report.strength = Strength.CRASH
+        found.strength = Strength.CRASH
     elif rows[start].source.startswith("[rank"):  # only PyTorch's excepthook adds this
-        report.strength, report.certain = Strength.CRASH, True
+        found.strength, found.certain = Strength.CRASH, True
     else:
-        report.introduction = previous
+        found.introduction = previous
         if from_top and not rows[start].structured and not _logs_it(previous, rows[start]):
-            report.strength, report.script = Strength.CRASH, last.frames[0].partition(",")[0]
-    return report
+            found.strength, found.script = Strength.CRASH, last.frames[0].partition(",")[0]
+    return found
+
+
+def _ipython_trace(rows: list[LogRow], start: int) -> tuple[int, int]:
+    """A notebook's traceback begins with the exception's name, and ends with it and the message."""
+    name = rows[start].body.split()[0]
+    for index in range(start + 1, len(rows)):
+        if rows[index].body.partition(":")[0] == name:
+            return index, index
+        if rows[index].body.endswith("call last)"):
+            break
+    return start, start
+
+
+# fmt: off
+FORMATS = (
+    crash("^fatal python", r"Fatal Python error: ",
+          read.followed_by(r"(?:Current t|T)hread 0x|Extension modules|Python runtime|Stack ")),
+    crash("traceback (", r"[\w.]{1,80}+ ++Traceback \(most recent call last\)$", _ipython_trace),
+    crash('^file "', r'  File "[^"]++", line \d++$', read.first_below(r"\w+Error: ")),
+    crash("^timeout (", r"Timeout \([\d:.]++\)!$", read.followed_by("Thread 0x")),
+    crash("^original error was", r"Original error was: "),  # below NumPy's advice
+    Format("^error: unexpected", r"ERROR: Unexpected .* encountered in worker",
+           strength=Strength.CRASH),
+    Format("^traceback :", r"\s++traceback : Signal \d++ \(SIG(?!TERM|INT)", read.single,
+           Strength.CRASH),
+)
+
+ROLES = {
+    Role.LAUNCHER: (
+        r"childfailederror|failed \(exitcode: |^root cause \(first|^failures:$|<no_other_failures>",
+    ),
+    Role.FALLOUT: (r"processgroupnccl preparing to dump",),
+    Role.SIGNAL: (r"signalexception: ",),
+    Role.EXIT: (
+        r"^keyboardinterrupt|^systemexit: \d|closing signal sig|cancell?ederror$|hydra_full_error",
+        r"^wandb: |^error executing job with|exception was never retrieved",
+    ),
+    Role.WRAPPER: (
+        r"calledprocesserror|papermillexecutionerror|cellexecutionerror|^important: please read",
+        r"caught \w++ in (?:dataloader|replica|pin memory)|processraisedexception|remotetraceback",
+        r"processexitedexception.*(?:exit code|sigterm|sigabrt)|exceptiongroup: ",
+        r"fatal python error: aborted|^-- process \d++ terminated with",
+    ),
+    Role.SYMPTOM: (
+        r"timeouterror|queue\.(?:empty|full)|eoferror$|broken(?:pipe|processpool|barrier)",
+        r"event loop is closed|connectionreseterror",
+    ),
+}
+# fmt: on

@@ -6,10 +6,10 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+from afterpod.diagnosis.candidates import Candidate, Role, Strength
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
-from afterpod.diagnosis.reports import Report, Role, Strength
 from afterpod.diagnosis.sampling import WITHOUT_DIGITS
-from afterpod.diagnosis.window import Level, Row, seconds_between
+from afterpod.diagnosis.window import Level, LogRow, seconds_between
 
 # The rows before an error that show what the program's ordinary work looks like.
 WORK_SAMPLE_ROWS = 40
@@ -46,8 +46,8 @@ CARRYING_ON = words(
     r"carrying on|going on|proceeding|instead\b|assuming|using (?:the )?cpu",
 )
 _RECOVERED = words(
-    r"succe(?:ss|eded)|recovered|resum(?:ed|ing)|(?:re)?connected\b|(?:on|after) (?:attempt|retry)",
-    r"attempt \S{0,3} ?ok",
+    r"succe(?:ss|eded\b)|recovered|resum(?:ed|ing)|(?:re)?connected\b",
+    r"(?:on|after) (?:attempt|retry)|attempt \S{0,3} ?ok",
 )
 _SHUTDOWN = words(
     r"shut(?:ting)? ?down|clean(?:ing|ed)? ?up|clos(?:ing|ed)|exit(?:ing| hook)|atexit|terminating",
@@ -61,8 +61,15 @@ _HOUSEKEEPING = words(
     r"upload|sync|push|sav(?:ing|ed)|remov|delet|metrics|telemetry|summary|artifact|heartbeat",
     r"notif|elapsed|duration|total time|took|profil|export|archiv|dump|span|collector|sen(?:d|t\b)",
 )
-_MAIN_LOOP = words(r"^(?:\S++ )?(?:epoch|step|iter|batch|chunk|row|record|item|fold|process)")
-_POST_MORTEM = words(r"diagnostics|post.?mortem|crash|debug info|(?:job|run|training) failed")
+_MAIN_LOOP = words(
+    r"^(?!at )(?:\S++ )?(?:epoch|step|iter|batch|chunk|row|record|item|fold|process)"
+)
+_POST_MORTEM = words(r"diagnostics|post.?mortem|crash|debug info")
+# An orchestrator takes note of the error, and may then close down at length.
+_ADMISSION = words(
+    r"(?:job|run|training|task|flow|workflow|pipeline|application|execution|state|status)\b"
+    r".{0,60}?(?<!\b0 )\b(?:failed|aborted|cancelled)\b(?![=:]? ?0)"
+)
 
 
 class Aftermath(NamedTuple):
@@ -71,34 +78,34 @@ class Aftermath(NamedTuple):
     steps: int  # rows that are no part of a shutdown
 
 
-class Output:
-    """The rows of a window that belong to no error report."""
+class Transcript:
+    """The rows of a window that belong to no candidate."""
 
-    def __init__(self, rows: list[Row], reports: list[Report]) -> None:
+    def __init__(self, rows: list[LogRow], candidates: list[Candidate]) -> None:
         self.rows = rows
-        self._reported = {row.index for report in reports for row in report.rows}
+        self._reported = {row.index for each in candidates for row in each.rows}
         self._outlines = [_outline(row) for row in rows]
         self._counts = Counter(self._outlines)
 
-    def between(self, start: int, end: int) -> list[Row]:
+    def between(self, start: int, end: int) -> list[LogRow]:
         return [
             row
             for row in self.rows[max(start, 0) : end]
             if row.index not in self._reported and row.body.strip(" -=*^~")
         ]
 
-    def rows_like(self, row: Row) -> int:
+    def rows_like(self, row: LogRow) -> int:
         return self._counts[self._outlines[row.index]]
 
-    def is_routine(self, report: Report) -> bool:
+    def is_routine(self, error: Candidate) -> bool:
         """Whether mere error words recur so often that they are the program's ordinary output."""
-        if report.strength > Strength.HINT or report.role is Role.STEP or report.check:
+        if error.strength > Strength.HINT or error.role is Role.VERDICT or error.check:
             return False
-        if report.role is Role.TALLY:  # a table of counts has the same first words in each row
-            return sum(row.shape == report.quoted.shape for row in self.rows) >= _LOOP_ROWS
-        if report.role is Role.CAUSE and ": " in report.quoted.message:
+        if error.role in Role.TALLY:  # a table of counts has the same first words in each row
+            return sum(row.shape == error.quoted.shape for row in self.rows) >= _LOOP_ROWS
+        if error.role is Role.CAUSE and ": " in error.quoted.message:
             return False
-        return self.rows_like(report.quoted) >= _LOOP_ROWS
+        return self.rows_like(error.quoted) >= _LOOP_ROWS
 
     def has_main_loop(self, start: int) -> bool:
         """Whether a job went through epochs, batches or the like from a row on."""
@@ -110,13 +117,13 @@ class Output:
         loops = {outline for outline in loops if _MAIN_LOOP.match(outline.lower())}
         return [index for index, outline in enumerate(self._outlines) if outline in loops]
 
-    def excuses(self, report: Report) -> bool:
+    def excuses(self, error: Candidate) -> bool:
         """Whether the program said, right after an error, that it would go on."""
-        return self.after(report, report.rows[-1].index + _EXCUSE_ROWS).recovered
+        return self.after(error, error.rows[-1].index + _EXCUSE_ROWS).recovered
 
-    def after(self, report: Report, end: int) -> Aftermath:
-        """Judge the rows between a report and the row at index `end`."""
-        first, last = report.rows[0], report.rows[-1]
+    def after(self, error: Candidate, end: int) -> Aftermath:
+        """Judge the rows between an error and the row at index `end`."""
+        first, last = error.rows[0], error.rows[-1]
         if not (following := self.between(last.index + 1, end)):
             return Aftermath(False, False, 0)
         plain = [row for row in following if not (row.is_warning or _is_detail(row))]
@@ -124,40 +131,42 @@ class Output:
         earlier = self.between(first.index - WORK_SAMPLE_ROWS, first.index)
         usual = {self._outlines[row.index] for row in earlier if "heartbeat" not in row.shape}
         # A process group does not outlive a lost peer, even if the program catches the error.
-        lost_peer = report.role is Role.PEER and report.strength is Strength.TRACE
-        crashed = report.strength is Strength.CRASH or lost_peer
+        lost_peer = error.role is Role.PEER and error.strength is Strength.TRACE
+        crashed = error.strength is Strength.CRASH or lost_peer
         next_rows = [row for row in following if not row.is_indented][:_OPENING_ROWS]
         new = [row for row in next_rows if self._outlines[row.index] not in usual]
         if crashed:
             closing = any(map(_follows_a_crash, new))
         else:  # a program does not end on an error that it calls a warning
-            warned = report.introduction and report.introduction.is_warning
+            warned = error.introduction and error.introduction.is_warning
             closing = not warned and _shuts_down(new, plain)
-        if closing:
+        if closing := closing or any(_ADMISSION.search(row.message.lower()) for row in new):
             work = [row for row in plain if self._outlines[row.index] in usual]
             work = [row for row in work[:WORK_SAMPLE_ROWS] if not closes(row)]
         else:
             work = self._without_tidying(plain, usual)
         steps = len(work if closing else plain)
         if _TOLERATING.match(following[0].body) or (
-            work and _says_it_goes_on(report, next_rows, work)
+            work and _says_it_goes_on(error, next_rows, work)
         ):
             return Aftermath(True, True, steps)
         if any(row.is_warning and _RETRYING.search(row.shape) for row in next_rows):
             steps += 1  # the next try may fail in another way
-        if report.certain or (crashed and self._ended_main_loop(report, earlier, work)):
+        if error.certain or (crashed and self._ended_main_loop(error, earlier, work)):
             return Aftermath(False, False, steps)
-        if report.strength >= Strength.REPORTED or _is_exit_message(report):
+        if error.strength >= Strength.REPORTED or _is_exit_message(error):
             work = without_backlog(work, last)
         outlines = Counter(self._outlines[row.index] for row in work)
         moved_on = (
             sum(count for outline, count in outlines.items() if outline in usual) > 1 + crashed
             or max(outlines.values(), default=0) >= _LOOP_ROWS
-            or _exceeds_tolerance(report, work)
+            or _exceeds_tolerance(error, work)
         )
         return Aftermath(moved_on, False, steps)
 
-    def _ended_main_loop(self, report: Report, earlier: list[Row], later: list[Row]) -> bool:
+    def _ended_main_loop(
+        self, error: Candidate, earlier: list[LogRow], later: list[LogRow]
+    ) -> bool:
         """Whether the main loop stopped at a crash, and only side threads or exit hooks went on."""
         before = Counter(self._outlines[row.index] for row in earlier)
         after = {self._outlines[row.index] for row in later}
@@ -165,41 +174,41 @@ class Output:
         stopped = any(before[outline] >= _LOOP_ROWS for outline in last - after)
         # A child's traceback may come between two of its parent's loops.
         next_loop = any(_MAIN_LOOP.match(outline.lower()) for outline in after)
-        exit_hooks = not (report.background or next_loop) and after.isdisjoint(before)
+        exit_hooks = not (error.background or next_loop) and after.isdisjoint(before)
         return stopped and (exit_hooks or all(before[outline] > 1 for outline in after))
 
-    def _without_tidying(self, rows: list[Row], usual: set[str]) -> list[Row]:
+    def _without_tidying(self, rows: list[LogRow], usual: set[str]) -> list[LogRow]:
         """Drop a few rows of housekeeping. A long run of it, with no shutdown, is work."""
         if len(rows) >= _LOOP_ROWS:
             return rows
         return [row for row in rows if self._outlines[row.index] in usual or not tidies(row)]
 
 
-def _is_detail(row: Row) -> bool:
+def _is_detail(row: LogRow) -> bool:
     """Whether a row is indented below another. Test runners indent their results too."""
     return row.is_indented and not row.body.lstrip().startswith(("✓", "✔", "√"))
 
 
-def _outline(row: Row) -> str:
+def _outline(row: LogRow) -> str:
     """A row's first words, which stay the same as a loop goes through its items."""
     first = row.message[:80].translate(WITHOUT_DIGITS).split(None, 3)
     named = bool(row.level and first and first[0].endswith(":"))  # by its logger
     return " ".join(first[: 2 + named])
 
 
-def closes(row: Row) -> bool:
+def closes(row: LogRow) -> bool:
     return bool(_SHUTDOWN.search(row.shape))
 
 
-def tidies(row: Row) -> bool:
+def tidies(row: LogRow) -> bool:
     return closes(row) or bool(_HOUSEKEEPING.search(row.shape))
 
 
-def _follows_a_crash(row: Row) -> bool:
+def _follows_a_crash(row: LogRow) -> bool:
     return tidies(row) or bool(_POST_MORTEM.search(row.shape))
 
 
-def _shuts_down(opening: list[Row], rows: list[Row]) -> bool:
+def _shuts_down(opening: list[LogRow], rows: list[LogRow]) -> bool:
     """Whether a shutdown follows an error that the program caught, and may have survived."""
     if not any(map(closes, opening)):
         return False
@@ -209,44 +218,44 @@ def _shuts_down(opening: list[Row], rows: list[Row]) -> bool:
     return len(last) <= _TOLERATED_ROWS[Strength.TRACE] or 2 * sum(map(tidies, last)) >= len(last)
 
 
-def _says_it_goes_on(report: Report, next_rows: list[Row], work: list[Row]) -> bool:
+def _says_it_goes_on(error: Candidate, next_rows: list[LogRow], work: list[LogRow]) -> bool:
     said = list(next_rows)
-    if report.strength < Strength.TRACE:
-        said.append(report.quoted)
-    elif report.introduction and report.strength is Strength.TRACE:
-        said.append(report.introduction)
-    if any(CARRYING_ON.search(row.shape) and not _is_advice(row, report) for row in said):
+    if error.strength < Strength.TRACE:
+        said.append(error.quoted)
+    elif error.introduction and error.strength is Strength.TRACE:
+        said.append(error.introduction)
+    if any(CARRYING_ON.search(row.shape) and not _is_advice(row, error) for row in said):
         return True
-    later = (*work[:_OPENING_ROWS], work[-1])
+    later = work[:_OPENING_ROWS] if error.certain else (*work[:_OPENING_ROWS], work[-1])
     return any(_RECOVERED.search(row.shape) and not closes(row) for row in later)
 
 
-def _is_exit_message(report: Report) -> bool:
-    return report.strength is Strength.HINT and report.quoted.line.stream == "stderr"
+def _is_exit_message(error: Candidate) -> bool:
+    return error.strength is Strength.HINT and error.quoted.line.stream == "stderr"
 
 
-def _is_advice(row: Row, report: Report) -> bool:
+def _is_advice(row: LogRow, error: Candidate) -> bool:
     """Whether a row is advice, or may be the rest of a crash's message, and so reports no step."""
-    same_stream = row.line.stream == report.quoted.line.stream
-    return row.body.startswith("hint: ") or (report.certain and same_stream and not row.level)
+    same_stream = row.line.stream == error.quoted.line.stream
+    return row.body.startswith("hint: ") or (error.certain and same_stream and not row.level)
 
 
-def _exceeds_tolerance(report: Report, work: list[Row]) -> bool:
-    logged_at = report.introduction.level if report.introduction else Level.NONE
-    if report.strength is Strength.TRACE and logged_at >= Level.WARNING:
+def _exceeds_tolerance(error: Candidate, work: list[LogRow]) -> bool:
+    logged_at = error.introduction.level if error.introduction else Level.NONE
+    if error.strength is Strength.TRACE and logged_at >= Level.WARNING:
         # The program logs, so rows without a level are the rest of the message.
-        stream = report.quoted.line.stream
+        stream = error.quoted.line.stream
         own = sum(bool(row.level) or row.line.stream != stream for row in work)
         if own > (0 if logged_at is Level.WARNING else 2):
             return True
-    if report.strength < Strength.CRASH and len(work) <= _TOLERATED_ROWS[report.strength]:
+    if error.strength < Strength.CRASH and len(work) <= _TOLERATED_ROWS[error.strength]:
         # A tool prints its advice at once. Rows that come one by one are further steps.
-        pauses = (seconds_between(*pair) for pair in pairwise([report.rows[-1], *work]))
+        pauses = (seconds_between(*pair) for pair in pairwise([error.rows[-1], *work]))
         return sum(pause > _STREAM_SKEW_SECONDS for pause in pauses) >= _OPENING_ROWS
-    return len(work) > _TOLERATED_ROWS[report.strength]
+    return len(work) > _TOLERATED_ROWS[error.strength]
 
 
-def without_backlog(rows: list[Row], error: Row) -> list[Row]:
+def without_backlog(rows: list[LogRow], error: LogRow) -> list[LogRow]:
     """Drop the rows of the other stream if they may have been printed before the error."""
     other = [row for row in rows if row.line.stream != error.line.stream]
     # A block-buffered stream is written at exit, after the exit hooks.
