@@ -333,6 +333,18 @@ class Memory(Record, kw_only=True):
     restart: int
     oom_kills: int = 0  # of any of its processes
     peak_bytes: int | None = None  # with the page cache
+    working_set_bytes: int | None = None  # the highest sample, without the page cache
+    cache_bytes: int | None = None  # the highest sample of the page cache
+    # Seconds since the run's start and the working set then, up to its first OOM kill.
+    curve: tuple[tuple[int, int], ...] = ()
+
+
+class Spec(Record, kw_only=True):
+    """A pod's manifest. Only a reader who may `get pods` is shown it: see `Access.specs`."""
+
+    KIND = "spec"
+    manifest: dict[str, Any]
+    masked: list[str] = []  # the places in it that had a credential
 
 
 class Gap(Record, kw_only=True):
@@ -417,7 +429,8 @@ KINDS: dict[str, Kind] = {
         ),
         Kind(End, attrgetter("uid"), time_fields=_RUN_TIMES),
         Kind(Diagnosis, _SAME_CONTAINER_RUN, quoting_fields=("excerpt", "peer")),
-        Kind(Memory, attrgetter("uid", "container", "restart", "oom_kills", "peak_bytes")),
+        Kind(Memory, attrgetter("uid", "container", "restart", "oom_kills", "peak_bytes", "curve")),
+        Kind(Spec, attrgetter("uid"), sent_by_default=False, quoting_fields=("manifest",)),
         Kind(
             Outcome,
             attrgetter("workload", "workload_uid", "uid", "time"),

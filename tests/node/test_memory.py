@@ -1,10 +1,12 @@
 """The cgroups here are plain folders: the test cluster has only v1 with the cgroupfs driver."""
 
+import time
+
 import pytest
 
 from afterpod.records import Container, Memory, Pod
 from afterpod.sources.node.cgroups import kubelet_cgroups
-from afterpod.sources.node.memory_sampler import RECORD_SECONDS, MemorySampler
+from afterpod.sources.node.memory_sampler import CURVE_INTERVALS, RECORD_SECONDS, MemorySampler
 from support.scenes import Scene
 
 UID = "eded8c65-6e8e-4c6e-a889-3e427565c740"
@@ -71,6 +73,34 @@ def test_constant_kills_get_one_record_a_minute_also_on_a_kernel_with_no_peak(tm
         sampler.sample(second)
     assert written() == [(2, 1, None), (2, RECORD_SECONDS + 1, None)]
     sampler.close()
+
+
+@pytest.mark.parametrize(
+    ("version", "stats"),
+    [
+        (1, "cache 1\nrss 1\ntotal_cache 530\ntotal_rss {}\ntotal_rss_huge 9\ntotal_shmem 30\n"),
+        (2, "anon {}\nfile 530\nshmem 30\nfile_mapped 9\nactive_file 400\n"),
+    ],
+)
+def test_the_curve_is_bounded_keeps_a_spike_and_ends_before_the_kill(tmp_path, version, stats):
+    folder, written = tmp_path / ("memory" if version == 1 else "") / LAYOUTS[0], []
+    set_counters(folder, version, 0, 600)
+    (folder / "memory.stat").write_text(stats.format(10))
+    sampler = MemorySampler(kubelet_cgroups(tmp_path), written.extend)
+    sampler.update(status("running"))
+    start = time.monotonic()
+    for second in range(1, 501):
+        (folder / "memory.stat").write_text(stats.format(70 if second == 123 else 10))
+        sampler.sample(start + second)
+    set_counters(folder, version, 1, 600)
+    (folder / "memory.stat").write_text(stats.format(1))
+    sampler.sample(start + 501)
+    sampler.close()
+    record = written[-1]
+    assert (record.working_set_bytes, record.cache_bytes, record.oom_kills) == (100, 500, 1)
+    assert CURVE_INTERVALS / 2 <= len(record.curve) <= CURVE_INTERVALS + 1
+    assert [size for _, size in record.curve if size != 40] == [100]
+    assert record.curve[-1][0] in (500, 501)
 
 
 def test_without_cgroups_nothing_is_written(tmp_path):

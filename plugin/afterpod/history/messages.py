@@ -149,8 +149,8 @@ def verdict_message(verdict: Verdict, pod_name: str | None = None) -> str:
     return text + (f"; {verdict.deleted_by} deleted it" if verdict.deleted_by else "")
 
 
-def memory_usage(container: Container, oom_kills: int, peak_bytes: int | None) -> str:
-    peak = f", and a memory peak of {size_text(peak_bytes)}" if peak_bytes else ""
+def memory_usage(container: Container, oom_kills: int, working_set: int) -> str:
+    peak = f", and a working set of up to {size_text(working_set)}" if working_set else ""
     return f"{subject(container)} has had {plural(oom_kills, 'OOM kill')}{peak}"
 
 

@@ -93,10 +93,17 @@ class ArchivedPod:
 
     @cached_property
     def memory(self) -> dict[ContainerRun, Memory]:
-        """Each run's highest counters."""
-        records = [record for record in self.records if isinstance(record, Memory)]
-        records.sort(key=lambda record: (record.oom_kills, record.peak_bytes or 0))
-        return {(record.container, record.restart): record for record in records}
+        """Each run's highest counters and latest curve. A restarted reader samples anew."""
+        merged: dict[ContainerRun, Memory] = {}
+        for new in (record for record in self.records if isinstance(record, Memory)):
+            old = merged.get(run := (new.container, new.restart), new)
+            highest = {
+                name: max(getattr(old, name), getattr(new, name), key=lambda count: count or 0)
+                for name in ("oom_kills", "peak_bytes", "working_set_bytes", "cache_bytes")
+            }
+            curve = max(new.curve, old.curve, key=lambda points: points[-1:])
+            merged[run] = replace(new, curve=curve, **highest)
+        return merged
 
     @property
     def role(self) -> str | None:

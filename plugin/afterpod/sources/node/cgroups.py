@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,13 +11,18 @@ from typing import NamedTuple
 # https://github.com/containerd/containerd/pull/6323
 _V2_FILES = "memory.events", "memory.peak"
 _V1_FILES = "memory.oom_control", "memory.max_usage_in_bytes"
-_OOM_KILLS = re.compile(rb"^oom_kill (\d+)$", re.MULTILINE)
-_FILE_BYTES = 1024
+# The lines of memory.stat for anonymous memory, tmpfs, and the page cache, which includes tmpfs.
+_V2_STATS = b"anon", b"shmem", b"file"
+_V1_STATS = b"total_rss", b"total_shmem", b"total_cache"
+_FILE_BYTES = 8192
 
 
 class Usage(NamedTuple):
     oom_kills: int = 0
     peak_bytes: int | None = None  # cgroup v2 has it from Linux 5.19
+    # What the kernel cannot drop. Kubelet's working set also counts files that were read twice.
+    working_set_bytes: int = 0
+    cache_bytes: int = 0
 
 
 def _matching(root: Path, pattern: str) -> list[Path]:
@@ -52,18 +56,24 @@ class MemoryCgroup:
     """Keeps its files open, since it is read every second. Raises OSError once it is removed."""
 
     def __init__(self, folder: Path) -> None:
-        events, peak = _V2_FILES if os.path.exists(folder / _V2_FILES[0]) else _V1_FILES
-        self._events = os.open(folder / events, os.O_RDONLY)
-        self._peak: int | None = None
-        with contextlib.suppress(OSError):
-            self._peak = os.open(folder / peak, os.O_RDONLY)
+        is_v2 = os.path.exists(folder / _V2_FILES[0])
+        events, peak = _V2_FILES if is_v2 else _V1_FILES
+        self._names = _V2_STATS if is_v2 else _V1_STATS
+        self._files = {"events": os.open(folder / events, os.O_RDONLY)}
+        for key, name in ("stat", "memory.stat"), ("peak", peak):
+            with contextlib.suppress(OSError):
+                self._files[key] = os.open(folder / name, os.O_RDONLY)
+
+    def _words(self, key: str) -> list[bytes]:
+        return os.pread(self._files[key], _FILE_BYTES, 0).split() if key in self._files else []
 
     def read(self) -> Usage:
-        kills = _OOM_KILLS.search(os.pread(self._events, _FILE_BYTES, 0))
-        peak = b"" if self._peak is None else os.pread(self._peak, _FILE_BYTES, 0).strip()
-        return Usage(int(kills[1]) if kills else 0, int(peak) if peak.isdigit() else None)
+        # In this order, so that sizes which come with no kill are from before any.
+        words, peak = self._words("stat") + self._words("events"), self._words("peak")
+        counters = dict(zip(words[::2], words[1::2], strict=False))
+        kills, own, shared, files = (int(counters.get(n, 0)) for n in (b"oom_kill", *self._names))
+        return Usage(kills, int(peak[0]) if peak else None, own + shared, max(files - shared, 0))
 
     def close(self) -> None:
-        os.close(self._events)
-        if self._peak is not None:
-            os.close(self._peak)
+        for descriptor in self._files.values():
+            os.close(descriptor)

@@ -9,7 +9,8 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 
 from afterpod.history.messages import memory_usage
@@ -25,6 +26,11 @@ SAMPLE_SECONDS = 1
 RECORD_SECONDS = 60
 # While a container runs, its peak is worth a record when it has grown by this factor.
 PEAK_GROWTH = 1.25
+# A curve has at most this many intervals, however long the run, and then its latest sample.
+CURVE_INTERVALS = 48
+
+
+_size = itemgetter(1)
 
 
 @dataclass
@@ -35,19 +41,41 @@ class _Sampled:
     container: Container
     cgroup: MemoryCgroup
     written_at: float
-    written: Usage
-    latest: Usage
+    started_at: float
+    written: Usage = field(default_factory=Usage)
+    latest: Usage = field(default_factory=Usage)  # the highest of each
+    step: int = 1  # the seconds in an interval
+    highest: dict[int, tuple[int, int]] = field(default_factory=dict)  # the point of each interval
+    last: tuple[int, int] | None = None
+
+    def read(self, now: float) -> None:
+        usage = self.cgroup.read()
+        self.latest = usage._replace(
+            working_set_bytes=max(usage.working_set_bytes, self.latest.working_set_bytes),
+            cache_bytes=max(usage.cache_bytes, self.latest.cache_bytes),
+        )
+        if usage.oom_kills or not usage.working_set_bytes:  # a process, or every one, is gone
+            return
+        self.last = round(now - self.started_at), usage.working_set_bytes
+        points = [self.last]
+        while self.last[0] >= self.step * CURVE_INTERVALS:
+            points += self.highest.values()
+            self.step, self.highest = self.step * 2, {}
+        for point in points:
+            interval = point[0] // self.step
+            self.highest[interval] = max(point, self.highest.get(interval, point), key=_size)
 
     def is_due(self, now: float) -> bool:
         if self.latest.oom_kills and not self.written.oom_kills:
             return True
-        has_grown = (self.latest.peak_bytes or 0) > (self.written.peak_bytes or 0) * PEAK_GROWTH
+        sizes = zip(self.latest[1:], self.written[1:], strict=True)
+        has_grown = any((new or 0) > (old or 0) * PEAK_GROWTH for new, old in sizes)
         has_news = has_grown or self.latest.oom_kills > self.written.oom_kills
         return has_news and now - self.written_at >= RECORD_SECONDS
 
     def take_record(self, now: float) -> Memory:
         self.written, self.written_at = self.latest, now
-        pod = self.pod
+        pod, latest = self.pod, self.latest
         return Memory(
             time=times.now(),
             namespace=pod.namespace,
@@ -57,11 +85,14 @@ class _Sampled:
             workload=pod.workload,
             workload_uid=pod.workload_uid,
             cluster=pod.cluster,
-            message=memory_usage(self.container, *self.latest),
+            message=memory_usage(self.container, latest.oom_kills, latest.working_set_bytes),
             container=self.container.name,
             restart=self.container.restart or 0,
-            oom_kills=self.latest.oom_kills,
-            peak_bytes=self.latest.peak_bytes,
+            oom_kills=latest.oom_kills,
+            peak_bytes=latest.peak_bytes,
+            working_set_bytes=latest.working_set_bytes or None,
+            cache_bytes=latest.cache_bytes or None,
+            curve=tuple(sorted({*self.highest.values(), self.last})) if self.last else (),
         )
 
 
@@ -82,8 +113,9 @@ class MemorySampler:
             with contextlib.suppress(OSError):
                 if folder := find_container(self._roots, static_uid or pod.uid or "", new):
                     cgroup, now = MemoryCgroup(folder), time.monotonic()
-                    sampled[new] = _Sampled(pod, running[new], cgroup, now, Usage(), Usage())
-                    sampled[new].latest = cgroup.read()
+                    age = times.seconds_between(running[new].started or times.now(), times.now())
+                    sampled[new] = _Sampled(pod, running[new], cgroup, now, now - max(age, 0))
+                    sampled[new].read(now)
         if sampled:
             self._by_pod[pod.uid] = sampled
 
@@ -92,7 +124,7 @@ class MemorySampler:
         for sampled in self._by_pod.values():
             for container_id, each in list(sampled.items()):
                 try:
-                    each.latest = each.cgroup.read()
+                    each.read(now)
                 except OSError:
                     self._finish([sampled.pop(container_id)])
                     continue
@@ -109,9 +141,10 @@ class MemorySampler:
         records: list[Record] = []
         for each in ended:
             with contextlib.suppress(OSError):
-                each.latest = each.cgroup.read()
+                each.read(time.monotonic())
             each.cgroup.close()
-            if each.latest != each.written:
+            # Without a kill, its curve has grown since any record.
+            if each.latest != each.written or (each.last and not each.latest.oom_kills):
                 records.append(each.take_record(time.monotonic()))
         if records:
             self._write(records)
