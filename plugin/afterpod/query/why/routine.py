@@ -45,7 +45,15 @@ def _is_routine_for(pod: ArchivedPod, row: Row) -> bool:
 
 def mark_routine(rows: list[Row], run: WorkloadRun) -> None:
     pods = {pod.uid: pod for pod in run.pods if pod.uid}
-    job_failures = set()
+    # A Job reports its failure three times: in two conditions, and in an Event. Show the last
+    # condition, unless it says only that the pods failed.
+    failures = {
+        (row.record.object.uid, row.record.reason): row
+        for reason in _JOB_FAILURES
+        for row in rows
+        if isinstance(row.record, Job) and row.entry.reason == reason
+    }
+    has_failed_pod = any(pod.has_failed and pod.cause != "deleted" for pod in run.pods)
     ended_jobs = set()
     for row in rows:
         entry, record = row.entry, row.record
@@ -58,13 +66,11 @@ def mark_routine(rows: list[Row], run: WorkloadRun) -> None:
         elif pod:
             entry.routine = _is_routine_for(pod, row)
         elif isinstance(record, Job | Event):
-            # A Job reports its failure three times: in two conditions, and in an Event.
-            failure = record.object.uid, record.reason
             is_cleanup = entry.reason == "Deleted" and record.object.uid in ended_jobs
             is_report = isinstance(record, Event) or entry.reason in _JOB_FAILURES
-            entry.routine = is_cleanup or (is_report and failure in job_failures)
-            if isinstance(record, Job) and entry.reason in _JOB_FAILURES:
-                job_failures.add(failure)
+            is_repeat = failures.get((record.object.uid, record.reason), row) is not row
+            is_plain = has_failed_pod and record.reason == "BackoffLimitExceeded"
+            entry.routine = is_cleanup or (is_report and (is_repeat or is_plain))
             if isinstance(record, Job) and entry.reason in (*_JOB_FAILURES, "Complete"):
                 ended_jobs.add(record.object.uid)
     # The last thing that a pending pod did is what it is waiting for.
