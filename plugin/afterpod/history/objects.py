@@ -1,7 +1,7 @@
 """The parts of Kubernetes objects that afterpod reads, and label selectors over them.
 
 What is not declared here is skipped while decoding, so environment values, commands and arguments
-never reach memory. Go writes null for empty values, hence all the None.
+are decoded only by `kept_specs`. Go writes null for empty values, hence all the None.
 """
 
 import re
@@ -169,6 +169,8 @@ class PodObject(_ApiStruct, kw_only=True):
     metadata: Metadata
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
+    # Its JSON, which the watch adds in case the pod asks for its spec to be kept.
+    source: msgspec.Raw = field(default_factory=msgspec.Raw, name="afterpod/source")
 
 
 class PodTemplate(_ApiStruct, kw_only=True):

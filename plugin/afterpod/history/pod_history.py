@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from afterpod.history import messages, resources, translate
+from afterpod.history import kept_specs, messages, resources, translate
 from afterpod.history.identities import Identities
 from afterpod.history.node_events import is_node_evidence
 from afterpod.history.objects import (
@@ -90,6 +90,8 @@ class History:
         self._gone_pods: Recent[None] = Recent(policy.remembered_gone)
         self._gone_jobs: Recent[None] = Recent(policy.remembered_gone)
         self._owners: Recent[Membership] = Recent(policy.remembered_gone)
+        # Not saved, since an owner's status changes whenever it gets a pod.
+        self._keeping_specs: Recent[None] = Recent(policy.remembered_gone)
         for uid in self.pods.uids():
             self._index(uid, self.pods[uid], now=0)
         for uid in self._jobs.uids():
@@ -103,7 +105,11 @@ class History:
         if not seen.metadata.uid:
             raise ValueError(f"{seen.metadata.name or 'an object'} has no metadata.uid")
         if isinstance(seen, PodObject):
-            return self._published(self._observe_pod(seen, now, deleted))
+            return self._published(self._observe_pod(seen, now, deleted) + self._spec_of(seen))
+        if kept_specs.opts_in(seen.metadata):
+            self._keeping_specs.add(seen.metadata.uid, None)
+        else:
+            self._keeping_specs.pop(seen.metadata.uid, None)
         if isinstance(seen, JobObject):
             return self._published(self._observe_job(seen, deleted))
         if isinstance(seen, OwnerObject):
@@ -261,6 +267,18 @@ class History:
         records += tracked.add_exits(shown, self._context_of(tracked) if shown else [])
         self._save(uid, tracked, now)
         return records
+
+    def _spec_of(self, pod: PodObject) -> list[Record]:
+        """Asked at each sight of a pod, since its owner can be seen after it."""
+        tracked = self.pods.get(uid := pod.metadata.uid)
+        if not (tracked and pod.source) or tracked.has_spec:
+            return []
+        owners = [tracked.first.workload_uid, *(each.uid for each in tracked.first.owners or ())]
+        if not kept_specs.opts_in(pod.metadata, any(x in self._keeping_specs for x in owners)):
+            return []
+        tracked.has_spec = True
+        self.pods[uid] = tracked
+        return [kept_specs.spec_record(pod.source, tracked.first, self.policy.redact.text)]
 
     def _vanish(self, uid: str, since: str, time: str, now: float) -> list[Record]:
         tracked = self.pods[uid]

@@ -40,6 +40,7 @@ class TrackedPod(msgspec.Struct, omit_defaults=True, gc=False):
     warning: Event | None = None  # the latest
     end: End | None = None
     ignored: bool = False  # its labels do not match the selector
+    has_spec: bool = False  # its `spec` record was written
 
     @property
     def first(self) -> Pod:

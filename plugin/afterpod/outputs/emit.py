@@ -50,7 +50,7 @@ class EmitSettings:
     )
     emit_kinds: frozenset[str] = setting(
         _DEFAULT_KINDS,
-        "The record kinds to send, or `all`. [default: all but log]",
+        "The record kinds to send, or `all`. [default: all but log and spec]",
         "KIND,...",
         _kinds,
     )

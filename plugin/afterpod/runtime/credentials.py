@@ -158,6 +158,12 @@ def masked(text: str) -> str:
     return text if result == plain else result
 
 
+def names_credential(name: str) -> bool:
+    """Whether a variable or a flag holds a credential, and not the place of one."""
+    suffixes = r"(?:[_.-]?(?:\d++|value|b64|base64|json|string|prod|dev))*+$"
+    return _compiled(rf"(?:{_NAME}|(?<![a-z])key){suffixes}").search(name[-200:]) is not None
+
+
 def _masked_value(value: Any) -> Any:
     if isinstance(value, str):
         return masked(value)

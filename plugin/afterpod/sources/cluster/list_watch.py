@@ -256,4 +256,6 @@ def _decode(watch: Watch, raw: msgspec.Raw) -> Object | None:
     except ValueError as error:
         metrics.dropped("unreadable-object", f"skipped one of the {watch.resource.name}: {error}")
         return None
+    if isinstance(seen, PodObject):
+        seen.source = raw
     return seen
