@@ -12,6 +12,7 @@ from afterpod.history.objects import Condition, ObjectReference, OwnerObject, ve
 from afterpod.history.owner_reports import CREATED, DELETED, ENDINGS, WATCHED, refined
 from afterpod.history.private_values import without_private_values
 from afterpod.history.stores import Recent, Table
+from afterpod.history.systems import ray
 from afterpod.history.systems.definitions import OwnerKind
 from afterpod.history.workload_rules import Membership
 from afterpod.records import Job, Reference
@@ -21,8 +22,6 @@ from afterpod.runtime import times
 MESSAGE_END_CHARACTERS = 1000
 # The latest records of an owner that are kept, to explain why it deleted its pods.
 KEPT_RECORDS = 4
-# A generated RayCluster's name begins with at least this much of its RayJob's.
-_RAY_NAME_PREFIX = 40
 _NUMBERS = re.compile(r"\d+")
 
 
@@ -106,12 +105,6 @@ def _derived(tracked: TrackedOwner, time: str, condition: str, text: str) -> Job
     )
 
 
-def _own_ray_cluster(owner: OwnerObject, kind: OwnerKind) -> str | None:
-    """The RayCluster that was made for this job. A job can also borrow one that others use."""
-    name = _text(owner, kind.ray_cluster)
-    return name if name and name.startswith(f"{owner.metadata.name}-"[:_RAY_NAME_PREFIX]) else None
-
-
 class OwnerHistory:
     def __init__(
         self, table: Table[TrackedOwner], remembered_gone: int | None, redact: Callable[[str], str]
@@ -157,7 +150,10 @@ class OwnerHistory:
                 if status.is_phase or is_new_ending or not status.time:  # it follows all before it
                     time = max(time, _last_time(tracked))
                 record = self._record(tracked, kind, status, time)
-                record.ray_cluster = _own_ray_cluster(owner, kind)
+                if ray.is_made_for(
+                    cluster := _text(owner, kind.ray_cluster) or "", owner.metadata.name
+                ):
+                    record.ray_cluster = cluster
                 new.append(record)
         tracked.shown = [status.signature for status in statuses]
         tracked.records = [*tracked.records, *(r for r in new if r.state)][-KEPT_RECORDS:]

@@ -48,7 +48,6 @@ _FIRST_FAILED_JOB = re.compile(r"\(first failed job: (\S+)\)")
 _GO_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
 _GO_ESCAPE = re.compile(r'\\(["\\])')
 _CREATED_POD = re.compile(r"(?:Created|Deleted) pod: (\S+)")
-_CREATED_RAY_CLUSTER = re.compile(r"Created (?:RayCluster|cluster) (?:\S+/)?(\S+)")
 
 
 class OwnerReport(NamedTuple):
@@ -138,12 +137,3 @@ def created_pod_of(record: Record) -> str | None:
     """The name of the pod that an owner has created. The Event of its deletion says so too."""
     match = _CREATED_POD.search(record.message) if isinstance(record, Event) else None
     return match[1] if match else None
-
-
-def ray_cluster_of(record: Record) -> str | None:
-    """The workload of the RayCluster that a RayJob's record names. Its pods name no RayJob."""
-    name = record.ray_cluster if isinstance(record, Job) else None
-    if isinstance(record, Event) and record.object.kind == "RayJob":
-        match = _CREATED_RAY_CLUSTER.fullmatch(record.message)
-        name = match[1] if match else None
-    return f"raycluster/{name}" if name else None

@@ -11,7 +11,8 @@ from afterpod.archive.layout import Family, File
 from afterpod.archive.read.purge_history import purged_ranges
 from afterpod.archive.read.tallies import Tally
 from afterpod.history.node_events import DRAIN_SECONDS, is_node_evidence
-from afterpod.history.owner_reports import created_pod_of, ray_cluster_of
+from afterpod.history.owner_reports import created_pod_of
+from afterpod.history.systems import adopter_in, child_workload_of
 from afterpod.query.archives import Archives, Extent, StoredRecord
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Span, Spans
@@ -55,9 +56,11 @@ def _links_in_run(record: Record) -> list[str | None]:
         workload = None if has_replicas(record.workload) else record.workload
         return [record.pod, workload, record.static_uid if isinstance(record, Pod) else None]
     if isinstance(record, Job):
-        parents = (f"rayjob/{o.name}" for o in record.owners or () if o.kind == "RayJob")
-        return [record.workload, record.object.uid, ray_cluster_of(record), *parents]
-    return [] if has_replicas(record.workload) else [ray_cluster_of(record), created_pod_of(record)]
+        parent, _ = adopter_in(record.owners) or (None, None)
+        return [record.workload, record.object.uid, child_workload_of(record), parent]
+    return (
+        [] if has_replicas(record.workload) else [child_workload_of(record), created_pod_of(record)]
+    )
 
 
 def _links_to_target(record: Record, target: Target, keys: Keys) -> list[str | None]:
@@ -69,14 +72,13 @@ def _links_to_target(record: Record, target: Target, keys: Keys) -> list[str | N
             or any(owner.uid in keys.exact for owner in record.owners or ())
             or target.is_subject_of(record)
         )
-        # Executors belong to the driver, and share only its application's id.
-        is_driver = any(owner.kind == "SparkApplication" for owner in record.owners or ())
-        application = record.workload_uid if is_driver and target.kind else None
-        return [record.pod, record.static_uid, application] if is_wanted else []
+        # The other pods of an adopted pod's workload do not name the adopter.
+        adopted = record.workload_uid if target.kind and adopter_in(record.owners) else None
+        return [record.pod, record.static_uid, adopted] if is_wanted else []
     if record.pod in keys.exact or not target.is_subject_of(record):
         return []
     own = record.object.uid if isinstance(record, Job) else record.pod
-    return [own, ray_cluster_of(record), created_pod_of(record)]
+    return [own, child_workload_of(record), created_pod_of(record)]
 
 
 def _version(file: File) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from afterpod.history.messages import verdict_message
-from afterpod.history.owner_reports import ray_cluster_of
+from afterpod.history.systems import child_workload_of
 from afterpod.query.log_evidence import is_judged_by_log
 from afterpod.query.why.culprits import has_failed
 from afterpod.query.why.diagnoses import diagnosis_answer, needs_log, stored_diagnosis
@@ -206,7 +206,7 @@ class UnitRuns:
         names: list[str | None] = [self.name, *(f"pod/{name}" for name in run.unseen_pods)]
         for record in records:
             subject = getattr(record, "object", None)
-            names += [subject and subject.uid, ray_cluster_of(record)]
+            names += [subject and subject.uid, child_workload_of(record)]
         for pod in pods:
             if pod.first and not has_replicas(pod.workload):
                 names += [pod.first.workload, pod.first.workload_uid, *(o.uid for o in pod.owners)]

@@ -1,13 +1,12 @@
 """Puts pods into the workload of an owner that they do not name themselves.
 
-A RayJob's pods name only their RayCluster or their submitter's Job. An MPIJob's launcher, and the
-pods of an older JobSet, name their workload but not its uid. A SparkApplication submits a new
-application for each retry.
+Some pods name only an object in between, such as a Job, and some their workload but not its uid.
 """
 
 from collections.abc import Iterable
 
-from afterpod.history.owner_reports import PARTS, created_pod_of, ray_cluster_of
+from afterpod.history.owner_reports import PARTS, created_pod_of
+from afterpod.history.systems import adopter_in, child_workload_of
 from afterpod.records import Event, Job, Record
 from afterpod.runs.pods import ArchivedPod
 
@@ -15,26 +14,22 @@ _Workload = tuple[str | None, str | None]  # with its uid
 
 
 def _parent(job: Job) -> _Workload | None:
-    for owner in job.owners or ():
-        name = f"{owner.kind}/{owner.name}".lower()
-        if owner.kind == "RayJob" or (name == job.workload and not job.workload_uid):
-            return name, owner.uid
-    return None
+    for owner in () if job.workload_uid else job.owners or ():
+        if f"{owner.kind}/{owner.name}".lower() == job.workload:
+            return job.workload, owner.uid
+    return adopter_in(job.owners)
 
 
-def _spark_applications(
-    pods: list[ArchivedPod], records: list[Record]
-) -> dict[str | None, _Workload]:
-    """Maps each submission's id, and each SparkApplication's uid, to that SparkApplication."""
+def _adopted(pods: list[ArchivedPod], records: list[Record]) -> dict[str | None, _Workload]:
+    """Maps the uid of each adopter, and of each workload of its pods, to that adopter."""
     found: dict[str | None, _Workload] = {}
     for pod in pods:
-        for owner in pod.owners:
-            if owner.kind == "SparkApplication" and pod.workload_uid:
-                found[pod.workload_uid] = found[owner.uid] = f"spark/{owner.name}", owner.uid
+        if pod.workload_uid and (adopter := adopter_in(pod.owners)):
+            found[pod.workload_uid] = found[adopter[1]] = adopter
     # Where its pods name no owner, only the time can tie it to them.
     unowned = {pod.workload for pod in pods if pod.workload_uid not in found}
     for record in (record for record in records if isinstance(record, Job | Event)):
-        if record.object.kind == "SparkApplication" and record.workload not in unowned:
+        if record.workload not in unowned and adopter_in([record.object]):
             found[record.object.uid] = record.workload, record.object.uid
     return found
 
@@ -52,11 +47,11 @@ def _link_by_events(pods: list[ArchivedPod], records: list[Record]) -> None:
 def link_to_owners(pods: list[ArchivedPod], records: list[Record]) -> None:
     """Rewrites the workload of the pods, and of the records about owners, in place."""
     _link_by_events(pods, records)
-    by_uid = _spark_applications(pods, records)
+    by_uid = _adopted(pods, records)
     by_name: dict[tuple[str | None, str, str | None], _Workload] = {}
     for record in records:
-        if cluster := ray_cluster_of(record):
-            key = record.cluster, record.namespace, cluster
+        if child := child_workload_of(record):
+            key = record.cluster, record.namespace, child
             by_name[key] = record.workload, record.workload_uid
         elif isinstance(record, Job) and record.object.kind == "Job" and (found := _parent(record)):
             by_uid[record.object.uid] = found

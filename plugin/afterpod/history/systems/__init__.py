@@ -1,5 +1,7 @@
 """All that afterpod knows about particular systems: a file for each, and this list of them."""
 
+from collections.abc import Iterable
+
 from afterpod.history.systems import (
     airflow,
     argo,
@@ -20,6 +22,7 @@ from afterpod.history.systems import (
     volcano,
 )
 from afterpod.history.systems.definitions import System
+from afterpod.records import Record, Reference
 
 # The first row that matches wins, so the systems that build on Jobs come before Kubernetes' own.
 SYSTEMS = (
@@ -32,8 +35,25 @@ SYSTEMS = (
 OWNER_KINDS = tuple(owner for system in SYSTEMS for owner in system.owners)
 KIND_ALIASES = {alias: kind for system in SYSTEMS for alias, kind in system.aliases.items()}
 NO_SYSTEM = System()
+_ADOPTERS = {system.adopter: system.kinds[0] for system in SYSTEMS if system.adopter}
+_CHILD_FINDERS = [system.child_workload for system in SYSTEMS if system.child_workload]
 _BY_KIND = {kind: system for system in SYSTEMS for kind in system.kinds}
 
 
 def system_of(workload: str | None) -> System:
     return _BY_KIND.get((workload or "").partition("/")[0], NO_SYSTEM)
+
+
+def adopter_in(owners: Iterable[Reference] | None) -> tuple[str, str | None] | None:
+    """The workload and uid of the owner that takes what it owns into its own run."""
+    for owner in owners or ():
+        if owner.kind in _ADOPTERS:
+            return f"{_ADOPTERS[owner.kind]}/{owner.name}", owner.uid
+    return None
+
+
+def child_workload_of(record: Record) -> str | None:
+    for find in _CHILD_FINDERS:
+        if found := find(record):
+            return found
+    return None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from afterpod.records import OwnerState, ResultRule
+from afterpod.records import OwnerState, Record, ResultRule
 
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 COMPLETION_INDEX = "annotation:batch.kubernetes.io/job-completion-index"
@@ -57,6 +57,9 @@ class System(NamedTuple):
     # `Reason: message`, and what it really is.
     refinements: Sequence[tuple[OwnerState, str, OwnerState]] = ()
     advice: Mapping[str, str] = {}  # for a run that waits, by a pattern for its queue's reason
+    adopter: str | None = None  # a kind of owner whose Jobs or pods, and theirs, are all one run
+    # The workload that an owner's record says it has made, whose pods do not name that owner.
+    child_workload: Callable[[Record], str | None] | None = None
 
     results: Sequence[ResultRule] = ()
     helpers: str = ""  # a pattern for its own containers, whose failure the user's outranks

@@ -3,8 +3,27 @@
 https://github.com/ray-project/kuberay/blob/feeaf72facab4881ba2b179248bb67315634e229/ray-operator/controllers/ray/rayjob_controller.go
 """
 
+import re
+
 from afterpod.history.systems.definitions import OwnerKind, System
-from afterpod.records import ResultRule
+from afterpod.records import Event, Job, Record, ResultRule
+
+# A generated RayCluster's name begins with at least this much of its RayJob's.
+_NAME_PREFIX = 40
+
+
+def is_made_for(cluster: str, job: str) -> bool:
+    """A job can also borrow a cluster that others use."""
+    return cluster.startswith(f"{job}-"[:_NAME_PREFIX])
+
+
+def _cluster_of(record: Record) -> str | None:
+    name = record.ray_cluster if isinstance(record, Job) else None
+    if isinstance(record, Event) and record.object.kind == "RayJob":
+        match = re.fullmatch(r"Created (?:RayCluster|cluster) (?:\S+/)?(\S+)", record.message)
+        name = match[1] if match else None
+    return f"raycluster/{name}" if name else None
+
 
 RAY = System(
     kinds=["rayjob"],
@@ -61,5 +80,7 @@ RAY = System(
             },
         )
     ],
+    adopter="RayJob",
+    child_workload=_cluster_of,
     elastic_role="worker",
 )

@@ -46,6 +46,7 @@ SPARK = System(
         f"{_EVENT}(Submitted|Resuming):": "running",
     },
     refinements=[("failed", ".*failed to run spark-submit", "refused")],
+    adopter="SparkApplication",  # each retry is a new application, with an id of its own
     leader="driver",
     elastic_role="executor",
     # Lost executors are often replaced, so only the line that ends the job counts.

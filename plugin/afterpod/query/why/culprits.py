@@ -60,13 +60,21 @@ def _hosts(pod: ArchivedPod) -> tuple[str, ...]:
     return tuple(filter(None, (pod.name, pod.first.hostname if pod.first else None)))
 
 
+def _addresses(pod: ArchivedPod) -> tuple[str, ...]:
+    return tuple({ip for state in pod.states for ip in state.ips or ()})
+
+
 def _diagnose(
     archives: Archives, run: WorkloadRun, pods: list[ArchivedPod]
 ) -> dict[ArchivedPod, Diagnosis]:
     """A pod that cannot reach itself is nobody's victim, so its error names no peer."""
     found = diagnose_pods(archives, run.record_set, pods)
     for pod, record in found.items():
-        if record.peer and str(record.peer.get("host")).partition(".")[0] in _hosts(pod):
+        peer = record.peer or {}
+        # Other errors give the address of their own end of the connection too.
+        is_connect = "connect to" in record.message.lower()
+        is_own_address = is_connect and peer.get("address") in _addresses(pod)
+        if is_own_address or str(peer.get("host")).partition(".")[0] in _hosts(pod):
             found[pod] = msgspec.structs.replace(record, peer=None)
     return found
 
@@ -95,7 +103,7 @@ def _blame(
             ended=pod.verdict.time if pod.ended or pod.trouble else None,
             failed=pod is first or (has_failed(pod) and pod.cause not in ("deleted", "deadline")),
             succeeded=pod.cause == "succeeded",
-            addresses=tuple({ip for state in pod.states for ip in state.ips or ()}),
+            addresses=_addresses(pod),
             hosts=_hosts(pod),
             index=pod.index,
         )
