@@ -80,7 +80,7 @@ def chunks_of(origin, start, seconds, count, texts, chance):
         )
 
 
-def build(root):
+def build(root, minutes=MINUTES):
     chance, story = random.Random(1), recorded_story()
 
     def origin(pod, workload=None):
@@ -94,7 +94,7 @@ def build(root):
     ]
     workers = [origin(f"worker-{n}-x", "job/long") for n in range(WORKERS)]
     writer, name = open_writer(root)
-    for minute in range(MINUTES):
+    for minute in range(minutes):
         start, batch, chunks = (1_767_225_600 + minute * 60) * times.SECOND, Batch(), []
         for worker in workers:
             if not minute:

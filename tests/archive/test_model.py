@@ -33,7 +33,8 @@ from afterpod.archive.write.writer_settings import NamespaceRule
 from afterpod.loglines import Line, Origin, checksum_of, encode_each
 from afterpod.query.archives import Access, Archives
 from afterpod.query.logs import completeness, merge, spans
-from afterpod.query.logs.merge import Selection, in_order
+from afterpod.query.logs.reader import in_order
+from afterpod.query.logs.selection import Selection
 from afterpod.query.model import Scope
 from afterpod.records import End, Gap, Seal
 from afterpod.runs.record_set import RecordSet

@@ -37,22 +37,27 @@ def cluster(tmp_path_factory):
     return SimpleNamespace(folder=folder, failed=pod)
 
 
-@pytest.fixture
-def plugin(cluster, capfd, monkeypatch):
+def release_in(folder):
     def pod(name):
-        archive = str(cluster.folder / name)
+        archive = str(folder / name)
         return SimpleNamespace(name=name, node="node-1", archive=archive, is_running=True)
 
     def exec_in(pod, command, *_):
         words = [sys.executable if word == "python" else word for word in command]
         return ["env", f"AFTERPOD_ARCHIVE={pod.archive}", *words]
 
-    release = SimpleNamespace(
+    return SimpleNamespace(
         logs_kept_on="nodes",
         archiver=pod("archiver"),
         node_readers=lambda _: {"node-1": pod("node")},
         exec_in=exec_in,
+        successor=lambda pod: pod,
     )
+
+
+@pytest.fixture
+def plugin(cluster, capfd, monkeypatch):
+    release = release_in(cluster.folder)
     monkeypatch.setattr(kubectl, "cluster_service", lambda *_: None)
     monkeypatch.setattr(kubectl, "find_release", lambda *_: release)
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
@@ -93,5 +98,5 @@ def test_logs_without_a_target_come_from_each_node(plugin):
 def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
     service = QueryService([cluster.folder / "node"], warn=pytest.fail)
     sent = service.export_ends([PodRef("node-1", "ml", "n-2", cluster.failed.uid)])
-    [chunk] = [each for each in sent if isinstance(each, Chunk)]
-    assert chunk.text.count("\n") == WINDOW_LINES
+    [chunk] = [each for each in sent if isinstance(each, Chunk) and each.text]
+    assert chunk.text.count("\n") == WINDOW_LINES + 1

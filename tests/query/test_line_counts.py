@@ -152,6 +152,6 @@ def test_the_proof_reads_no_line(scene, monkeypatch, step, with_checksum, is_ope
             scene.writer.close_file(Stream("ml", "logs"))
     archives = Archives(Scope(), Access((scene.root,)), pytest.fail)
     [run] = find(archives, Target("train")).runs
-    monkeypatch.delattr(Spans, "read")
+    monkeypatch.delattr(Spans, "data")
     [found] = completeness.check(archives, run.record_set, run.pods).values()
     assert found.status == "complete"

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import re
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import accumulate
@@ -19,12 +18,12 @@ from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, d
 from afterpod.runs.keys import Keys, reader_for
 from afterpod.runs.scope import Scope
 from afterpod.runs.table import RunTable, path_of
+from afterpod.runtime import times
 from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.errors import AfterpodError
 
 DEFAULT_ROOT = Path("archive")
 WHOLE = sys.maxsize
-_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z", re.ASCII)
 
 
 class Access(NamedTuple):
@@ -309,7 +308,7 @@ class Archives:
     def _decoded(self, file: File, line: bytes) -> Record | None:
         try:  # `suppress` would take as long as decoding
             record = decode_line(line)
-            if _TIME.fullmatch(record.time):
+            if times.are_normalized(record.time.encode()):
                 return mask_record(record)  # an earlier release did not
         except ValueError:
             pass

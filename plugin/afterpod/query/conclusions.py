@@ -15,7 +15,8 @@ from afterpod.history.results import LATE_LINES_SECONDS
 from afterpod.query.archives import Archives
 from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs.completeness import runs_of
-from afterpod.query.logs.merge import Selection, last_lines
+from afterpod.query.logs.selection import Selection
+from afterpod.query.logs.tails import last_lines
 from afterpod.query.recent_runs import is_service, load_runs, uids_of
 from afterpod.query.summaries import exit_code_of
 from afterpod.query.why.culprits import Findings, has_failed, investigate

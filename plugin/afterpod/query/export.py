@@ -1,19 +1,21 @@
 """Extracts the records that a query needs, so that it can run on a copy on another machine."""
 
-import re
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
 
 import msgspec
 
 from afterpod.archive.read.file_reader import FileReader
-from afterpod.archive.read.index import Block
 from afterpod.query import listing
-from afterpod.query.archives import Archives, Extent, StoredRecord
+from afterpod.query.archives import Archives, StoredRecord
 from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.log_evidence import is_judged_by_log
-from afterpod.query.logs.spans import Spans
+from afterpod.query.logs.follower import LogFollower
+from afterpod.query.logs.selection import Selection
+from afterpod.query.logs.tails import last_lines
 from afterpod.query.lookup import find
 from afterpod.query.model import Chunk, ListOptions, PodRef, Scope, Target
 from afterpod.query.why.changes import earlier_job
@@ -54,20 +56,20 @@ def history(
             return
 
 
-def pods(archives: Archives, wanted: list[PodRef], follow: bool) -> Iterator[Chunk | None]:
-    uids = Keys(pod.uid for pod in wanted)
-    names = uids.including(pod.name for pod in wanted)
-    # Match the uid field exactly, or two requests to one node could copy a line twice. Inside a
-    # message the quotes would be escaped.
-    any_uid = "|".join(map(re.escape, uids.exact))
-    has_uid = re.compile(f'"uid":"(?:{any_uid})"'.encode()).search
-    event_growth, log_growth = GrowthTracker(archives, "events"), GrowthTracker(archives, "logs")
+def pods(
+    archives: Archives, wanted: list[PodRef], follow: bool, resume: str | None
+) -> Iterator[Chunk | None]:
+    uids = frozenset(pod.uid for pod in wanted)
+    names = Keys([*uids, *(pod.name for pod in wanted)])
+    events, follower = (
+        GrowthTracker(archives, "events"),
+        LogFollower(Selection(archives, uids=uids)),
+    )
     for turn, _ in enumerate(polls()):
         # Measured before the lines and sent after them, so that no seal arrives before its lines.
-        added = event_growth.advance()
-        for folder, data in _raw_blocks(archives, log_growth.advance(), uids.in_block):
-            if lines := b"".join(line + b"\n" for line in data.split(b"\n") if has_uid(line)):
-                yield Chunk(folder, "logs", lines.decode(errors="replace"))
+        added = events.advance()
+        for lines, cursor in follower.poll() if turn else follower.start(cursor=resume):
+            yield from _log_chunks(filter(None, lines), cursor)
         yield from _chunks(archives.records([e for e in added if e.file.folder == CLUSTER]))
         yield from _chunks(archives.records([e for e in added if e.file.folder != CLUSTER], names))
         if not turn:
@@ -81,25 +83,18 @@ def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | N
     from afterpod.diagnosis.sampling import WINDOW_LINES
 
     uids = Keys(pod.uid for pod in wanted)
-    ends: dict[Hashable, deque[Log]] = defaultdict(deque)
-    sizes: Counter[Hashable] = Counter()
-    with Spans(archives, archives.having(uids).extents("logs"), uids) as spans:
-        for line in (x for span in spans.found for x in spans.read(span) if x.uid in uids.exact):
-            kept = ends[run := (line.uid, line.container, line.restart)]
-            kept.append(line)
-            sizes[run] += len(line.message)
-            while len(kept) > WINDOW_LINES or sizes[run] - len(kept[0].message) > MAX_CHARACTERS:
-                sizes[run] -= len(kept.popleft().message)
-    for kept in ends.values():
-        yield Chunk(folder_of(kept[0].namespace), "logs", encode_lines(kept).decode())
+    selection, run = Selection(archives, uids=uids.exact), attrgetter("uid", "container", "restart")
+    yield from _log_chunks(last_lines(selection, WINDOW_LINES, None, MAX_CHARACTERS, run), "")
     stored = archives.records(archives.having(uids).extents("events"), uids)
     yield from _chunks(each for each in stored if isinstance(each.record, Diagnosis))
     yield None
 
 
 def events(archives: Archives, since: str) -> Iterator[Chunk | None]:
-    for folder, data in _raw_blocks(archives, archives.extents_since("events", since)):
-        yield Chunk(folder, "events", data.decode(errors="replace"))
+    for file, _, _ in archives.extents_since("events", since):
+        with archives.skipping_errors(file.path), FileReader(file) as reader:
+            for _, data in reader.read():
+                yield Chunk(file.folder, "events", data.decode(errors="replace"))
     yield None
 
 
@@ -156,12 +151,10 @@ def _chunks(stored: Iterable[StoredRecord]) -> Iterator[Chunk]:
             )
 
 
-def _raw_blocks(
-    archives: Archives, extents: list[Extent], wanted: Callable[[Block], bool] = lambda _: True
-) -> Iterator[tuple[str, bytes]]:
-    for file, start, end in extents:
-        with archives.skipping_errors(file.path), FileReader(file) as reader:
-            for offset, data in reader.read(wanted, start):
-                if offset >= end:
-                    break
-                yield file.folder, data[: end - offset]
+def _log_chunks(lines: Iterable[Log], cursor: str | None) -> Iterator[Chunk]:
+    """The cursor comes in an empty chunk, which also lets the client use those before it."""
+    namespace = attrgetter("namespace")
+    for name, own in groupby(sorted(lines, key=namespace), namespace):
+        yield Chunk(folder_of(name), "logs", encode_lines(own).decode(), cursor=None)
+    if cursor is not None:
+        yield Chunk(CLUSTER, "logs", "", cursor)

@@ -6,8 +6,8 @@ from functools import cache, partial
 
 from afterpod.history import results
 from afterpod.query.archives import Archives
-from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
+from afterpod.query.logs.selection import Selection
 from afterpod.records import Log, Outcome, Seal
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.record_set import RecordSet

@@ -154,6 +154,9 @@ class LogBatch(Struct):
     lines: Sequence[Log | None]  # None separates two matches whose contexts do not touch
     # Each after its pod's name and uid, where pods share a name.
     attempts: list[tuple[tuple[str | None, str | None], int]]
+    # When following: what `resume` takes to continue after these lines. It is empty if it has not
+    # changed, and None if only a later batch can say.
+    cursor: str | None = ""
 
 
 class LogResult(Struct):
@@ -216,3 +219,4 @@ class Chunk(Struct):
     folder: str
     family: Family
     text: str
+    cursor: str | None = ""  # as in a `LogBatch`

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from afterpod.query.archives import Archives
-from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
+from afterpod.query.logs.selection import Selection
 from afterpod.query.model import Interval, LogTail, PodAnswer, PodDetail, Report
 from afterpod.query.why.answer import LAST_LINES, explain
 from afterpod.runs.pods import ArchivedPod

@@ -113,10 +113,17 @@ class QueryService:
                 return diagnosis
         return None
 
-    def logs(self, target: Target | None, scope: Scope, options: LogOptions) -> LogResult:
-        """Select log lines. A bad request raises here, and the lines are read as they are used."""
+    def logs(
+        self, target: Target | None, scope: Scope, options: LogOptions, resume: str | None = None
+    ) -> LogResult:
+        """Select log lines. A bad request raises here, and the lines are read as they are used.
+
+        With `follow`, `resume` continues after the batch that had this cursor.
+        """
+        if resume and not options.follow:
+            raise UsageError("only a followed log can be resumed")
         search = search_for(options)
-        result = LogRequest(self._open(scope), target, options).result(search)
+        result = LogRequest(self._open(scope), target, options).result(search, resume)
         # A gap can list the pods of an earlier namespace, or of another cluster, with this one's.
         if self._access.created or self._access.cluster:
             result.gaps = [structs.replace(gap, pods=None) for gap in result.gaps]
@@ -201,12 +208,14 @@ class QueryService:
         """Yield the pods that a query concerns, then its records, then None once caught up."""
         return export.history(self._open(scope), target, follow, only_failed)
 
-    def export_pods(self, pods: list[PodRef], follow: bool) -> Iterator[Chunk | None]:
+    def export_pods(
+        self, pods: list[PodRef], follow: bool, resume: str | None = None
+    ) -> Iterator[Chunk | None]:
         """Yield these pods' log lines and records, then None once caught up."""
         scope = Scope(namespace=tuple(pod.namespace for pod in pods))
         archives = self._open(scope)
         archives.scope = replace(scope, namespace=(CLUSTER, *scope.namespace))
-        return export.pods(archives, pods, follow)
+        return export.pods(archives, pods, follow, resume)
 
     def export_ends(self, pods: list[PodRef]) -> Iterator[Chunk | None]:
         """Yield what a diagnosis of these pods needs, then None."""

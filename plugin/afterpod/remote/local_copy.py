@@ -98,7 +98,11 @@ class LocalCopy:
         service = RemoteService(connection, warn=lambda text: log.warning("%s: %s", pod.name, text))
         number, day = next(self._numbers), times.now()[:10]
         for item in export(service):
-            if isinstance(item, Chunk):
+            if item is None:
+                yield
+            elif isinstance(item, list):
+                self._fetch(item)
+            elif item.text:
                 self.has_history = True
                 # A new connection sends the events again. As another writer's, they count once.
                 writer = f"copy-{number}-{service.reconnections * (item.family == 'events')}"
@@ -107,10 +111,6 @@ class LocalCopy:
                     path.parent.mkdir(exist_ok=True)
                     with path.open("ab") as file:
                         file.write(item.text.encode())
-            elif item is None:
-                yield
-            else:
-                self._fetch(item)
 
     def _fetch(self, pods: list[PodRef]) -> None:
         by_node: dict[str, list[PodRef]] = defaultdict(list)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from afterpod.history import reasons
 from afterpod.query.archives import Archives
 from afterpod.query.logs.line_counts import LineCount, RunKey, count_lines
-from afterpod.query.logs.merge import Selection
+from afterpod.query.logs.selection import Selection
 from afterpod.records import READER_STARTED, UNPROVEN, Event, Gap, Seal
 from afterpod.runs.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
 from afterpod.runs.record_set import RecordSet

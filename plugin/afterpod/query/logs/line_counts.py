@@ -12,7 +12,8 @@ from operator import attrgetter
 
 from afterpod.archive.read.tallies import Tally, tallies_of
 from afterpod.loglines import CHECKSUM_MODULUS, checksum_of
-from afterpod.query.logs.merge import Selection, in_order
+from afterpod.query.logs.reader import in_order
+from afterpod.query.logs.selection import Selection
 from afterpod.records import Log, Seal
 
 RunKey = tuple[str | None, str | None, int | None]  # uid, container and restart

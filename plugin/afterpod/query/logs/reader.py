@@ -15,15 +15,13 @@ from itertools import accumulate, chain, compress, pairwise, repeat
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-import msgspec
-
 from afterpod.archive.layout import File
 from afterpod.archive.read.index import Block
 from afterpod.loglines import TIME_PLACE
 from afterpod.query.archives import Extent
 from afterpod.query.logs.selection import DuplicateFilter, Selection, container_of
 from afterpod.query.logs.sieve import Sieve
-from afterpod.query.logs.spans import Span, Spans
+from afterpod.query.logs.spans import LOG_DECODER, Span, Spans
 from afterpod.records import Log, encode_lines
 
 # Limit on lines read but not yet returned. Above it, the furthest are dropped and read again later.
@@ -37,7 +35,6 @@ BLOCKS_PER_READ = 16
 _time_in, _time = itemgetter(TIME_PLACE), attrgetter("time")
 _source = attrgetter("root", "writer")
 _Halves = tuple[list[bytes], list[bytes]]
-_LOG = msgspec.json.Decoder(Log)
 
 
 class Position(NamedTuple):
@@ -150,8 +147,7 @@ class OrderedReader:
         span, sieve = self._found[number], self._sieve
         if not self._wanted(block := span.block):
             return
-        whole = self._spans._data(span)
-        data = self._selection.archives.narrowed(span.extent.file, whole, self._spans._keys)
+        whole, data = self._spans.data(span)
         if sieve and sieve.learns_from(data):
             self._read_again_without(sieve)
         if self._locates or any(block.first <= time <= block.last for time in self._edges):
@@ -181,17 +177,10 @@ class OrderedReader:
             return ordered
         anew = []
         for line in lines:
-            if record := self._record(span.extent.file, line):
+            if record := self._spans.decoded(span.extent.file, line):
                 anew.append(encode_lines([record]))
                 self._places[id(anew[-1])] = self._places.get(id(line), START)
         return sorted(anew, key=_time_in)
-
-    def _record(self, file: File, line: bytes) -> Log | None:
-        try:
-            return _LOG.decode(line)
-        except ValueError:
-            self._selection.archives.warn_of_bad_lines(file)
-            return None
 
     def _set_waiting(self, number: int, lines: list[bytes], limit: Position) -> list[bytes]:
         """Keep the lines up to the limit, and return the others."""
@@ -241,11 +230,11 @@ class OrderedReader:
     def _selected(self, batch: list[bytes], ready: _ReadyLines) -> list[Log]:
         """Decode a batch, and keep the lines that the reader may see and has selected, once."""
         try:
-            decoded = _LOG.decode_lines(b"".join(batch))
+            decoded = LOG_DECODER.decode_lines(b"".join(batch))
         except ValueError:
             decoded = []
         if len(decoded) != len(batch):
-            records = [self._record(ready.file_of[id(raw)], raw) for raw in batch]
+            records = [self._spans.decoded(ready.file_of[id(raw)], raw) for raw in batch]
             batch, decoded = list(compress(batch, records)), list(filter(None, records))
         lines, selection, archives = decoded, self._selection, self._selection.archives
 

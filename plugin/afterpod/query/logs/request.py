@@ -4,14 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 from afterpod.query import listing, names
-from afterpod.query.archives import Archives, Extent
+from afterpod.query.archives import Archives
 from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.logs import completeness
+from afterpod.query.logs.follower import FollowedLines, LogFollower
 from afterpod.query.logs.grep import Search
-from afterpod.query.logs.merge import DuplicateFilter, Selection, in_order
 from afterpod.query.logs.partial_lines import LineJoiner, whole_tail
+from afterpod.query.logs.reader import in_order
+from afterpod.query.logs.selection import Selection
 from afterpod.query.logs.spans import Spans
 from afterpod.query.lookup import find
 from afterpod.query.model import LogBatch, LogOptions, LogResult, Target
@@ -23,9 +27,6 @@ from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import judge_workload
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import regular_expression
-
-# How far one archive can be ahead of another before lines show twice. It takes about 40 MB.
-REMEMBERED_LINES = 100_000
 
 
 def search_for(options: LogOptions) -> Search | None:
@@ -70,10 +71,10 @@ class LogRequest:
         if options.previous:
             self.selection.runs = self._previous_runs()
 
-    def result(self, search: Search | None) -> LogResult:
+    def result(self, search: Search | None, resume: str | None) -> LogResult:
         pods, record_set = self.selection.pods, self.selection.record_set
         return LogResult(
-            batches=self._batches(search),
+            batches=self._batches(search, resume),
             is_pod=self.is_pod,
             namespace=self.namespace,
             other_run_count=self.other_run_count,
@@ -82,19 +83,17 @@ class LogRequest:
             gaps=completeness.losses(pods, record_set) if record_set else [],
         )
 
-    def _batches(self, search: Search | None) -> Iterator[LogBatch]:
-        read = self._following if self.options.follow else self._past
-        for lines in read(self.options.tail):
-            pods = self.selection.pods if self.target and lines else []
-            names = Counter(pod.name for pod in pods)
-            yield LogBatch(
-                search.filter(lines) if search else lines,
-                [
-                    ((p.name, p.uid), p.attempt)
-                    for p in pods
-                    if names[p.name] > 1 and p.attempt is not None
-                ],
-            )
+    def _batches(self, search: Search | None, resume: str | None) -> Iterator[LogBatch]:
+        numbered = None  # the selection that `attempts` describes
+        attempts: list[tuple[tuple[str | None, str | None], int]] = []
+        read = self._following(search, resume) if self.options.follow else self._past(search)
+        for lines, cursor in read:
+            if lines and self.target and numbered is not self.selection:
+                numbered, pods = self.selection, self.selection.pods
+                names = Counter(pod.name for pod in pods)
+                shared = (pod for pod in pods if names[pod.name] > 1)
+                attempts = [((p.name, p.uid), p.attempt) for p in shared if p.attempt is not None]
+            yield LogBatch(lines, attempts if lines else [], cursor)
 
     def _wanted(self, run: WorkloadRun) -> list[ArchivedPod]:
         return failed_pods(run, judge_workload(run)) if self.options.failed else run.pods
@@ -138,33 +137,23 @@ class LogRequest:
             raise AfterpodError("no container was restarted, so there is no previous run")
         return runs
 
-    def _past(self, count: int | None) -> Iterator[list[Log]]:
-        if count is not None:
-            yield from whole_tail(self.selection, count)
-            return
-        joiner = LineJoiner(self.selection.pods)
-        yield from map(joiner.add, in_order(self.selection))
-        yield joiner.unfinished()
+    def _past(self, search: Search | None) -> Iterator[FollowedLines]:
+        def joined() -> Iterator[list[Log]]:
+            joiner, sieve = LineJoiner(self.selection.pods), search.sieve if search else None
+            yield from map(joiner.add, in_order(self.selection, sieve=sieve))
+            yield joiner.unfinished()
 
-    def _following(self, count: int | None) -> Iterator[list[Log]]:
-        """Yield lines forever. Those that arrive together are in time order."""
-        logs, joiner = GrowthTracker(self.archives, "logs"), LineJoiner(self.selection.pods)
-        sources = {(file.root, file.writer) for file in self.archives.files("logs")}
-        if len(sources) > 1 or len(self.archives.roots) > 1:
-            self.selection.duplicates = DuplicateFilter(REMEMBERED_LINES)
-        log_growth = GrowthTracker(self.archives, "logs")
-        if count is not None:
-            yield from whole_tail(self.selection, count, logs.advance())
-        for _ in polls():
-            # A pod's first lines can be in the archive before its status is.
-            if new_pods := self._add_new_pods(log_growth):
-                yield from map(joiner.add, in_order(new_pods, logs.so_far))
-            has_grown = False
-            for lines in in_order(self.selection, logs.advance()):
-                has_grown |= bool(lines)
-                yield joiner.add(lines)
-            if not has_grown:
-                yield joiner.unfinished()
+        count = self.options.tail
+        for lines in joined() if count is None else whole_tail(self.selection, count):
+            yield search.filter(lines) if search else lines, ""
+
+    def _following(self, search: Search | None, resume: str | None) -> Iterator[FollowedLines]:
+        reselect = partial(self._reselect, GrowthTracker(self.archives, "logs"))
+        follower = LogFollower(self.selection, reselect, LineJoiner(self.selection.pods), search)
+        later = (batch for _ in polls() for batch in follower.poll())
+        for batch in chain(follower.start(self.options.tail, resume), later):
+            self.selection = follower.selection
+            yield batch
 
     def _has_lines_of_new_pods(self, log_growth: GrowthTracker) -> bool:
         """Check the logs for a workload's new pods. Without a cluster watch, only they show it."""
@@ -180,20 +169,10 @@ class LogRequest:
             owners = {(x.namespace, x.pod, x.uid) for x in lines if x.workload in keys.exact}
         return not owners.issubset(pod.key for pod in pods)
 
-    def _add_new_pods(self, log_growth: GrowthTracker) -> Selection | None:
-        added: list[Extent] = self._events.advance()
-        before = self.selection
-        if before.record_set is None or not (
+    def _reselect(self, log_growth: GrowthTracker) -> Selection | None:
+        added = self._events.advance()
+        if self.selection.record_set is None or not (
             self._has_lines_of_new_pods(log_growth) or any(self.archives.records(added, self._keys))
         ):
             return None
-        after = self._select()
-        assert after.record_set
-        # The pods of a run that has been replaced may still have lines in transit.
-        known = {pod.key for pod in before.pods}
-        pods = list(
-            dict.fromkeys([*(p for p in after.record_set.pods if p.key in known), *after.pods])
-        )
-        self.selection = replace(after, pods=pods, runs=before.runs, duplicates=before.duplicates)
-        new = [pod for pod in pods if pod.key not in known and not before.any_named]
-        return replace(self.selection, pods=new) if new else None
+        return self._select()

@@ -11,10 +11,8 @@ from itertools import groupby
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-import msgspec
-
 from afterpod.archive.read.index import Block
-from afterpod.records import Log
+from afterpod.query.logs.spans import LOG_DECODER
 
 # Each is one pass over a block, and decoding it takes about as long as this many.
 MAX_LITERALS = 12
@@ -25,7 +23,6 @@ _PIECE = b'"partial":'
 # The letters outside ASCII that `re.IGNORECASE` takes for i, k or s.
 _FOLDED_TO_ASCII = [letter.encode() for letter in "\u0130\u0131\u017f\u212a"]
 _REPEATS = (_parser.MAX_REPEAT, _parser.MIN_REPEAT, _parser.POSSESSIVE_REPEAT)
-_decode_lines = msgspec.json.Decoder(Log).decode_lines
 
 
 def _literals(pattern: Iterable[tuple[Any, Any]], ignores_case: bool) -> list[str]:
@@ -73,7 +70,9 @@ class Sieve:
         if not self._needles or data.rfind(_PIECE) < 0:
             return False
         try:
-            new = {x.pod for x in _decode_lines(data) if x.partial} - self._pods_with_pieces
+            new = {
+                x.pod for x in LOG_DECODER.decode_lines(data) if x.partial
+            } - self._pods_with_pieces
         except ValueError:
             new = {None}
         self._pods_with_pieces |= new

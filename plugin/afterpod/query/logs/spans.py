@@ -21,7 +21,7 @@ from afterpod.runs.keys import Keys, reader_for
 # macOS allows a process only 256 open files by default.
 MAX_OPEN_FILES = 32
 
-_LOG = msgspec.json.Decoder(Log)
+LOG_DECODER = msgspec.json.Decoder(Log)
 
 
 class Span(NamedTuple):
@@ -157,36 +157,29 @@ class Spans:
                 break
         return data[: end - start]
 
-    def _data(self, span: Span) -> bytes:
+    def data(self, span: Span) -> tuple[bytes, bytes]:
+        """Read a span's lines: all of them, and those that can have the keys."""
         file = span.extent.file
         with self._archives.skipping_errors(file.path):
             try:
-                return self._text(span)
+                text = self._text(span)
+                return text, self._archives.narrowed(file, text, self._keys)
             except FileNotFoundError:
                 self._archives.warn(f"{file.path} expired while it was being read")
-        return b""
+        return b"", b""
 
     def read(self, span: Span) -> list[Log]:
         """Decode a span's lines that have the keys, and possibly others."""
-        file = span.extent.file
-        data = self._archives.narrowed(file, self._data(span), self._keys)
+        file, data = span.extent.file, self.data(span)[1]
         try:
-            lines = _LOG.decode_lines(data)
+            lines = LOG_DECODER.decode_lines(data)
         except ValueError:
-            lines = [line for _, line in self._each_decoded(file, data, 0)]
+            lines = [line for text in data.splitlines() if (line := self.decoded(file, text))]
         return self._archives.shown_lines(file, lines)
 
-    def read_with_offsets(self, span: Span) -> list[tuple[int, Log]]:
-        """Decode all of a span's lines, each after its offset in the file's plain text."""
-        file, start = span.extent.file, max(span.extent.start, span.block.offset)
-        located = list(self._each_decoded(file, self._data(span), start))
-        shown = set(map(id, self._archives.shown_lines(file, [line for _, line in located])))
-        return [pair for pair in located if id(pair[1]) in shown]
-
-    def _each_decoded(self, file: File, data: bytes, offset: int) -> Iterator[tuple[int, Log]]:
-        for line in data.splitlines(keepends=True):
-            try:
-                yield offset, _LOG.decode(line)
-            except ValueError:
-                self._archives.warn_of_bad_lines(file)
-            offset += len(line)
+    def decoded(self, file: File, line: bytes) -> Log | None:
+        try:
+            return LOG_DECODER.decode(line)
+        except ValueError:
+            self._archives.warn_of_bad_lines(file)
+            return None

@@ -9,8 +9,8 @@ from afterpod.history.pod_verdict import judge_exit
 from afterpod.query.archives import Archives
 from afterpod.query.loader import events_of_nodes
 from afterpod.query.logs import completeness
-from afterpod.query.logs.merge import Selection
 from afterpod.query.logs.partial_lines import tail
+from afterpod.query.logs.selection import Selection
 from afterpod.query.why import error_advice, hangs, sentences, timeline
 from afterpod.query.why.bad_nodes import SuspectNode, suspect_note, suspects_of
 from afterpod.query.why.changes import LastSuccess, last_success

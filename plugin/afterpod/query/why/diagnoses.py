@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from afterpod.causes import Cause
 from afterpod.history import reasons
 from afterpod.query.archives import Archives
-from afterpod.query.logs.merge import Selection, last_lines
 from afterpod.query.logs.partial_lines import LineJoiner
+from afterpod.query.logs.selection import Selection
+from afterpod.query.logs.tails import last_lines
 from afterpod.records import Diagnosis, Exit, Log
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from afterpod.query.archives import Archives
 from afterpod.query.logs import completeness
-from afterpod.query.logs.merge import Selection, last_lines
+from afterpod.query.logs.selection import Selection
+from afterpod.query.logs.tails import last_lines
 from afterpod.records import Log, Part
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.workload_runs import WorkloadRun
