@@ -282,7 +282,7 @@ class World:
 
     def purge(self):
         for origin in self.rng.sample(recent := list(self.model.pods)[-8:], min(len(recent), 1)):
-            removals = self.run_purge(purger.Selection(origin.namespace, {origin.pod}))
+            removals = self.run_purge(purger.PurgeSelection(origin.namespace, {origin.pod}))
             for text in self.model.pods[origin]:
                 self.model.lines[text].is_excused = True
                 self.model.lines[text].is_purged = not any(each.problem for each in removals)
@@ -292,7 +292,7 @@ class World:
     def purge_until(self):
         namespace = self.rng.choice("abc")
         until = times.to_text(int(self.printed_at - self.rng.randrange(60)) * 10**9)
-        removals = self.run_purge(purger.Selection(namespace, is_every_pod=True, until=until))
+        removals = self.run_purge(purger.PurgeSelection(namespace, is_every_pod=True, until=until))
         for line in self.model.lines.values():
             if line.origin.namespace == namespace and line.time <= until:
                 self.seen["line purged by time"] += not line.is_excused

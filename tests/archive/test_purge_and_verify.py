@@ -243,7 +243,7 @@ def test_a_purge_takes_no_line_from_a_running_query_of_another_pod(tmp_path, mon
     archives = Archives(Scope(), Access((tmp_path,)), pytest.fail)
     with spans.Spans(archives, archives.extents("logs"), None) as found:
         for pod in "ab":
-            list(purger.purge(tmp_path, purger.Selection("ml", {pod}), dry_run=False))
+            list(purger.purge(tmp_path, purger.PurgeSelection("ml", {pod}), dry_run=False))
         if form == "compressed meanwhile":
             compress(tmp_path)
         assert [line.message for span in found.found for line in found.read(span)] == texts

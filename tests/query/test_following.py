@@ -81,7 +81,7 @@ def test_it_gets_what_arrived_meanwhile_after_compression_and_a_purge(tmp_path):
         scene.commit()
         batches = read(follow(tmp_path))
         pod.prints("late", at=5)
-    assert list(purger.purge(tmp_path, purger.Selection("ml", {other.uid}), False))
+    assert list(purger.purge(tmp_path, purger.PurgeSelection("ml", {other.uid}), False))
     compress(tmp_path)
     with Scene(tmp_path) as pod.scene:
         pod.prints("in a new file", at=30)

@@ -19,7 +19,7 @@ from support.writing import TIME, lines, opened
 
 
 def purge(root, pod):
-    assert list(purger.purge(root, purger.Selection("ml", {f"uid-of-{pod}"}), False))
+    assert list(purger.purge(root, purger.PurgeSelection("ml", {f"uid-of-{pod}"}), False))
 
 
 def end(pod):

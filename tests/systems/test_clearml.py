@@ -6,7 +6,7 @@ from urllib.request import urlopen
 import msgpack
 import pytest
 
-from afterpod.outputs.clearml import Account, ClearmlClient, ServerError
+from afterpod.outputs.clearml import ClearmlAccount, ClearmlClient, ServerError
 from support import REPO
 from support.clearml import SECRET_KEY, Clearml, reply
 from support.product import Daemon, afterpod, eventually, free_port
@@ -127,7 +127,7 @@ def test_wrong_keys_are_named_and_archiving_goes_on(tmp_path):
 def test_a_token_that_no_header_can_carry_is_the_servers_error(monkeypatch):
     monkeypatch.setattr("secrets.token_hex", lambda: "€")
     with Clearml(OOM) as server, pytest.raises(ServerError, match="gave no token"):
-        ClearmlClient(Account.from_environment(server.environment)).append(OOM, "text", 0)
+        ClearmlClient(ClearmlAccount.from_environment(server.environment)).append(OOM, "text", 0)
 
 
 @pytest.mark.parametrize(

@@ -92,9 +92,9 @@ def _check_intent(target: str | None) -> None:
             click.echo(f"afterpod: {origin} limits this purge", err=True)
 
 
-def _selections(scope: FileScope, target: str | None) -> list[purger.Selection]:
+def _selections(scope: FileScope, target: str | None) -> list[purger.PurgeSelection]:
     if not (target or scope.selector):
-        return [purger.Selection(folder, is_every_pod=True) for folder in scope.folders()]
+        return [purger.PurgeSelection(folder, is_every_pod=True) for folder in scope.folders()]
     try:
         named = Target.parse(target) if target else None
     except ValueError as error:
@@ -102,7 +102,7 @@ def _selections(scope: FileScope, target: str | None) -> list[purger.Selection]:
     service, selections = QueryService([scope.archive], warn=lambda _: None), []
     for folder in scope.folders():  # the purge itself reports what cannot be read
         keys, names, ids = service.to_purge(folder, named, scope.selector)
-        selections.append(purger.Selection(folder, keys, names, {x[:ID_PREFIX] for x in ids}))
+        selections.append(purger.PurgeSelection(folder, keys, names, {x[:ID_PREFIX] for x in ids}))
     return selections
 
 

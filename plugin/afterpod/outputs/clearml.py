@@ -57,7 +57,7 @@ class ClearmlSettings:
 
 
 @dataclass(frozen=True)
-class Account:
+class ClearmlAccount:
     host: str
     access_key: str = field(repr=False)
     secret_key: str = field(repr=False)
@@ -95,7 +95,7 @@ class PodNotes(msgspec.Struct, omit_defaults=True, gc=False):
     namespace: str | None = None  # by which a purge finds the notes
 
 
-class Report(NamedTuple):
+class TaskReport(NamedTuple):
     task: str
     details: str  # what follows the ending and the error
     milliseconds: int
@@ -114,7 +114,7 @@ class ReportBuilder:
     def take_changes(self) -> Mapping[str, bytes | None]:
         return self._changes.take()
 
-    def observe(self, record: Record) -> Report | None:
+    def observe(self, record: Record) -> TaskReport | None:
         # By workload run, not by pod: in the agent's job mode some Warnings are about the Job.
         run = record.workload_uid or record.uid
         if not (run and record.workload and record.workload.startswith(WORKLOAD_PREFIX)):
@@ -125,7 +125,7 @@ class ReportBuilder:
             self._notes.discard(run)
             self._order.pop(run, None)
             task = record.workload.removeprefix(WORKLOAD_PREFIX)
-            return Report(
+            return TaskReport(
                 task, _report_text(record, notes), times.from_text(record.time) // 1_000_000, record
             )
         if isinstance(record, Exit):
@@ -220,7 +220,7 @@ class _Reply(msgspec.Struct):
 class ClearmlClient:
     """The two calls that afterpod makes to a ClearML API server. Both block."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: ClearmlAccount) -> None:
         self._account = account
         # No retries also means no redirects, so the keys go to this host alone.
         self._pool = urllib3.PoolManager(timeout=TIMEOUT, retries=False)
@@ -291,12 +291,12 @@ class ClearmlClient:
             return response.status, _Reply()
 
 
-class ClearmlOutput(Output[Report]):
+class ClearmlOutput(Output[TaskReport]):
     name = "clearml"
     retry_seconds = (0.5, 60)
     commits_each_message = True
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: ClearmlAccount) -> None:
         self._client = ClearmlClient(account)
 
     def start(self, writer: Writer) -> None:
@@ -307,7 +307,7 @@ class ClearmlOutput(Output[Report]):
     def take_changes(self) -> Mapping[str, bytes | None]:
         return self._reports.take_changes()
 
-    def messages(self, portion: Portion) -> Iterator[tuple[Report, int]]:
+    def messages(self, portion: Portion) -> Iterator[tuple[TaskReport, int]]:
         unread = len(portion.data)
         for line in portion.data.split(b"\n")[:-1]:
             unread -= len(line) + 1
@@ -333,14 +333,14 @@ class ClearmlOutput(Output[Report]):
                 return ending
             await asyncio.sleep(1 + waited / 10)
 
-    def _append(self, report: Report, ending: PodEnding) -> None:
+    def _append(self, report: TaskReport, ending: PodEnding) -> None:
         """Read the pod's error only now, off the event loop, and put it after the first line."""
         end = report.end
         diagnosis = self._queries.diagnosis(end.namespace, end.uid) if end.uid else None
         text = _ending_text(end, ending) + _error_text(diagnosis) + report.details
         self._client.append(report.task, text, report.milliseconds)
 
-    async def send(self, message: Report) -> None:
+    async def send(self, message: TaskReport) -> None:
         ending = await self._judge(message.end)
         # Without the agent's line nothing is known that the task's page does not show.
         if ending.cause == "succeeded" or (ending.cause, message.end.phase) == (

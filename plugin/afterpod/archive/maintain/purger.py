@@ -37,7 +37,7 @@ class Removal(NamedTuple):
     clusters: frozenset[str] = frozenset()  # of the records, in a dry run
 
 
-class Selection(msgspec.Struct, omit_defaults=True):
+class PurgeSelection(msgspec.Struct, omit_defaults=True):
     """The records to purge from one namespace. It is stored in a request to a writer."""
 
     folder: str
@@ -97,7 +97,7 @@ def _files_to_purge(root: Path, folder: str) -> Iterator[File]:
     yield from filter(failed_logs.is_copy, layout.files_in(root, folder))
 
 
-def purge(root: Path, selection: Selection, dry_run: bool) -> Iterator[Removal]:
+def purge(root: Path, selection: PurgeSelection, dry_run: bool) -> Iterator[Removal]:
     """Purge the data files and their index. `state_purge` does the writers' states."""
     folder = selection.folder
     for file in _files_to_purge(root, folder):
@@ -140,7 +140,7 @@ def _remove_file(file: File, dry_run: bool) -> Removal:
     return Removal(reader.file, count)
 
 
-def _purge_file(file: File, selection: Selection, dry_run: bool) -> Removal:
+def _purge_file(file: File, selection: PurgeSelection, dry_run: bool) -> Removal:
     if selection.is_whole_folder:
         return _remove_file(file, dry_run)
     if not dry_run and file.other_form.path.exists():
@@ -168,7 +168,7 @@ def _purge_file(file: File, selection: Selection, dry_run: bool) -> Removal:
         return _rewrite_without(file, selection)
 
 
-def _rewrite_without(file: File, selection: Selection) -> Removal:
+def _rewrite_without(file: File, selection: PurgeSelection) -> Removal:
     removed: purge_history.Ranges = []
     count, has_bad_lines = 0, False
     problem: str | None = None

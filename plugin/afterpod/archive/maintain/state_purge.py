@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from afterpod.archive import disk, layout
-from afterpod.archive.maintain.purger import SelectedFields, Selection
+from afterpod.archive.maintain.purger import PurgeSelection, SelectedFields
 from afterpod.archive.write.state import Edit, State
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.records import folder_of
@@ -54,7 +54,7 @@ def _without_text(value: Any, is_purged: Callable[[SelectedFields], bool], goes:
     }
 
 
-def _edit_for(selections: Sequence[Selection]) -> Edit:
+def _edit_for(selections: Sequence[PurgeSelection]) -> Edit:
     def edit(key: str, encoded: bytes) -> bytes:
         uid = key.rpartition("/")[2]
 
@@ -73,12 +73,12 @@ def _edit_for(selections: Sequence[Selection]) -> Edit:
     return edit
 
 
-def _requested(path: Path) -> list[Selection]:
+def _requested(path: Path) -> list[PurgeSelection]:
     selections = []
     with contextlib.suppress(FileNotFoundError):
         for line in path.read_bytes().splitlines():
             with contextlib.suppress(ValueError):
-                selections.append(msgspec.json.decode(line, type=Selection))
+                selections.append(msgspec.json.decode(line, type=PurgeSelection))
     return selections
 
 
@@ -93,7 +93,7 @@ def answer_request(root: Path, writer: str, edit_state: Callable[[Edit], None]) 
                 path.unlink()
 
 
-def _request(root: Path, writer: str, selections: Sequence[Selection]) -> None:
+def _request(root: Path, writer: str, selections: Sequence[PurgeSelection]) -> None:
     """Leave the request, and answer it here if the writer is stopped and its state is at hand."""
     path = request_path(root, writer)
     with disk.locked(layout.writer_path(root, writer, "commit")):
@@ -110,7 +110,7 @@ def _request(root: Path, writer: str, selections: Sequence[Selection]) -> None:
             os.close(lock)
 
 
-def purge_states(root: Path, selections: Sequence[Selection]) -> Iterator[tuple[str, bool]]:
+def purge_states(root: Path, selections: Sequence[PurgeSelection]) -> Iterator[tuple[str, bool]]:
     """Yield a message about each state that still holds the text, and whether it is an error."""
     asked = []
     for writer in sorted(path.stem for path in (root / layout.HIDDEN).glob("*.lock")):

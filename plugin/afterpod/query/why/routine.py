@@ -1,6 +1,6 @@
 """Marks the timeline entries that every pod has, so that a short answer can leave them out."""
 
-from afterpod.query.why.timeline import Row
+from afterpod.query.why.timeline import TimelineRow
 from afterpod.records import READER_STARTED, UNPROVEN, Event, Exit, Gap, Job, Pod, Seal
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.workload_runs import WorkloadRun
@@ -23,7 +23,7 @@ def _is_no_loss(gap: Gap, pod: ArchivedPod | None) -> bool:
     return gap.reason == READER_STARTED or (gap.reason == UNPROVEN and is_sealed)
 
 
-def _is_routine_for(pod: ArchivedPod, row: Row) -> bool:
+def _is_routine_for(pod: ArchivedPod, row: TimelineRow) -> bool:
     reason, record = row.entry.reason, row.record
     if reason == "Scheduled":
         return not any(state.unscheduled for state in pod.states) and not any(
@@ -43,7 +43,7 @@ def _is_routine_for(pod: ArchivedPod, row: Row) -> bool:
     )
 
 
-def mark_routine(rows: list[Row], run: WorkloadRun) -> None:
+def mark_routine(rows: list[TimelineRow], run: WorkloadRun) -> None:
     pods = {pod.uid: pod for pod in run.pods if pod.uid}
     # A Job reports its failure three times: in two conditions, and in an Event. Show the last
     # condition, unless it says only that the pods failed.

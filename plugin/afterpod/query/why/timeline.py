@@ -37,7 +37,7 @@ class Entry(Part, kw_only=True):
     pods: int = 1  # how many pods it stands for
 
 
-class Row(NamedTuple):
+class TimelineRow(NamedTuple):
     """An entry with the facts that it is folded by, so that folding never reads our wording."""
 
     entry: Entry
@@ -53,7 +53,7 @@ def name_of(reference: Reference) -> str:
     return f"{'vcjob' if is_volcano else reference.kind.lower()}/{reference.name}"
 
 
-def _events(records: list[Record], uid: str | None = None) -> Iterator[Row]:
+def _events(records: list[Record], uid: str | None = None) -> Iterator[TimelineRow]:
     latest: dict[str, Event] = {}
     firsts: dict[str, Event] = {}
     for event in (record for record in records if isinstance(record, Event)):
@@ -74,7 +74,7 @@ def _events(records: list[Record], uid: str | None = None) -> Iterator[Row]:
             last=event.time if event.time > time else None,
         )
         repeat_key = event.container, _GENERATED.sub("", event.message)
-        yield Row(entry, first, None, event.message, repeat_key)
+        yield TimelineRow(entry, first, None, event.message, repeat_key)
 
 
 def _pod_entry(pod: ArchivedPod, time: str, reason: str, message: str, warning: bool) -> Entry:
@@ -86,13 +86,15 @@ def _pod_entry(pod: ArchivedPod, time: str, reason: str, message: str, warning: 
 
 def _changes(
     pod: ArchivedPod, state: Pod, before: Pod | None, reported: set[str | None]
-) -> Iterator[Row]:
+) -> Iterator[TimelineRow]:
     """The changes between two states of a pod that no Event reports."""
 
-    def row(time: str, reason: str, text: str, fact: Hashable = None, quote: str = "") -> Row:
+    def row(
+        time: str, reason: str, text: str, fact: Hashable = None, quote: str = ""
+    ) -> TimelineRow:
         warning = reason in ("Disruption", "Unschedulable", *reasons.WAITING_REASONS)
         warning |= reason == "Failed" and pod.cause != "deleted"
-        return Row(_pod_entry(pod, time, reason, text + quote, warning), state, fact, quote)
+        return TimelineRow(_pod_entry(pod, time, reason, text + quote, warning), state, fact, quote)
 
     if before is None:
         yield row(pod.created, "Pending", "the pod was created")
@@ -124,7 +126,7 @@ def _changes(
         yield row(state.time, "Gone", message, state.vanished)
 
 
-def _exit(pod: ArchivedPod, record: Exit) -> Row:
+def _exit(pod: ArchivedPod, record: Exit) -> TimelineRow:
     cause, message, details = record.cause, record.message, None
     quote = (record.termination_message or "").strip().rpartition("\n")[2]
     if pod.evidence:
@@ -137,28 +139,30 @@ def _exit(pod: ArchivedPod, record: Exit) -> Row:
     entry = _pod_entry(pod, record.finished or record.time, "Exited", message, warning)
     repeat_key = record.container, record.exit_code, cause, (record.limits or {}).get("memory")
     facts = repeat_key, details, record.started == record.finished
-    return Row(entry, record, facts, quote, repeat_key)
+    return TimelineRow(entry, record, facts, quote, repeat_key)
 
 
-def _stored(record: Job | Audit | Gap, about: str, uid: str | None = None) -> Row:
+def _stored(record: Job | Audit | Gap, about: str, uid: str | None = None) -> TimelineRow:
     """The row of a record whose stored message is shown as it is."""
     reason = record.condition if isinstance(record, Job) else record.kind.title()
     entry = Entry(time=record.time, about=about, uid=uid, reason=reason, message=record.message)
     if isinstance(record, Job):
         entry.warning = reason.startswith("Fail")
-        return Row(entry, record, (record.status, record.reason))
+        return TimelineRow(entry, record, (record.status, record.reason))
     if isinstance(record, Gap):
         entry.warning = True
         facts = record.reason, record.container, record.restart, record.files
-        return Row(entry, record, facts, repeat_key=(facts, record.from_, record.to))
+        return TimelineRow(entry, record, facts, repeat_key=(facts, record.from_, record.to))
     if (record.code or 0) < 400:
-        return Row(entry, record, (record.verb, record.user, record.reason))
+        return TimelineRow(entry, record, (record.verb, record.user, record.reason))
     entry.warning = uid is None
     # A refusal's message is the API server's own.
-    return Row(entry, record, record.code, record.message, _GENERATED.sub("", record.message))
+    return TimelineRow(
+        entry, record, record.code, record.message, _GENERATED.sub("", record.message)
+    )
 
 
-def _of_pod(pod: ArchivedPod) -> Iterator[Row]:
+def _of_pod(pod: ArchivedPod) -> Iterator[TimelineRow]:
     oom_killed: set[tuple[str, int]] = set()
     yield from _events(pod.records, pod.uid)
     reported = {record.reason for record in pod.records if isinstance(record, Event)}
@@ -173,12 +177,12 @@ def _of_pod(pod: ArchivedPod) -> Iterator[Row]:
                 oom_killed.add(run)
                 message = f"a process in container {record.container} was OOM-killed"
                 entry = _pod_entry(pod, record.time, "OOMKill", message, warning=True)
-                yield Row(entry, record, record.container, repeat_key=record.container)
+                yield TimelineRow(entry, record, record.container, repeat_key=record.container)
         elif isinstance(record, Audit | Gap):
             yield _stored(record, f"pod/{pod.name}", pod.uid)
 
 
-def _of_owners(run: WorkloadRun, records: list[Record]) -> Iterator[Row]:
+def _of_owners(run: WorkloadRun, records: list[Record]) -> Iterator[TimelineRow]:
     yield from _events(records)
     order = run.record_set.order_of
     for record in records:
@@ -195,10 +199,10 @@ def _extend(entry: Entry, repeat: Entry) -> None:
     entry.last = last if last > entry.time else None
 
 
-def _in_order(run: WorkloadRun, rows: list[Row]) -> list[Row]:
+def _in_order(run: WorkloadRun, rows: list[TimelineRow]) -> list[TimelineRow]:
     pods = {pod.uid: pod for pod in run.pods if pod.uid}
 
-    def step(row: Row) -> Step:
+    def step(row: TimelineRow) -> Step:
         entry, record = row.entry, row.record
         container = record.container if isinstance(record, Event | Exit) else None
         if isinstance(record, Pod) and isinstance(row.facts, str):
@@ -214,11 +218,11 @@ def _in_order(run: WorkloadRun, rows: list[Row]) -> list[Row]:
     return [rows[number] for number in sorted(range(len(rows)), key=positions.__getitem__)]
 
 
-def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[Row]:
+def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[TimelineRow]:
     """The timeline in order, with each row's repeats folded into it."""
     rows = [row for pod in run.pods for row in _of_pod(pod)]
     rows += _of_owners(run, [*run.records, *node_events])
-    folded: dict[Hashable, Row] = {}
+    folded: dict[Hashable, TimelineRow] = {}
     for row in _in_order(run, rows):
         entry = row.entry
         key = entry.about, entry.uid, entry.reason, row.repeat_key or (row.facts, row.quote)
@@ -238,7 +242,7 @@ def _without_specifics(quote: str, pod: ArchivedPod | None) -> str:
     return _DURATION.sub("", quote)
 
 
-def fold_across_pods(rows: list[Row], run: WorkloadRun, focus: str | None) -> list[Entry]:
+def fold_across_pods(rows: list[TimelineRow], run: WorkloadRun, focus: str | None) -> list[Entry]:
     """Makes one entry of what many pods of an attempt did alike. The pod in focus keeps its own."""
     if len(run.pods) > 1:
         rows = [r for r in rows if not (isinstance(r.record, Event) and _ROUTINE.search(r.quote))]

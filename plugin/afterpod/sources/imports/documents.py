@@ -14,7 +14,7 @@ from afterpod.sources.imports.input_formats import (
     DECORATION,
     ENCODING_ADVICE,
     BadInputError,
-    Format,
+    FileType,
 )
 
 _SPACE = re.compile(r"\s*")
@@ -41,7 +41,7 @@ for _tag in ("timestamp", "value"):
 
 def read_documents(
     name: str,
-    file_format: Format,
+    file_format: FileType,
     lines: Iterator[bytes],
     report: Callable[[str], None],
     implied_kind: tuple[str, str] = ("", ""),
@@ -50,7 +50,7 @@ def read_documents(
     lines = _checked(name, (b"\n" if DECORATION.match(line) else line for line in lines), report)
     values = (
         _yaml_values(name, lines)
-        if file_format is Format.YAML
+        if file_format is FileType.YAML
         else _json_values(name, lines, report)
     )
     try:

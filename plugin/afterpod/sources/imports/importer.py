@@ -23,7 +23,7 @@ from afterpod.sources.imports.import_result import ImportResult
 from afterpod.sources.imports.input_formats import (
     ENCODING_ADVICE,
     BadInputError,
-    Format,
+    FileType,
     Input,
     find_inputs,
     format_of,
@@ -39,14 +39,14 @@ OBJECTS_PER_BATCH = 1000
 STREAMED_BYTES = 4 << 20
 AUDIT_POSITIONS = "audit/"
 
-_OBJECT_FORMATS = Format.JSON, Format.YAML
-_SAVING_ADVICE = "save `kubectl get pods,jobs,events -o json > FILE` instead"
+_OBJECT_FORMATS = FileType.JSON, FileType.YAML
+_HOW_TO_SAVE = "save `kubectl get pods,jobs,events -o json > FILE` instead"
 _UNUSABLE = {
-    Format.UNKNOWN: "holds no Kubernetes object; if it is a container's log, name it POD.log",
-    Format.DESCRIPTION: f"`kubectl describe` leaves out the uid and exact times: {_SAVING_ADVICE}",
-    Format.TABLE: f"a table from `kubectl get` has too few details: {_SAVING_ADVICE}",
-    Format.TEXT_ABOVE_OBJECTS: f"text is above the JSON or YAML: remove it, or {_SAVING_ADVICE}",
-    Format.OTHER_ENCODING: f"binary, or text in an encoding that cannot be read: {ENCODING_ADVICE}",
+    FileType.UNKNOWN: "holds no Kubernetes object; if it is a container's log, name it POD.log",
+    FileType.DESCRIPTION: f"`kubectl describe` leaves out the uid and exact times: {_HOW_TO_SAVE}",
+    FileType.TABLE: f"a table from `kubectl get` has too few details: {_HOW_TO_SAVE}",
+    FileType.TEXT_ABOVE_OBJECTS: f"text is above the JSON or YAML: remove it, or {_HOW_TO_SAVE}",
+    FileType.OTHER_ENCODING: f"binary, or text whose encoding cannot be read: {ENCODING_ADVICE}",
 }
 
 
@@ -57,12 +57,12 @@ class _Observation(NamedTuple):
     deleted: bool
 
 
-def _format_in_bundle(each: Input) -> Format:
+def _format_in_bundle(each: Input) -> FileType:
     """A program's log is no list of objects, even if its lines are JSON. An audit log is."""
     file_format, name = format_of(each), each.name.rpartition("/")[2]
     is_program_log = name.endswith(".log") and "audit" not in name
-    if file_format is Format.PLAIN_LOG or (is_program_log and file_format in _OBJECT_FORMATS):
-        return Format.UNKNOWN
+    if file_format is FileType.PLAIN_LOG or (is_program_log and file_format in _OBJECT_FORMATS):
+        return FileType.UNKNOWN
     return file_format
 
 
@@ -107,7 +107,7 @@ class Importer:
         ]
 
     async def _import(self, files: list[Input]) -> None:
-        formats: dict[Input, Format] = {}
+        formats: dict[Input, FileType] = {}
         text_logs: dict[Input, BundleLogName] = {}
         for each in files:
             try:
@@ -132,14 +132,14 @@ class Importer:
         await self._import_logs(formats, text_logs)
 
     async def _import_logs(
-        self, formats: dict[Input, Format], text_logs: dict[Input, BundleLogName]
+        self, formats: dict[Input, FileType], text_logs: dict[Input, BundleLogName]
     ) -> None:
         for each, file_format in formats.items():
-            if file_format in (Format.CRI, Format.DOCKER):
+            if file_format in (FileType.CRI, FileType.DOCKER):
                 await self._logs.node_log(each, file_format, self._lines(each))
-            elif file_format is Format.PLAIN_LOG:
+            elif file_format is FileType.PLAIN_LOG:
                 await self._logs.plain_log(each, self._lines(each))
-            elif file_format is Format.DUMPED_LOGS:
+            elif file_format is FileType.DUMPED_LOGS:
                 await self._logs.dump(each, self._lines(each))
             elif each in self._dumps:
                 await self._logs.dump(each, read_lines(each))
@@ -148,7 +148,7 @@ class Importer:
                 self.result.extra_files.discard(each.name)
             elif file_format in _UNUSABLE:
                 self.result.skip(each, _UNUSABLE[file_format])
-            elif file_format is Format.EMPTY and each.was_named:
+            elif file_format is FileType.EMPTY and each.was_named:
                 self.result.notes.append(f"{each.name}: empty")
         for each, name in sorted(
             text_logs.items(), key=lambda log: not self._logs.is_previous(*log)
@@ -159,7 +159,7 @@ class Importer:
     def _lines(self, each: Input) -> Iterator[bytes]:
         return read_lines(each, lambda count: self._progress(count, self._total))
 
-    def _objects(self, each: Input, file_format: Format) -> Iterator[_Observation]:
+    def _objects(self, each: Input, file_format: FileType) -> Iterator[_Observation]:
         faults: list[str] = []
         has_objects = False
         readable = until_damaged(self._lines(each), lambda error: faults.append(str(error)))
@@ -202,9 +202,9 @@ class Importer:
         if faults and (has_objects or not each.is_extra):
             self.result.errors += faults
         elif not has_objects:
-            self.result.skip(each, _UNUSABLE[Format.UNKNOWN])
+            self.result.skip(each, _UNUSABLE[FileType.UNKNOWN])
 
-    async def _import_objects(self, formats: dict[Input, Format]) -> None:
+    async def _import_objects(self, formats: dict[Input, FileType]) -> None:
         """Import all files' objects in order of resourceVersion, which is the order of events."""
         streams: list[Iterable[_Observation]] = []
         for each, file_format in formats.items():

@@ -42,7 +42,7 @@ _READ_BYTES = 64 << 10
 _CONFIRMING_LINES = 3
 
 
-class Format(enum.Enum):
+class FileType(enum.Enum):
     CRI = enum.auto()
     DOCKER = enum.auto()
     JSON = enum.auto()
@@ -181,12 +181,12 @@ def _split_lines(name: str, text: Iterable[str]) -> Iterator[str]:
         yield from [last] if count else last.removesuffix("\r").split("\r")
 
 
-def format_of(each: Input) -> Format:
+def format_of(each: Input) -> FileType:
     lines = filter(bytes.strip, read_lines(each))
     try:
         head = list(itertools.islice(lines, 1))
     except _NotTextError:
-        return Format.OTHER_ENCODING
+        return FileType.OTHER_ENCODING
     # The import itself reports damage.
     following = itertools.islice(until_damaged(lines, lambda _: None), _HEAD_LINES)
     head += (line[:_HEAD_LINE_BYTES] for line in following)
@@ -194,22 +194,22 @@ def format_of(each: Input) -> Format:
     file_format = _format_of_lines(suffix, head)
     # Any text can be a log, so in a folder its name must say so. A link could lead to any file.
     is_log = each.was_named or (suffix == ".log" and not each.path.is_symlink())
-    return Format.PLAIN_LOG if file_format is Format.UNKNOWN and is_log else file_format
+    return FileType.PLAIN_LOG if file_format is FileType.UNKNOWN and is_log else file_format
 
 
-def _node_log_format(line: bytes) -> Format | None:
+def _node_log_format(line: bytes) -> FileType | None:
     if cri.FIRST_LINE.match(line):
-        return Format.CRI
+        return FileType.CRI
     is_docker = line.lstrip().startswith(b"{") and all(key.search(line) for key in _DOCKER_KEYS)
-    return Format.DOCKER if is_docker and b'"metadata"' not in line else None
+    return FileType.DOCKER if is_docker and b'"metadata"' not in line else None
 
 
-def _format_of_lines(suffix: str, head: list[bytes]) -> Format:
+def _format_of_lines(suffix: str, head: list[bytes]) -> FileType:
     if not (lines := [line for line in head if not DECORATION.match(line.lstrip())]):
-        return Format.UNKNOWN if head and suffix not in _OBJECT_SUFFIXES else Format.EMPTY
+        return FileType.UNKNOWN if head and suffix not in _OBJECT_SUFFIXES else FileType.EMPTY
     first = lines[0]
     if cluster_dump.START.match(first):
-        return Format.DUMPED_LOGS
+        return FileType.DUMPED_LOGS
     if log_format := _node_log_format(first):
         return log_format
     # A copy can begin in the middle of a line, as after `tail -c`.
@@ -217,18 +217,18 @@ def _format_of_lines(suffix: str, head: list[bytes]) -> Format:
     if len(following) == 1 and (log_format := following.pop()):
         return log_format
     if b"\0" in first:
-        return Format.OTHER_ENCODING
+        return FileType.OTHER_ENCODING
     if _DESCRIPTION.match(b"".join(lines[:2])):
-        return Format.DESCRIPTION
+        return FileType.DESCRIPTION
     if _TABLE.match(first):
-        return Format.TABLE
+        return FileType.TABLE
     # A program's log can be JSON too, and can quote an object further down.
     keys = [number for number, line in enumerate(lines) if _OBJECT_KEY.search(line)]
     is_objects = suffix in _OBJECT_SUFFIXES or (keys and suffix != ".log")
     if is_objects or (keys and keys[0] < _CONFIRMING_LINES):
         if _JSON_START.match(first):
-            return Format.JSON
+            return FileType.JSON
         if suffix in (".yaml", ".yml") or _YAML_LINE.match(first):
-            return Format.YAML
+            return FileType.YAML
     is_below_text = is_objects and keys and keys[0] < _TEXT_LINES
-    return Format.TEXT_ABOVE_OBJECTS if is_below_text else Format.UNKNOWN
+    return FileType.TEXT_ABOVE_OBJECTS if is_below_text else FileType.UNKNOWN

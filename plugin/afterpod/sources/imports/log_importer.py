@@ -16,7 +16,7 @@ from afterpod.sources.imports.bundle_layouts import BundleLogName, Stamps
 from afterpod.sources.imports.import_result import ImportResult
 from afterpod.sources.imports.input_formats import (
     BadInputError,
-    Format,
+    FileType,
     Input,
     read_lines,
     until_damaged,
@@ -41,7 +41,7 @@ class LogImporter:
         self._snapshots, self._result = snapshots, result
         self._imported = committer.writer.positions(POSITIONS)
 
-    async def node_log(self, each: Input, file_format: Format, lines: Iterator[bytes]) -> None:
+    async def node_log(self, each: Input, file_format: FileType, lines: Iterator[bytes]) -> None:
         """Import a file in the CRI's or Docker's format."""
         self._result.usable_files += 1
         if not (origin := self._in_scope(self._origin_of_node_log(each))):

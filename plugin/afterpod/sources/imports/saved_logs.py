@@ -9,7 +9,7 @@ from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Origin, Redactor, as_text, encode, origin_of_path
 from afterpod.runtime import times
 from afterpod.sources.cri import CriParser, docker_as_cri
-from afterpod.sources.imports.input_formats import BadInputError, Format, until_damaged
+from afterpod.sources.imports.input_formats import BadInputError, FileType, until_damaged
 from afterpod.sources.imports.overlaps import POSITIONS, EarlierCopies, fingerprints
 
 BLOCK_BYTES = 256 << 10
@@ -50,7 +50,7 @@ def _blocks(
 
 def batches(
     origin: Origin,
-    file_format: Format,
+    file_format: FileType,
     lines: Iterator[bytes],
     read_again: Callable[[], Iterator[bytes]],
     imported: Mapping[str, bytes],
@@ -64,7 +64,7 @@ def batches(
     prints = fingerprints(filter(bytes.strip, until_damaged(read_again(), lambda _: None)))
     known = {number for overlap in earlier.overlaps(prints) for number in overlap.lines}
     lines = filter(bytes.strip, lines)
-    if file_format is Format.DOCKER:
+    if file_format is FileType.DOCKER:
         lines = map(docker_as_cri, lines)
     damage: list[BadInputError] = []
     lines = until_damaged(lines, damage.append)

@@ -33,7 +33,7 @@ from afterpod.sources.node.container_run import (
 )
 from afterpod.sources.node.expected_runs import ExpectedRuns
 from afterpod.sources.node.file_watcher import FileWatcher
-from afterpod.sources.node.log_files import DamagedFileError, LogFile
+from afterpod.sources.node.log_files import DamagedLogError, LogFile
 from afterpod.sources.node.proof import LastFile, RunStatus
 
 # inotify reports a close shortly before the kernel stops counting the writer.
@@ -117,7 +117,7 @@ class FileTailer:
             return self._abandon_segment(segment, _why_lost(segment))
         try:
             due = self._read(segment, segment.file, is_last=len(unread) == 1)
-        except DamagedFileError as error:
+        except DamagedLogError as error:
             if segment.file.has_writer():  # kubelet is still compressing it: see log_files
                 return WRITER_SECONDS
             flaw = Flaw("damaged-file", f"a rotated file is damaged: {error}")

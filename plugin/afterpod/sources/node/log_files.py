@@ -34,7 +34,7 @@ _LOG_NAME = re.compile(r"(0|[1-9][0-9]{0,8})\.log(?:\.([0-9]{8}-[0-9]{6})(\.gz)?
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
-class DamagedFileError(Exception):
+class DamagedLogError(Exception):
     pass
 
 
@@ -127,7 +127,7 @@ class LogFile:
             return self._unzipped.read1(size)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             self._unzipped = None
-            raise DamagedFileError(str(error)) from None
+            raise DamagedLogError(str(error)) from None
 
     def has_writer(self) -> bool | None:
         """Whether any process has it open for writing, or None if that cannot be checked.
