@@ -86,6 +86,14 @@ def test_a_gitlab_job_ends_as_its_stages_say(scene, build, helper, deleted, caus
     assert causes(scene) == [cause]
 
 
+def test_what_after_script_prints_is_not_a_gitlab_jobs_error(scene):
+    pod = scene.pod(annotations={"job.runner.gitlab.com/id": "1"}, containers=["build"]).start()
+    failed = "fatal: not a git repository", stage("step_script", 128)
+    pod.prints(*failed, "ERROR: cannot remove it", stage("after_script", 1), container="build")
+    pod.delete(20)
+    assert scene.why("gitlab/1")["diagnosis"]["line"] == failed[0]
+
+
 @pytest.mark.parametrize(
     ("result", "cause"),
     [("Succeeded", "succeeded"), ("Failed", "error"), ("Canceled", "deleted"), (None, "succeeded")],

@@ -12,7 +12,7 @@ from afterpod.history.objects import Condition, ObjectReference, OwnerObject, ve
 from afterpod.history.owner_reports import CREATED, DELETED, ENDINGS, WATCHED, refined
 from afterpod.history.private_values import without_private_values
 from afterpod.history.stores import Recent, Table
-from afterpod.history.systems import ray
+from afterpod.history.systems import child_workload_of, ray
 from afterpod.history.systems.definitions import OwnerKind
 from afterpod.history.workload_rules import Membership
 from afterpod.records import Job, Reference
@@ -112,12 +112,17 @@ class OwnerHistory:
         self._table = table
         self._redact = redact
         self._gone: Recent[None] = Recent(remembered_gone)
+        self._parents: Recent[str] = Recent(remembered_gone)  # uids, by NAMESPACE/WORKLOAD
         for uid in table.uids():
             self._save(uid, table[uid])
 
     def membership(self, uid: str | None) -> Membership | None:
         known = self._table.get(uid or "")
         return Membership(known.created.workload, known.created.workload_uid) if known else None
+
+    def parent_of(self, namespace: str, workload: str | None) -> Membership | None:
+        """The workload of the owner that says it has made this one."""
+        return self.membership(self._parents.get(f"{namespace}/{workload}"))
 
     def records(self, uid: str | None) -> list[Job]:
         known = self._table.get(uid or "")
@@ -204,6 +209,8 @@ class OwnerHistory:
 
     def _save(self, uid: str, tracked: TrackedOwner) -> None:
         self._table[uid] = tracked
+        for child in filter(None, map(child_workload_of, tracked.records)):
+            self._parents.add(f"{tracked.created.namespace}/{child}", uid)
         if tracked.is_gone and (oldest := self._gone.add(uid, None)):
             self._table.discard(oldest)
 

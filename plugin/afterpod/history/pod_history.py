@@ -380,7 +380,8 @@ class History:
 
     def _workload_of(self, event: EventObject) -> Membership:
         subject = translate.subject_of(event)
-        return self._known_workload(subject.uid) or self.policy.workloads.of_object(subject)
+        own = self._known_workload(subject.uid) or self.policy.workloads.of_object(subject)
+        return self.owners.parent_of(event.metadata.namespace, own.workload) or own
 
     def _known_workload(self, uid: str | None) -> Membership | None:
         """The workload of an object that was seen, or whose pods were."""

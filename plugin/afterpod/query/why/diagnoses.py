@@ -21,7 +21,7 @@ from afterpod.runs.rows import DiagnosisAnswer
 from afterpod.runtime import times
 
 if TYPE_CHECKING:
-    from afterpod.diagnosis.engine import Finding
+    from afterpod.diagnosis.engine import FoundError
     from afterpod.diagnosis.window import LogLine
 
 # Text read from the end of one log. More than the engine's window, which counts only the last
@@ -82,7 +82,7 @@ class _Candidate(NamedTuple):
         """A run that did not exit by itself counts as signalled, whatever code it then gave."""
         code = self.exit.exit_code if self.exit else None
         if code == 0 and self.pod.verdict.subcause == "task-failed":
-            code = 1  # ClearML's agent hides its task's own
+            code = 1  # its system hides the job's own
         return code if code and not self.stopped else _SIGNALLED[-1]
 
     @property
@@ -143,6 +143,8 @@ def _lines_of(candidate: _Candidate, pieces: list[Log]) -> list[Log]:
     if container is None and pieces:
         container, restart = pieces[-1].container, pieces[-1].restart
     cutoff = times.shifted(candidate.stopped, 1) if candidate.stopped else "9"
+    if candidate.exit and candidate.exit.exit_code and candidate.pod.verdict.task:
+        cutoff = times.shifted(candidate.exit.time, 1e-6)  # the container outlives the job's script
     pieces = [x for x in pieces if x.restart in (None, restart) and x.time < cutoff]
     joiner = LineJoiner([candidate.pod])
     whole = joiner.add([x for x in pieces if x.container in (None, container)])
@@ -156,7 +158,7 @@ def _engine_lines(lines: list[Log]) -> "list[LogLine]":
     return [LogLine(line.message, line.time, line.stream) for line in lines]
 
 
-def _find(archives: Archives, candidate: _Candidate, lines: list[Log]) -> "Finding | None":
+def _find(archives: Archives, candidate: _Candidate, lines: list[Log]) -> "FoundError | None":
     from afterpod.diagnosis.engine import diagnose
 
     # A pod with no status may still be running, unless someone saved its log to ask about it.
@@ -194,7 +196,7 @@ def _search(
         candidates = unsure
 
 
-def _is_conclusive(candidate: _Candidate, lines: list[Log], finding: "Finding | None") -> bool:
+def _is_conclusive(candidate: _Candidate, lines: list[Log], finding: "FoundError | None") -> bool:
     """Whether a short window begins with ordinary output, so that it holds the whole failure."""
     from afterpod.diagnosis.engine import is_ordinary
 
@@ -203,7 +205,9 @@ def _is_conclusive(candidate: _Candidate, lines: list[Log], finding: "Finding | 
     return len(lines) > QUIET_LINES and is_ordinary(_engine_lines(lines[:QUIET_LINES]))
 
 
-def _record(candidate: _Candidate, lines: list[Log], finding: "Finding | None") -> Diagnosis | None:
+def _record(
+    candidate: _Candidate, lines: list[Log], finding: "FoundError | None"
+) -> Diagnosis | None:
     pod, container, restart, exited, _, stopped = candidate
     if container is None and lines:
         container, restart = lines[-1].container, lines[-1].restart
