@@ -1,18 +1,9 @@
-# afterpod without Helm: the central shape, with a node reader on each node and a 50Gi claim.
-# Made from conf/chart by conf/render-manifest. docs/deploying.md has the steps:
+# afterpod without Helm, made from conf/chart with its default values by conf/render-manifest:
 #
+#   kubectl apply -f conf/afterpod-storage.yaml
 #   sed 's|registry.invalid|YOUR-REGISTRY|' conf/afterpod.yaml | kubectl apply -f -
-#   kubectl create secret generic afterpod-key -n afterpod \
-#       --from-literal=shared-key="$(openssl rand -hex 24)"
 #
-# `kubectl delete -f` on this file would delete the namespace, and the archive with it.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: afterpod
-  labels:
-    # For the node reader's hostPath volumes.
-    pod-security.kubernetes.io/enforce: privileged
+# `kubectl delete -f` on this file keeps the archive and the keys.
 ---
 # Egress is left open, since no selector can name the API server.
 apiVersion: networking.k8s.io/v1
@@ -32,12 +23,49 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 9464}]
+    # From anywhere, since no selector can name the API server. Every request is authenticated.
+    # By name, so that the old pods stay reachable while an upgrade changes the number.
+    - ports: [{port: api}, {port: page}]
     - ports: [{port: 24224}]
       from:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: afterpod
               app.kubernetes.io/instance: "afterpod"
+---
+# Some clusters, such as GKE's, admit critical pods only in a namespace with a quota for them:
+# https://kubernetes.io/docs/concepts/policy/resource-quotas/#limit-priority-class-consumption-by-default
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: afterpod-critical-pods
+  namespace: "afterpod"
+  labels:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: archiver
+spec:
+  hard: {pods: 100k}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: afterpod-front
+  namespace: "afterpod"
+  labels:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: front
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: afterpod
+      app.kubernetes.io/instance: "afterpod"
+      app.kubernetes.io/component: front
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -58,6 +86,16 @@ metadata:
     app.kubernetes.io/name: afterpod
     app.kubernetes.io/instance: "afterpod"
     app.kubernetes.io/component: node-reader
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: afterpod-front
+  namespace: "afterpod"
+  labels:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: front
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -90,6 +128,7 @@ data:
   run.yaml: |
     cgroups: /host-cgroups
     emit-kinds: all
+    emit-tls-from-key: true
     emit-to: afterpod.afterpod.svc:24224
     hold-dir: /var/log/afterpod-held.afterpod.afterpod
     max-age: 3d
@@ -99,21 +138,43 @@ data:
     shared-key-file: /etc/afterpod-key/shared-key
     writer-from-node: true
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
 metadata:
-  name: afterpod
-  namespace: "afterpod"
   labels:
+    app.kubernetes.io/component: front
+    app.kubernetes.io/instance: afterpod
     app.kubernetes.io/name: afterpod
-    app.kubernetes.io/instance: "afterpod"
-    app.kubernetes.io/component: archiver
-  annotations:
-    helm.sh/resource-policy: keep
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: 50Gi}
+  name: afterpod.afterpod-apiservice
+rules:
+  - apiGroups:
+    - apiregistration.k8s.io
+    resourceNames:
+    - v1.archive.afterpod
+    resources:
+    - apiservices
+    verbs:
+    - get
+    - create
+    - patch
+    - delete
+  - apiGroups:
+    - rbac.authorization.k8s.io
+    resourceNames:
+    - afterpod.afterpod-apiservice
+    resources:
+    - clusterroles
+    verbs:
+    - get
+  - apiGroups:
+    - ""
+    resourceNames:
+    - afterpod
+    resources:
+    - namespaces
+    verbs:
+    - get
+    - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -211,6 +272,14 @@ rules:
     - list
     - watch
   - apiGroups:
+    - tekton.dev
+    resources:
+    - pipelineruns
+    - taskruns
+    verbs:
+    - list
+    - watch
+  - apiGroups:
     - trainer.kubeflow.org
     resources:
     - trainjobs
@@ -237,6 +306,60 @@ rules:
     - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: serve
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-serve
+rules:
+  - apiGroups:
+    - authentication.k8s.io
+    resources:
+    - tokenreviews
+    verbs:
+    - create
+  - apiGroups:
+    - authorization.k8s.io
+    resources:
+    - subjectaccessreviews
+    verbs:
+    - create
+  - apiGroups:
+    - ""
+    resources:
+    - namespaces
+    verbs:
+    - get
+---
+# This only gets a request past kube-apiserver. afterpod then requires `get` on `pods/log`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: afterpod.afterpod-reader
+  labels:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: serve
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - {apiGroups: [archive.afterpod], resources: [archivedpods], verbs: [get, list]}
+  - {apiGroups: [archive.afterpod], resources: [archivedpods/log, queries/log], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: front
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-apiservice
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: afterpod.afterpod-apiservice}
+subjects:
+  - {kind: ServiceAccount, name: afterpod-front, namespace: "afterpod"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   labels:
@@ -260,6 +383,165 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: afterpod
 subjects:
   - {kind: ServiceAccount, name: afterpod-node, namespace: "afterpod"}
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: serve
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-serve
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: afterpod.afterpod-serve}
+subjects:
+  - {kind: ServiceAccount, name: afterpod, namespace: "afterpod"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: front
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-front
+  namespace: afterpod
+rules:
+  - apiGroups:
+    - ""
+    resources:
+    - pods
+    verbs:
+    - list
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: archiver
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-keys
+  namespace: afterpod
+rules:
+  - apiGroups:
+    - ""
+    resourceNames:
+    - afterpod-key
+    - afterpod-api-tls
+    resources:
+    - secrets
+    verbs:
+    - get
+    - create
+    - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: node-reader
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-node-keys
+  namespace: afterpod
+rules:
+  - apiGroups:
+    - ""
+    resourceNames:
+    - afterpod-key
+    resources:
+    - secrets
+    verbs:
+    - get
+    - create
+    - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: front
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-front-keys
+  namespace: afterpod
+rules:
+  - apiGroups:
+    - ""
+    resourceNames:
+    - afterpod-api-tls
+    resources:
+    - secrets
+    verbs:
+    - get
+    - create
+    - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: front
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-front
+  namespace: afterpod
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: afterpod.afterpod-front}
+subjects:
+  - {kind: ServiceAccount, name: afterpod-front, namespace: "afterpod"}
+---
+# To recognise kube-apiserver by its front-proxy certificate.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: afterpod.afterpod-apiservice
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: front
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
+subjects:
+  - {kind: ServiceAccount, name: afterpod-front, namespace: "afterpod"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: archiver
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-keys
+  namespace: afterpod
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: afterpod.afterpod-keys}
+subjects:
+  - {kind: ServiceAccount, name: afterpod, namespace: "afterpod"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: node-reader
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-node-keys
+  namespace: afterpod
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: afterpod.afterpod-node-keys}
+subjects:
+  - {kind: ServiceAccount, name: afterpod-node, namespace: "afterpod"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: front
+    app.kubernetes.io/instance: afterpod
+    app.kubernetes.io/name: afterpod
+  name: afterpod.afterpod-front-keys
+  namespace: afterpod
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: afterpod.afterpod-front-keys}
+subjects:
+  - {kind: ServiceAccount, name: afterpod-front, namespace: "afterpod"}
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -277,6 +559,24 @@ spec:
     app.kubernetes.io/component: archiver
   ports:
     - {name: forward, port: 24224, targetPort: forward}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: afterpod-api
+  namespace: "afterpod"
+  labels:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: serve
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: front
+  ports:
+    - {name: api, port: 443, targetPort: api}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -304,7 +604,7 @@ spec:
         app.kubernetes.io/instance: "afterpod"
         app.kubernetes.io/component: node-reader
       annotations:
-        afterpod/configuration: "c12fd5f317ffb904"
+        afterpod/configuration: "7db870350caae8c4"
         afterpod/logs-kept-on: archiver
     spec:
       serviceAccountName: afterpod-node
@@ -312,6 +612,7 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      priorityClassName: system-node-critical
       tolerations:
       - operator: Exists
       securityContext:
@@ -319,6 +620,24 @@ spec:
         runAsUser: 0
         runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: keys
+          args:
+            - keys
+            - --key-secret=afterpod-key
+          image: "registry.invalid/afterpod:0.2.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources:
+            requests:
+              cpu: 50m
+              memory: 128Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: key, mountPath: /etc/afterpod-key}
       containers:
         - name: afterpod
           args:
@@ -326,7 +645,7 @@ spec:
             - --config=/etc/afterpod/run.yaml
             - --archive=/archive
             - --node=$(NODE)
-          image: "registry.invalid/afterpod:0.1.0"
+          image: "registry.invalid/afterpod:0.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             allowPrivilegeEscalation: false
@@ -377,7 +696,7 @@ spec:
         - name: tmp
           emptyDir: {}
         - name: key
-          secret: {secretName: afterpod-key, defaultMode: 256}  # 0400
+          emptyDir: {medium: Memory}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -418,6 +737,27 @@ spec:
         # Otherwise every start would walk the archive and make all of it group-writable.
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: keys
+          args:
+            - keys
+            - --key-secret=afterpod-key
+            - --ca-secret=afterpod-api-tls
+            - "--host=afterpod-api.afterpod.svc"
+          image: "registry.invalid/afterpod:0.2.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources:
+            requests:
+              cpu: 100m
+              memory: 256Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: key, mountPath: /etc/afterpod-key}
+            - {name: tls, mountPath: /etc/afterpod-tls}
       containers:
         - name: afterpod
           # `kubectl afterpod` gives these same flags to doctor.
@@ -425,7 +765,7 @@ spec:
             - run
             - --config=/etc/afterpod/run.yaml
             - --archive=/archive
-          image: "registry.invalid/afterpod:0.1.0"
+          image: "registry.invalid/afterpod:0.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             allowPrivilegeEscalation: false
@@ -463,6 +803,44 @@ spec:
             - {name: settings, mountPath: /etc/afterpod, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             - {name: key, mountPath: /etc/afterpod-key, readOnly: true}
+        - name: serve
+          args:
+            - serve
+            - --archive=/archive
+            - "--listen=[::]:10250"
+            - --installed-as=afterpod/afterpod
+            - --tls-cert=/etc/afterpod-tls/tls.crt
+            - --tls-key=/etc/afterpod-tls/tls.key
+            - --front-ca=/etc/afterpod-tls/ca.crt
+            - --max-queries=32
+            - --max-query-cpu=20s
+            - --max-query-memory=512Mi
+          image: "registry.invalid/afterpod:0.2.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources:
+            limits:
+              cpu: "2"
+              memory: 2Gi
+            requests:
+              cpu: 50m
+              memory: 192Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          livenessProbe:
+            httpGet: {path: /healthz, port: api, scheme: HTTPS}
+            initialDelaySeconds: 30
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          ports:
+            - {name: api, containerPort: 10250}
+          volumeMounts:
+            - {name: archive, mountPath: /archive, readOnly: true}
+            - {name: tls, mountPath: /etc/afterpod-tls, readOnly: true}
+            - {name: serve-tmp, mountPath: /tmp}
       volumes:
         - name: archive
           persistentVolumeClaim: {claimName: afterpod}
@@ -471,4 +849,119 @@ spec:
         - name: tmp
           emptyDir: {}
         - name: key
-          secret: {secretName: afterpod-key, defaultMode: 288}  # 0440
+          emptyDir: {medium: Memory}
+        - name: tls
+          emptyDir: {medium: Memory}
+        - name: serve-tmp
+          emptyDir: {}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: afterpod-front
+  namespace: "afterpod"
+  labels:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: front
+spec:
+  replicas: 2
+  # An old front stops only once a new one serves, so a bad upgrade leaves the API up.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: afterpod
+      app.kubernetes.io/instance: "afterpod"
+      app.kubernetes.io/component: front
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: afterpod
+        app.kubernetes.io/instance: "afterpod"
+        app.kubernetes.io/component: front
+      annotations:
+        afterpod/configuration: "e3b0c44298fc1c14"
+        afterpod/logs-kept-on: archiver
+        afterpod/api: registered
+    spec:
+      serviceAccountName: afterpod-front
+      # A Service named afterpod would otherwise set AFTERPOD_* variables.
+      enableServiceLinks: false
+      priorityClassName: system-cluster-critical
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: afterpod
+              app.kubernetes.io/instance: "afterpod"
+              app.kubernetes.io/component: front
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: keys
+          args:
+            - keys
+            - --ca-secret=afterpod-api-tls
+            - "--host=afterpod-api.afterpod.svc"
+          image: "registry.invalid/afterpod:0.2.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources:
+            requests:
+              cpu: 10m
+              memory: 128Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: tls, mountPath: /etc/afterpod-tls}
+      containers:
+        - name: front
+          args:
+            - front
+            - "--listen=[::]:10250"
+            - --installed-as=afterpod/afterpod
+            - --archiver-port=10250
+            - --pod=$(POD)
+            - "--api-service={\"apiVersion\":\"apiregistration.k8s.io/v1\",\"kind\":\"APIService\",\"metadata\":{\"labels\":{\"app.kubernetes.io/name\":\"afterpod\"},\"name\":\"v1.archive.afterpod\"},\"spec\":{\"group\":\"archive.afterpod\",\"groupPriorityMinimum\":100,\"service\":{\"name\":\"afterpod-api\",\"namespace\":\"afterpod\",\"port\":443},\"version\":\"v1\",\"versionPriority\":100}}"
+            - --api-service-owner=afterpod.afterpod-apiservice
+          image: "registry.invalid/afterpod:0.2.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources:
+            requests:
+              cpu: 10m
+              memory: 128Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          env:
+            - name: POD
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          readinessProbe:
+            httpGet: {path: /healthz, port: api, scheme: HTTPS}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: api, scheme: HTTPS}
+            initialDelaySeconds: 30
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          ports:
+            - {name: api, containerPort: 10250}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/afterpod-tls, readOnly: true}
+      volumes:
+        - name: tls
+          emptyDir: {medium: Memory}

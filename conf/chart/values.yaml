@@ -37,6 +37,7 @@ owners:
   ray.io: [rayjobs]
   scheduling.volcano.sh: [podgroups]
   sparkoperator.k8s.io: [sparkapplications]
+  tekton.dev: [pipelineruns, taskruns]
   trainer.kubeflow.org: [trainjobs]
 # Files older than this are deleted; "0" keeps them.
 maxAge: 90d
@@ -48,6 +49,7 @@ serviceAccount:
   annotations: {}
 rbac:
   # If false, no roles, bindings or OpenShift constraints are created, and you grant the access.
+  # The pods then cannot make their own keys, so Helm makes them, anew at each `helm template`.
   create: true
 
 # Lets OpenShift choose the archiver's user, and gives the pods that use host folders the SELinux
@@ -97,7 +99,7 @@ nodes:
   # Each node reader's size limit: for its archive in the per-node shape, and otherwise for lines
   # that are buffered while the archiver is down.
   maxSize: 5Gi
-  # Central shape only: how long a node keeps its copy of a line, sent or not.
+  # Central shape only: how long a node keeps its copy of a line, once it is sent.
   maxAge: 3d
   # Its state, and its archive unless storage.shared, go in a folder for the release under this one.
   hostPath: /var/lib/afterpod-node
@@ -111,8 +113,9 @@ nodes:
   holdDockerFiles: false
   # Where SELinux is enforced, only a special type may use the node's logs: {type: spc_t}.
   seLinuxOptions: {}
-  # Lets the node reader detect a containerd restart during its own downtime, which can cut a log
-  # unnoticed (docs/node-logs.md). Off, since uid 0 could then signal the host's processes.
+  # Lets the node reader see that the runtime kept running, so that a container which exits while
+  # the reader is down can be complete (docs/node-logs.md). Off, since uid 0 could then signal the
+  # host's processes.
   hostPID: false
   # The node's cgroups, mounted read-only to record OOM kills and peak memory. "" leaves them out.
   cgroupFolder: /sys/fs/cgroup
@@ -125,7 +128,8 @@ nodes:
   tolerations:
     - operator: Exists
   affinity: {}
-  priorityClassName: ""
+  # So that it runs on a full node, and is not evicted. "" gives it no priority.
+  priorityClassName: system-node-critical
   settings: {}
   env: []
   volumes: []
@@ -136,8 +140,8 @@ fluentBit:
   resources:
     requests: {cpu: 30m, memory: 64Mi}
 
-# The key that senders must know. It is generated at the first install and then kept. Tools that
-# only render the chart, such as Argo CD, would generate a new one each time, so give them a Secret.
+# The key that senders must know, and with which the node readers encrypt. The first pod to start
+# makes it, and it is then kept.
 sharedKey:
   existingSecret: ""  # with the key under `shared-key`
 
@@ -147,25 +151,35 @@ emit:
   kinds: ""  # all but `log` if empty
   sharedKeySecret: ""  # if that input has a key: a Secret with it under `shared-key`
 
-# Lets each team read its own pods: docs/team-access.md. It runs in the archiver's pod.
+# The shared web page: docs/web-page.md. It needs `serve`, and HTTPS at the Ingress.
+ingress:
+  host: ""  # such as afterpod.example.com, which turns the page on
+  path: ""  # such as /afterpod, to share the host
+  className: ""  # the cluster's default if empty
+  tlsSecret: ""  # the Ingress controller's default certificate if empty
+  annotations: {}
+  # If false, route to the Service whose name ends in -page yourself, as with a Gateway or a Route.
+  create: true
+  sessionTime: 8h
+
+# Lets each team read its own pods: docs/team-access.md.
 serve:
-  enabled: false
+  # true, false, or auto: on, unless `namespaces` is set or rbac.create is false.
+  enabled: auto
   apiService:
-    # Serve through kube-apiserver too, for `kubectl afterpod` and `kubectl get archivedpods`. Only
-    # one release can. While it is down, no namespace of the cluster can finish being deleted.
-    enabled: false
+    # Serve through kube-apiserver, for users with a kubeconfig. Only one release of a cluster can.
+    enabled: auto
     # Let every user's requests through to afterpod, and not only those with the role `view`. For
     # users who have `get pods/log` from a role of your own. That right is required either way.
     allUsers: false
     annotations: {}  # such as cert-manager.io/inject-ca-from
   # Globs of the namespaces that may read records from before they were created.
   inheritNamespaces: []
-  port: 8443
+  port: 10250  # kubelet's, which the firewalls of private clusters let the control plane reach
   service:
     type: ClusterIP
     annotations: {}
-  # A certificate for ten years is generated at the first install, and again if `hosts` changes.
-  # Tools that only render the chart would generate a new one each time, so give them a Secret.
+  # The pods make a CA at the first install, and their certificates at each start.
   tls:
     hosts: []  # names and addresses for `--server`, besides the Service's
     existingSecret: ""  # with tls.crt and tls.key, for the Service whose name ends in -api
@@ -177,6 +191,15 @@ serve:
   resources:
     requests: {cpu: 50m, memory: 192Mi}
     limits: {cpu: "2", memory: 2Gi}
+  # The stateless pods that take the requests. Queries run in the archiver's pod.
+  front:
+    replicas: 2
+    resources:
+      requests: {cpu: 10m, memory: 128Mi}
+    nodeSelector: {}  # the archiver's if empty, as are the tolerations
+    tolerations: []
+    affinity: {}
+    priorityClassName: system-cluster-critical
 
 # A message for each job that fails or stays stuck. See docs/notifications.md.
 notify:
@@ -195,6 +218,8 @@ networkPolicy:
 
 metrics:
   port: 9464
+  # A Secret with a bearer token under `token`. Only a scraper that sends it sees namespaces' names.
+  tokenSecret: ""
   # These two need the Prometheus Operator.
   podMonitor: false
   prometheusRule: false

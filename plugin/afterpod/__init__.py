@@ -1,3 +1,3 @@
 """afterpod keeps the logs, Events and ending of Kubernetes pods. It offers no Python API."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -9,7 +9,7 @@ import yaml
 
 from afterpod import __version__
 from afterpod.cli import daemons
-from afterpod.history.owner_kinds import BUILT_IN
+from afterpod.history.systems import OWNER_KINDS
 from support import REPO, fluent
 from support.deploy import CHART, program, rendered, run, template
 from support.product import Daemon, eventually, free_port
@@ -24,10 +24,11 @@ VARIANTS = {
     "notify": {"notify": {"existingSecret": "hooks", "logText": False, "stuckAfter": 0}},
     "per-node": {"shape": "per-node", "clusterName": "east", "maxAge": 0},
     "shared": {"shape": "per-node", "storage": {"shared": True, "chown": True}},
+    "page": {"ingress": {"host": "a.example"}, "metrics": {"tokenSecret": "scraper"}},
     "docker": {"nodes": {"dockerFolder": "/var/lib/docker"}},
     "docker-held": {"nodes": {"dockerFolder": "/data/docker", "holdDockerFiles": True}},
 }
-OWNER_RESOURCES = {f"{row.kind.lower()}s" for row in BUILT_IN}
+OWNER_RESOURCES = {f"{row.kind.lower()}s" for row in OWNER_KINDS}
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -47,14 +48,38 @@ def workloads(objects):
     return [each["spec"]["template"] for each in of_kind(objects, "Deployment", "DaemonSet")]
 
 
-def test_roles_only_read_and_never_secrets(objects):
+def test_roles_only_read_and_review_except_for_afterpods_own_objects(objects):
+    own = {"afterpod-key", "afterpod-api-tls", "v1.archive.afterpod", "afterpod"}
+    own |= {"afterpod.afterpod-apiservice"}
     rules = [rule for role in of_kind(objects, "Role", "ClusterRole") for rule in role["rules"]]
     assert rules
     for rule in rules:
-        assert set(rule["verbs"]) <= {"get", "list", "watch"}
         [group] = rule["apiGroups"]
         granted = {f"{group}/{resource}" for resource in rule["resources"]}
-        assert granted <= {"/pods", "/pods/log", "/events", "batch/jobs", *OWNER_RESOURCES}
+        if "resourceNames" in rule:
+            assert rule["resourceNames"]
+            assert set(rule["resourceNames"]) <= own
+        elif not all(name.endswith("reviews") for name in granted):
+            assert set(rule["verbs"]) <= {"get", "list", "watch"}
+            readable = {"/pods", "/pods/log", "/events", "/namespaces", "batch/jobs"}
+            assert group == "archive.afterpod" or granted <= readable | OWNER_RESOURCES
+
+
+def test_a_node_cannot_get_the_fronts_key_nor_the_front_the_nodes():
+    objects = rendered({})
+    for account, secret in (("node", "afterpod-key"), ("front", "afterpod-api-tls")):
+        (rule,) = named(objects, "Role", f"afterpod.afterpod-{account}-keys")["rules"]
+        assert rule["resourceNames"] == [secret]
+
+
+@pytest.mark.parametrize("variant", ["default", "fluent-bit", "page"])
+def test_two_renders_are_equal(variant):
+    assert template(VARIANTS[variant]).stdout == template(VARIANTS[variant]).stdout
+
+
+def test_it_renders_without_the_values_that_reuse_values_leaves_out():
+    added = {"ingress": None, "serve": {"front": None}, "metrics": {"tokenSecret": None}}
+    assert rendered(added) == rendered({})
 
 
 def test_the_archiver_may_watch_every_known_owner_unless_told_otherwise():
@@ -71,17 +96,21 @@ def test_the_archiver_may_watch_every_known_owner_unless_told_otherwise():
 
 def test_every_container_is_confined_probed_and_has_requests(objects):
     for pod in workloads(objects):
-        is_archiver = pod["metadata"]["labels"]["app.kubernetes.io/component"] == "archiver"
-        assert (pod["spec"]["securityContext"]["runAsUser"] != 0) == is_archiver
-        assert is_archiver or pod["spec"]["tolerations"] == [{"operator": "Exists"}]
-        (container,) = pod["spec"]["containers"]
-        assert container["securityContext"] == {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        }
-        assert {"livenessProbe", "readinessProbe"} <= container.keys()
-        assert container["resources"]["requests"].keys() == {"cpu", "memory"}
+        spec, component = pod["spec"], pod["metadata"]["labels"]["app.kubernetes.io/component"]
+        is_on_nodes = component not in ("archiver", "front")
+        assert (spec["securityContext"]["runAsUser"] == 0) == is_on_nodes
+        if is_on_nodes:
+            assert spec["tolerations"] == [{"operator": "Exists"}]
+            assert spec["priorityClassName"] == "system-node-critical"
+        assert {"livenessProbe", "readinessProbe"} <= spec["containers"][0].keys()
+        keys = [each for each in spec.get("initContainers", ()) if each["name"] == "keys"]
+        for container in spec["containers"] + keys:
+            assert container["securityContext"] == {
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+            }
+            assert container["resources"]["requests"].keys() == {"cpu", "memory"}
 
 
 def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
@@ -94,9 +123,10 @@ def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
 
     monkeypatch.setattr(daemons.pipeline, "run", take)
     monkeypatch.setattr(daemons, "until_signalled", lambda job: job)
-    pods = [pod["spec"] for pod in workloads(objects) if "args" in pod["spec"]["containers"][0]]
+    pods = [pod["spec"] for pod in workloads(objects)]
+    pods = [pod for pod in pods if "run" in pod["containers"][0].get("args", ())]
     for pod in pods:
-        (container,) = pod["containers"]
+        container = pod["containers"][0]
         volumes = {volume["name"]: volume for volume in pod["volumes"]}
         config = named(objects, "ConfigMap", volumes["settings"]["configMap"]["name"])
         path = tmp_path / "run.yaml"
@@ -108,6 +138,8 @@ def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
         for wanted in re.findall(r"(?:: |=)(/\S+)", " ".join([path.read_text(), *flags[:-1]])):
             assert any(Path(wanted).is_relative_to(mount) for mount in mounts), wanted
     assert len(taken) == len(pods) > 0
+    senders = [each for each in taken if each.node_logs.node_logs and each.emit.emit_to]
+    assert all(each.emit.emit_tls_from_key for each in senders)
 
 
 def test_a_release_for_one_namespace_needs_nothing_outside_it():
@@ -139,7 +171,7 @@ def test_an_existing_account_and_a_digest_are_used_everywhere():
     objects = rendered({"image": image, "serviceAccount": {"create": False, "name": "ours"}})
     assert not of_kind(objects, "ServiceAccount")
     pods = [pod["spec"] for pod in workloads(objects)]
-    assert [pod["serviceAccountName"] for pod in pods] == ["ours", "ours"]
+    assert [pod["serviceAccountName"] for pod in pods] == ["ours"] * 3
     assert {pod["containers"][0]["image"] for pod in pods} == {f"a:1@{image['digest']}"}
     bindings = of_kind(objects, "ClusterRoleBinding")
     assert {binding["subjects"][0]["name"] for binding in bindings} == {"ours"}
@@ -195,7 +227,7 @@ def test_only_the_cluster_writer_may_watch_events_in_the_per_node_shape():
     objects = rendered(VARIANTS["per-node"])
     (rule,) = named(objects, "ClusterRole", "afterpod.afterpod-node")["rules"]
     assert rule["resources"] == ["pods"]
-    assert not of_kind(objects, "Service", "Secret")
+    assert "/etc/afterpod-key" not in str(objects)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +240,7 @@ def test_only_the_cluster_writer_may_watch_events_in_the_per_node_shape():
 )
 def test_the_network_policy_lets_the_senders_in(values, peers):
     (policy,) = of_kind(rendered(values), "NetworkPolicy")
-    _, forward = policy["spec"]["ingress"]
+    *_, forward = policy["spec"]["ingress"]
     assert forward["ports"] == [{"port": 24224}]
     assert len(forward.get("from", [])) == peers
 
@@ -220,6 +252,9 @@ def test_the_network_policy_lets_the_senders_in(values, peers):
         ({"shape": "pernode"}, "shape"),
         ({"archiver": {"maxsize": "1Gi"}}, "maxsize"),
         ({"maxAge": 30}, "maxAge"),
+        ({"maxAge": "6m"}, "maxAge"),
+        ({"ingress": {"host": "https://a.example"}}, "host"),
+        ({"ingress": {"host": "a.example"}, "namespaces": ["a"]}, "needs serve.enabled"),
         ({"user": 0}, "user"),
         ({"image": {"repository": "a", "digest": "latest"}}, "digest"),
         ({"serviceAccount": {"create": False}}, "needs serviceAccount.name"),
@@ -243,14 +278,24 @@ def test_the_operator_gets_the_alert_rules():
     assert monitor["metadata"]["labels"]["release"] == "prometheus"
 
 
-def test_the_plain_manifest_is_what_the_chart_gives():
+def test_the_plain_manifest_is_what_the_chart_gives_and_holds_no_storage(tmp_path):
     path = os.pathsep.join([str(Path(program("helm")).parent), os.environ["PATH"]])
-    fresh = run(REPO / "conf" / "render-manifest", env={**os.environ, "PATH": path}).stdout
-    shipped = (REPO / "conf" / "afterpod.yaml").read_text()
-    assert list(yaml.safe_load_all(shipped)) == list(yaml.safe_load_all(fresh)), (
-        "run: conf/render-manifest > conf/afterpod.yaml"
-    )
-    assert f"/afterpod:{__version__}" in shipped
+    run(REPO / "conf" / "render-manifest", tmp_path, env={**os.environ, "PATH": path})
+    storage, rest = (REPO / "conf" / name for name in ("afterpod-storage.yaml", "afterpod.yaml"))
+    for shipped in (storage, rest):
+        fresh = (tmp_path / shipped.name).read_text()
+        objects = list(yaml.safe_load_all(shipped.read_text()))
+        assert objects == list(yaml.safe_load_all(fresh)), "run conf/render-manifest"
+        keeping = of_kind(objects, "Namespace", "PersistentVolumeClaim")
+        assert len(keeping) == (2 if shipped is storage else 0)
+
+
+def test_every_page_and_file_names_this_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+    files = [REPO / "README.md", REPO / "conf/afterpod.yaml", *REPO.glob("docker/Dockerfile*")]
+    text = "".join(path.read_text() for path in [*files, *REPO.glob("docs/*.md")])
+    assert set(re.findall(r"afterpod:(\d+\.\d+\.\d+)", text)) == {__version__}
 
 
 def fluent_bit_config(values):

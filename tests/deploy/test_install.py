@@ -1,104 +1,37 @@
 """The real image and chart on the real cluster, asked through the real `kubectl afterpod`.
 
-It is one test, so that one worker builds the image once. The releases run side by side, and each
-must give the same answers about the same pods.
+The releases run side by side, and each must give the same answers about the same pods.
+test_default_install.py has team access.
 """
 
 import json
 import os
 import pty
+import re
 import subprocess
-import sys
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import pytest
 
-from afterpod import __version__
 from support import REPO, manifests
 from support.cluster import NODE, NODE_IP, signal_inside
-from support.deploy import CHART, REPOSITORY, build_image, program, run
-from support.product import environment, eventually, records
+from support.product import eventually, records
+from support.release import (
+    ACCESS,
+    LINES,
+    Release,
+    a_namespace_is_deleted,
+    churn_during,
+    is_registered,
+    local_volume,
+    wait_for_the_api,
+)
 from support.service import service_on_node
 
-LINES = 200
 FLUENT = f"{NODE_IP}:24225"
-# What docs/deploying.md says that a user of the plugin needs.
-ACCESS = [manifests.rule("pods", "get list"), manifests.rule("pods/exec", "get create")]
 TEAM = {"serviceAccount": {"create": False, "name": "reader"}, "rbac": {"create": False}}
-
-
-class Release:
-    def __init__(self, cluster, folder, values, namespace):
-        self.cluster, self.folder, self.namespace = cluster, folder, namespace
-        self.values = {"image": {"repository": REPOSITORY, "pullPolicy": "Never"}, **values}
-        self.user = self.kubeconfig(ACCESS)
-        self.installer = []  # flags that name another user than the admin
-
-    def helm(self, *args):
-        command = [program("helm"), *args, "-n", self.namespace]
-        return self.cluster.run(*command, input=json.dumps(self.values))
-
-    def install(self, *flags):
-        self.helm("upgrade", "--install", "afterpod", CHART, "-f", "-", *self.installer, *flags)
-
-    def wait_until_rolled_out(self):
-        for name in self.cluster.kubectl(
-            "get", "deploy,ds", "-n", self.namespace, "-oname"
-        ).split():
-            self.cluster.kubectl("rollout", "status", name, "-n", self.namespace, "--timeout=180s")
-
-    def pods(self):
-        return {
-            pod["metadata"]["name"] for pod in self.cluster.get(self.namespace, "pods")["items"]
-        }
-
-    def kubeconfig(self, rules):
-        token = self.cluster.token(self.namespace, rules, cluster_wide=False)
-        return self.cluster.kubeconfig(token=token)
-
-    def command(self, *args, user=None):
-        flags = ["--kubeconfig", user or self.user]
-        return [*self.cluster.prefix, "kubectl", "afterpod", *args, *flags]
-
-    @property
-    def env(self):
-        path = f"{self.folder}{os.pathsep}{os.environ['PATH']}"
-        return environment(PATH=path, AFTERPOD_RELEASE=self.namespace, TERM="xterm-256color")
-
-    def ask(self, *args, code=0, user=None):
-        done = run(*self.command(*args, user=user), env=self.env, check=False, timeout=300)
-        assert done.returncode == code, done.stdout + done.stderr
-        assert "Traceback" not in done.stderr, done.stderr
-        assert "command terminated" not in done.stderr
-        return done
-
-    def processes(self):
-        """The command lines in its archiver's container."""
-        where = ["-n", self.namespace, "deploy/afterpod", "-c", "afterpod"]
-        return self.cluster.kubectl("exec", *where, "--", "sh", "-c", "cat /proc/*/cmdline || :")
-
-    def tell_all(self):
-        print(self.cluster.kubectl("get", "pods,events", "-n", self.namespace))
-        selector = ["-l", "app.kubernetes.io/name=afterpod", "--all-containers", "--prefix"]
-        print(self.cluster.kubectl("logs", "-n", self.namespace, *selector, check=False))
-
-
-def local_volume(cluster, folder, namespace, mode):
-    """What a storage class would provide for the chart's claim: an empty folder of root's."""
-    folder.mkdir()
-    on_node = {"key": "kubernetes.io/hostname", "operator": "In", "values": [NODE]}
-    spec = {
-        "capacity": {"storage": "50Gi"},
-        "accessModes": [mode],
-        "claimRef": {"namespace": namespace, "name": "afterpod"},
-        "local": {"path": str(folder)},
-        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_node]}]}},
-    }
-    volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": namespace}}
-    cluster.apply(namespace, {**volume, "spec": spec})
 
 
 def hand_over_to_a_team(cluster, release, watched):
@@ -120,14 +53,7 @@ def their_fluent(cluster, tmp_path):
 
 
 @pytest.fixture
-def releases(cluster, namespace, tmp_path):
-    (tmp_path / "build").mkdir()
-    image = build_image("Dockerfile", f"{REPOSITORY}:{__version__}", tmp_path / "build")
-    cluster.import_image(image)
-    image.unlink()
-    plugin = tmp_path / "kubectl-afterpod"
-    plugin.write_text(f"#!{sys.executable}\nfrom afterpod.cli.kubectl import main\nmain()\n")
-    plugin.chmod(0o755)
+def releases(cluster, image, namespace, tmp_path):
     shapes = {
         "central": {
             "storage": {"type": "hostPath", "hostPath": str(tmp_path / "central"), "node": NODE},
@@ -177,10 +103,9 @@ def test_each_shape_explains_a_deleted_pod_and_loses_no_line_in_an_upgrade(
     check_an_upgrade_during_churn(cluster, namespace, releases)
     eventually(lambda: not of_a_lost_node.exists(), 60, "the new reader to expire it")
     check_doctor_and_purge(namespace, releases, time.monotonic() - installed)
-    check_team_access(cluster, namespace, releases["shared"], "churn-0", str(LINES))
     check_that_uninstalling_keeps_the_data(cluster, namespace, releases, tmp_path)
     manifest = (REPO / "conf" / "afterpod.yaml").read_text()
-    manifest = manifest.replace('namespace: "afterpod"', f"namespace: {namespace}")
+    manifest = re.sub(r'namespace: "?afterpod"?\n', f"namespace: {namespace}\n", manifest)
     cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", input=manifest)
 
 
@@ -211,7 +136,7 @@ def check_an_oom_killed_job(cluster, namespace, releases):
 def check_the_plugins_manners(namespace, central, nodes):
     assert "job/train" in nodes.ask("why", "job/trian", code=1).stderr
     assert "loading the model" in nodes.ask("-n", namespace, "logs", "--grep", "the model").stdout
-    assert "`pods/exec`" in central.ask("ls", code=1, user=central.kubeconfig(ACCESS[:1])).stderr
+    assert "`pods/exec`" in nodes.ask("ls", code=1, user=nodes.kubeconfig(ACCESS[:1])).stderr
 
     ours, theirs = pty.openpty()
     terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
@@ -240,37 +165,13 @@ def check_an_upgrade_during_churn(cluster, namespace, releases):
         return secrets["data"]
 
     def upgrade(release):
-        old_pods = release.pods()
-        release.install("--set", "maxAge=30d,nodes.maxAge=2d")
-        release.wait_until_rolled_out()
-        eventually(lambda: not old_pods & release.pods(), 300, "the old pods to go")
+        labels = "--set=podLabels.upgraded=indeed"  # so that the fronts are replaced too
+        release.replace_pods(lambda: release.install("--set=maxAge=30d,nodes.maxAge=2d", labels))
 
-    key, names = keys(), []
-    with ThreadPoolExecutor() as pool:
-        upgraded = pool.submit(in_each, releases, upgrade)
-        while not upgraded.done() or not names:
-            more = [f"churn-{len(names) + number}" for number in range(4)]
-            # Some go at once, and some are halfway when their reader is replaced.
-            pods = [
-                manifests.pod(name, f"seq 99; sleep {at}; seq 100 {LINES}", labels={"a": "churn"})
-                for at, name in enumerate(more)
-            ]
-            cluster.churn(namespace, pods)
-            names += more
-        upgraded.result()
+    key = keys()
+    wanted = churn_during(cluster, namespace, lambda: in_each(releases, upgrade))
     assert keys() == key
-    wanted = Counter((name, str(number + 1)) for name in names for number in range(LINES))
-    print(f"{len(names)} pods came and went during the upgrade")
-
-    def check(release):
-        def archived():
-            lines = release.ask("logs", "-n", namespace, "-l", "a=churn", "-o", "json").stdout
-            found = Counter((r["pod"], r["message"]) for r in map(json.loads, lines.splitlines()))
-            return found if found.keys() >= wanted.keys() else None
-
-        assert eventually(archived, 120, f"every line in {release.values}") == wanted
-
-    in_each(releases, check)
+    in_each(releases, lambda release: release.check_lines(namespace, wanted))
 
 
 def check_doctor_and_purge(namespace, releases, seconds):
@@ -285,30 +186,12 @@ def check_doctor_and_purge(namespace, releases, seconds):
     in_each(releases, check)
 
 
-def check_team_access(cluster, namespace, release, pod, last_line):
-    """The server's own container. tests/cluster/test_team_access.py has the rest."""
-
-    def certificate():
-        return cluster.get(release.namespace, "secret", "afterpod-api-tls")["data"]
-
-    release.values["serve"] = {"enabled": True, "apiService": {"enabled": True}}
-    release.install()
-    installed = certificate()
-    release.install()
-    assert certificate() == installed
-    release.wait_until_rolled_out()
-    available = ["apiservice/v1.archive.afterpod", "--for=condition=Available", "--timeout=3m"]
-    cluster.kubectl("wait", *available)
-    cluster.kubectl(
-        "create", "rolebinding", "ann", "--clusterrole=view", "--user=ann", "-n", namespace
-    )
-    as_ann = ["logs", pod, "-n", namespace, "--tail=1", "--as=ann"]
-    assert release.ask(*as_ann, user=cluster.admin_kubeconfig).stdout == f"{last_line}\n"
-
-
 def check_that_uninstalling_keeps_the_data(cluster, namespace, releases, folder):
+    wait_for_the_api(cluster)
     in_each(releases, lambda release: release.helm("uninstall", "afterpod"))
-    claim = cluster.get(releases["shared"].namespace, "pvc", "afterpod")
+    with a_namespace_is_deleted(cluster):
+        claim = cluster.get(releases["shared"].namespace, "pvc", "afterpod")
+    assert not is_registered(cluster)
     assert "deletionTimestamp" not in claim["metadata"]
     for archive in (folder / "central", folder / "shared" / "nodes"):
         assert len(records(archive, namespace, kind="log", pod="churn-0")) == LINES

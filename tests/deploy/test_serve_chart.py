@@ -1,5 +1,6 @@
-"""The chart's `serve` values. The cluster test of team access runs what they render."""
+"""The chart's `serve` values. test_default_install.py runs what they render."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -44,14 +45,35 @@ def test_each_shape_is_served_from_a_read_only_mount(values, archives, logs_on_n
     assert {"name": "archive", "mountPath": "/archive", "readOnly": True} in container[
         "volumeMounts"
     ]
-    (secret,) = (s for s in of_kind(objects, "Secret") if s.get("type") == "kubernetes.io/tls")
-    assert of_kind(objects, "APIService")[0]["spec"]["caBundle"] == secret["data"]["ca.crt"]
 
 
-def test_the_api_service_is_opt_in():
-    values = {"serve": {"enabled": True, "tls": {"existingSecret": "ours"}}}
-    assert "archive.afterpod" not in template(values).stdout
-    assert "tokenreviews" not in template({}).stdout
+@pytest.mark.parametrize(
+    "values", [{"namespaces": ["team"]}, {"rbac": {"create": False}}, {"serve": {"enabled": False}}]
+)
+def test_a_release_with_limited_rights_serves_only_on_request(values):
+    assert not re.search("archive.afterpod|tokenreviews|front", template(values).stdout)
+
+
+def test_the_api_service_can_be_turned_off_alone():
+    text = template({"serve": {"apiService": {"enabled": False}}}).stdout
+    assert "tokenreviews" in text
+    assert "archive.afterpod" not in text
+
+
+def test_without_rbac_helm_makes_what_the_pods_may_not():
+    objects = rendered({"serve": API, "rbac": {"create": False}})
+    key, tls = sorted(of_kind(objects, "Secret"), key=lambda each: "type" in each)
+    assert key["data"].keys() == {"shared-key"}
+    assert of_kind(objects, "APIService")[0]["spec"]["caBundle"] == tls["data"]["ca.crt"]
+    assert not re.search(r"'keys'|front", str(objects))
+
+
+def test_the_front_registers_an_existing_certificates_ca():
+    objects = rendered({"serve": {"tls": {"existingSecret": "ours", "caBundle": "PEM"}}})
+    (front,) = of_kind(objects, "Deployment")[1]["spec"]["template"]["spec"]["containers"]
+    settings = serve.front.make_context("front", front["args"][1:]).params
+    assert settings["api_service"]["spec"]["caBundle"] == "UEVN"
+    assert settings["tls_cert"].parent == Path(front["volumeMounts"][1]["mountPath"])
 
 
 def test_an_api_service_needs_the_ca_of_an_existing_certificate():

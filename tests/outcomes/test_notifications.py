@@ -56,6 +56,13 @@ def then_one_more(scene, hook, name="last", **options):
     return script
 
 
+def test_a_message_links_to_its_run_on_the_shared_page(scene, hook):
+    run_live(scene, then_one_more(scene, hook), hook.url, notify={"page_url": "https://a.test/p/"})
+    uid = records(scene.root, kind="outcome", workload="job/last")[0]["workload_uid"]
+    link = hook.messages[0]["message"].splitlines()[-1]
+    assert link == f"https://a.test/p/why?target=job/last&namespace=ml&run={uid}"
+
+
 def test_only_failures_are_sent_once_and_a_restart_repeats_nothing(scene, hook):
     async def script(live):
         failed_job(scene, tries=3)

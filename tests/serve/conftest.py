@@ -37,11 +37,12 @@ def server(tmp_path_factory):
     for name, ca in [
         ("ca", None),
         ("server", "ca"),
-        ("proxy-ca", None),
+        ("root", None),
+        ("proxy-ca", "root"),  # an intermediate, whose root the cluster does not publish
         ("aggregator", "proxy-ca"),
         ("bystander", "proxy-ca"),
     ]:
-        make_certificate(folder, name, ca)
+        make_certificate(folder, name, ca, is_ca=name == "proxy-ca")
     reviews = Reviews()
     reviews.rights["ann"] = {"ml"}
     reviews.config_map = {
@@ -53,6 +54,7 @@ def server(tmp_path_factory):
     }
     flags = [f"--tls-cert={folder}/server.crt", f"--tls-key={folder}/server.key"]
     flags += ["--max-query-cpu=2s", "--inherit-namespace=ri*"]
+    flags += ["--page-url=https://afterpod.test", "--session-time=1h"]
     with Scene(folder / "archive") as scene:
         _stage(scene)
         with served(folder, scene.root, *flags, reviews=reviews) as running:

@@ -38,6 +38,7 @@ def test_identity_headers_count_only_from_the_front_proxy(server, get, tmp_path)
     make_certificate(tmp_path, "aggregator", "proxy-ca")  # the right names, from another CA
     with pytest.raises(urllib3.exceptions.HTTPError):
         get(PODS, headers=AS_ADMIN, certificate=tmp_path / "aggregator.crt")
+    assert "refused a client's certificate" in server.log
 
 
 def test_a_refusal_names_the_right_and_is_the_same_for_an_absent_namespace(remote):

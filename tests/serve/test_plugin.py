@@ -1,6 +1,6 @@
 """When `kubectl afterpod` uses the API, and when it falls back to exec.
 
-kubectl is a script here, so that it can fail on demand. tests/cluster/test_team_access.py uses the
+kubectl is a script here, so that it can fail on demand. tests/deploy/ uses the
 real one.
 """
 

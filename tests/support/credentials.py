@@ -7,11 +7,11 @@ from support import writing
 KEY, PASSWORD = "example-key", "example-password"  # as in the recordings
 
 
-def make_certificate(folder, name, ca=None):
+def make_certificate(folder, name, ca=None, is_ca=False):
     command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -days 2"
     command += f" -subj /CN={name} -keyout {name}.key -out {name}.crt"
     if ca:
-        command += f" -CA {ca}.crt -CAkey {ca}.key -addext basicConstraints=CA:FALSE"
+        command += f" -CA {ca}.crt -CAkey {ca}.key -addext basicConstraints=CA:{str(is_ca).upper()}"
         command += " -addext subjectAltName=IP:127.0.0.1,DNS:localhost"
     subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
 

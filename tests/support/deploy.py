@@ -44,7 +44,7 @@ def rendered(values, **options):
     return list(filter(None, yaml.safe_load_all(template(values, **options).stdout)))
 
 
-def build_image(dockerfile, tag, folder, *arguments):
+def build_image(dockerfile, tag, folder, *arguments, source=REPO):
     """Builds on a Debian with Python, and gives the path of the image's archive."""
     if not (TOOLS / "base.tar").exists():
         _missing("the base image")
@@ -55,7 +55,7 @@ def build_image(dockerfile, tag, folder, *arguments):
     run(*buildah, "commit", "--rm", "--disable-compression", base, "localhost/base")
     options = ["--isolation=chroot", "--pull-never", "--build-arg=BASE=localhost/base"]
     options += [*_access_to_the_index(), *arguments, "-t", tag]
-    run(*buildah, "build", *options, "-f", REPO / "docker" / dockerfile, REPO)
+    run(*buildah, "build", *options, "-f", source / "docker" / dockerfile, source)
     archive = folder / "image.tar"
     run(*buildah, "push", tag, f"docker-archive:{archive}:{tag}")
     run(*buildah, "rmi", "--all", "--force")

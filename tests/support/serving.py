@@ -1,6 +1,6 @@
 """`afterpod serve` as a process, and an imitation of the reviews that it asks a cluster for.
 
-The imitation lets tests choose times and failures. tests/cluster/test_team_access.py uses the real
+The imitation lets tests choose times and failures. tests/deploy/ uses the real
 API server.
 """
 

@@ -31,7 +31,7 @@ def test_the_cookie_alone_opens_no_page_and_reveals_no_path(ui):
 @pytest.mark.parametrize("path", [*PATHS[:3], "/pods", "/nothing", "/?cause=evicted", "/why"])
 def test_every_link_is_under_the_sessions_path(ui, path):
     links = re.findall(r'(?:href|action|data-follow)="(/[^"]*)', ui.get(path).data.decode())
-    assert {link.split("/")[1] for link in links} == {"static", ui.root[1:]}
+    assert {link.split("/")[1] for link in links} == {ui.root[1:]}
 
 
 def test_the_token_becomes_a_cookie_and_is_in_no_page(ui):

@@ -24,13 +24,13 @@ def test_bad_settings(tmp_path, flags, status, words):
     assert words in ask(tmp_path / "missing", "ui", *flags, status=status).stderr
 
 
-def test_a_context_without_the_api_says_how_to_turn_it_on(tmp_path):
-    """kubectl is imitated. tests/cluster/test_team_access.py has the real one, and the API."""
+def test_a_context_without_the_api_says_who_can_see_why(tmp_path):
+    """kubectl is imitated. tests/deploy/ has the real one, and the API."""
     kubectl, refusal = tmp_path / "kubectl", "Error from server (NotFound): no such resource"
     kubectl.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\necho "{refusal}" >&2\nexit 1\n')
     kubectl.chmod(0o755)
     result = CliRunner().invoke(afterpod, ["ui", "--context=prod"], env={"PATH": str(tmp_path)})
-    assert (result.exit_code, "serve.apiService.enabled" in result.stderr) == (1, True)
+    assert (result.exit_code, "afterpod doctor" in result.stderr) == (1, True)
     assert (tmp_path / "asked").read_text().startswith("--context=prod get --raw")
 
 

@@ -1,3 +1,8 @@
+{{/*
+`helm upgrade --reuse-values` leaves out the defaults of a newer chart. So a value that was added
+after 0.1.0 may be absent, and has its default in the templates too.
+*/}}
+
 {{/* Short enough for a suffix within the 63 characters of a name. */}}
 {{- define "afterpod.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-afterpod" .Release.Name) (contains "afterpod" .Release.Name) -}}
@@ -133,4 +138,24 @@ livenessProbe:
   periodSeconds: 20
   timeoutSeconds: 10
   failureThreshold: 6
+{{- end }}
+
+{{/* A role with its binding. (list $ COMPONENT SUFFIX NAMESPACE ACCOUNT RULES); no NAMESPACE means all. */}}
+{{- define "afterpod.grant" -}}
+{{- $ := first . }}{{ $kind := ternary "ClusterRole" "Role" (empty (index . 3)) }}
+{{- $role := printf "%s%s" (include "afterpod.uniqueName" $) (index . 2) }}
+{{- $metadata := dict "name" $role "labels" (include "afterpod.selector" (slice . 0 2) | fromYaml) }}
+{{- with index . 3 }}{{ $_ := set $metadata "namespace" . }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules: {{- toYaml (last .) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ index . 4 }}, namespace: {{ quote $.Release.Namespace }}}
 {{- end }}

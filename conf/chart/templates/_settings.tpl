@@ -2,6 +2,9 @@
 
 {{- define "afterpod.commonSettings" -}}
 metrics: "0.0.0.0:{{ .Values.metrics.port }}"
+{{- if .Values.metrics.tokenSecret }}
+metrics-token-file: /etc/afterpod-metrics/token
+{{- end }}
 {{- with .Values.namespaces }}
 namespace: {{ toJson . }}
 {{- end }}
@@ -36,6 +39,9 @@ notify-file: /etc/afterpod-notify/urls
 notify-on: {{ join "," .states | quote }}
 notify-no-logs: {{ not .logText }}
 notify-command: kubectl afterpod
+{{- with include "afterpod.pageUrl" $ }}
+page-url: {{ . }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- with .Values.emit.to }}
@@ -67,6 +73,7 @@ max-size: {{ quote .Values.nodes.maxSize }}
 max-age: {{ quote .Values.nodes.maxAge }}
 emit-to: "{{ include "afterpod.host" . }}:{{ .Values.archiver.port }}"
 emit-kinds: all
+emit-tls-from-key: true
 {{- else }}
 max-age: {{ quote .Values.maxAge }}
 {{- end }}

@@ -1,6 +1,8 @@
 {{- $storage := .Values.storage -}}
 {{- $settings := include "afterpod.archiverSettings" . -}}
 {{- $listens := include "afterpod.listens" . -}}
+{{- $keys := include "afterpod.keysContainer" (list . .Values.archiver $listens (include "afterpod.hasFront" .)) -}}
+{{- $ownsFolder := or $storage.chown (eq $storage.type "hostPath") -}}
 {{- $placement := deepCopy .Values.archiver -}}
 {{- if eq $storage.type "hostPath" -}}
 {{- /* By name, since a node's hostname label can differ from it. */ -}}
@@ -43,8 +45,11 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         {{- with include "afterpod.seLinux" (list . .Values.archiver.seLinuxOptions (eq $storage.type "hostPath")) }}{{ nindent 8 . }}{{ end }}
         seccompProfile: {type: RuntimeDefault}
-      {{- if or $storage.chown (eq $storage.type "hostPath") }}
+      {{- if or $keys $ownsFolder }}
       initContainers:
+        {{- $keys | nindent 8 }}
+      {{- end }}
+        {{- if $ownsFolder }}
         # Kubelet creates a new hostPath folder that only root can write to.
         - name: own-folder
           {{- include "afterpod.image" . | nindent 10 }}
@@ -65,7 +70,7 @@ spec:
           resources: {{- toYaml .Values.archiver.resources | nindent 12 }}
           volumeMounts:
             - {name: archive, mountPath: /archive}
-      {{- end }}
+        {{- end }}
       containers:
         - name: afterpod
           # `kubectl afterpod` gives these same flags to doctor.
@@ -92,6 +97,9 @@ spec:
             {{- if $listens }}
             - {name: key, mountPath: /etc/afterpod-key, readOnly: true}
             {{- end }}
+            {{- if .Values.metrics.tokenSecret }}
+            - {name: metrics-token, mountPath: /etc/afterpod-metrics, readOnly: true}
+            {{- end }}
             {{- if (.Values.notify).existingSecret }}
             - {name: notify, mountPath: /etc/afterpod-notify, readOnly: true}
             {{- end }}
@@ -99,7 +107,7 @@ spec:
             - {name: emit-key, mountPath: /etc/afterpod-emit-key, readOnly: true}
             {{- end }}
             {{- with .Values.archiver.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
-        {{- if .Values.serve.enabled }}
+        {{- if include "afterpod.serves" . }}
         {{- include "afterpod.serveContainer" . | nindent 8 }}
         {{- end }}
       volumes:
@@ -114,8 +122,11 @@ spec:
         - name: tmp
           emptyDir: {}
         {{- if $listens }}
-        - name: key
-          secret: {secretName: {{ include "afterpod.secret" . }}, defaultMode: 288}  # 0440
+        {{- include "afterpod.keyVolume" . | nindent 8 }}
+        {{- end }}
+        {{- with .Values.metrics.tokenSecret }}
+        - name: metrics-token
+          secret: {secretName: {{ quote . }}}
         {{- end }}
         {{- with (.Values.notify).existingSecret }}
         - name: notify
@@ -125,9 +136,13 @@ spec:
         - name: emit-key
           secret: {secretName: {{ . }}, defaultMode: 288}
         {{- end }}
-        {{- if .Values.serve.enabled }}
-        - name: serve-tls
-          secret: {secretName: {{ include "afterpod.serveSecret" . }}, defaultMode: 288}
+        {{- if include "afterpod.serves" . }}
+        - name: tls
+          {{- if include "afterpod.hasFront" . }}
+          emptyDir: {medium: Memory}
+          {{- else }}
+          secret: {secretName: {{ .Values.serve.tls.existingSecret | default (include "afterpod.caSecret" .) }}, defaultMode: 288}
+          {{- end }}
         - name: serve-tmp
           emptyDir: {}
         {{- end }}

@@ -16,9 +16,12 @@
 {{- fail "serviceAccount.create=false needs serviceAccount.name" -}}
 {{- end -}}
 {{- $serve := .Values.serve -}}
-{{- if and $serve.apiService.enabled (not $serve.enabled) -}}
+{{- if and (eq (toString $serve.apiService.enabled) "true") (not (include "afterpod.serves" .)) -}}
 {{- fail "serve.apiService.enabled needs serve.enabled" -}}
 {{- end -}}
-{{- if and $serve.apiService.enabled $serve.tls.existingSecret (not (or $serve.tls.caBundle $serve.apiService.annotations)) -}}
+{{- if and (.Values.ingress).host (not (include "afterpod.hasFront" .)) -}}
+{{- fail "ingress.host needs serve.enabled and rbac.create" -}}
+{{- end -}}
+{{- if and (include "afterpod.hasApiService" .) $serve.tls.existingSecret (not (or $serve.tls.caBundle $serve.apiService.annotations)) -}}
 {{- fail "with serve.tls.existingSecret, the APIService needs serve.tls.caBundle, or serve.apiService.annotations that have it injected" -}}
 {{- end -}}

@@ -1,4 +1,5 @@
-{{- if and (include "afterpod.listens" .) (not .Values.sharedKey.existingSecret) -}}
+{{- /* Only without rbac.create, where the pods may not make these Secrets themselves. */ -}}
+{{- if and (include "afterpod.listens" .) (not .Values.sharedKey.existingSecret) (not .Values.rbac.create) -}}
 {{- $installed := lookup "v1" "Secret" .Release.Namespace (include "afterpod.secret" .) -}}
 apiVersion: v1
 kind: Secret

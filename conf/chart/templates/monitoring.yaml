@@ -12,6 +12,10 @@ spec:
       {{- include "afterpod.selector" (list .) | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
+      {{- with .Values.metrics.tokenSecret }}
+      authorization:
+        credentials: {name: {{ quote . }}, key: token}
+      {{- end }}
 {{- end }}
 {{- if .Values.metrics.prometheusRule }}
 ---

@@ -15,9 +15,10 @@ spec:
       {{- with $policy.scrapers }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
-    {{- if .Values.serve.enabled }}
+    {{- if include "afterpod.serves" . }}
     # From anywhere, since no selector can name the API server. Every request is authenticated.
-    - ports: [{port: {{ .Values.serve.port }}}]
+    # By name, so that the old pods stay reachable while an upgrade changes the number.
+    - ports: [{port: api}, {port: page}]
     {{- end }}
     {{- if include "afterpod.listens" . }}
     - ports: [{port: {{ .Values.archiver.port }}}]

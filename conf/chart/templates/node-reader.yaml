@@ -43,6 +43,10 @@ spec:
         {{- end }}
         {{- with include "afterpod.seLinux" (list . $nodes.seLinuxOptions true) }}{{ nindent 8 . }}{{ end }}
         seccompProfile: {type: RuntimeDefault}
+      {{- with include "afterpod.keysContainer" (list . $nodes $sends "") }}
+      initContainers:
+        {{- nindent 8 . }}
+      {{- end }}
       containers:
         - name: afterpod
           args:
@@ -75,6 +79,9 @@ spec:
             {{- if $sends }}
             - {name: key, mountPath: /etc/afterpod-key, readOnly: true}
             {{- end }}
+            {{- if .Values.metrics.tokenSecret }}
+            - {name: metrics-token, mountPath: /etc/afterpod-metrics, readOnly: true}
+            {{- end }}
             {{- with $nodes.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: logs
@@ -98,8 +105,11 @@ spec:
           persistentVolumeClaim: {claimName: {{ include "afterpod.claim" . }}}
         {{- end }}
         {{- if $sends }}
-        - name: key
-          secret: {secretName: {{ include "afterpod.secret" . }}, defaultMode: 256}  # 0400
+        {{- include "afterpod.keyVolume" . | nindent 8 }}
+        {{- end }}
+        {{- with .Values.metrics.tokenSecret }}
+        - name: metrics-token
+          secret: {secretName: {{ quote . }}}
         {{- end }}
         {{- with $nodes.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{- end }}

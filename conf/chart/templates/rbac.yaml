@@ -8,16 +8,21 @@
 {{- if eq .Values.logs "api" -}}
 {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "pods/log") "verbs" (list "get")) -}}
 {{- end -}}
-{{- $accounts := list (list "archiver" "" $rules) -}}
+{{- $key := ternary list (list (include "afterpod.secret" .)) (empty (include "afterpod.makesKey" .)) -}}
+{{- $ca := ternary list (list (include "afterpod.caSecret" .)) (empty (include "afterpod.hasFront" .)) -}}
+{{- /* Each has its component, the suffix of its name, what it watches, and its Secrets. */ -}}
+{{- $accounts := list (list "archiver" "" $rules (concat $key $ca)) -}}
 {{- if eq .Values.logs "node-reader" -}}
-{{- $accounts = append $accounts (list "node-reader" "-node" (list (dict "apiGroups" (list "") "resources" (list "pods") "verbs" $watch))) -}}
+{{- $accounts = append $accounts (list "node-reader" "-node" (list (dict "apiGroups" (list "") "resources" (list "pods") "verbs" $watch)) $key) -}}
 {{- else if eq .Values.logs "fluent-bit" -}}
-{{- $accounts = append $accounts (list "fluent-bit" "-node" list) -}}
+{{- $accounts = append $accounts (list "fluent-bit" "-node" list list) -}}
+{{- end -}}
+{{- if $ca -}}
+{{- $accounts = append $accounts (list "front" "-front" list $ca) -}}
 {{- end -}}
 
 {{- range $accounts }}
 {{- $component := index . 0 }}{{ $suffix := index . 1 }}{{ $rules := index . 2 }}
-{{- $role := printf "%s%s" (include "afterpod.uniqueName" $) $suffix }}
 {{- $account := include "afterpod.account" (list $ $suffix) }}
 {{- if $.Values.serviceAccount.create }}
 ---
@@ -34,20 +39,10 @@ metadata:
 {{- end }}
 {{- $scopes := $.Values.namespaces | default (list "") }}
 {{- range ternary $scopes list (and $.Values.rbac.create (not (empty $rules))) }}
-{{- $kind := ternary "ClusterRole" "Role" (empty .) }}
-{{- $metadata := dict "name" $role "labels" (include "afterpod.selector" (list $ $component) | fromYaml) }}
-{{- with . }}{{ $_ := set $metadata "namespace" . }}{{ end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ $kind }}
-metadata: {{- toYaml $metadata | nindent 2 }}
-rules: {{- toYaml $rules | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ $kind }}Binding
-metadata: {{- toYaml $metadata | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote $.Release.Namespace }}}
+{{- include "afterpod.grant" (list $ $component $suffix . $account $rules) }}
+{{- end }}
+{{- with index . 3 }}
+{{- $rule := dict "apiGroups" (list "") "resources" (list "secrets") "resourceNames" . "verbs" (list "get" "create" "patch") }}
+{{- include "afterpod.grant" (list $ $component (printf "%s-keys" $suffix) $.Release.Namespace $account (list $rule)) }}
 {{- end }}
 {{- end }}

@@ -1,8 +1,7 @@
-{{- if .Values.serve.enabled -}}
+{{- if include "afterpod.serves" . -}}
 {{- $serve := .Values.serve -}}
-{{- $service := printf "%s-api" (include "afterpod.name" .) -}}
+{{- $hasFront := include "afterpod.hasFront" . -}}
 {{- $labels := include "afterpod.selector" (list . "serve") -}}
-{{- $ca := $serve.tls.caBundle | b64enc -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -12,17 +11,20 @@ metadata:
   {{- end }}
 spec:
   type: {{ $serve.service.type }}
+  {{- if not $hasFront }}
   # The archive stays readable while its writer is not ready, as on a full disk.
   publishNotReadyAddresses: true
+  {{- end }}
   selector:
-    {{- include "afterpod.selector" (list . "archiver") | nindent 4 }}
+    {{- include "afterpod.selector" (list . (ternary "archiver" "front" (empty $hasFront))) | nindent 4 }}
   ports:
     - {name: api, port: 443, targetPort: api}
 
+{{- if not $hasFront }}
+{{- $apiService := include "afterpod.apiService" . | fromYaml }}
 {{- if not $serve.tls.existingSecret }}
-{{- $own := printf "%s.%s.svc" $service .Release.Namespace }}
-{{- $hosts := prepend $serve.tls.hosts $own }}
-{{- $installed := lookup "v1" "Secret" .Release.Namespace (include "afterpod.serveSecret" .) }}
+{{- $hosts := include "afterpod.apiHosts" . | splitList "," }}
+{{- $installed := lookup "v1" "Secret" .Release.Namespace (include "afterpod.caSecret" .) }}
 {{- $data := dig "data" dict $installed }}
 {{- if ne (dig "metadata" "annotations" "afterpod/hosts" "" $installed) (join "," $hosts) }}
 {{- $addresses := list }}{{ $names := list }}
@@ -34,7 +36,7 @@ spec:
 {{- $signed := genSignedCert "afterpod" $addresses $names 3650 $authority }}
 {{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $signed.Cert) "tls.key" (b64enc $signed.Key) }}
 {{- end }}
-{{- $ca = get $data "ca.crt" }}
+{{- $_ := set $apiService.spec "caBundle" (get $data "ca.crt") }}
 ---
 apiVersion: v1
 kind: Secret
@@ -45,63 +47,22 @@ metadata:
 type: kubernetes.io/tls
 data: {{- toYaml $data | nindent 2 }}
 {{- end }}
-
-{{- $role := printf "%s-serve" (include "afterpod.uniqueName" .) }}
-{{- $account := dict "kind" "ServiceAccount" "name" (include "afterpod.account" (list . "")) "namespace" .Release.Namespace }}
-{{- if .Values.rbac.create }}
+{{- if include "afterpod.hasApiService" . }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $role }}
-  labels: {{- $labels | nindent 4 }}
-rules:
-  # These two only ask: nothing is stored.
-  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
-  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
-  # For the time at which a namespace was created.
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $role }}
-  labels: {{- $labels | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $role }}}
-subjects: [{{ toJson $account }}]
+{{ toYaml $apiService }}
 {{- end }}
+{{- else }}
 
-{{- if $serve.apiService.enabled }}
----
-apiVersion: apiregistration.k8s.io/v1
-kind: APIService
-metadata:
-  name: v1.archive.afterpod
-  labels: {{- $labels | nindent 4 }}
-  {{- with $serve.apiService.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
-spec:
-  group: archive.afterpod
-  version: v1
-  groupPriorityMinimum: 100
-  versionPriority: 100
-  service: {name: {{ $service }}, namespace: {{ quote .Release.Namespace }}, port: 443}
-  {{- with $ca }}
-  caBundle: {{ . }}
-  {{- end }}
-{{- if .Values.rbac.create }}
+{{- /* The reviews only ask: nothing is stored. A namespace tells when it was created. */}}
+{{- $rules := fromYamlArray `
+- {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+- {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+- {apiGroups: [""], resources: [namespaces], verbs: [get]}
+` }}
+{{- include "afterpod.grant" (list . "serve" "-serve" "" (include "afterpod.account" (list . "")) $rules) }}
+
+{{- if include "afterpod.hasApiService" . }}
 {{- $reader := printf "%s-reader" (include "afterpod.uniqueName" .) }}
----
-# To recognise kube-apiserver by its front-proxy certificate.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $role }}
-  namespace: kube-system
-  labels: {{- $labels | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
-subjects: [{{ toJson $account }}]
 ---
 # This only gets a request past kube-apiserver. afterpod then requires `get` on `pods/log`.
 apiVersion: rbac.authorization.k8s.io/v1

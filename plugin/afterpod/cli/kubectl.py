@@ -65,9 +65,8 @@ def _run(words: list[str]) -> int:
     invocation = Invocation(given.verb, given.for_verb, given.values, partial(_run_on, given))
     assert afterpod.callback
     afterpod.callback()  # sets up the log, as before any verb
-    needs_logs = given.verb not in ("events", "ls")
     if given.verb in QUERY_VERBS and (
-        service := cluster_service(given.for_kubectl, given.release, needs_logs)
+        service := cluster_service(given.for_kubectl, given.release, given.verb)
     ):
         afterpod([given.verb, *given.for_verb], prog_name=NAME, obj=service)
     release = find_release(given.for_kubectl, given.release)

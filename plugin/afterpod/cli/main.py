@@ -31,6 +31,8 @@ VERBS = {
     "verify": "maintenance:verify",
     "purge": "maintenance:purge",
 }
+# Only the chart's pods run these, so --help leaves them out.
+_ALL_VERBS = VERBS | {"front": "serve:front", "keys": "serve:keys"}
 
 
 class _Verbs(click.Group):
@@ -38,9 +40,9 @@ class _Verbs(click.Group):
         return list(VERBS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in VERBS:
+        if cmd_name not in _ALL_VERBS:
             return None
-        command: click.Command = pkgutil.resolve_name(f"afterpod.cli.{VERBS[cmd_name]}")
+        command: click.Command = pkgutil.resolve_name(f"afterpod.cli.{_ALL_VERBS[cmd_name]}")
         command.name = cmd_name
         return command
 

@@ -1,6 +1,7 @@
 """Chooses what a reading verb reads: a local archive, a server, or the cluster's API."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,10 @@ log = logging.getLogger("afterpod")
 @dataclass(frozen=True)
 class SourceSettings:
     archive: tuple[Path, ...] = setting(
-        (), "The archive's folder; repeat it to merge several. [default: archive]", "DIR", Path
+        (),
+        "The archive's folder; repeat it to merge several. [default: archive, or else the cluster]",
+        "DIR",
+        Path,
     )
     server: str | None = setting(None, "Read from this `afterpod serve` instead.", "URL")
     token_file: Path | None = setting(
@@ -49,7 +53,7 @@ def service_for(settings: SourceSettings) -> QueryService:
         raise UsageError("give either --archive or --server")
     is_typed = source_of("server") is ParameterSource.COMMANDLINE
     if not settings.server or (settings.archive and not is_typed):  # a flag outranks a variable
-        return open_service(settings.archive)
+        return (None if settings.archive else _default_cluster()) or open_service(settings.archive)
     if settings.archive and source_of("archive") is ParameterSource.DEFAULT:  # --from has set it
         raise UsageError("give either --from or --server")
     # Imported late, so that a local lookup starts quickly.
@@ -60,13 +64,21 @@ def service_for(settings: SourceSettings) -> QueryService:
     return RemoteService(connection, warn=_warn)
 
 
+def _default_cluster() -> QueryService | None:
+    """Without an archive here, ask the cluster that kubectl would."""
+    has_cluster = any(map(os.getenv, ("KUBECONFIG", "KUBERNETES_SERVICE_HOST")))
+    has_cluster |= os.path.exists(os.path.expanduser("~/.kube/config"))
+    if has_cluster and not os.path.exists("archive"):
+        return cluster_service([])
+    return None
+
+
 def cluster_service(
-    kubectl_flags: Sequence[str], release: str | None = None, prefers_exec_for_logs: bool = False
+    kubectl_flags: Sequence[str], release: str | None = None, exec_verb: str | None = None
 ) -> QueryService | None:
     """Open the cluster's APIService, if it has a working one of this NAMESPACE[/NAME].
 
-    With `prefers_exec_for_logs`, also None if only `kubectl exec` reaches the logs and the user
-    may run it.
+    With `exec_verb`, also None if that verb would get more for this user through `kubectl exec`.
     """
     from afterpod.remote.api_client import RemoteService
     from afterpod.remote.api_connections import KubectlConnection
@@ -88,7 +100,8 @@ def cluster_service(
     if release and installation.release and release not in (namespace, installation.release):
         return None
     # Without a namespace, kubectl would ask about the user's own.
-    needs_exec = prefers_exec_for_logs and installation.logs_on_nodes and namespace
-    if needs_exec and connection.may_exec_in(namespace):
-        return None
-    return RemoteService(connection, warn=_warn)
+    if exec_verb and namespace and connection.may("create", "exec", namespace):
+        lacks_logs = installation.logs_on_nodes and exec_verb not in ("events", "ls")
+        if lacks_logs or not connection.may("get", "log", None):
+            return None
+    return RemoteService(connection, warn=_warn, page=installation.page)

@@ -18,6 +18,7 @@ from afterpod.cli.query_source import SourceSettings, cluster_service, service_f
 from afterpod.history.objects import Selector
 from afterpod.query.model import ForbiddenError
 from afterpod.query.service import QueryService
+from afterpod.remote.api_client import RemoteService
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.process import until_signalled
 from afterpod.runtime.settings import Address, namespace_name, setting
@@ -57,9 +58,8 @@ def api_service(kubectl_flags: list[str], release: str | None = None) -> QuerySe
     if service := cluster_service(kubectl_flags, release):
         return service
     raise AfterpodError(
-        "kubectl finds no afterpod API in the cluster, and the web page needs one. Check that "
-        "`kubectl get --raw /apis/archive.afterpod/v1` works; an admin turns the API on with the "
-        "chart's serve.enabled and serve.apiService.enabled. Or give --archive or --server."
+        "kubectl finds no afterpod API in the cluster, and the web page needs one: an admin can "
+        "see why with `kubectl afterpod doctor`. Or give --archive or --server."
     )
 
 
@@ -80,12 +80,25 @@ def _open_source(settings: UiSettings, source: SourceSettings) -> tuple[QuerySer
     service = service_for(source)
     if type(service) is QueryService:
         return service, ", ".join(map(str, source.archive)) or "archive"
-    return service, "the cluster" if context.obj else source.server or ""
+    return service, "the cluster" if context.obj else source.server or "the cluster"
 
 
 def _has_desktop() -> bool:
     """Without one, `webbrowser` would start a text browser in this terminal."""
     return sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+
+
+def _sign_in(service: RemoteService, settings: UiSettings) -> None:
+    from afterpod.server.ui.urls import url  # imported late, so that --help starts faster
+
+    filters = {"namespace": settings.namespace, "selector": settings.selector}
+    address = url(f"{(service.page or '').rstrip('/')}/sign-in", **filters)
+    # In the fragment, which reaches no server's log.
+    address += f"#code={service.sign_in_code(settings.namespace)}"
+    click.echo(address)
+    click.echo("afterpod: that URL signs one browser in as you, within a minute", err=True)
+    if not settings.no_browser and _has_desktop():
+        webbrowser.open(address)
 
 
 async def _serve(service: QueryService, name: str, settings: UiSettings) -> None:
@@ -114,9 +127,14 @@ async def _serve(service: QueryService, name: str, settings: UiSettings) -> None
 def command(settings: UiSettings, source: SourceSettings) -> None:
     """Browse failures, workloads and logs in a web page.
 
-    It listens on loopback, and prints its URL, which holds a random token.
+    It listens on loopback, and prints its URL, which holds a random token. If the cluster has a
+    shared page, it signs your browser in to that instead, unless you give --listen.
     """
     service, name = _open_source(settings, source)
+    has_listen = click.get_current_context().params["listen"] is not None
+    if isinstance(service, RemoteService) and service.page and not has_listen:
+        _sign_in(service, settings)
+        return
     # A wrong path or token is reported here. A missing right is not: a page can name a namespace.
     with contextlib.suppress(ForbiddenError):
         service.namespaces()

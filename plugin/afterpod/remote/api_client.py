@@ -15,6 +15,7 @@ from afterpod.remote.api_format import (
     ALL_QUERIES,
     INVOKED_AS,
     SAME_RELEASE,
+    SIGN_IN,
     Frame,
     Query,
     UnavailableError,
@@ -33,14 +34,27 @@ class RemoteService(QueryService):
     covers the connection's default namespace, or else those that the user may read.
     """
 
-    def __init__(self, connection: ApiConnection, *, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, connection: ApiConnection, *, warn: Callable[[str], None], page: str | None = None
+    ) -> None:
         self._connection, self._warn = connection, warn
+        self.page = page  # the URL of its shared page
         self.reconnections = 0
         for query in ALL_QUERIES.values():
             setattr(self, query.name, functools.partial(self._call, query))
 
     def _open(self, *_: Any, **__: Any) -> Any:
         raise AfterpodError("this needs the archive's own files, which the server does not offer")
+
+    def sign_in_code(self, namespace: str | None) -> str:
+        """Get a code for the shared page, through a namespace that the user may read."""
+        try:
+            frame, *_ = self._frames(path_of(SIGN_IN, namespace))
+        except ForbiddenError:
+            if namespace or not (default := self._connection.default_namespace()):
+                raise
+            return self.sign_in_code(default)
+        return str(_decoded(frame.value, str))
 
     def _call(self, query: Query, /, *args: Any, **kwargs: Any) -> Any:
         arguments = query.signature.bind(*args, **kwargs).arguments
@@ -59,7 +73,7 @@ class RemoteService(QueryService):
         return self._ask(query, {**arguments, "scope": replace(scope, namespace=tuple(own))})
 
     def _ask(self, query: Query, arguments: dict[str, Any]) -> Any:
-        frames, iterators = self._frames(query, arguments), []
+        frames, iterators = self._frames(self._path_of(query, arguments)), []
 
         def as_iterator(hint: Any, _: None) -> Iterator[Any]:
             iterators.append(_decoded(frame.item, *get_args(hint)) for frame in frames)
@@ -70,11 +84,13 @@ class RemoteService(QueryService):
             pass
         return answer
 
-    def _frames(self, query: Query, arguments: dict[str, Any]) -> Iterator[Frame]:
+    def _path_of(self, query: Query, arguments: dict[str, Any]) -> str:
         # The server reviews each namespace of the scope. The one in the path is for kube-apiserver.
         namespace = next(iter(arguments.get("scope", Scope()).namespace), None)
         parameters = {**query.parameters(arguments), INVOKED_AS: self._connection.invoked_as}
-        path = f"{path_of(query.name, namespace)}?{urlencode(parameters, errors='replace')}"
+        return f"{path_of(query.name, namespace)}?{urlencode(parameters, errors='replace')}"
+
+    def _frames(self, path: str) -> Iterator[Frame]:
         is_complete = False
         for line in self._connection.lines(path):
             if not line.endswith(b"\n"):

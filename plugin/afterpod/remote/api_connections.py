@@ -141,8 +141,10 @@ class KubectlConnection:
         except (NotFoundError, ForbiddenError, ValueError):
             return None
 
-    def may_exec_in(self, namespace: str) -> bool:
-        question = ["create", "pods", "--subresource=exec", f"--namespace={namespace}"]
+    def may(self, verb: str, subresource: str, namespace: str | None) -> bool:
+        """Ask about a subresource of the pods in one namespace, or in all."""
+        where = f"--namespace={namespace}" if namespace else "--all-namespaces"
+        question = [verb, "pods", f"--subresource={subresource}", where]
         done = subprocess.run([*self._kubectl, "auth", "can-i", *question], capture_output=True)
         return done.returncode == 0
 

@@ -22,6 +22,8 @@ VERSION = "v1"
 BASE_PATH = f"/apis/{GROUP}/{VERSION}"
 # The URL parameter that says how to write the commands that an answer suggests.
 INVOKED_AS = "invokedAs"
+# The query that gives a code for the shared page.
+SIGN_IN = "sign-in"
 # Raise it when the client of one release would misread the server of another.
 PROTOCOL = "2"
 SAME_RELEASE = "use the same release of afterpod as the cluster"
@@ -83,6 +85,7 @@ class Installation(msgspec.Struct, kw_only=True, rename="camel"):
 
     release: str | None = None  # NAMESPACE/NAME
     logs_on_nodes: bool = False
+    page: str | None = None  # the URL of the shared page
 
 
 _ABSENT = msgspec.Raw()

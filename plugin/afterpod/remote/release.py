@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 import msgspec
 
+from afterpod.doctor.own_pods import obstacle_of
+from afterpod.history.objects import PodStatus
 from afterpod.runtime.errors import AfterpodError, UsageError
 
 DEFAULT_NAMESPACE = "afterpod"
 CONTAINER = "afterpod"
 TEAM_ACCESS_HINT = (
-    "To read only your own namespace, ask an admin to set the chart's serve.enabled and "
-    "serve.apiService.enabled: you then need only the role `view` there."
+    "Team access needs only the role `view` in your own namespace, but this cluster does not serve "
+    "it now: an admin can see why with `kubectl afterpod doctor`."
 )
 _LABEL = "app.kubernetes.io/"
 
@@ -36,21 +38,10 @@ class _ReleasePodSpec(msgspec.Struct, rename="camel"):
     node_name: str = ""
 
 
-class _OwnStatus(msgspec.Struct):
-    name: str
-    ready: bool = False
-    state: dict[str, dict[str, object]] = {}
-
-
-class _ReleasePodStatus(msgspec.Struct, rename="camel"):
-    phase: str = ""
-    container_statuses: list[_OwnStatus] = []
-
-
 class ReleasePod(msgspec.Struct):
     metadata: _PodMeta
     spec: _ReleasePodSpec
-    status: _ReleasePodStatus
+    status: PodStatus
 
     @property
     def name(self) -> str:
@@ -65,23 +56,16 @@ class ReleasePod(msgspec.Struct):
         return f"{self.metadata.namespace}/{self.metadata.labels.get(f'{_LABEL}instance')}"
 
     @property
-    def _own_status(self) -> _OwnStatus:
-        own = (each for each in self.status.container_statuses if each.name == CONTAINER)
-        return next(own, _OwnStatus(CONTAINER))
-
-    @property
     def is_running(self) -> bool:
-        return "running" in self._own_status.state
+        return any(c.name == CONTAINER and c.state.running for c in self.status.all_containers)
 
     @property
     def is_ready(self) -> bool:
-        return self._own_status.ready
+        return self.status.condition("Ready", "True") is not None
 
     @property
     def not_running_message(self) -> str:
-        reason = self._own_status.state.get("waiting", {}).get("reason") or self.status.phase
-        describe = f"kubectl describe pod -n {self.metadata.namespace} {self.name}"
-        return f"{self.name} is not running ({reason}): see `{describe}`"
+        return f"{self.name} is not running: {obstacle_of(self.status) or 'it is starting'}"
 
     @property
     def run_flags(self) -> list[str]:
@@ -117,6 +101,12 @@ class Release:
         flags += [f"--field-selector=spec.nodeName={node}"] if node else []
         pods = _pods(self.kubectl, "node-reader", instance, flags)
         return {pod.node: pod for pod in sorted(pods, key=_preference) if pod.node}
+
+    def get(self, *args: str) -> bytes | None:
+        """Run `kubectl get` in the release's namespace. None if it fails, as without the right."""
+        where = f"--namespace={self.archiver.metadata.namespace}"
+        done = subprocess.run([*self.kubectl, "get", where, *args], capture_output=True)
+        return None if done.returncode else done.stdout
 
     def successor(self, pod: ReleasePod) -> ReleasePod:
         """Find the pod that has this one's job now, as after an upgrade."""

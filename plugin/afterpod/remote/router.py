@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import click
 
-from afterpod.doctor import findings
+from afterpod.doctor import findings, own_pods
 from afterpod.doctor.missing_logs import DEFAULT_SECONDS, check_logs
 from afterpod.query.model import Scope
 from afterpod.query.service import QueryService
 from afterpod.remote.api_client import RemoteService
+from afterpod.remote.api_format import BASE_PATH
 from afterpod.remote.exec_client import ExecClient, ExecConnection
 from afterpod.remote.local_copy import local_copy
 from afterpod.remote.release import ReleasePod
@@ -159,18 +160,23 @@ def _doctor(client: ExecClient, given: Invocation) -> int:
     release, node = client.release, given.values["node"]
     readers = _node_readers(client, node)
     visited = sorted(readers, key=lambda pod: pod.is_ready)[:NODES_TO_EXAMINE]
-    has_passed = True
+    instance = release.archiver.release.partition("/")[2]
+    objects = own_pods.OwnObjects.read(release.get, instance)
+    click.echo("== the installation")
+    has_passed = findings.show("pods", objects.check_pods(node))
+    if not node:
+        is_served = release.get("--raw", BASE_PATH) is not None
+        has_passed &= findings.show("team access", objects.check_team_access(is_served))
     for pod in visited if node else (release.archiver, *visited):
+        if not pod.is_running:
+            has_passed = False
+            continue
         flags = ["--skip=logs"]
         if pod is release.archiver and release.logs_kept_on != "nodes":
             is_shared = release.logs_kept_on == "shared-volume"
             flags = [f"--logs-in={reader.archive}" for reader in readers[:1] if is_shared]
         _heading(pod, pod is release.archiver)
-        if pod.is_running:
-            has_passed &= client.run(pod, ["doctor", *pod.run_flags, *flags, *given.args]) == 0
-        else:
-            fix = "read the pod's Events; docs/troubleshooting.md lists the usual causes"
-            has_passed &= findings.show("pod", [findings.failure(pod.not_running_message, fix)])
+        has_passed &= client.run(pod, ["doctor", *pod.run_flags, *flags, *given.args]) == 0
     if readers and not node:
         click.echo("== all nodes")
         has_passed &= findings.show("readers", _readiness(readers))

@@ -5,6 +5,7 @@ import contextlib
 import json
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import NamedTuple
 
 import msgspec
 from starlette.responses import Response
@@ -32,32 +33,31 @@ def status_response(status: Status) -> Response:
     return Response(msgspec.json.encode(status), status.code, headers, JSON)
 
 
+async def until_disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class Reading(NamedTuple):
+    messages: AsyncGenerator[tuple[bytes, bytes], None]  # the worker's
+    recheck: Callable[[], Awaitable[None]]  # raises if the caller has lost the right
+    on_start: Callable[[int], None]  # gets the HTTP code
+
+
 class RelayedResponse(Response):
-    """An error before the first data sets the HTTP code. A later one ends the stream visibly.
+    """An error before the first data sets the HTTP code. A later one ends the stream visibly."""
 
-    `recheck` raises if the caller has lost the right. `on_start` gets the HTTP code.
-    """
-
-    def __init__(
-        self,
-        messages: AsyncGenerator[tuple[bytes, bytes], None],
-        content_type: str,
-        recheck: Callable[[], Awaitable[None]],
-        on_start: Callable[[int], None],
-    ) -> None:
-        self._messages, self._content_type = messages, content_type
-        self._recheck, self._on_start = recheck, on_start
+    def __init__(self, reading: Reading, content_type: str) -> None:
+        self._messages, self._recheck, self._on_start = reading
+        self._content_type = content_type
         self._has_started = False
         self._is_between_lines = True
         self._warnings: list[str] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def until_disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         with contextlib.suppress(TimeoutError):
-            await until_first_ends([self._respond(scope, receive, send), until_disconnected()])
+            responding = self._respond(scope, receive, send)
+            await until_first_ends([responding, until_disconnected(receive)])
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -72,10 +72,13 @@ class RelayedResponse(Response):
         if status and not self._has_started:
             status.message = "\n".join([status.message, *self._warnings])
             self._on_start(status.code)
-            await status_response(status)(scope, receive, send)
+            await self._refusal(status)(scope, receive, send)
         elif status is None or (self._content_type == JSON_LINES and self._is_between_lines):
             await self._write(send, Frame(error=status).line() if status else b"", is_last=True)
         # Otherwise the body is left unfinished, which closes the connection: it has no other way.
+
+    def _refusal(self, status: Status) -> Response:
+        return status_response(status)
 
     async def _relay(self, send: Send) -> Status | None:
         status, checked = None, time.monotonic()
@@ -102,8 +105,10 @@ class RelayedResponse(Response):
         self._is_between_lines = body.endswith(b"\n")
         async with asyncio.timeout(STALLED_SECONDS):
             if not self._has_started:
-                self._has_started = True
-                self._on_start(200)
-                raw = [(name.encode(), value.encode()) for name, value in headers]
-                await send({"type": "http.response.start", "status": 200, "headers": raw})
+                await self._start(send, 200, [(k.encode(), v.encode()) for k, v in headers])
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def _start(self, send: Send, code: int, headers: list[tuple[bytes, bytes]]) -> None:
+        self._has_started = True
+        self._on_start(code)
+        await send({"type": "http.response.start", "status": code, "headers": headers})

@@ -24,7 +24,6 @@ T = TypeVar("T")
 REVIEW_SECONDS = 10
 MAX_REMEMBERED = 10_000
 REVIEWS_AT_ONCE = 8
-TIMEOUT_SECONDS = 10
 
 
 class User(msgspec.Struct, frozen=True, kw_only=True):
@@ -138,21 +137,16 @@ class Reviewer:
     def _review(self, group: str, kind: str, spec: dict[str, Any]) -> _ReviewStatus:
         version = f"{group}.k8s.io/v1"
         review = msgspec.json.encode({"apiVersion": version, "kind": kind, "spec": spec})
-        body = self._api.ask(f"/apis/{version}/{kind.lower()}s", review, TIMEOUT_SECONDS)
+        body = self._api.ask(f"/apis/{version}/{kind.lower()}s", "POST", review)
         return msgspec.json.decode(body, type=_Object).status
 
     async def _creation_of(self, namespace: str) -> str | None:
         """Never reused: a namespace and a right in it can both be new since the last request."""
 
         def ask() -> str | None:
-            try:
-                body = self._api.ask(f"/api/v1/namespaces/{namespace}", None, TIMEOUT_SECONDS)
-            except ApiError as error:
-                if error.status == 404:
-                    return None
-                raise
-            metadata = msgspec.json.decode(body, type=_Object).metadata
-            return times.normalized((metadata and metadata.creation_timestamp) or "")
+            if not (found := self._api.find(f"/api/v1/namespaces/{namespace}", _Object)):
+                return None
+            return times.normalized((found.metadata and found.metadata.creation_timestamp) or "")
 
         return await self._rights.get(object(), ask)
 

@@ -1,11 +1,8 @@
-"""The routes of the HTTP API. Every read goes through `_read`, which applies the rule."""
+"""The routes of the HTTP API."""
 
-import asyncio
 import functools
-import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -16,26 +13,21 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from afterpod.history.objects import Selector
-from afterpod.query.model import ForbiddenError, LogOptions, NotFoundError, Scope
+from afterpod.query.model import LogOptions, NotFoundError, Scope
 from afterpod.query.service import QueryService
 from afterpod.remote.api_format import (
     BASE_PATH,
-    GROUP,
-    INVOKED_AS,
     QUERIES,
-    VERSION,
+    SIGN_IN,
     Frame,
-    Installation,
-    LimitError,
-    UnauthorizedError,
     UnknownRouteError,
+    path_of,
     status_of,
 )
 from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError, UsageError
-from afterpod.runtime.settings import namespace_name
-from afterpod.server import answers
-from afterpod.server.front_proxy import FrontProxy
+from afterpod.server import answers, discovery
+from afterpod.server.reads import Reads, log_request
 from afterpod.server.responses import (
     JSON,
     JSON_LINES,
@@ -44,46 +36,29 @@ from afterpod.server.responses import (
     RelayedResponse,
     status_response,
 )
-from afterpod.server.reviews import Reviewer, User
-from afterpod.server.worker_pool import WorkerPool
-from afterpod.server.workers import Task, without_paths
+from afterpod.server.reviews import User
+from afterpod.server.serve_settings import ServeSettings
+from afterpod.server.shared_page import SharedPage
 
 T = TypeVar("T")
-log = logging.getLogger("afterpod")
-
-MAX_NAMESPACES = 200  # in one request, since each needs a review
-MAX_LOGGED_CHARACTERS = 1000
-
-_GROUP_VERSION = {"groupVersion": f"{GROUP}/{VERSION}", "version": VERSION}
-_API_GROUP = {"name": GROUP, "versions": [_GROUP_VERSION], "preferredVersion": _GROUP_VERSION}
-_RESOURCES = [
-    {"name": name, "singularName": singular, "namespaced": True, "kind": "ArchivedPod", "verbs": v}
-    for name, singular, v in (
-        ("archivedpods", "archivedpod", ["get", "list"]),
-        ("archivedpods/log", "", ["get"]),
-    )
-]
 
 
 @dataclass(frozen=True)
 class Routes:
-    roots: tuple[Path, ...]
-    cluster: str | None
-    installation: Installation
-    reviewer: Reviewer
-    front_proxy: FrontProxy | None
-    pool: WorkerPool
+    settings: ServeSettings
+    reads: Reads
+    page: SharedPage | None
 
     def application(self) -> Starlette:
         namespaced = f"{BASE_PATH}/namespaces/{{namespace}}"
         handlers = {
-            "/apis": self._discovery,
-            f"/apis/{GROUP}": self._discovery,
-            BASE_PATH: self._discovery,
+            **dict.fromkeys(discovery.PATHS, self._discovery),
             f"{BASE_PATH}/archivedpods": self._list,
             f"{namespaced}/archivedpods": self._list,
             f"{namespaced}/archivedpods/{{name}}": self._get,
             f"{namespaced}/archivedpods/{{name}}/log": self._log,
+            path_of(SIGN_IN, None): self._sign_in,
+            path_of(SIGN_IN, "{namespace}"): self._sign_in,
             f"{BASE_PATH}/queries/{{query}}/log": self._query,
             f"{namespaced}/queries/{{query}}/log": self._query,
         }
@@ -91,6 +66,8 @@ class Routes:
         routes.append(Route("/healthz", PlainTextResponse("ok\n")))
         application = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
         application.router.redirect_slashes = False
+        if self.page:
+            application.router.default = self.page
         return application
 
     def _for_known_users(
@@ -99,23 +76,14 @@ class Routes:
         async def endpoint(request: Request) -> Response:
             user = None
             try:
-                user = await self._user_of(request)
+                user = await self.reads.user_of(request)
                 return await handler(request, user)
             except AfterpodError as error:
                 status = status_of(error)
-                _log_request(request, user, status.code)
+                log_request(request, user, status.code)
                 return status_response(status)
 
         return endpoint
-
-    async def _user_of(self, request: Request) -> User:
-        certificate = request.scope["state"].get("client_certificate")
-        if self.front_proxy and (user := self.front_proxy.user_of(certificate, request.headers)):
-            return user
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not token.strip():
-            raise UnauthorizedError("the request needs a bearer token that the cluster accepts")
-        return await self.reviewer.user_of(token.strip())
 
     async def _read(
         self,
@@ -126,43 +94,18 @@ class Routes:
         content_type: str,
         is_stream: bool = False,
     ) -> Response:
-        """Answer from a service that is bound to the scope's namespaces, if the user may."""
-        if len(scope.namespace) > MAX_NAMESPACES:
-            raise LimitError(f"a query can name at most {MAX_NAMESPACES} namespaces")
-        for namespace in scope.namespace:
-            _parsed("the namespace", namespace_name, namespace)
-        grant = await self.reviewer.grant(user, scope.namespace)
-
-        async def recheck() -> None:
-            if await self.reviewer.grant(user, scope.namespace) != grant:
-                raise ForbiddenError("your rights or the namespace have changed: ask again")
-
-        invoked_as = request.query_params.get(INVOKED_AS, "").replace("\0", "")
-        cluster = None if grant.namespaces is None else self.cluster
-        task = Task(answer, self.roots, *grant, cluster, invoked_as or "kubectl afterpod")
-        return RelayedResponse(
-            self.pool.run(user.username, task, is_stream),
-            content_type,
-            recheck,
-            functools.partial(_log_request, request, user),
-        )
+        reading = await self.reads.start(request, user, scope.namespace, answer, is_stream)
+        return RelayedResponse(reading, content_type)
 
     async def _discovery(self, request: Request, _: User) -> Response:
-        resources = {**_GROUP_VERSION, "resources": _RESOURCES, "afterpod": self.installation}
-        documents: dict[str, Mapping[str, object]] = {
-            "/apis": {"kind": "APIGroupList", "groups": [_API_GROUP]},
-            f"/apis/{GROUP}": {"kind": "APIGroup", **_API_GROUP},
-            BASE_PATH: {"kind": "APIResourceList", **resources},
-        }
-        body = msgspec.json.encode({"apiVersion": "v1", **documents[request.scope["path"]]})
-        return Response(body, media_type=JSON)
+        return discovery.document(request.scope["path"], self.settings)
 
     async def _query(self, request: Request, user: User) -> Response:
         if not (query := QUERIES.get(name := request.path_params["query"])):
             raise NotFoundError(f"the server has no query {name!r}: it may need an upgrade")
         arguments = query.arguments(request.query_params)
         if "scope" not in arguments:
-            return await self._namespaces(request, user)
+            return _value_response(request, user, await self.reads.namespaces(user))
         scope = arguments["scope"]
         since, until = (
             t and _parsed("the time", times.normalized, t) for t in (scope.since, scope.until)
@@ -170,22 +113,15 @@ class Routes:
         scope = arguments["scope"] = replace(scope, since=since, until=until)
         if (named := request.path_params.get("namespace")) and named not in scope.namespace:
             scope = arguments["scope"] = replace(scope, namespace=(named, *scope.namespace))
-        answer = functools.partial(answers.query, name, arguments, self.installation.logs_on_nodes)
+        answer = functools.partial(answers.query, name, arguments, self.settings.logs_on_nodes)
         is_stream = name == "wait" or any(getattr(a, "follow", False) for a in arguments.values())
         return await self._read(request, user, scope, answer, JSON_LINES, is_stream)
 
-    async def _namespaces(self, request: Request, user: User) -> Response:
-        """List the archive's namespaces that the user may read."""
-        service = QueryService(self.roots, warn=log.warning)
-        try:
-            found = sorted(await asyncio.to_thread(service.namespaces))
-        except AfterpodError as error:
-            raise AfterpodError(without_paths(str(error), self.roots)) from None
-        if not await self.reviewer.may_read(user, None):
-            found = await self.reviewer.readable(user, found)
-        _log_request(request, user, 200)
-        body = Frame(value=msgspec.Raw(msgspec.json.encode(found))).line() + Frame(end=True).line()
-        return Response(body, headers=SAFE_HEADERS, media_type=JSON_LINES)
+    async def _sign_in(self, request: Request, user: User) -> Response:
+        if not self.page:
+            raise NotFoundError("the server has no shared page")
+        await self.reads.reviewer.grant(user, _scope_of(request).namespace)
+        return _value_response(request, user, self.page.codes.issue(user))
 
     async def _list(self, request: Request, user: User) -> Response:
         given = request.query_params
@@ -231,9 +167,15 @@ class Routes:
             scope,
             options,
             _is_true(given.get("timestamps")),
-            self.installation.logs_on_nodes,
+            self.settings.logs_on_nodes,
         )
         return await self._read(request, user, scope, answer, TEXT, options.follow)
+
+
+def _value_response(request: Request, user: User, value: object) -> Response:
+    log_request(request, user, 200)
+    body = Frame(value=msgspec.Raw(msgspec.json.encode(value))).line() + Frame(end=True).line()
+    return Response(body, headers=SAFE_HEADERS, media_type=JSON_LINES)
 
 
 def _scope_of(request: Request) -> Scope:
@@ -260,17 +202,3 @@ def _no_route(request: Request, error: Exception) -> Response:
     if request.method not in ("GET", "HEAD"):
         return status_response(status_of(UnknownRouteError("the archive is read-only")))
     return status_response(status_of(NotFoundError("the server has no such path")))
-
-
-def _log_request(request: Request, user: User | None, code: int) -> None:
-    """Log one line of JSON, in which no text of the caller's can pose as another entry."""
-    given = request.query_params.items()
-    entry = {
-        "time": times.now(),
-        "user": user.username if user else None,
-        "code": code,
-        "path": request.scope["path"][:MAX_LOGGED_CHARACTERS],
-        "parameters": {k: v[:MAX_LOGGED_CHARACTERS] for k, v in given if user and k != INVOKED_AS},
-        "from": request.client.host if request.client else None,
-    }
-    log.info("read %s", msgspec.json.encode(entry).decode())

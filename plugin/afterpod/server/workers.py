@@ -23,6 +23,7 @@ from afterpod.query.service import QueryService
 from afterpod.remote.api_format import LimitError, Status, status_of
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import size_text
+from afterpod.server.page_answer import PageAnswer
 
 log = logging.getLogger("afterpod")
 
@@ -40,8 +41,12 @@ MAX_IDLE_BYTES = 96 << 20
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
+# A function yields the parts of the response's body.
+Answer = Callable[[QueryService], Iterator[bytes]] | PageAnswer
+
+
 class Task(NamedTuple):
-    answer: Callable[[QueryService], Iterator[bytes]]  # yields the parts of the response's body
+    answer: Answer
     roots: tuple[Path, ...]  # absolute
     namespaces: tuple[str, ...] | None
     created: dict[str, str]
@@ -73,7 +78,16 @@ def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_by
         connection.sendall(HEADER.pack(kind, len(body)) + body)
 
     def warn(text: str) -> None:
-        send(WARNING, without_paths(text, task.roots).encode(errors="backslashreplace"))
+        text = without_paths(text, task.roots)
+        if isinstance(task.answer, PageAnswer):
+            task.answer.warn(text)
+        else:
+            send(WARNING, text.encode(errors="backslashreplace"))
+
+    def write(part: bytes) -> None:
+        for start in range(0, len(part) or 1, PIECE_BYTES):  # an empty part is a heartbeat
+            send(DATA, part[start : start + PIECE_BYTES])
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
 
     os.environ["AFTERPOD_INVOKED_AS"] = task.invoked_as
     service = QueryService(
@@ -89,10 +103,11 @@ def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_by
         signal.setitimer(signal.ITIMER_VIRTUAL, SLOW_SECONDS)
         # This timer counts CPU time too, and its signal ends the process.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        for part in task.answer(service):
-            for start in range(0, len(part) or 1, PIECE_BYTES):  # an empty part is a heartbeat
-                send(DATA, part[start : start + PIECE_BYTES])
-            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        if isinstance(task.answer, PageAnswer):
+            task.answer.write(service, write, lambda text: without_paths(text, task.roots))
+        else:
+            for part in task.answer(service):
+                write(part)
     except AfterpodError as error:
         status = status_of(error)
         status.message = without_paths(status.message, task.roots)

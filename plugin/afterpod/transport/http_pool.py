@@ -25,7 +25,7 @@ def pool_for(url: str, tls: Tls, proxy: str | None = None) -> urllib3.PoolManage
     """Prepare connections to `url`. Raises OSError for a bad certificate file, or ValueError."""
     options: dict[str, Any] = {"maxsize": IDLE_CONNECTIONS}
     if url.startswith("https:"):
-        context = _context(tls)
+        context = tls_context(tls)
         options |= {"ssl_context": context, "cert_reqs": context.verify_mode}
         options |= {"server_hostname": tls.server_name} if tls.server_name else {}
     if not (proxy := proxy or _environment_proxy(url)):
@@ -55,7 +55,7 @@ def _unquoted(auth: str) -> tuple[str, str]:
     return unquote(username), unquote(password)
 
 
-def _context(tls: Tls) -> ssl.SSLContext:
+def tls_context(tls: Tls) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=tls.ca_file, cadata=tls.ca_data)
     # From Python 3.13 the default refuses a CA with no key usage or key identifier, as older
     # clusters have. Go accepts those, and also an intermediate certificate as the CA.

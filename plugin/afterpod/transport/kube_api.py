@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
@@ -20,7 +20,10 @@ from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import duration, setting
 from afterpod.transport.kubeconfig import Session, describe
 
+T = TypeVar("T")
+
 CONNECT_SECONDS = 10
+ASK_SECONDS = 10
 # As in client-go, a request is repeated this often if the server answers with Retry-After.
 MAX_RETRIES = 10
 LONGEST_RETRY_SECONDS = 300
@@ -121,13 +124,35 @@ class Api:
         with self.stream(path, query, read_timeout) as body:
             return b"".join(body)
 
-    def ask(self, path: str, posted: bytes | None, timeout: float) -> bytes:
-        """GET a path, or POST a review to it, for a caller who is waiting."""
+    def find(self, path: str, shape: type[T]) -> T | None:
+        """Get an object, if it exists."""
+        try:
+            return msgspec.json.decode(self.ask(path), type=shape)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+        except ValueError:
+            raise ApiError(0, f"{self.host} does not answer as a Kubernetes API server") from None
+
+    def apply(self, path: str, manifest: object, manager: str, force: bool = False) -> None:
+        """Use server-side apply, the one way to create that RBAC can limit to a name."""
+        query = urlencode({"fieldManager": manager, "force": str(force).lower()})
+        self.ask(f"{path}?{query}", "PATCH", msgspec.json.encode(manifest))
+
+    def ask(
+        self,
+        path: str,
+        method: str = "GET",
+        sent: bytes | None = None,
+        timeout: float = ASK_SECONDS,
+    ) -> bytes:
+        """Send a request that is safe to repeat, for a caller who is waiting."""
         try:
             try:
-                response = self._request(path, {}, timeout, posted)
+                response = self._request(path, {}, timeout, method, sent)
             except urllib3.exceptions.ProtocolError:  # a load balancer drops idle connections
-                response = self._request(path, {}, timeout, posted)
+                response = self._request(path, {}, timeout, method, sent)
             body = response.read()  # which also returns the connection to the pool
         except (urllib3.exceptions.HTTPError, OSError) as error:
             self._session.expires = 0
@@ -141,7 +166,8 @@ class Api:
         path: str,
         query: Mapping[str, Any],
         read_timeout: float | None,
-        posted: bytes | None = None,
+        method: str = "GET",
+        sent: bytes | None = None,
     ) -> urllib3.BaseHTTPResponse:
         with self._lock:
             if time.monotonic() > self._session.expires:
@@ -151,13 +177,14 @@ class Api:
                     raise ApiError(0, str(error)) from None
             session, headers = self._session, self._session.headers()
         headers.update({"User-Agent": f"afterpod/{__version__}", "Accept": "application/json, */*"})
-        if posted is not None:
-            headers["Content-Type"] = "application/json"
+        if sent is not None:
+            is_apply = method == "PATCH"
+            headers["Content-Type"] = f"application/{'apply-patch+yaml' if is_apply else 'json'}"
         fields = urlencode({key: value for key, value in query.items() if value is not None})
         return session.pool.request(
-            "GET" if posted is None else "POST",
+            method,
             session.host + path + (fields and f"?{fields}"),
-            body=posted,
+            body=sent,
             headers=headers,
             timeout=urllib3.Timeout(
                 connect=min(CONNECT_SECONDS, read_timeout or CONNECT_SECONDS), read=read_timeout

@@ -60,6 +60,7 @@ class NotifySettings:
     notify_command: str = setting(
         "afterpod", "How the messages' readers run afterpod, such as `kubectl afterpod`.", "TEXT"
     )
+    page_url: str | None = setting(None, "Link messages to the shared page at this URL.", "URL")
 
 
 class Destination:

@@ -6,6 +6,7 @@ import secrets
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -36,6 +37,7 @@ class Notice(NamedTuple):
     quotes: Sequence[str] = ()
     command: str = ""
     record: Mapping[str, object] = {}  # what a webhook gets in place of the words
+    link: str = ""
 
 
 class Style(NamedTuple):
@@ -52,7 +54,7 @@ class Style(NamedTuple):
             quotes = ["```", *quotes, "```"] if quotes else []
             command = command and f"`{command}`"
         more = [f"More: {command}"] if command else []
-        return self.separator.join([*notice.facts, *quotes, *more])
+        return self.separator.join([*notice.facts, *quotes, *more, *filter(None, [notice.link])])
 
 
 # By Apprise's class. For a plain-text body it escapes HTML and Markdown where it knows the service
@@ -106,6 +108,15 @@ def target_of(record: Outcome | Stuck) -> str:
 
 def why_command(program: str, namespace: str, target: str) -> str:
     return f"{program} {shlex.join(['why', target, '-n', namespace])}"
+
+
+def page_link(page: str, namespace: str, record: Outcome | Stuck | None) -> str:
+    """Link to the record's own run, since its name may be reused, or else to the failures."""
+    if not record:
+        return f"{page.rstrip('/')}/?{urlencode({'namespace': namespace})}"
+    run = _name((record.workload_uid if record.workload else record.uid) or "")
+    query = {"target": target_of(record), "namespace": namespace, "run": run}
+    return f"{page.rstrip('/')}/why?{urlencode(query, safe='/')}"
 
 
 def _verb(state: str, count: int = 1) -> str:

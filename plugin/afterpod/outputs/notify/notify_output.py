@@ -17,7 +17,14 @@ from afterpod.outputs.driver import DeliveryError, Output
 from afterpod.outputs.notify import folding, refused
 from afterpod.outputs.notify.destinations import NAME_PREFIX, Destination, NotifySettings
 from afterpod.outputs.notify.folding import Fold, Folds, Place
-from afterpod.outputs.notify.notices import Notice, error_of, notice_of, state_of, summary_of
+from afterpod.outputs.notify.notices import (
+    Notice,
+    error_of,
+    notice_of,
+    page_link,
+    state_of,
+    summary_of,
+)
 from afterpod.outputs.notify.refused import Message, Refused
 from afterpod.outputs.notify.senders import Failure
 from afterpod.query.masking import Masker
@@ -109,15 +116,17 @@ class NotifyOutput(Output[Message]):
         return None
 
     def _notice(self, fold: Fold, record: Outcome | Stuck | None, with_logs: bool) -> Notice:
-        program = self._settings.notify_command
-        if record and sum(fold.causes.values()) == 1:
-            return notice_of(record, program, with_logs)
+        program, page = self._settings.notify_command, self._settings.page_url
+        only = record if sum(fold.causes.values()) == 1 else None
+        link = page_link(page, fold.examples[0][0], only) if page else ""
+        if only:
+            return notice_of(only, program, with_logs)._replace(link=link)
         reason = ", for various reasons" if fold.is_mixed else " in the same way"
         if fold.state in ("succeeded", "cancelled") or sum(fold.causes.values()) == 1:
             reason = ""
         notice = summary_of(fold.state, fold.causes, fold.examples, reason, program)
         line = record and with_logs and not fold.is_mixed and error_of(record).get("line")
-        return notice._replace(quotes=[str(line)] if line else [])
+        return notice._replace(quotes=[str(line)] if line else [], link=link)
 
     def _send(self, message: Message) -> Failure | None:
         fold, destination = message.fold, self._destination

@@ -9,7 +9,9 @@ const status = document.querySelector("#status");
 const home = document.querySelector(".brand")?.pathname; // the page for a missing token has none
 if (home) localStorage.setItem("root", home);
 const address = new URL(location);
-address.pathname = address.pathname.replace(/^\/(~[\w-]+\/)?/, (own) => localStorage.root ?? own);
+if (!(home && address.pathname.startsWith(home))) {
+  address.pathname = address.pathname.replace(/^\/(~[\w-]+\/)?/, (own) => localStorage.root ?? own);
+}
 if (!home && address.pathname !== location.pathname) location.replace(address);
 
 // The cookie has the token by now. Without it, the address is safe to copy.

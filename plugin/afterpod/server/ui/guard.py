@@ -15,7 +15,7 @@ from afterpod.server.ui.urls import ROOT
 STATIC = "/static/"
 _COOKIE = "afterpod"
 _ANY_ROOT = re.compile(r"/~[\w-]+(?=/)")
-_HEADERS = {
+HEADERS = {
     # Style attributes place the bars of the pod lanes. They cannot load or run anything.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "style-src-attr 'unsafe-inline'; img-src 'self'; connect-src 'self'; form-action 'self'; "
@@ -30,6 +30,22 @@ _HEADERS = {
 
 def _is_same(given: str | None, token: str | None) -> bool:
     return bool(given and token and secrets.compare_digest(given.encode(), token.encode()))
+
+
+def may_use_cookie(request: Request) -> bool:
+    """A page on another port or subdomain is "same-site", so its requests have the cookie too."""
+    is_own = request.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+    is_opened = request.headers.get("sec-fetch-dest") == "document" and request.method == "GET"
+    return is_own or is_opened
+
+
+def with_headers(send: Send, headers: dict[str, str]) -> Send:
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(headers)
+        await send(message)
+
+    return sending
 
 
 class Guard:
@@ -58,13 +74,10 @@ class Guard:
         return _is_same(given, self.token)
 
     def _has_session(self, request: Request) -> bool:
-        # A page on another port of this host is "same-site", so its requests have the cookie too.
-        is_own = request.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
-        is_opened = request.headers.get("sec-fetch-dest") == "document"
-        return (is_own or is_opened) and _is_same(request.cookies.get(_COOKIE), self.token)
+        return may_use_cookie(request) and _is_same(request.cookies.get(_COOKIE), self.token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, headers = Request(scope), dict(_HEADERS)
+        request, headers = Request(scope), dict(HEADERS)
         answer: ASGIApp = self._application
         root = found[0] if (found := _ANY_ROOT.match(scope["path"])) else ""
         scope = {**scope, "path": scope["path"].removeprefix(root)}
@@ -75,14 +88,8 @@ class Guard:
             headers["Set-Cookie"] = cookie
         elif not (_is_same(root, self._root) and self._has_session(request)):
             answer = answer if scope["path"].startswith(STATIC) else _token_page()
-
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(headers)
-            await send(message)
-
         ROOT.set(self._root)
-        await answer(scope, receive, send_with_headers)
+        await answer(scope, receive, with_headers(send, headers))
 
 
 def _is_loopback(host: str) -> bool:
@@ -96,4 +103,4 @@ def _is_loopback(host: str) -> bool:
 
 
 def _token_page() -> Response:
-    return HTMLResponse(render("ui_locked.html"), 401)
+    return HTMLResponse(render("ui_locked.html", url=lambda path: path), 401)

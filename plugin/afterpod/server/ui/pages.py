@@ -27,6 +27,7 @@ _STATIC_FILES = {
     "report.css": "text/css",
     "ui.css": "text/css",
     "ui.js": "text/javascript",
+    "sign-in.js": "text/javascript",
     "icon.svg": "image/svg+xml",
 }
 _warnings: ContextVar[list[str]] = ContextVar("warnings")
@@ -36,7 +37,11 @@ class WarningCollector(logging.Handler):
     """Puts the warnings of a query on its page, since they say that the answer is not whole."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _warnings.get([]).append(record.getMessage())
+        add_warning(record.getMessage())
+
+
+def add_warning(text: str) -> None:
+    _warnings.get([]).append(text)
 
 
 @contextlib.contextmanager
@@ -65,8 +70,19 @@ async def _streamed(parts: Iterator[str]) -> AsyncIterator[bytes]:
 
 
 class Pages:
-    def __init__(self, service: QueryService, source: str) -> None:
+    """`source` and `notices` are shown on every page."""
+
+    def __init__(
+        self,
+        service: QueryService,
+        source: str,
+        notices: tuple[str, ...] = (),
+        may_sign_out: bool = False,
+        without_paths: Callable[[str], str] = str,
+    ) -> None:
         self._service, self._source = service, source
+        self._notices, self._may_sign_out = notices, may_sign_out
+        self._without_paths = without_paths
         self._latest_run: FoundRun | None = None
 
     def application(self) -> Starlette:
@@ -85,14 +101,14 @@ class Pages:
     def _route(self, path: str, view: Callable[[str, Parameters], Response]) -> Route:
         async def answer(request: Request) -> Response:
             parameters = Parameters(request.query_params)
-            _warnings.set([])
+            _warnings.set([*self._notices])
             try:
                 if parameters["regex"] and parameters.verbatim("q"):
                     with _regex_time_limit():
                         return view(path, parameters)
                 return await run_in_threadpool(view, path, parameters)
             except (AfterpodError, OSError) as error:
-                return self._page("ui_error.html", path, parameters, error)
+                return self.error_page(path, parameters, error)
 
         return Route(path, answer)
 
@@ -100,6 +116,7 @@ class Pages:
         return {
             "frame": "ui_frame.html",
             "source": self._source,
+            "may_sign_out": self._may_sign_out,
             "path": path,
             "given": parameters,
             "url": url,
@@ -116,9 +133,12 @@ class Pages:
         **values: object,
     ) -> Response:
         code = status_of(error).code if isinstance(error, AfterpodError) else 500 if error else 200
-        problem = error and {"code": code, "message": str(error)}
+        problem = error and {"code": code, "message": self._without_paths(str(error))}
         page = render(template, problem=problem, **self._frame(path, parameters), **values)
         return HTMLResponse(page, code)
+
+    def error_page(self, path: str, parameters: Parameters, error: Exception) -> Response:
+        return self._page("ui_error.html", path, parameters, error)
 
     def _list(self, path: str, parameters: Parameters) -> Response:
         try:
@@ -169,6 +189,4 @@ class Pages:
         path = request.scope["path"]
         if path.startswith(STATIC):  # reached without the token, so it must not name the source
             return Response(status_code=404)
-        return self._page(
-            "ui_error.html", path, Parameters({}), NotFoundError(f"there is no page {path}")
-        )
+        return self.error_page(path, Parameters({}), NotFoundError(f"there is no page {path}"))
