@@ -39,7 +39,7 @@ def _is_named(origin: Origin, identity: Identity, container: str | None) -> bool
     return bool(container) and given == Counter([identity.namespace, identity.pod, container])
 
 
-class Identities:
+class IdentityIndex:
     def __init__(self) -> None:
         self.by_uid: dict[str, Identity] = {}
         self.phases: Counter[str] = Counter()  # of the pods that exist

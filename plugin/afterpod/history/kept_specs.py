@@ -36,7 +36,7 @@ def opts_in(metadata: Metadata, default: bool = False) -> bool:
     return default if value is None else value.strip().lower() == "true"
 
 
-class _Masker:
+class _SpecMasker:
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
         self.places: list[str] = []
@@ -112,7 +112,7 @@ def spec_record(source: msgspec.Raw, first: Pod, redact: Callable[[str], str]) -
         name: {k: v for k, v in metadata.get(name, {}).items() if not _OF_THE_OLD_POD.fullmatch(k)}
         for name in ("labels", "annotations")
     }
-    masker = _Masker(redact)
+    masker = _SpecMasker(redact)
     # With a generated name it can be created while the old pod still exists.
     names = {
         "generateName": metadata.get("generateName") or f"{first.pod}-",

@@ -58,7 +58,7 @@ class Condition(_ApiStruct, kw_only=True):
     last_transition_time: str | None = None
 
 
-class Resources(_ApiStruct, kw_only=True):
+class ResourceRequirements(_ApiStruct, kw_only=True):
     requests: dict[str, str | int | float] | None = None
     limits: dict[str, str | int | float] | None = None
 
@@ -82,7 +82,7 @@ class RestartRuleSpec(_ApiStruct, kw_only=True):
 class ContainerSpec(_ApiStruct, kw_only=True):
     name: str
     image: str | None = None
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
     restart_policy: str | None = None
     restart_policy_rules: list[RestartRuleSpec] | None = None
     liveness_probe: ProbeSpec | None = None
@@ -95,7 +95,7 @@ class PodSpec(_ApiStruct, kw_only=True):
     restart_policy: str | None = None
     active_deadline_seconds: int | None = None
     termination_grace_period_seconds: int | None = None
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
     init_containers: list[ContainerSpec] | None = None
     containers: list[ContainerSpec] | None = None
     ephemeral_containers: list[ContainerSpec] | None = None
@@ -129,7 +129,7 @@ class ContainerStatus(_ApiStruct, kw_only=True):
     state: ContainerState = field(default_factory=ContainerState)
     last_state: ContainerState = field(default_factory=ContainerState)
     restart_count: int = 0
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
     image_id: str | None = field(default=None, name="imageID")
     container_id: str | None = field(default=None, name="containerID")
 
@@ -145,7 +145,7 @@ class PodStatus(_ApiStruct, kw_only=True):
     conditions: list[Condition] | None = None
     pod_ip: str | None = field(default=None, name="podIP")
     pod_ips: list[PodAddress] | None = field(default=None, name="podIPs")
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
     resize: str | None = None  # before 1.33, in place of a condition
     init_container_statuses: list[ContainerStatus] | None = None
     container_statuses: list[ContainerStatus] | None = None
@@ -237,9 +237,9 @@ class EventObject(_ApiStruct, kw_only=True):
     reporting_controller: str | None = None
 
 
-Object = PodObject | JobObject | OwnerObject | EventObject
+WatchedObject = PodObject | JobObject | OwnerObject | EventObject
 
-TYPES: dict[tuple[str, str], type[Object]] = {
+TYPES: dict[tuple[str, str], type[WatchedObject]] = {
     ("v1", "Pod"): PodObject,
     ("batch/v1", "Job"): JobObject,
     ("v1", "Event"): EventObject,

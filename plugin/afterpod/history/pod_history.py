@@ -11,15 +11,15 @@ import msgspec
 from msgspec.structs import replace
 
 from afterpod.history import kept_specs, messages, resources, translate
-from afterpod.history.identities import Identities
+from afterpod.history.identities import IdentityIndex
 from afterpod.history.node_events import is_node_evidence
 from afterpod.history.objects import (
     EventObject,
     JobObject,
-    Object,
     OwnerObject,
     PodObject,
     Selector,
+    WatchedObject,
     version_of,
 )
 from afterpod.history.owner_history import OwnerHistory, TrackedOwner, reference_to
@@ -68,7 +68,7 @@ class _TrackedJob(msgspec.Struct, omit_defaults=True, gc=False):
 class History:
     def __init__(self, policy: Policy, saved: Saved = lambda _: {}) -> None:
         self.policy = policy
-        self.identities = Identities()
+        self.identities = IdentityIndex()
         self._changes = Changes()
         self.pods = Table("pod", TrackedPod, self._changes, saved)
         self._jobs = Table("job", _TrackedJob, self._changes, saved)
@@ -100,7 +100,7 @@ class History:
     def take_changes(self) -> Mapping[str, bytes | None]:
         return self._changes.take()
 
-    def observe(self, seen: Object, now: float, deleted: bool = False) -> list[Record]:
+    def observe(self, seen: WatchedObject, now: float, deleted: bool = False) -> list[Record]:
         """Raises ValueError, with nothing changed, for an object that cannot be read."""
         if not seen.metadata.uid:
             raise ValueError(f"{seen.metadata.name or 'an object'} has no metadata.uid")
@@ -143,7 +143,7 @@ class History:
 
     def after_listing(
         self,
-        kind: type[Object],
+        kind: type[WatchedObject],
         namespace: str | None,
         listed: Collection[str],
         since: str,

@@ -82,7 +82,7 @@ class Verdict(NamedTuple):
         return self.spec is not None and self.spec.type == "sidecar"
 
 
-class _Ending(NamedTuple):
+class _ContainerEnding(NamedTuple):
     cause: Cause | None
     subcause: Subcause | None = None
     quote: str | None = None
@@ -115,47 +115,51 @@ def judge_exit(evidence: Evidence, exited: Exit) -> Verdict:
     return verdict
 
 
-def _ending_of(evidence: Evidence, exited: Exit, spec: Container, stop: Stop | None) -> _Ending:
+def _ending_of(
+    evidence: Evidence, exited: Exit, spec: Container, stop: Stop | None
+) -> _ContainerEnding:
     if probe := probes.announced_probe_kill(evidence, exited):
-        return _Ending("probe-failed", quote=probe.message)
+        return _ContainerEnding("probe-failed", quote=probe.message)
     if stop:
-        return _Ending(stop.cause, "stopped-with-pod")
+        return _ContainerEnding(stop.cause, "stopped-with-pod")
     if exited.reason in reasons.START_FAILURES:
-        return _Ending("start-error", quote=exited.termination_message)
+        return _ContainerEnding("start-error", quote=exited.termination_message)
     if exited.exit_code == 0 and (ending := _result_behind(evidence, exited)):
         return ending
     if exited.reason == tekton.STEP_TIMEOUT:
-        return _Ending("deadline", "step-timeout")
+        return _ContainerEnding("deadline", "step-timeout")
     if exited.reason == tekton.STEP_CANCELLED:
-        return _Ending("deleted", "step-cancelled")
+        return _ContainerEnding("deleted", "step-cancelled")
     if exited.reason == "OOMKilled":
         if exited.exit_code == 0:
-            return _Ending("succeeded", "child-oom-ignored")
-        return _Ending("oom-killed", None if exited.exit_code == 137 else "child-oom")
+            return _ContainerEnding("succeeded", "child-oom-ignored")
+        return _ContainerEnding("oom-killed", None if exited.exit_code == 137 else "child-oom")
     if loss := _lost_with_node(evidence, exited):
-        return _Ending("node-lost", *loss)
+        return _ContainerEnding("node-lost", *loss)
     if exited.reason in reasons.STATUS_LOST:
-        return _Ending("unknown", "status-lost")
+        return _ContainerEnding("unknown", "status-lost")
     if spec.type == "sidecar" and _outlived_main_containers(evidence, exited):
-        return _Ending(None, "sidecar-shutdown")
+        return _ContainerEnding(None, "sidecar-shutdown")
     killings = evidence.events_during(exited, "Killing")
     planned = [event for event in killings if reasons.PLANNED_RESTART.search(event.message)]
     if planned or exited.reason == reasons.RESTARTING_ALL:
-        return _Ending(None, "restarted-in-place", planned[-1].message if planned else None)
+        return _ContainerEnding(
+            None, "restarted-in-place", planned[-1].message if planned else None
+        )
     if hook := _failed_hook(evidence, exited):
-        return _Ending("start-error", *hook)
+        return _ContainerEnding("start-error", *hook)
     if probe := probes.inferred_probe_kill(evidence, exited):
-        return _Ending("probe-failed", "probe-inferred", probe.message)
+        return _ContainerEnding("probe-failed", "probe-inferred", probe.message)
     if exited.exit_code in SIGNAL_EXITS and evidence.events_during(exited, "SandboxChanged"):
-        return _Ending("killed", "sandbox-changed")
+        return _ContainerEnding("killed", "sandbox-changed")
     if probe := probes.repeated_probe_kill(evidence, exited):
-        return _Ending("probe-failed", "earlier-probe", probe.message)
+        return _ContainerEnding("probe-failed", "earlier-probe", probe.message)
     if exited.exit_code == 137 or (exited.exit_code == 143 and killings):
-        return _Ending("killed", "killed-by-kubelet" if killings else None)
-    return _Ending("succeeded" if exited.exit_code == 0 else "error")
+        return _ContainerEnding("killed", "killed-by-kubelet" if killings else None)
+    return _ContainerEnding("succeeded" if exited.exit_code == 0 else "error")
 
 
-def _result_behind(evidence: Evidence, exited: Exit) -> _Ending | None:
+def _result_behind(evidence: Evidence, exited: Exit) -> _ContainerEnding | None:
     """How the job ended, if this container exits with 0 whatever the job did."""
     rule, result = evidence.result_rule, evidence.result
     if (
@@ -168,7 +172,7 @@ def _result_behind(evidence: Evidence, exited: Exit) -> _Ending | None:
     for report in () if result else evidence.reports:
         if report.record.object.kind == rule.owner and report.state in _OWNER_RESULTS:
             result = results.TaskResult(_OWNER_RESULTS[report.state])
-    return _Ending(*results.ending_of(result, exited.reason == "OOMKilled"), rule.name)
+    return _ContainerEnding(*results.ending_of(result, exited.reason == "OOMKilled"), rule.name)
 
 
 def _lost_with_node(evidence: Evidence, exited: Exit) -> tuple[Subcause | None, str] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from afterpod.history.objects import PodObject, Resources
+from afterpod.history.objects import PodObject, ResourceRequirements
 from afterpod.records import Container, Pod
 from afterpod.runtime.settings import size
 
@@ -38,7 +38,9 @@ def _amounts(asked: Mapping[str, object] | None, actual: Mapping[str, object] | 
     return amounts or None
 
 
-def _set(record: _Holder, asked: Resources | None, actual: Resources | None) -> None:
+def _set(
+    record: _Holder, asked: ResourceRequirements | None, actual: ResourceRequirements | None
+) -> None:
     if asked:
         actual = actual or asked
         record.requests = _amounts(asked.requests, actual.requests)

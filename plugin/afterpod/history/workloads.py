@@ -15,9 +15,9 @@ from afterpod.history.objects import (
     TYPES,
     JobObject,
     Metadata,
-    Object,
     ObjectReference,
     OwnerObject,
+    WatchedObject,
 )
 from afterpod.history.systems import OWNER_KINDS, SYSTEMS, kubernetes
 from afterpod.history.systems.definitions import OwnerKind
@@ -25,12 +25,12 @@ from afterpod.history.workload_rules import Membership, WorkloadRule, parse_rule
 from afterpod.records import Reference, ResultRule
 from afterpod.runtime.settings import regular_expression, setting
 
-_Row = TypeVar("_Row", OwnerKind, ResultRule)
+_Parsed = TypeVar("_Parsed", OwnerKind, ResultRule)
 _RULES = tuple(rule_from(row) for system in SYSTEMS for row in system.workloads)
 _DEPLOYMENT = rule_from(kubernetes.SERVICES.workloads[0])
 
 
-def _parsed(text: str, row_type: type[_Row], example: str) -> _Row:
+def _parsed(text: str, row_type: type[_Parsed], example: str) -> _Parsed:
     """Parses a user's row. Raises ValueError with a message for the user."""
     try:
         row = json.loads(text)
@@ -107,10 +107,10 @@ class Workloads:
     def owner_kind(self, api_version: str, kind: str) -> OwnerKind | None:
         return self.owner_kinds.get(f"{api_version.rpartition('/')[0]}/{kind}")
 
-    def convert(self, api_version: str, kind: str, content: dict[str, Any]) -> Object | None:
+    def convert(self, api_version: str, kind: str, content: dict[str, Any]) -> WatchedObject | None:
         """Converts a saved object, if it is of a kind that is read. Raises ValidationError."""
         if known := TYPES.get((api_version, kind)):
-            converted: Object = msgspec.convert(content, known)
+            converted: WatchedObject = msgspec.convert(content, known)
             return converted
         if not self.owner_kind(api_version, kind):
             return None

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from afterpod.history.objects import EventObject, JobObject, Metadata, Object, PodObject
+from afterpod.history.objects import EventObject, JobObject, Metadata, PodObject, WatchedObject
 from afterpod.runtime import metrics
 from afterpod.runtime.tasks import Backoff
 from afterpod.transport.kube_api import Api, ApiError, ApiStatus
@@ -34,7 +34,7 @@ GONE = 410
 class Resource(NamedTuple):
     name: str
     prefix: str
-    type: type[Object]
+    type: type[WatchedObject]
     owner_kind: str | None = None  # GROUP/Kind, for a custom resource
 
     @property
@@ -95,7 +95,7 @@ def watches(namespaces: Iterable[str], node: str | None) -> list[Watch]:
 
 
 class Update(NamedTuple):
-    objects: list[tuple[Object, bool]]  # each with whether it was deleted
+    objects: list[tuple[WatchedObject, bool]]  # each with whether it was deleted
     version: str | None = None  # to resume from, once these are committed
     listed: set[str] | None = None  # at the end of a list, all the uids in it
     failed: bool = False
@@ -220,7 +220,7 @@ def _watch(api: Api, watch: Watch, version: str | None, timeout: float) -> Itera
         metrics.working(f"the watch of {watch.name}")
         yield Update([])
         for lines in _whole_lines(body):
-            objects: list[tuple[Object, bool]] = []
+            objects: list[tuple[WatchedObject, bool]] = []
             for text in lines:
                 try:
                     line = decode_line(text)
@@ -250,9 +250,9 @@ def _whole_lines(body: Iterable[bytes]) -> Iterator[list[bytes]]:
             yield lines
 
 
-def _decode(watch: Watch, raw: msgspec.Raw) -> Object | None:
+def _decode(watch: Watch, raw: msgspec.Raw) -> WatchedObject | None:
     try:
-        seen: Object = msgspec.json.decode(raw, type=watch.resource.type)
+        seen: WatchedObject = msgspec.json.decode(raw, type=watch.resource.type)
     except ValueError as error:
         metrics.dropped("unreadable-object", f"skipped one of the {watch.resource.name}: {error}")
         return None

@@ -12,7 +12,7 @@ import msgspec
 
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
-from afterpod.history.objects import Object, PodObject, version_of
+from afterpod.history.objects import PodObject, WatchedObject, version_of
 from afterpod.history.pod_history import History
 from afterpod.records import Record
 from afterpod.sources import audit
@@ -53,7 +53,7 @@ _UNUSABLE = {
 class _Observation(NamedTuple):
     version: int
     location: str
-    object: Object
+    object: WatchedObject
     deleted: bool
 
 
