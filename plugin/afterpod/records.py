@@ -38,6 +38,7 @@ OwnerState = Literal[
 ResultKind = Literal["status", "succeeded", "error", "deadline", "deleted", "unfinished", "unknown"]
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+DESTINATION_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
 
 
 def is_namespace(name: str) -> bool:
@@ -184,6 +185,7 @@ class Pod(Record, kw_only=True):
     created: str | None = None
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
+    notify: list[str] | None = None  # the destinations that `afterpod/notify` names
     owners: list[Reference] | None = None
     role: str | None = None
     index: int | None = None
@@ -268,6 +270,7 @@ class Conclusion(Record, kw_only=True):
 
     exit_code: int | None = None
     diagnosis: dict[str, Any] | None = None  # as in `why -o json`
+    notify: list[str] | None = None  # of its pods and owners
 
 
 class Outcome(Conclusion, kw_only=True):
@@ -301,6 +304,7 @@ class Job(Record, kw_only=True):
     status: str | None = None  # only when it is not "True"
     reason: str | None = None
     labels: dict[str, str] | None = None  # with Created
+    notify: list[str] | None = None  # with Created
     deadline_seconds: int | None = None  # with Created, and when it is exceeded
     state: OwnerState | None = None  # not for a batch Job, whose conditions are well known
     ray_cluster: str | None = None  # of a RayJob

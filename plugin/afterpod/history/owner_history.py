@@ -242,6 +242,7 @@ def _created(owner: OwnerObject, kind: OwnerKind, membership: Membership) -> Job
         condition=CREATED,
         state=kind.initial,
         labels=metadata.labels or None,
+        notify=translate.notified_by(metadata),
     )
     if kind.is_queue and metadata.owner and metadata.owner.kind == "Pod":
         record.pod, record.uid = metadata.owner.name, metadata.owner.uid

@@ -26,6 +26,7 @@ from afterpod.history.workloads import Workloads, deployment_behind
 from afterpod.records import (
     CLUSTER,
     DEFAULT_GRACE_SECONDS,
+    DESTINATION_NAME,
     Container,
     Event,
     Exit,
@@ -40,6 +41,8 @@ from afterpod.runtime.credentials import masked
 
 # Every other annotation is dropped: last-applied-configuration, for one, holds the environment.
 KEPT_ANNOTATIONS = re.compile(r"fluentbit\.io/exclude.*|kubectl\.kubernetes\.io/default-container")
+NOTIFY_ANNOTATION = "afterpod/notify"
+MAX_NOTIFIED = 10
 # `finishedAt` is in whole seconds, and the runtime dates a line when it drains it from the pipe,
 # which can be just after the exit. This much later an `exit` sorts after the run's last line.
 EXIT_AFTER_FINISH_SECONDS = 1.25
@@ -89,6 +92,13 @@ def _reference(source: ObjectReference) -> Reference:
     return Reference(
         kind=source.kind, name=source.name, uid=source.uid or None, api_version=source.api_version
     )
+
+
+def notified_by(*objects: Metadata) -> list[str] | None:
+    """Read the names of destinations. Anything else is dropped, such as a URL with its token."""
+    values = ((each.annotations or {}).get(NOTIFY_ANNOTATION, "") for each in objects)
+    names = {name.strip().lower() for value in values for name in value.split(",")}
+    return sorted(filter(DESTINATION_NAME.fullmatch, names))[:MAX_NOTIFIED] or None
 
 
 def owners_of(metadata: Metadata) -> list[Reference] | None:
@@ -212,6 +222,7 @@ def add_initial_fields(record: Pod, pod: PodObject, workloads: Workloads) -> Non
     record.workload, record.workload_uid, record.role, record.index, record.attempt = membership
     record.created = _time(pod.metadata.creation_timestamp)
     record.labels = pod.metadata.labels or None
+    record.notify = notified_by(pod.metadata)
     record.result_rule = results.first_rule(workloads.result_rules, record)
     timeout = rule.timeout if (rule := results.rule_of(record)) else None
     record.annotations = {
@@ -335,6 +346,7 @@ def job_records(job: JobObject, membership: Membership, gone: bool) -> Iterator[
 
     created = record(metadata.creation_timestamp, "Created", "was created")
     created.labels = metadata.labels or None
+    created.notify = notified_by(metadata, job.spec.template.metadata)
     created.deadline_seconds = job.spec.active_deadline_seconds
     yield created
     for condition in job.status.conditions or ():

@@ -14,15 +14,17 @@ from pathlib import Path
 
 from afterpod.outputs.notify.notices import STATES
 from afterpod.outputs.notify.senders import AppriseSender, Failure, WebhookSender
+from afterpod.records import DESTINATION_NAME
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
 
 NAME_PREFIX = "notify "
 _WEBHOOK = "webhook+"
 _GLOB = r"[a-z0-9*?!\[\]-]+"
-_ENTRY = re.compile(rf"(?:(?P<glob>{_GLOB})\s*=\s*)?(?P<url>(?P<scheme>[\w+]+)://.+)")
+_CHOICE = rf"(?:(?P<choice>{DESTINATION_NAME.pattern})\s*@\s*)?"
+_ENTRY = re.compile(rf"(?:{_CHOICE}(?P<glob>{_GLOB})\s*=\s*)?(?P<url>(?P<scheme>[\w+]+)://.+)")
 # Apprise would take these as part of the URL, and send them to its host.
-_SECOND_ENTRY = re.compile(rf"[\s,;](?:{_GLOB}\s*=\s*)?[\w+]+://")
+_SECOND_ENTRY = re.compile(rf"[\s,;](?:{_CHOICE}{_GLOB}\s*=\s*)?[\w+]+://")
 _COMMENT = re.compile(r"\s#")
 
 
@@ -44,8 +46,8 @@ class NotifySettings:
     notify: tuple[str, ...] = setting(
         (),
         "Send a message when a job fails. URL is an Apprise URL or "
-        "webhook+https://HOST/PATH, and NAMESPACE a glob.",
-        "[NAMESPACE=]URL",
+        "webhook+https://HOST/PATH, and NAMESPACE a glob. With NAME, only if a job asks for it.",
+        "[[NAME@]NAMESPACE=]URL",
     )
     notify_file: Path | None = setting(
         None, "Read such destinations from a file, one a line.", "FILE", _file
@@ -66,8 +68,9 @@ class NotifySettings:
 class Destination:
     """One URL. Its name identifies its cursor, so a corrected token keeps what is yet to send."""
 
-    def __init__(self, name: str, glob: str, url: str, place: str) -> None:
+    def __init__(self, name: str, glob: str, url: str, place: str, choice: str | None) -> None:
         self.name, self._glob = name, glob
+        self.choice = choice  # if set, it gets only the runs whose `afterpod/notify` has this name
         self.takes_records = url.lower().startswith(_WEBHOOK)  # each one, and no summaries
         try:
             self.send = (
@@ -102,22 +105,23 @@ def _entries(settings: NotifySettings) -> Iterator[tuple[str, str]]:
 
 def destinations_of(settings: NotifySettings) -> list[Destination]:
     """Raises UsageError for a bad entry. Nothing is sent."""
-    found: dict[tuple[str, str], Destination] = {}
+    found: dict[tuple[str | None, str, str], Destination] = {}
     uses: Counter[str] = Counter()
     for place, entry in _entries(settings):
         if not (match := _ENTRY.fullmatch(entry)):
             raise UsageError(
-                f"{place} is not [NAMESPACE=]URL, without quotes, where NAMESPACE is a name or a "
-                "glob such as team-*"
+                f"{place} is not [NAMESPACE=]URL or NAME@NAMESPACE=URL, without quotes, where "
+                "NAMESPACE is a name or a glob such as team-*"
             )
         if _SECOND_ENTRY.search(match["url"]):
             raise UsageError(f"{place} has several URLs: give each by itself")
         if _COMMENT.search(match["url"]):
             raise UsageError(f"{place} has a comment after its URL: put that on a line of its own")
-        glob, url = match["glob"] or "*", match["url"]
-        if (glob, url) not in found:
+        choice, glob, url = key = match["choice"], match["glob"] or "*", match["url"]
+        if key not in found:
             name = NAME_PREFIX + match["scheme"].lower() + (f" for {glob}" if glob != "*" else "")
+            name += f" as {choice}" if choice else ""
             uses[name] += 1
             name += f" #{uses[name]}" if uses[name] > 1 else ""
-            found[glob, url] = Destination(name, glob, url, place)
+            found[key] = Destination(name, glob, url, place, choice)
     return list(found.values())
