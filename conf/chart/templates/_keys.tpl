@@ -43,9 +43,6 @@
     {{- include "afterpod.confined" $ | nindent 4 }}
   resources: {{- toYaml (index . 1).resources | nindent 4 }}
   terminationMessagePolicy: FallbackToLogsOnError
-  {{- with (index . 1).env }}
-  env: {{- toYaml . | nindent 4 }}
-  {{- end }}
   volumeMounts:
     {{- if $key }}
     - {name: key, mountPath: /etc/afterpod-key}

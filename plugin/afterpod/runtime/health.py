@@ -3,6 +3,7 @@
 import functools
 import http.client
 import json
+import os
 import secrets
 import socket
 import threading
@@ -18,6 +19,7 @@ from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.public_metrics import PublicMetrics, without_names
 from afterpod.runtime.settings import Address, setting
+from afterpod.runtime.user_files import secret_in
 
 # While one of these fails, no lines are accepted. A failing watch or output affects only itself.
 VITAL_PARTS = ("archive", "space")
@@ -98,7 +100,7 @@ def serve(settings: HealthSettings) -> None:
         def handle_error(self, *_: object) -> None:
             """Ignore a client that disconnects."""
 
-    token = file.read_bytes().strip() if (file := settings.metrics_token_file) else None
+    token = os.fsencode(secret_in(file)) if (file := settings.metrics_token_file) else None
     try:
         server = HealthServer((address.host, address.port), functools.partial(_Handler, token))
     except OSError as error:

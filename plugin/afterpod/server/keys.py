@@ -4,7 +4,6 @@ A chart that generated them would differ at each render, and so at each sync of 
 """
 
 import base64
-import os
 import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -59,11 +58,11 @@ def _secret(api: Api, name: str, make: Callable[[], dict[str, bytes]]) -> dict[s
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, data in files.items():
+        (folder / name).touch(0o600)
         (folder / name).write_bytes(data)
 
 
 def write_keys(api: Api, settings: KeySettings) -> None:
-    os.umask(0o077)
     if name := settings.key_secret:
         data = _secret(api, name, lambda: {SHARED_KEY: _new_key()})
         _write(settings.key_dir, {SHARED_KEY: data[SHARED_KEY]})
