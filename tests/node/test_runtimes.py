@@ -235,6 +235,36 @@ def test_an_excluded_pods_lines_are_not_archived_while_the_watch_is_down(node, t
     assert private.messages(daemon) == []
 
 
+def test_an_excluded_pods_lines_are_not_archived_while_the_watch_lags(node, tmp_path):
+    events, lists = [], []
+
+    def answer(request):
+        if "watch" not in request.fields:
+            lists.append(request)
+            return 200, {"metadata": {"resourceVersion": "1" if len(lists) == 1 else "3"}}
+        time.sleep(0.3)
+        # The watch delivers only after the reader's short wait for both pods has run out.
+        return 200, events.pop(0) if events and len(lists) > 2 else {
+            "type": "BOOKMARK",
+            "object": {},
+        }
+
+    with http_server(answer) as server:
+        write_kubeconfig(tmp_path / "config", server.url)
+        flags = "--node-logs", node.pods, "--node", "node-1", "--kubeconfig", tmp_path / "config"
+        with Daemon(node.archive, *flags) as daemon:
+            private, unlisted = node.start("private"), node.start("unlisted")
+            pod = pod_with(private, "private", running={})
+            pod["metadata"] |= {"annotations": {"fluentbit.io/exclude": "true"}}
+            events.append({"type": "ADDED", "object": pod})
+            events.append({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "3"}}})
+            for run in (private, unlisted):
+                run.print("a line")
+            unlisted.wait_for(daemon, ["a line"])
+            assert verdicts_of(private, daemon) == ["excluded"]
+    assert private.messages(daemon) == []
+
+
 @pytest.mark.parametrize("is_new", [True, False])
 def test_a_new_file_that_is_found_before_it_is_opened_was_not_closed(node, is_new):
     hold = HoldFolder(node.hold, WriterSettings(node.archive), node.pods, node.docker)

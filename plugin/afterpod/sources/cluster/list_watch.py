@@ -188,8 +188,15 @@ def _is_ahead(api: Api, watch: Watch, version: str, timeout: float) -> bool:
     The server accepts such a watch and then sends nothing:
     https://github.com/kubernetes/kubernetes/issues/107457
     """
-    current = _page(api, watch, 1, None, timeout).metadata.resource_version
-    return current.isdecimal() and version.isdecimal() and int(current) < int(version)
+    return is_before(current_version(api, watch, timeout), version)
+
+
+def current_version(api: Api, watch: Watch, timeout: float) -> str:
+    return _page(api, watch, 1, None, timeout).metadata.resource_version
+
+
+def is_before(version: str, other: str) -> bool:
+    return version.isdecimal() and other.isdecimal() and int(version) < int(other)
 
 
 def _list(api: Api, watch: Watch, timeout: float) -> Iterator[Update]:

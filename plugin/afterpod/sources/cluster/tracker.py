@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -18,9 +19,10 @@ from afterpod.records import CLUSTER, Gap, Record
 from afterpod.runtime import metrics, times
 from afterpod.runtime.settings import namespace_name, setting
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends, wait_for
+from afterpod.sources.cluster import list_watch
 from afterpod.sources.cluster.list_watch import EVENTS, JOBS, PODS, Update, Watch, updates, watches
 from afterpod.sources.cluster.owner_watch import OwnerWatcher
-from afterpod.transport.kube_api import Api, ClusterSettings
+from afterpod.transport.kube_api import Api, ApiError, ClusterSettings
 
 # Updates read ahead of the loop, for each watch. The server drops a watcher that reads slowly.
 READ_AHEAD = 16
@@ -90,6 +92,7 @@ class Tracker:
         self._saved_at = dict.fromkeys(self._watches, 0.0)
         self._has_started = {watch: asyncio.Event() for watch in self._watches}
         self._started_at = math.inf
+        self.has_listed_pods = False  # rather than resumed from a saved position
         self._failing: set[Watch] = set()
         self._unknown_containers: set[Origin] = set()
         self._pods_updated = asyncio.Event()
@@ -155,6 +158,26 @@ class Tracker:
                 if len(self._unknown_containers) >= MAX_UNKNOWN_CONTAINERS:
                     self._unknown_containers.clear()
                 self._unknown_containers.add(origin)
+
+    async def catch_up(self, origin: Origin) -> None:
+        """Wait until the watch has reported the pod, or all that had happened before this call.
+
+        A watch can lag, or hang without an error. An idle one gets a bookmark every minute.
+        """
+        api, timeout, goal = self.api, self._settings.watch_timeout, None
+        covering = (w for w in self._watches if w.namespace in (None, origin.namespace))
+        watch = next((each for each in covering if each.resource is PODS), None)
+        while api and watch and not self.recognize(origin):
+            if goal is None and watch not in self._failing:
+                narrow = Watch(PODS, origin.namespace)
+                with contextlib.suppress(ApiError):
+                    goal = await in_daemon_thread(
+                        partial(list_watch.current_version, api, narrow, timeout)
+                    )
+            position = self._positions.get(watch)
+            if goal is not None and position and not list_watch.is_before(position.version, goal):
+                return
+            await asyncio.sleep(1)
 
     def _is_backlog(self, printed: str) -> bool:
         """Whether the line is too old to wait for. A backlog must not wait for each unseen pod."""
@@ -261,6 +284,7 @@ class Tracker:
         if not update.objects:
             self._has_started[watch].set()
         if watch.resource is PODS:
+            self.has_listed_pods |= update.listed is not None
             self._pods_updated.set()
 
     def _after_listing(self, watch: Watch, listed: set[str], now: float) -> list[Record]:

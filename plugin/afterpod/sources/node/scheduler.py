@@ -34,8 +34,8 @@ BATCH_BYTES = 2 << 20
 YIELD_SECONDS = 0.002
 # The first lines wait this long for the list of pods, whose labels and annotations they need.
 FIRST_LIST_SECONDS = 10
-# While the watch fails, nothing says whether a new pod's logs are excluded. They stay held and
-# unread for this long, so that a lasting failure cannot cost them.
+# While the watch fails or lags, nothing says whether a new pod's logs are excluded. They stay held
+# and unread for this long, so that a lasting failure cannot cost them.
 WATCH_OUTAGE_SECONDS = 600
 # A finalized run is remembered for this long after its files were removed.
 REMEMBER_SECONDS = 5
@@ -64,6 +64,7 @@ class TailScheduler:
         self._growing: dict[int, ContainerRun] = {}
         self._trickling: dict[ContainerRun, None] = {}  # to be read at the next tick
         self._has_trickling = asyncio.Event()
+        self._before_list = {run.name for run in self._watcher.runs()}  # the first list has theirs
 
     async def run(self) -> None:
         self._restore()
@@ -188,7 +189,7 @@ class TailScheduler:
             self._await_late_lines(run)
             return
         if run not in self._tailers:
-            may_wait = self._tracker.is_worth_waiting_for(run.origin) or self._lacks_watch(run)
+            may_wait = self._tracker.is_worth_waiting_for(run.origin) or self._may_be_excluded(run)
             if may_wait and not run.progress.is_finalized:
                 self._save(run)
                 self._pod_waits[run] = asyncio.create_task(self._wait_for_pod(run))
@@ -217,20 +218,18 @@ class TailScheduler:
             if due is not None:
                 self._timers[run] = asyncio.get_running_loop().call_later(due, self._wake, run)
 
-    def _lacks_watch(self, run: ContainerRun) -> bool:
-        """Whether the run is new, and its pod may be unknown only because the watch is down."""
+    def _may_be_excluded(self, run: ContainerRun) -> bool:
+        """Whether the run is new, and the watch may have yet to report its pod."""
         tracker = self._tracker
-        is_down = tracker.api and not (tracker.started.is_set() and tracker.is_watching_pods)
-        return bool(is_down and not run.progress.lines and not tracker.recognize(run.origin))
+        is_listed = tracker.has_listed_pods and run.name in self._before_list
+        is_settled = run.progress.lines or is_listed or tracker.recognize(run.origin)
+        return bool(tracker.api and not is_settled)
 
     async def _wait_for_pod(self, run: ContainerRun) -> None:
-        deadline = time.monotonic() + WATCH_OUTAGE_SECONDS
-        while time.monotonic() < deadline:
-            if not self._lacks_watch(run):
-                await self._tracker.wait_for_pod(run.origin)
-                if not self._lacks_watch(run):
-                    break
-            await asyncio.sleep(RETRY_SECONDS)
+        await self._tracker.wait_for_pod(run.origin)
+        if self._may_be_excluded(run):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._tracker.catch_up(run.origin), WATCH_OUTAGE_SECONDS)
         del self._pod_waits[run]
         self._tailers[run] = FileTailer(run, self._context)
         self._wake(run)
