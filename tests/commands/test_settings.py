@@ -83,6 +83,17 @@ def test_a_repeatable_key_may_be_repeated_and_a_tilde_is_the_home_folder(tmp_pat
     ]
 
 
+def test_no_way_to_give_a_setting_silently_drops_a_redaction(tmp_path):
+    log, config = tmp_path / "train.log", tmp_path / "c.yaml"
+    log.write_text("P-12 C-34 D-56 null\n")
+    config.write_text("redact: P-[0-9]+\nredact: null\ncluster: null\n")
+    args = ["import", str(log), f"--archive={tmp_path}/a", f"--config={config}", "--redact=D-56"]
+    assert "one file" in CliRunner().invoke(command_line, [*args, "--config=other"]).output
+    CliRunner().invoke(command_line, args, env={"AFTERPOD_REDACT": "C-34"}, catch_exceptions=False)
+    (line,) = records(tmp_path / "a")
+    assert (line["message"], line.get("cluster")) == ("[redacted] " * 3 + "null", None)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["", "\n", " \t\r\n\r\n"])
 def test_a_key_or_users_file_is_read_however_it_was_saved(tmp_path, encoding, ending):

@@ -11,6 +11,8 @@ import yaml
 
 from afterpod.runtime import yaml_checks
 
+_NULLS = ("null", "Null", "NULL")
+
 
 class _Loader(yaml.BaseLoader):
     """Reads every value as text, as a flag's is, and refuses a key that hides an earlier one."""
@@ -35,6 +37,8 @@ def _entries(path: Path) -> Iterator[tuple[str, int, Any]]:
         if not isinstance(root, yaml.MappingNode):
             raise click.BadParameter(f"{path} must map settings to values, as in `max-size: 20Gi`")
         for key, value in root.value:
+            if isinstance(value, yaml.ScalarNode) and not value.style and value.value in _NULLS:
+                value.value = ""
             yield str(key.value), key.start_mark.line + 1, _Loader("").construct_document(value)
     except OSError as error:
         raise click.BadParameter(f"{path}: {error.strerror}") from None
@@ -51,7 +55,7 @@ def defaults_in(path: Path, ctx: click.Context) -> dict[str, Any]:
     for key, line, value in _entries(path):
         if not (option := options.get(key.replace("_", "-"))):
             _check_key_is_known(ctx.find_root(), path, key)
-        elif value != "":  # a key with nothing after it
+        elif value != "":  # a key with nothing after it, or null
             name, items = option.name or "", value if isinstance(value, list) else [value]
             texts = [item if isinstance(item, str) else json.dumps(item) for item in items]
             if option.multiple:

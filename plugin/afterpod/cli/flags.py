@@ -50,6 +50,12 @@ class GroupedCommand(click.Command):
                 formatter.write_dl(rows)
 
 
+def _from_every_source(ctx: click.Context, param: click.Parameter, given: Any) -> tuple[Any, ...]:
+    in_file = (ctx.default_map or {}).get(param.name or "", ())
+    overridden = param.type_cast_value(ctx, [*(param.value_from_envvar(ctx) or ()), *in_file])
+    return tuple(dict.fromkeys([*given, *overridden]))
+
+
 def _flag(field: dataclasses.Field[Any], default: Any, topic: str | None) -> Callable[[Verb], Verb]:
     option: Option = field.metadata["option"]
     names = [f"--{field.name.replace('_', '-')}", *filter(None, [option.short]), field.name]
@@ -62,6 +68,7 @@ def _flag(field: dataclasses.Field[Any], default: Any, topic: str | None) -> Cal
     return flag(
         type=_Parsed(option.parse),
         multiple=default == (),
+        callback=_from_every_source if option.adds_up else None,
         metavar=option.metavar,
         help=f"{option.help} [default: {default}]" if shows_default else option.help,
     )
@@ -108,11 +115,13 @@ def takes(*defaults: Any) -> Callable[[Verb], Verb]:
     return decorate
 
 
-def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
-    if path is not None:
+def _load_config(ctx: click.Context, _: click.Parameter, paths: tuple[Path, ...]) -> None:
+    if len(set(paths)) > 1:
+        raise click.BadParameter("it takes one file: put all the settings in that")
+    if paths:
         from afterpod.cli.config_file import defaults_in  # late, so that verbs start quickly
 
-        ctx.default_map = defaults_in(path, ctx)
+        ctx.default_map = defaults_in(paths[0], ctx)
 
 
 _config_flag = click.option(
@@ -120,6 +129,7 @@ _config_flag = click.option(
     type=_Parsed(Path),
     metavar="FILE",
     envvar="AFTERPOD_CONFIG",
+    multiple=True,
     is_eager=True,
     expose_value=False,
     callback=_load_config,

@@ -26,6 +26,7 @@ class Option:
     metavar: str | None
     parse: Callable[[str], Any]
     short: str | None
+    adds_up: bool
 
 
 def setting(
@@ -35,13 +36,14 @@ def setting(
     parse: Callable[[str], Any] = str,
     short: str | None = None,
     topic: str | None = None,
+    adds_up: bool = False,
 ) -> T:
     """Declare a setting. A False default makes a switch, and an empty tuple a repeatable flag.
 
     `parse` raises ValueError with a message for the user. `topic` is its heading in --help, for a
-    setting that is in no `section`.
+    setting that is in no `section`. With `adds_up`, the flag, the variable and the key all apply.
     """
-    option = Option(help, metavar, parse, short)
+    option = Option(help, metavar, parse, short, adds_up)
     return dataclasses.field(default=default, metadata={"option": option, "topic": topic})
 
 

@@ -37,7 +37,7 @@ class ContainerFilterSettings:
         (), "Read only the logs of NAMESPACE[/POD[/CONTAINER]]; * is a wildcard.", "GLOB", _pattern
     )
     exclude_pods: tuple[str, ...] = setting(
-        (), "Do not read the logs of NAMESPACE[/POD[/CONTAINER]].", "GLOB", _pattern
+        (), "Do not read the logs of NAMESPACE[/POD[/CONTAINER]].", "GLOB", _pattern, adds_up=True
     )
 
 

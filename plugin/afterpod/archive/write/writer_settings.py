@@ -68,7 +68,11 @@ class WriterSettings:
     state_dir: Path | None = setting(None, "Keep the state here, not in the archive.", "DIR", Path)
     group: int | None = setting(None, "The group that may read new folders.", "GROUP", _group)
     redact: tuple[re.Pattern[str], ...] = setting(
-        (), "Replace what this regular expression matches in log text.", "PATTERN", _pattern
+        (),
+        "Replace what this regular expression matches in log text.",
+        "PATTERN",
+        _pattern,
+        adds_up=True,
     )
 
     @property
