@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from afterpod.archive import layout
+from afterpod.archive import heartbeat, layout
 from afterpod.archive.lifecycle import with_archive
 from afterpod.archive.maintain.upkeep import Upkeep
 from afterpod.archive.write.committer import Committer
@@ -32,7 +32,7 @@ from afterpod.sources.imports.importer import Importer
 from afterpod.sources.ledger import Intake
 from afterpod.sources.node.node_source import NodeLogs, NodeLogSettings
 from afterpod.sources.outcome_recorder import OutcomeRecorder, OutcomeSettings
-from afterpod.sources.table_upkeep import keep_tables, save_tables
+from afterpod.sources.table_upkeep import failed_among, keep_tables, save_tables
 from afterpod.transport.forward_server import DEFAULT_ADDRESS, ForwardServer, ListenSettings
 from afterpod.transport.kube_api import Api, ClusterSettings, find_api
 from afterpod.transport.security import SecuritySettings
@@ -121,13 +121,13 @@ async def _serve(
     jobs: list[Job] = []
     # Only the writer that records the endings judges them.
     is_judge = api is not None and not settings.cluster.node
-    recorder = OutcomeRecorder(committer, settings.outcomes) if is_judge else None
+    recorder = OutcomeRecorder(committer, settings.outcomes, policy.cluster) if is_judge else None
     listen = settings.listen
     # Only a plain archiver listens by default: in the other roles Fluent may use that port itself.
     has_other_role = node_logs or settings.api_logs.api_logs or settings.emit.emit_to
     if not (listen.listen or has_other_role):
         listen = replace(listen, listen=(DEFAULT_ADDRESS,))
-    upkeep = Upkeep(committer)
+    upkeep = Upkeep(committer, failed_among)
     if listen.listen:
         server = ForwardServer(listen, settings.security, ForwardHandler(intake).handle)
         await server.listen()
@@ -141,7 +141,7 @@ async def _serve(
     jobs += [run_output(output, committer) for output in outputs]
     jobs.append(keep_tables(committer))
     if recorder:
-        jobs.append(recorder.run())
+        jobs += [recorder.run(), _beat(committer, tracker)]
 
     async def announce() -> None:
         await tracker.started.wait()
@@ -159,6 +159,15 @@ async def _serve(
 
     # Upkeep starts last, so that the outputs are registered before it expires anything.
     await until_first_ends([*jobs, tracker.run(), announce(), upkeep.run()])
+
+
+async def _beat(committer: Committer, tracker: Tracker) -> None:
+    await tracker.started.wait()
+    while True:
+        await committer.room(essential=True)
+        if tracker.is_watching_pods and "archive" not in metrics.problems:
+            await asyncio.to_thread(heartbeat.beat, committer.writer.root)
+        await asyncio.sleep(heartbeat.BEAT_SECONDS)
 
 
 async def import_files(

@@ -260,6 +260,7 @@ class Diagnosis(Record, kw_only=True):
     signature: str
     rank: int | None = None  # of the process that printed it
     peer: dict[str, Any] | None = None  # the fields of `diagnosis.peers.Peer`
+    is_final: bool = False  # the log was proven complete. Otherwise a later record can correct it
 
 
 class Conclusion(Record, kw_only=True):
@@ -280,6 +281,7 @@ class Outcome(Conclusion, kw_only=True):
     pod_counts: dict[str, int]  # by cause, and `unfinished`
     started: str
     ended: str
+    corrects: Cause | None = None  # the cause in the earlier record that this one replaces
     cancelled: bool = False  # it was deleted or aborted, and had not failed
     is_unconfirmed: bool = False  # only a log can say how it ended, and the archive lacks the line
     # By pod uid, what the logs said:
@@ -389,6 +391,11 @@ def _job_identity(job: Job) -> Hashable:
     return job.object.uid, job.condition, job.status, when, detail
 
 
+def _outcome_identity(outcome: Outcome) -> Hashable:
+    correction = outcome.corrects and (outcome.cause, (outcome.diagnosis or {}).get("time"))
+    return outcome.workload, outcome.workload_uid, outcome.uid, outcome.time, correction
+
+
 def _audit_identity(audit: Audit) -> Hashable:
     return (audit.audit_id, audit.time) if audit.audit_id else _SAME_MESSAGE(audit)
 
@@ -432,12 +439,16 @@ KINDS: dict[str, Kind] = {
             quoting_fields=("termination_message",),
         ),
         Kind(End, attrgetter("uid"), time_fields=_RUN_TIMES),
-        Kind(Diagnosis, _SAME_CONTAINER_RUN, quoting_fields=("excerpt", "peer")),
+        Kind(
+            Diagnosis,
+            attrgetter("uid", "container", "restart", "time", "signature"),
+            quoting_fields=("excerpt", "peer"),
+        ),
         Kind(Memory, attrgetter("uid", "container", "restart", "oom_kills", "peak_bytes", "curve")),
         Kind(Spec, attrgetter("uid"), sent_by_default=False, quoting_fields=("manifest",)),
         Kind(
             Outcome,
-            attrgetter("workload", "workload_uid", "uid", "time"),
+            _outcome_identity,
             time_fields=("started", "ended"),
             quoting_fields=("diagnosis",),
         ),

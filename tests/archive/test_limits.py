@@ -13,6 +13,7 @@ from afterpod.archive.maintain import failed_logs, retention, rewriter
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.writer_settings import NamespaceRule, RetentionSettings
 from afterpod.runtime import times
+from afterpod.sources.table_upkeep import failed_among
 from support.product import eventually, records
 from support.scenes import Scene, ask
 from support.sender import Receiver, pod_tag
@@ -30,7 +31,7 @@ def age(root, days, namespace="*"):
 
 
 def expire(writer):
-    plan, gaps = retention.prepare(writer)
+    plan, gaps = retention.prepare(writer, find_failed=failed_among)
     batch = Batch()
     batch.add_records(gaps)
     writer.commit([batch])
@@ -208,7 +209,7 @@ def test_copies_that_were_restored_without_their_index_get_a_new_one(ten_days_ol
 
 def test_lines_show_once_and_are_purged_after_a_crash_between_copy_and_deletion(ten_days_old):
     with opened(ten_days_old, **FAILED_LONGER) as writer:
-        retention.prepare(writer)
+        retention.prepare(writer, find_failed=failed_among)
     assert len(list(ten_days_old.glob("ml/*.logs.*"))) == 2
     assert printed(ten_days_old, "bad") == 50
     ask(ten_days_old, "purge", "bad")

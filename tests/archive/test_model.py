@@ -39,6 +39,7 @@ from afterpod.query.model import Scope
 from afterpod.records import End, Gap, Seal
 from afterpod.runs.record_set import RecordSet
 from afterpod.runtime import times
+from afterpod.sources.table_upkeep import failed_among
 from support.faults import PowerCut
 from support.sender import IS_LONG
 from support.writing import opened
@@ -204,7 +205,7 @@ class World:
 
     def expire(self):
         def one_pass():
-            plan, gaps = retention.prepare(self.writer)
+            plan, gaps = retention.prepare(self.writer, find_failed=failed_among)
             batch = Batch()
             batch.add_records(gaps)
             self.writer.commit([batch])

@@ -121,7 +121,9 @@ def test_without_a_seal_the_wait_is_bounded_and_late_lines_get_a_last_look(scene
 
     run_live(scene, before, late_lines=0.1)
     run_live(scene, lambda live: live.until(lambda: live.records("diagnosis")), late_lines=0.1)
-    assert len(records(scene.root, kind="outcome")) == 1
+    first, correction = records(scene.root, kind="outcome")
+    assert ("diagnosis" in first, "diagnosis" in correction) == (False, True)
+    assert correction["corrects"] == first["cause"]
 
 
 @pytest.mark.parametrize("commits", range(1, 4))
@@ -349,3 +351,42 @@ def test_an_unwatched_owner_gets_time_to_retry_and_a_service_has_no_outcome(scen
     run_live(scene, lambda live: live.caught_up(), settle=0)
     outcomes = [r for r in records(scene.root, kind="outcome") if "workload" in r]
     assert [(r["workload"], r["cause"]) for r in outcomes] == [("sweep/sweep", "succeeded")]
+
+
+def test_lines_that_come_after_the_outcome_correct_it(scene, monkeypatch):
+    monkeypatch.setattr(outcome_recorder, "SEAL_SECONDS", 0.01)
+
+    async def script(live):
+        job = scene.job()
+        pod = job.pod("train-a").start().prints("ERROR could not upload metrics: HTTP 503", at=9)
+        pod.exit(1)
+        job.report("Failed", 11)
+        [first] = await live.until(lambda: live.records("outcome"))
+        assert "HTTP 503" in first["diagnosis"]["line"]
+        pod.prints("Traceback (most recent call last):", "ValueError: bad shape", at=9.5)
+        await live.caught_up()
+        assert "ValueError: bad shape" in ask(scene.root, "why", "job/train").stdout.split("\n")[0]
+        pod.seal(3)
+        await live.until(lambda: len(live.records("outcome", uid=pod.uid)) == 2)
+
+    run_live(scene, script, late_lines=0)
+    _, correction = records(scene.root, kind="outcome", workload="job/train")
+    assert correction["corrects"] == "error"
+    assert correction["diagnosis"]["line"] == "ValueError: bad shape"
+    assert [each.get("is_final") for each in records(scene.root, kind="diagnosis")] == [None, True]
+    for path in scene.root.glob("*/*.logs.jsonl"):
+        path.unlink()
+    assert scene.why("job/train")["diagnosis"]["line"] == "ValueError: bad shape"
+
+
+def test_a_seal_that_is_ahead_of_its_lines_makes_no_outcome_yet(scene):
+    async def script(live):
+        pod = scene.pod().start().prints("step 1").exit(1).seal(2)
+        await live.until(lambda: live.records("end"))
+        await live.caught_up()
+        assert not live.records("outcome", uid=pod.uid)
+        pod.prints("KeyError: 'lr'", at=9)
+        [outcome] = await live.until(lambda: live.records("outcome", uid=pod.uid))
+        assert outcome["diagnosis"]["line"] == "KeyError: 'lr'"
+
+    run_live(scene, script, late_lines=600)

@@ -4,6 +4,9 @@ import subprocess
 
 import pytest
 
+from afterpod.archive import heartbeat
+from afterpod.query.model import Scope, Target, WaitOptions
+from afterpod.query.service import QueryService
 from support.product import AFTERPOD
 from support.scenes import Background, Scene, owner, replica
 
@@ -148,3 +151,27 @@ def test_a_closed_pipe_does_not_turn_a_failure_into_success(scene):
     ended = subprocess.run(argv, stdout=end, stderr=subprocess.PIPE, check=False)
     os.close(end)
     assert (ended.returncode, ended.stderr) == (1, b"")
+
+
+def test_a_finished_run_is_no_answer_while_no_writer_watches(scene, monkeypatch):
+    monkeypatch.setattr("afterpod.query.waiter.ARRIVAL_SECONDS", 0.1)
+    old = scene.job()
+    old.pod("train-old").start().prints("done").exit(0).seal(1)
+    old.report("Complete", 11)
+    heartbeat.beat(scene.root)
+    archived = "wait", "job/train", "--for", "archived", "--timeout", 0
+    scene.ask(*archived)
+    os.utime(scene.root / ".afterpod" / "watching", (0, 0))
+    scene.ask(*archived, status=124)
+    scene.ask("wait", old.reference["uid"], *archived[2:])
+    service = QueryService([scene.root], warn=(warnings := []).append)
+    updates = service.wait(Target("train", "job"), Scope(), WaitOptions(), until_archived=True)
+    assert [next(updates).result for _ in range(3)] == [None] * 3
+    assert ["no afterpod is watching" in warning for warning in warnings] == [True]
+    new = scene.job(at=100)
+    new.pod("train-new", 100).start(101).prints("again", at=102).exit(1, 110).seal(1)
+    new.report("Failed", 111)
+    scene.commit()
+    while not (result := next(updates).result):
+        heartbeat.beat(scene.root)
+    assert (result.reason, result.report.answer.uid) == ("archived", new.reference["uid"])

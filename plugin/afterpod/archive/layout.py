@@ -77,6 +77,10 @@ def index_folder(root: Path, folder: str) -> Path:
     return root / HIDDEN / "index" / folder
 
 
+def table_path(root: Path, folder: str) -> Path:
+    return index_folder(root, folder) / "runs.sqlite"
+
+
 def writer_path(root: Path, writer: str, suffix: str) -> Path:
     return root / HIDDEN / f"{writer}.{suffix}"
 

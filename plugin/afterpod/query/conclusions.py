@@ -1,6 +1,7 @@
 """Decides when a run's `diagnosis`, `outcome` and `stuck` records are due, and makes them.
 
-The verdicts and errors are those of `why`. A record that the archive has already is not made again.
+The verdicts and errors are those of `why`. A record that the archive has already is not made again,
+unless later lines correct it.
 """
 
 from collections import Counter, defaultdict
@@ -13,29 +14,30 @@ import msgspec
 from afterpod.history.messages import verdict_message
 from afterpod.history.results import LATE_LINES_SECONDS
 from afterpod.query.archives import Archives
-from afterpod.query.log_evidence import awaits_log
-from afterpod.query.logs.completeness import runs_of
-from afterpod.query.logs.selection import Selection
-from afterpod.query.logs.tails import last_lines
+from afterpod.query.logs import completeness
 from afterpod.query.recent_runs import is_service, load_runs, uids_of
 from afterpod.query.summaries import exit_code_of
 from afterpod.query.why.culprits import Findings, has_failed, investigate
-from afterpod.query.why.diagnoses import PODS_AT_ONCE, diagnose_pods, needs_log
+from afterpod.query.why.diagnoses import (
+    diagnose_pods,
+    needs_log,
+    newest_lines,
+    stored_diagnosis,
+)
 from afterpod.query.why.error_advice import message_of
-from afterpod.records import Diagnosis, Event, Gap, Job, Outcome, Record, Seal, Stuck
+from afterpod.records import Job, Outcome, Record, Stuck
+from afterpod.runs.crash_loops import had_recovered
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
+from afterpod.runs.record_set import RecordSet
+from afterpod.runs.settling import end_of, is_still_refused, settling_seconds
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import WorkloadVerdict, is_refusal, judge_workload
 from afterpod.runtime import times
 
 # Without a seal, a log that reaches the container's exit counts as whole after this long.
 FLUSH_SECONDS = 10
-# A log that did not say why is read once more after this long, in case its sender was behind.
+# A log with no seal is read again for this long, in case its sender was behind.
 LAST_LOOK_SECONDS = 600
-# The watch of owners can be ahead of the watch of pods.
-LATE_PODS_SECONDS = 10
-# A controller deletes the other pods when one fails, and the culprit can be among them.
-TERMINATION_SECONDS = 45
 # A container in a crash loop can happen to be running when it is looked at.
 CRASH_RECHECK_SECONDS = 30
 
@@ -70,24 +72,6 @@ class Conclusions(NamedTuple):
     sizes: dict[str, int]  # each subject's number of pods
 
 
-def _is_closed(pod: ArchivedPod) -> bool:
-    """Whether a log reader has finished with each container's latest run."""
-    closed = {(r.container, r.restart) for r in pod.records if isinstance(r, Seal | Gap)}
-    return closed.issuperset(dict(sorted(runs_of(pod))).items())
-
-
-def _printed_nothing(pod: ArchivedPod) -> bool:
-    return {record.lines for record in pod.records if isinstance(record, Seal)} == {0}
-
-
-def _end_of(run: WorkloadRun, verdict: WorkloadVerdict) -> str:
-    moments = [pod.ended for pod in run.pods if pod.ended]
-    if ending := verdict.owner.ending:  # a pod can linger for days after that
-        latest = times.shifted(ending.time, TERMINATION_SECONDS)
-        moments = [ending.time, *(moment for moment in moments if moment <= latest)]
-    return max(moments or [record.time for record in run.records])
-
-
 def _is_about(record: Record, run: WorkloadRun) -> bool:
     if run.is_pod:
         return record.workload is None and record.uid == run.pods[0].uid
@@ -101,8 +85,7 @@ def _trouble_began(pod: ArchivedPod) -> str:
     runs = (e for key, e in sorted(pod.exits.items()) if key[0] == pod.verdict.container)
     for exited in reversed(list(runs)):
         began = min(began, exited.finished or exited.time)
-        # Kubelet resets its back-off after ten minutes of running.
-        if exited.started and times.seconds_between(exited.started, began) > 600:
+        if had_recovered(exited):
             break
     return began
 
@@ -123,7 +106,7 @@ class _Review:
         for record in runs[0].record_set.conclusions if runs else ():
             self._earlier[record.workload or record.uid].append(record)
         self._last_line: dict[str | None, str] = {}
-        self._found: dict[ArchivedPod, Diagnosis] = {}
+        self._logs: dict[ArchivedPod, completeness.Completeness] = {}
         self._awaited: dict[ArchivedPod, float] = {}
 
     def _left(self, seconds: float, since: str, subject: Subject) -> float:
@@ -133,97 +116,101 @@ class _Review:
         since = max(min(since, subject.changed), self._patience.started)
         return seconds - times.seconds_between(since, self._now)
 
+    def _is_closed(self, pod: ArchivedPod) -> bool:
+        """Whether no more of its log will come. A seal can arrive before its lines."""
+        return self._logs[pod].status in ("complete", "none") or self._logs[pod].is_final
+
     def _lines_wait(self, pod: ArchivedPod, subject: Subject) -> float:
         ended = pod.ended or self._now
-        if awaits_log(pod):
-            return self._left(LATE_LINES_SECONDS, ended, subject)
-        if self._patience is None or _is_closed(pod) or not needs_log(pod):
+        if self._patience is None or self._is_closed(pod):
             return 0
+        if pod.verdict.is_unconfirmed:
+            return self._left(LATE_LINES_SECONDS, ended, subject)
         exited = pod.verdict.exit.finished if pod.verdict.exit else None
         last = self._last_line.get(pod.uid, "")
         reaches_exit = last >= times.shifted(exited or ended, -CLOCK_SLACK_SECONDS)
         seconds = self._patience.lines
         return self._left(min(seconds, FLUSH_SECONDS) if reaches_exit else seconds, ended, subject)
 
-    def diagnose(self, pods: dict[ArchivedPod, Subject], run: WorkloadRun) -> None:
-        """Diagnose those of the pods whose lines have arrived. `run` is any of the loaded runs."""
+    def diagnose(self, pods: dict[ArchivedPod, Subject], record_set: RecordSet) -> None:
+        """Diagnose those of the pods whose lines have arrived, or have been waited for."""
         failed = [pod for pod in pods if has_failed(pod) and needs_log(pod)]
-        for at in range(0, len(failed), PODS_AT_ONCE):
-            selection = Selection(self._archives, run.record_set, failed[at : at + PODS_AT_ONCE])
-            for line in last_lines(selection, 1):
-                self._last_line[line.uid] = max(line.time, self._last_line.get(line.uid, ""))
-        self._awaited = {pod: self._lines_wait(pod, subject) for pod, subject in pods.items()}
+        unsure = [*failed, *(pod for pod in pods if pod.verdict.is_unconfirmed)]
+        self._logs = completeness.check(self._archives, record_set, unsure) if unsure else {}
+        for line in newest_lines(self._archives, record_set, failed):
+            self._last_line[line.uid] = max(line.time, self._last_line.get(line.uid, ""))
+        self._awaited = {pod: self._lines_wait(pod, pods[pod]) for pod in unsure}
         # Where the log is kept elsewhere, a query can do better than the termination message.
         ready = [
             pod
             for pod in failed
-            if self._awaited[pod] <= 0 and (pod.uid in self._last_line or _printed_nothing(pod))
+            if self._awaited[pod] <= 0
+            and (pod.uid in self._last_line or self._logs[pod].status == "complete")
         ]
-        self._found = diagnose_pods(self._archives, run.record_set, ready, len(ready))
-        for pod, diagnosis in self._found.items():
-            pod.records.append(diagnosis)
-            self.records.append(diagnosis)
+        for pod, found in diagnose_pods(self._archives, record_set, ready, len(ready)).items():
+            stored = stored_diagnosis(pod)
+            if not stored or (stored.time, stored.signature) != (found.time, found.signature):
+                found.is_final = self._logs[pod].status == "complete"
+                pod.records.append(found)
+                self.records.append(found)
+
+    def _next_look(self, pod: ArchivedPod, subject: Subject) -> float:
+        """Seals and lines can be in another writer's files, so they are polled for."""
+        waited = times.seconds_between(subject.changed or self._now, self._now)
+        if (wait := self._awaited[pod]) > 0:
+            return min(wait, 1 + waited / 4)
+        if self._is_closed(pod):
+            return 0
+        left = self._left(LAST_LOOK_SECONDS, pod.ended or self._now, subject)
+        return min(left, FLUSH_SECONDS + 3 * waited)
 
     def waits(self, run: WorkloadRun, subject: Subject, rest: Subject) -> Iterator[float]:
         """Make the records that are due. Add what is not to `rest`, and yield when to return."""
-        uids = uids_of(run)
-        lines_wait = 0.0
-        for pod in run.pods:
-            if pod.uid in subject.failed and pod not in self._found:
-                wait = self._awaited.get(pod, 0)
-                lines_wait = max(lines_wait, wait)
-                if wait > 0:
-                    # Seals and lines can be in another writer's files, so they are polled for.
-                    wait = min(wait, 1 + times.seconds_between(subject.changed, self._now) / 4)
-                elif (needs_log(pod) or awaits_log(pod)) and not _is_closed(pod):
-                    wait = self._left(LAST_LOOK_SECONDS, pod.ended or self._now, subject)
-                if wait > 0:
-                    rest.failed.add(pod.uid)
-                    yield wait
+        uids, lines_wait = uids_of(run), 0.0
+        for pod in filter(self._awaited.__contains__, run.pods):
+            lines_wait = max(lines_wait, self._awaited[pod])
+            if pod.uid and (wait := self._next_look(pod, subject)) > 0:
+                rest.failed.add(pod.uid)
+                yield wait
         verdict = judge_workload(run)
+        retry = self._patience.retry if self._patience else 0
+        seconds = settling_seconds(run, verdict, retry, awaits_log=False)  # `lines_wait` has that
         # An owner that was deleted after its ending has had its outcome.
         may_end = uids & subject.ended or (uids & subject.deleted and not verdict.owner.ending)
-        if may_end and self._needs_outcome(run, verdict):
-            wait = self._outcome_wait(run, verdict, subject)
-            if wait > 0 or lines_wait > 0:
+        earlier = [record for record in self._earlier_of(run) if isinstance(record, Outcome)]
+        if seconds is None or is_service(run.title):
+            pass
+        elif may_end and _needs_outcome(run, earlier):
+            wait = max(self._left(seconds, end_of(run, verdict), subject), lines_wait)
+            if wait > 0:
                 rest.ended |= subject.ended & uids
                 rest.deleted |= subject.deleted & uids
-                yield max(wait, lines_wait)
+                yield wait
             else:
                 self.records.append(self._outcome(run))
+        elif earlier and lines_wait <= 0 and uids & subject.failed:
+            self._correct(run, earlier[-1])
         if uids & subject.troubled and (wait := self._check_stuck(run, verdict)) > 0:
             rest.troubled |= subject.troubled & uids
             yield wait
+
+    def _correct(self, run: WorkloadRun, earlier: Outcome) -> None:
+        """Write the outcome again, if lines that came after it have changed it."""
+        if len(run.pods) != sum(earlier.pod_counts.values()):
+            return  # it was started again, or some of its records have gone
+        outcome = self._outcome(run)
+        if _gist_of(outcome) != _gist_of(earlier):
+            outcome.corrects = earlier.cause
+            self.records.append(outcome)
 
     def _earlier_of(self, run: WorkloadRun) -> list[Record]:
         key = run.pods[0].uid if run.is_pod else run.title
         return [record for record in self._earlier[key] if _is_about(record, run)]
 
-    def _needs_outcome(self, run: WorkloadRun, verdict: WorkloadVerdict) -> bool:
-        if verdict.cause is None or is_service(run.title) or _is_still_refused(run, verdict):
-            return False
-        if not run.pods and not any(isinstance(r, Job) for r in run.records[:-1]):
-            return False  # its other records have expired, or were purged
-        return all(
-            # It was started again.
-            len(run.pods) > sum(record.pod_counts.values())
-            and run.pods[-1].created[:19] >= record.time[:19]
-            for record in self._earlier_of(run)
-            if isinstance(record, Outcome)
-        )
-
-    def _outcome_wait(self, run: WorkloadRun, verdict: WorkloadVerdict, subject: Subject) -> float:
-        seconds = [0.0 if run.pods and not run.unseen_pods else LATE_PODS_SECONDS]
-        if any(pod.is_watched and not pod.end for pod in run.pods):
-            seconds.append(TERMINATION_SECONDS)
-        if verdict.may_resume and self._patience:
-            seconds.append(self._patience.retry)
-        return self._left(max(seconds), _end_of(run, verdict), subject)
-
     def _outcome(self, run: WorkloadRun) -> Outcome:
         findings = investigate(self._archives, run)
         verdict = findings.verdict
-        ended = _end_of(run, verdict)
+        ended = end_of(run, verdict)
         read = {pod.uid: result for pod in run.pods if pod.uid and (result := pod.task_result())}
         return Outcome(
             time=ended,
@@ -245,7 +232,7 @@ class _Review:
         if not (self._patience and self._patience.stuck):
             return 0
         stuck = {pod: _trouble_began(pod) for pod in run.pods if pod.trouble and not pod.ended}
-        is_refused = verdict.trouble == "never-created" or _is_still_refused(run, verdict)
+        is_refused = verdict.trouble == "never-created" or is_still_refused(run, verdict)
         if not (is_refused or (stuck and verdict.cause is None)):
             recently = times.shifted(self._now, -self._patience.stuck)
             return CRASH_RECHECK_SECONDS * any(_keeps_crashing(pod, recently) for pod in run.pods)
@@ -275,6 +262,23 @@ class _Review:
         return 0
 
 
+def _needs_outcome(run: WorkloadRun, earlier: list[Outcome]) -> bool:
+    if not run.pods and not any(isinstance(r, Job) for r in run.records[:-1]):
+        return False  # its other records have expired, or were purged
+    return all(
+        # It was started again.
+        len(run.pods) > sum(record.pod_counts.values())
+        and run.pods[-1].created[:19] >= record.time[:19]
+        for record in earlier
+    )
+
+
+def _gist_of(outcome: Outcome) -> object:
+    """It has no text, since a stored record's is redacted."""
+    error = outcome.diagnosis or {}
+    return outcome.cause, outcome.is_unconfirmed, error.get("uid"), error.get("time")
+
+
 def _was_cancelled(findings: Findings) -> bool:
     """Whether someone deleted or aborted the run, which had not failed by itself."""
     verdict, owner = findings.verdict, findings.verdict.owner
@@ -284,12 +288,6 @@ def _was_cancelled(findings: Findings) -> bool:
         return findings.diagnosis is None
     was_stuck = verdict.focus.verdict.later_stop if verdict.focus else verdict.basis == "refusal"
     return owner.is_deleted and bool(was_stuck)
-
-
-def _is_still_refused(run: WorkloadRun, verdict: WorkloadVerdict) -> bool:
-    """Whether an owner whose status is unknown reports a refusal, which it will try again."""
-    is_retried = any(isinstance(record, Event) for record in run.records)
-    return verdict.cause == "never-created" and verdict.may_resume and is_retried
 
 
 def _shared_fields(run: WorkloadRun, findings: Findings) -> dict[str, Any]:
@@ -325,9 +323,14 @@ def conclude(
     # A RayJob's run is known by several names.
     by_run = {run: sorted({names[uid] for uid in uids_of(run) if uid in names}) for run in runs}
     merged = {run: _merged([subjects[name] for name in own]) for run, own in by_run.items()}
-    pods = {p: each for run, each in merged.items() for p in run.pods if p.uid in each.failed}
+    pods = {
+        p: each
+        for run, each in merged.items()
+        for p in run.pods
+        if p.uid in each.failed and (p.end or not patience)
+    }
     if pods:
-        review.diagnose(pods, runs[0])
+        review.diagnose(pods, runs[0].record_set)
     for run, subject in merged.items():
         name, rest = by_run[run][0], Subject(subject.changed)
         result.sizes[name] = result.sizes.get(name, 0) + len(run.pods)

@@ -121,9 +121,10 @@ def entries_of(
     entries = []
     for pod in run.pods:
         row = pod_row(pod, pod in failed)
-        if diagnoses and row.has_failed and pod in diagnoses:
-            row.diagnosis = diagnosis_answer(diagnoses[pod])
-        entries.append(_entry(row, pod, diagnoses is None and row.has_failed and needs_log(pod)))
+        is_unread = row.has_failed and needs_log(pod)
+        if is_unread and diagnoses is not None:
+            row.diagnosis = diagnosis_answer(diagnoses.get(pod))
+        entries.append(_entry(row, pod, is_unread and diagnoses is None))
     is_unexplained = verdict.basis in ("refusal", "owner-failure") and not failed
     if is_unexplained or (not run.pods and (always or verdict.basis == "waiting")):
         entries.append(_entry(_run_row(run, verdict)))
@@ -222,8 +223,7 @@ class UnitRuns:
             pods += (own := entries_of(run, verdict, diagnoses))
             runs.append(_run_entry(run, verdict, own))
         reads_logs = any(
-            is_judged_by_log(pod) or (has_failed(pod) and not stored_diagnosis(pod))
-            for pod in self.pods
+            is_judged_by_log(pod) or (has_failed(pod) and needs_log(pod)) for pod in self.pods
         )
         entry = UnitEntry(self.name, self.runs[0].uid, self.first, self.last, reads_logs)
         return Unit(entry, self.names, self.uids, runs, pods)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from afterpod.history.clearml_tasks import LATE_LINES_SECONDS
+from afterpod.archive.heartbeat import Heartbeats
 from afterpod.query import names
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.growth import GrowthTracker, polls
@@ -17,15 +17,16 @@ from afterpod.query.why.answer import node_events
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Seal
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.settling import LATE_PODS_SECONDS, end_of, settling_seconds
 from afterpod.runs.workload_runs import WorkloadRun, still_active
-from afterpod.runs.workload_verdict import judge_workload
+from afterpod.runs.workload_verdict import WorkloadVerdict, judge_workload
 from afterpod.runtime import times
 
 # A job that was submitted just before `wait` takes a moment to reach the archive. Until then an
 # older run with the same name would be mistaken for it.
 ARRIVAL_SECONDS = 3
-# The watch of Jobs can be ahead of the watch of pods, and an `end` comes within 5 s.
-LATE_PODS_SECONDS = 10
+# How long a `wait` for an ending allows for a writer that has stopped watching to come back.
+RESTART_SECONDS = 60
 # Lines can reach a central archive after their seal, which changes nothing in the `events` files.
 RECHECK_SECONDS = 1
 # A seal in the files of this many days shows that a log reader is running.
@@ -53,6 +54,9 @@ class Waiter:
         self._began = time.monotonic()
         self._finished_at: float | None = None
         self._missing = ""
+        self._verdict: WorkloadVerdict | None = None
+        self._heartbeats = Heartbeats(archives.roots)
+        self._seconds_watched: float | None = None
         self._reader_starts: list[Gap] = []  # start records of log readers
         self._nodes_with_seals: set[tuple[str | None, str | None]] = set()
         self._may_have_new_events = False
@@ -78,6 +82,7 @@ class Waiter:
         growth, checked = GrowthTracker(self._archives, "events"), 0.0
         of_cluster = GrowthTracker(self._archives, "events", [CLUSTER])
         for _ in polls():
+            self._seconds_watched = self._heartbeats.seconds_watched()  # before what it covers
             added, added_to_cluster = growth.advance(), of_cluster.advance()
             if self._needs_seals:
                 records = (each.record for each in self._archives.records(added_to_cluster))
@@ -87,9 +92,7 @@ class Waiter:
             added += added_to_cluster
             has_changed = self._keys is None or any(self._archives.records(added, self._keys))
             if self._run and time.monotonic() - checked > RECHECK_SECONDS:
-                has_changed |= self._lookup.loader.may_lack_some or any(
-                    map(awaits_log, self._run.pods)
-                )
+                has_changed |= self._lookup.loader.may_lack_some or self._awaits_log
             if has_changed:
                 self._reload(added)
             now = time.monotonic()
@@ -111,6 +114,7 @@ class Waiter:
         if self._location is None:
             newest = {(run.cluster, run.namespace): run for run in here}.values()
             here = [run for run in newest if judge_workload(run).cause is None] or here
+        self._verdict = None
         before, self._run = self._run, max(here, key=lambda run: run.rank, default=None)
         self._others = [run for run in found.runs if self._run and not _is_same(run, self._run)]
         if not (before and self._run and _run_key(before) == _run_key(self._run)):
@@ -129,48 +133,54 @@ class Waiter:
                 self._reported.add((event.event_uid, event.count))
                 self._new_events.append(event)
 
+    def _may_be_superseded(self, run: WorkloadRun, waited: float, is_last: bool) -> bool:
+        """Whether a newer run than this finished one can still be on its way to the archive."""
+        if self._target.name in (run.uid, *(pod.uid for pod in run.pods)):
+            return False
+        watched = self._seconds_watched
+        if (waited if watched is None else watched) >= ARRIVAL_SECONDS:
+            return False
+        if not self._heartbeats.has_stopped:
+            return not is_last
+        self._missing = (
+            "no afterpod is watching the cluster, so the archive can lack a newer run of "
+            f"{self._target}; to ask about the one that it has, give its uid"
+        )
+        self._archives.warn(self._missing)
+        # Whoever waits for the logs deletes the job next, so that answer is never guessed.
+        return self._needs_seals or not (is_last or waited >= RESTART_SECONDS)
+
     def _check(self, run: WorkloadRun, now: float, is_last: bool) -> _Ending | None:
-        verdict = judge_workload(run)
+        verdict = self._verdict = self._verdict or judge_workload(run)
         if verdict.cause is None:
             self._location, self._finished_at = (run.cluster, run.namespace), None
             self._live.add(_run_key(run)[0])
         elif self._finished_at is None:
             self._finished_at = now
+        self._missing = ""
         may_be_old = _run_key(run)[0] not in self._live and verdict.cause is not None
-        if may_be_old and now - self._began < ARRIVAL_SECONDS and not is_last:
+        if may_be_old and self._may_be_superseded(run, now - self._began, is_last):
             return None
         if self._may_have_new_events:
             self._may_have_new_events = False
             self._collect_events(run)
-        has_ended = verdict.cause is not None and (
-            is_last or self._has_settled(run, now, verdict.may_resume)
-        )
-        if verdict.cause == "never-created" and verdict.may_resume and _is_being_retried(run):
-            has_ended = False
+        seconds = settling_seconds(run, verdict, self._options.settle, self._awaits_log)
+        has_ended = seconds is not None and (is_last or self._quiet_seconds(run) >= seconds)
         if not self._needs_seals:
             return ("ended", "") if has_ended else None
         return self._check_seals(run, has_ended)
 
-    def _quiet_seconds(self, run: WorkloadRun, now: float) -> float:
+    @property
+    def _awaits_log(self) -> bool:
+        return self._run is not None and any(map(awaits_log, self._run.pods))
+
+    def _quiet_seconds(self, run: WorkloadRun) -> float:
+        now = time.monotonic()
         quiet = now - (self._finished_at or now)
-        if _run_key(run)[0] in self._live:
+        if _run_key(run)[0] in self._live or self._verdict is None:
             return quiet
         # It had ended before `wait` began, so only the cluster's clock says how long ago.
-        last = max(
-            [*(pod.ended or pod.created for pod in run.pods), *(r.time for r in run.records)]
-        )
-        return max(quiet, times.seconds_between(last, times.now()))
-
-    def _has_settled(self, run: WorkloadRun, now: float, may_resume: bool) -> bool:
-        """Whether the last records have arrived, and a controller has had time to retry."""
-        quiet = self._quiet_seconds(run, now)
-        if may_resume and quiet < self._options.settle:
-            return False
-        if quiet < LATE_LINES_SECONDS and any(map(awaits_log, run.pods)):
-            return False
-        has_all_ends = all(pod.end or not pod.is_watched for pod in run.pods)
-        is_refused = not run.pods and judge_workload(run).cause == "never-created"
-        return (has_all_ends and bool(run.pods)) or is_refused or quiet >= LATE_PODS_SECONDS
+        return max(quiet, times.seconds_between(end_of(run, self._verdict), times.now()))
 
     def _node_has_seals(self, pod: ArchivedPod) -> bool:
         """Whether the pod's node has recent seals. A reader's start record may have expired."""
@@ -201,7 +211,7 @@ class Waiter:
             run.pods or judge_workload(run).cause in ("never-created", "deleted")
         ):
             self._missing = f"afterpod never saw {next(iter(run.unseen_pods), 'its pods')}"
-            is_final = self._quiet_seconds(run, time.monotonic()) >= LATE_PODS_SECONDS
+            is_final = self._quiet_seconds(run) >= LATE_PODS_SECONDS
             return ("never-archived", self._missing) if is_final else None
         logs = completeness.check(self._archives, run.record_set, run.pods)
         incomplete = {
@@ -222,11 +232,6 @@ def _run_key(run: WorkloadRun) -> tuple[object, object]:
 
 def _is_same(one: WorkloadRun, other: WorkloadRun) -> bool:
     return (one.cluster, one.namespace, one.uid) == (other.cluster, other.namespace, other.uid)
-
-
-def _is_being_retried(run: WorkloadRun) -> bool:
-    """Whether a controller reported the refusal in an Event, which means that it will retry."""
-    return any(isinstance(record, Event) for record in run.records)
 
 
 def _newest_seals(archives: Archives) -> Iterator[Seal]:

@@ -84,8 +84,7 @@ def listed(numbers: Iterable[int]) -> str:
     return f"({','.join(map(str, numbers))})"
 
 
-def path_of(root: Path, folder: str) -> Path:
-    return layout.index_folder(root, folder) / "runs.sqlite"
+path_of = layout.table_path
 
 
 def remove_table(root: Path, folder: str) -> None:
@@ -116,6 +115,7 @@ class RunTable:
             uri=True,
         )
         self._db.executescript(
+            "PRAGMA main.auto_vacuum = FULL;"  # so that the file shrinks as records expire
             "PRAGMA temp_store = MEMORY; PRAGMA main.journal_mode = OFF;"
             f"PRAGMA main.synchronous = OFF; BEGIN; {_SCHEMA} COMMIT;"
         )

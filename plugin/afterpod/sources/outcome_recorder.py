@@ -72,6 +72,10 @@ READ_SECONDS = 2
 RETRY_SECONDS = 10
 # The cursor alone is not worth a commit until a restart would have to read this much again.
 UNSAVED_BYTES = 4 << 20
+# A seal and its pod's `end` come at about the same time, and are judged together.
+SEAL_SECONDS = 5
+
+_SEAL = b'"kind":"seal"'
 _RELAYED = b'"via":["'
 
 
@@ -103,7 +107,11 @@ class OutcomeSettings:
 def _shows_trouble(record: Record) -> bool:
     if isinstance(record, Pod):
         waits = any(c.reason in reasons.WAITING_REASONS for c in record.containers)
+        # A sidecar can keep a pod running after its work has ended.
+        waits |= any(c.type == "main" and c.state == "terminated" for c in record.containers)
         return (waits or record.unscheduled is not None) and not reasons.is_over(record)
+    if isinstance(record, Job):
+        return record.state == "blocked"
     if isinstance(record, Exit):
         return record.restart > 0 or record.exit_code != 0
     return isinstance(record, Event) and record.type == "Warning"
@@ -112,9 +120,12 @@ def _shows_trouble(record: Record) -> bool:
 class OutcomeRecorder:
     """Create it before the sources start: it skips what an earlier release has written."""
 
-    def __init__(self, committer: Committer, settings: OutcomeSettings | None) -> None:
+    def __init__(
+        self, committer: Committer, settings: OutcomeSettings | None, cluster: str | None = None
+    ) -> None:
         """Without `settings`, as in an import, nothing is waited for."""
         self._committer, self._writer = committer, committer.writer
+        self._cluster = cluster
         self._redact = Redactor(self._writer.settings.redact)
         self._roots = [self._writer.root, *(settings.node_archive if settings else ())]
         self._patience: Patience | None = None
@@ -159,7 +170,7 @@ class OutcomeRecorder:
         opened: dict[str, Subject] = {}
         for line in portion.data.splitlines() if is_namespace(portion.stream.folder) else ():
             # The afterpod that saw the ending writes these records, and relays them too.
-            if _RELAYED not in line:
+            if _RELAYED not in line or _SEAL in line:
                 try:
                     self._notice(decode_line(line), opened)
                 except ValueError:
@@ -205,6 +216,9 @@ class OutcomeRecorder:
         elif self._patience is None:
             if isinstance(record, Seal | Gap):  # its ending may be from an earlier import
                 open_subject().failed.add(uid)
+        elif isinstance(record, Seal):  # its log can have come after the pod was judged
+            if record.cluster == self._cluster:
+                open_subject(SEAL_SECONDS).failed.add(uid)
         elif self._patience.stuck and _shows_trouble(record):
             open_subject(self._patience.stuck).troubled.add(uid)
 
@@ -287,7 +301,11 @@ class OutcomeRecorder:
             await asyncio.shield(self._committer.submit_records(result.records, changes))
         for record in result.records:
             self.written[record.kind] += 1
-            if isinstance(record, Outcome) and self._reader.is_news(record.time):
+            if (
+                isinstance(record, Outcome)
+                and not record.corrects
+                and self._reader.is_news(record.time)
+            ):
                 FINISHED.labels(record.namespace, record.cause).inc()
 
     def _redacted(self, record: Record) -> Record:

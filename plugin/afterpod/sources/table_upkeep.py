@@ -10,8 +10,13 @@ from pathlib import Path
 
 from afterpod.archive import layout
 from afterpod.archive.layout import Stream
+from afterpod.archive.maintain.failed_logs import FailedPods
 from afterpod.archive.write.committer import Committer
+from afterpod.loglines import ID_PREFIX
+from afterpod.query import selections
+from afterpod.query.archives import Access, Archives
 from afterpod.query.table_update import save_table
+from afterpod.runs.scope import Scope
 from afterpod.runs.table import remove_table
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
@@ -46,6 +51,16 @@ def forget_purged(root: Path, folders: Iterable[str]) -> None:
         except OSError as error:
             problem = f"{error.filename} can still hold the purged pods' names and errors"
             raise AfterpodError(f"{problem}: delete it ({error.strerror})") from None
+
+
+def failed_among(root: Path, folder: str, names: set[str]) -> FailedPods:
+    """Tell retention whose lines to keep. Raises OSError if unread records could add to them."""
+    save_tables(root, [folder])
+    archives = Archives(Scope(namespace=(folder,)), Access((root,)), lambda _: None)
+    uids, pod_names, container_ids = selections.failed_among(archives, names)
+    if unreadable := [path for path in archives.unreadable if folder in path.parts[-2:]]:
+        raise OSError(f"cannot read {unreadable[0]}")
+    return FailedPods(pod_names, uids | {each[:ID_PREFIX] for each in container_ids})
 
 
 async def keep_tables(committer: Committer) -> None:

@@ -162,6 +162,9 @@ class _Planner:
         for stored in self._own:
             plan.used_in[stored.file.folder] += stored.size
         plan.used = plan.used_in.total() + sum(map(_size, writer.settings.state_folder.glob("*")))
+        tables = sum(_size(layout.table_path(writer.root, folder)) for folder in plan.used_in)
+        # They shrink only after the files, so they must never be what fills the budget.
+        plan.used += min(tables, self._limits.max_size // 4 or tables)
         plan.free, plan.min_free = disk_room(writer.root, self._limits)
 
     def _of_absent_writers(self, files: list[File]) -> list[StoredFile]:

@@ -6,19 +6,17 @@ writer name. So outputs do not send it again, and queries show a line once while
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from afterpod.archive import disk, layout
+from afterpod.archive import disk
 from afterpod.archive.layout import File
 from afterpod.archive.maintain import rewriter
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
-from afterpod.causes import tone_of
 from afterpod.loglines import ID_PREFIX
-from afterpod.records import End, Exit, Pod, Record, decode_line
 from afterpod.runtime import metrics
 
 _SUFFIX = "--failed"
@@ -50,10 +48,9 @@ class _LineOwner(msgspec.Struct, gc=False):
 _decode_owner = msgspec.json.Decoder(_LineOwner).decode
 
 
-@dataclass
-class _FailedPods:
-    names: set[str] = field(default_factory=set)
-    ids: set[str] = field(default_factory=set)  # of the pods, and of their containers
+class FailedPods(NamedTuple):
+    names: set[str]
+    ids: set[str]  # of the pods, and of their containers up to ID_PREFIX
 
     def owns(self, line: bytes) -> bool:
         try:
@@ -65,6 +62,10 @@ class _FailedPods:
         return found.uid in self.ids or (found.container_id or "")[:ID_PREFIX] in self.ids
 
 
+# Given an archive, a folder and the names of pods.
+FindFailed = Callable[[Path, str, set[str]], FailedPods]
+
+
 def _intact_blocks(reader: FileReader, pods: set[str]) -> Iterator[list[bytes]]:
     try:
         for _, data in reader.read(lambda block: not pods.isdisjoint(block.each_key())):
@@ -73,34 +74,7 @@ def _intact_blocks(reader: FileReader, pods: set[str]) -> Iterator[list[bytes]]:
         metrics.warn("damaged-file", str(error))
 
 
-def _statuses(root: Path, folder: str, pods: set[str]) -> Iterator[Record]:
-    for file in layout.files_in(root, folder):
-        if file.family == "events":
-            with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
-                for line in (line for lines in _intact_blocks(reader, pods) for line in lines):
-                    with contextlib.suppress(ValueError):
-                        if (record := decode_line(line)).pod in pods:
-                            yield record
-
-
-def _failed_among(root: Path, folder: str, pods: set[str]) -> _FailedPods:
-    """Find those that ended in a failure, or had a container fail."""
-    failed = _FailedPods()
-    ids: dict[str | None, set[str]] = {}
-    for record in _statuses(root, folder, pods):
-        known = ids.setdefault(record.uid, set())
-        if isinstance(record, Pod | End):
-            known.update(each.id[:ID_PREFIX] for each in record.containers if each.id)
-        if isinstance(record, Pod) and record.static_uid:
-            known.add(record.static_uid)
-        if isinstance(record, End | Exit) and record.cause and tone_of(record.cause) == "bad":
-            failed.names.add(record.pod or "")
-            failed.ids.update(filter(None, [record.uid]))
-    failed.ids.update(*[ids[uid] for uid in failed.ids])
-    return failed
-
-
-def _copy(file: File, failed: _FailedPods) -> bool:
+def _copy(file: File, failed: FailedPods) -> bool:
     """Return False if a purge changed the file meanwhile."""
     target = file._replace(writer=writer_name(file.writer), compressed=True)
     with FileReader(file) as source:
@@ -115,7 +89,7 @@ def _copy(file: File, failed: _FailedPods) -> bool:
     return True
 
 
-def copy_from(files: Iterable[File]) -> Iterator[File]:
+def copy_from(files: Iterable[File], find_failed: FindFailed) -> Iterator[File]:
     """Copy the failed pods' lines of closed files, and yield each file that can then be deleted."""
     by_folder: dict[tuple[Path, str], list[File]] = {}
     for file in files:
@@ -126,7 +100,7 @@ def copy_from(files: Iterable[File]) -> Iterator[File]:
             for file in sources:
                 with contextlib.suppress(DamagedFileError), FileReader(file) as reader:
                     pods.update(pod for b in reader.all_blocks() for pod in b.each_key("pod"))
-            failed = _failed_among(root, folder, pods)
+            failed = find_failed(root, folder, pods)
             yield from (file for file in sources if not failed.names or _copy(file, failed))
         except OSError as error:
             problem = f"cannot copy the logs of {folder}'s failed pods, so their files stay"

@@ -162,14 +162,18 @@ def _compress(writer: Writer, shortages: list[Shortage], done: Preparation) -> N
                 needed -= saved[stored.file]
 
 
-def _final_plan(writer: Writer, done: Preparation) -> ExpiryPlan:
+def _final_plan(
+    writer: Writer, done: Preparation, find_failed: failed_logs.FindFailed | None
+) -> ExpiryPlan:
     """Copy failed pods' lines and compress, until nothing but deletion is left to do."""
     for _ in range(PREPARING_ROUNDS):
         plan = make_plan(writer, done)
         if not (plan.to_copy or plan.shortages):
             return plan
         _close(writer, plan.to_copy)
-        done.copied.update(failed_logs.copy_from(stored.file for stored in plan.to_copy))
+        if find_failed:
+            sources = (stored.file for stored in plan.to_copy)
+            done.copied.update(failed_logs.copy_from(sources, find_failed))
         done.tried_to_copy.update(stored.file for stored in plan.to_copy)
         _compress(writer, plan.shortages, done)
     done.may_compress = False
@@ -186,11 +190,14 @@ def _keep_files_that_grew(writer: Writer, plan: ExpiryPlan) -> None:
 
 
 def prepare(
-    writer: Writer, undeleted: frozenset[File] = frozenset()
+    writer: Writer,
+    undeleted: frozenset[File] = frozenset(),
+    find_failed: failed_logs.FindFailed | None = None,
 ) -> tuple[ExpiryPlan, list[Gap]]:
     """Choose the files to delete, and make the gaps that should be committed first.
 
-    The `undeleted` files of the last pass are tried again, with no second gap.
+    The `undeleted` files of the last pass are tried again, with no second gap. Without
+    `find_failed`, the files that can hold failed pods' lines stay.
     """
     cursors = writer.positions(f"{CURSORS}{RELAY}/")
 
@@ -199,7 +206,7 @@ def prepare(
         is_relayed = file.writer == writer.name and file.family in writer.outputs.get(RELAY, ())
         return is_relayed and bool(_unsent(stored, cursors.get(cursor_key(RELAY, file.stream))))
 
-    plan = _final_plan(writer, Preparation(undeleted, awaits_relay=awaits_relay))
+    plan = _final_plan(writer, Preparation(undeleted, awaits_relay=awaits_relay), find_failed)
     if not plan.expiring:
         return plan, []
     _close(writer, plan.expiring)

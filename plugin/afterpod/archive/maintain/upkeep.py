@@ -37,8 +37,8 @@ def _day_written(file: File) -> str:
 
 
 class Upkeep:
-    def __init__(self, committer: Committer) -> None:
-        self._committer = committer
+    def __init__(self, committer: Committer, find_failed: failed_logs.FindFailed) -> None:
+        self._committer, self._find_failed = committer, find_failed
         self._writer = committer.writer
         self._limits = committer.writer.retention
         self._pass_requested = asyncio.Event()
@@ -126,7 +126,7 @@ class Upkeep:
 
     async def _expire(self) -> None:
         plan, gaps = await in_daemon_thread(
-            lambda: retention.prepare(self._writer, self._undeleted)
+            lambda: retention.prepare(self._writer, self._undeleted, self._find_failed)
         )
         if gaps := await asyncio.to_thread(
             retention.save_gaps, self._writer, plan, gaps, self._pending_gaps

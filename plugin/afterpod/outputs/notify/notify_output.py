@@ -69,6 +69,8 @@ class NotifyOutput(Output[Message]):
     def _is_wanted(self, record: Outcome | Stuck) -> bool:
         if isinstance(record, Outcome) and record.is_unconfirmed:
             return False  # without the logs, every success of its system would be reported
+        if isinstance(record, Outcome) and record.corrects == record.cause:
+            return False  # the same failure was reported already
         if (choice := self._destination.choice) and choice not in (record.notify or ()):
             return False
         return self.is_news(record.time) and state_of(record) in self._settings.notify_on

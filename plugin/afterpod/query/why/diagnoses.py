@@ -237,30 +237,44 @@ def _record(
 
 
 def stored_diagnosis(pod: ArchivedPod) -> Diagnosis | None:
-    return next((r for r in reversed(pod.records) if isinstance(r, Diagnosis)), None)
+    records = [record for record in reversed(pod.records) if isinstance(record, Diagnosis)]
+    return max(records, key=lambda record: record.is_final, default=None)
 
 
 def needs_log(pod: ArchivedPod) -> bool:
     """Whether diagnosing the pod means reading its log."""
-    return pod.cause != "succeeded" and not stored_diagnosis(pod) and any(_candidates(pod))
+    stored = stored_diagnosis(pod)
+    return pod.cause != "succeeded" and not (stored and stored.is_final) and any(_candidates(pod))
+
+
+def newest_lines(
+    archives: Archives, record_set: RecordSet, pods: list[ArchivedPod]
+) -> Iterator[Log]:
+    """Yield at least the last line of each container."""
+    for at in range(0, len(pods), PODS_AT_ONCE):
+        selection = Selection(archives, record_set, pods[at : at + PODS_AT_ONCE])
+        yield from last_lines(selection, 1, max_characters=MAX_CHARACTERS)
 
 
 def diagnose_pods(
     archives: Archives, record_set: RecordSet, pods: Iterable[ArchivedPod], limit: int = MAX_PODS
 ) -> dict[ArchivedPod, Diagnosis]:
-    """Give each pod's stored diagnosis, or else read its log. Some pods' logs do not say why.
+    """Find each pod's error. Some pods' logs do not say why.
 
-    Pass the pods that matter most first: at most `limit` logs are read.
+    A stored diagnosis stands if it is final, or if its log has expired. Pass the pods that matter
+    most first: at most `limit` logs are read.
     """
-    found: dict[ArchivedPod, Diagnosis] = {}
-    waiting: list[list[_Candidate]] = []
-    for pod in pods:
-        if pod.cause == "succeeded":
-            continue
-        if stored := stored_diagnosis(pod):
-            found[pod] = stored
-        elif candidates := list(_candidates(pod)):
-            waiting.append(candidates)
+    failed = [pod for pod in pods if pod.cause != "succeeded"]
+    found = {pod: stored for pod in failed if (stored := stored_diagnosis(pod))}
+    unread = list(filter(needs_log, failed))
+    doubtful = [pod for pod in unread[:limit] if pod in found]
+    remaining = {
+        (line.uid, line.container) for line in newest_lines(archives, record_set, doubtful)
+    }
+    for pod in doubtful:
+        if (pod.uid, found[pod].container) in remaining:
+            del found[pod]
+    waiting = [list(_candidates(pod)) for pod in unread if pod not in found]
     if len(waiting) > limit:
         archives.warn(
             f"only the logs of {MAX_PODS:,} failed pods were searched for errors: "
