@@ -63,6 +63,27 @@ def test_a_message_links_to_its_run_on_the_shared_page(scene, hook):
     assert link == f"https://a.test/p/why?target=job/last&namespace=ml&run={uid}"
 
 
+def test_a_job_chooses_among_the_destinations_of_its_namespace(scene, hook):
+    def failed(name, asked, **options):
+        annotations = {"afterpod/notify": asked}
+        scene.pod(name, annotations=annotations, **options).start().exit(len(name)).seal(0)
+
+    async def script(live):
+        failed("asks", "other, Vision")
+        failed("silent", "")
+        failed("elsewhere", "vision", namespace="web")
+        failed("by-its-own-url", hook.url)
+        await live.caught_up()
+        job = scene.job("last", annotations={"afterpod/notify": "vision"})
+        job.pod("last-0").start().exit(1).seal(0)
+        job.report("Failed", 20, "BackoffLimitExceeded")
+        await live.until(lambda: len(hook.messages) > 1)
+
+    run_live(scene, script, f"vision@m*={hook.url}")
+    assert titles(hook) == [f"{name} failed in ml: error" for name in ("pod/asks", "job/last")]
+    assert TOKEN not in str(records(scene.root))
+
+
 def test_only_failures_are_sent_once_and_a_restart_repeats_nothing(scene, hook):
     async def script(live):
         failed_job(scene, tries=3)

@@ -178,7 +178,7 @@ def replica(role, index):
 
 
 class StagedJob:
-    def __init__(self, scene, name, at, namespace="ml", owned_by=None, labels=None):
+    def __init__(self, scene, name, at, namespace="ml", owned_by=None, labels=None, **metadata):
         self.scene, self.namespace, self.labels = scene, namespace, labels
         self.reference = owner("Job", name, "batch/v1")
         self.uid = self.reference["uid"]
@@ -191,6 +191,7 @@ class StagedJob:
                 "uid": self.uid,
                 "creationTimestamp": scene.time(at),
                 "ownerReferences": [owned_by] if owned_by else [],
+                **metadata,
             },
             "spec": {"template": {"metadata": {"labels": labels or {}}}},
             "status": {"conditions": []},

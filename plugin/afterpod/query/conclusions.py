@@ -25,7 +25,7 @@ from afterpod.query.why.diagnoses import (
     stored_diagnosis,
 )
 from afterpod.query.why.error_advice import message_of
-from afterpod.records import Job, Outcome, Record, Stuck
+from afterpod.records import Job, Outcome, Pod, Record, Stuck
 from afterpod.runs.crash_loops import had_recovered
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet
@@ -295,7 +295,10 @@ def _shared_fields(run: WorkloadRun, findings: Findings) -> dict[str, Any]:
     verdict = findings.verdict
     pod = verdict.focus if run.is_pod or verdict.cause != "succeeded" else None
     answer = findings.answer_for(pod) if pod and findings.diagnosis else None
+    asking = [*(pod.first for pod in run.pods), *run.records]
+    notify = {name for each in asking if isinstance(each, Pod | Job) for name in each.notify or ()}
     return {
+        "notify": sorted(notify) or None,
         "namespace": run.namespace,
         "cluster": run.cluster,
         "workload": None if run.is_pod else run.title,
