@@ -1,8 +1,13 @@
-"""The types of index keys."""
+"""The types of index keys, and the index of a compressed file."""
 
+import gzip
+import os
 import shutil
 
+import pytest
+
 from afterpod.archive import layout
+from afterpod.archive.maintain import rewriter
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.records import Pod, Reference, encode_lines
@@ -43,3 +48,24 @@ def test_an_index_of_the_first_release_shows_only_that_a_file_was_cut_short(tmp_
     verified = ask(root, "verify", status=1).stdout
     assert f"{file.path} is damaged" in verified
     assert "rebuilt the index of 3" in verified
+
+
+@pytest.mark.parametrize("damage", ["none", "edited", "zeroed"])
+def test_a_compressed_file_has_the_index_that_reading_it_gives(tmp_path, damage):
+    with opened(tmp_path) as writer:
+        # Blocks that are full, too long, and cut short by an idle spell.
+        for number, count in enumerate([300, 3000, 2, 3, 400, 1, 500, 7]):
+            writer.commit([lines("team", ["x" * 1000] * count, pod=f"train-{number}")])
+            writer.finish_idle_files(-1)
+        (file,) = layout.files(tmp_path)
+        text, before = file.path.read_bytes(), file.path.stat()
+        if damage != "none":
+            text = text.replace(b"train-4", b"other-4" if damage == "edited" else bytes(7), 1)
+            file.path.write_bytes(text)
+        if damage == "zeroed":  # by the disk, so its date stays
+            os.utime(file.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        rewriter.compress(writer, file)
+    assert gzip.decompress(file.other_form.path.read_bytes()) == text
+    with FileReader(file) as reader:
+        assert reader.blocks == rewriter.rebuild_index(reader)
+        assert max(block.length for block in reader.blocks) < 3 * index.BLOCK_BYTES

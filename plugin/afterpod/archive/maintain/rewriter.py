@@ -1,11 +1,12 @@
 """Makes a new version of a closed file, with its index, and swaps it in."""
 
 import contextlib
-import gzip
 import os
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+from isal import igzip
 
 from afterpod.archive import disk
 from afterpod.archive.layout import File
@@ -16,31 +17,40 @@ from afterpod.archive.read.purge_history import was_purged
 from afterpod.archive.write.open_file import write_index
 from afterpod.archive.write.writer import Writer
 
-# Level 6 takes twice the time for a tenth less.
-GZIP_LEVEL = 4
+# isal's level 3 takes four times as long for a hundredth less.
+GZIP_LEVEL = 2
+# A lookup inflates whole members, so a longer block of the plain file is split.
+LONGEST_KEPT_BLOCK_BYTES = 8 * index.BLOCK_BYTES
 
 # Expiry and the background compression could otherwise write the same temporary file.
 _compressing = threading.Lock()
 
 
+def gzip_member(data: bytes) -> bytes:
+    return bytes(igzip.compress(data, GZIP_LEVEL, mtime=0))
+
+
 @contextlib.contextmanager
 def replacement_for(
-    source: FileReader, target: File, texts: Iterable[bytes]
+    source: FileReader, target: File, texts: Iterable[bytes], kept: Sequence[Block] = ()
 ) -> Iterator[list[Block]]:
-    """Write and sync a temporary replacement for `target`. Only `swap_in` makes it permanent."""
+    """Write and sync a temporary replacement for `target`. Only `swap_in` makes it permanent.
+
+    A text that is one of the `kept` blocks of `source` is not decoded again for the index.
+    """
+    by_extent = {(block.offset, block.length): block for block in kept}
     temporary = disk.temporary_path(target.path)
     blocks: list[Block] = []
     try:
         with open(disk.create(temporary, os.O_TRUNC), "wb") as out:
             offset = 0
             for data in filter(None, texts):
-                stored = gzip.compress(data, GZIP_LEVEL, mtime=0) if target.compressed else data
+                stored = gzip_member(data) if target.compressed else data
                 ending = zlib.crc32(stored[-index.ENDING_BYTES :])
-                blocks.append(
-                    index.describe(offset, data)._replace(
-                        at=out.tell(), size=len(stored), ending=ending
-                    )
-                )
+                block = by_extent.get((offset, len(data)))
+                if not block or b"\0" in data:  # zeroed by the disk, so its tallies are wrong
+                    block = index.describe(offset, data)
+                blocks.append(block._replace(at=out.tell(), size=len(stored), ending=ending))
                 out.write(stored)
                 offset += len(data)
             out.flush()
@@ -86,6 +96,25 @@ def remove_stale_form(file: File) -> None:
         path.unlink(missing_ok=True)
 
 
+def _can_be_kept(block: Block) -> bool:
+    """Whether it can be a member as it is. The index of an edited file has no tallies."""
+    has_tallies = block != block.without_tallies()
+    return has_tallies and index.BLOCK_BYTES <= block.length <= LONGEST_KEPT_BLOCK_BYTES
+
+
+def _texts_around(source: FileReader, kept: Sequence[Block]) -> Iterator[bytes]:
+    """The text of each kept block, and what lies between them in blocks of the usual size."""
+    done = 0
+    for block in kept:
+        for offset, data in source.read(start=done) if done < block.offset else ():
+            yield data[: block.offset - offset]
+            if offset + len(data) >= block.offset:
+                break
+        yield source.read_block(block)
+        done = block.offset + block.length
+    yield from (data for _, data in source.read(start=done))
+
+
 def compress(writer: Writer, file: File) -> None:
     if file.other_form.path.exists():
         with writer.commits_paused():
@@ -95,8 +124,9 @@ def compress(writer: Writer, file: File) -> None:
             return
         file = source.file
         source.check_length()
+        kept = list(filter(_can_be_kept, source.blocks))
         with (
-            replacement_for(source, file.other_form, (data for _, data in source.read())) as blocks,
+            replacement_for(source, file.other_form, _texts_around(source, kept), kept) as blocks,
             writer.commits_paused(),
         ):
             if writer.is_closed:  # the exit could cut the swap short, and leave both forms

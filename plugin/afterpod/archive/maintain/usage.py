@@ -5,7 +5,6 @@ It counts from the index, and reads a block only where that has no answer.
 
 import contextlib
 import time
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from afterpod.archive import layout
 from afterpod.archive.maintain import failed_logs
 from afterpod.archive.maintain.expiry_plan import EXPIRE_AT, EXPIRE_TO, StoredFile, stored_files
 from afterpod.archive.maintain.retention_status import MUCH_LESS, RetentionStatus
-from afterpod.archive.maintain.rewriter import GZIP_LEVEL
+from afterpod.archive.maintain.rewriter import gzip_member
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.read.index import Block
@@ -242,4 +241,4 @@ def _compression_ratio(reader: FileReader) -> float:
     blocks = reader.blocks
     sample = reader.read_block(blocks[len(blocks) // 2]) if blocks else b""
     sample = sample or next(reader.scan_all(), (0, b""))[1]
-    return len(zlib.compress(sample, GZIP_LEVEL)) / len(sample) if sample else 1
+    return len(gzip_member(sample)) / len(sample) if sample else 1
