@@ -5,14 +5,15 @@ else. A property test keeps the two in agreement.
 """
 
 import codecs
+import operator
 import re
-import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import msgspec
+from isal import isal_zlib
 
 from afterpod.records import OTHER, is_namespace
 from afterpod.runtime.credentials import REDACTED
@@ -27,7 +28,6 @@ SPLIT_CHARACTER = "split_character"
 
 TIME_PLACE = slice(len('{"time":"'), len('{"time":"2026-01-01T00:00:00.000000000Z'))
 _encode = msgspec.json.Encoder()
-_STREAM_BYTES = {"stdout": b"stdout", "stderr": b"stderr"}
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -58,7 +58,7 @@ class Columns(msgspec.Struct, gc=False):
     """Complete lines with no metadata. Times are ASCII as `times.to_text` writes it."""
 
     times: list[bytes]
-    streams: list[str]  # stdout or stderr
+    streams: Sequence[str | None]  # stdout or stderr, if known
     messages: list[str]
     fields: list[dict[str, Any] | None] | None = None
 
@@ -67,7 +67,9 @@ class Columns(msgspec.Struct, gc=False):
         return list(map(Line, times, self.messages, self.streams, repeat(False), fields))
 
 
-class _MessageAndFields(msgspec.Struct, omit_defaults=True, gc=False):
+class _Record(msgspec.Struct, omit_defaults=True, gc=False):
+    time: str
+    kind: msgspec.Raw  # its value, and then the origin's fields and the stream, already encoded
     message: str
     fields: dict[str, Any] | None = None
 
@@ -86,7 +88,7 @@ class Encoded(msgspec.Struct, gc=False):
 
 def checksum_of(times: Iterable[bytes]) -> int:
     """Sum the CRC-32 of each record's time. Order, batching and --redact do not change that."""
-    return sum(map(zlib.crc32, times)) % CHECKSUM_MODULUS
+    return sum(map(isal_zlib.crc32, times)) % CHECKSUM_MODULUS
 
 
 def as_text(data: bytes) -> str:
@@ -176,17 +178,14 @@ class Redactor:
 NO_REDACTION = Redactor()
 
 
-@lru_cache(maxsize=8192)
 def shared_fields(origin: Origin) -> bytes:
     """What every record of this origin has between its time and its own fields."""
     return b'","kind":"log",' + _encode.encode(origin)[1:-1]
 
 
-@lru_cache(maxsize=8192)
-def _head(origin: Origin, stream: str) -> bytes:
-    """The start of a record up to its message, with a placeholder for the time."""
-    shared = shared_fields(origin).replace(b"%", b"%%")
-    return b'{"time":"%%b%b,"stream":"%b","message":' % (shared, stream.encode())
+def _kind_and_more(origin: Origin, stream: str | None) -> msgspec.Raw:
+    ending = b',"stream":"%b"' % stream.encode() if stream else b""
+    return msgspec.Raw(b'"log",%b%b' % (_encode.encode(origin)[1:-1], ending))
 
 
 def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) -> Encoded:
@@ -198,32 +197,28 @@ def encode(origin: Origin, lines: Columns | Sequence[Line], redact: Redactor) ->
 def encode_columns(origin: Origin, columns: Columns, redact: Redactor = NO_REDACTION) -> Encoded:
     """Encode at least one line, with no Python step per line in the usual case."""
     times, streams, messages = columns.times, columns.streams, redact.texts(columns.messages)
-    if columns.fields:
-        fields = redact.value(columns.fields) if redact else columns.fields
-        objects = _encode.encode_lines(list(map(_MessageAndFields, messages, fields)))
-        opening = b'{"message":'
-        encoded = objects[len(opening) : -2].replace(b"}\n" + opening, b"\n") + b"\n"
-    else:
-        encoded = _encode.encode_lines(messages)
-    count = len(messages)
-    is_long = len(encoded) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS
-    if is_long:
+    kinds: Iterable[msgspec.Raw] = repeat(_kind_and_more(origin, streams[0]))
+    if streams.count(streams[0]) != len(streams):
+        kinds = map(
+            {each: _kind_and_more(origin, each) for each in set(streams)}.__getitem__, streams
+        )
+    fields = (redact.value(columns.fields) if redact else columns.fields) or repeat(None)
+    data = _encode.encode_lines(
+        list(map(_Record, map(bytes.decode, times), kinds, messages, fields))
+    )
+    if len(data) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS:
         return encode_each(origin, columns.each(), redact)
-    if streams.count(streams[0]) == count:
-        head, values = _head(origin, streams[0]), times
-    else:
-        head, values = _head(origin, "%b"), [b""] * 2 * count
-        values[0::2], values[1::2] = times, [_STREAM_BYTES[stream] for stream in streams]
-    # JSON never holds a raw newline, so each one is where a record ends and the next begins.
-    texts = memoryview(encoded.replace(b"%", b"%%"))[:-1]
-    template = b"".join([head, texts, b"}\n"]).replace(b"\n", b"}\n" + head, count - 1)
-    return with_summary(origin, template % tuple(values), times)
+    return with_summary(origin, data, times)
 
 
 def with_summary(origin: Origin, data: bytes, times: list[bytes]) -> Encoded:
-    ordered = sorted(times)  # they nearly are already, so this beats min and max
-    first, last, count = ordered[0].decode(), ordered[-1].decode(), len(times)
-    return Encoded(origin, data, count, first, last, checksum_of(times), len(set(times)) == count)
+    count = len(times)
+    if are_distinct := all(map(operator.lt, times, times[1:])):
+        first, last = times[0], times[-1]
+    else:
+        first, last, are_distinct = min(times), max(times), len(set(times)) == count
+    checksum = checksum_of(times)
+    return Encoded(origin, data, count, first.decode(), last.decode(), checksum, are_distinct)
 
 
 def encode_each(origin: Origin, lines: Sequence[Line], redact: Redactor = NO_REDACTION) -> Encoded:

@@ -65,12 +65,9 @@ def _stamped(lines: list[bytes], time: str) -> Iterator[Line]:
         yield Line(time, as_text(line[:-1]), fields=_ESTIMATED)
 
 
-def _in_bulk(origin: Origin, stamps: list[bytes], texts: list[bytes], redact: Redactor) -> Encoded:
-    """Encode on the fast path, which needs a stream, and take that out: kubelet merged them."""
-    messages = as_text(b"".join(texts)).split("\n")[:-1]
-    encoded = encode(origin, Columns(stamps, ["stdout"] * len(messages), messages), redact)
-    encoded.data = encoded.data.replace(b',"stream":"stdout"', b"")  # text has its quotes escaped
-    return encoded
+def _columns(stamps: list[bytes], texts: list[bytes]) -> Columns:
+    """The lines have no stream, since kubelet merged them."""
+    return Columns(stamps, [None] * len(texts), as_text(b"".join(texts)).split("\n")[:-1])
 
 
 def _encode_stamped(origin: Origin, lines: list[bytes], time: str, redact: Redactor) -> Encoded:
@@ -78,16 +75,17 @@ def _encode_stamped(origin: Origin, lines: list[bytes], time: str, redact: Redac
     stamps = [line[:_STAMP_WIDTH] for line in lines]
     are_spaced = {line[_STAMP_WIDTH : _STAMP_WIDTH + 1] for line in lines} == {b" "}
     if are_spaced and times.are_normalized(b"\n".join(stamps), len(lines)):
-        return _in_bulk(origin, stamps, [line[_STAMP_WIDTH + 1 :] for line in lines], redact)
+        return encode(
+            origin, _columns(stamps, [line[_STAMP_WIDTH + 1 :] for line in lines]), redact
+        )
     return encode(origin, list(_stamped(lines, time)), redact)
 
 
 def _encode_unstamped(origin: Origin, lines: list[bytes], time: int, redact: Redactor) -> Encoded:
     stamps = [times.to_text(each).encode() for each in range(time, time + len(lines))]
-    encoded = _in_bulk(origin, stamps, lines, redact)
-    fields = msgspec.json.encode(_ESTIMATED)
-    encoded.data = encoded.data.replace(b"}\n", b',"fields":%b}\n' % fields)
-    return encoded
+    columns = _columns(stamps, lines)
+    columns.fields = [_ESTIMATED] * len(lines)
+    return encode(origin, columns, redact)
 
 
 def _has_stamps(lines: list[bytes], stamps: Stamps) -> bool:
