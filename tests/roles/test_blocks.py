@@ -70,6 +70,8 @@ ODD_LINES = {
     "another namespace": lines("text", namespace="other"),
     "a second namespace": lines("text").replace(b'"}', b'","namespace":"other"}'),
     "a second kind": lines("text").replace(b'"pod"', b'"kind":"end","pod"'),
+    "two origins": lines("text").replace(b',"pod"', b'}{"namespace":"team","pod"'),
+    "a tag": lines("text").replace(b',"stream"', b',"tag":"","stream"'),
     "two texts": lines("text").replace(b'"}', b'","more"}'),
     "no such day": lines("text").replace(writing.TIME[5:10].encode(), b"02-30"),
     "bad UTF-8": lines("text").replace(b"text", b"\xff"),
@@ -91,9 +93,13 @@ def test_a_block_gives_the_same_records_as_its_entries(central, odd):
 
 
 def test_ordinary_lines_are_not_decoded_one_by_one():
-    data = lines("one", 'é "}\n') + ODD_LINES["partial"] + lines("two", pod="eval")
+    data = lines("one", 'é "}\n') + ODD_LINES["partial"] + lines("two", pod="eval") + lines("3")
     parts = blocks.parts(blocks.RelayedBlock("team", "aa:bb", 0, data))
-    assert [plain and plain.messages for _, plain in parts] == [["one", 'é "}\n'], None, ["two"]]
+    assert [plain and plain.messages for _, plain in parts] == [
+        ["one", 'é "}\n'],
+        None,
+        ["two", "3"],
+    ]
 
 
 def test_each_line_is_kept_once_however_blocks_and_entries_overlap(central):

@@ -158,11 +158,14 @@ class OutputReader:
         return moment[:19] >= self._since[:19]
 
     def _move(
-        self, cursors: Mapping[Stream, Cursor], positions: Mapping[str, bytes | None]
+        self,
+        cursors: Mapping[Stream, Cursor],
+        positions: Mapping[str, bytes | None],
+        delay: float = 0,
     ) -> asyncio.Future[None]:
         self._cursors |= cursors
         moved = {cursor_key(self.name, s): msgspec.msgpack.encode(c) for s, c in cursors.items()}
-        return self._committer.submit(Batch(positions={**moved, **positions}), essential=True)
+        return self._committer.submit(Batch(positions={**moved, **positions}), True, delay)
 
     def cursor(self, stream: Stream) -> Cursor:
         if stream not in self._cursors:
@@ -252,11 +255,15 @@ class OutputReader:
             yield portion
 
     def advance(
-        self, portion: Portion, positions: Mapping[str, bytes | None] | None = None, unread: int = 0
+        self,
+        portion: Portion,
+        positions: Mapping[str, bytes | None] | None = None,
+        unread: int = 0,
+        delay: float = 0,
     ) -> asyncio.Future[None]:
         """Move past the portion, except its last `unread` bytes. Returns the commit's future."""
         cursor = msgspec.structs.replace(portion.end, offset=portion.end.offset - unread)
-        return self._move({portion.stream: cursor}, positions or {})
+        return self._move({portion.stream: cursor}, positions or {}, delay)
 
     def advance_unsaved(self, portion: Portion) -> None:
         """Move past the portion without a commit. After a restart it may be returned again."""

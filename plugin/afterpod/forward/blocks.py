@@ -8,9 +8,9 @@ them. docs/roles.md describes the exchange.
 import io
 import re
 from collections.abc import Iterator
-from functools import lru_cache
-from operator import itemgetter
-from typing import Annotated, NamedTuple
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
 import msgpack
 import msgspec
@@ -28,23 +28,26 @@ from afterpod.records import folder_of
 from afterpod.runtime import times
 
 MAX_BLOCK_BYTES = SLICE_BYTES
+# Lines that come in smaller blocks than this cost less than the commit that stores them.
+TRICKLE_BYTES = 64 << 10
 
 _REST = rb'std(?:out|err)","message":"[^\n]*+(?<="\})\n'
 # Consecutive lines that differ only in their time, stream and message, or else any one line.
 _LINES = re.compile(
-    # The pod's fields are cached, so their size is limited. Real ones are a few hundred bytes.
-    rb'\{"time":"[^\n]{30}(?>(","kind":"log",[^\n]{1,4096}?),"stream":")%b'
-    rb'(?:\{"time":"[^\n]{30}\1,"stream":"%b)*+|[^\n]*+\n' % (_REST, _REST)
+    # The pod's fields are a few hundred bytes.
+    rb'\{"time":"[^\n]{30}(?>","kind":"log",([^\n]{1,4096}?),"stream":")%b'
+    rb'(?:\{"time":"[^\n]{30}","kind":"log",\1,"stream":"%b)*+|[^\n]*+\n' % (_REST, _REST)
 )
 _time_of = itemgetter(TIME_PLACE)
 _without_ending = itemgetter(slice(-len(b"}\n")))
 _decode_texts = msgspec.json.Decoder(list[str]).decode
-_decode_origin = msgspec.json.Decoder(Origin).decode
+_decode_origins = msgspec.json.Decoder(Origin).decode_lines
+_encode_origins = msgspec.json.Encoder().encode_lines
+# Where a line's text starts, apart from the length of the pod's fields.
+_TEXT_AT = TIME_PLACE.stop + len('","kind":"log",,"stream":"stdout","message":')
 
-_Place = tuple[
-    Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,32}:[0-9a-f]{1,32}\Z")],
-    Annotated[int, msgspec.Meta(ge=0, lt=10**14)],
-]
+_SOURCE = re.compile(rb"[0-9a-f]{1,32}:[0-9a-f]{1,32}")
+_MAX_OFFSET = 10**14
 
 
 class RelayedBlock(NamedTuple):
@@ -55,17 +58,22 @@ class RelayedBlock(NamedTuple):
 
 
 class PlainLines(NamedTuple):
-    """Valid records of one container run, with nothing but a time, a stream and a message each."""
+    """Valid records with nothing but an origin, a time, a stream and a message each."""
 
-    origin: Origin
+    origins: list[Origin]
+    runs: list[slice]  # the lines of each origin
     times: list[bytes]
     messages: list[str]
     lines: list[bytes]  # each without its closing brace
 
-    def columns(self) -> Columns:
-        at = TIME_PLACE.stop + len(shared_fields(self.origin)) + len(b',"stream":"')
-        streams = [line[at : at + len("stdout")].decode() for line in self.lines]
-        return Columns(self.times, streams, self.messages)
+    def columns(self, origin: Origin, run: slice) -> Columns:
+        at = TIME_PLACE.stop + len(shared_fields(origin)) + len(b',"stream":"')
+        streams = [line[at : at + len("stdout")].decode() for line in self.lines[run]]
+        return Columns(self.times[run], streams, self.messages[run])
+
+
+def is_trickle(data: bytes) -> bool:
+    return len(data) < TRICKLE_BYTES
 
 
 def message_of_block(block: RelayedBlock) -> tuple[str, bytes]:
@@ -83,63 +91,54 @@ def accepting_ack(chunk: bytes) -> bytes:
 def block_of(message: Message) -> RelayedBlock:
     """Raises ProtocolError, so that the message is not acknowledged."""
     kind, folder = kind_and_folder(message.tag) or ("", "")
-    try:
-        source, offset = message.block
-        source, offset = msgspec.convert((bytes.decode(source), offset), _Place)
-    except (ValueError, TypeError):
-        raise ProtocolError("bad-block", "a block does not name its place in a file") from None
+    match message.block:
+        case [bytes(source), int(offset)] if (
+            _SOURCE.fullmatch(source) and 0 <= offset < _MAX_OFFSET
+        ):
+            pass
+        case _:
+            raise ProtocolError("bad-block", "a block does not name its place in a file")
     if kind != "log" or folder_of(folder) != folder:
         raise ProtocolError("bad-block", "a block's tag is not afterpod.log.NAMESPACE")
     if len(message.entries) > MAX_BLOCK_BYTES or bytes(message.entries[-1:]) != b"\n":
         raise ProtocolError("bad-block", "a block is not whole lines, or is over 4 MiB")
-    return RelayedBlock(folder, source, offset, bytes(message.entries))
+    return RelayedBlock(folder, source.decode(), offset, bytes(message.entries))
 
 
 def parts(block: RelayedBlock) -> Iterator[tuple[RelayedBlock, PlainLines | None]]:
     """Split a block in order. A part that is not plain must be validated record by record."""
-    done = 0
-    for match in _LINES.finditer(block.data):
-        if match[1] and (plain := _plain_lines(block.folder, match[1], data := match[0])):
-            if done < match.start():
-                yield _part(block, done, block.data[done : match.start()]), None
-            yield _part(block, match.start(), data), plain
-            done = match.end()
-    if done < len(block.data):
-        yield _part(block, done, block.data[done:]), None
+    for is_plain, group in groupby(_LINES.finditer(block.data), attrgetter("lastindex")):
+        matches = list(group)
+        start, end = matches[0].start(), matches[-1].end()
+        part = RelayedBlock(block.folder, block.source, block.offset + start, block.data[start:end])
+        yield part, _plain_lines(block.folder, matches) if is_plain else None
 
 
-def _part(block: RelayedBlock, start: int, data: bytes) -> RelayedBlock:
-    return RelayedBlock(block.folder, block.source, block.offset + start, data)
-
-
-def _plain_lines(folder: str, shared: bytes, data: bytes) -> PlainLines | None:
-    """Check every byte that `_LINES` has not."""
-    if not (origin := _origin(shared)):
-        return None
-    lines = list(map(_without_ending, io.BytesIO(data)))  # faster than `split`
+def _plain_lines(folder: str, matches: list[re.Match[bytes]]) -> PlainLines | None:
+    """Check every byte that `_LINES` has not, for all the container runs at once."""
+    lines: list[bytes] = []
+    texts: list[bytes] = []
+    runs = []
+    for match in matches:
+        own = list(map(_without_ending, io.BytesIO(match[0])))  # faster than `split`
+        runs.append(slice(len(lines), len(lines) + len(own)))
+        lines += own
+        texts += map(itemgetter(slice(_TEXT_AT + len(match[1]), None)), own)
     stamps = list(map(_time_of, lines))
-    text_at = TIME_PLACE.stop + len(shared) + len(b',"stream":"stdout","message":')
+    shared = b"{%b}\n" % b"}\n{".join(map(itemgetter(1), matches))
     try:
+        origins = _decode_origins(shared)
         # A string cannot span the newline, so there are as many only if each line has just one.
-        texts = b",\n".join(map(itemgetter(slice(text_at, None)), lines))
-        messages = _decode_texts(b"[%b]" % texts)
-    except ValueError:
-        return None
-    if (
-        folder_of(origin.namespace) != folder
-        or len(messages) != len(lines)
-        or not times.are_normalized(b"\n".join(stamps), len(lines))
-        or (len(texts) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS)
-    ):
-        return None
-    return PlainLines(origin, stamps, messages, lines)
-
-
-@lru_cache(maxsize=8192)
-def _origin(shared: bytes) -> Origin | None:
-    """Decode the fields that a run's lines share, if they are just as we would write them."""
-    try:
-        origin = _decode_origin(b'{"time":"%b}' % shared)
+        messages = _decode_texts(array := b"[%b]" % b",\n".join(texts))
     except (ValueError, RecursionError):
         return None
-    return origin if shared_fields(origin) == shared and origin.tag is None else None
+    places = set(map(attrgetter("namespace", "tag"), origins))
+    if (
+        _encode_origins(origins) != shared  # they must be just as we would write them
+        or any(folder_of(namespace) != folder or tag is not None for namespace, tag in places)
+        or len(messages) != len(lines)
+        or not times.are_normalized(b"\n".join(stamps), len(lines))
+        or (len(array) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS)
+    ):
+        return None
+    return PlainLines(origins, runs, stamps, messages, lines)

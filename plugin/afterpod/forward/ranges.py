@@ -46,27 +46,30 @@ class ReceivedRanges:
 
     def take_if_new(self, source: str, start: int, end: int) -> bool:
         """Mark a range as received and return True, unless any part of it already is."""
-        is_new = not self._ranges(source).overlaps(start, end)
-        return is_new and self.take(source, [start], [end])[0]
+        ranges = self._ranges(source)
+        if is_new := not ranges.overlaps(start, end):
+            ranges.add(start, end)
+            self._keep(source, ranges)
+        return is_new
 
     def take(self, source: str, starts: list[int], ends: list[int]) -> list[bool]:
         """Mark these records of one file as received, and return which of them are new."""
-        key, ranges = POSITIONS + source, self._ranges(source)
-        self._files.pop(key, None)
-        if starts[1:] == ends[:-1] and not ranges.overlaps(starts[0], ends[-1]):
-            ranges.add(starts[0], ends[-1])
-            are_new = [True] * len(starts)
-        else:
-            are_new = []
-            for start, end in zip(starts, ends, strict=True):
-                are_new.append(not ranges.overlaps(start, start + 1))
-                ranges.add(start, end)
-        kept = ranges.edges[-2 * MAX_RANGES_PER_FILE :]
+        if starts[1:] == ends[:-1] and self.take_if_new(source, starts[0], ends[-1]):
+            return [True] * len(starts)
+        ranges, are_new = self._ranges(source), []
+        for start, end in zip(starts, ends, strict=True):
+            are_new.append(not ranges.overlaps(start, start + 1))
+            ranges.add(start, end)
+        self._keep(source, ranges)
+        return are_new
+
+    def _keep(self, source: str, ranges: Ranges) -> None:
+        key, kept = POSITIONS + source, ranges.edges[-2 * MAX_RANGES_PER_FILE :]
         # The copy frees the spare capacity that the encoder leaves in its buffer.
         self._files[key] = self._changes[key] = bytes(memoryview(msgspec.msgpack.encode(kept)))
+        self._files.move_to_end(key)
         while len(self._files) > self._max_files:
             self._changes[self._files.popitem(last=False)[0]] = None
-        return are_new
 
     def take_changes(self) -> dict[str, bytes | None]:
         """Return the state changes, which must be committed with the new records."""

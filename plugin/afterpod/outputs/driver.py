@@ -73,6 +73,10 @@ class Output(ABC, Generic[Message]):
         """Return the changes to the output's own state, which are committed with the cursor."""
         return {}
 
+    def cursor_delay(self, portion: Portion) -> float:
+        """Return how long the cursor after a sent portion may wait for some other commit."""
+        return 0
+
     def must_follow(self, portion: Portion) -> Stream | None:
         """Return a stream whose backlog must be sent before this portion, if there is one."""
         return None
@@ -104,7 +108,7 @@ async def run_output(output: Output[Message], committer: Committer) -> None:
             if output.commits_each_message:
                 await asyncio.shield(reader.advance(portion, output.take_changes(), unread))
         await committer.room(essential=True)
-        reader.advance(portion, output.take_changes())
+        reader.advance(portion, output.take_changes(), delay=output.cursor_delay(portion))
 
     async def deliver_together(portions: list[Portion]) -> None:
         """Deliver each in a task. A folder is not read again until its task has ended."""

@@ -1,5 +1,6 @@
 """The `--emit-to` output: sends records to Fluent, to another afterpod, or to stdout."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,7 +12,7 @@ from prometheus_client import Counter
 from afterpod.archive.layout import Stream
 from afterpod.archive.output_cursor import Portion
 from afterpod.archive.write.writer import Writer
-from afterpod.forward.blocks import MAX_BLOCK_BYTES, RelayedBlock, message_of_block
+from afterpod.forward.blocks import MAX_BLOCK_BYTES, RelayedBlock, is_trickle, message_of_block
 from afterpod.forward.record_encoder import TAG_KEY, EntryGroup, entry_groups, message_of
 from afterpod.outputs.driver import DeliveryError, Output
 from afterpod.records import KINDS, encode_lines
@@ -27,6 +28,8 @@ EMITTED = Counter("afterpod_emitted_records", "Records sent with --emit-to")
 _SENT_AFTER_LOGS = [f'"kind":"{n}"'.encode() for n, kind in KINDS.items() if kind.sent_after_logs]
 _DEFAULT_KINDS = frozenset(name for name, kind in KINDS.items() if kind.sent_by_default)
 STDOUT = "-"
+# Longer than a node reader's tick, so that the cursor is stored with the next lines.
+CURSOR_SECONDS = 1
 
 
 def _destination(text: str) -> str:
@@ -94,6 +97,11 @@ class EmitOutput(Output[_Unsent]):
             return Stream(portion.stream.folder, "logs")
         return None
 
+    def cursor_delay(self, portion: Portion) -> float:
+        drops_repeats = isinstance(self._sender, _AckedSender) and self._sender.takes_blocks
+        is_routine = portion.stream.family == "logs" and is_trickle(portion.data)
+        return CURSOR_SECONDS if drops_repeats and is_routine else 0
+
     def messages(self, portion: Portion) -> Iterator[tuple[_Unsent, int]]:
         source, folder = f"{self._writer_id}:{portion.file_id}", portion.stream.folder
         fits = portion.stream.family == "logs" and len(portion.data) <= MAX_BLOCK_BYTES
@@ -112,7 +120,7 @@ class EmitOutput(Output[_Unsent]):
         try:
             if message.may_go_as_block and isinstance(sender, _AckedSender) and sender.takes_blocks:
                 await sender.send_block(message.lines)
-                EMITTED.inc(message.lines.data.count(b"\n"))
+                EMITTED.inc(len(io.BytesIO(message.lines.data).readlines()))
                 return
             if message.groups is None:
                 message.groups = self._entry_groups(message.lines)

@@ -1,6 +1,7 @@
-"""The server's side of one connection: its incomplete message, pending acks and socket reader."""
+"""One Forward connection: its writes, and a server's incomplete message, acks and reader."""
 
 import asyncio
+import asyncio.sslproto
 import time
 from collections import deque
 from typing import Any
@@ -12,6 +13,29 @@ FIRST_READ_BYTES = 16 << 10
 READ_BYTES = 256 << 10
 # The limit on acks that a sender leaves unread.
 MAX_UNSENT_BYTES = 1 << 20
+
+# Each TLS connection keeps a buffer of this size. asyncio's is 256 KiB, and has no setting.
+asyncio.sslproto.SSLProtocol.max_size = 64 << 10
+
+
+class JoinedWrites:
+    """Joins the writes of one turn of the loop, so that they cost the peer one wake-up."""
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._waiting: list[bytes] = []
+
+    def add(self, data: bytes, is_last: bool = False) -> None:
+        self._waiting.append(data)
+        if is_last:
+            self.flush()
+        elif len(self._waiting) == 1:
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting and not self._writer.is_closing():
+            self._writer.write(b"".join(waiting))
 
 
 class Connection:
@@ -28,6 +52,7 @@ class Connection:
         self.unacknowledged = 0
         self.acknowledged_at = time.monotonic()
         self.last_commit: asyncio.Future[None] | None = None
+        self.writes = JoinedWrites(writer)
         self.limit_reads(FIRST_READ_BYTES)
 
     def limit_reads(self, size: int) -> None:
@@ -55,11 +80,12 @@ class Connection:
         transport = self.writer.transport
         has_failed = done is not None and (done.cancelled() or done.exception() is not None)
         if has_failed or transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            self.writes.flush()
             transport.abort()
-        elif not transport.is_closing():
+        else:
             # In one write, since Fluent Bit takes a partial ack for an error.
             # https://github.com/fluent/fluent-bit/blob/v5.1.1/plugins/out_forward/forward.c#L287
-            transport.write(ack)
+            self.writes.add(ack, is_last=not self.unacknowledged)
 
 
 class SocketReader(asyncio.StreamReader):

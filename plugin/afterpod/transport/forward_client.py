@@ -10,6 +10,7 @@ from afterpod.forward.framing import BLOCKS_ACCEPTED, ProtocolError
 from afterpod.forward.handshake import HANDSHAKE_SECONDS, MAX_HANDSHAKE_BYTES, RANDOM_BYTES
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import Address
+from afterpod.transport.connection import JoinedWrites
 from afterpod.transport.security import SecuritySettings, describe
 
 # The connection is closed if no pending ack arrives for this long.
@@ -32,7 +33,7 @@ class _Session:
         self.pending: dict[bytes, asyncio.Future[str | None]] = {}  # None, or why it failed
         self.problem: str | None = None  # why it was closed
         self.takes_blocks = False
-        self._reader = reader
+        self._reader, self._writes = reader, JoinedWrites(writer)
         self._received = b""
         self._ack_timer: asyncio.TimerHandle | None = None
 
@@ -51,7 +52,7 @@ class _Session:
     def send(self, chunk: bytes, message: bytes) -> asyncio.Future[str | None]:
         if chunk not in self.pending:
             self.pending[chunk] = asyncio.get_running_loop().create_future()
-            self.writer.write(message)
+            self._writes.add(message)
             if len(self.pending) == 1:
                 self._reset_ack_timer()
         return self.pending[chunk]

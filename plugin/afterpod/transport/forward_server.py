@@ -189,6 +189,7 @@ class ForwardServer:
                 if connection.unacknowledged and connection.last_commit:
                     await asyncio.wait([connection.last_commit], timeout=commit_timeout)
             del self._connections[connection]
+            connection.writes.flush()
             writer.close()
 
     async def _read_messages(

@@ -7,7 +7,6 @@ the lines whose checksum is right and scans the rest.
 """
 
 import contextlib
-import copy
 import operator
 import os
 import re
@@ -36,7 +35,7 @@ _CONTROL = re.compile(r"[\x00-\x1f]")
 # A "workload" key is `kind/name` in lower case, of a workload or of any other object but a pod.
 KeyType = Literal["pod", "uid", "workload"]
 _KEY_TYPES: tuple[KeyType, ...] = ("pod", "uid", "workload")
-Key = tuple[KeyType, str]
+Key = tuple[KeyType, str | None]  # one without a text is ignored
 
 
 class Block(NamedTuple):
@@ -121,6 +120,11 @@ def typed_keys_of(record: Record | Origin | IndexedFields) -> set[Key]:
     return {(key_type, text) for key_type, texts in by_type for text in texts if text}
 
 
+def keys_of_lines(pod: str | None, uid: str | None, workload: str | None) -> tuple[Key, ...]:
+    """`typed_keys_of` for `log` records, which have no other keys."""
+    return ("pod", pod), ("uid", uid), ("workload", workload)
+
+
 def keys_of(record: Record | Origin | IndexedFields) -> set[str]:
     """The texts of a record's keys, for lookups: what a user asks for can be of any type."""
     pods, uids, workloads = _texts_by_type(record)
@@ -154,22 +158,23 @@ class OpenBlock:
             self._tallies = None
             return
         for tally in counted:
-            if known := self._tallies.get(tally.run):
-                known.add(tally)
-            else:
-                self._tallies[tally.run] = copy.copy(tally)
+            known = self._tallies.get(run := tally.run)
+            self._tallies[run] = known.plus(tally) if known else tally
 
     def closed(self) -> Block:
         sections: dict[KeyType, list[str]] = {key_type: [""] for key_type in _KEY_TYPES}
-        for key_type, text in sorted(self.keys):
-            sections[key_type].append(text)
-        texts = list(chain(*sections.values()))
+        for key_type, text in self.keys:
+            if text:
+                sections[key_type].append(text)
+        texts = list(chain(*map(sorted, sections.values())))
         counts = b""
         if self._tallies:
-            places: dict[str | None, int] = {text: at for at, text in enumerate(texts)}
+            places: dict[str | None, int] = dict(zip(texts, count()))
             prefix = _shared_prefix(self.first, self.last)
             counts = tallies.encode(self._tallies.values(), places, prefix)
-        keys = b"\t".join([*map(_key_bytes, texts), counts])
+        if not "".join(texts).isprintable():
+            texts = [_CONTROL.sub("?", text) for text in texts]
+        keys = b"%b\t%b" % ("\t".join(texts).encode(errors="backslashreplace"), counts)
         extent = self.offset, self.length
         return Block(*extent, *extent, zlib.crc32(self._ending), self.first, self.last, keys)
 

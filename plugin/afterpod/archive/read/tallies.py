@@ -31,12 +31,16 @@ class Tally(msgspec.Struct, gc=False):
     def run(self) -> tuple[str | None, str | None, str | None, int | None]:
         return self.pod, self.uid, self.container, self.restart
 
-    def add(self, other: "Tally") -> None:
+    def plus(self, other: "Tally") -> "Tally":
         are_apart = self.last < other.first or other.last < self.first
-        self.has_distinct_times &= are_apart and other.has_distinct_times
-        self.records += other.records
-        self.checksum = (self.checksum + other.checksum) % CHECKSUM_MODULUS
-        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
+        return Tally(
+            *self.run,
+            self.records + other.records,
+            (self.checksum + other.checksum) % CHECKSUM_MODULUS,
+            min(self.first, other.first),
+            max(self.last, other.last),
+            are_apart and self.has_distinct_times and other.has_distinct_times,
+        )
 
 
 def tally_of(lines: Encoded) -> Tally:

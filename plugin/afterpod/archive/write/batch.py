@@ -8,12 +8,14 @@ from operator import attrgetter
 import msgspec
 
 from afterpod.archive.layout import Stream
-from afterpod.archive.read.index import Key, typed_keys_of
+from afterpod.archive.read.index import Key, keys_of_lines, typed_keys_of
 from afterpod.archive.read.tallies import Tally, tallies_of, tally_of
-from afterpod.loglines import Encoded, Origin
+from afterpod.loglines import Encoded
 from afterpod.records import Log, Record, encode_lines, folder_of, kind_of
 
 BATCH_OVERHEAD_BYTES = 512
+
+_data_of = attrgetter("data")
 
 
 class EncodedRecords(msgspec.Struct, gc=False):
@@ -28,9 +30,9 @@ class EncodedRecords(msgspec.Struct, gc=False):
     tallies: Sequence[Tally] | None = None  # for `log` records
 
 
-@lru_cache(maxsize=8192)
-def _destination(origin: Origin) -> tuple[Stream, frozenset[Key]]:
-    return Stream(folder_of(origin.namespace), "logs"), frozenset(typed_keys_of(origin))
+@lru_cache(maxsize=4096)
+def _log_stream(namespace: str) -> Stream:
+    return Stream(folder_of(namespace), "logs")
 
 
 @dataclass(slots=True)
@@ -55,7 +57,9 @@ class Batch:
         return self.folder in folders or any(e.stream.folder in folders for e in self.encoded)
 
     def add_lines(self, lines: Encoded) -> None:
-        stream, keys = _destination(lines.origin)
+        origin = lines.origin
+        stream = _log_stream(origin.namespace)
+        keys = keys_of_lines(origin.pod, origin.uid, origin.workload)
         tallies = [tally_of(lines)]
         self.encoded.append(
             EncodedRecords(
@@ -74,8 +78,7 @@ class Batch:
     def add_log_records(self, folder: str, lines: list[Log]) -> None:
         """Like `add_records` for at least one line of one folder, with no Python step per line."""
         pods = set(map(attrgetter("pod", "uid", "workload"), lines))
-        origins = (Origin(folder, pod, uid, workload=workload) for pod, uid, workload in pods)
-        keys = {key for origin in origins for key in _destination(origin)[1]}
+        keys = {key for pod in pods for key in keys_of_lines(*pod)}
         tallies = tallies_of(lines)
         first, last = min(t.first for t in tallies), max(t.last for t in tallies)
         stream, data = Stream(folder, "logs"), encode_lines(lines)
@@ -83,8 +86,8 @@ class Batch:
 
     @property
     def size(self) -> int:
-        positions = sum(len(value or b"") for value in self.positions.values())
-        return positions + sum(len(each.data) for each in self.encoded)
+        values = filter(None, self.positions.values())
+        return sum(map(len, values)) + sum(map(len, map(_data_of, self.encoded)))
 
     @property
     def cost(self) -> int:

@@ -37,11 +37,12 @@ TURNS_FROM_SOCKET_TO_BATCH = 3
 class Committer:
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
+        self._loop = asyncio.get_running_loop()
         # Called after each commit with the streams that grew.
         self.listeners: list[Callable[[list[Stream]], None]] = []
         self.written_bytes = 0
         # Resolved with the first disk error, for a caller that would rather stop than wait.
-        self.first_error: asyncio.Future[OSError] = asyncio.get_running_loop().create_future()
+        self.first_error: asyncio.Future[OSError] = self._loop.create_future()
         self._queue: list[Submission] = []
         self._blocked = BlockedFolders()
         self._reported: set[str] = set()  # the blocked folders, also while they are tried again
@@ -52,6 +53,7 @@ class Committer:
         self._queue_bytes = min(QUEUE_BYTES, writer.retention.file_bytes // 2)  # for small budgets
         self._takes_logs = True
         self._has_work = asyncio.Event()
+        self._delayed_start: asyncio.TimerHandle | None = None
         self._progress = asyncio.Event()
 
     def has_room(self, essential: bool = False) -> bool:
@@ -79,16 +81,30 @@ class Committer:
         self._takes_logs = takes
         self._progress.set()
 
-    def submit(self, batch: Batch, essential: bool = False) -> asyncio.Future[None]:
-        """Queue a batch, to be committed in order. Shield the future to await it."""
-        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    def submit(
+        self, batch: Batch, essential: bool = False, delay: float = 0
+    ) -> asyncio.Future[None]:
+        """Queue a batch, to be committed in order. Shield the future to await it.
+
+        With a `delay`, it waits up to that many seconds to share the commit of another batch.
+        """
+        done: asyncio.Future[None] = self._loop.create_future()
         self._queue.append(Submission(batch, done))
         self._queued[essential] += batch.cost
         if batch.chunk:
             self._in_flight[batch.chunk] = done
-        self._has_work.set()
+        if not (delay and self.has_room(essential)):
+            self._has_work.set()
+        elif not self._delayed_start or self._loop.time() + delay < self._delayed_start.when():
+            self._cancel_delayed_start()
+            self._delayed_start = self._loop.call_later(delay, self._has_work.set)
         self._last_done = done
         return done
+
+    def _cancel_delayed_start(self) -> None:
+        if self._delayed_start:
+            self._delayed_start.cancel()
+            self._delayed_start = None
 
     def submit_records(
         self, records: Iterable[Record], positions: Mapping[str, bytes | None] | None = None
@@ -106,11 +122,13 @@ class Committer:
             return self._in_flight[chunk]
         if chunk not in self.writer.seen_chunks:
             return None
-        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[None] = self._loop.create_future()
         done.set_result(None)
         return done
 
     async def drained(self) -> None:
+        if self._delayed_start:
+            self._has_work.set()
         if self._last_done:
             await asyncio.shield(self._last_done)
         while self._reported:
@@ -148,6 +166,7 @@ class Committer:
     async def _commit_all(self, thread: ThreadPoolExecutor) -> None:
         submissions, self._queue, sizes = self._queue, [], self._queued.copy()
         self._has_work.clear()
+        self._cancel_delayed_start()
         if self._reported and time.monotonic() >= self._retry_at:
             self._retry_at = time.monotonic() + BLOCKED_RETRY_SECONDS
             submissions = self._blocked.release() + submissions
@@ -194,7 +213,7 @@ class Committer:
                 self._in_flight.pop(batch.chunk, None)
             if done:
                 done.set_result(None)
-        written = sum(each.batch.size for each in committed)
+        written = sum([each.batch.size for each in committed])
         self.written_bytes += written + len(committed) * BATCH_OVERHEAD_BYTES
         metrics.WRITTEN.inc(written)
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from itertools import chain, groupby, pairwise
+from itertools import chain, pairwise
 from typing import cast
 
 from afterpod.archive.write.batch import Batch
@@ -120,12 +120,12 @@ class ForwardHandler:
         batch.folder = block.folder
         if await self._is_refused(batch, message):
             return _refusal()
-        for is_plain, group in groupby(blocks.parts(block), lambda part: part[1] is not None):
-            parts = list(group)
-            plain = [(part, lines) for part, lines in parts if lines]
-            if not (is_plain and await self._relayed.submit_plain(plain)):
-                data = b"".join(part.data for part, _ in parts)
-                await self._add_as_entries(batch, parts[0][0]._replace(data=data))
+        for part, plain in blocks.parts(block):
+            done = await self._relayed.submit_plain(part, plain) if plain else None
+            if not done:
+                await self._add_as_entries(batch, part)
+            elif len(part.data) == len(block.data):
+                return done
         if not batch.encoded:
             batch.chunk = None  # the lines' places in their file already identify duplicates
         return self._earlier_commit(batch) or self._committer.submit(batch)

@@ -14,7 +14,7 @@ from afterpod.archive import layout
 from afterpod.archive.layout import Stream
 from afterpod.archive.write.batch import Batch
 from afterpod.forward import relay_decoder
-from afterpod.forward.blocks import PlainLines, RelayedBlock
+from afterpod.forward.blocks import PlainLines, RelayedBlock, is_trickle
 from afterpod.forward.ranges import MAX_FILES, POSITIONS, ReceivedRanges
 from afterpod.forward.record_encoder import equal_slices
 from afterpod.loglines import Origin, encode_columns, with_summary
@@ -24,8 +24,11 @@ from afterpod.sources.forward.own_files import OwnFiles
 from afterpod.sources.ledger import Intake
 
 RECEIVED = Counter("afterpod_received_records", "Records from an afterpod", ["outcome"])
+_NEW, _OWN, _REPEATED = map(RECEIVED.labels, ("new", "own", "repeat"))
 # A file's ranges take as much space as several chunk ids, which matters under a small --max-size.
 CHUNKS_PER_FILE = 10
+# A trickle waits this long for those of other nodes, so that they share a commit.
+SHARING_SECONDS = 0.05
 
 _RUN_FIELDS = ("pod", "uid", "node", "workload", "cluster", "container", "restart", "container_id")
 _run_of = attrgetter(*_RUN_FIELDS)
@@ -73,31 +76,32 @@ class RelayedRecords:
             self._committer.submit(batch, is_essential)
         return b"".join(invalid)
 
-    async def submit_plain(self, parts: list[tuple[RelayedBlock, PlainLines]]) -> bool:
-        """Queue adjacent parts of a block. Return False, and queue none, unless all are new."""
-        first, last = parts[0][0], parts[-1][0]
-        writer = first.source.partition(":")[0]
+    async def submit_plain(
+        self, part: RelayedBlock, plain: PlainLines
+    ) -> asyncio.Future[None] | None:
+        """Queue a part of a block and return its commit. Queue nothing, unless all of it is new."""
+        folder, source, offset, data = part
         await self._committer.room()
-        await self._wait_for_pods({plain.origin for _, plain in parts})
-        await self._own_files.look_up(Stream(first.folder, "logs"), [first.source])
+        await self._wait_for_pods(plain.origins)
+        await self._own_files.look_up(Stream(folder, "logs"), [source])
         # No await from here on, as in `submit`.
-        end = last.offset + len(last.data)
-        is_own = first.offset < self._own_files.length_of(first.source)
-        if is_own or not self._received.take_if_new(first.source, first.offset, end):
-            return False
-        batch = Batch(positions=self._received.take_changes(), folder=first.folder)
-        ending = b',"via":["%b"]}\n' % writer.encode()
-        for _, plain in parts:
-            known = self._identify(plain.origin)
-            if known == plain.origin and not self._redact:
-                encoded = with_summary(known, ending.join([*plain.lines, b""]), plain.times)
+        is_own = offset < self._own_files.length_of(source)
+        if is_own or not self._received.take_if_new(source, offset, offset + len(data)):
+            return None
+        batch = Batch(positions=self._received.take_changes(), folder=folder)
+        ending = b',"via":["%b"]}\n' % source.partition(":")[0].encode()
+        is_redacted = bool(self._redact)
+        for origin, run in zip(plain.origins, plain.runs, strict=True):
+            known = self._identify(origin)
+            if known == origin and not is_redacted:
+                lines = ending.join([*plain.lines[run], b""])
+                encoded = with_summary(known, lines, plain.times[run])
             else:
-                encoded = encode_columns(known, plain.columns(), self._redact)
+                encoded = encode_columns(known, plain.columns(origin, run), self._redact)
                 encoded.data = encoded.data.replace(b"}\n", ending)
             batch.add_lines(encoded)
-        RECEIVED.labels("new").inc(sum(len(plain.lines) for _, plain in parts))
-        self._committer.submit(batch)
-        return True
+        _NEW.inc(len(plain.lines))
+        return self._committer.submit(batch, delay=SHARING_SECONDS if is_trickle(data) else 0)
 
     def _new_among(
         self, records: list[Any], sources: list[str], starts: list[int], ends: list[int]
@@ -122,9 +126,9 @@ class RelayedRecords:
                 _set_on_all(of_file, "via", (writer,))
             new += of_file
         _set_on_all(new, "origin", "")
-        RECEIVED.labels("new").inc(len(new))
-        RECEIVED.labels("own").inc(own)
-        RECEIVED.labels("repeat").inc(len(records) - len(new) - own)
+        _NEW.inc(len(new))
+        _OWN.inc(own)
+        _REPEATED.inc(len(records) - len(new) - own)
         return new
 
     def _has_relayed(self, record: Any) -> bool:
@@ -153,13 +157,22 @@ class RelayedRecords:
 
     async def _wait_for_pods(self, origins: Iterable[Origin]) -> None:
         here = self._tracker.history.policy.cluster
-        unknown = [o for o in origins if not o.workload and o.cluster in (None, here)]
-        # Concurrently, so that many unknown pods cost one wait.
-        waits = map(self._tracker.wait_for_pod, filter(self._tracker.is_worth_waiting_for, unknown))
-        await asyncio.gather(*waits)
+        unknown = {o for o in origins if not o.workload and o.cluster in (None, here)}
+        if awaited := list(filter(self._tracker.is_worth_waiting_for, unknown)):
+            # Concurrently, so that many unknown pods cost one wait.
+            await asyncio.gather(*map(self._tracker.wait_for_pod, awaited))
 
     def _identify(self, origin: Origin) -> Origin:
         """Add what our watch knows, and keep what the sender knew."""
+        has_cluster = origin.cluster or not self._tracker.history.policy.cluster
+        if (
+            origin.workload
+            and origin.uid
+            and origin.node
+            and has_cluster
+            and not origin.container_id
+        ):
+            return origin  # the sender's own watch has identified it
         known = self._tracker.identify(origin)
         return msgspec.structs.replace(
             known,
