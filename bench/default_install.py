@@ -6,6 +6,7 @@ The CPU time is that of both ends.
 import contextlib
 import time
 from dataclasses import replace
+from functools import partial
 
 import contestants as start
 from apiserver import ApiServer
@@ -34,16 +35,24 @@ def _node_folder(folder):
     return folder / "node"
 
 
-def _afterpods(source):
+def key_flags(folder):
+    (folder / "key").write_text("the same for every node and the archiver")
+    return "--shared-key-file", folder / "key"
+
+
+def relaying_node(folder, api, port, source=start.SOURCE, tls=True):
+    flags = ["--node", "node-1", "--node-logs", folder / "log/pods", *key_flags(folder)]
+    flags += ["--emit-to", f"127.0.0.1:{port}", "--emit-kinds", "all"]
+    flags += ["--emit-tls-from-key"] * tls
+    return start.afterpod(_node_folder(folder), api, *flags, source=source)
+
+
+def _afterpods(source, tls):
     def central(folder, api, port):
-        return start.afterpod(folder, api, "--listen", f"127.0.0.1:{port}", source=source)
+        flags = "--listen", f"127.0.0.1:{port}", *key_flags(folder)
+        return start.afterpod(folder, api, *flags, source=source)
 
-    def node(folder, api, port):
-        flags = ["--node", "node-1", "--node-logs", folder / "log/pods"]
-        flags += ["--emit-to", f"127.0.0.1:{port}", "--emit-kinds", "all"]
-        return start.afterpod(_node_folder(folder), api, *flags, source=source)
-
-    return central, node
+    return central, partial(relaying_node, source=source, tls=tls)
 
 
 def _fluent_bit_central(folder, _, port):
@@ -70,34 +79,38 @@ def _fluent_bit_node(folder, api, port):
 
 
 def _pairs(bench):
-    pairs = {"afterpod": _afterpods(start.SOURCE)}
+    pairs = {"afterpod": _afterpods(start.SOURCE, tls=True)}
+    pairs["afterpod without TLS"] = _afterpods(start.SOURCE, tls=False)
     pairs["Fluent Bit"] = _fluent_bit_central, _fluent_bit_node
     if bench.baseline:
-        pairs["afterpod, baseline"] = _afterpods(bench.baseline)
+        pairs["afterpod, baseline"] = _afterpods(bench.baseline, tls=False)
     return pairs
 
 
-def _line_by_line(load, *programs):
-    """The pods take turns to print one line, with their files open as a runtime keeps them."""
+def open_logs(load, var_log, stack):
+    """Make each pod's empty log, and keep it open as a runtime does."""
+    replace(load, lines=0).write_files(var_log)
+    return {
+        pod: stack.enter_context((var_log / pod.log_path).open("ab", buffering=0))
+        for pod in load.each_pod()
+    }
 
+
+def print_one_by_one(load, files):
+    began = time.monotonic()
+    for number, (pod, line) in enumerate(load.file_lines()):
+        time.sleep(max(began + number / LINES_A_SECOND - time.monotonic(), 0))
+        files[pod].write(line)
+
+
+def _line_by_line(load, *programs):
     def enter(folder):
-        replace(load, lines=0).write_files(folder / "log")
-        lines, port = list(load.file_lines()), free_port()
+        port = free_port()
         with ApiServer(folder, load.pods) as api, contextlib.ExitStack() as stack:
-            files = {
-                pod: stack.enter_context((folder / "log" / pod.log_path).open("ab", buffering=0))
-                for pod in load.each_pod()
-            }
+            files = open_logs(load, folder / "log", stack)
             processes = [stack.enter_context(program(folder, api, port)) for program in programs]
             time.sleep(2)  # for the pods' own records
-
-            def print_lines():
-                began = time.monotonic()
-                for number, (pod, line) in enumerate(lines):
-                    time.sleep(max(began + number / LINES_A_SECOND - time.monotonic(), 0))
-                    files[pod].write(line)
-
-            return measure(processes, folder, load.lines, print_lines)
+            return measure(processes, folder, load.lines, partial(print_one_by_one, load, files))
 
     return enter
 
