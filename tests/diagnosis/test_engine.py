@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afterpod.diagnosis.engine import EXCERPT_LINES, OMITTED, diagnose
+from afterpod.diagnosis.engine import EXCERPT_LINES, OMITTED, diagnose, find_suspects
 from afterpod.diagnosis.formats.table import FORMATS
 from afterpod.diagnosis.peers import Peer
 from afterpod.diagnosis.sampling import LINE_CHARS, ORDINARY_CHARS, WINDOW_CHARS, WINDOW_LINES
@@ -132,6 +132,21 @@ def test_a_quotation_is_bounded_and_cannot_drive_a_terminal():
     line = diagnose(raised("ValueError: \x1b]0;title\x07a\x08\x9b\x1b[31mb" + "c" * 5000)).line
     assert line == "ValueError: ab".ljust(len(line), "c")
     assert QUOTED_CHARS - 5 < len(line) <= QUOTED_CHARS
+
+
+def test_suspects_are_ranked_and_include_errors_that_the_program_survived():
+    work = log(*(f"step {n} done" for n in range(9)))
+    lines = log("ERROR cache is cold") + work + raised("KeyError: 'a'") + log("job failed")
+    assert [each.line for each in find_suspects(lines, 1)] == ["KeyError: 'a'", lines[0].text]
+    assert diagnose(lines[:10]) is None
+    assert [each.line for each in find_suspects(lines[:10], 1)] == [lines[0].text]
+    assert list(find_suspects(lines[:10], 143)) == []
+
+
+def test_a_credential_is_masked_in_all_that_a_diagnosis_holds():
+    url = "https://admin:hunter2@db.example/a"
+    found = diagnose(raised(f"OSError: connection refused: {url}", code="f(password='hunter2')"))
+    assert "hunter2" not in repr(found)
 
 
 def test_a_vague_exception_is_quoted_but_a_vague_message_is_not():

@@ -184,6 +184,17 @@ def test_pods_with_the_same_log_get_the_same_diagnosis(scene):
     assert set(map(line_of, scene.why("job/train")["pods"])) == {"KeyError: 'a'"}
 
 
+def test_a_bug_in_judging_a_short_window_costs_only_that_pods_diagnosis(scene, monkeypatch):
+    monkeypatch.setattr(diagnoses, "FEW_PODS", 0)
+    monkeypatch.setattr(engine, "is_ordinary", lambda lines: [][0])
+    raises(scene.pod().start().prints(*["step"] * 300), "KeyError: 'a'", 5).exit(1)
+    scene.commit()
+    warnings = []
+    answer = QueryService([scene.root], warn=warnings.append).why(Target("train"), Scope()).answer
+    assert (answer.cause, answer.diagnosis) == ("error", None)
+    assert "train has no diagnosis" in warnings[0]
+
+
 def test_a_bug_in_the_rules_costs_only_that_pods_diagnosis(scene, monkeypatch):
     def diagnose(lines, *status, real=engine.diagnose):
         return real(lines, *status) if len(lines) > 1 else [][0]

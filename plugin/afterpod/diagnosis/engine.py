@@ -44,9 +44,6 @@ class FoundError:
         return self.peer is not None and self.peer.in_job
 
 
-Finding = FoundError
-
-
 def diagnose(
     lines: Sequence[LogLine], termination_message: str | None = None, exit_code: int | None = None
 ) -> FoundError | None:

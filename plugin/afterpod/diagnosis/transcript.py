@@ -64,11 +64,11 @@ _HOUSEKEEPING = words(
 _MAIN_LOOP = words(
     r"^(?!at )(?:\S++ )?(?:epoch|step|iter|batch|chunk|row|record|item|fold|process)"
 )
-_POST_MORTEM = words(r"diagnostics|post.?mortem|crash|debug info")
 # An orchestrator takes note of the error, and may then close down at length.
 _ADMISSION = words(
     r"(?:job|run|training|task|flow|workflow|pipeline|application|execution|state|status)\b"
-    r".{0,60}?(?<!\b0 )\b(?:failed|aborted|cancelled)\b(?![=:]? ?0)"
+    r".{0,60}?(?<!\b0 )\b(?:failed|aborted|cancelled)\b(?![=:]? ?0)",
+    r"diagnostics|post.?mortem|crash (?:report|dump)|debug info",
 )
 
 
@@ -101,11 +101,7 @@ class Transcript:
         """Whether mere error words recur so often that they are the program's ordinary output."""
         if error.strength > Strength.HINT or error.role is Role.VERDICT or error.check:
             return False
-        if error.role in Role.TALLY:  # a table of counts has the same first words in each row
-            return sum(row.shape == error.quoted.shape for row in self.rows) >= _LOOP_ROWS
-        if error.role is Role.CAUSE and ": " in error.quoted.message:
-            return False
-        return self.rows_like(error.quoted) >= _LOOP_ROWS
+        return ": " not in error.quoted.message and self.rows_like(error.quoted) >= _LOOP_ROWS
 
     def has_main_loop(self, start: int) -> bool:
         """Whether a job went through epochs, batches or the like from a row on."""
@@ -119,7 +115,7 @@ class Transcript:
 
     def excuses(self, error: Candidate) -> bool:
         """Whether the program said, right after an error, that it would go on."""
-        return self.after(error, error.rows[-1].index + _EXCUSE_ROWS).recovered
+        return self.after(error, error.end + _EXCUSE_ROWS).recovered
 
     def after(self, error: Candidate, end: int) -> Aftermath:
         """Judge the rows between an error and the row at index `end`."""
@@ -135,27 +131,23 @@ class Transcript:
         crashed = error.strength is Strength.CRASH or lost_peer
         next_rows = [row for row in following if not row.is_indented][:_OPENING_ROWS]
         new = [row for row in next_rows if self._outlines[row.index] not in usual]
-        if crashed:
-            closing = any(map(_follows_a_crash, new))
-        else:  # a program does not end on an error that it calls a warning
-            warned = error.introduction and error.introduction.is_warning
-            closing = not warned and _shuts_down(new, plain)
+        # A program does not end on an error that it calls a warning.
+        warned = error.introduction and error.introduction.is_warning
+        closing = any(map(tidies, new)) if crashed else not warned and _shuts_down(new, plain)
         if closing := closing or any(_ADMISSION.search(row.message.lower()) for row in new):
             work = [row for row in plain if self._outlines[row.index] in usual]
             work = [row for row in work[:WORK_SAMPLE_ROWS] if not closes(row)]
         else:
             work = self._without_tidying(plain, usual)
         steps = len(work if closing else plain)
-        if _TOLERATING.match(following[0].body) or (
-            work and _says_it_goes_on(error, next_rows, work)
-        ):
+        goes_on = work and not error.certain and _says_it_goes_on(error, next_rows, work)
+        if goes_on or _TOLERATING.match(following[0].body):
             return Aftermath(True, True, steps)
         if any(row.is_warning and _RETRYING.search(row.shape) for row in next_rows):
             steps += 1  # the next try may fail in another way
         if error.certain or (crashed and self._ended_main_loop(error, earlier, work)):
             return Aftermath(False, False, steps)
-        if error.strength >= Strength.REPORTED or _is_exit_message(error):
-            work = without_backlog(work, last)
+        work = without_backlog(work, last)
         outlines = Counter(self._outlines[row.index] for row in work)
         moved_on = (
             sum(count for outline, count in outlines.items() if outline in usual) > 1 + crashed
@@ -204,40 +196,21 @@ def tidies(row: LogRow) -> bool:
     return closes(row) or bool(_HOUSEKEEPING.search(row.shape))
 
 
-def _follows_a_crash(row: LogRow) -> bool:
-    return tidies(row) or bool(_POST_MORTEM.search(row.shape))
-
-
 def _shuts_down(opening: list[LogRow], rows: list[LogRow]) -> bool:
     """Whether a shutdown follows an error that the program caught, and may have survived."""
-    if not any(map(closes, opening)):
-        return False
-    if any(_RECOVERED.search(row.shape) and not tidies(row) for row in opening):
-        return False
     last = rows[-WORK_SAMPLE_ROWS:]
-    return len(last) <= _TOLERATED_ROWS[Strength.TRACE] or 2 * sum(map(tidies, last)) >= len(last)
+    mostly = len(last) <= _TOLERATED_ROWS[Strength.TRACE] or 2 * sum(map(tidies, last)) >= len(last)
+    recovered = any(_RECOVERED.search(row.shape) and not tidies(row) for row in opening)
+    return mostly and not recovered and any(map(closes, opening))
 
 
 def _says_it_goes_on(error: Candidate, next_rows: list[LogRow], work: list[LogRow]) -> bool:
-    said = list(next_rows)
-    if error.strength < Strength.TRACE:
-        said.append(error.quoted)
-    elif error.introduction and error.strength is Strength.TRACE:
-        said.append(error.introduction)
-    if any(CARRYING_ON.search(row.shape) and not _is_advice(row, error) for row in said):
+    own = error.quoted if error.strength < Strength.TRACE else error.introduction
+    said = [*next_rows, own] if own and error.strength < Strength.CRASH else next_rows
+    if any(CARRYING_ON.search(row.shape) and not row.body.startswith("hint: ") for row in said):
         return True
-    later = work[:_OPENING_ROWS] if error.certain else (*work[:_OPENING_ROWS], work[-1])
+    later = (*work[:_OPENING_ROWS], work[-1])
     return any(_RECOVERED.search(row.shape) and not closes(row) for row in later)
-
-
-def _is_exit_message(error: Candidate) -> bool:
-    return error.strength is Strength.HINT and error.quoted.line.stream == "stderr"
-
-
-def _is_advice(row: LogRow, error: Candidate) -> bool:
-    """Whether a row is advice, or may be the rest of a crash's message, and so reports no step."""
-    same_stream = row.line.stream == error.quoted.line.stream
-    return row.body.startswith("hint: ") or (error.certain and same_stream and not row.level)
 
 
 def _exceeds_tolerance(error: Candidate, work: list[LogRow]) -> bool:

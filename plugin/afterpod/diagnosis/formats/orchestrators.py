@@ -72,6 +72,7 @@ ROLES = {
         r"bad termination of one|lost communication with a remote",
     ),
     Role.SYMPTOM: (
+        r"sparkcontext (?:was|has been) shut ?down|on a stopped sparkcontext|sparkenv\$\.get",
         r"with no output|exceeded the maximum (?:time|exec)|execution took longer",
         r"^timeout(?:: sending| has been exc| \(.{1,20}\) reached)",
     ),

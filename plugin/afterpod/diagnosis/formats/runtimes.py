@@ -127,6 +127,9 @@ ROLES = {
         r"could not create the java virtual|a fatal exception has occ|scoped thread panicked",
         r"called `result::unwrap\(\)` on an `err` value: (?:any|joinerror)",
     ),
-    Role.SYMPTOM: (r"timeoutexception|all goroutines are asleep|poisonerror|recverror|senderror",),
+    Role.SYMPTOM: (
+        r"timeoutexception|rejectedexecutionexception|all goroutines are asleep",
+        r"poisonerror|recverror|senderror",
+    ),
 }
 # fmt: on

@@ -5,6 +5,7 @@ Queries and the writer's `diagnosis` records both come from `diagnose_pods`, so 
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,6 +37,7 @@ SHORT_WINDOWS = (200, 800)
 QUIET_LINES = 80
 # Logs that one request reads, so that it ends within seconds.
 MAX_PODS = 1000
+MAX_SUSPECTS = 2
 # With these exit codes, the engine accepts only a stack trace or a crash.
 _SIGNALLED = (137, 143)
 # These explain an ending by themselves. An error in the log then usually follows from them.
@@ -67,7 +69,7 @@ def is_explained_by_log(cause: Cause | None) -> bool:
     return cause not in _IMPOSED_CAUSES
 
 
-class _Candidate(NamedTuple):
+class _FailedLog(NamedTuple):
     """A container run that may have printed the error."""
 
     pod: ArchivedPod
@@ -90,17 +92,17 @@ class _Candidate(NamedTuple):
         return self.exit.termination_message if self.exit and self.is_own_exit else None
 
 
-def _candidates(pod: ArchivedPod) -> Iterator[_Candidate]:
+def _candidates(pod: ArchivedPod) -> Iterator[_FailedLog]:
     """Yield the runs that failed by themselves, then those that were stopped or still run."""
     verdict = pod.verdict
     for each in (*(verdict.containers or (verdict,)), verdict.earlier):
         exited = each.exit if each and not each.stop and each.cause != "succeeded" else None
         if exited and exited.reason not in reasons.START_FAILURES:
-            yield _Candidate(pod, exited.container, exited.restart, exited, is_own_exit=True)
+            yield _FailedLog(pod, exited.container, exited.restart, exited, is_own_exit=True)
     if verdict.exit and not verdict.stop:
         return
     if not pod.is_watched:
-        yield _Candidate(pod, None)
+        yield _FailedLog(pod, None)
     stop = pod.evidence.stop if pod.evidence else None
     latest = dict(sorted(pod.container_ids.values()))
     for container in pod.containers:
@@ -111,14 +113,14 @@ def _candidates(pod: ArchivedPod) -> Iterator[_Candidate]:
         code = exited.exit_code if exited else container.exit_code
         if code != 0 or (exited and pod.evidence and not pod.evidence.ended_before_stop(exited)):
             stopped = (stop.time or verdict.time) if stop else None
-            yield _Candidate(pod, container.name, restart, exited, stopped=stopped)
+            yield _FailedLog(pod, container.name, restart, exited, stopped=stopped)
 
 
 def _selections(
-    archives: Archives, record_set: RecordSet, candidates: list[_Candidate]
-) -> Iterator[tuple[Selection, list[_Candidate]]]:
+    archives: Archives, record_set: RecordSet, candidates: list[_FailedLog]
+) -> Iterator[tuple[Selection, list[_FailedLog]]]:
     """Read pods together where possible, since the lines of a job's pods share their blocks."""
-    together: dict[str | None, list[_Candidate]] = defaultdict(list)
+    together: dict[str | None, list[_FailedLog]] = defaultdict(list)
     for each in candidates:
         pod, exited = each.pod, each.exit
         container = each.container if len(pod.containers) > 1 else None
@@ -137,7 +139,7 @@ def _selections(
             yield Selection(archives, record_set, pods, container=container), part
 
 
-def _lines_of(candidate: _Candidate, pieces: list[Log]) -> list[Log]:
+def _lines_of(candidate: _FailedLog, pieces: list[Log]) -> list[Log]:
     """Join the candidate's lines, up to its stop: what follows SIGTERM is only a reaction."""
     container, restart = candidate.container, candidate.restart
     if container is None and pieces:
@@ -158,45 +160,59 @@ def _engine_lines(lines: list[Log]) -> "list[LogLine]":
     return [LogLine(line.message, line.time, line.stream) for line in lines]
 
 
-def _find(archives: Archives, candidate: _Candidate, lines: list[Log]) -> "FoundError | None":
-    from afterpod.diagnosis.engine import diagnose
-
-    # A pod with no status may still be running, unless someone saved its log to ask about it.
-    is_saved = lines and not (candidate.pod.is_watched or lines[-1].uid or lines[-1].stream)
-    exit_code = 1 if is_saved else candidate.exit_code
+@contextmanager
+def _guard(archives: Archives, pod: ArchivedPod, missing: str) -> Iterator[None]:
     try:
-        return diagnose(_engine_lines(lines), candidate.termination_message, exit_code)
+        yield
     except Exception as error:  # the rules meet any text, and the other answers do not need them
         archives.warn(
-            f"pod {candidate.pod.name} has no diagnosis, because of a bug in afterpod: "
+            f"pod {pod.name} has no {missing}, because of a bug in afterpod: "
             f"{type(error).__name__} while reading its log"
         )
-        return None
+
+
+def _exit_code(candidate: _FailedLog, lines: list[Log]) -> int:
+    """A pod with no status may still be running, unless someone saved its log to ask about it."""
+    is_saved = lines and not (candidate.pod.is_watched or lines[-1].uid or lines[-1].stream)
+    return 1 if is_saved else candidate.exit_code
+
+
+def _ends(
+    archives: Archives, record_set: RecordSet, candidates: list[_FailedLog], window: int
+) -> Iterator[tuple[_FailedLog, list[Log], bool]]:
+    """Yield each one's last lines, and whether they are its whole log."""
+    for selection, part in _selections(archives, record_set, candidates):
+        ends = defaultdict(list)
+        for line in last_lines(selection, window, max_characters=MAX_CHARACTERS):
+            ends[line.pod, line.uid].append(line)
+        for each in part:
+            pieces = ends[each.pod.name, each.pod.uid]
+            yield each, _lines_of(each, pieces), len(pieces) <= window
 
 
 def _search(
-    archives: Archives, record_set: RecordSet, candidates: list[_Candidate], windows: Sequence[int]
+    archives: Archives, record_set: RecordSet, candidates: list[_FailedLog], windows: Sequence[int]
 ) -> Iterator[tuple[ArchivedPod, Diagnosis]]:
     """Try each window in turn, on the logs whose failure may have begun before the last one."""
+    from afterpod.diagnosis.engine import diagnose
+
     for window in windows:
         unsure = []
-        for selection, part in _selections(archives, record_set, candidates):
-            ends = defaultdict(list)
-            for line in last_lines(selection, window, max_characters=MAX_CHARACTERS):
-                ends[line.pod, line.uid].append(line)
-            for each in part:
-                pieces = ends[each.pod.name, each.pod.uid]
-                lines = _lines_of(each, pieces)
-                finding = _find(archives, each, lines)
-                is_last = window == windows[-1] or len(pieces) <= window
-                if not (is_last or _is_conclusive(each, lines, finding)):
-                    unsure.append(each)
-                elif diagnosis := _record(each, lines, finding):
-                    yield each.pod, diagnosis
+        for each, lines, is_whole in _ends(archives, record_set, candidates, window):
+            finding, is_settled = None, True
+            with _guard(archives, each.pod, "diagnosis"):
+                status = each.termination_message, _exit_code(each, lines)
+                found = diagnose(_engine_lines(lines), *status)
+                is_settled = is_whole or window == windows[-1] or _is_conclusive(each, lines, found)
+                finding = found
+            if not is_settled:
+                unsure.append(each)
+            elif diagnosis := _record(each, lines, finding):
+                yield each.pod, diagnosis
         candidates = unsure
 
 
-def _is_conclusive(candidate: _Candidate, lines: list[Log], finding: "FoundError | None") -> bool:
+def _is_conclusive(candidate: _FailedLog, lines: list[Log], finding: "FoundError | None") -> bool:
     """Whether a short window begins with ordinary output, so that it holds the whole failure."""
     from afterpod.diagnosis.engine import is_ordinary
 
@@ -206,7 +222,7 @@ def _is_conclusive(candidate: _Candidate, lines: list[Log], finding: "FoundError
 
 
 def _record(
-    candidate: _Candidate, lines: list[Log], finding: "FoundError | None"
+    candidate: _FailedLog, lines: list[Log], finding: "FoundError | None"
 ) -> Diagnosis | None:
     pod, container, restart, exited, _, stopped = candidate
     if container is None and lines:
@@ -289,3 +305,29 @@ def diagnose_pods(
         found.update(_search(archives, record_set, turn[FEW_PODS:], [*SHORT_WINDOWS, WINDOW_LINES]))
         waiting = [rest for rest in waiting if rest and rest[0].pod not in found]
     return found
+
+
+def suspected_errors(
+    archives: Archives, record_set: RecordSet, pod: ArchivedPod, diagnosis: Diagnosis | None
+) -> list[DiagnosisAnswer]:
+    """Guess at other lines that may be the error. They are never stored, so its log is read."""
+    if pod.cause == "succeeded" or not is_explained_by_log(pod.cause):
+        return []
+    failed = (each for each in _candidates(pod) if each.is_own_exit or not pod.is_watched)
+    logs = [e for e in failed if not diagnosis or e.container in (None, diagnosis.container)][:1]
+    if not logs:
+        return []
+    from afterpod.diagnosis.engine import find_suspects
+    from afterpod.diagnosis.sampling import WINDOW_LINES
+
+    suspects: list[DiagnosisAnswer] = []
+    seen = {diagnosis.signature} if diagnosis else set()
+    for each, lines, _ in _ends(archives, record_set, logs, WINDOW_LINES):
+        with _guard(archives, pod, "suspects"):
+            for found in find_suspects(_engine_lines(lines), _exit_code(each, lines)):
+                if found.signature not in seen:
+                    seen.add(found.signature)
+                    suspects += filter(None, [diagnosis_answer(_record(each, lines, found))])
+                if len(suspects) == MAX_SUSPECTS:
+                    break
+    return suspects
