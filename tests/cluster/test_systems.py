@@ -105,7 +105,10 @@ def kubeflow_replicas_are_merged_and_the_first_to_fail_is_named(
     fail(cluster, namespace, "mnist-worker-1")
     fail(cluster, namespace, "mnist-worker-0")
     cluster.delete(namespace, "jobs,pods", "--all")  # cleanPodPolicy: All
+    status = json.dumps({"status": {"conditions": [{"type": "Failed", "status": "True"}]}})
+    cluster.kubectl("patch", "-n", namespace, "tfjob/mnist", "--type=merge", "-p", status)
     await_records(archive, 6, kind="end")
+    await_records(archive, 1, kind="job", condition="Failed", workload="tfjob/mnist")
 
     assert sorted(lines(archive, "tfjob/mnist")) == ["ps 0", "worker 0", "worker 1"]
     assert lines(archive, "tfjob/mnist", "--role", "worker", "--index", 0) == ["worker 0"]
