@@ -1,12 +1,15 @@
 """What `kubectl afterpod` does before it reaches a pod. test_install.py has the rest."""
 
+import gzip
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from afterpod.cli import kubectl_arguments
+from afterpod.remote.exec_client import inflated_lines
 from support import REPO
 from support.product import afterpod, environment
 
@@ -68,3 +71,14 @@ def test_a_pod_refuses_a_plugin_with_another_protocol():
     with subprocess.Popen(command, env=environment(), text=True, **pipes) as pod:
         assert "same release" in pod.stderr.read()
         assert pod.wait() == 2
+
+
+@pytest.mark.timeout(60)
+def test_a_followed_answer_arrives_whole_while_its_pod_sends_no_more():
+    sent = [b"a long line " * 3000 + b"\n", b"caught up\n"]
+    ours, theirs = os.pipe()
+    with open(ours, "rb", 0) as pipe, open(theirs, "wb") as end, gzip.open(end, "wb") as pod:
+        pod.writelines(sent)
+        pod.flush()
+        lines = inflated_lines(pipe)
+        assert [next(lines), next(lines)] == sent

@@ -1,7 +1,7 @@
 """The client side of `kubectl exec`: runs a verb in a pod, or asks it a query."""
 
 import contextlib
-import gzip
+import io
 import os
 import re
 import shutil
@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import IO
 
 from afterpod.remote.api_format import PROTOCOL, SAME_RELEASE, UnavailableError
 from afterpod.remote.release import TEAM_ACCESS_HINT, Release, ReleasePod
@@ -97,8 +99,8 @@ class ExecConnection:
             with self._client.start(self._pod, ["query", path], self._variables, *pipes) as process:
                 self._process = process
                 if not self._is_closed:
-                    with contextlib.suppress(EOFError):  # the caller misses the last frame
-                        yield from gzip.GzipFile(fileobj=process.stdout)
+                    assert process.stdout
+                    yield from inflated_lines(process.stdout)
                     process.wait()
             stderr.seek(0)
             text = f"{self._pod.name}: {_with_hints(stderr.read(), self._pod).strip()}"
@@ -106,6 +108,17 @@ class ExecConnection:
             raise UsageError(text)
         if process.returncode:
             raise (AfterpodError if TEAM_ACCESS_HINT in text else UnavailableError)(text)
+
+
+def inflated_lines(pipe: IO[bytes]) -> Iterator[bytes]:
+    """Yield each line as it arrives. GzipFile can wait for more input while it still has some."""
+    inflater, rest = zlib.decompressobj(16 + zlib.MAX_WBITS), b""
+    try:
+        while data := pipe.read(1 << 16):
+            lines, newline, rest = (rest + inflater.decompress(data)).rpartition(b"\n")
+            yield from io.BytesIO(lines + newline)
+    except zlib.error as error:
+        raise AfterpodError(f"cannot read the pod's answer: {error}") from None
 
 
 def _with_hints(stderr: bytes, pod: ReleasePod) -> str:
