@@ -126,9 +126,12 @@ def test_why_names_a_childs_kill_while_the_pod_lives_and_after_its_deletion(
         if is_deleted:
             pod.delete(30)
         answer = scene.why("train")
-        assert "limits memory=8Gi (memory peak at least 7 GiB)" in scene.ask("why", "train").stdout
+        assert (
+            "limits memory=8Gi (peak with the page cache 7 GiB)" in scene.ask("why", "train").stdout
+        )
     assert [entry["reason"] for entry in answer["timeline"]].count("OOMKill") == 1
     assert answer.get("cause") == cause
+    assert "memory" not in answer["pods"][0]["containers"][0]  # an old record has no working set
     assert "a process in container main was OOM-killed (memory limit 8Gi)" in answer["message"]
     assert "more memory" in answer["next_step"]
 

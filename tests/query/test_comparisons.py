@@ -4,6 +4,7 @@ import pytest
 
 from afterpod.query.model import NotFoundError, Scope
 from afterpod.query.service import QueryService
+from afterpod.runtime import times
 from support.scenes import owner
 
 
@@ -122,3 +123,14 @@ def test_a_node_has_its_events_and_obeys_the_namespace_binding(scene):
         assert (len(overview.events), len(overview.notes)) == (node_events, not node_events)
     with pytest.raises(NotFoundError, match="node/node-2"):
         bound.overview(Scope(), "node-2")
+
+
+def test_a_running_job_that_is_silent_has_the_time_of_its_last_output(scene):
+    job = scene.job()
+    job.pod("train-a").start().prints("step 1", at=5)
+    job.pod("train-b").start().prints("step 2", at=9)
+    answer = scene.why("job/train")
+    assert answer["last_output"] == scene.time(9)
+    assert f"{scene.time(9)[:10]} 00:00:09 UTC" in answer["notes"][0]
+    job.pod("train-c").start().prints("now", at=times.seconds_between(scene.start, times.now()))
+    assert "notes" not in scene.why("job/train")

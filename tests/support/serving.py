@@ -68,7 +68,8 @@ class Reviews:
             return 201, {"status": user if name != spec["token"] else {"user": {}}}
         self.asked.append(spec)
         right = spec["resourceAttributes"]
-        assert (right["verb"], right["resource"], right["subresource"]) == ("get", "pods", "log")
+        assert (right["verb"], right["resource"]) == ("get", "pods")
+        assert right["subresource"] in ("log", "")
         own = self.rights.get(spec["user"], ())
         return 201, {"status": {"allowed": EVERYWHERE in own or right["namespace"] in own}}
 

@@ -26,7 +26,7 @@ def _answer(path: str) -> None:
             output.flush()
 
         roots = kubectl_arguments.parse(["ls"]).values["archive"]  # as any verb finds them here
-        service = QueryService(roots, warn=lambda text: send(Frame(warning=text)))
+        service = QueryService(roots, specs=True, warn=lambda text: send(Frame(warning=text)))
         try:
             for frame in query.frames(service, query.arguments(parameters)):
                 send(frame)

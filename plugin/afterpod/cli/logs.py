@@ -1,6 +1,8 @@
 import logging
 import sys
 
+import click
+
 from afterpod.cli.query_flags import reading_verb, write
 from afterpod.cli.saved_files import reads_saved_files
 from afterpod.history.messages import plural
@@ -25,6 +27,7 @@ def _explain_empty_result(target: Target | None, options: LogOptions, result: Lo
 
 @reads_saved_files
 @reading_verb(LogOptions, LineFormat)
+@click.option("--all-containers", is_flag=True, help="Every container, as without -c.")
 def command(
     service: QueryService,
     options: LogOptions,
@@ -32,12 +35,15 @@ def command(
     scope: Scope,
     target: Target | None,
     output: str,
+    all_containers: bool,
 ) -> None:
     """Print log lines in time order, merged across pods, containers and restarts.
 
     TARGET is a pod's name, a uid, or KIND/NAME such as job/train. Without one it covers all pods,
     which is useful with --grep.
     """
+    if all_containers and options.container:
+        raise click.UsageError("give either -c or --all-containers")
     result = service.logs(target, scope, options)
     if result.other_run_count:
         others = plural(result.other_run_count, "other")

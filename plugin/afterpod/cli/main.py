@@ -23,6 +23,7 @@ VERBS = {
     "events": "events:command",
     "ls": "ls:command",
     "wait": "wait:command",
+    "spec": "spec:command",
     "ui": "ui:command",
     "serve": "serve:command",
     "demo": "demo:command",

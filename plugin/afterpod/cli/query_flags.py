@@ -5,6 +5,7 @@ import functools
 import gc
 import sys
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import click
@@ -46,40 +47,74 @@ def _complete_namespace(ctx: click.Context, _: click.Parameter, typed: str) -> l
     return sorted(folder for folder in found if folder.startswith(typed))
 
 
-def _parse_target(ctx: click.Context, _: click.Parameter, text: str | None) -> Target | None:
+def _parse_target(ctx: click.Context, _: click.Parameter, words: tuple[str, ...]) -> Target | None:
     try:
-        return None if text is None else Target.parse(text)
+        if len(words) > 2 or (len(words) == 2 and "/" in "".join(words)):
+            raise ValueError(f"give one NAME, KIND/NAME or KIND NAME, and not {' '.join(words)!r}")
+        return Target.parse("/".join(words)) if words else None
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+
+
+class ReadingCommand(click.Command):
+    """Also takes kubectl's spellings: `-o=json`, `--follow=true`, and -A, which outranks -n."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [each for each in self.params if isinstance(each, click.Option)]
+        is_switch = {name: option.is_flag for option in options for name in option.opts}
+        words, given = [], iter(args)
+        for word in given:
+            name, _, value = word.partition("=")
+            if is_switch.get(word) is False:
+                words += [word, *islice(given, 1)]
+            elif is_switch.get(name) and value in ("true", "false"):
+                words += [name] * (value == "true")
+            else:
+                words += [name, value] if value and is_switch.get(name) is False else [word]
+        rest = super().parse_args(ctx, words)
+        if ctx.params.get("all_namespaces"):
+            ctx.params["namespace"] = ()
+        return rest
 
 
 def reading_verb(
     *settings: Any,
     needs_target: bool = False,
     formats: tuple[str, ...] = ("json",),
-    cls: type[click.Command] = click.Command,
+    default_format: str = "text",
+    cls: type[ReadingCommand] = ReadingCommand,
 ) -> Callable[[Verb], click.Command]:
-    """Make a command whose function gets a service, each of `settings`, a `Scope`, and so on."""
+    """Make a command whose function gets a service, each of `settings`, a `Scope`, and so on.
+
+    For `-o yaml` the function is asked for JSON, which `write` converts.
+    """
 
     def decorate(verb: Verb) -> click.Command:
         @functools.wraps(verb)
-        def run(*args: Any, **values: Any) -> None:
+        def run(*args: Any, output: str, all_namespaces: bool, **values: Any) -> None:
             gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
             atexit.register(gc.freeze)  # skips the collection at exit, a tenth of a lookup
             *own, source = args
-            verb(service_for(source), *own, **values)
+            service = service_for(source)
+            service.uses_default_namespace = not all_namespaces
+            verb(service, *own, output="json" if output == "yaml" else output, **values)
 
         with_flags = click.option(
             "-o",
             "--output",
-            type=click.Choice(("text", *formats)),
-            default="text",
+            type=click.Choice(tuple(dict.fromkeys((default_format, *formats, "yaml")))),
+            default=default_format,
             envvar="AFTERPOD_OUTPUT",
             help="The format.",
         )(takes(*settings, Scope, SourceSettings)(run))
+        with_flags = click.option(
+            "-A", "--all-namespaces", is_flag=True, help="Every namespace, whatever -n says."
+        )(with_flags)
         command = click.command(cls=cls)(
             click.argument(
                 "target",
+                nargs=-1,
+                metavar="TARGET" if needs_target else "[TARGET]",
                 required=needs_target,
                 callback=_parse_target,
                 shell_complete=_complete_target,
@@ -95,6 +130,10 @@ def reading_verb(
 
 def write(text: str) -> None:
     """Write to stdout as UTF-8 whatever the locale is, since that is what pods print."""
+    if (ctx := click.get_current_context(silent=True)) and ctx.params.get("output") == "yaml":
+        from afterpod.render.yaml_text import as_yaml  # imported late, so that verbs start quickly
+
+        text = as_yaml(text)
     text = for_terminal(text) if sys.stdout.isatty() else text
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
     sys.stdout.buffer.flush()

@@ -40,7 +40,7 @@ def _warn(text: str) -> None:
 
 def open_service(roots: Iterable[Path]) -> QueryService:
     """Create a service for all namespaces that logs its warnings. File modes still limit it."""
-    return QueryService(roots, warn=_warn)
+    return QueryService(roots, specs=True, warn=_warn)
 
 
 def service_for(settings: SourceSettings) -> QueryService:

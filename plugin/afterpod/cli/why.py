@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import click
 
 from afterpod.cli.ls import ListSettings, list_pods
-from afterpod.cli.query_flags import format_report, reading_verb, write
+from afterpod.cli.query_flags import ReadingCommand, format_report, reading_verb, write
 from afterpod.cli.saved_files import given_paths, reads_saved_files, with_given_paths
 from afterpod.query.model import Overview, Scope, Target, count
 from afterpod.query.service import QueryService
@@ -19,7 +19,7 @@ class WhySettings:
     )
 
 
-class _WhyCommand(click.Command):
+class _WhyCommand(ReadingCommand):
     """Checks for a target while parsing, which the kubectl plugin does before it connects."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

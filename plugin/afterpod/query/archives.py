@@ -14,7 +14,7 @@ from afterpod.archive.layout import Family, File, Stream
 from afterpod.archive.read.file_reader import DamagedFileError
 from afterpod.archive.read.index import Block
 from afterpod.query.visibility import Visibility
-from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, decode_line
+from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, Spec, decode_line
 from afterpod.runs.keys import Keys, reader_for
 from afterpod.runs.scope import Scope
 from afterpod.runs.table import RunTable, path_of
@@ -34,9 +34,13 @@ class Access(NamedTuple):
     node_events: bool = False
     created: Mapping[str, str] | None = None
     cluster: str | None = None
+    specs: bool | tuple[str, ...] = False
 
     def allows(self, folder: str) -> bool:
         return self.namespaces is None or folder in self.namespaces
+
+    def allows_specs(self, folder: str) -> bool:
+        return folder in self.specs if isinstance(self.specs, tuple) else self.specs
 
     @property
     def allows_node_events(self) -> bool:
@@ -276,6 +280,7 @@ class Archives:
         is_any_cluster, visibility = self.scope.cluster is None, self.visibility
         for file, start, _ in extents if keys is None or keys else ():
             is_allowed = self.access.allows(file.folder)
+            allows_specs = self.access.allows_specs(file.folder)
             skipped = known.get(file, ()) if known else ()
             with self.skipping_errors(file.path), reader_for(file, keys) as reader:
                 for offset, data in reader.read(is_wanted, start):
@@ -287,6 +292,7 @@ class Archives:
                             and (keys is None or keys.match(record))
                             and (is_any_cluster or self._is_in_cluster(record))
                             and (is_allowed or _is_about_a_node(record))
+                            and (allows_specs or not isinstance(record, Spec))
                             and (
                                 not visibility or (record := visibility.shown(file.folder, record))
                             )

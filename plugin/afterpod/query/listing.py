@@ -11,7 +11,7 @@ from afterpod.archive.layout import FAMILIES, Stream
 from afterpod.query import names
 from afterpod.query.archives import Archives
 from afterpod.query.loader import Loader, TimeRange
-from afterpod.query.lookup import has_many_runs
+from afterpod.query.lookup import find, has_many_runs
 from afterpod.query.model import ListOptions, Target
 from afterpod.query.summaries import entries_of, units_of
 from afterpod.query.table_update import ask_table
@@ -200,6 +200,8 @@ def _without_diagnoses(listed: Iterator[_Listed]) -> Iterator[Row]:
 
 def rows(archives: Archives, target: Target | None, options: ListOptions) -> Iterator[Row]:
     """List pods, and runs that no pod stands for. A bad request raises before the first row."""
+    if target and not target.kind:
+        target = find(archives, target).target
     if target and any(has_many_runs(archives, target, f) for f in archives.all_folders()):
         target, options = None, replace(options, series=(str(target),))
     listed: Iterator[_Listed]

@@ -1,5 +1,6 @@
 """Finds the runs of a target, without loading all the history of its name."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,10 +19,12 @@ from afterpod.runs.workload_runs import WorkloadRun, runs_in
 # Of a name with more runs, only these newest are loaded. No answer compares more of them.
 LOADED_RUNS = 22
 _OF_SERIES = "series = :series AND NOT is_pod AND name NOT LIKE 'cronjob/%'"
+_UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass
 class Found:
+    target: Target  # with the kind that a bare name turned out to have
     runs: list[WorkloadRun]  # oldest first
     keys: Keys  # a new record that has none of these changes nothing
 
@@ -67,11 +70,29 @@ def has_many_runs(archives: Archives, target: Target, folder: str) -> bool:
     return bool(target.kind) and ask_table(archives, folder, count, may_be_stale=True) > LOADED_RUNS
 
 
-class Lookup:
-    """Finds a target's runs again and again, reading only what is new."""
+def _workloads_named(archives: Archives, name: str) -> set[str]:
+    def ask(table: RunTable) -> set[str]:
+        where, values = archives.row_filter(table.folder, "began")
+        where += " AND NOT is_pod AND (instr(name, :end) OR instr(series, :end))"
+        rows = table.select("runs", "DISTINCT name, series", where, end=f"/{name}", **values)
+        return {each for row in rows for each in row if each.partition("/")[2] == name}
 
-    def __init__(self, archives: Archives, target: Target) -> None:
-        self._archives, self._target = archives, target
+    return {each for folder in archives.all_folders() for each in ask_table(archives, folder, ask)}
+
+
+class Lookup:
+    """Finds a target's runs again and again, reading only what is new.
+
+    Unless `is_exact`, a name that no pod has means the only workload that has it.
+    """
+
+    def __init__(self, archives: Archives, target: Target, is_exact: bool = False) -> None:
+        self._archives = archives
+        self._may_be_workload = not (is_exact or target.kind or _UID.fullmatch(target.name))
+        self._begin(target)
+
+    def _begin(self, target: Target) -> None:
+        archives, self._target = self._archives, target
         self._newest: dict[str, _Newest] = {}
         for folder in () if archives.scope.filters_pods else archives.all_folders():
             if has_many_runs(archives, target, folder) and (
@@ -84,6 +105,13 @@ class Lookup:
     def find(self, added: Iterable[Extent] | None = None) -> Found:
         """Find the runs that began by `--until`, each with the pods that the scope selects."""
         record_set, scope, selected = self.loader.load(added), self._archives.scope, []
+        if self._may_be_workload and not (record_set.pods or record_set.unassigned):
+            name = self._target.name
+            if len(workloads := _workloads_named(self._archives, name)) != 1:
+                return Found(self._target, [], Keys(self.loader.keys.exact, f"/{name}"))
+            self._may_be_workload = False
+            self._begin(Target.parse(workloads.pop()))
+            return self.find()
         record_set.older_runs = {folder: each.older for folder, each in self._newest.items()}
         for run in runs_in(record_set, self._target):
             if (newest := self._newest.get(run.namespace)) and run.uid in newest.cut:
@@ -97,8 +125,8 @@ class Lookup:
                 selected.append(run)
         names = (key for run in selected for pod in run.pods for key in (pod.name, *pod.uids))
         keys = self.loader.keys.including([*self.loader.owners.exact, *names])
-        return Found(sorted(selected, key=lambda run: run.rank), keys)
+        return Found(self._target, sorted(selected, key=lambda run: run.rank), keys)
 
 
-def find(archives: Archives, target: Target) -> Found:
-    return Lookup(archives, target).find()
+def find(archives: Archives, target: Target, is_exact: bool = False) -> Found:
+    return Lookup(archives, target, is_exact).find()

@@ -18,6 +18,7 @@ from afterpod.query.why.bad_nodes import SuspectNode
 from afterpod.query.why.changes import Change, LastSuccess
 from afterpod.query.why.diagnoses import is_explained_by_log
 from afterpod.query.why.groups import FailureGroup
+from afterpod.query.why.memory_use import MemoryUse
 from afterpod.query.why.timeline import Entry
 from afterpod.records import Event, Gap, Log, Part
 from afterpod.runs.rows import DiagnosisAnswer, ListPosition, Row
@@ -44,6 +45,7 @@ __all__ = [
     "LogPage",
     "LogResult",
     "LogTail",
+    "MemoryUse",
     "NotFoundError",
     "OtherRun",
     "Overview",

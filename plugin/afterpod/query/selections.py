@@ -54,7 +54,7 @@ def to_purge(archives: Archives, target: Target | None) -> Identities:
     archives = archives.with_scope(replace(archives.scope, selector=Selector()), warns=True)
     found = Identities(set(), set(), set())
     is_listed = target is None or has_many_runs(archives, target, folder)
-    runs = find(archives, target).runs if target and not is_listed else []
+    runs = find(archives, target, is_exact=True).runs if target and not is_listed else []
     rows = list(listing.rows(archives, target, ListOptions(diagnose=False))) if is_listed else []
     pods: Iterable[ArchivedPod] = [pod for run in runs for pod in run.pods]
     if selector:

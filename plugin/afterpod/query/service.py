@@ -22,6 +22,7 @@ from afterpod.query.model import (
     ListOptions,
     LogOptions,
     LogResult,
+    NotFoundError,
     Overview,
     PodEnding,
     PodRef,
@@ -34,9 +35,10 @@ from afterpod.query.model import (
 )
 from afterpod.query.report import build_report
 from afterpod.query.selections import Identities, to_purge
+from afterpod.query.why.culprits import investigate
 from afterpod.query.why.diagnoses import diagnose_pods
 from afterpod.query.why.groups import grouped
-from afterpod.records import CLUSTER, Diagnosis, Event, Record
+from afterpod.records import CLUSTER, Diagnosis, Event, Record, Spec
 from afterpod.runs.workload_runs import still_active
 from afterpod.runtime.errors import UsageError
 
@@ -52,10 +54,13 @@ class QueryService:
     start records of log readers, which are kept in `_cluster`; nothing else there is readable.
     A bound service masks what messages say about other namespaces. It also hides the records from
     before the time that `created` gives for a namespace, and those of any but this `cluster`.
+    No answer has anything from a `spec` record, unless `specs` is True or has its namespace.
 
     It prints nothing: `warn` is called once per request for each file that cannot be read. It
     keeps no state between requests, so it is cheap to create and safe to share between threads.
     """
+
+    uses_default_namespace = True  # of a remote service: see `RemoteService`
 
     def __init__(
         self,
@@ -65,10 +70,11 @@ class QueryService:
         node_events: bool = False,
         created: Mapping[str, str] | None = None,
         cluster: str | None = None,
+        specs: bool | tuple[str, ...] = False,
         warn: Callable[[str], None],
     ) -> None:
         bound = None if namespaces is None else frozenset(namespaces)
-        self._access = Access(tuple(roots), bound, node_events, created, cluster)
+        self._access = Access(tuple(roots), bound, node_events, created, cluster, specs)
         self._warn = warn
 
     def _open(self, scope: Scope, must_exist: bool = True) -> Archives:
@@ -91,6 +97,20 @@ class QueryService:
         if not runs:
             raise names.not_found(archives, target)
         return build_report(archives, runs[-1], runs[:-1], details, lines)
+
+    def spec(self, target: Target, scope: Scope) -> Spec:
+        """Give the kept spec of the pod to look at in the target's newest run."""
+        archives = self._open(scope)
+        run = names.require(archives, target)[-1]
+        if not self._access.allows_specs(run.namespace):
+            raise ForbiddenError("reading a spec also needs the verb `get` on the resource `pods`")
+        focus = None if run.is_pod else investigate(archives, run).verdict.focus
+        if (pod := focus or next(reversed(run.pods), None)) and pod.spec:
+            return pod.spec
+        raise NotFoundError(
+            f"no spec of {target} was kept: that needs the annotation "
+            'afterpod/keep-spec: "true" on its pod template'
+        )
 
     def overview(self, scope: Scope, node: str | None = None) -> Overview:
         """Group the failures of all pods in the scope, or of a node, with that node's Events."""

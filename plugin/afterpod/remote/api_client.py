@@ -64,7 +64,7 @@ class RemoteService(QueryService):
         except ForbiddenError:
             if scope and scope.namespace:
                 raise
-            default = self._connection.default_namespace()
+            default = self._connection.default_namespace() if self.uses_default_namespace else None
             if scope is None and default:
                 return {default}
             own = [default] if default else sorted(self.namespaces()) if scope else []

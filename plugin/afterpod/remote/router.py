@@ -26,7 +26,7 @@ from afterpod.runtime.errors import AfterpodError, UsageError
 
 log = logging.getLogger("afterpod")
 
-QUERY_VERBS = ("why", "logs", "events", "ls", "wait")
+QUERY_VERBS = ("why", "logs", "events", "ls", "wait", "spec")
 REMOTE_VERBS = (*QUERY_VERBS, "doctor", "usage", "verify", "purge")
 # Nodes are mostly alike, so doctor visits this many. Those that are not ready come first.
 NODES_TO_EXAMINE = 3
@@ -65,7 +65,7 @@ def _needs_logs(given: Invocation) -> bool:
     """`ls` reads logs only where it shows errors."""
     if given.verb == "ls":
         return bool(given.values["failed"] or given.values["output"] != "text")
-    return given.verb != "events"
+    return given.verb not in ("events", "spec")
 
 
 def _on_a_pod(

@@ -9,6 +9,7 @@ from afterpod.query.model import (
     Entry,
     FailureGroup,
     LastSuccess,
+    MemoryUse,
     PodAnswer,
     Row,
     is_explained_by_log,
@@ -18,7 +19,6 @@ from afterpod.runtime import times
 from afterpod.runtime.settings import size_text
 from afterpod.runtime.terminal_text import last_frame, without_escapes
 
-NOTHING_CHANGED = "Not its images, resources, labels or node. Commands and data are not recorded."
 MAX_LINE_CHARACTERS = 400
 NOTABLE_WAIT_SECONDS = 5
 # As many hex digits of a digest as `docker images` shows, after "sha256:".
@@ -93,16 +93,24 @@ def success_text(success: LastSuccess) -> str:
     return f"pod {success.pod}{when}"
 
 
+def nothing_changed(success: LastSuccess) -> str:
+    if success.compared_specs:
+        return "Not its spec, labels or node. Masked values, Secrets and data are not compared."
+    return "Not its images, resources, labels or node. Commands and data are not compared."
+
+
 def change_cells(change: Change, answer: Answer) -> tuple[str, str, str]:
     """Name a change, and give its values before and after."""
-    name = {"label": f"label {change.key}", "digest": "image digest"}.get(change.field)
+    names = {"label": f"label {change.key}", "digest": "image digest", "spec": change.key}
+    name = names.get(change.field)
     name = name or " ".join(filter(None, (change.key, change.field)))
     if change.field == "container":
         name += f" {change.container}"
     elif change.container and any(len(pod.containers) > 1 for pod in answer.pods):
         name += f" of {change.container}"
     length = _DIGEST_CHARACTERS if change.field == "digest" else None
-    before, after = ("(none)" if x is None else x[:length] for x in (change.before, change.after))
+    values = change.before, change.after
+    before, after = ("(none)" if x is None else cut(x[:length]) for x in values)
     return name, before, after
 
 
@@ -128,10 +136,23 @@ def amounts(resources: dict[str, str] | None) -> str:
 
 
 def limits_of(container: ContainerAnswer) -> str:
-    """The limits, with the memory peak beside them. It is sampled, so it is a lower bound."""
-    peak = container.peak_memory_bytes
-    parts = amounts(container.limits), peak and f"(memory peak at least {size_text(peak)})"
-    return " ".join(part for part in parts if isinstance(part, str) and part)
+    """The limits, with the memory use beside them. It is sampled, so it is a lower bound."""
+    text, use = amounts(container.limits), container.memory
+    if use:
+        fits = f"; suggested limit {use.suggested_limit}" if use.suggested_limit else ""
+        text += f" (working set at least {size_text(use.working_set_bytes)}{fits})"
+    elif peak := container.peak_memory_bytes:
+        text += f" (peak with the page cache {size_text(peak)})"
+    return text.strip()
+
+
+def curve_caption(name: str, use: MemoryUse) -> str:
+    until = times.duration_text(use.curve[-1][0] if use.killed_at is None else use.killed_at)
+    return (
+        f"Working set of {name} over {until}, up to {size_text(use.working_set_bytes)}"
+        + ("" if use.killed_at is None else ", until the OOM kill")
+        + (f". Dashed: the limit, {size_text(use.limit_bytes)}." if use.limit_bytes else ".")
+    )
 
 
 def state_of(container: ContainerAnswer, pod: PodAnswer) -> str:

@@ -56,7 +56,7 @@ def _changes(answer: Answer) -> list[str]:
     lines = table(("", ""), [(name, f"{before} -> {after}") for name, before, after in cells])
     return section(
         f"Changed since the last success ({phrases.success_text(success)})",
-        lines or [phrases.NOTHING_CHANGED],
+        lines or [phrases.nothing_changed(success)],
     )
 
 

@@ -25,6 +25,7 @@ from afterpod.records import (
     Record,
     Reference,
     ResultRule,
+    Spec,
 )
 from afterpod.runs.scope import Scope
 from afterpod.runtime import times
@@ -86,6 +87,10 @@ class ArchivedPod:
     @cached_property
     def end(self) -> End | None:
         return next((record for record in self.records if isinstance(record, End)), None)
+
+    @cached_property
+    def spec(self) -> Spec | None:
+        return next((record for record in self.records if isinstance(record, Spec)), None)
 
     @cached_property
     def exits(self) -> dict[ContainerRun, Exit]:

@@ -38,6 +38,7 @@ class Grant(NamedTuple):
 
     namespaces: tuple[str, ...] | None  # None for all
     created: dict[str, str]
+    specs: bool | tuple[str, ...]
 
 
 class _ReviewStatus(msgspec.Struct):
@@ -98,9 +99,10 @@ class Reviewer:
 
     async def grant(self, user: User, namespaces: Iterable[str]) -> Grant:
         """Apply the rule to each namespace, or to the whole cluster if none is given."""
+        named = tuple(sorted(set(namespaces)))
         if await self.may_read(user, None):
-            return Grant(None, {})
-        if not (named := tuple(sorted(set(namespaces)))):
+            return Grant(None, {}, await self._specs(user, named))
+        if not named:
             raise ForbiddenError(f"{_refusal(user, 'all namespaces')}; name a namespace with -n")
         created = {}
         for namespace in named:
@@ -110,7 +112,13 @@ class Reviewer:
                 raise ForbiddenError(_refusal(user, f"namespace {namespace}"))
             if not any(fnmatch.fnmatchcase(namespace, glob) for glob in self._inheriting):
                 created[namespace] = since
-        return Grant(named, created)
+        return Grant(named, created, await self._specs(user, named))
+
+    async def _specs(self, user: User, named: tuple[str, ...]) -> bool | tuple[str, ...]:
+        """Where the user may see a live pod's spec, and so a kept one."""
+        if not named:
+            return await self.may_read(user, None, subresource="")
+        return tuple([each for each in named if await self.may_read(user, each, subresource="")])
 
     async def readable(self, user: User, namespaces: Iterable[str]) -> list[str]:
         found = []
@@ -119,8 +127,13 @@ class Reviewer:
                 found.append(namespace)
         return found
 
-    async def may_read(self, user: User, namespace: str | None) -> bool:
-        right = {"verb": "get", "resource": "pods", "subresource": "log", "namespace": namespace}
+    async def may_read(self, user: User, namespace: str | None, subresource: str = "log") -> bool:
+        right = {
+            "verb": "get",
+            "resource": "pods",
+            "subresource": subresource,
+            "namespace": namespace,
+        }
         spec = {
             "user": user.username,
             "uid": user.uid,

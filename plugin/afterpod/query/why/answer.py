@@ -13,9 +13,10 @@ from afterpod.query.logs.partial_lines import tail
 from afterpod.query.logs.selection import Selection
 from afterpod.query.why import error_advice, hangs, sentences, timeline
 from afterpod.query.why.bad_nodes import SuspectNode, suspect_note, suspects_of
-from afterpod.query.why.changes import LastSuccess, last_success
+from afterpod.query.why.changes import LastSuccess, counterpart, earlier_successes, last_success
 from afterpod.query.why.culprits import Evidence, Findings, investigate
 from afterpod.query.why.groups import FailureGroup, failures_of, group_failures
+from afterpod.query.why.memory_use import MemoryUse, growth_note, limit_advice, memory_use
 from afterpod.query.why.routine import mark_routine
 from afterpod.query.why.timeline import Entry
 from afterpod.records import Audit, Event, Exit, Part, Record
@@ -50,7 +51,8 @@ class ContainerAnswer(Part, kw_only=True):
     image: str | None = None
     requests: dict[str, str] | None = None
     limits: dict[str, str] | None = None
-    peak_memory_bytes: int | None = None  # of its latest run, as far as it was sampled
+    peak_memory_bytes: int | None = None  # of its latest run, with the page cache
+    memory: MemoryUse | None = None  # of the run that the verdict is about, or else the latest
     oom_kills: int = 0
     termination_message: str | None = None
     was_stopped: bool = False  # from outside, so its exit code is no failure of its own
@@ -114,6 +116,7 @@ class Answer(Part, kw_only=True):
     groups: list[FailureGroup] = []  # noqa: RUF012
     last_success: LastSuccess | None = None
     stall: hangs.Stall | None = None
+    last_output: str | None = None  # while it runs
     suspect_nodes: list[SuspectNode] = []  # noqa: RUF012
     pods: list[PodAnswer]
     timeline: list[Entry]
@@ -148,7 +151,7 @@ def _was_stopped(pod: ArchivedPod, exited: Exit) -> bool:
     return subcause in ("stopped-with-pod", "sidecar-shutdown", "restarted-in-place")
 
 
-def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
+def _containers(pod: ArchivedPod, good: ArchivedPod | None) -> list[ContainerAnswer]:
     # Deletion rewrites the status of containers that never ran, so take theirs from before it.
     before = pod.evidence.until_stop[-1].containers if pod.evidence else pod.containers
     now = {c.name: c for c in before}
@@ -159,6 +162,8 @@ def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
         keys = sorted(key for key in pod.exits if key[0] == spec.name)
         last = pod.exits[keys[-1]] if keys and status.state != "running" else None
         memory = pod.memory.get((spec.name, status.restart or 0))
+        judged = pod.verdict.restart if pod.verdict.container == spec.name else None
+        restart = (status.restart or 0) if judged is None else judged
         answers.append(
             ContainerAnswer(
                 name=spec.name,
@@ -174,6 +179,7 @@ def _containers(pod: ArchivedPod) -> list[ContainerAnswer]:
                 requests=spec.requests,
                 limits=spec.limits,
                 peak_memory_bytes=memory.peak_bytes if memory else None,
+                memory=memory_use(pod, spec.name, restart, good),
                 oom_kills=memory.oom_kills if memory else 0,
                 termination_message=last.termination_message if last else None,
             )
@@ -204,7 +210,9 @@ def _pulling_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
     return round(max(sum(seconds), 0), 3) if seconds else None
 
 
-def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness, findings: Findings) -> PodAnswer:
+def _pod_answer(
+    pod: ArchivedPod, logs: completeness.Completeness, findings: Findings, good: ArchivedPod | None
+) -> PodAnswer:
     events = [record for record in pod.records if isinstance(record, Event)]
     starts = [c.started for state in pod.states for c in state.containers if c.started]
     return PodAnswer(
@@ -231,7 +239,7 @@ def _pod_answer(pod: ArchivedPod, logs: completeness.Completeness, findings: Fin
         cluster_load=next((s.cluster_load for s in pod.states if s.cluster_load), None),
         deleted_by=pod.deleted_by,
         failed_first=pod in findings.firsts,
-        containers=_containers(pod),
+        containers=_containers(pod, good),
     )
 
 
@@ -299,8 +307,10 @@ def explain(
     groups, suspects = group_failures(failures), suspects_of(run, others, failures)
     stall = hangs.stall_of(archives, run, focus) if focus and focus.cause == cause else None
     is_comparable = focus and cause not in (None, "succeeded", "deleted")
-    success = last_success(archives, run, others, focus) if focus and is_comparable else None
-    notes = [*hangs.stall_notes(stall)] if stall else []
+    earlier = earlier_successes(archives, run, others, focus) if focus and is_comparable else []
+    success = last_success(earlier, focus) if focus else None
+    last_output = None if cause else hangs.last_output(archives, run)
+    notes = [*hangs.stall_notes(stall)] if stall else [*hangs.silence_notes(last_output)]
     notes += map(suspect_note, suspects)
     logs = completeness.check(archives, run.record_set, run.pods)
     last_lines = _last_lines(archives, run, focus, lines or 1) if focus else None
@@ -308,6 +318,12 @@ def explain(
     command = sentences.logs_command(run, focus, roots) if last_lines else None
     rows = timeline.rows_of(run, node_events(archives, run.pods))
     mark_routine(rows, run)
+    pods = {p: _pod_answer(p, logs[p], findings, counterpart(earlier, p)) for p in run.pods}
+    steps = [error_advice.advice_of(run, findings, groups, stall, suspects, success)]
+    for container in pods[focus].containers if focus and focus in pods else ():
+        if (use := container.memory) and use.killed_at is not None:
+            notes.append(growth_note(container.name, use, use.killed_at))
+            steps.append(limit_advice(container.name, use))
     answer = Answer(
         target=run.title,
         namespace=run.namespace,
@@ -323,11 +339,12 @@ def explain(
         groups=groups,
         last_success=success,
         stall=stall,
+        last_output=last_output,
         suspect_nodes=suspects,
-        pods=[_pod_answer(pod, logs[pod], findings) for pod in run.pods],
+        pods=list(pods.values()),
         timeline=[row.entry for row in rows],
         last_lines=last_lines if lines else None,
-        next_step=error_advice.advice_of(run, findings, groups, stall, suspects, success),
+        next_step=" ".join(filter(None, steps)) or None,
         command=command,
         notes=[*notes, *_notes(archives, run, verdict)],
         other_runs=[

@@ -1,14 +1,16 @@
 """Compares a failed run with the last one of the same workload or CronJob that succeeded."""
 
+import json
 import re
+import shlex
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, zip_longest
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal
 
 from afterpod.query.archives import Archives
 from afterpod.query.lookup import find
-from afterpod.records import Job, Part, folder_of
+from afterpod.records import Job, Part, Spec, folder_of
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.scope import Scope
@@ -25,10 +27,16 @@ _GENERATED_LABEL = re.compile(
 _day = attrgetter("file.day")
 
 
+# What `_changes` covers for every pod, and the names that controllers make for each.
+_NOT_FROM_SPECS = {"image", "resources", "nodeName", "hostname", "subdomain"}
+# Of the same start of two long values, so that the difference is in sight.
+_SHARED_CHARACTERS = 80
+
+
 class Change(Part, kw_only=True):
-    field: Literal["container", "image", "digest", "request", "limit", "label", "node"]
+    field: Literal["container", "image", "digest", "request", "limit", "label", "node", "spec"]
     container: str | None = None
-    key: str | None = None  # the resource or the label
+    key: str | None = None  # the resource, the label, or the place in the spec
     before: str | None = None
     after: str | None = None
 
@@ -39,6 +47,7 @@ class LastSuccess(Part, kw_only=True):
     workload: str | None = None
     ended: str | None = None
     changes: list[Change]
+    compared_specs: bool = False
 
 
 def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
@@ -63,7 +72,7 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
     return None
 
 
-def _earlier_successes(
+def earlier_successes(
     archives: Archives, run: WorkloadRun, others: list[WorkloadRun], pod: ArchivedPod
 ) -> list[ArchivedPod]:
     """The pods that succeeded in the last successful run."""
@@ -109,6 +118,31 @@ def _chosen_labels(pod: ArchivedPod) -> dict[str, str]:
     }
 
 
+def _fields(value: Any, place: str) -> Iterator[tuple[str, str]]:
+    """Flatten a spec. A list of named items is compared by name, and any other as a whole."""
+    if isinstance(value, list) and all(isinstance(x, dict) and "name" in x for x in value):
+        for each in value:
+            own = {key: item for key, item in each.items() if key != "name"}
+            yield from _fields(own.get("value", own), f"{place}[{each['name']}]")
+    elif isinstance(value, dict) and value:
+        for key in value.keys() - _NOT_FROM_SPECS:
+            yield from _fields(value[key], f"{place}.{key}")
+    elif isinstance(value, list) and all(isinstance(each, str) for each in value):
+        yield place, shlex.join(value)
+    else:
+        yield place, value if isinstance(value, str) else json.dumps(value)
+
+
+def _spec_changes(good: Spec, bad: Spec) -> Iterator[Change]:
+    old, new = (dict(_fields(each.manifest.get("spec"), "spec")) for each in (good, bad))
+    for key, before, after in _differences(old, new):
+        pairs = enumerate(zip_longest(before or "", after or ""))
+        shared = next((at for at, (was, now) in pairs if was != now), 0)
+        if before and after and shared > _SHARED_CHARACTERS:
+            before, after = (f"…{text[shared - _SHARED_CHARACTERS :]}" for text in (before, after))
+        yield Change(field="spec", key=key.removeprefix("spec."), before=before, after=after)
+
+
 def _changes(good: ArchivedPod, bad: ArchivedPod) -> Iterator[Change]:
     old, new = ({c.name: c for c in pod.containers if c.type != "ephemeral"} for pod in (good, bad))
     for name in {**old, **new}:
@@ -130,17 +164,26 @@ def _changes(good: ArchivedPod, bad: ArchivedPod) -> Iterator[Change]:
         yield Change(field="label", key=key, before=before, after=after)
 
 
-def last_success(
-    archives: Archives, run: WorkloadRun, others: list[WorkloadRun], pod: ArchivedPod
-) -> LastSuccess | None:
+def counterpart(earlier: list[ArchivedPod], pod: ArchivedPod) -> ArchivedPod | None:
+    """The earlier pod that is most nearly the same replica."""
+    known = (each for each in earlier if each.first)
+    return max(known, key=lambda x: (x.role == pod.role, x.index == pod.index), default=None)
+
+
+def last_success(earlier: list[ArchivedPod], pod: ArchivedPod) -> LastSuccess | None:
     """List what differs between a failed pod and the same replica when it last succeeded."""
-    earlier = [each for each in _earlier_successes(archives, run, others, pod) if each.first]
-    if not (earlier and pod.first):
+    if not ((good := counterpart(earlier, pod)) and pod.first):
         return None
-    good = max(earlier, key=lambda each: (each.role == pod.role, each.index == pod.index))
     changes = list(_changes(good, pod))
+    if good.spec and pod.spec:
+        changes += _spec_changes(good.spec, pod.spec)
     if pod.node and pod.node not in {each.node for each in earlier}:
         changes.append(Change(field="node", before=good.node, after=pod.node))
     return LastSuccess(
-        pod=good.name, uid=good.uid, workload=good.workload, ended=good.ended, changes=changes
+        pod=good.name,
+        uid=good.uid,
+        workload=good.workload,
+        ended=good.ended,
+        changes=changes,
+        compared_specs=bool(good.spec and pod.spec),
     )

@@ -1,7 +1,8 @@
-"""For a pod that a deadline or a deletion stopped: whether its log was still moving."""
+"""Whether a log still moves, or did when a deadline or a deletion stopped its pod."""
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from afterpod.query.archives import Archives
 from afterpod.query.logs import completeness
@@ -53,6 +54,32 @@ def _bar_seconds(line: Log) -> int | None:
     return sum(int(part) * 60**place for place, part in enumerate(parts)) if clocks else None
 
 
+def _own_lines(
+    archives: Archives, run: WorkloadRun, pods: list[ArchivedPod], count: int, **period: str
+) -> list[Log]:
+    """The last lines of each container but the sidecars, which print whatever the job does."""
+    sidecars = {c.name for each in pods for c in each.containers if c.type == "sidecar"}
+    selection = Selection(archives, run.record_set, pods)
+    selection.since, selection.until = period.get("since"), period.get("until")
+    lines = last_lines(selection, count, max_characters=_CHARACTERS)
+    return [line for line in lines if line.container not in sidecars]
+
+
+def last_output(archives: Archives, run: WorkloadRun) -> str | None:
+    """The time of the newest line of the pods that run now."""
+    pods = [pod for pod in run.pods if pod.is_live and pod.phase == "Running"]
+    lines = _own_lines(archives, run, pods, 1) if pods else []
+    return max((line.time for line in lines), default=None)
+
+
+def silence_notes(last: str | None) -> Iterator[str]:
+    if last and (seconds := times.seconds_between(last, times.now())) >= LONG_SILENCE_SECONDS:
+        yield (
+            f"Its last output in the archive is from {last[:10]} {last[11:19]} UTC, "
+            f"{times.duration_text(seconds)} ago."
+        )
+
+
 def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | None:
     """Measure the silence before the stop, over all pods that ran then: often only one prints."""
     if pod.cause not in ("deadline", "deleted") or pod.was_replaced or not pod.is_watched:
@@ -71,14 +98,7 @@ def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | 
     pods = [p for p in run.pods if p.created <= stopped <= (p.ended or stopped) or p is pod]
     if completeness.losses(pods, run.record_set):
         return stall
-    sidecars = {c.name for each in pods for c in each.containers if c.type == "sidecar"}
-
-    def read(count: int, **period: str) -> list[Log]:
-        selection = Selection(archives, run.record_set, pods)
-        selection.since, selection.until = period.get("since"), period.get("until")
-        lines = last_lines(selection, count, max_characters=_CHARACTERS)
-        return [line for line in lines if line.container not in sidecars]
-
+    read = partial(_own_lines, archives, run, pods)
     before, after = read(1, until=stopped), read(_LINES_AFTER_STOP, since=stopped)
     firsts = {(x.uid, x.container, x.stream): x for x in reversed(after)}.values()
     unfinished = [x for x in firsts if x.partial or "\r" in x.message.rstrip("\r")]
