@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from afterpod.archive import layout
 from afterpod.archive.read import index
 from afterpod.query.logs import reader
-from afterpod.query.logs.grep import Search
 from afterpod.query.logs.partial_lines import LineJoiner
 from afterpod.query.logs.sieve import Sieve
 from afterpod.query.model import LogOptions, PageRequest, Scope
 from afterpod.query.service import QueryService
 from afterpod.records import Log, encode_lines
 from afterpod.runtime import times
+from afterpod.runtime.terminal_text import without_escapes
 
 ALL = Scope()
 TEXTS = st.lists(
@@ -77,6 +77,10 @@ def service_with(folder, files):
     return QueryService([Path(folder)], warn=lambda _: None)
 
 
+def searched(lines, pattern):
+    return [x for x in lines if pattern.search(without_escapes(x.message).removesuffix("\r"))]
+
+
 def in_time_order(files):
     return sorted((line for records in files for line in records), key=lambda line: line.time)
 
@@ -86,11 +90,10 @@ def in_time_order(files):
 @example(["k\x1b[1mi", "\u212a\u0130", "KI"], "ki", re.IGNORECASE)
 @example(["É"], "é", re.IGNORECASE)
 @example(["KIs"], "(?i:ki)s", 0)
-def test_the_sieve_drops_no_line_that_matches(texts, pattern, flags):
+def test_the_sieve_keeps_just_the_lines_that_match(texts, pattern, flags):
     lines, pattern = [record(0, "a", text) for text in texts], re.compile(pattern, flags)
     data, sieve = encode_lines(lines), Sieve(pattern)
-    kept = sieve.narrow(data) if sieve.suits(index.describe(0, data)) else data
-    assert all(encode_lines([line]) in kept for line in Search(pattern, 0).filter(lines))
+    assert sieve.matching(sieve.narrow(data)) == encode_lines(searched(lines, pattern))
 
 
 @settings(max_examples=150, deadline=None)
@@ -105,7 +108,7 @@ def test_logs_gives_what_the_plain_way_does(files, pattern, ignores_case, room):
     joiner = LineJoiner()
     expected = [*joiner.add(in_time_order(files)), *joiner.unfinished()]
     if pattern:
-        expected = Search(re.compile(pattern, re.IGNORECASE * ignores_case), 0).filter(expected)
+        expected = searched(expected, re.compile(pattern, re.IGNORECASE * ignores_case))
     options = LogOptions(grep=pattern, ignore_case=bool(pattern) and ignores_case)
     with tempfile.TemporaryDirectory() as at, mock.patch.object(reader, "MAX_WAITING_BYTES", room):
         batches = service_with(at, files).logs(None, ALL, options).batches

@@ -3,11 +3,11 @@
 import re
 from collections import deque
 from collections.abc import Hashable
+from itertools import compress
 
 from afterpod.query.logs.selection import container_of
-from afterpod.query.logs.sieve import Sieve
+from afterpod.query.logs.sieve import Sieve, matches
 from afterpod.records import Log
-from afterpod.runtime.terminal_text import without_escapes
 
 
 class _Surroundings:
@@ -19,27 +19,24 @@ class _Surroundings:
 
 class Search:
     def __init__(self, pattern: re.Pattern[str], context: int) -> None:
-        self._search = pattern.search
+        self._pattern = pattern
         self.context = context
         self._contexts: dict[Hashable, _Surroundings] = {}
         self.has_matched = False
         self.sieve = None if context else Sieve(pattern)
 
-    def _matches(self, line: Log) -> bool:
-        return self._search(without_escapes(line.message).removesuffix("\r")) is not None
-
     def filter(self, lines: list[Log]) -> list[Log | None]:
         """Keep matches and their context. None marks lines skipped between two contexts."""
         kept: list[Log | None] = []
         if not self.context:
-            kept += [line for line in lines if self._matches(line)]
+            kept += compress(lines, matches(self._pattern, lines))
             self.has_matched |= bool(kept)
             return kept
-        for line in lines:
+        for line, is_match in zip(lines, matches(self._pattern, lines), strict=True):
             container = container_of(line)
             if not (context := self._contexts.get(container)):
                 context = self._contexts[container] = _Surroundings(self.context)
-            if self._matches(line):
+            if is_match:
                 kept += [None] * (context.has_skipped and self.has_matched)
                 kept += [*context.before, line]
                 context.before.clear()

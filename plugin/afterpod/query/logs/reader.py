@@ -28,13 +28,12 @@ from afterpod.records import Log, encode_lines
 MAX_WAITING_BYTES = 48 << 20
 # Memory that a waiting line takes besides its bytes.
 LINE_BYTES = 60
-BATCH_LINES = 1000
+BATCH_LINES = 400
 # A round looks at every block that has waiting lines, so it reads one more for each this many.
 BLOCKS_PER_READ = 16
 
 _time_in, _time = itemgetter(TIME_PLACE), attrgetter("time")
 _source = attrgetter("root", "writer")
-_Halves = tuple[list[bytes], list[bytes]]
 
 
 class Position(NamedTuple):
@@ -136,11 +135,14 @@ class OrderedReader:
             self._unread.append((self._bound(self._found[number], time, self._is_backward), number))
         self._unread.sort(reverse=not self._is_backward)
 
-    def _split(self, number: int, lines: list[bytes], at: Position) -> _Halves:
-        """Divide a span's lines into those on the near and on the far side of a block's bound."""
+    def _take_near(self, number: int, lines: list[bytes], at: Position) -> list[bytes]:
+        """Remove and return the lines of a span that are on the near side of a block's bound."""
         bisect = bisect_right if self._places_of_spans[number] < at[1:] else bisect_left
         cut = bisect(lines, at.time.encode(), key=_time_in)
-        return (lines[cut:], lines[:cut]) if self._is_backward else (lines[:cut], lines[cut:])
+        part = slice(cut, None) if self._is_backward else slice(cut)
+        near = lines[part]
+        del lines[part]
+        return near
 
     def _read(self, number: int) -> None:
         """Make all lines of the span wait that have not been passed."""
@@ -155,10 +157,13 @@ class OrderedReader:
         else:
             if sieve and sieve.suits(block):
                 data = sieve.narrow(data)
+                # How long a pattern takes must not tell anything about lines that are hidden.
+                data = data if self._selection.archives.visibility else sieve.matching(data)
                 self._sifted.append(number)
             lines = io.BytesIO(data).readlines()
         lines = self._sorted(span, lines)
-        self._set_waiting(number, self._split(number, lines, self._reached)[1], self._limit)
+        self._take_near(number, lines, self._reached)
+        self._set_waiting(number, lines, self._limit)
 
     def _located(self, span: Span, whole: bytes, wanted: bytes) -> list[bytes]:
         lines, file = io.BytesIO(whole).readlines(), self._file_key(span.extent.file)
@@ -182,12 +187,10 @@ class OrderedReader:
                 self._places[id(anew[-1])] = self._places.get(id(line), START)
         return sorted(anew, key=_time_in)
 
-    def _set_waiting(self, number: int, lines: list[bytes], limit: Position) -> list[bytes]:
-        """Keep the lines up to the limit, and return the others."""
-        kept, further = self._split(number, lines, limit)
-        self._waiting[number] = kept
+    def _set_waiting(self, number: int, lines: list[bytes], limit: Position) -> None:
+        """Make the lines up to the limit wait. The others stay in `lines`."""
+        kept = self._waiting[number] = self._take_near(number, lines, limit)
         self._sizes[number] = sum(map(len, kept)) + LINE_BYTES * len(kept)
-        return further
 
     def _read_again_without(self, sieve: Sieve) -> None:
         """The record that ends a line in pieces can be in a block that was sifted already."""
@@ -208,8 +211,7 @@ class OrderedReader:
     def _take_ready(self) -> _ReadyLines:
         ready: dict[File, list[bytes]] = defaultdict(list)
         for number in sorted(self._waiting):
-            near, self._waiting[number] = self._split(number, self._waiting[number], self._reached)
-            if near:
+            if near := self._take_near(number, self._waiting[number], self._reached):
                 ready[self._found[number].extent.file] += near
             if not self._waiting[number]:
                 del self._waiting[number], self._sizes[number]
@@ -290,7 +292,9 @@ class OrderedReader:
         middle = Position(
             times[len(times) // 2].decode(errors="replace") + "~" * (not self._is_backward)
         )
-        further = {n: self._set_waiting(n, lines, middle) for n, lines in self._waiting.items()}
+        further = self._waiting.copy()
+        for number, lines in further.items():
+            self._set_waiting(number, lines, middle)
         nearest = -1 if self._is_backward else 0
         self._queue(
             (number, _time_in(lines[nearest]).decode(errors="replace"))

@@ -1,18 +1,24 @@
-"""Drops the lines of a block that a search cannot match, before any of them is decoded.
+"""Drops the lines of a block that a search cannot match, before they are decoded and merged.
 
-Every match holds some literal text of the pattern, and a record's JSON holds that text as it is.
-The exceptions are kept whatever they say: a line with a `\\u` escape, which covers colour codes,
-and every line of a pod that has stored a line in pieces.
+Every match holds some literal text of the pattern, and a record's JSON holds that text as it is,
+unless the line has a `\\u` escape, as a colour code does. The lines that are left are matched by
+their message alone. A block is not sifted if it has a pod that has stored a line in pieces.
 """
 
+import io
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import compress, groupby
+from operator import attrgetter
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
+import msgspec
+
 from afterpod.archive.read.index import Block
 from afterpod.query.logs.spans import LOG_DECODER
+from afterpod.records import Log
+from afterpod.runtime.terminal_text import without_escapes
 
 # Each is one pass over a block, and decoding it takes about as long as this many.
 MAX_LITERALS = 12
@@ -51,8 +57,25 @@ def _literals(pattern: Iterable[tuple[Any, Any]], ignores_case: bool) -> list[st
     return max(usable, key=lambda texts: min(map(len, texts)), default=[])
 
 
+class _OnlyMessage(msgspec.Struct, gc=False):
+    message: str
+
+
+_decode_messages = msgspec.json.Decoder(_OnlyMessage).decode_lines
+_message = attrgetter("message")
+
+
+def matches(pattern: re.Pattern[str], lines: Iterable[Log | _OnlyMessage]) -> Iterator[object]:
+    """Search each line as it looked on the screen. The result is true for a match."""
+    texts = list(map(_message, lines))
+    if "\x1b" in (joined := "".join(texts)) or "\r" in joined:
+        texts = [without_escapes(text).removesuffix("\r") for text in texts]
+    return map(pattern.search, texts)
+
+
 class Sieve:
     def __init__(self, pattern: re.Pattern[str]) -> None:
+        self._pattern, self._is_on = pattern, True
         self._ignores_case = bool(pattern.flags & re.IGNORECASE)
         literals = _literals(_parser.parse(pattern.pattern, pattern.flags), self._ignores_case)
         self._needles = [text.encode() for text in literals]
@@ -62,12 +85,12 @@ class Sieve:
 
     def suits(self, block: Block) -> bool:
         pods = self._pods_with_pieces
-        return bool(self._needles) and (not pods or pods.isdisjoint(block.each_key()))
+        return self._is_on and (not pods or pods.isdisjoint(block.each_key()))
 
     def learns_from(self, data: bytes) -> bool:
         """Note the pods that have pieces in a block, and return whether one is new."""
         # `rfind` is twice as fast as `find`, and a search for one byte ten times.
-        if not self._needles or data.rfind(_PIECE) < 0:
+        if not self._is_on or data.rfind(_PIECE) < 0:
             return False
         try:
             new = {
@@ -77,11 +100,11 @@ class Sieve:
             new = {None}
         self._pods_with_pieces |= new
         if not all(pod and pod.isprintable() for pod in new):  # the index does not name it
-            self._needles = []
+            self._is_on = False
         return bool(new)
 
     def narrow(self, data: bytes) -> bytes:
-        if b"\0" in data:  # damage, which must be reported
+        if not self._needles or b"\0" in data:  # the latter is damage, which must be reported
             return data
         text, needles = data, self._needles + [b"\\u"] * (b"\\" in data)
         if self._ignores_case:
@@ -94,3 +117,11 @@ class Sieve:
                 if len(starts) > 8 + (len(text) - end) // _BYTES_PER_HIT * len(needles):
                     return data
         return b"".join(data[start : data.find(b"\n", start) + 1] for start in sorted(starts))
+
+    def matching(self, data: bytes) -> bytes:
+        try:
+            lines = io.BytesIO(data).readlines()
+            found = list(matches(self._pattern, _decode_messages(data)))
+        except ValueError:
+            return data
+        return b"".join(compress(lines, found)) if len(found) == len(lines) else data
