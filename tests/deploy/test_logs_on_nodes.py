@@ -12,9 +12,11 @@ import pytest
 
 from afterpod.cli import kubectl
 from afterpod.diagnosis.sampling import WINDOW_LINES
-from afterpod.query.model import Chunk, PodRef
+from afterpod.query.model import Chunk, LogOptions, PodRef, Scope, Target
 from afterpod.query.service import QueryService
-from support.product import environment
+from afterpod.remote.exec_client import ExecClient
+from afterpod.remote.local_copy import local_copy
+from support.product import environment, eventually
 from support.scenes import Scene, owner
 
 TRACE = "Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 'lr'"
@@ -100,3 +102,25 @@ def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
     sent = service.export_ends([PodRef("node-1", "ml", "n-2", cluster.failed.uid)])
     [chunk] = [each for each in sent if isinstance(each, Chunk) and each.text]
     assert chunk.text.count("\n") == WINDOW_LINES + 1
+
+
+def test_a_followed_copy_outlasts_its_connections(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    target, client = Target("train", "job"), ExecClient(release_in(tmp_path), "kubectl afterpod")
+    with Scene(tmp_path / "archiver") as archiver:
+        pod = archiver.job().pod("a").start()
+    with Scene(tmp_path / "node") as pod.scene, local_copy(client, follow=True) as copy:
+        pod.prints("one", "two", at=5, step=0).scene.commit()
+        copy.from_archiver(lambda service: service.export_history(target, Scope(), True))
+        for connection in copy._connections:
+            connection._process.kill()
+        pod.prints("three", at=5).prints("late", at=2).scene.commit()
+
+        def copied():
+            result = QueryService([copy.archive], warn=pytest.fail).logs(
+                target, Scope(), LogOptions()
+            )
+            return [line.message for batch in result.batches for line in batch.lines]
+
+        eventually(lambda: len(copied()) > 2)
+        assert copied() == ["late", "one", "two", "three"]

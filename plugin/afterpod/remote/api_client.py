@@ -20,8 +20,10 @@ from afterpod.remote.api_format import (
     Query,
     UnavailableError,
     error_of,
+    is_endless,
     path_of,
 )
+from afterpod.remote.resumption import Resumption
 from afterpod.runtime.errors import AfterpodError
 
 _FRAME = msgspec.json.Decoder(Frame)
@@ -75,9 +77,18 @@ class RemoteService(QueryService):
     def _ask(self, query: Query, arguments: dict[str, Any]) -> Any:
         frames, iterators = self._frames(self._path_of(query, arguments)), []
 
+        def ask_again(hint: Any, arguments: dict[str, Any]) -> Iterator[Any]:
+            next(again := self._frames(self._path_of(query, arguments)))
+            self.reconnections += 1
+            return (_decoded(frame.item, hint) for frame in again)
+
         def as_iterator(hint: Any, _: None) -> Iterator[Any]:
-            iterators.append(_decoded(frame.item, *get_args(hint)) for frame in frames)
-            return iterators[0]
+            items: Iterator[Any] = (_decoded(frame.item, *get_args(hint)) for frame in frames)
+            if is_endless(query.name, arguments):
+                again = functools.partial(ask_again, *get_args(hint))
+                items = Resumption(arguments, again, self._warn).items(items)
+            iterators.append(items)
+            return items
 
         answer = _decoded(next(frames).value, query.hints["return"], as_iterator)
         for _ in () if iterators else frames:  # up to the end, for its warnings

@@ -160,13 +160,15 @@ class KubectlConnection:
         ):
             assert process.stdout
             try:
+                has_begun = bool(process.stdout.peek(1))  # type: ignore[attr-defined]
                 yield from process.stdout
                 process.wait()
             finally:
                 process.terminate()
             if process.returncode:
                 stderr.seek(0)
-                raise _kubectl_error(stderr.read().decode(errors="replace").strip())
+                error = _kubectl_error(stderr.read().decode(errors="replace").strip())
+                raise UnavailableError(str(error)) if has_begun else error
 
 
 def _kubectl_error(text: str) -> AfterpodError:

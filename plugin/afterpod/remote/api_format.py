@@ -172,6 +172,11 @@ ALL_QUERIES = {query.name: query for query in _queries()}
 QUERIES = {name: query for name, query in ALL_QUERIES.items() if not name.startswith("export_")}
 
 
+def is_endless(query: str, arguments: Mapping[str, Any]) -> bool:
+    follows = arguments.get("follow") or getattr(arguments.get("options"), "follow", False)
+    return query == "wait" or bool(follows)
+
+
 def path_of(query: str, namespace: str | None) -> str:
     """It ends in `log`, since kube-apiserver cuts off other subresources after a minute."""
     return f"{BASE_PATH}{f'/namespaces/{namespace}' if namespace else ''}/queries/{query}/log"

@@ -15,6 +15,8 @@ from afterpod.runtime.settings import Address
 from afterpod.transport.security import describe
 
 STOP_SECONDS = 1  # streams never end by themselves
+# The cursor of a followed log, which is in the URL, takes about 8 bytes for each pod.
+MAX_REQUEST_HEAD_BYTES = 256 << 10
 
 
 class _Server(uvicorn.Server):
@@ -48,6 +50,7 @@ async def run_application(application: ASGIApp, bound: socket.socket, **options:
         access_log=False,
         server_header=False,
         proxy_headers=False,
+        h11_max_incomplete_event_size=MAX_REQUEST_HEAD_BYTES,
         timeout_graceful_shutdown=STOP_SECONDS,
         **options,
     )

@@ -21,6 +21,7 @@ from afterpod.remote.api_format import (
     SIGN_IN,
     Frame,
     UnknownRouteError,
+    is_endless,
     path_of,
     status_of,
 )
@@ -114,8 +115,9 @@ class Routes:
         if (named := request.path_params.get("namespace")) and named not in scope.namespace:
             scope = arguments["scope"] = replace(scope, namespace=(named, *scope.namespace))
         answer = functools.partial(answers.query, name, arguments, self.settings.logs_on_nodes)
-        is_stream = name == "wait" or any(getattr(a, "follow", False) for a in arguments.values())
-        return await self._read(request, user, scope, answer, JSON_LINES, is_stream)
+        return await self._read(
+            request, user, scope, answer, JSON_LINES, is_endless(name, arguments)
+        )
 
     async def _sign_in(self, request: Request, user: User) -> Response:
         if not self.page:
