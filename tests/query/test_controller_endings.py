@@ -50,6 +50,14 @@ def test_a_refusal_is_trouble_although_other_pods_run(scene, kind, api_version, 
     assert "trouble" not in scene.why(f"{kind}/train")
 
 
+@pytest.mark.parametrize("error", ['jobs.batch "train-a-0" already exists', "request timed out"])
+def test_a_passing_failure_to_create_is_no_trouble_for_a_running_job(scene, error):
+    job = Owner(scene, "JobSet", "jobset.x-k8s.io/v1alpha2")
+    job.pod("train-0")
+    job.event(2, "JobCreationFailed", error)
+    assert "trouble" not in scene.why("jobset/train")
+
+
 def test_an_evicted_mpijob_has_not_ended_until_its_operator_says_so(scene):
     def failed(at, reason, **rest):
         condition = {"type": "Failed", "status": "True", "reason": reason}

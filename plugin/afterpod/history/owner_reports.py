@@ -44,6 +44,8 @@ _REFINEMENTS = [row for system in SYSTEMS for row in system.refinements]
 _QUEUES = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.is_queue}
 PARTS = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.part_of}
 
+_CONFLICT = re.compile("already exists|Operation cannot be fulfilled")
+_DENIAL = re.compile("forbidden|is invalid|denied|exceeded")
 _FIRST_FAILED_JOB = re.compile(r"\(first failed job: (\S+)\)")
 _GO_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
 _GO_ESCAPE = re.compile(r'\\(["\\])')
@@ -71,6 +73,18 @@ class OwnerReport(NamedTuple):
     def is_of_queue(self) -> bool:
         """A queue reports on an object of its own, and on the job that it stops."""
         return self.record.object.kind in _QUEUES or self.record.reason == "Stopped"
+
+    @property
+    def is_refusal(self) -> bool:
+        """A conflict is none: it only shows that the controller's cache was behind."""
+        if self.state == "blocked":
+            return not _CONFLICT.search(self.record.message)
+        return self.state == "refused" and self.is_of_part(self.record.workload_uid)
+
+    @property
+    def is_denial(self) -> bool:
+        """Whether it is a refusal that will not pass by itself, as a timeout would."""
+        return self.is_refusal and bool(_DENIAL.search(self.record.message))
 
     def is_of_part(self, run_uid: str | None) -> bool:
         """Whether it is about one of the objects that the run's own owner has created."""

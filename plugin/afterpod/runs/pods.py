@@ -35,15 +35,6 @@ CLOCK_SLACK_SECONDS = 2
 # Lines, Events and the audit log can trail a pod's last status by a grace period.
 TRAILING_SECONDS = 60
 
-SERVICES = (
-    "deployment/",
-    "replicaset/",
-    "statefulset/",
-    "daemonset/",
-    "leaderworkerset/",
-    "inferenceservice/",
-)
-
 ContainerRun = tuple[str, int]
 
 

@@ -67,11 +67,8 @@ def is_refusal(record: Record) -> bool:
         return (
             record.verb == "create" and (record.code or 0) >= 400 and record.code != ALREADY_EXISTS
         )
-    if not (report := report_of(record)):
-        return False
-    return report.state == "blocked" or (
-        report.state == "refused" and report.is_of_part(record.workload_uid)
-    )
+    report = report_of(record)
+    return report is not None and report.is_refusal
 
 
 def first_to_fail(run: WorkloadRun, pods: list[ArchivedPod]) -> ArchivedPod | None:
@@ -187,7 +184,8 @@ def _unfinished(
         return verdict._replace(trouble=troubled.trouble)
     # A batch Job goes on with the pods that it has, but the other systems need all of theirs.
     went_on = max((r.time for r in owner.reports if r.state == "running"), default="")
-    if live and not (system.owners and any(refusal.time > went_on for refusal in refusals)):
+    is_denied = any(report.is_denial and report.time > went_on for report in owner.reports)
+    if live and not (system.owners and refusals and is_denied):
         has_status = len(live) == 1 or any(pod.is_watched for pod in live)
         return verdict._replace(basis="pods-unfinished" if has_status else "no-status")
     if refusals:

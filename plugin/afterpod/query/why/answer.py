@@ -14,7 +14,7 @@ from afterpod.query.logs.selection import Selection
 from afterpod.query.why import error_advice, hangs, sentences, timeline
 from afterpod.query.why.bad_nodes import SuspectNode, suspect_note, suspects_of
 from afterpod.query.why.changes import LastSuccess, counterpart, earlier_successes, last_success
-from afterpod.query.why.culprits import Evidence, Findings, investigate
+from afterpod.query.why.culprits import CulpritEvidence, Findings, investigate
 from afterpod.query.why.groups import FailureGroup, failures_of, group_failures
 from afterpod.query.why.memory_use import MemoryUse, growth_note, limit_advice, memory_use
 from afterpod.query.why.routine import mark_routine
@@ -111,7 +111,7 @@ class Answer(Part, kw_only=True):
     message: str
     diagnosis: DiagnosisAnswer | None = None
     first_failure: str | None = None
-    culprit_evidence: Evidence | None = None  # set if the logs chose `first_failure`
+    culprit_evidence: CulpritEvidence | None = None  # set if the logs chose `first_failure`
     focus: str | None = None  # the uid of the pod to look at
     groups: list[FailureGroup] = []  # noqa: RUF012
     last_success: LastSuccess | None = None

@@ -14,12 +14,12 @@ from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import WorkloadVerdict, first_to_fail, judge_workload
 
 # The values of `CulpritBasis`, which is not imported until a log reports a lost peer.
-Evidence = Literal["named", "failed-first", "own-error", "silent"]
+CulpritEvidence = Literal["named", "failed-first", "own-error", "silent"]
 
 
 class Blame(NamedTuple):
     culprit: ArchivedPod
-    evidence: Evidence
+    evidence: CulpritEvidence
     victims: list[ArchivedPod]  # their errors only report the loss of a peer
     first_to_end: ArchivedPod
     witness: ArchivedPod | None  # an MPI launcher, which reports that a rank died in the culprit
@@ -112,7 +112,7 @@ def _blame(
     if not (culprit := pick_culprit(members)):
         return None
     victims = [together[uid] for uid in culprit.victims]
-    evidence = msgspec.convert(culprit.basis.value, Evidence)
+    evidence = msgspec.convert(culprit.basis.value, CulpritEvidence)
     witness = next((pod for pod in victims if (diagnoses[pod].peer or {}).get("died")), None)
     return Blame(together[culprit.uid], evidence, victims, first, witness)
 
