@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from afterpod.history import reasons
 from afterpod.history.evidence import Evidence, Stop, whole_second
+from afterpod.history.exit_verdict import Verdict
 from afterpod.history.node_events import NOTICE_SECONDS
-from afterpod.history.pod_verdict import Verdict, judge
+from afterpod.history.pod_verdict import judge
 from afterpod.history.stops import evidence_of
 from afterpod.records import Container, Event, Pod, Record
 from afterpod.runtime import times

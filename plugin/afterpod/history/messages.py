@@ -2,7 +2,7 @@
 
 from afterpod.causes import CAUSES, SUBCAUSES, Cause, Subcause
 from afterpod.history.evidence import Stop
-from afterpod.history.pod_verdict import Verdict
+from afterpod.history.exit_verdict import Verdict
 from afterpod.history.resources import MemoryLimit
 from afterpod.records import Container, Exit, Pod
 from afterpod.runtime import times

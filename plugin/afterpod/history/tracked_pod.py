@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from afterpod.history import messages, reasons
 from afterpod.history.evidence import Evidence
-from afterpod.history.pod_verdict import judge, judge_exit
+from afterpod.history.exit_verdict import judge_exit
+from afterpod.history.pod_verdict import judge
 from afterpod.history.stops import evidence_of
 from afterpod.history.translate import MADE_UP_EXITS, subject_fields
 from afterpod.records import End, Event, Exit, Pod, Record

@@ -10,7 +10,8 @@ from afterpod.causes import Cause
 from afterpod.history import reasons, results
 from afterpod.history.event_verdict import EventVerdict, judge_events, node_of
 from afterpod.history.evidence import Evidence
-from afterpod.history.pod_verdict import Verdict, judge
+from afterpod.history.exit_verdict import Verdict
+from afterpod.history.pod_verdict import judge
 from afterpod.history.stops import evidence_of
 from afterpod.history.systems import system_of
 from afterpod.records import (

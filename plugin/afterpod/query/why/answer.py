@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from afterpod.causes import Cause
 from afterpod.history import reasons
+from afterpod.history.exit_verdict import judge_exit
 from afterpod.history.messages import plural, verdict_message
-from afterpod.history.pod_verdict import judge_exit
 from afterpod.query.archives import Archives
 from afterpod.query.loader import events_of_nodes
 from afterpod.query.logs import completeness

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from afterpod.history import reasons
+from afterpod.history.exit_verdict import judge_exit
 from afterpod.history.messages import clause, quoted
-from afterpod.history.pod_verdict import judge_exit
 from afterpod.query.why.causal_order import Step, causal_positions
 from afterpod.records import Audit, Event, Exit, Gap, Job, Memory, Part, Pod, Record, Reference
 from afterpod.runs.pods import ArchivedPod
