@@ -2,7 +2,7 @@
 
     python bench/queries.py [--baseline SOURCE] [--size 1] [--million] [--only WORD] [FOLDER]
 
-SOURCE is a checkout of the release to compare with. At size 1 it needs 2 GB, and 7 GB more with
+SOURCE is a checkout of the release to compare with. At size 1 it needs 2 GB, and 9 GB more with
 --million. With a FOLDER, the archives are built there once and kept. It needs GNU time.
 """
 
@@ -23,11 +23,25 @@ from afterpod.archive.write.batch import Batch
 from afterpod.sources.table_upkeep import save_tables
 
 PACKAGE = Path(afterpod.__file__).parent
-FLAT = ["why train-0-0-x", f"ls --failed --since {archives.LAST_DAY}"]
+# What a worker of `serve` or `ui` does for a request, in a process of its own.
+PAGES = {
+    "archivedpods": "from afterpod.server.answers import Listing, pod_list; "
+    "list(pod_list(Listing(Scope(), None, False, 500), service))",
+    **{
+        path: "from afterpod.server.ui.pod_lists import Parameters, list_values; "
+        f"list_values(service, Parameters({{'since': '{archives.LAST_DAY}'}}), '{path}')"
+        for path in ("/", "/pods")
+    },
+}
+SERVICE = (
+    "import pathlib, sys; from afterpod.query.service import QueryService, Scope; "
+    "service = QueryService([pathlib.Path(sys.argv[1])], warn=print); "
+)
+FLAT = ["why train-0-0-x", "why node/node-3", f"ls --failed --since {archives.LAST_DAY}", *PAGES]
+LISTS = ["ls", "ls -o json"]
 ROWS = [
-    (archives.many_pods, 20_000, [*FLAT, "ls"]),
-    (archives.many_pods, 200_000, [*FLAT, "ls"]),
-    (archives.cron_job, 1440, ["why cronjob/report"]),
+    (archives.many_pods, 50_000, [*FLAT, *LISTS]),
+    (archives.cron_job, 14_400, ["why cronjob/report"]),
     (archives.restarts, 2000, ["why looping"]),
     (archives.large_job, 5000, ["why job/large", "logs job/large --tail 1"]),
     (archives.pod_without_status, 500_000, ["why long"]),
@@ -40,8 +54,11 @@ WAIT_PODS, WAIT_CHANGES, WAIT_SECONDS = 1000, 10, 30
 def cost(package, words, root, meanwhile=lambda: None):
     """CPU-seconds and peak MiB. GNU time measures, or the child would inherit this one's peak."""
     with tempfile.NamedTemporaryFile("r") as usage:
-        argv = ["/usr/bin/time", "-qf", "%U %S %M", "-o", usage.name, sys.executable, "-m"]
-        argv += ["afterpod", *words.split(), "--archive", root]
+        argv = ["/usr/bin/time", "-qf", "%U %S %M", "-o", usage.name, sys.executable]
+        if words in PAGES:
+            argv += ["-c", SERVICE + PAGES[words], root]
+        else:
+            argv += ["-m", "afterpod", *words.split(), "--archive", root]
         environment = os.environ | {"PYTHONPATH": str(package.parent)}
         with subprocess.Popen(argv, env=environment, stdout=subprocess.DEVNULL) as process:
             meanwhile()
@@ -73,6 +90,9 @@ def cost_of_waiting(package, pods):
                 time.sleep(2)
                 add([number])
 
+        with_job = Batch()
+        with_job.add_records([archives.job_status("ml", job, archives.END - 100, "Created")])
+        commit(with_job)
         add(range(pods))
         words = f"wait job/large --settle 1000d --timeout {WAIT_SECONDS}s"
         return cost(package, words, root, grow)
@@ -89,15 +109,21 @@ def main(options, folder):
         compileall.compile_dir(package, quiet=1)  # as pip does
     print("| Query | Archive | CPU s | Peak MiB | Baseline's CPU s | Ratio |")
     print("|---|---|--:|--:|--:|--:|")
-    million = [(archives.many_pods, 1_000_000, FLAT)] if options.million else []
+    million = [(archives.many_pods, 1_000_000, [*FLAT, *LISTS])] if options.million else []
     for build, full_size, queries in ROWS + million:
         count = round(full_size * options.size)
         root = folder / f"{build.__name__}-{count}"
         for words in (words for words in queries if options.only in f"{words} {root.name}"):
             if not root.exists():
                 build(root, count)
+                began = time.process_time()
+                save_tables(root, layout.folders(root))
+                print(
+                    f"| building the run table | {root.name} | {time.process_time() - began:.2f} |"
+                )
             save_tables(root, layout.folders(root))  # as a running writer does
-            print_row(words, root.name, *(median_cost(each, words, root) for each in packages))
+            able = packages[:1] if words in PAGES else packages
+            print_row(words, root.name, *(median_cost(each, words, root) for each in able))
     if options.only in "wait":
         pods = round(WAIT_PODS * options.size)
         print_row("wait", f"{pods} pods", *(cost_of_waiting(each, pods) for each in packages))

@@ -86,24 +86,31 @@ def add_pod(batch, namespace, name, second, job=None, code=0, runs=1, lines=5):
     batch.add_records([*records, end])
 
 
+def job_status(namespace, job, second, condition, owner=None):
+    return Job(
+        time=at(second),
+        namespace=namespace,
+        workload=f"job/{job.name}",
+        workload_uid=job.uid,
+        object=job,
+        owners=owner and [owner],
+        condition=condition,
+        message=f"Job {job.name}: {condition}",
+    )
+
+
 def add_job(batch, namespace, name, second, pods=1, code=0, owner=None):
     """Add a Job and its pods. Only the last pod exits with `code`."""
     job = Reference(kind="Job", name=name, uid=uid_of(namespace, name))
     own = {"namespace": namespace, "workload": f"job/{name}", "workload_uid": job.uid}
 
-    def status(when, condition):
-        message = f"Job {name}: {condition}"
-        owners = owner and [owner]
-        return Job(
-            time=at(when), object=job, owners=owners, condition=condition, message=message, **own
-        )
-
-    batch.add_records([status(second, "Created")])
+    batch.add_records([job_status(namespace, job, second, "Created", owner)])
     for number in range(pods):
         pod = f"{name}-{number}-x"
         batch.add_records([event(job, second, "SuccessfulCreate", f"Created pod: {pod}", **own)])
         add_pod(batch, namespace, pod, second + number, job, code if number == pods - 1 else 0)
-    batch.add_records([status(second + pods + 6, "Failed" if code else "Complete")])
+    ending = "Failed" if code else "Complete"
+    batch.add_records([job_status(namespace, job, second + pods + 6, ending, owner)])
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ import pytest
 from afterpod.archive import layout
 from afterpod.query.model import ListOptions, Scope
 from afterpod.query.service import QueryService
-from afterpod.runs.table import path_of
 from afterpod.sources.table_upkeep import save_tables
 from support.cases import cases_in
 from support.replay import SCENARIOS
@@ -102,14 +101,14 @@ def test_no_damage_changes_an_answer(nightly, tmp_path, harm):
     expected = answers(nightly)
     assert json.loads(expected[0])["last_success"]["pod"] == "nightly-10-x"
     root = shutil.copytree(nightly, tmp_path / "archive")
-    HARMS[harm](path_of(root, "ml"))
+    HARMS[harm](layout.table_path(root, "ml"))
     assert answers(root) == expected
     if harm != "a folder":
         with opened(root) as writer:
             writer.commit([lines("ml", ["hello"], "new")])
         save(root)
-        execute(path_of(root, "ml"), "SELECT * FROM pods")
-        assert path_of(root, "ml").stat().st_size > 10 * 4096
+        execute(layout.table_path(root, "ml"), "SELECT * FROM pods")
+        assert layout.table_path(root, "ml").stat().st_size > 10 * 4096
 
 
 @pytest.mark.parametrize("group", ["controllers", "reports", "cluster"])
@@ -171,7 +170,7 @@ def test_pages_neither_skip_nor_repeat_a_row(tmp_path):
 
 def test_it_keeps_to_the_folders_permissions_and_forgets_what_is_purged(nightly, tmp_path):
     root = shutil.copytree(nightly, tmp_path / "archive")
-    path = path_of(root, "ml")
+    path = layout.table_path(root, "ml")
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
     assert path.stat().st_gid == (root / "ml").stat().st_gid
     assert b"nightly-12-x" in path.read_bytes()

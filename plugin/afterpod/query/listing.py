@@ -162,8 +162,9 @@ def _with_diagnoses(archives: Archives, listed: Iterator[_Listed]) -> Iterator[R
         unread = {(r.namespace, r.pod, r.uid): r for _, r, needs_log in part if needs_log}
         if unread and logs_left >= 0:
             record_set, pods = load_pods(archives, list(unread.values()))
-            for pod, found in diagnose_pods(archives, record_set, pods[::-1], logs_left).items():
-                unread[pod.key].diagnosis = diagnosis_answer(found)
+            found = diagnose_pods(archives, record_set, pods[::-1], logs_left)
+            for pod in pods:
+                unread[pod.key].diagnosis = diagnosis_answer(found.get(pod))
             logs_left -= len(unread)
         yield from (row for _, row, _ in part)
 

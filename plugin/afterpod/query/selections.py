@@ -66,6 +66,8 @@ def to_purge(archives: Archives, target: Target | None) -> Identities:
         uids = [*(o and o.uid for o in owners), *(run.uid for run in runs)]
         found.keys.update(filter(None, [*uids, *(row.workload_uid for row in rows)]))
         found.keys.update(key.lower() for key in target.keys.exact)
+        # Lines that name the workload go by that key, and do not make a pod's status the target's.
+        pods = [pod for pod in pods if pod.records or pod.workload not in found.keys]
     found.add(pods)
     found.add(_pods_of(archives, rows))
     return found

@@ -27,7 +27,7 @@ from afterpod.runs.keys import Keys
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS
 from afterpod.runs.rows import OPEN
 from afterpod.runs.scope import Scope
-from afterpod.runs.table import DAMAGE, RunTable, hash_of, is_damage, listed, path_of, remove_table
+from afterpod.runs.table import DAMAGE, RunTable, hash_of, is_damage, listed, remove_table
 from afterpod.runs.workload_runs import has_replicas
 
 T = TypeVar("T")
@@ -88,12 +88,14 @@ class _Update:
         for name, state in self._table.stream(stream).unchanged.items():
             if name in found:
                 state.is_damaged = True
-            elif state.is_damaged and (file := layout.parse_file(root, stream.folder, name)):
-                self._archives.warn_of_bad_lines(file)
+            elif state.is_damaged:
+                path = root / stream.folder / name
+                self._archives.warn(f"{path} is damaged; `afterpod verify` says how")
 
     def _blocks(self, extent: Extent) -> Iterator[Block]:
         with self._archives.skipping_errors(extent.file.path), FileReader(extent.file) as reader:
             yield from (b for b in reader.all_blocks() if b.offset + b.length > extent.start)
+            reader.check_length()
 
     def _new_extents(self, stream: Stream) -> list[Extent]:
         """Move the cursor to the end of the files, and return what it has passed."""
@@ -357,7 +359,7 @@ def save_table(root: Path, folder: str, afresh: bool = False) -> None:
     """Update a namespace's stored table. Raises OSError or `sqlite3.Error` if it cannot."""
     from afterpod.archive import disk  # imported late: its metrics would slow every query
 
-    draft = Path(f"{path_of(root, folder)}{disk.TEMPORARY_SUFFIX}")
+    draft = Path(f"{layout.table_path(root, folder)}{disk.TEMPORARY_SUFFIX}")
     disk.make_folder(root / layout.HIDDEN, disk.TRAVERSE_MODE)
     with disk.locked(root / layout.HIDDEN / "run-tables.mutex"):
         if not layout.files_in(root, folder):

@@ -1,10 +1,11 @@
 """`wait`: polls the archive until a target has ended, or until its logs are proven complete."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from afterpod.archive.heartbeat import Heartbeats
+from afterpod.history.owner_reports import report_of
 from afterpod.query import names
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.growth import GrowthTracker, polls
@@ -14,7 +15,7 @@ from afterpod.query.lookup import Lookup
 from afterpod.query.model import Target, WaitOptions, WaitReason, WaitResult, WaitUpdate
 from afterpod.query.report import build_report
 from afterpod.query.why.answer import node_events
-from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Seal
+from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Job, Record, Seal
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.settling import LATE_PODS_SECONDS, end_of, settling_seconds
@@ -29,6 +30,8 @@ ARRIVAL_SECONDS = 3
 RESTART_SECONDS = 60
 # Lines can reach a central archive after their seal, which changes nothing in the `events` files.
 RECHECK_SECONDS = 1
+# The share of the time that goes into loading a run again while it cannot end.
+RELOADING_SHARE = 0.01
 # A seal in the files of this many days shows that a log reader is running.
 SEAL_DAYS = 7
 
@@ -54,6 +57,8 @@ class Waiter:
         self._began = time.monotonic()
         self._finished_at: float | None = None
         self._missing = ""
+        self._unread: list[Extent] = []
+        self._reload_at = 0.0
         self._verdict: WorkloadVerdict | None = None
         self._heartbeats = Heartbeats(archives.roots)
         self._seconds_watched: float | None = None
@@ -90,21 +95,42 @@ class Waiter:
                     r for r in records if isinstance(r, Gap) and r.reason == READER_STARTED
                 ]
             added += added_to_cluster
-            has_changed = self._keys is None or any(self._archives.records(added, self._keys))
-            if self._run and time.monotonic() - checked > RECHECK_SECONDS:
+            is_last = timeout is not None and time.monotonic() - self._began >= timeout
+            has_changed = self._needs_reload(added, is_last)
+            is_due = time.monotonic() - checked > RECHECK_SECONDS
+            if is_due and self._run:
                 has_changed |= self._lookup.loader.may_lack_some or self._awaits_log
             if has_changed:
-                self._reload(added)
-            now = time.monotonic()
-            is_last = timeout is not None and now - self._began >= timeout
+                self._reload()
             ending = None
-            if self._run and (has_changed or is_last or now - checked > RECHECK_SECONDS):
-                checked = now
-                ending = self._check(self._run, now, is_last)
+            if self._run and (has_changed or is_last or (is_due and not self._is_held_open)):
+                checked = time.monotonic()
+                ending = self._check(self._run, checked, is_last)
             yield ending or (("timeout", self._missing) if is_last else None)
 
-    def _reload(self, added: list[Extent]) -> None:
-        found = self._lookup.find(added)
+    @property
+    def _is_held_open(self) -> bool:
+        """Whether the run's owner is at work, so that no record of a pod can end the run."""
+        return bool(self._verdict and self._verdict.owner.is_live)
+
+    def _needs_reload(self, added: list[Extent], is_last: bool) -> bool:
+        """While the run is held open, its pods' new Events are reported without judging it."""
+        if self._keys is None:
+            return True
+        new = [each.record for each in self._archives.records(added, self._keys)]
+        if new or self._unread:
+            self._unread += added
+        if not (self._run and self._is_held_open):
+            return bool(self._unread)
+        place = self._run.cluster, self._run.namespace, self._run.uid
+        self._report(r for r in new if r.pod and (r.cluster, r.namespace, r.workload_uid) == place)
+        is_urgent = any(isinstance(r, Gap | Job) or report_of(r) for r in new)
+        return bool(self._unread) and (is_urgent or is_last or time.monotonic() > self._reload_at)
+
+    def _reload(self) -> None:
+        began = time.thread_time()
+        found, self._unread = self._lookup.find(self._unread), []
+        self._reload_at = time.monotonic() + (time.thread_time() - began) / RELOADING_SHARE
         nodes = (f"node/{pod.node}" for run in found.runs[-1:] for pod in run.pods if pod.node)
         self._keys, self._may_have_new_events = found.keys.including(nodes), True
         runs = still_active(found.runs, self._archives.scope.since)
@@ -122,12 +148,14 @@ class Waiter:
 
     def _collect_events(self, run: WorkloadRun) -> None:
         records = [*run.records, *(record for pod in run.pods for record in pod.records)]
-        events = [
-            r for r in (*records, *node_events(self._archives, run.pods)) if isinstance(r, Event)
-        ]
+        records.sort(key=run.record_set.order_of)
+        self._report([*node_events(self._archives, run.pods), *records])
+
+    def _report(self, records: Iterable[Record]) -> None:
+        events = [record for record in records if isinstance(record, Event)]
         latest = {event.event_uid: event for event in sorted(events, key=lambda e: e.count)}
         for event in sorted(
-            latest.values(), key=lambda e: (e.time[:19], run.record_set.order_of(e))
+            (e for e in events if latest[e.event_uid] is e), key=lambda e: e.time[:19]
         ):
             if (event.event_uid, event.count) not in self._reported:
                 self._reported.add((event.event_uid, event.count))

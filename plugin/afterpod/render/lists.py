@@ -7,7 +7,7 @@ from afterpod.causes import Cause
 from afterpod.query.model import FailureGroup, Row
 from afterpod.records import Event
 from afterpod.render.overview_text import group_lines
-from afterpod.render.tables import Cell, Styled, age, clock, colour_of, paint, section, table
+from afterpod.render.tables import Cell, Styled, age, ages, clock, colour_of, paint, section, table
 from afterpod.render.terminal import printable
 from afterpod.render.why_phrases import cut, reason_of
 from afterpod.runtime import times
@@ -43,7 +43,7 @@ class PodTable:
         self._header = ""
 
     def text(self, rows: list[Row]) -> str:
-        now, is_wide = times.now(), self._is_wide
+        age_of, is_wide = ages(times.now()), self._is_wide
         cells: list[list[Cell]] = [
             [
                 row.cluster,
@@ -53,8 +53,8 @@ class PodTable:
                 row.attempt,
                 _status(row.cause, row.trouble, row.phase),
                 row.restarts or None,
-                age(row.created, now),
-                row.ended and f"{age(row.ended, now)} ago",
+                age_of(row.created),
+                row.ended and f"{age_of(row.ended)} ago",
                 *((row.node, row.uid, cut(reason_of(row))) if is_wide else (None,) * 3),
             ]
             for row in rows

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import click
@@ -45,6 +46,8 @@ Cell = str | int | Styled | None
 
 
 def _text(cell: Cell) -> str:
+    if isinstance(cell, str) and " " not in cell and cell.isprintable():  # as most names are
+        return cell
     text = "" if cell is None else cell.text if isinstance(cell, Styled) else str(cell)
     return printable(" ".join(text.split()))
 
@@ -67,10 +70,11 @@ def table(
             continue
         if any(header):
             cells, texts[title] = (title := Styled(header[at], "bold"), *cells), header[at]
-        width = widths[at] = max(widths.get(at, 0), *(len(t or blank) for t in texts.values()))
+        width = widths[at] = max(widths.get(at, 0), len(blank), *map(len, texts.values()))
         for cell, text in texts.items():
-            shown = paint(text or blank, cell.style) if isinstance(cell, Styled) else text or blank
-            texts[cell] = shown + " " * (width - len(text or blank))
+            text = text or blank
+            shown = paint(text, cell.style) if type(cell) is Styled else text
+            texts[cell] = shown + " " * (width - len(text))
         columns.append(map(texts.__getitem__, cells))
     lines = [GAP.join(line).rstrip() for line in zip(*columns, strict=True)]
     return lines or [""] * (len(rows) + any(header))
@@ -83,6 +87,15 @@ def section(title: str, lines: list[str]) -> list[str]:
 
 def age(time: str, now: str) -> str:
     return times.duration_text(times.seconds_between(time, now))
+
+
+def ages(now: str) -> Callable[[str], str]:
+    """`age` for a long list. Past a day it is in whole hours, so most rows share theirs."""
+    day_ago, minute = times.shifted(now, -86400 - 3600), now[14:]
+    by_hour = cache(
+        lambda hour, is_later: age(f"{hour}:{'59:59.999999999Z' if is_later else minute}", now)
+    )
+    return lambda time: by_hour(time[:13], time[14:] > minute) if time < day_ago else age(time, now)
 
 
 def clock(time: str) -> str:

@@ -129,7 +129,7 @@ class RunTable:
                 self._attach()
 
     def _attach(self) -> None:
-        path = path_of(self.root, self.folder)
+        path = layout.table_path(self.root, self.folder)
         address = f"{path.absolute().as_uri()}?mode={'rw' if self._draft else 'ro'}"
         self._db.execute("ATTACH ? AS stored", [address])
         self._db.execute(f"PRAGMA stored.cache_size = -{CACHE_KIB}")
@@ -214,6 +214,7 @@ class RunTable:
         return {
             name
             for name, file in files.items()
+            if not file.is_damaged  # the keys of what it has lost are unknown
             if (having is not None and file.number not in having)
             or not (file.last >= since and file.first <= until)
         }
@@ -271,7 +272,7 @@ class RunTable:
     def save(self) -> None:
         """Merge the changes into the stored table, or make them the stored table."""
         assert self._draft
-        path, db = path_of(self.root, self.folder), self._db
+        path, db = layout.table_path(self.root, self.folder), self._db
         stamp = _Stamp(_version(), int(time.time()) // 2 * 2 - 10, self.new_number())
         target = "stored" if self._stamp else "main"
         if self._stamp:  # no reader may come between the commit and the file's new time
