@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from afterpod.archive import layout
 from afterpod.archive.read import index
-from afterpod.query.logs import reader
+from afterpod.query.logs import raw_lines, reader
 from afterpod.query.logs.partial_lines import LineJoiner
 from afterpod.query.logs.sieve import Sieve
 from afterpod.query.model import LogOptions, PageRequest, Scope
@@ -134,8 +134,8 @@ def test_every_position_divides_the_log_exactly(files, size, room):
 def test_a_search_decodes_only_the_lines_that_can_match(tmp_path, monkeypatch):
     texts = [f"step {number}" for number in range(200)] + ["CUDA Out Of Memory"]
     service = service_with(tmp_path, [[record(1, "a", text) for text in texts]])
-    decoder = mock.Mock(wraps=reader.LOG_DECODER)
-    monkeypatch.setattr(reader, "LOG_DECODER", decoder)
+    decoder = mock.Mock(wraps=raw_lines.LOG_DECODER)
+    monkeypatch.setattr(raw_lines, "LOG_DECODER", decoder)
     options = LogOptions(grep="out of (memory|disk)|killed", ignore_case=True)
     found = [x.message for batch in service.logs(None, ALL, options).batches for x in batch.lines]
     assert found == texts[-1:]

@@ -6,6 +6,7 @@ import logging
 import queue
 import tempfile
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from operator import methodcaller
@@ -27,6 +28,7 @@ log = logging.getLogger("afterpod")
 NODES_AT_ONCE = 8
 # A request travels in a URL, and proxies in front of the API server can refuse one over 8 KB or so.
 PODS_PER_REQUEST = 30
+READER_START_SECONDS = 60
 
 ErrorQueue = queue.SimpleQueue[AfterpodError | None]
 # Calls one of the service's `export_` methods.
@@ -44,6 +46,7 @@ class LocalCopy:
         self._numbers = itertools.count(1)
         self._slots = threading.Semaphore(NODES_AT_ONCE)
         self._fetched: set[PodRef] = set()
+        self._absent: set[str] = set()  # nodes whose reader did not start in time
         self._connections: list[ExecConnection] = []
         self._writing = threading.Lock()
 
@@ -119,8 +122,7 @@ class LocalCopy:
         self._fetched.update(pods)
         if not by_node:
             return
-        only = next(iter(by_node)) if len(by_node) == 1 else None
-        readers = self._client.release.node_readers(only)
+        readers = self._readers_of(set(by_node))
         for node in sorted(by_node.keys() - readers.keys()):
             log.warning("the logs on node %s are left out: it has no node reader", node)
         self.from_nodes(
@@ -129,6 +131,17 @@ class LocalCopy:
             if (pod := readers.get(node))
             for at in range(0, len(on_node), PODS_PER_REQUEST)
         )
+
+    def _readers_of(self, nodes: set[str]) -> dict[str, ReleasePod]:
+        """When following, give a reader that is being replaced the time to start, once."""
+        deadline = time.monotonic() + READER_START_SECONDS * (self._follow and self.has_history)
+        while True:
+            readers = self._client.release.node_readers(min(nodes) if len(nodes) == 1 else None)
+            absent = nodes - {node for node, pod in readers.items() if pod.is_running}
+            if absent <= self._absent or time.monotonic() >= deadline:
+                self._absent = (self._absent - nodes) | absent
+                return readers
+            time.sleep(1)
 
     def _export_of(self, pods: list[PodRef]) -> Export:
         if self._only_ends:

@@ -8,20 +8,21 @@ CPU's cache, and takes no Python step for each line.
 
 import io
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property
-from itertools import accumulate, chain, compress, pairwise, repeat
-from operator import attrgetter, itemgetter
+from functools import cache
+from itertools import accumulate, chain, pairwise, repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 from afterpod.archive.layout import File
 from afterpod.archive.read.index import Block
 from afterpod.loglines import TIME_PLACE
 from afterpod.query.archives import Extent
-from afterpod.query.logs.selection import DuplicateFilter, Selection, container_of
+from afterpod.query.logs.raw_lines import RawLines
+from afterpod.query.logs.selection import Selection
 from afterpod.query.logs.sieve import Sieve
-from afterpod.query.logs.spans import LOG_DECODER, Span, Spans
+from afterpod.query.logs.spans import Span, Spans
 from afterpod.records import Log, encode_lines
 
 # Limit on lines read but not yet returned. Above it, the furthest are dropped and read again later.
@@ -32,8 +33,7 @@ BATCH_LINES = 400
 # A round looks at every block that has waiting lines, so it reads one more for each this many.
 BLOCKS_PER_READ = 16
 
-_time_in, _time = itemgetter(TIME_PLACE), attrgetter("time")
-_source = attrgetter("root", "writer")
+_time_in = itemgetter(TIME_PLACE)
 
 
 class Position(NamedTuple):
@@ -49,18 +49,6 @@ class Position(NamedTuple):
 
 
 START, END = Position(), Position("\U0010ffff")
-
-
-class _ReadyLines:
-    """The lines that one round returns."""
-
-    def __init__(self, by_file: dict[File, list[bytes]]) -> None:
-        self.by_file = by_file
-
-    @cached_property
-    def file_of(self) -> dict[int, File]:
-        """By the line's `id`. Most rounds never need it."""
-        return {id(line): file for file, lines in self.by_file.items() for line in lines}
 
 
 class OrderedReader:
@@ -208,16 +196,16 @@ class OrderedReader:
                 bound = Position(bound.time + "~" * self._is_backward)
         self._reached = sorted([self._reached, bound])[not self._is_backward]
 
-    def _take_ready(self) -> _ReadyLines:
+    def _take_ready(self) -> RawLines:
         ready: dict[File, list[bytes]] = defaultdict(list)
         for number in sorted(self._waiting):
             if near := self._take_near(number, self._waiting[number], self._reached):
                 ready[self._found[number].extent.file] += near
             if not self._waiting[number]:
                 del self._waiting[number], self._sizes[number]
-        return _ReadyLines(ready)
+        return RawLines(self._selection, self._spans, ready)
 
-    def _batches(self, ready: _ReadyLines) -> Iterator[list[Log]]:
+    def _batches(self, ready: RawLines) -> Iterator[list[Log]]:
         lines = sorted(chain.from_iterable(ready.by_file.values()), key=_time_in)
         cuts = [0]
         while cuts[-1] < len(lines):  # copies share their time, so they stay in one batch
@@ -229,63 +217,19 @@ class OrderedReader:
             self.position = min(max(self._reached, self._start), self._end) if is_last else None
             yield self._selected(lines[start:end], ready) if lines else []
 
-    def _selected(self, batch: list[bytes], ready: _ReadyLines) -> list[Log]:
-        """Decode a batch, and keep the lines that the reader may see and has selected, once."""
-        try:
-            decoded = LOG_DECODER.decode_lines(b"".join(batch))
-        except ValueError:
-            decoded = []
-        if len(decoded) != len(batch):
-            records = [self._spans.decoded(ready.file_of[id(raw)], raw) for raw in batch]
-            batch, decoded = list(compress(batch, records)), list(filter(None, records))
-        lines, selection, archives = decoded, self._selection, self._selection.archives
-
-        @cache
-        def files() -> dict[int, File]:
-            return {id(x): ready.file_of[id(raw)] for raw, x in zip(batch, decoded, strict=True)}
-
-        if archives.visibility and len({file.folder for file in ready.by_file}) > 1:
-            lines = [x for x in lines if archives.shown_lines(files()[id(x)], [x])]
-        else:
-            lines = archives.shown_lines(next(iter(ready.by_file)), lines)
-        lines = selection.keep(lines)
-        if selection.duplicates or (
-            len(ready.by_file) > 1 and len(set(map(_time, lines))) < len(lines)
-        ):
-            lines = self._without_duplicates(lines, files())
+    def _selected(self, batch: list[bytes], ready: RawLines) -> list[Log]:
+        """Decode a batch, and cut it exactly at the start and the end."""
+        lines = ready.selected(batch)
         is_at_edge = lines and (lines[0].time in self._edges or lines[-1].time in self._edges)
         if self._locates or is_at_edge:
             self._positions = {
                 id(line): self._places.pop(id(raw), START)._replace(time=line.time)
-                for raw, line in zip(batch, decoded, strict=True)
+                for raw, line in zip(ready.batch, ready.decoded, strict=True)
             }
         return list(filter(self._is_within, lines)) if is_at_edge else lines
 
     def _is_within(self, line: Log) -> bool:
         return line.time not in self._edges or self._start <= self.position_of(line) < self._end
-
-    def _without_duplicates(self, lines: list[Log], file_of: dict[int, File]) -> list[Log]:
-        counts, duplicates = Counter(map(_time, lines)), self._selection.duplicates
-        if self._spans.has_successive_files:
-            self._warn_of_repeats([(file_of[id(x)], x) for x in lines if counts[x.time] > 1])
-        is_new = (duplicates or DuplicateFilter(len(lines))).is_new
-        return [
-            line
-            for line in lines
-            if not (duplicates or counts[line.time] > 1) or is_new(_source(file_of[id(line)]), line)
-        ]
-
-    def _warn_of_repeats(self, tied: list[tuple[File, Log]]) -> None:
-        """Warn of a line that is in two files of one writer, as after it lost its state."""
-        first_files: dict[object, File] = {}
-        for file, line in tied:
-            key = _source(file), container_of(line), line.restart, line.time, line.stream
-            if first_files.setdefault((key, line.message), file) != file:
-                self._spans.warn(
-                    "some lines appear twice, with the same time: they were archived again, as "
-                    "happens after a writer or its sender has lost its state"
-                )
-                return
 
     def _put_back_further_half(self) -> None:
         times = sorted(map(_time_in, chain.from_iterable(self._waiting.values())))
