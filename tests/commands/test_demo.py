@@ -33,6 +33,16 @@ def test_the_demo_is_a_replay_whose_printed_commands_work(tmp_path):
         )
 
 
+ASK_MCP = """
+import asyncio, mcp
+async def ask():
+    server = mcp.StdioServerParameters(command="venv/bin/afterpod", args=["mcp", "--archive", "0"])
+    async with mcp.Client(server) as client:
+        print((await client.call_tool("why", {"target": "job/ddp-slow"})).content[0].text)
+asyncio.run(ask())
+"""
+
+
 def test_the_demo_works_installed_from_a_wheel_and_from_a_git_url(tmp_path):
     def run(*command, **options):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
@@ -53,4 +63,9 @@ def test_the_demo_works_installed_from_a_wheel_and_from_a_git_url(tmp_path):
         )
         assert "IndexError: Target 7 is out of bounds" in shown
         assert records(tmp_path / str(number), kind="log")
+        asked = f"import afterpod; print(afterpod.Archive('{number}').why('job/ddp-slow').cause)"
+        assert run("venv/bin/python", "-c", asked, env=clean) == "error\n"
+        if number == 0:
+            run(*pip, "install", "--no-compile", f"{source}[mcp]", env=clean)
+            assert "Target 7 is out of bounds" in run("venv/bin/python", "-c", ASK_MCP, env=clean)
         run(*pip, "uninstall", "--yes", "afterpod", env=clean)

@@ -170,8 +170,8 @@ def test_every_verb_takes_the_common_flags_and_the_manual_has_all_of_its_own(ver
         re.findall(r"^  (?:-\w, )?(--[a-z-]+)", afterpod(verb, "--help").stdout, re.MULTILINE)
     )
     assert {"--archive", "--config"} <= flags
-    # Each request to `serve` names its own namespace and selector.
-    scope = set() if verb == "serve" else {"--namespace", "--selector"}
+    # Each request to these names its own namespace and selector.
+    scope = set() if verb in ("serve", "mcp") else {"--namespace", "--selector"}
     assert flags & {"--namespace", "--selector"} == scope
     manual = "".join(page.read_text() for page in (REPO / "docs").glob("*.md"))
     assert [flag for flag in flags - {"--help"} if flag not in manual] == []

@@ -11,11 +11,11 @@ import click
 from afterpod.cli import kubectl_arguments
 from afterpod.cli.kubectl_arguments import KUBECTL_FLAGS, RELEASE_FLAG
 from afterpod.cli.main import afterpod, exit_with
-from afterpod.cli.query_source import cluster_service
 from afterpod.query.service import QueryService
 from afterpod.remote.exec_client import ExecClient
 from afterpod.remote.release import find_release
 from afterpod.remote.router import QUERY_VERBS, REMOTE_VERBS, Invocation, route
+from afterpod.remote.sources import api_service, cluster_service
 
 NAME = "kubectl afterpod"
 
@@ -37,8 +37,6 @@ def _is_local(given: kubectl_arguments.Arguments) -> bool:
 
 
 def _run_ui(given: kubectl_arguments.Arguments) -> None:
-    from afterpod.cli.ui import api_service  # imported late, so that the other verbs start faster
-
     _ = given.values  # reports a usage error before the cluster is contacted
     service = api_service(given.for_kubectl, given.release)
     afterpod(["ui", *given.for_verb], prog_name=NAME, obj=service)

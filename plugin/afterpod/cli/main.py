@@ -25,6 +25,7 @@ VERBS = {
     "wait": "wait:command",
     "spec": "spec:command",
     "ui": "ui:command",
+    "mcp": "mcp:command",
     "serve": "serve:command",
     "demo": "demo:command",
     "doctor": "doctor:command",

@@ -2,8 +2,7 @@
 
 import logging
 import os
-import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from afterpod.query.service import QueryService
-from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
 
 log = logging.getLogger("afterpod")
@@ -34,13 +33,19 @@ class SourceSettings:
     )
 
 
-def _warn(text: str) -> None:
-    log.warning("%s", text)
+@dataclass(frozen=True)
+class ContextSettings:
+    """For the verbs that keep running, which `kubectl afterpod` need not start."""
+
+    context: str | None = setting(
+        None, "Read from the afterpod API of this kubeconfig context, through kubectl.", "NAME"
+    )
+    kubeconfig: Path | None = setting(None, "The kubeconfig, for the same.", "FILE", Path)
 
 
 def open_service(roots: Iterable[Path]) -> QueryService:
     """Create a service for all namespaces that logs its warnings. File modes still limit it."""
-    return QueryService(roots, specs=True, warn=_warn)
+    return QueryService(roots, specs=True, warn=log.warning)
 
 
 def service_for(settings: SourceSettings) -> QueryService:
@@ -57,11 +62,31 @@ def service_for(settings: SourceSettings) -> QueryService:
     if settings.archive and source_of("archive") is ParameterSource.DEFAULT:  # --from has set it
         raise UsageError("give either --from or --server")
     # Imported late, so that a local lookup starts quickly.
-    from afterpod.remote.api_client import RemoteService
-    from afterpod.remote.api_connections import DirectConnection
+    from afterpod.remote.sources import server_service
 
-    connection = DirectConnection(settings.server, settings.token_file, settings.server_ca)
-    return RemoteService(connection, warn=_warn)
+    return server_service(settings.server, settings.token_file, settings.server_ca)
+
+
+def named_service(settings: ContextSettings, source: SourceSettings) -> tuple[QueryService, str]:
+    """Choose what to read, and name it for the page's header. A flag outranks a variable."""
+    context = click.get_current_context()
+
+    def is_typed(*names: str) -> bool:
+        return ParameterSource.COMMANDLINE in map(context.get_parameter_source, names)
+
+    if is_typed("context", "kubeconfig") and is_typed("archive", "server"):
+        raise UsageError("give only one of --archive, --server and --context")
+    has_other = context.obj or source.archive or source.server
+    if is_typed("context", "kubeconfig") or (settings.context and not has_other):
+        from afterpod.remote.sources import api_service
+
+        flags = {"context": settings.context, "kubeconfig": settings.kubeconfig}
+        service = api_service([f"--{name}={value}" for name, value in flags.items() if value])
+        return service, f"context {settings.context}" if settings.context else "the cluster"
+    service = service_for(source)
+    if type(service) is QueryService:
+        return service, ", ".join(map(str, source.archive)) or "archive"
+    return service, "the cluster" if context.obj else source.server or "the cluster"
 
 
 def _default_cluster() -> QueryService | None:
@@ -69,39 +94,7 @@ def _default_cluster() -> QueryService | None:
     has_cluster = any(map(os.getenv, ("KUBECONFIG", "KUBERNETES_SERVICE_HOST")))
     has_cluster |= os.path.exists(os.path.expanduser("~/.kube/config"))
     if has_cluster and not os.path.exists("archive"):
+        from afterpod.remote.sources import cluster_service
+
         return cluster_service([])
     return None
-
-
-def cluster_service(
-    kubectl_flags: Sequence[str], release: str | None = None, exec_verb: str | None = None
-) -> QueryService | None:
-    """Open the cluster's APIService, if it has a working one of this NAMESPACE[/NAME].
-
-    With `exec_verb`, also None if that verb would get more for this user through `kubectl exec`.
-    """
-    from afterpod.remote.api_client import RemoteService
-    from afterpod.remote.api_connections import KubectlConnection
-    from afterpod.remote.api_format import UnavailableError
-
-    if not (program := shutil.which("kubectl")):
-        return None
-    connection = KubectlConnection(program, kubectl_flags)
-    try:
-        installation = connection.installation()
-    except UnavailableError as error:
-        log.warning("the cluster's afterpod API is registered, but does not answer: %s", error)
-        return None
-    except AfterpodError:  # the cluster cannot be reached, which the caller's next step reports
-        return None
-    if installation is None:
-        return None
-    namespace = (installation.release or "").partition("/")[0]
-    if release and installation.release and release not in (namespace, installation.release):
-        return None
-    # Without a namespace, kubectl would ask about the user's own.
-    if exec_verb and namespace and connection.may("create", "exec", namespace):
-        lacks_logs = installation.logs_on_nodes and exec_verb not in ("events", "ls")
-        if lacks_logs or not connection.may("get", "log", None):
-            return None
-    return RemoteService(connection, warn=_warn, page=installation.page)

@@ -8,18 +8,16 @@ import sys
 import threading
 import webbrowser
 from dataclasses import dataclass
-from pathlib import Path
 
 import click
-from click.core import ParameterSource
 
 from afterpod.cli.flags import takes
-from afterpod.cli.query_source import SourceSettings, cluster_service, service_for
+from afterpod.cli.query_source import ContextSettings, SourceSettings, named_service
 from afterpod.history.objects import Selector
 from afterpod.query.model import ForbiddenError
 from afterpod.query.service import QueryService
 from afterpod.remote.api_client import RemoteService
-from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.errors import UsageError
 from afterpod.runtime.process import until_signalled
 from afterpod.runtime.settings import Address, namespace_name, setting
 
@@ -40,10 +38,6 @@ class UiSettings:
     no_browser: bool = setting(False, "Only print the URL.")
     namespace: str | None = setting(None, "Open on this namespace.", "NAME", namespace_name, "-n")
     selector: str | None = setting(None, "Open on these labels.", "LABELS", _selector_text, "-l")
-    context: str | None = setting(
-        None, "Read from the afterpod API of this kubeconfig context, through kubectl.", "NAME"
-    )
-    kubeconfig: Path | None = setting(None, "The kubeconfig, for the same.", "FILE", Path)
 
     def __post_init__(self) -> None:
         if self.listen.path is not None or not self.listen.is_local:
@@ -51,36 +45,6 @@ class UiSettings:
                 f"ui shows all that you may read, so it listens only on loopback, not on "
                 f"{self.listen}: use `ssh -L` from another machine, or `afterpod serve` for a team"
             )
-
-
-def api_service(kubectl_flags: list[str], release: str | None = None) -> QueryService:
-    """Open the cluster's API. The pages make too many queries for `kubectl exec`."""
-    if service := cluster_service(kubectl_flags, release):
-        return service
-    raise AfterpodError(
-        "kubectl finds no afterpod API in the cluster, and the web page needs one: an admin can "
-        "see why with `kubectl afterpod doctor`. Or give --archive or --server."
-    )
-
-
-def _open_source(settings: UiSettings, source: SourceSettings) -> tuple[QueryService, str]:
-    """Choose what to read, and name it for the page's header. A flag outranks a variable."""
-    context = click.get_current_context()
-
-    def is_typed(*names: str) -> bool:
-        return ParameterSource.COMMANDLINE in map(context.get_parameter_source, names)
-
-    if is_typed("context", "kubeconfig") and is_typed("archive", "server"):
-        raise UsageError("give only one of --archive, --server and --context")
-    has_other = context.obj or source.archive or source.server
-    if is_typed("context", "kubeconfig") or (settings.context and not has_other):
-        flags = {"context": settings.context, "kubeconfig": settings.kubeconfig}
-        service = api_service([f"--{name}={value}" for name, value in flags.items() if value])
-        return service, f"context {settings.context}" if settings.context else "the cluster"
-    service = service_for(source)
-    if type(service) is QueryService:
-        return service, ", ".join(map(str, source.archive)) or "archive"
-    return service, "the cluster" if context.obj else source.server or "the cluster"
 
 
 def _has_desktop() -> bool:
@@ -123,14 +87,14 @@ async def _serve(service: QueryService, name: str, settings: UiSettings) -> None
 
 
 @click.command()
-@takes(UiSettings, SourceSettings)
-def command(settings: UiSettings, source: SourceSettings) -> None:
+@takes(UiSettings, ContextSettings, SourceSettings)
+def command(settings: UiSettings, context: ContextSettings, source: SourceSettings) -> None:
     """Browse failures, workloads and logs in a web page.
 
     It listens on loopback, and prints its URL, which holds a random token. If the cluster has a
     shared page, it signs your browser in to that instead, unless you give --listen.
     """
-    service, name = _open_source(settings, source)
+    service, name = named_service(context, source)
     has_listen = click.get_current_context().params["listen"] is not None
     if isinstance(service, RemoteService) and service.page and not has_listen:
         _sign_in(service, settings)

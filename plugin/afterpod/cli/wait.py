@@ -27,13 +27,10 @@ def _ignoring_closed_pipe(stream: TextIO) -> Iterator[None]:
 
 
 def _exit_code(target: Target, result: WaitResult) -> int:
-    reason, report, detail = result.reason, result.report, result.detail
-    if reason == "timeout":
-        log.error("timed out waiting for %s%s", target, f": {detail}" if detail else "")
-        return TIMED_OUT
-    if reason == "never-archived":
-        log.error("the logs of %s can never be proven complete: %s", target, detail)
-        return 1
+    reason, report = result.reason, result.report
+    if problem := result.problem(target):
+        log.error("%s", problem)
+        return TIMED_OUT if reason == "timeout" else 1
     return int(reason == "ended" and report is not None and report.answer.cause != "succeeded")
 
 

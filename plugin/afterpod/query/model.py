@@ -194,6 +194,14 @@ class WaitResult(Struct):
     report: Report | None  # None if the target never appeared
     detail: str  # what is still missing
 
+    def problem(self, target: Target) -> str | None:
+        """Say why the wait did not reach its goal."""
+        if self.reason == "timeout":
+            return f"timed out waiting for {target}{f': {self.detail}' if self.detail else ''}"
+        if self.reason == "never-archived":
+            return f"the logs of {target} can never be proven complete: {self.detail}"
+        return None
+
 
 class WaitUpdate(Struct):
     events: list[Event]  # new since the previous update

@@ -7,3 +7,7 @@ class AfterpodError(Exception):
 
 class UsageError(AfterpodError):
     """The settings contradict each other or cannot be read."""
+
+
+class WaitTimeoutError(AfterpodError):
+    """The target had not ended when the timeout passed."""
