@@ -15,7 +15,7 @@ from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer_settings import NamespaceRule, RetentionSettings
 from afterpod.runtime import times
-from support.product import eventually, records
+from support.product import eventually, free_port, records
 from support.scenes import ask
 from support.sender import Receiver, pod_tag
 from support.writing import backdate, disk_use, ending, lines, opened
@@ -245,3 +245,13 @@ def test_the_default_age_is_off_for_restored_files_that_are_older(tmp_path, days
         writer.commit([lines("team", ["old"])])
     backdate(tmp_path, days_ago(days))
     assert saved_limits.in_force(tmp_path, "main", RetentionSettings()).max_age == max_age
+
+
+def test_lines_that_were_not_relayed_outlast_a_start_without_the_relay(tmp_path):
+    with Receiver(tmp_path, "--emit-to", f"127.0.0.1:{free_port()}", "--emit-kinds", "all") as node:
+        node.deliver(pod_tag("unsent"), ["the only copy"])
+    for _ in range(2):
+        with Receiver(tmp_path, "--max-age", "1s") as node:
+            node.deliver(pod_tag("local"), ["never meant to be sent"])
+            eventually(lambda: not list(tmp_path.glob("local/*.logs.*")))
+    assert node.messages() == ["the only copy"]

@@ -155,7 +155,7 @@ def purge(
     try:
         code = maintenance_text.show_removals(removals(dry_run=False), dry_run=False)
     finally:
-        forget_purged(scope.archive, [selection.folder for selection in selections])
+        forget_purged(scope.archive, [s.folder for s in selections if s.keys or s.is_every_pod])
     for message, is_error in state_purge.purge_states(scope.archive, selections):
         click.echo(printable(f"afterpod: {message}"), err=True)
         code |= is_error

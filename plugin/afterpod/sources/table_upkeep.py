@@ -45,7 +45,8 @@ def save_tables(root: Path, folders: Iterable[str], afresh: bool = False) -> lis
 
 
 def forget_purged(root: Path, folders: Iterable[str]) -> None:
-    for folder in save_tables(root, folders):
+    """Build the tables afresh: SQLite can leave a deleted row's text in its file."""
+    for folder in save_tables(root, folders, afresh=True):
         try:
             remove_table(root, folder)
         except OSError as error:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from afterpod.archive import layout
 from afterpod.archive.layout import File
@@ -193,18 +193,22 @@ def prepare(
     writer: Writer,
     undeleted: frozenset[File] = frozenset(),
     find_failed: failed_logs.FindFailed | None = None,
+    relayed_until: Mapping[layout.Family, float | None] | None = None,
 ) -> tuple[ExpiryPlan, list[Gap]]:
     """Choose the files to delete, and make the gaps that should be committed first.
 
     The `undeleted` files of the last pass are tried again, with no second gap. Without
-    `find_failed`, the files that can hold failed pods' lines stay.
+    `find_failed`, the files that can hold failed pods' lines stay. Unsent files stay too, also
+    those from before a start without --emit-to, whose time is in `relayed_until`.
     """
     cursors = writer.positions(f"{CURSORS}{RELAY}/")
 
     def awaits_relay(stored: StoredFile) -> bool:
         file = stored.file
-        is_relayed = file.writer == writer.name and file.family in writer.outputs.get(RELAY, ())
-        return is_relayed and bool(_unsent(stored, cursors.get(cursor_key(RELAY, file.stream))))
+        was_relayed = stored.written < ((relayed_until or {}).get(file.family) or 0)
+        is_relayed = was_relayed or file.family in writer.outputs.get(RELAY, ())
+        cursor = cursors.get(cursor_key(RELAY, file.stream))
+        return file.writer == writer.name and is_relayed and bool(_unsent(stored, cursor))
 
     plan = _final_plan(writer, Preparation(undeleted, awaits_relay=awaits_relay), find_failed)
     if not plan.expiring:

@@ -1,6 +1,7 @@
 """What a writer publishes about its retention, for `usage`, `doctor` and its next start."""
 
 import contextlib
+import time
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -36,6 +37,8 @@ class RetentionStatus(msgspec.Struct):
     failed_max_age: float | None = None
     min_free: int | None = None
     namespace_limits: tuple[NamespaceRule, ...] = ()
+    # The families that --emit-to is to send, each with the time of the first start that did not.
+    relayed_until: dict[layout.Family, float | None] = {}
 
     @classmethod
     def load(cls, root: Path, writer: str) -> Self | None:
@@ -57,6 +60,7 @@ class RetentionStatus(msgspec.Struct):
             limits.failed_max_age,
             limits.min_free,
             limits.namespace_limits,
+            {f: until or time.time() for f, until in (last.relayed_until if last else {}).items()},
         )
 
     def save(self, root: Path, writer: str) -> None:

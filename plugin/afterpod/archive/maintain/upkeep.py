@@ -125,8 +125,10 @@ class Upkeep:
         return committed
 
     async def _expire(self) -> None:
+        relayed = self._status.relayed_until
+        relayed |= dict.fromkeys(self._writer.outputs.get(retention.RELAY, ()))
         plan, gaps = await in_daemon_thread(
-            lambda: retention.prepare(self._writer, self._undeleted, self._find_failed)
+            lambda: retention.prepare(self._writer, self._undeleted, self._find_failed, relayed)
         )
         if gaps := await asyncio.to_thread(
             retention.save_gaps, self._writer, plan, gaps, self._pending_gaps
@@ -184,7 +186,7 @@ class Upkeep:
         metrics.RETENTION_RATIO.set(shortfall.ratio if shortfall else 1)
         if plan.held_unsent:
             held = f"{plan.held_unsent:,} files are past --max-age"
-            metrics.warn("unsent", f"{held}, and are kept until --emit-to has sent them")
+            metrics.warn("unsent", f"{held}, and stay until --emit-to sends or you purge them")
         if plan.held_by_clock and (jump := writer.clock.recent_jump()):
             kept = f"{plan.held_by_clock:,} files that now look older than --max-age are kept"
             metrics.failing("clock", f"{jump}; {kept}. Check the clock")
