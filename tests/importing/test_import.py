@@ -13,7 +13,7 @@ from afterpod import pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.sources.cluster.tracker import ScopeSettings
-from afterpod.sources.imports import input_formats
+from afterpod.sources.imports import input_formats, overlaps, saved_logs
 from afterpod.sources.imports.input_formats import find_inputs, read_lines
 from support import ALIASES
 from support.product import afterpod, records
@@ -289,6 +289,39 @@ def test_overlapping_copies_of_a_log_give_each_line_once(tmp_path, name, form, o
     assert [line["message"] for line in lines] == [
         f"step {n}" for n in sorted(set().union(*windows))
     ]
+
+
+@pytest.mark.parametrize("first", ["==> 0.log <==", "2026-01-01T00:00:00.5Z stdout F start"])
+def test_a_file_that_only_begins_like_an_imported_one_loses_no_line(tmp_path, first):
+    for steps in ((7, 8, 9), (1, 2, 3, 4), (1, 2, 3, 4), (7, 8, 9)):
+        text = "".join(f"\n2026-01-01T00:00:0{n}.5Z stdout F step {n}" for n in steps)
+        run_import(tmp_path / "a", saved(tmp_path, f"ns_p_{UID}/main/0.log", first + text))
+    found = [line["message"] for line in records(tmp_path / "a")]
+    assert [text[-1] for text in found if "step" in text] == list("7891234")
+
+
+def test_a_long_file_that_has_grown_is_known_by_its_beginning(tmp_path, monkeypatch):
+    monkeypatch.setattr(overlaps, "REMEMBERED_LINES", 2)
+    monkeypatch.setattr(saved_logs, "BLOCK_BYTES", 100)
+    text = "".join(f"2026-01-01T00:00:{n}.5Z stdout F step {n}\n" for n in range(10, 40))
+    for length in (len(text) // 2 - 2, None, None):
+        run_import(tmp_path / "a", saved(tmp_path, f"ns_p_{UID}/main/0.log", text[:length]))
+    found = [int(line["message"][5:]) for line in records(tmp_path / "a")]
+    assert found == [*range(10, 24), 2, *range(24, 40)]
+
+
+@pytest.mark.parametrize("before", ["", "pulled\n"])
+def test_the_log_of_another_run_with_the_same_name_is_imported_whole(tmp_path, before):
+    logs = f"{before}start\nload\ntrain\nKeyError\n", "start\nload\ntrain\nValueError\n"
+    for log in logs:
+        run_import(tmp_path / "a", saved(tmp_path, "train.log", log))
+    assert [line["message"] for line in records(tmp_path / "a")] == "".join(logs).split()
+
+
+def test_lines_without_times_are_never_skipped_as_an_overlap_in_silence(tmp_path):
+    run_import(tmp_path / "a", saved(tmp_path, "train.log", "start\nload\ntrain\nsave\n"))
+    result = run_import(tmp_path / "a", saved(tmp_path, "train.log", "load\ntrain\nsave\nend\n"))
+    assert "skipped 3 line(s)" in result.notes[-1]
 
 
 def test_lines_that_may_have_been_printed_again_are_kept_with_a_note(tmp_path):

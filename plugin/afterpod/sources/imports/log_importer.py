@@ -149,9 +149,9 @@ class LogImporter:
             )
         redact = self._history.policy.redact
 
-        def on_doubt(count: int) -> None:
+        def on_doubt(verb: str, count: int) -> None:
             self._result.notes.append(
-                f"{each.name}: kept {count:,} line(s) of {_title(name)} that an earlier import "
+                f"{each.name}: {verb} {count:,} line(s) of {_title(name)} that an earlier import "
                 "also had: with no times, nothing shows whether they were printed once or twice"
             )
 

@@ -111,27 +111,30 @@ def batches(
     lines: list[bytes],
     imported: Mapping[str, bytes],
     redact: Redactor,
-    on_doubt: Callable[[int], None],
+    on_doubt: Callable[[str, int], None],
 ) -> Iterator[Batch]:
     """Yield the log's new lines in batches.
 
-    Lines that may or may not be those of an earlier copy are kept, and `on_doubt` gets their count.
+    With no times, an overlap can be a repetition. `on_doubt` gets what was done with how many lines.
     """
     if has_stamps := _has_stamps(lines, stamps):
         lines = [line for line in lines if line.strip()]  # a container's blank line has a time
     named = origin.namespace, origin.pod, origin.uid, origin.container, origin.restart
-    key = POSITIONS + blake2b(repr(named).encode(), digest_size=16).hexdigest()
+    cluster = "" if origin.uid else origin.cluster or ""
+    key = POSITIONS + blake2b(f"{cluster}{named!r}".encode(), digest_size=16).hexdigest()
     stored = msgspec.json.decode(imported.get(key, b"{}"), type=_Imported)
     digests = _digests(lines, {count for count, _ in stored.beginnings})
     done = max((n for n, digest in stored.beginnings if digests.get(n) == digest), default=0)
-    earlier, prints = EarlierCopies(origin, has_stamps, imported), fingerprints(lines)
-    overlaps = list(earlier.overlaps(prints))
+    earlier = EarlierCopies(origin, imported, fingerprints(lines), () if has_stamps else lines)
+    overlaps = list(earlier.overlaps())
     known = set(range(done)).union(*(each.lines for each in overlaps if each.is_certain))
     if doubtful := {number for each in overlaps for number in each.lines} - known:
-        on_doubt(len(doubtful))
+        on_doubt("kept", len(doubtful))
+    if len(known) > done and not has_stamps:
+        on_doubt("skipped", len(known) - done)
     parts = list(_new_parts(len(lines), known))
-    # Also without the last line, which a later copy may have in full.
-    digests = _digests(lines, {count for part in parts for count in (part.stop - 1, part.stop)})
+    # A last line can be cut short, so a long log is also remembered as far as its other batches.
+    digests = _digests(lines, {part.stop for part in parts})
     first_time = run.time + min(run.rank * RUN_NANOSECONDS, times.SECOND - RUN_NANOSECONDS)
     last_time = times.to_text(first_time)
     # An older copy that is imported later has lines that go before all the others.
@@ -145,10 +148,9 @@ def batches(
             place = part.start - stored.lines_before if part.start < older else stored.lines
             encoded = _encode_unstamped(origin, texts, first_time + place, redact)
         stored.lines += len(part)
-        marks = [(count, digests[count]) for count in (part.stop - 1, part.stop)]
-        position = msgspec.structs.replace(stored, beginnings=stored.beginnings + marks)
-        batch = Batch(positions={key: msgspec.json.encode(position)})
+        stored.beginnings.append((part.stop, digests[part.stop]))
+        batch = Batch(positions={key: msgspec.json.encode(stored)})
         batch.add_lines(encoded)
         yield batch
         last_time = encoded.last
-    yield Batch(positions=earlier.position_with(prints))
+    yield Batch(positions=earlier.position())
