@@ -128,6 +128,7 @@ async def _serve(
     if not (listen.listen or has_other_role):
         listen = replace(listen, listen=(DEFAULT_ADDRESS,))
     upkeep = Upkeep(committer, failed_among)
+    upkeep.on_purge = tracker.history.pods.edit  # or a pod's `end` would quote the text again
     if listen.listen:
         server = ForwardServer(listen, settings.security, ForwardHandler(intake).handle)
         await server.listen()

@@ -18,10 +18,11 @@ from afterpod.query.logs import spans
 from afterpod.remote.exec_client import ExecClient
 from afterpod.runs.scope import Scope
 from afterpod.runtime import times
-from support.product import afterpod, records
+from support.api_server import pod_watch
+from support.product import Daemon, afterpod, eventually, free_port, records
 from support.replay import SCENARIOS
 from support.scenes import Scene, ask, compress
-from support.sender import Receiver, pod_tag
+from support.sender import UID, Receiver, pod_tag
 from support.writing import lines, opened
 
 
@@ -329,3 +330,22 @@ def test_verify_lists_a_folder_no_more_often_for_more_files(tmp_path, monkeypatc
     listed, listdir = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
     assert listings_for(3) == listings_for(12)
+
+
+def test_the_end_of_a_purged_pod_does_not_quote_its_termination_message(tmp_path):
+    failed = {"exitCode": 1, "reason": "Error", "message": "terces", "finishedAt": times.now()}
+    status = {"name": "main", "containerID": "cri-o://1", "state": {"terminated": failed}}
+    pod = {
+        "metadata": {"name": "a", "namespace": "ml", "uid": UID, "creationTimestamp": times.now()},
+        "spec": {"restartPolicy": "Never", "containers": [{"name": "main"}, {"name": "helper"}]},
+        "status": {"phase": "Running", "containerStatuses": [status]},
+    }
+    root, kubeconfig = tmp_path / "archive", tmp_path / "config"
+    flags = "--kubeconfig", kubeconfig, "--listen", f"127.0.0.1:{free_port()}"
+    with pod_watch(kubeconfig) as send, Daemon(root, *flags):
+        send(pod)
+        eventually(lambda: records(root, kind="exit"))
+        assert ask(root, "purge", "a").stderr == ""
+        send(pod | {"status": {"phase": "Failed", "containerStatuses": [status]}})
+        eventually(lambda: records(root, kind="end"))
+    assert holders_of(b"terces", root) == []

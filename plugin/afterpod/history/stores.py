@@ -1,7 +1,7 @@
 """The collections that hold the pod history's state, and track what must be committed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, TypeVar
 
 import msgspec
@@ -52,6 +52,13 @@ class Table(Generic[T]):
         encoded = bytes(memoryview(_encode(value)))
         if self._values.get(key) != encoded:
             self._values[key] = self._changes[f"{self.name}/{key}"] = encoded
+
+    def edit(self, edit: Callable[[str, bytes], bytes], keys: Iterable[str]) -> None:
+        """Repeat an edit that was made to these keys in the saved state."""
+        for key in keys:
+            name, _, own = key.partition("/")
+            if name == self.name and own in self._values:
+                self._values[own] = edit(key, self._values[own])
 
     def discard(self, key: str) -> None:
         if self._values.pop(key, None) is not None:

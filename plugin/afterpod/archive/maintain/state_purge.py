@@ -82,7 +82,7 @@ def _requested(path: Path) -> list[PurgeSelection]:
     return selections
 
 
-def answer_request(root: Path, writer: str, edit_state: Callable[[Edit], None]) -> None:
+def answer_request(root: Path, writer: str, edit_state: Callable[[Edit], object]) -> None:
     """Carry out the writer's request, if it has one. The caller holds the writer's lock."""
     path = request_path(root, writer)
     while path.exists():

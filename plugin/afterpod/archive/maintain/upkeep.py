@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from afterpod.archive import disk
@@ -15,6 +15,7 @@ from afterpod.archive.maintain.retention_status import Eviction, RetentionStatus
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.open_file import write_index
+from afterpod.archive.write.state import Edit
 from afterpod.records import Gap
 from afterpod.runtime import metrics, times
 from afterpod.runtime.settings import size_text
@@ -41,6 +42,8 @@ class Upkeep:
         self._committer, self._find_failed = committer, find_failed
         self._writer = committer.writer
         self._limits = committer.writer.retention
+        # Gets a purge's edit of the state, and the keys that it changed.
+        self.on_purge: Callable[[Edit, set[str]], None] = lambda *_: None
         self._pass_requested = asyncio.Event()
         # In terms of `written_bytes`: where the next pass is due, and where logs must wait for it.
         self._pass_at = self._pause_at = 0.0
@@ -71,7 +74,11 @@ class Upkeep:
         await until_first_ends([self._expiry_loop(), self._compression_loop(), self._purge_loop()])
 
     async def _purge_loop(self) -> None:
-        root, name, edit = self._writer.root, self._writer.name, self._writer.edit_state
+        root, name, loop = self._writer.root, self._writer.name, asyncio.get_running_loop()
+
+        def edit(change: Edit) -> None:
+            loop.call_soon_threadsafe(self.on_purge, change, self._writer.edit_state(change))
+
         while True:
             try:
                 if state_purge.request_path(root, name).exists():

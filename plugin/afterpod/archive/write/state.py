@@ -202,8 +202,8 @@ class State:
         else:
             self._apply(intent)
 
-    def edit(self, edit: Edit) -> None:
-        """Edit every value, and leave no trace of the old ones in the files.
+    def edit(self, edit: Edit) -> set[str]:
+        """Edit every value, leave no trace of the old ones in the files, and return the keys.
 
         Its owner still has a value in memory, so a key that changed is edited at each later commit.
         """
@@ -220,6 +220,7 @@ class State:
             self._replace_intent(intent)
         with self._errors():
             self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+        return changed
 
     def _apply(self, intent: Intent) -> None:
         changes = intent.positions.items()

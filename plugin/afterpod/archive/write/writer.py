@@ -188,9 +188,9 @@ class Writer:
         with self._lock:
             return dict(self._state.positions(prefix))
 
-    def edit_state(self, edit: Edit) -> None:
+    def edit_state(self, edit: Edit) -> set[str]:
         with self._lock:
-            self._state.edit(edit)
+            return self._state.edit(edit)
 
     def commit(self, batches: Sequence[Batch]) -> list[Stream]:
         """Write and sync the batches, and return the streams that grew."""
