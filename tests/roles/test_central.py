@@ -118,30 +118,30 @@ def test_an_archive_that_began_as_a_copy_of_the_senders_gets_the_rest(tmp_path, 
     with writing.opened(tmp_path / "node") as writer:
         writer.commit([writing.lines("team", ["next file"])])
     with ExitStack() as running:
-        central = receiver = running.enter_context(Receiver(tmp_path / "central"))
+        onward = "--emit-to", running.enter_context(StrictReceiver()).address
+        central = receiver = running.enter_context(Receiver(tmp_path / "central", *onward))
         if has_middle:
             flags = "--emit-to", f"127.0.0.1:{central.port}", "--emit-kinds", "all"
             receiver = running.enter_context(Receiver(tmp_path / "middle", *flags))
         with emitter(tmp_path / "node", f"127.0.0.1:{receiver.port}", "--emit-kinds", "all"):
             eventually(lambda: "next file" in central.messages() and central.records(pod="later"))
-    copies = 1 + has_middle  # another writer's origins do not show what the copy has
-    assert central.messages() == ["copied"] * copies + ["same file", "next file"]
-    assert [end["pod"] for end in central.records(kind="end")] == ["copied"] * copies + ["later"]
+    assert central.messages() == ["copied", "same file", "next file"]
+    assert [end["pod"] for end in central.records(kind="end")] == ["copied", "later"]
 
 
 def test_a_relay_sends_other_namespaces_while_the_receiver_cannot_write_one(tmp_path):
-    central = Receiver(tmp_path / "central")
+    central, backlog = Receiver(tmp_path / "central"), ["x" * 10_000] * 1000  # over every buffer
     flags = "--emit-to", f"127.0.0.1:{central.port}", "--emit-kinds", "all"
     with central, Receiver(tmp_path / "node", *flags) as node:
         (central.archive / "bad").touch()
         node.deliver(pod_tag("bad"), ["held"])
         eventually(lambda: "namespace bad" in central.log)
-        node.deliver(pod_tag("bad"), ["waits"])
+        node.deliver(pod_tag("bad"), [*backlog, "waits"])
         node.deliver(pod_tag("good"), ["stored"])
         eventually(lambda: central.messages("good"))  # long before the first ack is overdue
         (central.archive / "bad").unlink()
         eventually(lambda: "waits" in central.messages("bad"))
-    assert central.messages() == ["held", "waits", "stored"]
+    assert central.messages() == ["held", *backlog, "waits", "stored"]
 
 
 RELAYS = {

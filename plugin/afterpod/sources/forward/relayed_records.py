@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 from prometheus_client import Counter
 
-from afterpod.archive import layout
 from afterpod.archive.layout import Stream
 from afterpod.archive.write.batch import Batch
 from afterpod.forward import relay_decoder
@@ -19,7 +18,6 @@ from afterpod.forward.ranges import MAX_FILES, POSITIONS, ReceivedRanges
 from afterpod.forward.record_encoder import equal_slices
 from afterpod.loglines import Origin, encode_columns, with_summary
 from afterpod.records import KINDS
-from afterpod.runtime import metrics
 from afterpod.sources.forward.own_files import OwnFiles
 from afterpod.sources.ledger import Intake
 
@@ -50,7 +48,7 @@ class RelayedRecords:
         self._committer, self._tracker = intake.committer, intake.tracker
         self._redact = intake.redact
         writer = intake.committer.writer
-        self._writer, self._own_files = writer, OwnFiles(writer)
+        self._own_files = OwnFiles(writer)
         max_files = min(writer.retention.remembered_chunks // CHUNKS_PER_FILE, MAX_FILES)
         self._received = ReceivedRanges(writer.positions(POSITIONS), max_files)
 
@@ -64,9 +62,11 @@ class RelayedRecords:
         if records and kind == "log":
             await self._complete_lines(folder, records)
         places = _places_of(records)
-        await self._own_files.look_up(Stream(folder, KINDS[kind].family), set(places[0]))
+        stream = Stream(folder, KINDS[kind].family)
+        await self._own_files.look_up(stream, set(places[0]))
+        returned = await self._own_files.returned_among(stream, records)
         # No await from here on: what is marked as received must be in the committer's queue.
-        if records := self._new_among(records, *places):
+        if records := self._new_among(records, returned, *places):
             self._redact_records(kind, records)
             batch = Batch(positions=self._received.take_changes(), folder=folder)
             if kind == "log":
@@ -104,7 +104,12 @@ class RelayedRecords:
         return self._committer.submit(batch, delay=SHARING_SECONDS if is_trickle(data) else 0)
 
     def _new_among(
-        self, records: list[Any], sources: list[str], starts: list[int], ends: list[int]
+        self,
+        records: list[Any],
+        returned: set[int],
+        sources: list[str],
+        starts: list[int],
+        ends: list[int],
     ) -> list[Any]:
         new: list[Any] = []
         own = 0
@@ -118,7 +123,7 @@ class RelayedRecords:
                 continue
             of_file = list(compress(columns[0], self._received.take(source, *columns[1:])))
             if any(map(attrgetter("via"), of_file)):
-                unseen = [record for record in of_file if not self._has_relayed(record)]
+                unseen = [record for record in of_file if id(record) not in returned]
                 own, of_file = own + len(of_file) - len(unseen), unseen
                 for record in of_file:
                     record.via += (writer,)
@@ -130,15 +135,6 @@ class RelayedRecords:
         _OWN.inc(own)
         _REPEATED.inc(len(records) - len(new) - own)
         return new
-
-    def _has_relayed(self, record: Any) -> bool:
-        """Whether it has been here before. If this writer sends nothing, another has its id."""
-        if self._writer.id not in record.via or "emit" not in self._writer.outputs:
-            return False
-        path = layout.writer_path(self._writer.root, self._writer.name, "id")
-        fix = f"if this archive began as a copy of a sender's, delete {path} and restart"
-        metrics.warn("relay-loop", f"dropped records that were sent from here and came back; {fix}")
-        return True
 
     async def _complete_lines(self, folder: str, lines: list[Any]) -> None:
         """Fill in the lines' pod identity, since the sender's watch may be absent or behind."""

@@ -115,7 +115,7 @@ def batches(
 ) -> Iterator[Batch]:
     """Yield the log's new lines in batches.
 
-    With no times, an overlap can be a repetition. `on_doubt` gets what was done with how many lines.
+    With no times, an overlap can be a repetition. `on_doubt` gets what was done, and a line count.
     """
     if has_stamps := _has_stamps(lines, stamps):
         lines = [line for line in lines if line.strip()]  # a container's blank line has a time
