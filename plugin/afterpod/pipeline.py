@@ -139,7 +139,9 @@ async def _serve(
     if settings.api_logs.api_logs:
         api_logs = ApiLogs(settings.api_logs, intake, ContainerFilter(settings.containers))
         jobs.append(api_logs.run())
-    jobs += [run_output(output, committer) for output in outputs]
+    jobs += [
+        run_output(output, committer, lambda: api.clock_lead if api else 0) for output in outputs
+    ]
     jobs.append(keep_tables(committer))
     if recorder:
         jobs += [recorder.run(), _beat(committer, tracker)]

@@ -1,5 +1,6 @@
 """`--notify`, against a loopback webhook."""
 
+import email.utils
 import json
 import logging
 import re
@@ -25,6 +26,8 @@ from afterpod.outputs.notify.notify_output import NotifyOutput
 from afterpod.records import Outcome
 from afterpod.runtime import metrics, times
 from afterpod.runtime.errors import UsageError
+from afterpod.transport.kube_api import Api
+from support.api_server import http_server, write_kubeconfig
 from support.credentials import make_certificate
 from support.notified import TOKEN, failed_job, mail_server, run_live, webhook
 from support.product import environment, records
@@ -374,6 +377,31 @@ def test_a_job_that_failed_during_a_restore_is_reported(scene, hook, tmp_path):
     with Scene(restored) as after:
         run_live(after, script, hook.url)
     assert titles(hook) == ["job/during failed in ml: error"]
+
+
+def test_a_failure_that_a_backup_holds_unsent_is_reported_after_a_restore(scene, hook, tmp_path):
+    async def script(live):
+        failed_job(scene)
+        await live.until(lambda: len(hook.requests) > 1)
+
+    hook.status = 503
+    run_live(scene, script, hook.url)
+    restored, hook.status = tmp_path / "restored", 200
+    shutil.copytree(scene.root, restored, ignore=shutil.ignore_patterns(".afterpod"))
+    with Scene(restored) as after:
+        run_live(after, lambda live: live.until(lambda: hook.messages), hook.url)
+    assert titles(hook) == ["job/train failed in ml: error"]
+
+
+def test_a_clock_that_stays_ahead_of_the_clusters_mutes_nothing(scene, hook, tmp_path, monkeypatch):
+    with http_server(lambda _: (200, {})) as server:
+        monkeypatch.setattr(server.RequestHandlerClass, "date_time_string", lambda _: true_date)
+        true_date = email.utils.formatdate(usegmt=True)
+        set_clock(monkeypatch, 86400)
+        api = Api(str(write_kubeconfig(tmp_path / "config", server.url)), None)
+        api.get("/api", {}, 10)
+    run_live(scene, then_one_more(scene, hook), hook.url, clock_lead=api.clock_lead)
+    assert titles(hook) == ["job/last failed in ml: error"]
 
 
 def test_a_fold_that_began_while_the_clock_was_ahead_holds_nothing_back(scene):

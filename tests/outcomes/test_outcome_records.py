@@ -13,6 +13,7 @@ from afterpod import pipeline
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
+from afterpod.records import Stuck
 from afterpod.runtime import metrics, times
 from afterpod.sources import outcome_recorder
 from afterpod.sources.cluster.tracker import ScopeSettings
@@ -390,3 +391,18 @@ def test_a_seal_that_is_ahead_of_its_lines_makes_no_outcome_yet(scene):
         assert outcome["diagnosis"]["line"] == "KeyError: 'lr'"
 
     run_live(scene, script, late_lines=600)
+
+
+def test_a_stuck_record_from_a_clock_that_was_ahead_mutes_no_later_one(scene):
+    scene.start = times.shifted(times.now(), -600)
+
+    async def script(live):
+        job = scene.job("gang")
+        job.pod("gang-0", node=None).unschedulable(1).schedule(5).start(6)
+        about = {"namespace": "ml", "workload": "job/gang", "workload_uid": job.uid, "message": ""}
+        stuck = {"trouble": "unschedulable", "since": scene.time(1), "stuck_pods": 1}
+        scene.add(Stuck(time=scene.time(86400), **about, **stuck))
+        job.pod("gang-1", 100, node=None).unschedulable(101)
+        await live.until(lambda: len(live.records("stuck")) == 2)
+
+    run_live(scene, script, stuck_after=0.05)

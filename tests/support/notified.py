@@ -106,7 +106,7 @@ class Live:
         await self.until(lambda: self.records("outcome", uid=pod.uid))
 
 
-def run_live(scene, script, *urls, notify=None, **waits):
+def run_live(scene, script, *urls, notify=None, clock_lead=0, **waits):
     """Runs the async `script` between one start and stop of the writer."""
 
     async def main():
@@ -115,7 +115,7 @@ def run_live(scene, script, *urls, notify=None, **waits):
         outputs = [NotifyOutput(each, settings) for each in destinations_of(settings)]
         forget_removed_destinations(committer, [output.name for output in outputs])
         recorder = OutcomeRecorder(committer, OutcomeSettings(**waits))
-        jobs = [run_output(output, committer) for output in outputs]
+        jobs = [run_output(output, committer, lambda: clock_lead) for output in outputs]
 
         async def play():
             await script(Live(scene, committer))

@@ -130,12 +130,15 @@ class OutputReader:
         if is_delivery:
             self._writer.outputs[name] = self.families
 
-    def skip_history(self) -> None:
+    def skip_history(self, unsent_since: str | None = None) -> None:
         """On the first start, move past what the archive holds. `is_news` needs this call."""
         self._began = time.monotonic()
         saved = self._saved.get(f"{CURSORS}{self.name}/{_SINCE}")
         if saved and saved.decode() <= times.now():
             self._since = saved.decode()
+            return
+        if unsent_since and not saved:
+            self._save_since(unsent_since, {})
             return
         with self._writer.commits_paused():
             files = list(layout.files(self._writer.root, writer=self._writer.name))

@@ -15,6 +15,7 @@ from afterpod.archive.layout import Family, Stream
 from afterpod.archive.output_cursor import OutputReader, Portion
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer import Writer
+from afterpod.runtime import times
 from afterpod.runtime.tasks import Backoff, retry
 
 Message = TypeVar("Message")
@@ -58,6 +59,10 @@ class Output(ABC, Generic[Message]):
     async def send(self, message: Message) -> None:
         """Send one message, or raise DeliveryError to be called with it again."""
 
+    def unsent_since(self) -> str | None:
+        """Return a time from which on the history must be sent after all."""
+        return None
+
     def wants_folder(self, folder: str) -> bool:
         return True
 
@@ -85,13 +90,18 @@ class Output(ABC, Generic[Message]):
         """Close any connection."""
 
 
-async def run_output(output: Output[Message], committer: Committer) -> None:
-    """Send the archive's records to the output until cancelled."""
+async def run_output(
+    output: Output[Message], committer: Committer, clock_lead: Callable[[], float] = lambda: 0
+) -> None:
+    """Send the archive's records to the output until cancelled.
+
+    `clock_lead` gives the seconds by which our clock is ahead of the cluster's, which dates them.
+    """
     reader = OutputReader(committer, output.name, output.families, output.wants_folder)
-    if output.skips_history:
-        reader.skip_history()
-        output.is_news = reader.is_news
     output.start(committer.writer)
+    if output.skips_history:
+        reader.skip_history(output.unsent_since())
+        output.is_news = lambda moment: reader.is_news(times.shifted(moment, clock_lead()))
 
     stalled: dict[asyncio.Task[None], Portion] = {}
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -28,6 +29,8 @@ ASK_SECONDS = 10
 MAX_RETRIES = 10
 LONGEST_RETRY_SECONDS = 300
 READ_BYTES = 1 << 16
+# The header is in whole seconds, and takes a while to arrive.
+DATE_SLACK_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Api:
     def __init__(self, kubeconfig: str | None, context: str | None) -> None:
         self._kubeconfig, self._context = kubeconfig, context
         self.credentials = describe(kubeconfig)
+        self.clock_lead = 0.0  # the seconds by which our clock is ahead of the server's
         self._lock = threading.Lock()
         self._session = Session(kubeconfig, context)
 
@@ -181,7 +185,7 @@ class Api:
             is_apply = method == "PATCH"
             headers["Content-Type"] = f"application/{'apply-patch+yaml' if is_apply else 'json'}"
         fields = urlencode({key: value for key, value in query.items() if value is not None})
-        return session.pool.request(
+        response = session.pool.request(
             method,
             session.host + path + (fields and f"?{fields}"),
             body=sent,
@@ -192,6 +196,11 @@ class Api:
             retries=False,
             preload_content=False,
         )
+        with contextlib.suppress(ValueError):
+            dated = parsedate_to_datetime(response.headers.get("Date", ""))
+            lead = time.time() - dated.timestamp()
+            self.clock_lead = lead if lead > DATE_SLACK_SECONDS else 0
+        return response
 
     def _error_of(self, status: int, body: bytes) -> ApiError:
         if status == 401:

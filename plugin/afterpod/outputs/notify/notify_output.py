@@ -4,12 +4,13 @@ import contextlib
 import time
 import zlib
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 
 import msgspec
 from prometheus_client import Counter
 
 from afterpod.archive import layout
-from afterpod.archive.output_cursor import CURSORS, Portion
+from afterpod.archive.output_cursor import CURSORS, UNJUDGED_SECONDS, Portion
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer import Writer
@@ -29,7 +30,7 @@ from afterpod.outputs.notify.refused import Message, Refused
 from afterpod.outputs.notify.senders import Failure
 from afterpod.query.masking import Masker
 from afterpod.records import Outcome, Stuck, decode_line, is_namespace
-from afterpod.runtime import metrics
+from afterpod.runtime import metrics, times
 from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.tasks import in_daemon_thread
 
@@ -46,6 +47,11 @@ def _without_other_namespaces(record: Outcome | Stuck) -> Outcome | Stuck:
     return msgspec.structs.replace(record, message=masked.message)
 
 
+def _unsent_note(writer: Writer, name: str) -> Path:
+    """Says since when a destination has failed. Unlike the cursors, it is part of a backup."""
+    return writer.root / f".{writer.name}.{zlib.crc32(name.encode()):08x}.unsent"
+
+
 class NotifyOutput(Output[Message]):
     retry_seconds = (1, 120)
     commits_each_message = True
@@ -58,7 +64,12 @@ class NotifyOutput(Output[Message]):
     def start(self, writer: Writer) -> None:
         self._folds = Folds(self.name, writer.positions)
         self._refused = Refused(self.name, self._folds.changes, writer.positions)
-        self._writer = writer
+        self._writer, self._note = writer, _unsent_note(writer, self.name)
+
+    def unsent_since(self) -> str | None:
+        with contextlib.suppress(OSError, ValueError):
+            return times.normalized(self._note.read_text())
+        return None
 
     def wants_folder(self, folder: str) -> bool:
         return is_namespace(folder) and self._destination.wants(folder)
@@ -151,6 +162,9 @@ class NotifyOutput(Output[Message]):
     async def send(self, message: Message) -> None:
         failure = await in_daemon_thread(lambda: self._send(message))
         part = f"{self.name}, set aside"
+        with contextlib.suppress(OSError):
+            if failure and not self.unsent_since():
+                self._note.write_text(times.shifted(times.now(), -UNJUDGED_SECONDS))
         if failure is None:
             self._refused.discard(message)
             self._refused.note_delivery()
@@ -167,14 +181,20 @@ class NotifyOutput(Output[Message]):
                 metrics.dropped("notify-refused", f"{problem}; gave up on {target} in {namespace}")
         if not self._refused.messages:
             metrics.working(part)
+            with contextlib.suppress(OSError):
+                self._note.unlink()
 
 
 def forget_removed_destinations(committer: Committer, names: Collection[str]) -> None:
     """Drop their state, so that one which is added again does not replay the time between."""
+    writer = committer.writer
+    for note in writer.root.glob(f".{writer.name}.*.unsent"):
+        if all(note != _unsent_note(writer, name) for name in names):
+            note.unlink()
     stale = [
         key
         for prefix in (CURSORS, folding.STATE_PREFIX, refused.STATE_PREFIX)
-        for key in committer.writer.positions(prefix + NAME_PREFIX)
+        for key in writer.positions(prefix + NAME_PREFIX)
         if key.removeprefix(prefix).partition("/")[0] not in names
     ]
     if stale:
