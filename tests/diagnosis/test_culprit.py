@@ -122,6 +122,7 @@ def test_a_pod_that_succeeded_early_is_blamed_only_if_it_is_named():
     ("line", "rest"),
     [
         ("prterun noticed that process rank 1 with PID 44 on node job-1 exited on signal 9.", ""),
+        ("[job-1:00044] *** Process received signal ***", ""),
         ("mpirun has exited due to process rank 1 with PID 0 on", "node job-1 exiting improperly."),
         ("ORTE has lost communication with a", "Remote daemon: [[1,0],2] on node job-1"),
         ("=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES", "=   PID 44 RUNNING AT job-1"),

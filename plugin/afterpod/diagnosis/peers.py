@@ -46,12 +46,16 @@ _NETWORK = words(
     r"connection (?:reset|refused|closed|aborted|timed out)|broken pipe|no route to host",
     r"econn(?:reset|refused)|(?:failed|unable|could ?n.t) (?:to )?connect|i/o timeout",
 )
-# Open MPI's launcher, and then MPICH's and Intel's.
+# Open MPI's launcher, MPICH's and Intel's, and Open MPI's signal handler in the rank itself.
 _DEAD_RANK = LazyPattern(
     r"(?:process rank \d++ with pid \d++ on|remote daemon: \S++ on)\s++node ([\w.-]{1,253}+)",
     r"pid \d++ running at ([\w.-]{1,253}+)",
+    r"\[([\w.-]{1,253}+):\d++\] (?:\*\*\* (?:process received signal|end of error)|signal)",
 )
-_LAUNCHER = words(r"bad termination|lost communication with|has exited due to process rank")
+_LAUNCHER = words(
+    r"bad termination|lost communication with|has exited due to process rank",
+    "process received signal",
+)
 _SILENT = words(r"timed out|timeout(?!\))|timing out|failed to pass")
 _ADDRESS = LazyPattern(
     r"(?<![\w.])(\d{1,3}(?:\.\d{1,3}){3})(?!\w|\.\d)", r"\[([\da-f]{0,4}(?::[\da-f]{0,4}){2,7})\]:"
@@ -75,7 +79,9 @@ def peer_of(message: str, context: str) -> Peer | None:
     message = message.lower()
     report = f"{message}\n{context.lower()}" if _LAUNCHER.search(message) else message
     if dead := _DEAD_RANK.search(report):
-        return Peer(in_job=False, silent=False, died=True, host=(dead[1] or dead[2]).rstrip("."))
+        return Peer(
+            in_job=False, silent=False, died=True, host=dead[dead.lastindex or 0].rstrip(".")
+        )
     in_job = reports_peer(message)
     if not in_job and not _NETWORK.search(message):
         return None
