@@ -6,11 +6,14 @@ from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Line, Origin, encode_each
 from afterpod.query.model import Scope
 from afterpod.query.service import QueryService
+from afterpod.render.why_phrases import group_text
 from afterpod.runtime import times
+from support.replay import SCENARIOS
 from support.scenes import Scene, ask, owner
 from support.writing import TIME, lines, opened
 
 HOUR = 3600
+EVICTIONS = ("karpenter", "emptydir-advice")
 
 
 def test_failures_of_the_last_day(tmp_path):
@@ -91,3 +94,38 @@ def test_pods_known_only_by_their_lines_are_listed_in_each_namespace(tmp_path):
             writer.commit([batch])
     rows = QueryService([tmp_path], warn=pytest.fail).ls(None, Scope())
     assert [(row.namespace, row.pod) for row in rows] == [("ml", "db-0"), ("web", "db-0")]
+
+
+def test_a_pod_that_reuses_a_name_and_has_only_lines_is_listed(scene):
+    scene.pod("web-0").start().exit(0).delete(20)
+    origin = Origin("ml", "web-0", container="main", container_id="b" * 12)
+    scene.batch.add_lines(encode_each(origin, [Line(scene.time(HOUR), "the second one")]))
+    rows = map(json.loads, scene.ask("ls", "-o", "json").stdout.splitlines())
+    assert [row.get("cause") for row in rows] == ["succeeded", None]
+
+
+def test_a_lost_peer_is_hidden_only_behind_a_failure_of_its_own_run(scene):
+    lost = "RuntimeError: NCCL error: remote process exited or there was a network error"
+    for name in ("a", "b", "typo"):
+        job = scene.job(name)
+        job.pod(f"{name}-0").start().prints(lost, at=9).exit(1)
+    job.pod("typo-1").start().prints("NameError: name 'modle'", at=8).exit(1)
+    scene.commit()
+    service = QueryService([scene.root], warn=pytest.fail)
+    groups = service.groups(service.ls(None, Scope()))
+    assert [([row.pod for row in rows], group.is_consequence) for group, rows in groups] == [
+        (["a-0", "b-0"], False),
+        (["typo-1"], False),
+        (["typo-0"], True),
+    ]
+
+
+def test_a_group_does_not_give_one_members_details_as_true_of_all(tmp_path):
+    ask(tmp_path, "import", *SCENARIOS.glob("evict*/"), *SCENARIOS.glob("image-*/"))
+    ask(tmp_path, "import", *(SCENARIOS.parent / "reports" / c / "input" for c in EVICTIONS))
+    service = QueryService([tmp_path], warn=pytest.fail)
+    groups = service.groups(service.ls(None, Scope()))
+    assert sum(group.cause == "evicted" for group, _ in groups) > 1
+    for group, rows in groups:
+        is_shared = all(row.message == group.message for row in rows)
+        assert group.signature or is_shared != group_text(group).startswith("for example: ")

@@ -9,10 +9,12 @@ import stat
 import pytest
 
 from afterpod.archive import layout
-from afterpod.query.model import ListOptions, Scope
+from afterpod.query.model import ListOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.sources.table_upkeep import save_tables
+from support import REPO
 from support.cases import cases_in
+from support.product import records
 from support.replay import SCENARIOS
 from support.scenes import Scene, ask, owner
 from support.writing import lines, opened
@@ -179,3 +181,30 @@ def test_it_keeps_to_the_folders_permissions_and_forgets_what_is_purged(nightly,
     assert len(rows(root)) == 39
     ask(root, "purge", "-n", "ml")
     assert not path.parent.exists()
+
+
+def test_a_list_of_many_namespaces_keeps_few_files_open(tmp_path):
+    with Scene(tmp_path) as scene:
+        for number in range(30):
+            scene.pod(namespace=f"team-{number}")
+    save(tmp_path)
+    before = len(os.listdir("/proc/self/fd"))
+    listed = QueryService([tmp_path], warn=pytest.fail).ls(None, Scope())
+    assert next(listed).namespace == "team-0"
+    assert len(os.listdir("/proc/self/fd")) < before + 5
+
+
+def test_a_name_that_is_not_text_is_only_not_found(nightly):
+    service = QueryService([nightly], warn=pytest.fail)
+    with pytest.raises(NotFoundError):
+        service.why(Target("\udcff", "job"), Scope())
+    assert list(service.ls(None, Scope(node="\udcff"))) == []
+
+
+@pytest.mark.parametrize("release", ["format-1", "format-1-state/archive"])
+def test_an_archive_of_an_earlier_release_gets_a_table(tmp_path, release):
+    root = shutil.copytree(REPO / "tests" / "archive" / release, tmp_path / "archive")
+    before = rows(root)
+    assert {row.pod for row in before} == {each.get("pod") for each in records(root)} - {None}
+    save(root)
+    assert rows(root) == before

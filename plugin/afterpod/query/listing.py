@@ -25,7 +25,7 @@ from afterpod.runs.table import RunTable, decode_row
 from afterpod.runs.workload_runs import WorkloadRun, has_replicas
 from afterpod.runs.workload_verdict import judge_workload
 
-ROWS_AT_ONCE = 500
+ROWS_AT_ONCE = 4000
 # Up to this many rows in the period, sorting them is faster than looking for them in order.
 FEW_ROWS = 2000
 
@@ -73,11 +73,13 @@ def _is_silent(archives: Archives, table: RunTable) -> bool:
     return all(file.last < archives.scope.since for s in streams for file in s.unchanged.values())
 
 
-def _in_folder(archives: Archives, folder: str, options: ListOptions) -> Iterator[_Listed]:
+def _in_folder(
+    archives: Archives, folder: str, options: ListOptions, size: int
+) -> Iterator[_Listed]:
     """Read one table in parts, each from the last position on, so that no lock is held between."""
     where, values = _conditions(archives, folder, options)
     beyond, order = ("<", "DESC") if options.newest_first else (">", "")
-    after, size = options.after, min(options.limit or ROWS_AT_ONCE, ROWS_AT_ONCE)
+    after = options.after
 
     def read(table: RunTable) -> tuple[list[_Listed], ListPosition | None]:
         if _is_silent(archives, table):
@@ -120,7 +122,9 @@ def _selected(archives: Archives, listed: Iterable[_Listed]) -> Iterator[_Listed
 
 
 def _in_tables(archives: Archives, options: ListOptions) -> Iterator[_Listed]:
-    each = [_in_folder(archives, folder, options) for folder in archives.all_folders()]
+    folders = archives.all_folders()
+    size = max(min(options.limit or ROWS_AT_ONCE, ROWS_AT_ONCE) * 2 // (len(folders) + 1), 50)
+    each = [_in_folder(archives, folder, options, size) for folder in folders]
     listed = heapq.merge(*each, reverse=options.newest_first)
     return (
         _selected(archives, listed)
@@ -158,7 +162,7 @@ def pods_in_scope(
 def _with_diagnoses(archives: Archives, listed: Iterator[_Listed]) -> Iterator[Row]:
     """Search the logs that no writer has, of at most MAX_PODS pods."""
     logs_left = MAX_PODS
-    while part := list(islice(listed, 4 * ROWS_AT_ONCE)):
+    while part := list(islice(listed, ROWS_AT_ONCE)):
         unread = {(r.namespace, r.pod, r.uid): r for _, r, needs_log in part if needs_log}
         if unread and logs_left >= 0:
             record_set, pods = load_pods(archives, list(unread.values()))

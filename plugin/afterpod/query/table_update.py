@@ -107,7 +107,7 @@ class _Update:
             changed = state.changed_files()
         except OSError:  # such as the cluster's folder, for a team
             state.distrust_listing()
-            return archives.extents(stream.family, [stream.folder])
+            return archives.extents(stream.family, {stream.folder} & {table.folder})  # it warns
         for file in changed:
             with archives.skipping_errors(file.path):
                 own = state.grown(file) or FileState(table.new_number())

@@ -28,7 +28,6 @@ from afterpod.records import (
     ResultRule,
     Spec,
 )
-from afterpod.runs.scope import Scope
 from afterpod.runtime import times
 
 # A node's clock and the API server's can differ, and the latter's timestamps are whole seconds.
@@ -259,12 +258,3 @@ class ArchivedPod:
         if verdict.stop and self.states:
             return self.states[verdict.stop.position]
         return next(iter(self.records), None)
-
-    def is_selected_by(self, scope: Scope) -> bool:
-        return (
-            scope.selector.matches(self.labels)
-            and scope.node in (None, self.node)
-            and scope.index in (None, self.index)
-            and scope.attempt in (None, self.attempt or 0)
-            and (scope.role is None or scope.role.lower() == (self.role or "").lower())
-        )

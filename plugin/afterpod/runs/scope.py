@@ -2,15 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from afterpod.history.objects import Selector
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.rows import Row
 from afterpod.runtime import times
 from afterpod.runtime.settings import duration, namespace_name, setting
-
-if TYPE_CHECKING:
-    from afterpod.runs.pods import ArchivedPod
-    from afterpod.runs.rows import Row
 
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -55,7 +52,7 @@ class Scope:
         given = (self.node, self.role, self.index, self.attempt)
         return bool(self.selector) or any(value is not None for value in given)
 
-    def selects(self, pod: "ArchivedPod | Row") -> bool:
+    def selects(self, pod: ArchivedPod | Row) -> bool:
         return (
             self.selector.matches(pod.labels)
             and self.node in (None, pod.node)

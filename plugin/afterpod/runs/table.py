@@ -28,8 +28,6 @@ JUDGE_VERSION = 1
 DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError)
 # A merge waits only briefly for readers, since new readers wait behind it.
 READ_WAIT_SECONDS, MERGE_WAIT_SECONDS = 10, 2
-# A list reads the tables of all namespaces side by side.
-CACHE_KIB = 500
 
 _SCHEMA = f"""
 CREATE TABLE stamp (version, modified, generation);
@@ -54,7 +52,7 @@ CREATE TEMP TABLE dropped (unit INTEGER PRIMARY KEY);
 TableName = Literal["units", "members", "pods", "runs"]
 _OF_UNITS: tuple[TableName, ...] = ("units", "members", "pods", "runs")
 
-decode_row = msgspec.msgpack.Decoder(Row).decode
+decode_row = msgspec.json.Decoder(Row).decode
 
 
 class _Stamp(NamedTuple):
@@ -99,6 +97,7 @@ class RunTable:
 
     def __init__(self, root: Path, folder: str, draft: Path | None = None) -> None:
         self.root, self.folder, self._draft = root, folder, draft
+        self._path = layout.table_path(root, folder)
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
         self.open()
 
@@ -115,7 +114,6 @@ class RunTable:
             uri=True,
         )
         self._db.executescript(
-            "PRAGMA main.auto_vacuum = FULL;"  # so that the file shrinks as records expire
             "PRAGMA temp_store = MEMORY; PRAGMA main.journal_mode = OFF;"
             f"PRAGMA main.synchronous = OFF; BEGIN; {_SCHEMA} COMMIT;"
         )
@@ -123,24 +121,34 @@ class RunTable:
         self._streams: dict[Stream, FolderState] = {}
         self._forgotten_files: list[int] = []
         self.is_current = False  # the records past its cursor have been applied
-        self.first_new = self._next_number = 1  # of units and of files
         if with_stored:
-            with contextlib.suppress(OSError, *DAMAGE):
-                self._attach()
+            with contextlib.suppress(*DAMAGE), self._attached():
+                self._stamp = self._stored_stamp()
+        self.first_new = self._next_number = self._stamp.generation + 1 if self._stamp else 1
 
-    def _attach(self) -> None:
-        path = layout.table_path(self.root, self.folder)
-        address = f"{path.absolute().as_uri()}?mode={'rw' if self._draft else 'ro'}"
-        self._db.execute("ATTACH ? AS stored", [address])
-        self._db.execute(f"PRAGMA stored.cache_size = -{CACHE_KIB}")
-        with self._transaction():
-            stamp = self._stored_stamp()
-            if stamp and stamp[:2] == (_version(), path.stat().st_mtime):
-                self._stamp = stamp
-                self.first_new = self._next_number = stamp.generation + 1
+    @contextlib.contextmanager
+    def _attached(self) -> Iterator[None]:
+        """The file is open only meanwhile, since a list can cover a thousand namespaces."""
+        # A writer also rolls back the merge that a crash has left unfinished.
+        db, mode = self._db, "rw" if self._draft else "ro"
+        db.execute("ATTACH ? AS stored", [f"{self._path.absolute().as_uri()}?mode={mode}"])
+        try:
+            with self._transaction():
+                yield
+        finally:
+            db.execute("DETACH stored")
 
     def _stored_stamp(self) -> _Stamp | None:
-        return next((_Stamp(*row) for row in self._db.execute("SELECT * FROM stored.stamp")), None)
+        """None if the table is not to be used. Its readers must be those of the records."""
+        stamps = [_Stamp(*row) for row in self._db.execute("SELECT * FROM stored.stamp")]
+        folder = self.root / self.folder
+        try:
+            own, group = self._path.stat(), folder.stat().st_gid
+        except OSError:
+            return None
+        is_intact = stamps and stamps[0][:2] == (_version(), own.st_mtime)
+        has_same_readers = os.access(folder, os.R_OK) and group == own.st_gid
+        return stamps[0] if is_intact and has_same_readers else None
 
     def close(self) -> None:
         self._db.close()
@@ -167,12 +175,14 @@ class RunTable:
         if self._db.in_transaction:
             yield
             return
-        while True:
-            with self._transaction():
-                if self._stamp is None or self._stamp == self._stored_stamp():
+        while self._stamp:
+            with self._attached():
+                if self._stamp == self._stored_stamp():
                     yield
                     return
             self.open()
+        with self._transaction():
+            yield
 
     def select(
         self, table: TableName, columns: str, where: str, rest: str = "", **values: object
@@ -187,6 +197,9 @@ class RunTable:
         if self._stamp:
             current = f"({condition}) AND +unit NOT IN dropped"
             parts.append(f"SELECT {columns} FROM stored.{table} WHERE {current} {grouping}")
+        for name, value in values.items():
+            if isinstance(value, str) and not value.isascii():  # an argument can be any bytes
+                values[name] = value.encode(errors="backslashreplace").decode()
         return self._db.execute(f"{' UNION ALL '.join(parts)} {rest}", values)
 
     def stream(self, stream: Stream) -> FolderState:
@@ -246,7 +259,7 @@ class RunTable:
         number, first = self.new_number(), unit.entry.first
         self._insert("units", number, [unit.entry])
         self._insert("members", number, [(hash_of(key), first) for key in unit.names | unit.uids])
-        self._insert("pods", number, [(*p[:-1], msgspec.msgpack.encode(p.row)) for p in unit.pods])
+        self._insert("pods", number, [(*p[:-1], msgspec.json.encode(p.row)) for p in unit.pods])
         self._insert("runs", number, unit.runs)
 
     def drop(self, units: Collection[int]) -> None:
@@ -272,11 +285,12 @@ class RunTable:
     def save(self) -> None:
         """Merge the changes into the stored table, or make them the stored table."""
         assert self._draft
-        path, db = layout.table_path(self.root, self.folder), self._db
+        path, db = self._path, self._db
         stamp = _Stamp(_version(), int(time.time()) // 2 * 2 - 10, self.new_number())
         target = "stored" if self._stamp else "main"
         if self._stamp:  # no reader may come between the commit and the file's new time
-            db.executescript("PRAGMA stored.locking_mode = EXCLUSIVE; PRAGMA secure_delete = ON")
+            db.execute("ATTACH ? AS stored", [f"{path.absolute().as_uri()}?mode=rw"])
+            db.execute("PRAGMA stored.locking_mode = EXCLUSIVE").fetchall()
         db.execute("BEGIN")
         if self._stamp:
             self._merge()
@@ -285,6 +299,9 @@ class RunTable:
         db.execute(f"DELETE FROM {target}.stamp")
         db.execute(f"INSERT INTO {target}.stamp VALUES (?, ?, ?)", stamp)
         db.execute("COMMIT")
+        if self._forgotten_files and any(db.execute("SELECT 1 FROM dropped")):
+            # Even with secure_delete, moving rows between pages leaves copies of purged ones.
+            db.execute(f"VACUUM {target}")
         os.utime(path if self._stamp else self._draft, (stamp.modified, stamp.modified))
         self.close()
         if not self._stamp:
