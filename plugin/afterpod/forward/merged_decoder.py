@@ -6,7 +6,8 @@ the `kubernetes` map. Any other shape is left to `tolerant_decoder`, as in `fast
 
 import sys
 from functools import lru_cache
-from itertools import repeat
+from itertools import chain, repeat
+from operator import getitem, itemgetter
 from typing import Annotated, Any
 
 import msgpack
@@ -47,7 +48,7 @@ class _WithMap(msgspec.Struct, gc=False):
 _VALUE: Any = _json_type(_MAX_DEPTH)
 _decode_entries = msgspec.msgpack.Decoder(list[_Entry]).decode
 _decode_map = msgspec.msgpack.Decoder(_WithMap).decode
-_decode_record = msgspec.msgpack.Decoder(dict[str, _VALUE]).decode
+_decode_records = msgspec.msgpack.Decoder(list[dict[str, _VALUE]]).decode
 _to_json = msgspec.json.Encoder().encode
 
 
@@ -69,21 +70,20 @@ def _records(packed: list[bytes]) -> list[dict[str, Any]]:
     ending = _MAP_KEY + bytes(kubernetes) if kubernetes else b""
     if ending and not all(map(bytes.endswith, packed, repeat(ending))):
         raise ValueError("the maps differ")
-    end, has_map = -len(ending) or None, bool(ending)
-    records = []
-    for each in packed:
-        header, start, keys = _after_time(each[:_START_BYTES], has_map)
-        records.append(record := _decode_record(header + each[start:end]))
-        if len(record) != keys:
-            raise ValueError("a key is repeated")
+    starts = map(itemgetter(slice(_START_BYTES)), packed)
+    headers, rests, keys = zip(*map(_after_time, starts, repeat(len(ending))), strict=True)
+    pieces = chain.from_iterable(zip(headers, map(getitem, packed, rests), strict=True))
+    records = _decode_records(b"".join([b"\xdd", len(packed).to_bytes(4), *pieces]))
+    if tuple(map(len, records)) != keys:
+        raise ValueError("a key is repeated")
     return records
 
 
 @lru_cache(maxsize=1024)
-def _after_time(start: bytes, has_map: bool) -> tuple[bytes, int, int]:
-    """Return a map header for the keys that follow `time`, their offset, and their number."""
+def _after_time(start: bytes, map_bytes: int) -> tuple[bytes, slice, int]:
+    """Return a map header for the keys that follow `time`, their place, and their number."""
     at = {0xDE: 3, 0xDF: 5}.get(start[0], 1)
-    keys = (int.from_bytes(start[1:at]) if at > 1 else start[0] - 0x80) - 1 - has_map
+    keys = (int.from_bytes(start[1:at]) if at > 1 else start[0] - 0x80) - 1 - bool(map_bytes)
     if not (0 < keys < 1 << 16 and start.startswith(_TIME_KEY, at)) or (
         at == 1 and start[0] > 0x8F
     ):
@@ -95,14 +95,14 @@ def _after_time(start: bytes, has_map: bool) -> tuple[bytes, int, int]:
         at += 1 + start[at] - 0xA0
     else:
         raise ValueError("the time is not text")
-    return b"\xde" + keys.to_bytes(2), at, keys
+    return b"\xde" + keys.to_bytes(2), slice(at, -map_bytes or None), keys
 
 
 def _columns(times: list[bytes], records: list[dict[str, Any]]) -> Columns:
     streams = [record.pop("stream") for record in records]
     marks = {record.pop("_p") for record in records}
     is_usual = set(streams) <= {"stdout", "stderr"} and marks <= {"F", "P"}
-    if not is_usual or not _MEANINGFUL_KEYS.isdisjoint(set().union(*records)):
+    if not is_usual or not _MEANINGFUL_KEYS.isdisjoint(chain.from_iterable(records)):
         raise ValueError("not a runtime's line")
     messages = [
         str.removesuffix(record.pop("log"), "\n") if "log" in record else _take_json(record)
