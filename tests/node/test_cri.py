@@ -6,16 +6,18 @@ from afterpod.sources.cri import CriParser
 
 START = "2026-01-01T00:00:00.000000000Z"
 
-usual_times = st.sampled_from(
-    [
-        b"2026-03-01T10:00:00.5Z",
-        b"2026-03-01T10:00:01.123456789Z",
-        b"2026-03-01T10:00:01.120000000+00:00",
-        b"2026-03-01T10:00:01.1+00:00",
-    ]
-)
+zones = st.shared(st.sampled_from([b"Z", b"+00:00", b"+05:30", b"-11:00"]))
+clocks = st.sampled_from([b"2026-03-01T01:00:00.5", b"2026-03-01T20:00:01.123456789"])
+usual_times = st.tuples(clocks, zones).map(b"".join)
 odd_times = st.sampled_from(
-    [b"2026-03-01T10:00:02Z", b"2026-03-01T12:00:03.1+02:00", b"2026-02-30T10:00:00.1Z", b"x" * 25]
+    [
+        b"2026-03-01T10:00:02Z",
+        b"2026-03-01T12:00:03.1+02:00",
+        b"2026-03-01T12:00:03.1+99:00",
+        b"1970-01-01T00:00:00.1+02:00",
+        b"2026-02-30T10:00:00.1Z",
+        b"x" * 25,
+    ]
 )
 texts = st.lists(
     st.sampled_from([b"a", b" ", b"\r", b"\xc3", b"\xa9", b'"', b"\\", b"Z stdout F "]), max_size=5
@@ -46,7 +48,6 @@ def test_blocks_give_the_same_as_single_lines_also_through_a_restart(blocks):
     assert quick.flush() == slow.flush()
 
 
-@given(st.lists(usual))
-def test_pieces_and_bad_bytes_stay_on_the_fast_path(block):
-    data = b"\n".join([*block, b"2026-03-01T10:00:00.5Z stdout F last\n"])
-    assert isinstance(CriParser(START).feed(data), Columns)
+@given(st.lists(usual), lines(usual_times, marks=[b"F"]))
+def test_pieces_bad_bytes_and_local_times_stay_on_the_fast_path(block, last):
+    assert isinstance(CriParser(START).feed(b"\n".join([*block, last, b""])), Columns)

@@ -7,6 +7,8 @@ to this format first.
 
 import codecs
 import re
+from functools import lru_cache
+from itertools import repeat
 
 import msgspec
 
@@ -16,9 +18,9 @@ from afterpod.runtime import times
 FIRST_LINE = re.compile(rb"\d{4}-\d\d-\d\dT\S+ (stdout|stderr) [FP]\b")
 
 _LINE = re.compile(rb"(\S+) (stdout|stderr) ([FP])[^ ]*(?: (.*))?", re.DOTALL)
-# What containerd writes on a node in UTC: RFC3339Nano, which omits trailing zeros. CRI-O
-# writes the offset instead of Z.
-_USUAL_HEADER = re.compile(r"\n([^ ]{21,29})(?:Z|\+00:00) (stdout|stderr) ([FP]) ")
+# containerd writes RFC3339Nano, which omits trailing zeros. Both it and CRI-O use the node's zone.
+_FIRST_ZONE = re.compile(rb"[^ ]{21,29}(Z|[+-]\d\d:\d\d) ")
+_SECOND_WIDTH = len("2026-01-01T00:00:00")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 # For each stream, the start time and the text of its unfinished line.
@@ -135,13 +137,38 @@ class CriParser:
 
 def _usual_lines(data: bytes) -> tuple[list[bytes], list[str], str, list[str]] | None:
     """Return the times, streams, tags and texts, or None if any line needs the slow path."""
-    parts = _USUAL_HEADER.split(as_text(b"\n" + data.removesuffix(b"\n")))
+    if not (first := _FIRST_ZONE.match(data)):
+        return None
+    zone = first[1].decode()
+    parts = _header_in(zone).split(as_text(b"\n" + data.removesuffix(b"\n")))
     texts = parts[4::4]
-    if parts[0] or "\n" in "".join(texts) or not (stamps := _full_times(parts[1::4])):
+    if parts[0] or "\n" in "".join(texts) or not (stamps := _full_times(parts[1::4], zone)):
         return None
     return stamps, parts[2::4], "".join(parts[3::4]), texts
 
 
-def _full_times(trimmed: list[str]) -> list[bytes] | None:
-    padded = ("%-29sZ\n" * len(trimmed) % tuple(trimmed)).encode().replace(b" ", b"0")[:-1]
-    return padded.split(b"\n") if times.are_normalized(padded, len(trimmed)) else None
+@lru_cache(maxsize=16)
+def _header_in(zone: str) -> re.Pattern[str]:
+    return re.compile(rf"\n([^ ]{{21,29}}){re.escape(zone)} (stdout|stderr) ([FP]) ")
+
+
+def _full_times(trimmed: list[str], zone: str) -> list[bytes] | None:
+    padded = "Z\n".join(map(str.ljust, trimmed, repeat(29), repeat("0"))).encode() + b"Z"
+    if not times.are_normalized(padded, len(trimmed)):
+        return None
+    stamps = padded.split(b"\n")
+    if zone in ("Z", "+00:00"):
+        return stamps
+    try:
+        return [_utc_second(each[:_SECOND_WIDTH], zone) + each[_SECOND_WIDTH:] for each in stamps]
+    except ValueError:
+        return None
+
+
+@lru_cache(maxsize=256)
+def _utc_second(local: bytes, zone: str) -> bytes:
+    """Raises ValueError for a bad zone, or a second that the archive's times cannot hold."""
+    nanoseconds = times.from_text(local.decode() + zone)
+    if not 0 <= nanoseconds <= times.LATEST:
+        raise ValueError("out of range")
+    return times.second_text(nanoseconds // times.SECOND).encode()
