@@ -27,7 +27,7 @@ def _recorded(name, is_wanted):
     return next(filter(is_wanted, objects))
 
 
-class _Objects:
+class Objects:
     def __init__(self, namespaces):
         self.namespaces = namespaces
         pod = _recorded("pods.jsonl", lambda seen: "containerID" in str(seen["status"]))
@@ -65,7 +65,7 @@ class _Objects:
 
 
 def _serve(listener, pods, namespaces, burst, dropped):
-    objects, watchers = _Objects(namespaces), []
+    objects, watchers = Objects(namespaces), []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -1,8 +1,10 @@
 """Checks that every line of a file is a record that belongs there, and rebuilds its index."""
 
 import contextlib
+import io
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from afterpod.archive import disk
 from afterpod.archive.layout import File
@@ -56,16 +58,20 @@ def verify_all(files: Iterable[File], report: Callable[[str], None]) -> Totals:
     return totals
 
 
-def _fault_in(line: bytes, file: File) -> str | None:
+def _fault_in(lines: list[bytes], file: File) -> str | None:
+    """What is wrong with any one of the lines. A block takes far less time than each by itself."""
     try:
-        line.decode()
-        record = decode_line(line)
-        if times.normalized(record.time) != record.time:
-            return "its time does not have nine digits and a Z"
+        b"".join(lines).decode()
+        records = list(map(decode_line, lines))
     except (ValueError, RecursionError) as error:
         return f"not a record: {error}"
-    if folder_of(record.namespace) != file.folder or kind_of(record).family != file.family:
-        return "a record in the wrong file"
+    if not times.are_normalized("\n".join(map(attrgetter("time"), records)).encode(), len(lines)):
+        return "its time is not UTC with nine digits and a Z"
+    for record in dict(
+        zip(map(attrgetter("namespace", "kind"), records), records, strict=True)
+    ).values():
+        if folder_of(record.namespace) != file.folder or kind_of(record).family != file.family:
+            return "a record in the wrong file"
     return None
 
 
@@ -78,9 +84,13 @@ def verify(file: File, reindex: bool, is_newest: bool = True) -> VerifyResult:
             # Not by the index, which could hide damage.
             for _, data in reader.scan_all():
                 length += len(data)
-                for line in data.split(b"\n")[:-1]:
+                lines = io.BytesIO(data).readlines()
+                if not _fault_in(lines, file):
+                    findings.records += len(lines)
+                    continue
+                for line in lines:
                     findings.records += 1
-                    if fault := _fault_in(line, file):
+                    if fault := _fault_in([line[:-1]], file):
                         bad_lines += 1
                         findings.faults += [f"{path}:{findings.records}: {fault}"] * (
                             bad_lines <= LISTED_FAULTS

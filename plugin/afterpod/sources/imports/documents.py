@@ -76,6 +76,8 @@ def _checked(name: str, lines: Iterator[bytes], report: Callable[[str], None]) -
 def _json_text(data: bytes) -> str:
     """Decode JSON text, keeping the escape of a lone surrogate as text: UTF-8 cannot hold it."""
     text = data.decode(errors="replace")
+    if "\\u" not in text:
+        return text
     return _LONE_SURROGATE.sub(lambda match: "\\" * bool(match[1]) + match[0], text)
 
 

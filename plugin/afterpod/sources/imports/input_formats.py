@@ -3,6 +3,7 @@
 import codecs
 import enum
 import gzip
+import io
 import itertools
 import json
 import os
@@ -118,6 +119,10 @@ def _oldest_segment_first(place: str) -> tuple[object, ...]:
 
 def read_lines(each: Input, progress: Callable[[int], None] = lambda _: None) -> Iterator[bytes]:
     """Yield each line as UTF-8 with one newline. `progress` gets each count of bytes read."""
+    return itertools.chain.from_iterable(map(io.BytesIO, _whole_lines(each, progress)))
+
+
+def _whole_lines(each: Input, progress: Callable[[int], None]) -> Iterator[bytes]:
     try:
         blocks = _blocks(each.path, progress)
         head = next(blocks, b"")
@@ -125,13 +130,13 @@ def read_lines(each: Input, progress: Callable[[int], None] = lambda _: None) ->
             itertools.chain([head], blocks), json.detect_encoding(head), "surrogateescape"
         )
         ending = None
-        for line in _split_lines(each.name, text):
+        for lines in _at_line_ends(each.name, text):
             # The first line decides, since a container can end a line with a CR of its own.
-            ending = ending or ("\r\n" if line.endswith("\r\n") else "\n")
-            yield (
-                line.removesuffix(ending).removesuffix("\n").encode(errors="surrogateescape")
-                + b"\n"
+            ending = ending or (
+                "\r\n" if lines.find("\r\n", 0, lines.find("\n") + 1) >= 0 else "\n"
             )
+            data = lines.replace(ending, "\n").encode(errors="surrogateescape")
+            yield data if data.endswith(b"\n") else data + b"\n"
     except UnicodeError:
         problem = "not valid UTF-16 or UTF-32 text"
         raise _NotTextError(f"{each.name}: {problem}: {ENCODING_ADVICE}") from None
@@ -160,17 +165,17 @@ def _blocks(path: Path, progress: Callable[[int], None]) -> Iterator[bytes]:
         progress(raw.tell() - reported)
 
 
-def _split_lines(name: str, text: Iterable[str]) -> Iterator[str]:
-    """Split at LF. A CR ends lines only in a file with no LF, since progress bars print it."""
+def _at_line_ends(name: str, text: Iterable[str]) -> Iterator[str]:
+    """Cut after an LF. A CR ends lines only in a file with no LF, since progress bars print it."""
     unfinished: list[str] = []
     count = waiting = 0
     for block in text:
-        *lines, rest = block.split("\n")
-        if lines:
-            lines[0], unfinished, waiting = "".join([*unfinished, lines[0]]), [], 0
-            yield from (line + "\n" for line in lines)
+        lines, newline, rest = block.rpartition("\n")
+        if newline:
+            yield "".join([*unfinished, lines, newline])
+            unfinished, waiting = [], 0
         unfinished.append(rest)
-        count, waiting = count + len(lines), waiting + len(rest)
+        count, waiting = count + block.count("\n"), waiting + len(rest)
         if waiting > MAX_LINE_CHARACTERS:
             raise BadInputError(
                 f"{name}:{count + 1}: the line is longer than the limit of "
@@ -178,7 +183,7 @@ def _split_lines(name: str, text: Iterable[str]) -> Iterator[str]:
                 "Break it with `fold`, or with `jq .` if it is JSON"
             )
     if last := "".join(unfinished):
-        yield from [last] if count else last.removesuffix("\r").split("\r")
+        yield last if count else last.replace("\r", "\n")
 
 
 def format_of(each: Input) -> FileType:
