@@ -142,7 +142,7 @@ async def _serve(
     jobs += [
         run_output(output, committer, lambda: api.clock_lead if api else 0) for output in outputs
     ]
-    jobs.append(keep_tables(committer))
+    jobs.append(keep_tables(committer, is_asked_often=not settings.cluster.node))
     if recorder:
         jobs += [recorder.run(), _beat(committer, tracker)]
 

@@ -1,5 +1,6 @@
 """The run table saves work, and never changes an answer."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -9,8 +10,11 @@ import stat
 import pytest
 
 from afterpod.archive import layout
+from afterpod.archive.write.committer import Committer
 from afterpod.query.model import ListOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService
+from afterpod.runtime.tasks import until_first_ends
+from afterpod.sources import table_upkeep
 from afterpod.sources.table_upkeep import save_tables
 from support import REPO
 from support.cases import cases_in
@@ -208,3 +212,26 @@ def test_an_archive_of_an_earlier_release_gets_a_table(tmp_path, release):
     assert {row.pod for row in before} == {each.get("pod") for each in records(root)} - {None}
     save(root)
     assert rows(root) == before
+
+
+def test_a_running_writer_keeps_it_up_to_date(tmp_path, monkeypatch):
+    for name in ("FIRST_PASS_SECONDS", "PASS_SECONDS"):
+        monkeypatch.setattr(table_upkeep, name, 0.01)
+    monkeypatch.setattr(table_upkeep, "BUSY_SHARE", 1)
+    path = layout.table_path(tmp_path, "ml")
+
+    async def write(committer):
+        for pod in ("first-pod", "second-pod"):
+            await committer.commit(lines("ml", ["hello"], pod))
+            async with asyncio.timeout(60):
+                while not (path.exists() and pod.encode() in path.read_bytes()):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+
+    async def main(writer):
+        committer = Committer(writer)
+        keeping = table_upkeep.keep_tables(committer, is_asked_often=True)
+        await until_first_ends([committer.run(), keeping, write(committer)])
+
+    with opened(tmp_path) as writer:
+        asyncio.run(main(writer))
+    assert [row.pod for row in rows(tmp_path)] == ["first-pod", "second-pod"]

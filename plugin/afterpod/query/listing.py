@@ -114,8 +114,12 @@ def _in_folder(
 
 def _selected(archives: Archives, listed: Iterable[_Listed]) -> Iterator[_Listed]:
     scope, visibility = archives.scope, archives.visibility
+    is_filtered = replace(scope, node=None).filters_pods  # the query has chosen the node
+    if not (is_filtered or visibility):
+        yield from listed
+        return
     for position, row, needs_log in listed:
-        if scope.filters_pods and not (row.pod and scope.selects(row)):
+        if is_filtered and not (row.pod and scope.selects(row)):
             continue
         if shown := visibility.shown_row(position[1], row) if visibility else row:
             yield position, shown, needs_log
@@ -125,12 +129,7 @@ def _in_tables(archives: Archives, options: ListOptions) -> Iterator[_Listed]:
     folders = archives.all_folders()
     size = max(min(options.limit or ROWS_AT_ONCE, ROWS_AT_ONCE) * 2 // (len(folders) + 1), 50)
     each = [_in_folder(archives, folder, options, size) for folder in folders]
-    listed = heapq.merge(*each, reverse=options.newest_first)
-    return (
-        _selected(archives, listed)
-        if archives.scope.filters_pods or archives.visibility
-        else listed
-    )
+    return _selected(archives, heapq.merge(*each, reverse=options.newest_first))
 
 
 def load_pods(archives: Archives, rows: list[Row]) -> tuple[RecordSet, list[ArchivedPod]]:

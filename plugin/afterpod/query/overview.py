@@ -27,13 +27,13 @@ def _suspects(rows: list[Row], everywhere: list[Row]) -> list[SuspectNode]:
     def work(row: Row) -> tuple[str | None, ...]:
         return row.cluster, row.namespace, row.series
 
-    by_work = defaultdict(list)
-    for row in everywhere:
-        by_work[work(row)].append(row)
     failed_on = defaultdict(set)
     for row in rows:
         if row.node and row.has_failed:
             failed_on[row.node].add(work(row))
+    by_work: dict[object, list[Row]] = {each: [] for works in failed_on.values() for each in works}
+    for row in everywhere:
+        by_work.get(work(row), []).append(row)
     found: list[SuspectNode] = []
     for node, works in sorted(failed_on.items()):
         alike = [row for each in works for row in by_work[each]]

@@ -24,6 +24,8 @@ from afterpod.runtime.tasks import in_daemon_thread
 
 # A reader judges for itself what has come since the last pass.
 PASS_SECONDS = 10
+# A start has enough to do, with its first list of the cluster and the senders' backlog.
+FIRST_PASS_SECONDS = 30.0
 # Expiry, compression and other writers change files without a commit of this writer.
 FULL_PASS_SECONDS = 300
 # The share of the time that the passes may take, unless that would make them rarer than full ones.
@@ -64,7 +66,8 @@ def failed_among(root: Path, folder: str, names: set[str]) -> FailedPods:
     return FailedPods(pod_names, uids | {each[:ID_PREFIX] for each in container_ids})
 
 
-async def keep_tables(committer: Committer) -> None:
+async def keep_tables(committer: Committer, is_asked_often: bool) -> None:
+    """Unless it `is_asked_often`, as a node's own archive is not, there are only full passes."""
     root, grown = committer.writer.root, set[str]()
 
     def note(streams: list[Stream]) -> None:
@@ -77,9 +80,10 @@ async def keep_tables(committer: Committer) -> None:
         return time.thread_time() - began
 
     committer.listeners.append(note)
-    pause, full_pass_at = 0.0, 0.0
+    pause, full_pass_at = FIRST_PASS_SECONDS, 0.0
+    shortest = PASS_SECONDS if is_asked_often else FULL_PASS_SECONDS
     while True:
-        await asyncio.sleep(min(max(pause, PASS_SECONDS), FULL_PASS_SECONDS))
+        await asyncio.sleep(min(max(pause, shortest), FULL_PASS_SECONDS))
         folders: list[str] | None = sorted(grown)
         grown.clear()
         if time.monotonic() >= full_pass_at:
