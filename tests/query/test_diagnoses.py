@@ -45,6 +45,34 @@ def test_a_success_has_no_diagnosis_whatever_it_printed(scene):
     assert "diagnosis" not in json.dumps(scene.why("train"))
 
 
+def works(pod, *errors):
+    for error in errors:
+        pod.prints(f"ERROR {error}", *(f"step {n} done" for n in range(9)))
+    return pod
+
+
+def test_suspects_are_shown_as_guesses_and_reach_no_group(scene):
+    job = scene.job()
+    errors = ("disk is slow", "<b>cache</b> is cold", "shard 1 is late", "shard 2 is late")
+    for name in ("train-a", "train-b"):
+        raises(works(job.pod(name).start(), *errors), "KeyError: 'a'", 5).exit(1)
+    answer = scene.why("job/train")
+    suspects = answer.pop("suspects")
+    assert [each["line"] for each in suspects] == [f"ERROR {errors[3]}", f"ERROR {errors[1]}"]
+    assert suspects[0].keys() == answer["diagnosis"].keys()
+    assert "is cold" not in json.dumps([answer["groups"], answer["pods"], answer["message"]])
+    assert f"(guesses)\n  ERROR {errors[3]}" in scene.ask("why", "job/train").stdout
+    page = scene.ask("why", "job/train", "-o", "html").stdout
+    assert f'id="suspects">ERROR {errors[3]}\nERROR &lt;b&gt;cache' in page
+
+
+@pytest.mark.parametrize(("exit_code", "count"), [(1, 1), (143, 0), (0, 0)])
+def test_only_a_pod_that_failed_by_itself_has_suspects(scene, exit_code, count):
+    works(scene.pod().start(), "cache is cold").exit(exit_code)
+    answer = scene.why("train")
+    assert (line_of(answer), len(answer.get("suspects", []))) == (None, count)
+
+
 def test_a_retry_that_succeeds_leaves_the_error_on_the_failed_pod(scene):
     job = scene.job()
     raises(job.pod("train-a").start(), "KeyError: 'a'", 5).exit(1)

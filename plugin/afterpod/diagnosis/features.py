@@ -10,7 +10,7 @@ from afterpod.diagnosis.formats import orchestrators, unit_tests
 from afterpod.diagnosis.last_words import last_words
 from afterpod.diagnosis.lazy_pattern import LazyPattern, words
 from afterpod.diagnosis.transcript import Transcript
-from afterpod.diagnosis.window import LogRow
+from afterpod.diagnosis.window import Level, LogRow
 
 # SIGKILL and SIGTERM, which come from outside; and any signal.
 KILLED, _SIGNALLED = (137, 143), range(129, 160)
@@ -92,7 +92,7 @@ def features_of(
 
 
 def _failed_step(rows: list[LogRow], candidates: list[Candidate]) -> tuple[int, int]:
-    """Give the rows from the `$` prompt of the step that failed to the first verdict on it."""
+    """Give the rows from the prompt of the step that failed to the first verdict on it."""
     verdicts = [each for each in candidates if each.role is Role.VERDICT]
     if verdicts and candidates[-1].strength is not Strength.CRASH:
         whole = Transcript(rows, candidates)
@@ -101,17 +101,19 @@ def _failed_step(rows: list[LogRow], candidates: list[Candidate]) -> tuple[int, 
         reprieve = max(reprieves, default=-1)
         for verdict in verdicts:
             if verdict.end > reprieve and not whole.has_main_loop(verdict.end):
-                prompts = (r.index for r in rows[verdict.end :: -1] if _is_prompt(r, rows))
-                return max(next(prompts, 0), reprieve), verdict.end + 1
+                return max(_prompt_above(rows[: verdict.end]), reprieve), verdict.end + 1
     for verdict in verdicts:  # the job went on, so it only quoted a runner
         verdict.role = Role.EXIT
     return 0, len(rows)
 
 
-def _is_prompt(row: LogRow, rows: list[LogRow]) -> bool:
-    """Yarn shows its scripts in the same way as a runner shows its steps."""
-    above = rows[max(row.index - 2, 0) : row.index]
-    return row.body.startswith("$ ") and not any(r.body.startswith("yarn run") for r in above)
+def _prompt_above(rows: list[LogRow]) -> int:
+    """Find the last command that a runner showed. Yarn shows its scripts in the same way."""
+    prompt = "##[group]Run " if any(row.body.startswith("##[") for row in rows) else "$ "
+    for row in (row for row in reversed(rows) if row.body.startswith(prompt)):
+        if not any("yarn run" in above.body for above in rows[max(row.index - 2, 0) : row.index]):
+            return row.index
+    return 0
 
 
 def _mark_routine(live: list[Features], transcript: Transcript) -> None:
@@ -173,7 +175,7 @@ def _mark_failed_checks(live: list[Features], ending: list[Features], text: Tran
     checks = [
         each
         for each in live
-        if (each.error.check and (each.is_wrapper or not each.is_summary))
+        if (each.error.check and (not each.is_summary or (each.is_wrapper and each.error.certain)))
         and (
             each.error.certain
             or each.error.start < tallied
@@ -221,15 +223,17 @@ def _mark_pointed_at(live: list[Features], ending: list[Features], transcript: T
         error, summary = each.error, below.error
         # Error words in an indented row are more often the name of a test.
         is_name = error.strength is Strength.HINT and error.quoted.is_indented
+        is_relayed = transcript.rows[error.start].level is Level.INFO
         failed_a_step = summary.role in Role.TALLY | Role.WRAPPER
         summed_up = (
             error.rows[-1].position >= near
             or (failed_a_step and summary.start - error.end <= _ADJACENT_ROWS)
             or error.strength >= (Strength.LOGGED if counted else Strength.CRASH)
         )
-        if (each.survived and error.role is Role.CAUSE and not is_name) and (
+        if (each.survived and error.role in Role.CAUSE | Role.SYMPTOM and not is_name) and (
             (roles & (Role.TALLY | Role.VERDICT) and summed_up)
             or (roles & (Role.LAUNCHER | Role.WRAPPER) and error.strength is Strength.CRASH)
+            or (roles & Role.WRAPPER and is_relayed and error.strength > Strength.HINT)
             or (roles & Role.SYMPTOM and error.background)
             or error.quoted.body.startswith(tools)
         ):
@@ -253,7 +257,9 @@ def _mark_consequences(standing: list[Features]) -> None:
 
 def _explains(cause: Features, effect: Features, launched: bool) -> bool:
     first, then = cause.error, effect.error
-    if then.role in Role.PEER | Role.SYMPTOM | Role.SIGNAL:
+    if then.role is Role.SIGNAL:
+        return first.strength >= Strength.TRACE
+    if then.role in Role.PEER | Role.SYMPTOM:
         # A cause in a weaker form counts only from just above, or if a launcher ran both.
         adjacent = first.end < then.start and cause.distance == effect.distance
         weaker = (adjacent and first.strength > Strength.HINT) or (

@@ -15,7 +15,7 @@ from afterpod.diagnosis.window import Level, LogRow, as_relayed
 _FIRST_CANDIDATES, _LAST_CANDIDATES = 20, 80
 _WORDED_ROWS = 300
 # Of a child's output, only the last rows count by their words alone.
-_RELAYED_ROWS, _RELAYED_WORDED_ROWS = 300, 5
+_RELAYED_ROWS, _RELAYED_WORDED_ROWS, _QUOTED_WORDED_ROWS = 300, 5, 15
 # `set -x` and CI runners show each command, and unittest each docstring, whatever its words.
 _ECHO = LazyPattern(r"\+|\$ |.* \.\.\. ok$")
 _LOGGED_FRAME = LazyPattern(r"\s*+at [\w.$<>/]++\(")
@@ -38,7 +38,7 @@ def find_candidates(rows: list[LogRow]) -> list[Candidate]:
     for parent in parents:
         below = [row for row in parent.rows if row.index > parent.quoted.index and row.is_indented]
         margin = min((len(row.body) - len(row.body.lstrip()) for row in below), default=0)
-        found += _scan([as_relayed(row, margin) for row in below], _RELAYED_WORDED_ROWS)
+        found += _scan([as_relayed(row, margin) for row in below], _QUOTED_WORDED_ROWS)
     if parents:
         logged = [row for row in rows[: parents[-1].start] if row.level is Level.INFO]
         relayed = _scan([as_relayed(row) for row in logged[-_RELAYED_ROWS:]], _RELAYED_WORDED_ROWS)
@@ -48,14 +48,15 @@ def find_candidates(rows: list[LogRow]) -> list[Candidate]:
 
 
 def _scan(rows: list[LogRow], worded_rows: int) -> list[Candidate]:
-    """Read the rows by their formats, and so many of the last by their level or words too."""
+    """Read the rows by their formats and levels, and so many of the last by their words too."""
     # Streams and processes interleave their lines, so each one's rows are read on their own.
     channels: dict[tuple[str | None, str], list[LogRow]] = defaultdict(list)
     for row in rows:
         channels[row.line.stream, row.source].append(row)
     unknown: dict[int, tuple[list[LogRow], int]] = {}
     found = [each for channel in channels.values() for each in _by_format(channel, unknown)]
-    worded = [row for row in rows[::-1][:worded_rows] if row.index in unknown]
+    counted = (row for at, row in enumerate(reversed(rows)) if row.level or at < worded_rows)
+    worded = [row for row in counted if row.index in unknown]
     found += filter(
         None, (_by_wording(*unknown[row.index]) for row in _first(_WORDED_ROWS, worded))
     )
@@ -112,8 +113,8 @@ def _is_verdict(row: LogRow) -> bool:
 
 def _any_trace(rows: list[LogRow], at: int) -> Format | None:
     row = rows[at]
-    may_be_message = not (row.is_indented or row.body.endswith(":") or row.body[0] in "#`")
-    return runtimes.ANY_TRACE if may_be_message and runtimes.is_frame(rows, at + 1) else None
+    is_other = row.is_indented or row.body.endswith(":") or row.body.startswith(("#", "`", "at "))
+    return runtimes.ANY_TRACE if not is_other and runtimes.is_frame(rows, at + 1) else None
 
 
 def _read(rows: list[LogRow], at: int, known: Format) -> Candidate:

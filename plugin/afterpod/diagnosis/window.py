@@ -89,6 +89,7 @@ _SOURCE = LazyPattern(
     r"(?:\[(?:rank|default)\d++\]: ?)++",  # PyTorch, torchrun --tee
     r"\[\d++,\d++\]<std(?:out|err)>: ?",  # mpirun --tag-output
     r"\([\w.]{1,60}+ pid=\d++[^)]{0,60}+\) ",  # Ray, vLLM
+    r"[a-z][\w.-]{0,60}[-_]\d ++\| ",  # Compose
     r"#\d++ (?=\d++\.\d++ )",  # BuildKit
     r" {1,8}+\[(?!info|warn|error|debug|fail|pass)[a-z]{3,12}+\] ",  # Ant
 )
@@ -98,8 +99,14 @@ _BARE_TIME = LazyPattern(
     r"\d++\.\d{3} |\[ *+\d++s\] ",
     r"\[\d\d:\d\d:\d\d\] |\d\d:\d\d:\d\d(?:  |$)",
 )
+# A monorepo's runner names the package.
+_PACKAGE = LazyPattern(
+    r"\[(?!info|warn|error|debug|fatal)[a-z][\w.@/-]{1,60}+\]: ",
+    r"[@\w/.-]{1,60}+:(?:build|test|lint): ",
+)
 _GLOG_HEADER = LazyPattern(
     r"\[?([IWEF])\d{3,4} [\d:.]++ [^\]]{0,200}+\] ?",  # PyTorch does not pad the month
+    r"\[([WE])::\w++\] ",  # htslib
     r"([IWEF]) (?:tensorflow|external)/\S{1,200}+ ",
 )
 # rich leaves out a time that repeats.
@@ -228,6 +235,8 @@ def _row(
     body = text[len(source) : len(source) + MATCHED_CHARS]
     if stamp := _BARE_TIME.match(body):
         body = body[stamp.end() :]
+    if package := _PACKAGE.match(body):
+        body = body[package.end() :]
     message, shape = body, body.translate(WITHOUT_DIGITS).lower()
     if level is None:
         level, message = _read_header(body, shape, timed=stamp is not None)

@@ -43,6 +43,8 @@ def _quotations(page: _Page) -> list[str]:
         source = phrases.source_of(error.pod, error.container, error.restart)
         quoted = [paint(x, "red" if error.line[:80] in x else None) for x in error.excerpt]
         lines += section(f"Error in {source}, at {error.time[11:19]} UTC", quoted)
+    guesses = [printable(cut(each.line)) for each in page.answer.suspects]
+    lines += section("Other lines that may be the error (guesses)", guesses)
     if (last := page.answer.last_lines) and (page.show_last_lines or not error):
         title = f"Last lines of {phrases.source_of(last.pod, last.container, last.restart)}"
         lines += section(title, [printable(cut(as_shown(line))) for line in last.lines])

@@ -26,7 +26,7 @@ def _npm_error(rows: list[LogRow], start: int) -> tuple[int, int]:
     while end + 1 < len(rows) and (rows[end + 1].body or "npm e").lower().startswith("npm e"):
         end += 1
     said = [i for i in range(start, end + 1) if rows[i].body and not _NPM_FIELD.match(rows[i].body)]
-    if said and rows[said[0]].body.endswith(" command failed"):  # the command's output follows
+    if said and rows[said[0]].body.endswith((" failed", " occurred")):  # a child's output follows
         said = [i for i in said if _NPM_RELAYED_ERROR.match(rows[i].body)] or said
     return next(iter(said), start), end
 

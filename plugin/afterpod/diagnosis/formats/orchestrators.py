@@ -12,7 +12,7 @@ REPRIEVES = ("for successful job", "starting attempt", "failed. retrying")
 # A verdict holds one of these, at any level.
 VERDICT_WORDS = (
     *("exit", "non-zero", "running after", "failed job", "marking task", "post job"),
-    *("build errors", ") config(", "[help ]", " phase)"),
+    *("exception: [", ") config(", "[help ]", " phase)"),
 )
 
 _NEXTFLOW_SECTION = LazyPattern(
@@ -52,7 +52,7 @@ VERDICT = (
     r"^running after.script|^uploading artifacts for failed job",  # GitLab
     r"^(?:job failed: (?:command terminated with )?|script returned )exit code [1-9]\d*+$",
     r"^marking task as (?:failed|up_for_retry)|^\[help 1\] http",  # Airflow, Maven
-    r"^(?:error: )?bad exit status from |^rpm build errors:|^exception\(\S++ config\(",
+    r"^(?:error: )?bad exit status from |^exception(?:\(\S++ config|: \[error)\(",
     r"^\W*+(?:error: )?\S++ failed \(\w++ phase\)",  # Portage
 )
 ROLES = {

@@ -16,7 +16,7 @@ _LEAVING = (
 
 # "X failed", and no more. It is worth quoting only if X is something in particular.
 _ONLY_FAILED = LazyPattern(
-    rf"{_LABELS}((?:(?!assert|verif|authenti)[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
+    rf"{_LABELS}((?:(?!assert|verif|authenti|test )[\w'./-]++ ){{0,3}})(?:failed|failure|aborted)"
     r"(?: with (?:an? )?(?:exception|error)s?)?" + _LEAVING
 )
 _EXCEPTION = LazyPattern(r"[\w.]{1,80}(?:error|exception): ")
@@ -51,9 +51,10 @@ ROLES = {
     ),
     Role.WRAPPER: (
         r"returned non-zero exit status|command failed|non-zero (?:exit )?code",
-        r"(?:giving|gave) up(?![^:]*+: )|retries exhausted$|too many retries",
+        r"^(?!.*reason: ).{0,200}(?:giving|gave) up(?![^:]*+: )",
+        r"retries exhausted$|too many retries",
         r"(?:failed|aborting) after \d++ (?:attempts|retries|tries)\W*+$|failed \d times",
-        r"see (?:the )?(?:logs?|above)",
+        r"see (?:the )?(?:logs?|above)|(?:script|task|target) \S++ failed to \w++\W*+$",
         r"(?:worker|child|process|thread|task|producer)s?\b.{0,40}(?:died|exited|exit ?code"
         r"|crashed)",
     ),

@@ -39,7 +39,7 @@ FORMATS = (
     Format(": line |sh: ", r"\S{1,200}: line \d++: (?!warning)"
            r"|(?:\S{0,200}[/.]|-)?(?:ba|da|[azks])?sh: (?:\d++: )?(?!warning)\S", read.single),
     Format("^exec ", r"exec \S{1,200}: "),
-    Format(_OS_ERRORS, rf"(?:[\w./+-]{{1,80}}+(?:\[\d++\]| \(child\))?: |(?=.* line \d++\.$))"
+    Format(_OS_ERRORS, rf"(?:[\w./+@-]{{1,80}}+(?:\[\d++\]| \(child\))?: |(?=.* line \d++\.$))"
            rf".*(?i:{_OS_ERRORS})", read.single),
     Format(": ", r"(?:tar|g?zip|bzip2|xz|zstd): (?!Removing lead|.*as we read it|.*in the future"
            r"|Ignoring|.* ignored$|.*not dumped$)"

@@ -145,7 +145,7 @@ _named = partial(Format, strength=Strength.HINT, check=Check.NAMED, certain=True
 
 # fmt: off
 FORMATS = (
-    stated("^e  ", r"E {3,}+\S", _pytest_failure),
+    stated("^e  ", r"E {3,}+\S", _pytest_failure, certain=True),
     _named("^___", r"_{3,}+ (?=.*(?i:test)).{1,300} _{3,}+$", read.single, certain=False),
     _named("^--- fail", r"\s*+--- FAIL: ", _go_test),
     stated("^● ", r"  ● (?!Console|Validation Warn|Deprecation)", read.message_below),

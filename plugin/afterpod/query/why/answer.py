@@ -15,6 +15,7 @@ from afterpod.query.why import error_advice, hangs, sentences, timeline
 from afterpod.query.why.bad_nodes import SuspectNode, suspect_note, suspects_of
 from afterpod.query.why.changes import LastSuccess, counterpart, earlier_successes, last_success
 from afterpod.query.why.culprits import CulpritEvidence, Findings, investigate
+from afterpod.query.why.diagnoses import suspected_errors
 from afterpod.query.why.groups import FailureGroup, failures_of, group_failures
 from afterpod.query.why.memory_use import MemoryUse, growth_note, limit_advice, memory_use
 from afterpod.query.why.routine import mark_routine
@@ -110,6 +111,7 @@ class Answer(Part, kw_only=True):
     trouble: Cause | None = None
     message: str
     diagnosis: DiagnosisAnswer | None = None
+    suspects: list[DiagnosisAnswer] = []  # noqa: RUF012
     first_failure: str | None = None
     culprit_evidence: CulpritEvidence | None = None  # set if the logs chose `first_failure`
     focus: str | None = None  # the uid of the pod to look at
@@ -304,14 +306,14 @@ def explain(
     verdict = findings.verdict
     focus, cause = verdict.focus, verdict.cause or verdict.trouble
     failures = failures_of(run, findings)
-    groups, suspects = group_failures(failures), suspects_of(run, others, failures)
+    groups, nodes = group_failures(failures), suspects_of(run, others, failures)
     stall = hangs.stall_of(archives, run, focus) if focus and focus.cause == cause else None
     is_comparable = focus and cause not in (None, "succeeded", "deleted")
     earlier = earlier_successes(archives, run, others, focus) if focus and is_comparable else []
     success = last_success(earlier, focus) if focus else None
     last_output = None if cause else hangs.last_output(archives, run)
     notes = [*hangs.stall_notes(stall)] if stall else [*hangs.silence_notes(last_output)]
-    notes += map(suspect_note, suspects)
+    notes += map(suspect_note, nodes)
     logs = completeness.check(archives, run.record_set, run.pods)
     last_lines = _last_lines(archives, run, focus, lines or 1) if focus else None
     roots = [str(root) for root in archives.given_roots]
@@ -319,11 +321,14 @@ def explain(
     rows = timeline.rows_of(run, node_events(archives, run.pods))
     mark_routine(rows, run)
     pods = {p: _pod_answer(p, logs[p], findings, counterpart(earlier, p)) for p in run.pods}
-    steps = [error_advice.advice_of(run, findings, groups, stall, suspects, success)]
+    steps = [error_advice.advice_of(run, findings, groups, stall, nodes, success)]
     for container in pods[focus].containers if focus and focus in pods else ():
         if (use := container.memory) and use.killed_at is not None:
             notes.append(growth_note(container.name, use, use.killed_at))
             steps.append(limit_advice(container.name, use))
+    suspects = []
+    if focus and cause != "succeeded":
+        suspects = suspected_errors(archives, run.record_set, focus, findings.diagnoses.get(focus))
     answer = Answer(
         target=run.title,
         namespace=run.namespace,
@@ -333,6 +338,7 @@ def explain(
         trouble=verdict.trouble,
         message=error_advice.message_of(run, findings),
         diagnosis=findings.answer_for(focus) if focus and findings.diagnosis else None,
+        suspects=suspects,
         first_failure=verdict.first_failure.uid if verdict.first_failure else None,
         focus=focus.uid if focus else None,
         culprit_evidence=findings.blame.evidence if findings.blame else None,
@@ -340,7 +346,7 @@ def explain(
         last_success=success,
         stall=stall,
         last_output=last_output,
-        suspect_nodes=suspects,
+        suspect_nodes=nodes,
         pods=list(pods.values()),
         timeline=[row.entry for row in rows],
         last_lines=last_lines if lines else None,
