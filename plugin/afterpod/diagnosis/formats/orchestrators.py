@@ -33,11 +33,11 @@ FORMATS = (
     Format("^error in rule", r"Error in rule \w++:$"),  # Snakemake
     crash("task exited",
           r".{0,80}Task exited with return code (?:-9|-11|Negsignal.SIG(?:KILL|SEGV))"),
-    Format("exited on signal", r".{0,20} noticed that process rank .* exited on signal",
+    Format("noticed that", r".{0,20} noticed that process rank .* exited on",
            strength=Strength.CRASH),
-    Format("bad termination|lost communication",
-           r"= ++BAD TERMINATION |\w++ has lost communication",
-           read.followed_by(r"=|This is usually"), Strength.TRACE),  # MPICH, Open MPI
+    Format("bad termination|lost communication|exited due to",
+           r"= ++BAD TERMINATION |\w++ has (?:lost communication|exited due to process rank)",
+           read.followed_by(r"=|This is usually|node "), Strength.TRACE),  # MPICH, Open MPI
     Format("^no output|^too long|exceeded|took longer|^timeout",
            r"No output has been received in the last|Too long with no output"
            r"|.{0,80}exceeded the maximum (?:time|execution|log)|.{0,30}execution took longer than"
@@ -58,7 +58,7 @@ VERDICT = (
 ROLES = {
     Role.VERDICT: VERDICT,
     Role.LAUNCHER: (
-        r"exits with return code|(?:mpirun|prterun) (?:detected|has exited)|^primary job ",
+        r"exits with return code|(?:mpirun|prterun) detected|^primary job ",
         r"^process failed, exit code -?[1-9]|^srun: error: .*exited with exit code",
     ),
     Role.SIGNAL: (r"received sig(?:term|int|hup)|\*\*\* (?:job|step) .{0,80}cancelled at",),
@@ -69,7 +69,7 @@ ROLES = {
         r"terminated with an error exit status|^error (?:in|executing) rule |^ruleexception",
         r"py4jjavaerror: an error occurred while calling|\.pythonexception:$|raytaskerror",
         r"error occurred while executing op|_failure - execution of ",  # Dagster
-        r"bad termination of one|lost communication with a remote",
+        r"bad termination of one|lost communication with a remote|exited due to process rank",
     ),
     Role.SYMPTOM: (
         r"sparkcontext (?:was|has been) shut ?down|on a stopped sparkcontext|sparkenv\$\.get",

@@ -313,7 +313,8 @@ def suspected_errors(
     """Guess at other lines that may be the error. They are never stored, so its log is read."""
     if pod.cause == "succeeded" or not is_explained_by_log(pod.cause):
         return []
-    failed = (each for each in _candidates(pod) if each.is_own_exit or not pod.is_watched)
+    may_be_saved = not (pod.is_watched or pod.uid)
+    failed = (each for each in _candidates(pod) if may_be_saved or each.exit_code not in _SIGNALLED)
     logs = [e for e in failed if not diagnosis or e.container in (None, diagnosis.container)][:1]
     if not logs:
         return []
