@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from afterpod.runtime.health import HealthSettings
 from afterpod.runtime.settings import section, setting
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends
 from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
+from afterpod.sources.cluster.namespace_watch import NamespaceWatch
 from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
 from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
 from afterpod.sources.forward.handler import ForwardHandler
@@ -53,6 +55,9 @@ class RunSettings(OutputSettings):
     security: SecuritySettings = section(SecuritySettings, "Forward authentication and TLS")
     cluster: ClusterSettings = section(ClusterSettings, "Cluster")
     scope: ScopeSettings = section(ScopeSettings, "Pods and workloads")
+    watch_namespaces: bool = setting(
+        False, "Note each namespace's afterpod/readers-from, for `serve`.", topic="Cluster"
+    )
     workloads: WorkloadSettings = section(WorkloadSettings, "Pods and workloads")
     outcomes: OutcomeSettings = section(OutcomeSettings, "Outcomes")
     retention: RetentionSettings = section(RetentionSettings, "Retention")
@@ -142,6 +147,9 @@ async def _serve(
     jobs += [
         run_output(output, committer, lambda: api.clock_lead if api else 0) for output in outputs
     ]
+    if api and settings.watch_namespaces:
+        namespaces = NamespaceWatch(committer.writer.root)
+        jobs.append(in_daemon_thread(partial(namespaces.run, api, settings.cluster.watch_timeout)))
     jobs.append(keep_tables(committer, is_asked_often=not settings.cluster.node))
     if recorder:
         jobs += [recorder.run(), _beat(committer, tracker)]

@@ -8,7 +8,15 @@ from msgspec.structs import replace
 
 from afterpod.loglines import Line, Origin, encode_each
 from afterpod.query.masking import Masker
-from afterpod.query.model import LogOptions, NotFoundError, PageRequest, Scope, Target, WaitOptions
+from afterpod.query.model import (
+    ForbiddenError,
+    LogOptions,
+    NotFoundError,
+    PageRequest,
+    Scope,
+    Target,
+    WaitOptions,
+)
 from afterpod.query.service import QueryService
 from afterpod.records import (
     Diagnosis,
@@ -30,7 +38,7 @@ NODE = {"kind": "Node", "name": "node-1", "namespace": None}
 
 
 def bound(root, **options):
-    return QueryService([root], ["ml"], node_events=True, warn=pytest.fail, **options)
+    return QueryService([root], ["ml"], node_events=True, specs=True, warn=pytest.fail, **options)
 
 
 def everything(service, *targets):
@@ -47,13 +55,14 @@ def everything(service, *targets):
         "logs": lambda t: [r := service.logs(t, ALL, LogOptions()), *r.batches],
         "log_page": lambda t: service.log_page(t, ALL, LogOptions(), PageRequest()),
         "why": lambda t: t and service.why(t, ALL, details=True),
+        "spec": lambda t: t and service.spec(t, ALL),
         "wait": lambda t: t and list(service.wait(t, ALL, WaitOptions(timeout=0))),
     }
     for name, ask in asks.items():
         for target in (None, *map(Target.parse, targets)):
             try:
                 answers.setdefault(name, []).append(ask(target))
-            except NotFoundError as error:
+            except (NotFoundError, ForbiddenError) as error:
                 answers[name].append(str(error))
     assert answers.keys() == QUERIES.keys(), "a new query needs a row above"
     return repr(answers)
@@ -256,3 +265,22 @@ def test_an_earlier_pod_that_no_watch_saw_is_hidden_though_it_is_sealed_late(sce
     seen = everything(bound(scene.root, created={"ml": scene.time(100)}), "secrex-0", "new-0")
     assert "secret" not in seen
     assert "new line" in seen
+
+
+def test_a_reader_of_some_namespaces_of_a_name_sees_none_of_the_others(scene):
+    pods = {}
+    for name, at in (("first", 0), ("secret-a", 100), ("second", 200), ("secret-b", 300)):
+        job = scene.job(name, at + 1)
+        pods[name] = job.pod(f"{name}-0", at + 1).start(at + 2).prints(f"from {name}", at=at + 3)
+        job.report("Failed", at + 9)
+    # As a writer that was down reports them: in the time of the next namespace.
+    pods["first"].exit(7, 150)
+    pods["secret-a"].prints("secret and late", at=250).exit(1, 251)
+    scene.commit()
+    periods = [(scene.time(at), scene.time(at + 100)) for at in (0, 200)]
+    service = bound(scene.root, created={"ml": periods[0][0]}, periods={"ml": periods})
+    answers = everything(service, "job/first", "job/second", "job/secre-a", "secre-b-0")
+    assert "secret" not in answers
+    assert all(f"from {name}" in answers for name in ("first", "second"))
+    assert [row.exit_code for row in service.ls(None, ALL)] == [7, None]
+    assert sum(service.count_by_status(ALL).values()) == 2

@@ -59,8 +59,10 @@ class Reviews:
         if "configmaps" in request.path:
             return 200, {"data": self.config_map}
         if not request.body:
-            created = self.created.get(request.path.rpartition("/")[2], "2001-01-01T00:00:00Z")
-            return (200, {"metadata": {"creationTimestamp": created}}) if created else (404, {})
+            name = request.path.rpartition("/")[2]
+            created = self.created.get(name, "2001-01-01T00:00:00Z")
+            metadata = {"creationTimestamp": created, "uid": f"uid-of-{name}"}
+            return (200, {"metadata": metadata}) if created else (404, {})
         spec = json.loads(request.body)["spec"]
         if "token" in spec:
             name = spec["token"].removeprefix("token-of-")

@@ -9,11 +9,13 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from afterpod.archive import layout
 from afterpod.archive.layout import Family, File, Stream
 from afterpod.archive.read.file_reader import DamagedFileError
 from afterpod.archive.read.index import Block
-from afterpod.query.visibility import Visibility
+from afterpod.query.visibility import Periods, Visibility
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, Spec, decode_line
 from afterpod.runs.keys import Keys, reader_for
 from afterpod.runs.scope import Scope
@@ -33,6 +35,7 @@ class Access(NamedTuple):
     namespaces: frozenset[str] | None = None
     node_events: bool = False
     created: Mapping[str, str] | None = None
+    periods: Mapping[str, Periods] | None = None
     cluster: str | None = None
     specs: bool | tuple[str, ...] = False
 
@@ -119,6 +122,7 @@ class Archives:
             self.visibility = Visibility(
                 access.namespaces,
                 access.created or {},
+                access.periods or {},
                 access.cluster,
                 lambda family, folder, until: self.within(None, until).files(family, [folder]),
                 self.warn,
@@ -224,6 +228,11 @@ class Archives:
             where += " AND ifnull(cluster = :own_cluster, cluster IS NULL)"
             where += f" AND +{beginning} >= :tenancy"
             values["tenancy"] = (self.access.created or {}).get(folder, "")
+            if periods := (self.access.periods or {}).get(folder):
+                values["periods"] = msgspec.json.encode(periods).decode()
+                first, end = (f"json_extract(value, '$[{at}]')" for at in (0, 1))
+                within = f"{beginning} >= {first} AND {beginning} < {end}"
+                where += f" AND EXISTS (SELECT 1 FROM json_each(:periods) WHERE {within})"
         return where, values
 
     def expect_changes(self) -> None:

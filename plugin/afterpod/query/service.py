@@ -1,6 +1,6 @@
 """The one entry point for reading an archive."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,7 +53,8 @@ class QueryService:
     filter within it. With `node_events`, a bound service also reads the Events of nodes and the
     start records of log readers, which are kept in `_cluster`; nothing else there is readable.
     A bound service masks what messages say about other namespaces. It also hides the records from
-    before the time that `created` gives for a namespace, and those of any but this `cluster`.
+    before the time that `created` gives for a namespace, or outside its `periods`, and those of
+    any but this `cluster`.
     No answer has anything from a `spec` record, unless `specs` is True or has its namespace.
 
     It prints nothing: `warn` is called once per request for each file that cannot be read. It
@@ -69,12 +70,13 @@ class QueryService:
         *,
         node_events: bool = False,
         created: Mapping[str, str] | None = None,
+        periods: Mapping[str, Sequence[tuple[str, str]]] | None = None,
         cluster: str | None = None,
         specs: bool | tuple[str, ...] = False,
         warn: Callable[[str], None],
     ) -> None:
         bound = None if namespaces is None else frozenset(namespaces)
-        self._access = Access(tuple(roots), bound, node_events, created, cluster, specs)
+        self._access = Access(tuple(roots), bound, node_events, created, periods, cluster, specs)
         self._warn = warn
 
     def _open(self, scope: Scope, must_exist: bool = True) -> Archives:

@@ -8,7 +8,7 @@ lists their names in a gap months later. So the objects from before are hidden b
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -29,9 +29,13 @@ _REAL_TIMES = "2000"
 _TIMES = re.compile(rb'"(?:time|created)":"([^"]*)')
 _SHARED_WITH_END = ("namespace", "pod", "uid", "workload_uid", "cluster", "message")
 
+Periods = Sequence[tuple[str, str]]
+
 
 class Visibility:
     """`created` has the creation time of those `namespaces` that do not inherit older records.
+
+    Where the reader may read deleted namespaces of a name, `periods` has all that they may read.
 
     `files` lists a namespace's files, and may leave out those that begin after a given time.
     Without a `cluster`, the reader's own is the one that has no name in the records.
@@ -41,12 +45,14 @@ class Visibility:
         self,
         namespaces: frozenset[str],
         created: Mapping[str, str],
+        periods: Mapping[str, Periods],
         cluster: str | None,
         files: Callable[[Family, str, str | None], list[File]],
         warn: Callable[[str], None],
     ) -> None:
         self._namespaces = namespaces
-        self._created = created
+        self._created, self._periods = created, periods
+        self._creations: dict[str, dict[str | None, str]] = {}
         self._cluster = cluster
         self._files, self._warn = files, warn
         self._earlier: dict[str, set[str]] = {}
@@ -54,7 +60,7 @@ class Visibility:
 
     def shown(self, folder: str, record: Record) -> Record | None:
         """Return the record as the reader may see it, if at all."""
-        if not self._is_in_cluster(record):
+        if not (self._is_in_cluster(record) and self._is_in_periods(folder, record)):
             return None
         if (created := self._created.get(folder)) and (
             _began_before(record, created)
@@ -67,6 +73,8 @@ class Visibility:
         lines = [line for line in lines if not line.cluster or self._is_in_cluster(line)]
         if not (created := self._created.get(folder)):
             return lines
+        if folder in self._periods:
+            lines = [line for line in lines if self._is_in_periods(folder, line)]
         earlier = self.earlier_uids(folder)
         return [line for line in lines if line.time >= created and line.uid not in earlier]
 
@@ -83,6 +91,16 @@ class Visibility:
         if record.cluster and not self._cluster:
             self._warn("records that name a cluster are hidden, since `serve` has no --cluster")
         return record.cluster in (None, self._cluster)
+
+    def _is_in_periods(self, folder: str, record: Record) -> bool:
+        """A record belongs to the namespace in which its pod or Job was created, if known."""
+        if folder not in self._periods:
+            return True
+        if folder not in self._creations:
+            self._creations[folder] = dict(_creations_in(self._files("events", folder, None)))
+        uid, _, object_uid = _uids_of(record)
+        time = self._creations[folder].get(uid or object_uid, record.time)
+        return any(first <= time < end for first, end in self._periods[folder])
 
     def earlier_uids(self, folder: str) -> set[str]:
         """Find the objects of the earlier namespace. A read error is raised, to hide the file."""
@@ -110,6 +128,19 @@ class Visibility:
                 with contextlib.suppress(OSError, DamagedFileError), FileReader(file) as reader:
                     uids.update(uid for b in reader.all_blocks() for uid in b.each_key("uid"))
         return uids
+
+
+def _creations_in(files: list[File]) -> Iterator[tuple[str | None, str]]:
+    """Yield each pod's and owner's uid with its creation. A read error is raised, to hide all."""
+    for file in files:
+        with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
+            for line in (line for _, data in reader.read() for line in data.splitlines()):
+                with contextlib.suppress(ValueError):
+                    record = decode_line(line) if b"reated" in line else None
+                    if isinstance(record, Pod) and record.uid and record.created:
+                        yield record.uid, record.created
+                    elif isinstance(record, Job) and record.condition == "Created":
+                        yield record.object.uid or "", record.time
 
 
 def _uids_from_before(reader: FileReader, created: str) -> Iterator[str]:

@@ -13,9 +13,11 @@ from afterpod.query.service import QueryService
 from afterpod.remote.api_connections import ApiConnection
 from afterpod.remote.api_format import (
     ALL_QUERIES,
+    BASE_PATH,
     INVOKED_AS,
     SAME_RELEASE,
     SIGN_IN,
+    THROUGH,
     Frame,
     Query,
     UnavailableError,
@@ -42,6 +44,7 @@ class RemoteService(QueryService):
         self._connection, self._warn = connection, warn
         self.page = page  # the URL of its shared page
         self.reconnections = 0
+        self._detours: dict[str | None, str] = {}
         for query in ALL_QUERIES.values():
             setattr(self, query.name, functools.partial(self._call, query))
 
@@ -49,14 +52,16 @@ class RemoteService(QueryService):
         raise AfterpodError("this needs the archive's own files, which the server does not offer")
 
     def sign_in_code(self, namespace: str | None) -> str:
-        """Get a code for the shared page, through a namespace that the user may read."""
-        try:
-            frame, *_ = self._frames(path_of(SIGN_IN, namespace))
-        except ForbiddenError:
-            if namespace or not (default := self._connection.default_namespace()):
-                raise
-            return self.sign_in_code(default)
-        return str(_decoded(frame.value, str))
+        """Get a code for the shared page."""
+        return str(self._value(path_of(SIGN_IN, self._through(namespace or "") or namespace)))
+
+    def _through(self, namespace: str) -> str | None:
+        return self._value(f"{BASE_PATH}?{urlencode({THROUGH: namespace})}")
+
+    def _value(self, path: str) -> str | None:
+        frame, *_ = self._frames(path)
+        value: str | None = _decoded(frame.value, str | None)
+        return value
 
     def _call(self, query: Query, /, *args: Any, **kwargs: Any) -> Any:
         arguments = query.signature.bind(*args, **kwargs).arguments
@@ -65,7 +70,12 @@ class RemoteService(QueryService):
             return self._ask(query, arguments)
         except ForbiddenError:
             if scope and scope.namespace:
-                raise
+                # Only kubectl has a default, and kube-apiserver refuses a deleted namespace's path.
+                named = scope.namespace[0]
+                if not (self._connection.default_namespace() and (other := self._through(named))):
+                    raise
+                self._detours[named] = other
+                return self._ask(query, arguments)
             default = self._connection.default_namespace() if self.uses_default_namespace else None
             if scope is None and default:
                 return {default}
@@ -98,6 +108,7 @@ class RemoteService(QueryService):
     def _path_of(self, query: Query, arguments: dict[str, Any]) -> str:
         # The server reviews each namespace of the scope. The one in the path is for kube-apiserver.
         namespace = next(iter(arguments.get("scope", Scope()).namespace), None)
+        namespace = self._detours.get(namespace, namespace)
         parameters = {**query.parameters(arguments), INVOKED_AS: self._connection.invoked_as}
         return f"{path_of(query.name, namespace)}?{urlencode(parameters, errors='replace')}"
 

@@ -24,6 +24,9 @@ BASE_PATH = f"/apis/{GROUP}/{VERSION}"
 INVOKED_AS = "invokedAs"
 # The query that gives a code for the shared page.
 SIGN_IN = "sign-in"
+# kube-apiserver wants a namespace in the path in which the user has rights. With this parameter,
+# BASE_PATH gives one through which they may read the namespace named, or any if it is empty.
+THROUGH = "through"
 # Raise it when the client of one release would misread the server of another.
 PROTOCOL = "2"
 SAME_RELEASE = "use the same release of afterpod as the cluster"

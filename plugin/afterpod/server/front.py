@@ -20,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from afterpod.history.objects import PodObject
 from afterpod.query.model import NotFoundError
-from afterpod.remote.api_format import BASE_PATH, UnavailableError, status_of
+from afterpod.remote.api_format import BASE_PATH, THROUGH, UnavailableError, status_of
 from afterpod.runtime import metrics
 from afterpod.runtime.settings import Address
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends
@@ -73,7 +73,7 @@ class Front:
         user = self._proxy.user_of(request)
         if path == "/healthz":
             response: Response = PlainTextResponse("ok\n")
-        elif user and path in discovery.PATHS:
+        elif user and path in discovery.PATHS and THROUGH not in request.query_params:
             response = discovery.document(path, self._settings)
         elif user and not path.startswith(BASE_PATH):  # such as OpenAPI, which it asks for
             response = status_response(status_of(NotFoundError("the server has no such path")))

@@ -31,7 +31,8 @@ async def serve(settings: ServeSettings) -> None:
     if settings.tls_cert:
         proxy = FrontProxy(api, settings.tls_cert, settings.tls_key, settings.front_ca)
     pool = WorkerPool(settings.limits)
-    reads = Reads(roots, settings.cluster, Reviewer(api, settings.inherit_namespace), proxy, pool)
+    reviewer = Reviewer(api, settings.inherit_namespace, roots)
+    reads = Reads(roots, settings.cluster, reviewer, proxy, pool)
     routes = Routes(settings, reads, SharedPage(settings, reads) if settings.page_url else None)
     try:
         await pool.start()

@@ -12,10 +12,9 @@ from starlette.requests import Request
 
 from afterpod.query.model import ForbiddenError
 from afterpod.query.service import QueryService
-from afterpod.remote.api_format import INVOKED_AS, LimitError, UnauthorizedError
+from afterpod.remote.api_format import INVOKED_AS, UnauthorizedError
 from afterpod.runtime import times
-from afterpod.runtime.errors import AfterpodError, UsageError
-from afterpod.runtime.settings import namespace_name
+from afterpod.runtime.errors import AfterpodError
 from afterpod.server.front_proxy import FrontProxy, address_of
 from afterpod.server.responses import Reading
 from afterpod.server.reviews import Reviewer, User
@@ -24,7 +23,6 @@ from afterpod.server.workers import Answer, Task, without_paths
 
 log = logging.getLogger("afterpod")
 
-MAX_NAMESPACES = 200  # in one request, since each needs a review
 MAX_LOGGED_CHARACTERS = 1000
 
 
@@ -53,7 +51,7 @@ class Reads:
             raise AfterpodError(without_paths(str(error), self.roots)) from None
         if await self.reviewer.may_read(user, None):
             return found
-        return await self.reviewer.readable(user, found)
+        return list(await self.reviewer.readable(user, found))
 
     async def start(
         self,
@@ -64,12 +62,6 @@ class Reads:
         is_stream: bool,
     ) -> Reading:
         """Answer from a service that is bound to these namespaces, if the user may read them."""
-        if len(namespaces) > MAX_NAMESPACES:
-            raise LimitError(f"a query can name at most {MAX_NAMESPACES} namespaces")
-        try:
-            namespaces = list(map(namespace_name, namespaces))
-        except ValueError as error:
-            raise UsageError(f"the namespace is not valid: {error}") from None
         grant = await self.reviewer.grant(user, namespaces)
 
         async def recheck() -> None:

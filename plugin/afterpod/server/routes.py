@@ -19,7 +19,9 @@ from afterpod.remote.api_format import (
     BASE_PATH,
     QUERIES,
     SIGN_IN,
+    THROUGH,
     Frame,
+    LimitError,
     UnknownRouteError,
     is_endless,
     path_of,
@@ -27,6 +29,7 @@ from afterpod.remote.api_format import (
 )
 from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.settings import namespace_name
 from afterpod.server import answers, discovery
 from afterpod.server.reads import Reads, log_request
 from afterpod.server.responses import (
@@ -42,6 +45,8 @@ from afterpod.server.serve_settings import ServeSettings
 from afterpod.server.shared_page import SharedPage
 
 T = TypeVar("T")
+
+MAX_NAMESPACES = 200  # in one request, since each needs a review
 
 
 @dataclass(frozen=True)
@@ -95,11 +100,19 @@ class Routes:
         content_type: str,
         is_stream: bool = False,
     ) -> Response:
+        if len(scope.namespace) > MAX_NAMESPACES:
+            raise LimitError(f"a query can name at most {MAX_NAMESPACES} namespaces")
+        for namespace in scope.namespace:
+            _parsed("the namespace", namespace_name, namespace)
         reading = await self.reads.start(request, user, scope.namespace, answer, is_stream)
         return RelayedResponse(reading, content_type)
 
-    async def _discovery(self, request: Request, _: User) -> Response:
-        return discovery.document(request.scope["path"], self.settings)
+    async def _discovery(self, request: Request, user: User) -> Response:
+        if (wanted := request.query_params.get(THROUGH)) is None:
+            return discovery.document(request.scope["path"], self.settings)
+        names = [wanted] if wanted else await self.reads.namespaces(user)
+        found = await self.reads.reviewer.readable(user, names[:1])
+        return _value_response(request, user, next((x[-1].through for x in found.values()), None))
 
     async def _query(self, request: Request, user: User) -> Response:
         if not (query := QUERIES.get(name := request.path_params["query"])):
@@ -112,8 +125,8 @@ class Routes:
             t and _parsed("the time", times.normalized, t) for t in (scope.since, scope.until)
         )
         scope = arguments["scope"] = replace(scope, since=since, until=until)
-        if (named := request.path_params.get("namespace")) and named not in scope.namespace:
-            scope = arguments["scope"] = replace(scope, namespace=(named, *scope.namespace))
+        if not scope.namespace:
+            scope = arguments["scope"] = replace(scope, namespace=_scope_of(request).namespace)
         answer = functools.partial(answers.query, name, arguments, self.settings.logs_on_nodes)
         return await self._read(
             request, user, scope, answer, JSON_LINES, is_endless(name, arguments)

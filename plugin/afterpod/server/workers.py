@@ -50,6 +50,7 @@ class Task(NamedTuple):
     roots: tuple[Path, ...]  # absolute
     namespaces: tuple[str, ...] | None
     created: dict[str, str]
+    periods: dict[str, list[tuple[str, str]]]
     specs: bool | tuple[str, ...]
     cluster: str | None
     invoked_as: str
@@ -96,6 +97,7 @@ def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_by
         task.namespaces,
         node_events=True,
         created=task.created,
+        periods=task.periods,
         cluster=task.cluster,
         specs=task.specs,
         warn=warn,

@@ -1,0 +1,103 @@
+"""Notes each namespace's `afterpod/readers-from`, which `serve` needs once it is deleted."""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from afterpod.archive import disk
+from afterpod.archive.read import namespace_readers
+from afterpod.archive.read.namespace_readers import Readers
+from afterpod.history.objects import Metadata, OwnerObject
+from afterpod.runtime import metrics, times
+from afterpod.sources.cluster.list_watch import Resource, Update, Watch, updates
+from afterpod.transport.kube_api import Api
+
+ANNOTATION = "afterpod/readers-from"
+PART = "readers-from"
+_WATCH = Watch(Resource("namespaces", "/api/v1", OwnerObject))
+
+
+class NamespaceWatch:
+    def __init__(self, root: Path) -> None:
+        self._root, self._folder = root, root / namespace_readers.FOLDER
+        self._existing: dict[str, Metadata] = {}
+        self._readers: dict[str, list[Readers]] = {}
+        self._unsaved: set[str] = set()
+        self._watched_until = ""
+        with contextlib.suppress(FileNotFoundError):
+            self._watched_until = (self._folder / "watched-until").read_text()
+        for path in self._folder.glob("*.json"):
+            try:
+                self._readers[path.stem] = namespace_readers.load(root, path.stem)
+            except (OSError, ValueError) as error:
+                metrics.warn(PART, f"cannot read {path}, so it grants nothing: {error}")
+
+    def run(self, api: Api, timeout: float) -> None:
+        """Watch for ever. It blocks."""
+        for update in updates(api, _WATCH, None, timeout):
+            self.apply(update, times.now())
+
+    def apply(self, update: Update, now: str) -> None:
+        for seen, is_deleted in update.objects:
+            self._existing[name := seen.metadata.name] = seen.metadata
+            if update.version:  # not a part of a list, in which the other namespace may come later
+                self._note(name, now)
+            if is_deleted:
+                del self._existing[name]
+                self._note(name, now)
+        if update.listed is not None:
+            self._existing = {n: m for n, m in self._existing.items() if m.uid in update.listed}
+            # Another team can have had the name since the watch last worked.
+            for name in self._existing.keys() | self._readers.keys():
+                self._note(name, self._watched_until)
+                if not (name in self._existing or (self._root / name).exists()):
+                    self._set(name, [])  # its records have expired
+        if update.version:
+            self._watched_until = now
+            self._save()
+
+    def _note(self, name: str, gone_since: str) -> None:
+        before, current = self._readers.get(name, []), self._existing.get(name)
+        created = times.normalized(current.creation_timestamp or "") if current else None
+        after = []
+        for each in before:
+            if not (current and each.uid == current.uid):
+                deleted = each.deleted or gone_since or each.created
+                after.append(replace(each, deleted=min(deleted, created or deleted)))
+        if current and (named := (current.annotations or {}).get(ANNOTATION, "").strip()):
+            # The other's uid is kept, so that a later namespace of that name gets nothing.
+            known = (e for e in before if (e.uid, e.readers_from) == (current.uid, named))
+            after.append(next(known, None) or self._new_readers(current, created or "", named))
+        self._set(name, after)
+
+    def _set(self, name: str, readers: list[Readers]) -> None:
+        if readers != self._readers.get(name, []):
+            self._readers[name] = readers
+            self._unsaved.add(name)
+
+    def _new_readers(self, namespace: Metadata, created: str, named: str) -> Readers:
+        if not (other := self._existing.get(named)):
+            why = f"its {ANNOTATION} names no namespace; remove it, and set it again"
+            metrics.warn(PART, f"namespace {namespace.name} will have no readers: {why}")
+        return Readers(namespace.uid, created, named, other.uid if other else None)
+
+    def _save(self) -> None:
+        """What cannot be written is tried again at the next update."""
+        if not self._readers:
+            return
+        try:
+            disk.make_folder(self._folder)
+            for name in sorted(self._unsaved):
+                path = namespace_readers.path_of(self._root, name)
+                if readers := self._readers[name]:
+                    disk.replace_atomically(path, msgspec.json.encode(readers))
+                else:
+                    path.unlink(missing_ok=True)
+                self._unsaved.discard(name)
+            disk.replace_atomically(self._folder / "watched-until", self._watched_until.encode())
+        except OSError as error:
+            metrics.failing(PART, f"cannot note namespaces' readers in {self._folder}: {error}")
+        else:
+            metrics.working(PART)
