@@ -1,7 +1,5 @@
 """Queries read no more than their answer needs."""
 
-from pathlib import Path
-
 import pytest
 
 from afterpod.archive.write.batch import Batch
@@ -10,20 +8,9 @@ from afterpod.query.model import ListOptions, Scope, Target, WaitOptions
 from afterpod.query.service import QueryService
 from afterpod.runtime import times
 from support.scenes import Scene, ask, owner
-from support.writing import TIME, opened
+from support.writing import TIME, bytes_read, opened
 
 DAY = 86400
-
-
-def bytes_read(query):
-    """How much the kernel hands this thread for a query, once its modules are loaded."""
-
-    def so_far():
-        return int(Path("/proc/thread-self/io").read_text().split()[1])
-
-    before = so_far()
-    query()
-    return so_far() - before
 
 
 def size_of(root, family):

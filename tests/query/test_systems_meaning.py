@@ -9,6 +9,7 @@ from support import REPO
 from support.cases import cases_in, check_case
 from support.owners import Owner, listed
 from support.scenes import Background, owner, replica
+from support.writing import bytes_read
 
 RECORDED = cases_in(REPO / "tests/recordings/controllers")
 MODELLED = cases_in(REPO / "tests/recordings/systems")
@@ -348,17 +349,13 @@ def test_wait_holds_on_for_the_agents_line_that_comes_after_the_end(scene):
         assert waiting.status() == 1
 
 
-def test_ls_reads_the_log_of_no_pod_but_clearmls(scene, monkeypatch):
-    from afterpod.query import log_evidence
-
-    read, tail = [], log_evidence.tail
-    monkeypatch.setattr(
-        log_evidence, "tail", lambda chosen, *rest: read.append(chosen.pods) or tail(chosen, *rest)
-    )
-    task = clearml_pod(scene).prints(f"{DONE}, exit status 0").exit(0)
-    scene.pod("other").start().prints("fine").exit(0)
-    scene.ask("ls")
-    assert [[pod.uid for pod in pods] for pods in read] == [[task.uid]]
+def test_ls_reads_the_log_of_no_pod_but_clearmls(scene):
+    clearml_pod(scene).prints(f"{DONE}, exit status 0").exit(0)
+    scene.pod("other", namespace="web").start().prints(*["fine " * 200] * 2000).exit(0)
+    scene.commit()
+    assert scene.ask("ls").stdout.count("succeeded") == 2
+    size = next(scene.root.glob("web/*.logs.jsonl")).stat().st_size
+    assert bytes_read(lambda: scene.ask("ls")) < size / 2
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.writer import Writer, claim
@@ -59,6 +60,17 @@ def backdate(root, day, namespace="*"):
     ]:
         if path.name > day + "~":
             path.rename(path.with_name(day + path.name[10:]))
+
+
+def bytes_read(query):
+    """How much the kernel hands this thread for a query, once its modules are loaded."""
+
+    def so_far():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    before = so_far()
+    query()
+    return so_far() - before
 
 
 def disk_use(root):

@@ -192,7 +192,9 @@ class Loader:
             if file not in self._versions:
                 self._versions[file] = _version(file)
             self._found[file][offset + start] = each
-            linked.update(self._links(record))
+            # Of a pod that is linked already, only the first record can name more.
+            if record.pod not in linked or not record.pod or getattr(record, "created", None):
+                linked.update(self._links(record))
             if self._thinning:
                 for dropped_from, at in self._thinning.add((file, offset + start), record):
                     del self._found[dropped_from][at]

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from afterpod.archive.layout import File
@@ -17,7 +19,9 @@ def deduplicated(stored: Iterable[tuple[File, int, int, Record]]) -> list[Record
     found: dict[Hashable, Record] = {}
     repeats: Counter[Hashable] = Counter()
     stored = list(stored)
-    has_one_writer = len({(file.root, file.writer) for file in {each[0] for each in stored}}) == 1
+    has_one_writer = (
+        len({(file.root, file.writer) for file, _ in groupby(stored, itemgetter(0))}) == 1
+    )
     for file, _, _, record in stored:
         if has_one_writer and isinstance(record, Pod):  # whose identity is slow to compute
             found[id(record)] = record

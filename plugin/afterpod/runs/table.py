@@ -86,8 +86,9 @@ path_of = layout.table_path
 
 
 def remove_table(root: Path, folder: str) -> None:
-    for path in layout.index_folder(root, folder).glob("runs.sqlite*"):
-        path.unlink(missing_ok=True)
+    for pattern in ("runs.sqlite*", "*.catalog"):  # release 5beeb01 left the second
+        for path in layout.index_folder(root, folder).glob(pattern):
+            path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # it has other files
         layout.index_folder(root, folder).rmdir()
 

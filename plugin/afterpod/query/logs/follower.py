@@ -36,7 +36,7 @@ REMEMBERED_ON_RESUMING = 1000
 FollowedLines = tuple[Sequence[Log | None], str | None]
 
 
-class _Mark(msgspec.Struct, array_like=True):
+class _ResumePoint(msgspec.Struct, array_like=True):
     # For each writer in each folder: its newest file's day and number, end, and count of purges.
     files: dict[str, tuple[str, int, int, int]]
     pods: int  # how many were known
@@ -44,10 +44,10 @@ class _Mark(msgspec.Struct, array_like=True):
 
 class _FollowCursor(msgspec.Struct, array_like=True):
     pods: list[bytes]  # in the order in which they became known
-    before: _Mark
-    after: _Mark
+    before: _ResumePoint
+    after: _ResumePoint
     position: Position
-    pieces_after: _Mark | None  # where lines begin that were still being joined
+    pieces_after: _ResumePoint | None  # where lines begin that were still being joined
 
 
 def _digest(pod: ArchivedPod) -> bytes:
@@ -73,7 +73,7 @@ class LogFollower:
         if len(sources) > 1 or len(archives.roots) > 1:
             selection.duplicates = DuplicateFilter(REMEMBERED_LINES)
         self._pods = list(map(_digest, selection.pods))
-        self._mark = _Mark({}, len(self._pods))
+        self._mark = _ResumePoint({}, len(self._pods))
         self._pieces_after = self._mark
         self._has_read = False
         self._used: set[str] = set()  # a cursor leaves out the writers that had no line
@@ -110,7 +110,7 @@ class LogFollower:
         known = set(self._pods)
         self._pods += [d for d in dict.fromkeys(map(_digest, latest.pods)) if d not in known]
         self._choose(latest)
-        yield from self._between(_Mark(self._mark.files, len(self._pods)))
+        yield from self._between(_ResumePoint(self._mark.files, len(self._pods)))
 
     def _choose(self, latest: Selection) -> None:
         # The pods of a run that has been replaced may still have lines in transit.
@@ -133,7 +133,7 @@ class LogFollower:
         # Read again, and return nothing, what the next lines depend on.
         count = REMEMBERED_ON_RESUMING * bool(self.selection.duplicates)
         count += 2 * self._search.context if self._search else 0
-        past = self._extents(_Mark({}, 0), self._mark)
+        past = self._extents(_ResumePoint({}, 0), self._mark)
         self._found(last_lines(self._selected(0, self._mark.pods), count, past))
         yield from (([], "") for _ in self._between(cursor.before))
         if count or cursor.pieces_after:
@@ -145,15 +145,17 @@ class LogFollower:
         yield from self._add_pods(latest)
 
     def _between(
-        self, after: _Mark, start: Position = START, end: Position = END
+        self, after: _ResumePoint, start: Position = START, end: Position = END
     ) -> Iterator[FollowedLines]:
         """Go from the present mark to a later one."""
         before = self._mark
         if after.pods > before.pods:
             # Selecting by name has given their lines already.
-            past = [] if self.selection.any_named else self._extents(_Mark({}, 0), before)
+            past = [] if self.selection.any_named else self._extents(_ResumePoint({}, 0), before)
             new_pods = self._selected(before.pods, after.pods)
-            yield from self._step(new_pods, past, _Mark(before.files, after.pods), start, end)
+            yield from self._step(
+                new_pods, past, _ResumePoint(before.files, after.pods), start, end
+            )
         if after.files != before.files:
             added = self._extents(before, after)
             yield from self._step(self._selected(0, after.pods), added, after, start, end)
@@ -162,7 +164,7 @@ class LogFollower:
         self,
         selection: Selection,
         extents: list[Extent],
-        after: _Mark,
+        after: _ResumePoint,
         start: Position = START,
         end: Position = END,
     ) -> Iterator[FollowedLines]:
@@ -201,13 +203,13 @@ class LogFollower:
     def _note_writers(self, spans: Spans) -> None:
         self._used.update(map(self._writer_of, {span.extent.file for span in spans.found}))
 
-    def _present_mark(self) -> _Mark:
+    def _present_mark(self) -> _ResumePoint:
         offsets = sorted(self._growth.offsets.items())
         files = {self._writer_of(file): (*file.place, *offset) for file, offset in offsets}
-        return _Mark(files, len(self._pods))
+        return _ResumePoint(files, len(self._pods))
 
-    def _extents(self, before: _Mark, after: _Mark) -> list[Extent]:
-        def offset_at(mark: _Mark, file: File, whole: int) -> int:
+    def _extents(self, before: _ResumePoint, after: _ResumePoint) -> list[Extent]:
+        def offset_at(mark: _ResumePoint, file: File, whole: int) -> int:
             day, number, end, purges = mark.files.get(self._writer_of(file), ("", 0, 0, 0))
             if file.place != (day, number):
                 return whole if file.place < (day, number) else 0
@@ -219,9 +221,9 @@ class LogFollower:
         )
         return [extent for extent in extents if extent.start < extent.end]
 
-    def _cursor(self, after: _Mark, position: Position) -> str:
-        def short(mark: _Mark) -> _Mark:
-            return _Mark(
+    def _cursor(self, after: _ResumePoint, position: Position) -> str:
+        def short(mark: _ResumePoint) -> _ResumePoint:
+            return _ResumePoint(
                 {key: mark.files[key] for key in self._used & mark.files.keys()}, mark.pods
             )
 

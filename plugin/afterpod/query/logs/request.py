@@ -62,9 +62,10 @@ class LogRequest:
         self.selection = self._select()
         if self.target and not self._keys:
             raise names.not_found(self.archives, self.target)
-        known = {c.name for pod in self.selection.pods for c in pod.containers}
-        known |= {name for pod in self.selection.pods for name in containers_of(pod) if name}
-        if self.container and known and self.container not in known:
+        pods = self.selection.pods if self.container else []
+        known = {c.name for pod in pods for c in pod.containers}
+        known |= {name for pod in pods for name in containers_of(pod) if name}
+        if known and self.container not in known:
             raise AfterpodError(
                 f"there is no container {self.container}: choose from {', '.join(sorted(known))}"
             )
