@@ -16,7 +16,7 @@ import afterpod
 import lookup
 
 MINUTES = 20
-ROUNDS = 5
+ROUNDS = 3
 PATTERNS = [
     "STEP=4242 LOSS",
     "out of memory|segmentation fault|step=4242 loss",

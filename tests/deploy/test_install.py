@@ -153,10 +153,12 @@ def check_the_plugins_manners(namespace, central, nodes):
     with subprocess.Popen(follow, env=central.env, stdout=subprocess.PIPE) as following:
         try:
             assert following.stdout.readline() == b"loading the model\n"
-            assert "job/train" in central.processes()
+            assert "queries/logs" in central.processes()
         finally:
             signal_inside(following, 15)
-    eventually(lambda: "job/train" not in central.processes(), 60, "the follower in the pod to end")
+    eventually(
+        lambda: "queries/logs" not in central.processes(), 60, "the follower in the pod to end"
+    )
 
 
 def check_an_upgrade_during_churn(cluster, namespace, releases):
