@@ -6,6 +6,7 @@ import sys
 from support import manifests
 from support.cluster import signal_inside
 from support.product import AFTERPOD, afterpod, eventually
+from support.receiver import StrictReceiver
 from support.serving import Server
 
 PLUGIN = [sys.executable, "-c", "from afterpod.cli.kubectl import main; main()"]
@@ -38,7 +39,10 @@ def test_a_kept_spec_is_compared_guarded_run_again_and_purged(cluster, namespace
     cluster.apply(
         namespace, {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}
     )
-    with cluster.daemon(tmp_path / "archive", "-n", namespace) as daemon:
+    with cluster.network():
+        fluent = StrictReceiver()
+    flags = ["-n", namespace, "--emit-to", fluent.address]
+    with fluent, cluster.daemon(tmp_path / "archive", *flags) as daemon:
         private = manifests.unschedulable_pod("private")
         private["spec"]["containers"][0]["args"] = ["not-opted-in"]
         cluster.apply(namespace, private)
@@ -46,6 +50,8 @@ def test_a_kept_spec_is_compared_guarded_run_again_and_purged(cluster, namespace
             cluster.apply(namespace, job(rate))
             eventually(lambda n=count: len(daemon.records(namespace, kind="outcome")) == n, 120)
             cluster.delete(namespace, "job", "train")
+        eventually(lambda: sum(e.record["kind"] == "outcome" for e in fluent.entries) >= 2)
+    assert "--lr" not in repr([entry.record for entry in fluent.entries])
     stored = "".join(path.read_text() for path in daemon.archive.glob(f"{namespace}/*"))
     assert "hunter2" not in stored
     assert "not-opted-in" not in stored

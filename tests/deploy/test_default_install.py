@@ -124,7 +124,9 @@ def site(cluster, release, teams):
     jobs = {teams.ours: "train", teams.theirs: "train-secret"}
     for namespace, name in jobs.items():
         script = f"echo 'ValueError: {name} has no column x'; sleep 1; exit 3"
-        cluster.apply(namespace, manifests.job(manifests.pod(name, script, labels={"run": "7"})))
+        metadata = {"annotations": {"afterpod/keep-spec": "true"}}
+        pod = manifests.pod(name, script, labels={"run": "7"}, metadata=metadata)
+        cluster.apply(namespace, manifests.job(pod))
     for namespace, name in jobs.items():
         until = ["--for=archived", "--timeout=3m"]
         release.ask("wait", f"job/{name}", "-n", namespace, *until, user=cluster.admin_kubeconfig)
@@ -159,6 +161,8 @@ def test_each_team_reads_its_own_pods_and_nothing_else(cluster, release, site):
     assert site.theirs not in answers
     assert "train-secret has no" in release.ask("why", "job/train-secret", user=site.bob).stdout
     assert "pods/log" in release.ask("ls", "-n", site.ours, user=site.bob, code=1).stderr
+    assert ERROR in release.ask("spec", "job", "train", user=site.ann).stdout
+    assert "train-secret" not in release.ask("ls", "-A", user=site.ann, code=1).stdout
 
     as_ann = [f"--kubeconfig={site.ann}"]
     heading, row = map(str.split, cluster.kubectl(*as_ann, "get", "archivedpods").splitlines())

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from afterpod.history.objects import Selector
-from afterpod.query.model import Target
+from afterpod.query.model import Scope, Target, WaitOptions
 from afterpod.query.service import QueryService
 from afterpod.render.yaml_text import as_yaml
 from support.scenes import owner
@@ -86,3 +86,20 @@ def test_purge_does_not_guess_what_a_bare_name_means(failed):
     service = QueryService([failed.root], warn=pytest.fail)
     assert service.to_purge("ml", Target("train", "job"), Selector()).pod_names == {"train-a"}
     assert service.to_purge("ml", Target("train"), Selector()).pod_names == set()
+
+
+def test_wait_finds_a_bare_name_whose_job_comes_later(scene):
+    scene.pod("other").start()
+    scene.commit()
+    service = QueryService([scene.root], warn=pytest.fail)
+    updates = service.wait(Target("train"), Scope(), WaitOptions(timeout=60))
+    assert next(updates).result is None
+    job = scene.job()
+    pod = job.pod("train-a").start()
+    scene.commit()
+    next(updates)
+    pod.exit(1)
+    job.report("Failed", 11)
+    scene.commit()
+    *_, last = updates
+    assert (last.result.reason, last.result.report.answer.target) == ("ended", "job/train")
