@@ -52,7 +52,7 @@ def test_the_growth_before_an_oom_kill(scene, sizes, seconds, growth, said):
     [
         ({}, "2560Mi"),
         ({"peak_bytes": 7 * GIB, "cache_bytes": 5 * GIB}, "2560Mi"),
-        ({"peak_bytes": 4 * GIB}, "5120Mi"),  # a spike between two samples
+        ({"peak_bytes": 4 * GIB}, "5Gi"),  # a spike between two samples
         ({"code": 1}, None),
         ({"seconds": 600}, None),
         ({"first": 600}, None),
@@ -66,7 +66,7 @@ def test_a_limit_is_suggested_only_for_a_success_that_was_sampled_throughout(sce
 
 @pytest.mark.parametrize(
     ("good", "bad", "limit"),
-    [([12] * 20, [1] * 20, "15360Mi"), ([2] * 20, [1] * 20, None), ([2] * 78, CLIMB, "20224Mi")],
+    [([12] * 20, [1] * 20, "15Gi"), ([2] * 20, [1] * 20, None), ([2] * 78, CLIMB, "20Gi")],
 )
 def test_after_a_kill_only_the_last_success_can_support_a_limit(scene, good, bad, limit):
     run(scene, good, code=0)

@@ -18,7 +18,6 @@ JUMP_SHARE = 0.25
 # In a climb, each quarter of the run adds at least this share of the limit.
 CLIMB_SHARE = 0.05
 HEADROOM = 1.25
-_ROUNDING_MIB = 32
 
 
 class MemoryUse(Part, kw_only=True):
@@ -93,6 +92,11 @@ def _need(use: MemoryUse, whole_run: tuple[int, float] | None) -> float | None:
     return needed if use.limit_bytes and needed > use.limit_bytes else None
 
 
+def _rounded_up(count: float) -> str:
+    mib = math.ceil(count / (32 << 20)) * 32
+    return f"{mib}Mi" if mib < 4096 else f"{math.ceil(mib / 1024)}Gi"
+
+
 def _rate(use: MemoryUse) -> float:
     (first, start), (last, end) = _level(use.curve, use.curve[-1][0] / 4), use.curve[-1]
     return (end - start) / max(last - first, 1)
@@ -127,9 +131,7 @@ def memory_use(
         use.growth = _growth(use, use.killed_at)
     reference = good if use.killed_at is not None else pod
     if need := reference and _need(use, _whole_run(reference, container)):
-        use.suggested_limit = (
-            f"{math.ceil(need * HEADROOM / (_ROUNDING_MIB << 20)) * _ROUNDING_MIB}Mi"
-        )
+        use.suggested_limit = _rounded_up(need * HEADROOM)
     return use
 
 
