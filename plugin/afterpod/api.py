@@ -112,7 +112,8 @@ class Archive:
     """
 
     def __init__(self, path: AnyPath, *more: AnyPath) -> None:
-        self._service = QueryService(filter(None, map(_path, (path, *more))), warn=log.warning)
+        roots = filter(None, map(_path, (path, *more)))
+        self._service = QueryService(roots, specs=True, warn=log.warning)
 
     @classmethod
     def _of(cls, service: QueryService) -> Self:
