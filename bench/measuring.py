@@ -1,10 +1,8 @@
 """Sends a load, waits for its lines, checks each one, and measures the cost."""
 
-import os
 import re
 import selectors
 import socket
-import statistics
 import time
 from typing import NamedTuple
 
@@ -112,15 +110,3 @@ def measure(processes, folder, lines, feed):
     cpu = sum(process.cpu() for process in processes) - before
     peak = sum(process.peak_mib() for process in processes)
     return Cost(lines, cpu, sum(p.cpu_to_start for p in processes), wall, peak, output.check(lines))
-
-
-def sync_milliseconds(folder):
-    """The median time to append 4 KiB and sync it."""
-    taken = []
-    with (folder / "sync-probe").open("wb", buffering=0) as file:
-        for _ in range(200):
-            file.write(bytes(4096))
-            started = time.perf_counter()
-            os.fdatasync(file.fileno())
-            taken.append(time.perf_counter() - started)
-    return statistics.median(taken) * 1000

@@ -8,7 +8,7 @@ from functools import partial
 import contestants as start
 from apiserver import ApiServer
 from load import Load
-from measuring import free_port, measure, send, sync_milliseconds
+from measuring import free_port, measure, send
 
 CONNECTIONS = 4
 HEADER = (
@@ -228,21 +228,14 @@ def scale(bench):
 
 def small_chunks(bench):
     """500 connections that send 10-line chunks, and wait for each ack"""
-    print("| Namespaces | Lines a second | Slowest to fastest run | Peak MiB | One sync |")
-    print("|--:|--:|--:|--:|--:|")
+    receivers = {"afterpod": afterpod_listening}
+    if bench.baseline:
+        receivers["afterpod, baseline"] = partial(afterpod_listening, source=bench.baseline)
     for namespaces in (5, 100):
         load = Load(bench.lines, pods=500, namespaces=namespaces, chunk_lines=10)
-        enter, runs = over_forward(load, afterpod_listening, list(load.chunks()), 500), []
-        for _ in range(bench.runs):
-            with bench.folder() as folder:
-                runs.append((enter(folder), sync_milliseconds(folder)))
-        runs.sort(key=lambda each: each[0].wall)
-        cost, sync = runs[len(runs) // 2]
-        usual, slowest, fastest = (
-            _thousands(each.lines / each.wall) for each in (cost, runs[-1][0], runs[0][0])
+        chunks = list(load.chunks())
+        print(f"{namespaces} namespaces:\n")
+        table(
+            bench, {name: over_forward(load, each, chunks, 500) for name, each in receivers.items()}
         )
-        print(
-            f"| {namespaces} | {usual} | {slowest} to {fastest} | {cost.peak_mib:.0f} "
-            f"| {sync:.2f} ms |",
-            flush=True,
-        )
+        print()

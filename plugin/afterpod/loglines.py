@@ -183,6 +183,7 @@ def shared_fields(origin: Origin) -> bytes:
     return b'","kind":"log",' + _encode.encode(origin)[1:-1]
 
 
+@lru_cache(maxsize=8192)
 def _kind_and_more(origin: Origin, stream: str | None) -> msgspec.Raw:
     ending = b',"stream":"%b"' % stream.encode() if stream else b""
     return msgspec.Raw(b'"log",%b%b' % (_encode.encode(origin)[1:-1], ending))

@@ -34,8 +34,8 @@ TRICKLE_BYTES = 64 << 10
 _REST = rb'std(?:out|err)","message":"[^\n]*+(?<="\})\n'
 # Consecutive lines that differ only in their time, stream and message, or else any one line.
 _LINES = re.compile(
-    # The pod's fields are a few hundred bytes.
-    rb'\{"time":"[^\n]{30}(?>","kind":"log",([^\n]{1,4096}?),"stream":")%b'
+    # Skipping from comma to comma is several times faster than a lazy match.
+    rb'\{"time":"[^\n]{30}(?>","kind":"log",((?:[^,]++,){0,16}?[^,]++),"stream":")%b'
     rb'(?:\{"time":"[^\n]{30}","kind":"log",\1,"stream":"%b)*+|[^\n]*+\n' % (_REST, _REST)
 )
 _time_of = itemgetter(TIME_PLACE)
@@ -91,13 +91,11 @@ def accepting_ack(chunk: bytes) -> bytes:
 def block_of(message: Message) -> RelayedBlock:
     """Raises ProtocolError, so that the message is not acknowledged."""
     kind, folder = kind_and_folder(message.tag) or ("", "")
-    match message.block:
-        case [bytes(source), int(offset)] if (
-            _SOURCE.fullmatch(source) and 0 <= offset < _MAX_OFFSET
-        ):
-            pass
-        case _:
-            raise ProtocolError("bad-block", "a block does not name its place in a file")
+    place: list[Any] = message.block
+    source, offset = place if type(place) is list and len(place) == 2 else [None, None]
+    is_named = isinstance(source, bytes) and _SOURCE.fullmatch(source)
+    if not (is_named and type(offset) is int and 0 <= offset < _MAX_OFFSET):
+        raise ProtocolError("bad-block", "a block does not name its place in a file")
     if kind != "log" or folder_of(folder) != folder:
         raise ProtocolError("bad-block", "a block's tag is not afterpod.log.NAMESPACE")
     if len(message.entries) > MAX_BLOCK_BYTES or bytes(message.entries[-1:]) != b"\n":
@@ -135,7 +133,8 @@ def _plain_lines(folder: str, matches: list[re.Match[bytes]]) -> PlainLines | No
     places = set(map(attrgetter("namespace", "tag"), origins))
     if (
         _encode_origins(origins) != shared  # they must be just as we would write them
-        or any(folder_of(namespace) != folder or tag is not None for namespace, tag in places)
+        or len(origins) != len(runs)
+        or places != {(folder, None)}
         or len(messages) != len(lines)
         or not times.are_normalized(b"\n".join(stamps), len(lines))
         or (len(array) > MAX_LINE_CHARACTERS and max(map(len, messages)) > MAX_LINE_CHARACTERS)

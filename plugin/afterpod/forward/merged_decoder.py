@@ -5,6 +5,7 @@ the `kubernetes` map. Any other shape is left to `tolerant_decoder`, as in `fast
 """
 
 import sys
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain, repeat
 from operator import getitem, itemgetter
@@ -72,7 +73,9 @@ def _records(packed: list[bytes]) -> list[dict[str, Any]]:
         raise ValueError("the maps differ")
     starts = map(itemgetter(slice(_START_BYTES)), packed)
     headers, rests, keys = zip(*map(_after_time, starts, repeat(len(ending))), strict=True)
-    pieces = chain.from_iterable(zip(headers, map(getitem, packed, rests), strict=True))
+    pieces: Iterable[Any] = chain.from_iterable(
+        zip(headers, map(getitem, packed, rests), strict=True)
+    )
     records = _decode_records(b"".join([b"\xdd", len(packed).to_bytes(4), *pieces]))
     if tuple(map(len, records)) != keys:
         raise ValueError("a key is repeated")

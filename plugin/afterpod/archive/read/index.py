@@ -152,7 +152,10 @@ class OpenBlock:
     ) -> None:
         self.length += len(data)
         self.keys.update(keys)
-        self.first, self.last = min(self.first, first), max(self.last, last)
+        if first < self.first:
+            self.first = first
+        if last > self.last:
+            self.last = last
         self._ending = data[-ENDING_BYTES:]
         if counted is None or self._tallies is None:
             self._tallies = None

@@ -15,8 +15,6 @@ from afterpod.records import Log, Record, encode_lines, folder_of, kind_of
 
 BATCH_OVERHEAD_BYTES = 512
 
-_data_of = attrgetter("data")
-
 
 class EncodedRecords(msgspec.Struct, gc=False):
     """Whole lines for one stream, with what the index needs to know of them."""
@@ -85,11 +83,16 @@ class Batch:
         self.encoded.append(EncodedRecords(stream, data, len(lines), keys, first, last, tallies))
 
     @property
-    def size(self) -> int:
-        values = filter(None, self.positions.values())
-        return sum(map(len, values)) + sum(map(len, map(_data_of, self.encoded)))
-
-    @property
     def cost(self) -> int:
         """About how much memory it takes."""
-        return self.size + BATCH_OVERHEAD_BYTES
+        return size_of([self]) + BATCH_OVERHEAD_BYTES
+
+
+def size_of(batches: Iterable[Batch]) -> int:
+    size = 0
+    for batch in batches:  # for so few items, loops are faster than `sum`
+        for part in batch.encoded:
+            size += len(part.data)
+        for value in batch.positions.values():
+            size += len(value or b"")
+    return size

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from afterpod.archive.layout import Stream
-from afterpod.archive.write.batch import BATCH_OVERHEAD_BYTES, Batch
+from afterpod.archive.write.batch import BATCH_OVERHEAD_BYTES, Batch, size_of
 from afterpod.archive.write.blocked_folders import BlockedFolders, Submission
 from afterpod.archive.write.writer import FolderError, Writer
 from afterpod.records import Record
@@ -213,7 +213,7 @@ class Committer:
                 self._in_flight.pop(batch.chunk, None)
             if done:
                 done.set_result(None)
-        written = sum([each.batch.size for each in committed])
+        written = size_of([each.batch for each in committed])
         self.written_bytes += written + len(committed) * BATCH_OVERHEAD_BYTES
         metrics.WRITTEN.inc(written)
 

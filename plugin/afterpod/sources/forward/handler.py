@@ -35,16 +35,19 @@ def _decode(message: Message, entries: memoryview, count: int) -> Decoded:
         yield from tolerant_decoder.decode(message.tag, entries, time.time_ns())
 
 
-def _keyed_slices(message: Message) -> Iterator[tuple[bytes | None, memoryview, int]]:
-    """Yield each slice after its key. A chunk that is sent again has the same slices and keys."""
+def _keyed_slices(message: Message, whole: Batch) -> Iterator[tuple[Batch, memoryview, int]]:
+    """Yield each slice after its batch. A chunk that is sent again has the same slices and keys."""
     start = 0
     for current, following in pairwise(chain(entry_slices(message), [None])):
         assert current
         entries, count = current
-        place = b"/%d+%d" % (start, len(entries)) if start or following else b""
+        if not (start or following):
+            yield whole, entries, count
+            return
+        place = b"/%d+%d" % (start, len(entries))
         start += len(entries)
         key = chunk_key(message.tag, message.chunk + place) if message.chunk else None
-        yield key, entries, count
+        yield Batch(chunk=key), entries, count
 
 
 def _refusal() -> asyncio.Future[None]:
@@ -89,11 +92,11 @@ class ForwardHandler:
             await self._committer.room()
         # Each slice is committed by itself, so that a large chunk is never in memory as records.
         commits: list[asyncio.Future[None]] = []
-        for key, entries, count in _keyed_slices(message):
+        for batch, entries, count in _keyed_slices(message, whole):
             if commits:
                 await asyncio.sleep(0)  # a huge chunk must not hold up the other senders
-            batch = Batch(chunk=key, folder=relayed[1] if relayed else None)
-            if repeated := self._earlier_commit(batch):
+            batch.folder = relayed[1] if relayed else None
+            if batch is not whole and (repeated := self._earlier_commit(batch)):
                 commits.append(repeated)
                 continue
             if await self._is_refused(batch, message):
