@@ -43,28 +43,6 @@ FLUENT_BIT_BY_NAMESPACE = """[FILTER]
  Emitter_Mem_Buf_Limit 4G
 """
 FLUENT_BIT_FILES = "[OUTPUT]\n Name file\n Match {match}\n Path {out}\n Format plain\n"
-FLUENTD = """<source>
-  @type forward
-  bind 127.0.0.1
-  port {port}
-</source>
-<match **>
-  @type file
-  path {out}/${{{key}}}
-  append true
-  <format>
-    @type json
-  </format>
-  <buffer {key}>
-    @type memory
-    flush_mode interval
-    flush_interval 1
-    flush_thread_burst_interval 0
-    queued_chunks_limit_size 100
-    total_limit_size 4G
-  </buffer>
-</match>
-"""
 
 
 class Process:
@@ -108,24 +86,6 @@ def afterpod(folder, api, *flags, source=SOURCE):
     return Process(command, folder, "afterpod: ready", source)
 
 
-def baseline(folder, port):
-    command = [sys.executable, Path(__file__).with_name("baseline.py"), port, folder / "out"]
-    return Process(command, folder, "ready")
-
-
 def fluent_bit(folder, config, **values):
     (folder / "fluent-bit.conf").write_text(config.format(out=folder / "out", **values))
     return Process(["fluent-bit", "-c", folder / "fluent-bit.conf"], folder, "[engine]")
-
-
-def fluent_bit_with_our_stanza(folder, var_log, port):
-    stanza = (REPO / "conf/fluent-bit/output.conf").read_text()
-    stanza = stanza.replace("/var/log/afterpod-fluent-bit", str(folder)).replace("24224", str(port))
-    return fluent_bit(folder, stanza.replace("/var/log/pods", f"{var_log}/pods"))
-
-
-def fluentd(folder, port, key):
-    (folder / "fluentd.conf").write_text(FLUENTD.format(port=port, out=folder / "out", key=key))
-    return Process(
-        ["fluentd", "--no-supervisor", "-c", folder / "fluentd.conf"], folder, "now running"
-    )

@@ -67,8 +67,6 @@ class Load:
     with_map: bool = False
     dirty: bool = False  # 1% of lines have bad UTF-8, and 1% are split in two pieces
     is_merged: bool = False  # with the keys that Fluent Bit's Merge_Log takes from a JSON line
-    partial_key: str = "_p"  # fluentd's is `logtag`
-    is_cri_o: bool = False  # times have nine digits, and end in +00:00
 
     def each_pod(self):
         return [Pod(number, self.namespaces) for number in range(self.pods)]
@@ -84,8 +82,6 @@ class Load:
         seconds, fraction = divmod(number * NANOSECONDS_A_LINE + rng.randrange(1000), 10**9)
         clock = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(START + seconds))
         stamp = f"{clock}.{fraction:09d}".rstrip("0").rstrip(".") + "Z"
-        if self.is_cri_o:
-            stamp = f"{clock}.{fraction:09d}+00:00"
         text = (
             f'INFO trainer line={number:09d} loss={rng.random():.6f} lr=3e-4 msg="batch done" '
             f"shard=/data/shards/{rng.getrandbits(64):016x}.tar "
@@ -103,7 +99,7 @@ class Load:
             entries = [
                 [
                     msgpack.ExtType(0, struct.pack(">II", seconds, fraction)),
-                    {"time": stamp, "stream": "stdout", self.partial_key: "P" if is_split else "F"}
+                    {"time": stamp, "stream": "stdout", "_p": "P" if is_split else "F"}
                     | {"log": text.decode(errors="surrogateescape")}
                     | ({"level": "info", "step": fraction, "loss": 0.25} if self.is_merged else {})
                     | extra,

@@ -1,4 +1,4 @@
-"""Runs afterpod, Fluent Bit and fluentd in turn on the same input, and prints Markdown.
+"""Runs afterpod and Fluent Bit in turn on the same input, and prints Markdown.
 
 It needs Linux, and 5 GB of memory.
 """
@@ -25,13 +25,9 @@ JOBS = {
         throughput.forward_with_map,
         throughput.forward,
         throughput.node_files,
-        throughput.dirty,
         throughput.variants,
         throughput.small_chunks,
-        throughput.scale,
         footprint.large_cluster,
-        footprint.idle,
-        footprint.latency,
     )
 }
 
@@ -58,14 +54,10 @@ def machine():
         .partition("\n")[0]
         .strip("\t: ")
     )
-    versions = [
-        subprocess.check_output([peer, "--version"], text=True).splitlines()[0]
-        for peer in ("fluent-bit", "fluentd")
-        if shutil.which(peer)
-    ]
-    return ", ".join(
-        [f"{os.cpu_count()} cores of {model}", f"Python {platform.python_version()}", *versions]
-    )
+    found = [f"{os.cpu_count()} cores of {model}", f"Python {platform.python_version()}"]
+    if shutil.which("fluent-bit"):
+        found += subprocess.check_output(["fluent-bit", "--version"], text=True).splitlines()[:1]
+    return ", ".join(found)
 
 
 def main():

@@ -16,16 +16,12 @@ HEADER = (
     "| Wall s | Peak MiB | Written MB |\n"
     "|---|--:|--:|--:|--:|--:|--:|--:|"
 )
-PEERS = {"Fluent Bit": "fluent-bit", "fluentd": "fluentd"}
-
-
-def _is_here(name):
-    return all(shutil.which(program) for said, program in PEERS.items() if said in name)
 
 
 def table(bench, entrants):
     """Print each program's median run, compared with the first program's."""
-    costs = {name: [] for name in entrants if _is_here(name)}
+    has_peer = shutil.which("fluent-bit")
+    costs = {name: [] for name in entrants if has_peer or "Fluent Bit" not in name}
     for _ in range(bench.runs):  # in rounds, so that a slow period affects all programs equally
         for name, its in costs.items():
             with bench.folder() as folder:
@@ -118,12 +114,7 @@ def _fluent_bit(*sections):
 
 def _forward_table(bench, load, peers):
     chunks = list(load.chunks())
-    receivers = {
-        "afterpod": afterpod_listening,
-        **peers,
-        "Fluent Bit, a file per tag": _fluent_bit(start.FLUENT_BIT_FORWARD),
-        "msgpack and json": lambda folder, _, port: start.baseline(folder, port),
-    }
+    receivers = {"afterpod": afterpod_listening, **peers}
     if bench.baseline:
         receivers["afterpod, baseline"] = partial(afterpod_listening, source=bench.baseline)
     table(
@@ -133,97 +124,45 @@ def _forward_table(bench, load, peers):
 
 def forward_with_map(bench):
     """Forward, with a `kubernetes` map of 10 labels in each record"""
-    peers = {
-        "Fluent Bit, a file per namespace": _fluent_bit(
-            start.FLUENT_BIT_FORWARD, start.FLUENT_BIT_BY_NAMESPACE
-        ),
-        "fluentd, a file per namespace": lambda folder, _, port: start.fluentd(
-            folder, port, "$.kubernetes.namespace_name"
-        ),
-    }
-    _forward_table(bench, Load(bench.lines, with_map=True), peers)
+    peer = _fluent_bit(start.FLUENT_BIT_FORWARD, start.FLUENT_BIT_BY_NAMESPACE)
+    load = Load(bench.lines, with_map=True)
+    _forward_table(bench, load, {"Fluent Bit, a file per namespace": peer})
 
 
 def forward(bench):
     """Forward, as the supplied Fluent configuration sends it, with no map"""
-    peers = {"fluentd, a file per tag": lambda folder, _, port: start.fluentd(folder, port, "tag")}
-    _forward_table(bench, Load(bench.lines), peers)
+    peer = _fluent_bit(start.FLUENT_BIT_FORWARD)
+    _forward_table(bench, Load(bench.lines), {"Fluent Bit, a file per tag": peer})
 
 
 def node_files(bench):
     """A node's files"""
     load = Load(bench.lines)
     enriched = start.FLUENT_BIT_TAIL, start.FLUENT_BIT_KUBERNETES, start.FLUENT_BIT_BY_NAMESPACE
-
-    def our_stanza(folder, _, port):
-        return start.fluent_bit_with_our_stanza(folder, folder / "log", port)
-
     readers = {
         "afterpod `--node-logs`": [afterpod_reading],
         "Fluent Bit: tail, kubernetes filter, a file per namespace": [_fluent_bit(*enriched)],
-        "Fluent Bit: tail, a file per tag, no pod identity": [_fluent_bit(start.FLUENT_BIT_TAIL)],
-        "Fluent Bit with the supplied configuration, plus afterpod": [
-            afterpod_listening,
-            our_stanza,
-        ],
     }
     if bench.baseline:
         readers["afterpod, baseline"] = [partial(afterpod_reading, source=bench.baseline)]
     table(bench, {name: from_files(load, *each) for name, each in readers.items()})
 
 
-def dirty(bench):
-    """1% of lines with bad UTF-8, and 1% split in pieces"""
+def variants(bench):
+    """Forward with other ordinary records, against clean lines"""
     clean = Load(bench.lines)
-    loads = {"clean": clean, "dirty": replace(clean, dirty=True)}
+    loads = {
+        "Clean": clean,
+        "Three keys from `Merge_Log`": replace(clean, is_merged=True),
+        "1% with bad UTF-8": replace(clean, dirty=True),
+    }
     table(
         bench,
         {
-            f"Forward, {name}": over_forward(load, afterpod_listening)
+            name: over_forward(load, afterpod_listening, list(load.chunks()))
             for name, load in loads.items()
         },
     )
-    print()
-    table(
-        bench,
-        {f"Node files, {name}": from_files(load, afterpod_reading) for name, load in loads.items()},
-    )
-
-
-def variants(bench):
-    """Other ordinary records, against clean lines"""
-    clean = Load(bench.lines)
-    redacting = partial(afterpod_listening, flags=["--redact", r"password=\S+"])
-    merged, fluentd = replace(clean, is_merged=True), replace(clean, partial_key="logtag")
-    entrants = {
-        "Forward, clean": over_forward(clean, afterpod_listening),
-        "Forward, three keys from `Merge_Log`": over_forward(merged, afterpod_listening),
-        "Forward, `logtag`": over_forward(fluentd, afterpod_listening),
-        "Forward, `--redact`": over_forward(clean, redacting),
-    }
-    table(bench, entrants)
-    print()
-    loads = {"Node files, containerd": clean, "Node files, CRI-O": replace(clean, is_cri_o=True)}
-    table(bench, {name: from_files(load, afterpod_reading) for name, load in loads.items()})
-
-
-def scale(bench):
-    """Ten times the lines, the pods, or the archive"""
-    usual, tenfold = Load(bench.lines), Load(10 * bench.lines)
-    # Made beforehand, or the sender would compete for the processor in some rows only.
-    send_tenfold = over_forward(tenfold, afterpod_listening, list(tenfold.chunks("tenfold")))
-
-    def onto_a_large_archive(folder):
-        send_tenfold(folder)
-        return over_forward(usual, afterpod_listening)(folder)
-
-    entrants = {
-        "The usual load": over_forward(usual, afterpod_listening),
-        "Ten times the lines": send_tenfold,
-        "Ten times the pods": over_forward(replace(usual, pods=500), afterpod_listening),
-        "Onto an archive of ten times the lines": onto_a_large_archive,
-    }
-    table(replace(bench, runs=min(bench.runs, 3)), entrants)
 
 
 def small_chunks(bench):

@@ -56,7 +56,7 @@ class TailScheduler:
         self._pod_waits: dict[ContainerRun, asyncio.Task[None]] = {}
         self._saved: dict[ContainerRun, int] = {}  # a hash of what was last submitted
         self._batch = Batch()
-        self._batch_bytes = 0  # of its records. `Batch.size` is too slow for each turn.
+        self._batch_bytes = 0  # of its records. `size_of` is too slow for each turn.
         self._read_segments: list[Segment] = []  # to be released when the batch is committed
         # The runtime writes line by line, so each watch is one-shot and is set again at the end
         # of the file. A separate inotify queue keeps them from displacing events about new files.
