@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 import msgspec
