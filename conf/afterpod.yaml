@@ -114,6 +114,7 @@ data:
     metrics: 0.0.0.0:9464
     shared-key-file: /etc/afterpod-key/shared-key
     stuck-after: 10m
+    watch-namespaces: true
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -332,6 +333,8 @@ rules:
     - namespaces
     verbs:
     - get
+    - list
+    - watch
 ---
 # This only gets a request past kube-apiserver. afterpod then requires `get` on `pods/log`.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -723,7 +726,7 @@ spec:
         app.kubernetes.io/instance: "afterpod"
         app.kubernetes.io/component: archiver
       annotations:
-        afterpod/configuration: "65e943d1c007c32b"
+        afterpod/configuration: "8aaa7d7344158ffe"
         afterpod/logs-kept-on: archiver
     spec:
       serviceAccountName: afterpod

@@ -29,6 +29,9 @@ listen: "0.0.0.0:{{ .Values.archiver.port }}"
 {{- if eq .Values.logs "api" }}
 api-logs: true
 {{- end }}
+{{- if include "afterpod.hasFront" . }}
+watch-namespaces: true
+{{- end }}
 {{- if .Values.storage.shared }}
 node-archive: /archive/nodes
 {{- end }}

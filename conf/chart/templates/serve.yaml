@@ -53,11 +53,11 @@ data: {{- toYaml $data | nindent 2 }}
 {{- end }}
 {{- else }}
 
-{{- /* The reviews only ask: nothing is stored. A namespace tells when it was created. */}}
+{{- /* The reviews only ask: nothing is stored. A namespace tells when it was created, and who reads it later. */}}
 {{- $rules := fromYamlArray `
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
-- {apiGroups: [""], resources: [namespaces], verbs: [get]}
+- {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
 ` }}
 {{- include "afterpod.grant" (list . "serve" "-serve" "" (include "afterpod.account" (list . "")) $rules) }}
 
