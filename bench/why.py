@@ -28,7 +28,10 @@ RECORDING = Path(afterpod.__file__).parent / "demo/ddp-slow"
 CULPRIT, VICTIM = "ddp-slow-1-s2mc7", "ddp-slow-2-dvcfq"
 ERROR = "Target 7 is out of bounds"
 WITH = "from afterpod.cli.main import main; main()"
-WITHOUT = f"import afterpod.query.why.culprits as c; c.diagnose_pods = lambda *_: {{}}; {WITH}"
+WITHOUT = (
+    "import afterpod.query.why.diagnoses as d; "
+    f"d.diagnose_pods, d.suspected_errors = lambda *_: {{}}, lambda *_: []; {WITH}"
+)
 
 
 def step(number):

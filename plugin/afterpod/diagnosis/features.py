@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice, pairwise
+from itertools import pairwise
 from operator import or_
 
 from afterpod.diagnosis.candidates import Candidate, Check, Role, Strength
@@ -159,9 +159,8 @@ def _mark_survivors(live: list[Features], transcript: Transcript) -> list[Featur
         least, end, distance = Strength.NEUTRAL, min(end, error.start), distance + after.steps
         # A program dies once, so it caught all but the last of its own tracebacks.
         each.survived = any(error.script == later.error.script != "" for later in ending)
-        each.distance = (
-            0 if ending and (error.certain or error.background or error.script) else distance
-        )
+        is_lasting = error.certain or error.background or error.script
+        each.distance = 0 if ending and is_lasting else distance
         ending.insert(0, each)
     return ending
 
@@ -170,19 +169,18 @@ def _mark_failed_checks(live: list[Features], ending: list[Features], text: Tran
     """A build goes on after a failed check, so what follows one says little."""
     tallied = max((e.error.end for e in live if e.error.role in Role.TALLY), default=-1)
     own = [each.error for each in ending if not each.is_summary]
-    # The ending confirms a check if it sums up. A mere name needs it to give no cause of its own.
-    least = Check.LOCATED if len(own) < len(ending) else Check.STATED + 1
-    checks = [
-        each
-        for each in live
-        if (each.error.check and (not each.is_summary or (each.is_wrapper and each.error.certain)))
-        and (
-            each.error.certain
-            or each.error.start < tallied
-            or (each.error.check >= least and not (own and each.error.check is Check.NAMED))
-            or (each.error.check is Check.STATED and any(other.check for other in own))
-        )
-    ]
+    announced = len(own) < len(ending)
+
+    def is_confirmed(error: Candidate) -> bool:
+        if error.certain or error.start < tallied:
+            return True
+        if error.check is Check.NAMED:
+            return announced and not own
+        return announced or (error.check is Check.STATED and any(other.check for other in own))
+
+    said = [each for each in live if each.error.certain or not each.is_summary]
+    checks = [e for e in said if e.error.check and e.error.role not in Role.TALLY]
+    checks = [each for each in checks if is_confirmed(each.error)]
     if not checks or Role.FALLOUT in _roles(ending):
         return
     last = max(tallied, checks[-1].error.end)
@@ -197,13 +195,10 @@ def _mark_failed_checks(live: list[Features], ending: list[Features], text: Tran
         is_harmless = "already exists" in each.error.quoted.shape
         each.failed_check = Check.LOCATED if is_harmless else each.error.check
     if checks[0].failed_check is Check.NAMED:  # the test's own error is the first trace below it
-        said = (e for e in live if e.error.certain or not e.is_summary)
-        below = (e for e in said if e.error.start > checks[0].error.end)
-        traces = (
-            e for e in below if e.error.strength >= Strength.TRACE or e.error.check is Check.LOCATED
-        )
-        for each in islice(traces, 1):
-            each.failed_check = Check.STATED
+        for each in (each for each in said if each.error.start > checks[0].error.end):
+            if each.error.strength >= Strength.TRACE or each.error.check is Check.LOCATED:
+                each.failed_check = Check.STATED
+                break
 
 
 def _roles(ending: list[Features]) -> Role:
@@ -250,6 +245,7 @@ def _mark_consequences(standing: list[Features]) -> None:
         if error.role in Role.PEER | Role.SIGNAL and error.strength > Strength.HINT:
             lost.add(error.quoted.source)
     causes = [e for e in standing if e.error.role is Role.CAUSE and not e.is_consequence]
+    causes = sorted(causes, key=lambda each: each.error.strength)[-_TRIES:]
     launched = Role.LAUNCHER in _roles(standing)
     for each in standing:
         each.is_consequence |= any(_explains(cause, each, launched) for cause in causes)
@@ -262,10 +258,9 @@ def _explains(cause: Features, effect: Features, launched: bool) -> bool:
     if then.role in Role.PEER | Role.SYMPTOM:
         # A cause in a weaker form counts only from just above, or if a launcher ran both.
         adjacent = first.end < then.start and cause.distance == effect.distance
-        weaker = (adjacent and first.strength > Strength.HINT) or (
-            launched and then.role is Role.PEER
-        )
-        return first.strength >= then.strength or weaker
+        sibling = launched and then.role is Role.PEER
+        definite = first.strength > Strength.HINT
+        return first.strength >= then.strength or (adjacent and definite) or sibling
     missing = _MISSING_MODULE.match(then.quoted.message)
     if missing and (package := _PIP_ERROR.match(first.quoted.body)):
         return package[1] == missing[1]
