@@ -26,7 +26,7 @@ from afterpod.outputs.notify.notices import (
     state_of,
     summary_of,
 )
-from afterpod.outputs.notify.refused import Refused, RefusedMessage
+from afterpod.outputs.notify.refused import Notification, Refused
 from afterpod.outputs.notify.senders import Failure
 from afterpod.query.masking import Masker
 from afterpod.records import Outcome, Stuck, decode_line, is_namespace
@@ -52,7 +52,7 @@ def _unsent_note(writer: Writer, name: str) -> Path:
     return writer.root / f".{writer.name}.{zlib.crc32(name.encode()):08x}.unsent"
 
 
-class NotifyOutput(Output[RefusedMessage]):
+class NotifyOutput(Output[Notification]):
     retry_seconds = (1, 120)
     commits_each_message = True
     skips_history = True
@@ -86,7 +86,7 @@ class NotifyOutput(Output[RefusedMessage]):
             return False
         return self.is_news(record.time) and state_of(record) in self._settings.notify_on
 
-    def messages(self, portion: Portion) -> Iterator[tuple[RefusedMessage, int]]:
+    def messages(self, portion: Portion) -> Iterator[tuple[Notification, int]]:
         unread = len(portion.data)
         for line in portion.data.split(b"\n")[:-1]:
             cursor = msgspec.structs.replace(portion.end, offset=portion.end.offset - unread)
@@ -101,7 +101,7 @@ class NotifyOutput(Output[RefusedMessage]):
                 continue
             place = Place(portion.stream.folder, cursor, zlib.crc32(line))
             if self._destination.takes_records or self._folds.admit(record, place, time.time()):
-                yield RefusedMessage(Fold(state_of(record), 0, 0).add(record, place)), unread
+                yield Notification(Fold(state_of(record), 0, 0).add(record, place)), unread
             else:
                 FOLDED.labels(self.name).inc()
 
@@ -111,8 +111,8 @@ class NotifyOutput(Output[RefusedMessage]):
             waits.append(due - now)
         return min(waits, default=None)
 
-    def timed_messages(self) -> Iterator[RefusedMessage]:
-        yield from map(RefusedMessage, self._folds.take_due(time.time()))
+    def timed_messages(self) -> Iterator[Notification]:
+        yield from map(Notification, self._folds.take_due(time.time()))
         now = time.monotonic()
         # One at a time, so that new messages get their turns in between.
         yield from [each for each in self._refused.messages.values() if each.due <= now][:1]
@@ -143,7 +143,7 @@ class NotifyOutput(Output[RefusedMessage]):
         line = record and with_logs and not fold.is_mixed and error_of(record).get("line")
         return notice._replace(quotes=[str(line)] if line else [], link=link)
 
-    def _send(self, message: RefusedMessage) -> Failure | None:
+    def _send(self, message: Notification) -> Failure | None:
         fold, destination = message.fold, self._destination
         record = self._record_at(fold.first) if fold.first else None
         if destination.takes_records and not record:
@@ -159,7 +159,7 @@ class NotifyOutput(Output[RefusedMessage]):
             SENT.labels(self.name).inc()
         return failure
 
-    async def send(self, message: RefusedMessage) -> None:
+    async def send(self, message: Notification) -> None:
         failure = await in_daemon_thread(lambda: self._send(message))
         part = f"{self.name}, set aside"
         with contextlib.suppress(OSError):

@@ -19,7 +19,7 @@ MAX_STRIKES = 10
 
 
 @dataclass
-class RefusedMessage:
+class Notification:
     """A fold on its way. Only the fold is saved, so after a restart it is tried afresh."""
 
     fold: Fold
@@ -33,17 +33,17 @@ class RefusedMessage:
 class Refused:
     def __init__(self, name: str, changes: Changes, saved: Saved) -> None:
         self._saved = Table(STATE_PREFIX + name, Fold, changes, saved)
-        self.messages = {key: RefusedMessage(self._saved[key], key) for key in self._saved.uids()}
+        self.messages = {key: Notification(self._saved[key], key) for key in self._saved.uids()}
 
     def note_delivery(self) -> None:
         for message in self.messages.values():
             message.strikes = message.strikes or 0
 
-    def discard(self, message: RefusedMessage) -> None:
+    def discard(self, message: Notification) -> None:
         self.messages.pop(message.key, None)
         self._saved.discard(message.key)
 
-    def postpone(self, message: RefusedMessage, now: float, is_unanswered: bool) -> bool:
+    def postpone(self, message: Notification, now: float, is_unanswered: bool) -> bool:
         """Keep a message that failed. Return False if it is given up instead."""
         if message.strikes is not None or message.delivered or is_unanswered:
             message.strikes = (message.strikes or 0) + 1
