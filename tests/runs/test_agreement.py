@@ -2,6 +2,7 @@
 
 import pytest
 
+from afterpod.loglines import Line, Origin, encode_each
 from afterpod.query.model import ListOptions, Scope, Target, WaitOptions
 from afterpod.query.service import QueryService
 from afterpod.server.ui.pod_lists import list_values
@@ -9,7 +10,7 @@ from afterpod.server.ui.urls import Parameters
 from afterpod.sources.table_upkeep import failed_among
 from support.product import records
 from support.replay import SCENARIOS
-from support.scenes import ask
+from support.scenes import Scene, ask
 
 RECORDINGS = sorted([*SCENARIOS.glob("[a-z]*/"), *SCENARIOS.parent.glob("*/*/input/")])
 
@@ -72,3 +73,13 @@ def test_all_agree(recording, tmp_path):
     ask(tmp_path, "purge", target, "-n", namespace)
     assert pods_of(service.ls(None, Scope())) == pods_of(rows) - pods_of(purged)
     assert not {r.get("uid") for r in records(tmp_path)} & {uid for _, uid in pods_of(purged)}
+
+
+def test_a_new_container_after_a_pods_end_is_another_pods(tmp_path):
+    with Scene(tmp_path) as scene:
+        scene.pod("web-0").start().exit(0)  # and its deletion is not seen
+        origin = Origin("ml", "web-0", container="main", container_id="b" * 12)
+        scene.batch.add_lines(encode_each(origin, [Line(scene.time(3600), "the second one")]))
+    service = QueryService([tmp_path], warn=pytest.fail)
+    for pods in (service.ls(None, Scope()), service.why(Target("web-0"), Scope()).answer.pods):
+        assert [pod.cause for pod in pods] == ["succeeded", None]

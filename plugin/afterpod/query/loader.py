@@ -20,7 +20,7 @@ from afterpod.records import CLUSTER, Event, Job, Pod, Record
 from afterpod.runs.crash_loops import Thinning
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
-from afterpod.runs.record_set import RecordSet, deduplicated
+from afterpod.runs.record_set import RecordSet, deduplicated, had_ended
 from afterpod.runs.rows import OPEN
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import has_replicas
@@ -244,7 +244,7 @@ class Loader:
 def _is_of(tally: Tally, pod: ArchivedPod) -> bool:
     if tally.uid:
         return tally.uid in pod.uids
-    return pod.existed_at(tally.first) and pod.existed_at(tally.last)
+    return pod.existed_at(tally.first) and not had_ended(pod, tally.last)
 
 
 def _of_unknown_pods(

@@ -9,9 +9,15 @@ from typing import NamedTuple
 from afterpod.archive.layout import File
 from afterpod.records import Audit, Conclusion, Event, Gap, Job, Log, Pod, Record, kind_of
 from afterpod.runs.owner_links import link_to_owners
-from afterpod.runs.pods import ArchivedPod, ContainerRun
+from afterpod.runs.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
+from afterpod.runtime import times
 
 _PHASES = {"Pending": 0, "Running": 1}
+
+
+def had_ended(pod: ArchivedPod, time: str) -> bool:
+    """Whether a new container at this time is a namesake's, even if the deletion was not seen."""
+    return pod.ended is not None and time > times.shifted(pod.ended, TRAILING_SECONDS)
 
 
 def deduplicated(stored: Iterable[tuple[File, int, int, Record]]) -> list[Record]:
@@ -145,7 +151,8 @@ class RecordSet:
             return pod
         if line.uid:
             return self._by_uid.get((line.namespace, line.uid))
-        if line.pod and (pod_then := self._pod_named(line, line.pod)):
+        pod_then = self._pod_named(line, line.pod) if line.pod else None
+        if pod_then and not (line.container_id and had_ended(pod_then, line.time)):
             return pod_then
         same_name = self._by_name.get((line.namespace, line.pod or ""), ())
         return next((p for p in same_name if not p.uid and p.cluster == line.cluster), None)
