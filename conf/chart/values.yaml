@@ -175,6 +175,8 @@ serve:
     annotations: {}  # such as cert-manager.io/inject-ca-from
   # Globs of the namespaces that may read records from before they were created.
   inheritNamespaces: []
+  # Show what other clusters have sent to whoever may read all of this cluster's logs.
+  allClusters: false
   port: 10250  # kubelet's, which the firewalls of private clusters let the control plane reach
   service:
     type: ClusterIP

@@ -35,13 +35,15 @@ def test_each_shape_is_served_from_a_read_only_mount(values, archives, logs_on_n
 
     monkeypatch.setattr("afterpod.server.listener.serve", take)
     monkeypatch.setattr(serve, "until_signalled", lambda job: job)
-    objects = rendered({**values, "serve": API | {"inheritNamespaces": ["ci-*"]}})
+    objects = rendered(
+        {**values, "serve": API | {"inheritNamespaces": ["ci-*"], "allClusters": True}}
+    )
     _, container = of_kind(objects, "Deployment")[0]["spec"]["template"]["spec"]["containers"]
     serve.command.main(container["args"][1:], standalone_mode=False)
     (settings,) = taken
     assert settings.archive == tuple(map(Path, archives))
     assert (settings.logs_on_nodes, settings.inherit_namespace) == (logs_on_nodes, ("ci-*",))
-    assert settings.cluster == values.get("clusterName")
+    assert (settings.cluster, settings.all_clusters) == (values.get("clusterName"), True)
     assert {"name": "archive", "mountPath": "/archive", "readOnly": True} in container[
         "volumeMounts"
     ]

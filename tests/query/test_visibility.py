@@ -240,24 +240,28 @@ def test_the_gap_for_expired_files_does_not_name_the_earlier_pods(scene):
         later.why(Target("secret-0"), ALL)
 
 
-def test_without_a_name_for_its_cluster_a_team_sees_no_named_one(tmp_path):
+@pytest.mark.parametrize("namespaces", [["ml"], None], ids=["team", "cluster-wide"])
+def test_without_a_name_for_its_cluster_a_reader_sees_no_named_one(tmp_path, namespaces):
     for cluster, name in ((None, "ours"), ("west", "secret")):
         with Scene(tmp_path, writer=name, cluster=cluster) as scene:
             for number in range(300):  # enough for a block of the index
                 scene.event({"kind": "Job", "name": name}, "Note", f"{number} {'x' * 900}", 1)
             scene.pod(name).start().prints(*[f"{name} line {'x' * 900}"] * 300).exit(1)
     warnings = []
-    seen = everything(QueryService([tmp_path], ["ml"], warn=warnings.append), "ours", "secrex")
+    seen = everything(
+        QueryService([tmp_path], namespaces, cluster="", warn=warnings.append), "ours", "secrex"
+    )
     assert "ours line" in seen
     assert "secret" not in seen
     assert "--cluster" in warnings[0]
 
 
-@pytest.mark.parametrize("lines", [1, 600], ids=["unindexed", "indexed"])
+@pytest.mark.parametrize("lines", [0, 1, 600], ids=["none", "unindexed", "indexed"])
 def test_an_earlier_pod_that_no_watch_saw_is_hidden_though_it_is_sealed_late(scene, lines):
     old = {"namespace": "ml", "pod": "secret-0", "uid": UID, "container": "main", "restart": 0}
     printed = [Line(scene.time(-7000), "x" * 900, "stdout")] * lines
-    scene.batch.add_lines(encode_each(Origin(**old), printed))
+    if printed:
+        scene.batch.add_lines(encode_each(Origin(**old), printed))
     scene.add(Seal(time=scene.time(150), message="sealed", lines=lines, **old))
     scene.pod("new-0", 110).start(111).prints("new line", at=112).exit(1, 120)
     scene.commit()

@@ -4,13 +4,17 @@ import json
 
 import pytest
 import urllib3
+from click.testing import CliRunner
 
+from afterpod.cli.main import afterpod
 from afterpod.remote.api_connections import DirectConnection
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.settings import Address
 from afterpod.server.serve_settings import ServeSettings
 from support.api_server import http_server
 from support.credentials import make_certificate
+from support.scenes import Scene
+from support.serving import served
 
 PODS = "namespaces/ml/archivedpods"
 AS_ADMIN = {"X-Remote-User": "admin", "X-Remote-Group": "system:masters"}
@@ -143,3 +147,14 @@ def test_a_token_file_as_editors_save_it(tmp_path, saved, works):
         else:
             with pytest.raises(UsageError, match="the token alone"):
                 DirectConnection(echo.url, path, None)
+
+
+@pytest.mark.parametrize("flags", [[], ["--all-clusters"]])
+def test_a_cluster_wide_reader_sees_another_cluster_only_if_that_is_allowed(tmp_path, flags):
+    for cluster in ("east", "west"):
+        with Scene(tmp_path / "archive", writer=cluster, cluster=cluster) as scene:
+            scene.pod(cluster).start().prints(f"line of {cluster}").exit(1)
+    with served(tmp_path, scene.root, "--cluster=east", *flags) as server:
+        token = {"AFTERPOD_TOKEN": "token-of-admin"}
+        shown = CliRunner().invoke(afterpod, ["logs", "--server", server.url], env=token).output
+    assert ("line of east" in shown, "west" in shown) == (True, bool(flags))

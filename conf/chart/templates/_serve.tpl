@@ -74,6 +74,9 @@ spec:
     {{- with .Values.clusterName }}
     - {{ printf "--cluster=%s" . | quote }}
     {{- end }}
+    {{- if $serve.allClusters }}
+    - --all-clusters
+    {{- end }}
     {{- range $serve.inheritNamespaces }}
     - {{ printf "--inherit-namespace=%s" . | quote }}
     {{- end }}

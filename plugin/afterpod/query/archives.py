@@ -118,13 +118,14 @@ class Archives:
         self._listed_period: tuple[str | None, str | None] = None, None
         self._warned: set[str] = set()
         self.visibility: Visibility | None = None  # None if every record is shown as it is
-        if access.namespaces is not None:
+        if access.namespaces is not None or access.cluster is not None:
             self.visibility = Visibility(
                 access.namespaces,
                 access.created or {},
                 access.periods or {},
                 access.cluster,
                 lambda family, folder, until: self.within(None, until).files(family, [folder]),
+                self._records_of,
                 self.warn,
             )
         for root in self.roots:
@@ -147,6 +148,11 @@ class Archives:
         other = self.with_scope(Scope(namespace=(folder,)), warns=True)
         other.access, other.visibility = Access(self.given_roots), None
         return other
+
+    def _records_of(self, folder: str, uid: str) -> Iterator[Record]:
+        view = self.unrestricted(folder).within(None, None).having(keys := Keys([uid]))
+        for family in layout.FAMILIES:
+            yield from (each.record for each in view.records(view.extents(family), keys))
 
     def warn(self, text: str) -> None:
         if text not in self._warned and self._warn:

@@ -33,7 +33,11 @@ def _names_in(archives: Archives, table: RunTable) -> set[str]:
     pods = table.select("pods", "name, series, uid", where, **values).fetchall()
     where, values = archives.row_filter(folder, "began")
     runs = table.select("runs", "name, series, uid", where, **values).fetchall()
-    hidden = visibility.earlier_uids(folder) if visibility else ()
+    hidden: set[str] = set()
+    if visibility:
+        unwatched = table.select("pods", "uid", "NOT is_watched").fetchall()
+        hidden = {uid for (uid,) in unwatched if visibility.is_undated(folder, uid)}
+        hidden |= visibility.earlier_uids(folder)
     return {name for *both, uid in (*pods, *runs) if uid not in hidden for name in both}
 
 

@@ -54,7 +54,7 @@ class QueryService:
     start records of log readers, which are kept in `_cluster`; nothing else there is readable.
     A bound service masks what messages say about other namespaces. It also hides the records from
     before the time that `created` gives for a namespace, or outside its `periods`, and those of
-    any but this `cluster`.
+    any but this `cluster`. Given one ("" for the unnamed one), an unbound service does that too.
     No answer has anything from a `spec` record, unless `specs` is True or has its namespace.
 
     It prints nothing: `warn` is called once per request for each file that cannot be read. It
@@ -147,7 +147,7 @@ class QueryService:
         search = search_for(options)
         result = LogRequest(self._open(scope), target, options).result(search, resume)
         # A gap can list the pods of an earlier namespace, or of another cluster, with this one's.
-        if self._access.created or self._access.cluster:
+        if self._access.created or self._access.cluster is not None:
             result.gaps = [structs.replace(gap, pods=None) for gap in result.gaps]
         return result
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from afterpod.archive.layout import Family, File
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.query.masking import Masker
-from afterpod.records import End, Gap, Job, Log, Pod, Record, decode_line
+from afterpod.records import End, Gap, Job, Log, Pod, Record, Seal, decode_line
 from afterpod.runs.rows import Row
 from afterpod.runtime import times
 
@@ -37,26 +37,31 @@ class Visibility:
 
     Where the reader may read deleted namespaces of a name, `periods` has all that they may read.
 
+    With None for `namespaces`, only the records of other clusters are hidden. Without a `cluster`,
+    the reader's own is the one that has no name in the records.
+
     `files` lists a namespace's files, and may leave out those that begin after a given time.
-    Without a `cluster`, the reader's own is the one that has no name in the records.
+    `records_of` gives all the records of a uid in a namespace.
     """
 
     def __init__(
         self,
-        namespaces: frozenset[str],
+        namespaces: frozenset[str] | None,
         created: Mapping[str, str],
         periods: Mapping[str, Periods],
         cluster: str | None,
         files: Callable[[Family, str, str | None], list[File]],
+        records_of: Callable[[str, str], Iterator[Record]],
         warn: Callable[[str], None],
     ) -> None:
         self._namespaces = namespaces
         self._created, self._periods = created, periods
         self._creations: dict[str, dict[str | None, str]] = {}
         self._cluster = cluster
-        self._files, self._warn = files, warn
+        self._files, self._records_of, self._warn = files, records_of, warn
+        self._is_dated: dict[str, bool] = {}  # by uid
         self._earlier: dict[str, set[str]] = {}
-        self._masker = Masker(namespaces, lambda uid: uid in self._own_uids)
+        self._masker = Masker(namespaces or frozenset(), lambda uid: uid in self._own_uids)
 
     def shown(self, folder: str, record: Record) -> Record | None:
         """Return the record as the reader may see it, if at all."""
@@ -65,9 +70,21 @@ class Visibility:
         if (created := self._created.get(folder)) and (
             _began_before(record, created)
             or not self.earlier_uids(folder).isdisjoint(_uids_of(record))
+            or (isinstance(record, Seal | Gap) and self.is_undated(folder, record.uid))
         ):
             return None
-        return self._masker.masked(record)
+        if created and isinstance(record, Pod) and record.uid:
+            self._is_dated[record.uid] = True
+        return record if self._namespaces is None else self._masker.masked(record)
+
+    def is_undated(self, folder: str, uid: str | None) -> bool:
+        """Whether a pod has only seals and gaps, whose times are those of the log's reader."""
+        if not (uid and folder in self._created):
+            return False
+        if uid not in self._is_dated:
+            records = self._records_of(folder, uid)
+            self._is_dated[uid] = any(not isinstance(each, Seal | Gap) for each in records)
+        return not self._is_dated[uid]
 
     def shown_lines(self, folder: str, lines: list[Log]) -> list[Log]:
         lines = [line for line in lines if not line.cluster or self._is_in_cluster(line)]
@@ -83,7 +100,7 @@ class Visibility:
         fields = {name: getattr(row, name) for name in _SHARED_WITH_END}
         cause = row.cause or row.trouble or "unschedulable"  # as what waits in a queue is
         end = self.shown(folder, End(time=row.created, phase="", cause=cause, **fields))
-        if end is None:
+        if end is None or (row.phase is None and self.is_undated(folder, row.uid)):
             return None
         return row if end.message == row.message else replace(row, message=end.message)
 
@@ -123,7 +140,7 @@ class Visibility:
     @cached_property
     def _own_uids(self) -> set[str]:
         uids: set[str] = set()
-        for folder in self._namespaces:
+        for folder in self._namespaces or ():
             for file in self._files("events", folder, None):
                 with contextlib.suppress(OSError, DamagedFileError), FileReader(file) as reader:
                     uids.update(uid for b in reader.all_blocks() for uid in b.each_key("uid"))

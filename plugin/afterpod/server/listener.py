@@ -32,7 +32,7 @@ async def serve(settings: ServeSettings) -> None:
         proxy = FrontProxy(api, settings.tls_cert, settings.tls_key, settings.front_ca)
     pool = WorkerPool(settings.limits)
     reviewer = Reviewer(api, settings.inherit_namespace, roots)
-    reads = Reads(roots, settings.cluster, reviewer, proxy, pool)
+    reads = Reads(roots, settings.cluster, settings.all_clusters, reviewer, proxy, pool)
     routes = Routes(settings, reads, SharedPage(settings, reads) if settings.page_url else None)
     try:
         await pool.start()

@@ -30,6 +30,7 @@ MAX_LOGGED_CHARACTERS = 1000
 class Reads:
     roots: tuple[Path, ...]
     cluster: str | None
+    all_clusters: bool
     reviewer: Reviewer
     front_proxy: FrontProxy | None
     pool: WorkerPool
@@ -69,7 +70,7 @@ class Reads:
                 raise ForbiddenError("your rights or the namespace have changed: ask again")
 
         invoked_as = request.query_params.get(INVOKED_AS, "").replace("\0", "")
-        cluster = None if grant.namespaces is None else self.cluster
+        cluster = None if grant.namespaces is None and self.all_clusters else self.cluster or ""
         task = Task(answer, self.roots, *grant, cluster, invoked_as or "kubectl afterpod")
         messages = self.pool.run(user.username, task, is_stream)
         return Reading(messages, recheck, functools.partial(log_request, request, user))

@@ -76,7 +76,10 @@ class ServeSettings(ListenerSettings):
     )
     context: str | None = setting(None, "The kubeconfig's context to use.", "NAME")
     cluster: str | None = setting(
-        None, "This cluster's name in the records. Teams do not see those of others.", "NAME"
+        None, "This cluster's name in the records. Those of others are hidden.", "NAME"
+    )
+    all_clusters: bool = setting(
+        False, "Show other clusters' records to whoever may read all of this cluster's logs."
     )
     inherit_namespace: tuple[str, ...] = setting(
         (),
