@@ -1,4 +1,4 @@
-"""The causes of a pod's or workload's end, with the wording, advice and colour of each.
+"""The causes of a pod's or workload's end, with the wording, advice, colour and blame of each.
 
 To add a cause or a subcause, add its name and its row here. Then return it from a rule in
 `history/pod_verdict.py`, or map a Kubernetes reason to it in `history/reasons.py`.
@@ -35,6 +35,35 @@ Subcause = Literal[
 ]  # fmt: skip
 
 Tone = Literal["good", "live", "stopped", "bad"]
+Blame = Literal["workload", "cluster", "cancelled", "unknown"]
+
+
+class Fault(NamedTuple):
+    blame: Blame
+    retryable: bool | None = None  # whether the same run could well succeed, if the evidence says
+
+
+OWN, TRANSIENT = Fault("workload", False), Fault("cluster", True)
+CANCELLED, UNCLEAR = Fault("cancelled"), Fault("unknown")
+
+# A subcause that is not here has its cause's fault, and a cause that is not here is UNCLEAR.
+# `runs/faults.py` lets Kubernetes' message, or an error in the log, say more.
+_BY_FAULT: dict[Fault, tuple[Cause | Subcause, ...]] = {
+    OWN: ("oom-killed", "config-error", "storage-limit", "empty-dir-limit"),
+    Fault("workload"): ("deadline", "probe-failed", "post-start-hook", "earlier-post-start-hook"),
+    TRANSIENT: (
+        "evicted", "preempted", "node-lost", "sandbox-changed", "not-readmitted", "device-refused",
+        "node-unfit", "network", "device-driver",
+    ),
+    Fault("cluster"): ("gpu-runtime",),
+    CANCELLED: ("deleted",),
+    UNCLEAR: (
+        "after-job-failure", "around-job-failure", "owner-backoff", "owner-restarted",
+        "group-recreated", "airflow-deletion", "task-unfinished", "task-oom-unconfirmed",
+        "kueue-eviction", "no-claimed-device", "volume-in-use",
+    ),
+}  # fmt: skip
+FAULTS = {name: fault for fault, names in _BY_FAULT.items() for name in names}
 
 
 class Wording(NamedTuple):
@@ -374,6 +403,11 @@ SUBCAUSES: dict[Subcause, Wording] = {
         "is not confirmed"
     ),
 }
+
+
+def blame_text(blame: Blame, retryable: bool | None) -> str:
+    retry = {True: "; a retry could succeed", False: "; a retry will not help", None: ""}
+    return f"Blame: {blame}{retry[retryable]}"
 
 
 def tone_of(cause: Cause | None) -> Tone:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from afterpod.causes import Cause
+from afterpod.causes import Blame, Cause
 
 CLUSTER = "_cluster"  # the `namespace` of cluster-scoped records
 OTHER = "_other"  # the `namespace` of log lines that name no valid one
@@ -269,6 +269,8 @@ class Conclusion(Record, kw_only=True):
     `pod`, `uid`, `node` and `exit_code` are those of the pod to look at.
     """
 
+    blame: Blame | None = None
+    retryable: bool | None = None
     exit_code: int | None = None
     diagnosis: dict[str, Any] | None = None  # as in `why -o json`
     notify: list[str] | None = None  # of its pods and owners
@@ -281,6 +283,7 @@ class Outcome(Conclusion, kw_only=True):
     pod_counts: dict[str, int]  # by cause, and `unfinished`
     started: str
     ended: str
+    gpu_seconds: int = 0  # its GPU requests, times how long its containers ran
     corrects: Cause | None = None  # the cause in the earlier record that this one replaces
     cancelled: bool = False  # it was deleted or aborted, and had not failed
     is_unconfirmed: bool = False  # only a log can say how it ended, and the archive lacks the line

@@ -58,7 +58,7 @@ def test_each_failure_is_told_once_and_nothing_else(cluster, namespace, notified
         cluster.apply(namespace, pod("last", "echo 'OSError: last words'; exit 2"))
         told("last")
     expected = [
-        f"job/doomed failed in {namespace}: error",
+        f"job/doomed failed in {namespace}: error (blame: workload)",
         f"job/homeless is stuck in {namespace}: unschedulable",
         f"pod/last failed in {namespace}: error",
     ]

@@ -207,7 +207,7 @@ def test_identity_headers_count_only_from_kube_apiserver(cluster, release, site)
 
     def metrics():
         text = get(f"http://{archiver}:9464/metrics").data.decode()
-        return 'afterpod_finished_workloads_total{cause="error"}' in text and text
+        return ',cause="error",retryable=' in text and text
 
     assert site.ours not in eventually(metrics, 60)
 

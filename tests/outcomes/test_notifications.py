@@ -44,7 +44,7 @@ def hook(monkeypatch):
 
 
 def titles(hook):
-    return [message["title"] for message in hook.messages]
+    return [message["title"].partition(" (blame: ")[0] for message in hook.messages]
 
 
 def then_one_more(scene, hook, name="last", **options):
@@ -64,6 +64,16 @@ def test_a_message_links_to_its_run_on_the_shared_page(scene, hook):
     uid = records(scene.root, kind="outcome", workload="job/last")[0]["workload_uid"]
     link = hook.messages[0]["message"].splitlines()[-1]
     assert link == f"https://a.test/p/why?target=job/last&namespace=ml&run={uid}"
+
+
+def test_a_message_says_whose_failure_it_was(scene, hook):
+    async def script(live):
+        failed_job(scene, error="RuntimeError: CUDA error: uncorrectable ECC error encountered")
+        [message] = await live.until(lambda: hook.messages)
+        assert message["title"] == "job/train failed in ml: error (blame: cluster, retryable)"
+        assert "Blame: cluster; a retry could succeed" in message["message"].splitlines()
+
+    run_live(scene, script, hook.url)
 
 
 def test_a_job_chooses_among_the_destinations_of_its_namespace(scene, hook):

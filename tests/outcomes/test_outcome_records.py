@@ -62,9 +62,24 @@ def test_import_writes_once_what_why_says_and_it_outlives_the_logs(
     assert why() == expected
 
 
+def test_an_outcome_and_its_metrics_say_whose_failure_it_was_and_what_it_cost(scene):
+    def sample(name, **labels):
+        return REGISTRY.get_sample_value(name, {"namespace": "ecc", "blame": "cluster", **labels})
+
+    async def script(live):
+        pod = scene.pod(namespace="ecc", requests={"nvidia.com/gpu": "8"}).start(1)
+        pod.prints("RuntimeError: CUDA error: uncorrectable ECC error").exit(1, 11).seal(1)
+        await live.until(lambda: sample("afterpod_lost_gpu_seconds_total") == 80)
+        [outcome] = live.records("outcome", namespace="ecc")
+        assert (outcome["blame"], outcome["retryable"]) == ("cluster", True)
+        assert sample("afterpod_finished_workloads_total", cause="error", retryable="true") == 1
+
+    run_live(scene, script)
+
+
 def test_a_job_has_one_outcome_at_its_end_and_a_retry_that_works_is_a_success(scene):
     def finished():
-        labels = {"namespace": "retry", "cause": "succeeded"}
+        labels = {"namespace": "retry", "cause": "succeeded", "blame": "", "retryable": ""}
         return REGISTRY.get_sample_value("afterpod_finished_workloads_total", labels) or 0
 
     async def script(live):

@@ -27,10 +27,10 @@ def test_failures_of_the_last_day(tmp_path):
         scene.pod("chatty").start().prints("still here", at=47 * HOUR)
         refused = scene.job("refused", 45 * HOUR)
         scene.event(refused.reference, "FailedCreate", "exceeded quota", 45 * HOUR, "Warning")
-        header, *rows, _, summary = scene.ask(
+        header, *rows, _, _, summary = scene.ask(
             "ls", "--failed", "--since", "24h"
         ).stdout.splitlines()
-        assert header.split() == ["NAMESPACE", "NAME", "WORKLOAD", "STATUS", "AGE", "ENDED"]
+        assert " ".join(header.split()) == "NAMESPACE NAME WORKLOAD STATUS BLAME RETRY AGE ENDED"
         assert [row.split()[1] for row in rows] == ["long-run", "bad-1", "bad-2", "stuck", "<none>"]
         assert summary == "5 failed: 2 error, 1 oom-killed, 1 unschedulable, 1 never-created"
         recent = map(json.loads, scene.ask("ls", "--since", "2h", "-o", "json").stdout.splitlines())

@@ -22,15 +22,15 @@ def test_only_a_caller_with_the_token_sees_names(tmp_path):
     parts = ["namespace merger", "the watch of pods/merger", "notify slack for merger-*"]
     for part in parts:
         metrics.failing(part, "cannot write the folder of merger")
-    FINISHED.labels("merger", "summed").inc(2)
-    FINISHED.labels("other", "summed").inc(3)
+    FINISHED.labels("merger", "summed", "", "").inc(2)
+    FINISHED.labels("other", "summed", "", "").inc(3)
     try:
         for path in ("/metrics", "/healthz", "/healthz?format=json"):
             assert "merger" in get(path, "let-me-in")
             assert "merger" not in get(path) + get(path, "wrong")
         public = get("/metrics", source="127.0.0.1")
         assert "merger" not in public
-        assert 'afterpod_finished_workloads_total{cause="summed"} 5.0' in public
+        assert 'workloads_total{blame="",cause="summed",retryable=""} 5.0' in public
         assert 'afterpod_failing{part="the watch of pods"} 1.0' in public
         assert "merger" in get("/healthz", source="127.0.0.1")  # as `doctor` asks
     finally:

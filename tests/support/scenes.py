@@ -221,6 +221,7 @@ class StagedPod:
             name: {"name": name, "restartCount": 0, "state": {"waiting": {}}}
             for name in options.get("containers", ["main"])
         }
+        resources = {"limits": {"memory": "8Gi"}, "requests": options.get("requests", {})}
         self._object = {
             "apiVersion": "v1",
             "kind": "Pod",
@@ -237,7 +238,7 @@ class StagedPod:
                 "nodeName": node,
                 "restartPolicy": options.get("restart_policy", "Never"),
                 "containers": [
-                    {"name": name, "image": "trainer:1", "resources": {"limits": {"memory": "8Gi"}}}
+                    {"name": name, "image": "trainer:1", "resources": resources}
                     for name in self._statuses
                 ],
             },

@@ -64,4 +64,4 @@ def command(
         overview = service.overview(scope, target.name if target else scope.node)
         write(_format_overview(overview, output, settings.all))
     else:
-        list_pods(service, ListSettings(failed=True), scope, None, output)
+        list_pods(service, ListSettings(failed=True, all=settings.all), scope, None, output)

@@ -4,13 +4,14 @@ The table is applied to a diagnosis when it is shown, so it covers stored ones t
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from afterpod.causes import Blame
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 
 
 class KnownError(NamedTuple):
-    blame: Literal["workload", "cluster", "unknown"]
+    blame: Blame
     retryable: bool | None  # whether the same run could well succeed; None if it does not show
     advice: str | None = None  # may hold {image} and {node}
 

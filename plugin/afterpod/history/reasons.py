@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from afterpod.causes import Cause, Subcause
+from afterpod.causes import OWN, TRANSIENT, UNCLEAR, Cause, Fault, Subcause
 from afterpod.records import Event, OwnerState, Pod
 
 # Anyone in a namespace can write an Event of any length, and some patterns take quadratic time.
@@ -182,6 +182,28 @@ _REFINEMENTS: tuple[tuple[Meaning, str, Subcause], ...] = (
     (_NO_START, "nvidia-container|CDI dev|device driver|runtime for .+nvidia", "gpu-runtime"),
 )  # fmt: skip
 
+# Whose fault a cause is, where that depends on Kubernetes' message.
+_OUTAGE = (
+    r"i/o timeout|TLS handshake timeout|connection (refused|reset)|no route to host|is unreachable"
+    r"|toomanyrequests|Too Many Requests|Service Unavailable|Bad Gateway|Gateway Time-?out"
+    r"|Internal Server Error|server misbehaving|RegistryUnavailable"
+)
+_FAULTS: tuple[tuple[Cause, str, Fault], ...] = (
+    ("image-pull", _OUTAGE, TRANSIENT),
+    ("image-pull", r"not ?found|manifest unknown|denied|unauthorized|invalid ?(reference|image)"
+                   r"|no match for platform|NeverPull|pull policy of Never", OWN),
+    ("mount-failed", r'(configmap|secret) "[^"]*" not found|non-existent \w+ key', OWN),
+    ("mount-failed", _OUTAGE, TRANSIENT),
+    ("config-error", "failed to sync|context deadline", UNCLEAR),
+    ("start-error", r'exec: "|executable file .*not found|chdir to cwd|no command specified', OWN),
+    ("unschedulable", r'persistentvolumeclaim "[^"]*" not found', OWN),
+    # Without a node where preemption was tried, the request may be larger than every node.
+    ("unschedulable", "(Insufficient|Too many pods).*No preemption victims", Fault("cluster")),
+    ("never-created", "failed calling webhook", TRANSIENT),
+    ("never-created", r"is invalid|violates PodSecurity|denied the request|must specify|not found"
+                      r"|no PriorityClass|(maximum|minimum) \S+ usage per", OWN),
+)  # fmt: skip
+
 # Kubelet only gets this far once volumes and sandbox are ready.
 PROGRESS_EVENTS = frozenset({"Pulling", "Pulled"})
 FAILED_PROBE = re.compile(
@@ -222,6 +244,12 @@ def refined(meaning: Meaning, message: str | None) -> Meaning:
         if general == meaning and re.search(pattern, head, re.IGNORECASE):
             return Meaning(meaning.cause, subcause)
     return meaning
+
+
+def fault_in(cause: Cause, message: str | None) -> Fault | None:
+    head = (message or "")[:SEARCHED_CHARACTERS]
+    rows = (row for row in _FAULTS if row[0] == cause and re.search(row[1], head, re.IGNORECASE))
+    return next((fault for _, _, fault in rows), None)
 
 
 def disruption_of(pod: Pod) -> Meaning | None:

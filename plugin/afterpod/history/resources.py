@@ -18,7 +18,7 @@ class MemoryLimit(NamedTuple):
     of_pod: str | None = None  # from `spec.resources`, unless its own must have come first
 
 
-def _number(quantity: str) -> float | str:
+def quantity_value(quantity: str) -> float | str:
     """A quantity's value, since kubelet can spell it differently from the spec."""
     try:
         return float(quantity[:-1]) / 1000 if quantity.endswith("m") else _whole(quantity)
@@ -33,7 +33,7 @@ def _whole(quantity: str) -> float:
 def _amounts(asked: Mapping[str, object] | None, actual: Mapping[str, object] | None) -> Amounts:
     amounts = {name: str(amount) for name, amount in (asked or {}).items()}
     for name, amount in (actual or {}).items():
-        if name in amounts and _number(str(amount)) != _number(amounts[name]):
+        if name in amounts and quantity_value(str(amount)) != quantity_value(amounts[name]):
             amounts[name] = str(amount)
     return amounts or None
 
@@ -79,8 +79,9 @@ def memory_limit(container: Container, others: list[Container], pod_limits: Amou
     """The limits that an OOM kill of this container can be due to."""
     own, of_pod = (container.limits or {}).get("memory"), (pod_limits or {}).get("memory")
     if own and of_pod:
-        sizes = [_number((c.limits or {}).get("memory", of_pod)) for c in (container, *others)]
-        total, allowed = sum(s for s in sizes if not isinstance(s, str)), _number(of_pod)
+        limits = ((c.limits or {}).get("memory", of_pod) for c in (container, *others))
+        sizes = map(quantity_value, limits)
+        total, allowed = sum(s for s in sizes if not isinstance(s, str)), quantity_value(of_pod)
         if isinstance(allowed, str) or total <= allowed:
             return MemoryLimit(own)
     return MemoryLimit(own, of_pod)

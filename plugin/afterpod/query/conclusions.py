@@ -27,8 +27,10 @@ from afterpod.query.why.diagnoses import (
 from afterpod.query.why.error_advice import message_of
 from afterpod.records import Job, Outcome, Pod, Record, Stuck
 from afterpod.runs.crash_loops import had_recovered
+from afterpod.runs.faults import was_cancelled
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet
+from afterpod.runs.requested_time import requested_time
 from afterpod.runs.settling import end_of, is_still_refused, settling_seconds
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import WorkloadVerdict, is_refusal, judge_workload
@@ -223,7 +225,8 @@ class _Review:
             is_unconfirmed=verdict.is_unconfirmed,
             task_results={uid: result.kind for uid, result in read.items()},
             task_statuses={uid: r.status for uid, r in read.items() if r.status is not None},
-            cancelled=_was_cancelled(findings),
+            cancelled=was_cancelled(verdict, findings.diagnosis is not None),
+            gpu_seconds=round(requested_time(run.pods).at(ended)[0]),
             **_shared_fields(run, findings),
         )
 
@@ -279,22 +282,10 @@ def _gist_of(outcome: Outcome) -> object:
     return outcome.cause, outcome.is_unconfirmed, error.get("uid"), error.get("time")
 
 
-def _was_cancelled(findings: Findings) -> bool:
-    """Whether someone deleted or aborted the run, which had not failed by itself."""
-    verdict, owner = findings.verdict, findings.verdict.owner
-    if owner.ending and owner.ending.state != "aborted":
-        return False
-    if verdict.cause == "deleted":
-        return findings.diagnosis is None
-    was_stuck = verdict.focus.verdict.later_stop if verdict.focus else verdict.basis == "refusal"
-    return owner.is_deleted and bool(was_stuck)
-
-
 def _shared_fields(run: WorkloadRun, findings: Findings) -> dict[str, Any]:
     """The record names the pod that it quotes, so that a purge of that pod removes it."""
     verdict = findings.verdict
     pod = verdict.focus if run.is_pod or verdict.cause != "succeeded" else None
-    answer = findings.answer_for(pod) if pod and findings.diagnosis else None
     asking = [*(pod.first for pod in run.pods), *run.records]
     notify = {name for each in asking if isinstance(each, Pod | Job) for name in each.notify or ()}
     return {
@@ -307,7 +298,8 @@ def _shared_fields(run: WorkloadRun, findings: Findings) -> dict[str, Any]:
         "uid": pod and pod.uid,
         "node": pod and pod.node,
         "exit_code": exit_code_of(pod) if pod else None,
-        "diagnosis": msgspec.to_builtins(answer),
+        "diagnosis": msgspec.to_builtins(findings.error),
+        **(fault._asdict() if (fault := findings.fault) else {}),
     }
 
 

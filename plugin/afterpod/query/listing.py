@@ -1,6 +1,7 @@
 """Lists the rows of the run tables, for `ls` and every other list."""
 
 import heapq
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ from afterpod.query.summaries import entries_of, units_of
 from afterpod.query.table_update import ask_table
 from afterpod.query.why.diagnoses import MAX_PODS, diagnose_pods, diagnosis_answer
 from afterpod.records import folder_of
+from afterpod.runs.faults import fault_of_error
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import TRAILING_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet
@@ -43,10 +45,13 @@ def _conditions(
         "node = :node": scope.node,
         "status = :status": options.status,
         "name = :name": options.name,
+        # A log that has yet to be searched can change these.
+        "(needs_log OR :state IN (state, status))": options.state,
+        "(needs_log OR blame = :blame)": options.blame,
     }.items():
         if value is not None:
             where += f" AND {condition}"
-            values[condition.partition(":")[2]] = value
+            values[re.findall(r":(\w+)", condition)[0]] = value
     if options.series:
         values |= {f"series{number}": name for number, name in enumerate(options.series)}
         where += f" AND series IN ({', '.join(f':series{n}' for n in range(len(options.series)))})"
@@ -167,7 +172,10 @@ def _with_diagnoses(archives: Archives, listed: Iterator[_Listed]) -> Iterator[R
             record_set, pods = load_pods(archives, list(unread.values()))
             found = diagnose_pods(archives, record_set, pods[::-1], logs_left)
             for pod in pods:
-                unread[pod.key].diagnosis = diagnosis_answer(found.get(pod))
+                row = unread[pod.key]
+                row.diagnosis = diagnosis_answer(found.get(pod))
+                if fault := fault_of_error(row.cause or row.trouble, row.diagnosis):
+                    row.blame, row.retryable = fault
             logs_left -= len(unread)
         yield from (row for _, row, _ in part)
 
@@ -209,11 +217,19 @@ def rows(archives: Archives, target: Target | None, options: ListOptions) -> Ite
     if target and any(has_many_runs(archives, target, f) for f in archives.all_folders()):
         target, options = None, replace(options, series=(str(target),))
     listed: Iterator[_Listed]
+    is_filtered = options.state or options.blame
     if target:
         listed = iter(_of_runs(archives, names.require(archives, target), options))
     else:
-        listed = islice(_in_tables(archives, options), options.limit)
-    return _with_diagnoses(archives, listed) if options.diagnose else _without_diagnoses(listed)
+        listed = islice(_in_tables(archives, options), None if is_filtered else options.limit)
+    if not is_filtered:
+        return _with_diagnoses(archives, listed) if options.diagnose else _without_diagnoses(listed)
+    chosen = (
+        row
+        for row in _with_diagnoses(archives, listed)
+        if options.state in (None, row.state, row.status) and options.blame in (None, row.blame)
+    )
+    return islice(chosen, options.limit)
 
 
 def count_by_status(archives: Archives) -> Counter[str]:

@@ -5,12 +5,12 @@ They also travel to remote clients, so each is a dataclass or a Struct: see `rem
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
 from afterpod.archive.layout import Family
-from afterpod.causes import Cause
+from afterpod.causes import Blame, Cause
 from afterpod.query.logs.paging import LogPage, PageRequest
 from afterpod.query.logs.partial_lines import stream_of
 from afterpod.query.why.answer import Answer, ContainerAnswer, OtherRun, PodAnswer
@@ -21,11 +21,11 @@ from afterpod.query.why.groups import FailureGroup
 from afterpod.query.why.memory_use import MemoryUse
 from afterpod.query.why.timeline import Entry
 from afterpod.records import Event, Gap, Log, Part
-from afterpod.runs.rows import DiagnosisAnswer, ListPosition, Row
+from afterpod.runs.rows import DiagnosisAnswer, ListPosition, Row, State
 from afterpod.runs.scope import Scope, count, parse_time
 from afterpod.runs.targets import Target
 from afterpod.runtime.errors import AfterpodError
-from afterpod.runtime.settings import duration, setting
+from afterpod.runtime.settings import duration, one_of, setting
 
 __all__ = [
     "Answer",
@@ -33,6 +33,7 @@ __all__ = [
     "Chunk",
     "ContainerAnswer",
     "DiagnosisAnswer",
+    "Endings",
     "Entry",
     "FailureGroup",
     "ForbiddenError",
@@ -107,9 +108,27 @@ class Report(Struct):
 
 
 @dataclass(frozen=True)
+class Endings:
+    """The filters of `ls` and `report` that go by a verdict."""
+
+    failed: bool = setting(False, "Only what did not succeed, or is stuck or failing now.")
+    state: str | None = setting(
+        None,
+        f"Only what is {', '.join(get_args(State))}, or has this cause.",
+        "STATE",
+        one_of(*dict.fromkeys(get_args(State) + get_args(Cause))),
+    )
+    blame: str | None = setting(
+        None, f"Only this blame: {', '.join(get_args(Blame))}.", "WHO", one_of(*get_args(Blame))
+    )
+
+
+@dataclass(frozen=True)
 class ListOptions:
     only_failed: bool = False
     diagnose: bool = True  # which can mean reading logs
+    state: str | None = None  # see `Endings`
+    blame: str | None = None
     # The rest applies only without a target.
     only_pods: bool = False
     status: str | None = None  # a cause, or `unfinished`

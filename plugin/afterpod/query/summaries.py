@@ -4,16 +4,35 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
+import msgspec
+
+from afterpod.causes import CANCELLED, UNCLEAR, Fault
 from afterpod.history.messages import verdict_message
 from afterpod.history.systems import child_workload_of
 from afterpod.query.log_evidence import is_judged_by_log
-from afterpod.query.why.culprits import has_failed
-from afterpod.query.why.diagnoses import diagnosis_answer, needs_log, stored_diagnosis
+from afterpod.query.why.culprits import findings_of, has_failed
+from afterpod.query.why.diagnoses import (
+    diagnosis_answer,
+    is_explained_by_log,
+    needs_log,
+    stored_diagnosis,
+)
 from afterpod.query.why.sentences import workload_message
-from afterpod.records import Audit, Diagnosis, Record
+from afterpod.records import Audit, Diagnosis, Job, Record
+from afterpod.runs.faults import fault_of, fault_of_run
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.record_set import RecordSet, number_attempts
-from afterpod.runs.rows import OPEN, PodEntry, Row, RunEntry, Unit, UnitEntry
+from afterpod.runs.requested_time import requested_time
+from afterpod.runs.rows import (
+    OPEN,
+    DiagnosisAnswer,
+    PodEntry,
+    Row,
+    RunEntry,
+    Unit,
+    UnitEntry,
+    state_of,
+)
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun, has_replicas, last_active, runs_of_workloads
 from afterpod.runs.workload_verdict import WorkloadVerdict, is_refusal, judge_workload
@@ -39,6 +58,18 @@ def exit_code_of(pod: ArchivedPod) -> int | None:
 def _cron_job_of(records: Sequence[Record]) -> str | None:
     owners = (owner for record in records for owner in getattr(record, "owners", None) or ())
     return next((owner.name for owner in owners if owner.kind == "CronJob"), None)
+
+
+def fault_of_pod(
+    pod: ArchivedPod, error: DiagnosisAnswer | None, run: WorkloadVerdict
+) -> Fault | None:
+    """Going by its own evidence. Its deletion is no cancellation if it follows a failure."""
+    cause = pod.cause or pod.trouble
+    if cause is None or cause == "succeeded":
+        return None
+    fault = fault_of(cause, pod.verdict, error)
+    is_cleanup = fault == CANCELLED and run.cause and fault_of_run(run, None) not in (None, fault)
+    return UNCLEAR if is_cleanup and pod not in run.suspended else fault
 
 
 def pod_row(pod: ArchivedPod, is_failure: bool = True) -> Row:
@@ -72,6 +103,7 @@ def pod_row(pod: ArchivedPod, is_failure: bool = True) -> Row:
 
 
 def _run_row(run: WorkloadRun, verdict: WorkloadVerdict) -> Row:
+    blame, retryable = fault_of_run(verdict, None) or (None, None)
     return Row(
         namespace=run.namespace,
         pod=run.target.name if run.is_pod else None,
@@ -80,6 +112,8 @@ def _run_row(run: WorkloadRun, verdict: WorkloadVerdict) -> Row:
         workload_uid=None if run.is_pod else run.uid,
         cause=verdict.cause,
         trouble=verdict.trouble,
+        blame=blame,
+        retryable=retryable,
         message=workload_message(run, verdict),
         has_failed=(verdict.cause or verdict.trouble) not in (None, "succeeded"),
         cron_job=_cron_job_of(run.records),
@@ -98,6 +132,8 @@ def _entry(row: Row, pod: ArchivedPod | None = None, is_unread: bool = False) ->
         cluster=row.cluster,
         node=row.node,
         status=row.status,
+        state=row.state,
+        blame=row.blame,
         series=row.series,
         has_failed=row.has_failed,
         is_pod=row.pod is not None,
@@ -124,6 +160,7 @@ def entries_of(
         is_unread = row.has_failed and needs_log(pod)
         if is_unread and diagnoses is not None:
             row.diagnosis = diagnosis_answer(diagnoses.get(pod))
+        row.blame, row.retryable = fault_of_pod(pod, row.diagnosis, verdict) or (None, None)
         entries.append(_entry(row, pod, is_unread and diagnoses is None))
     is_unexplained = verdict.basis in ("refusal", "owner-failure") and not failed
     if is_unexplained or (not run.pods and (always or verdict.basis == "waiting")):
@@ -131,13 +168,53 @@ def entries_of(
     return entries
 
 
-def _run_entry(run: WorkloadRun, verdict: WorkloadVerdict, pods: list[PodEntry]) -> RunEntry:
+def _phase_of(run: WorkloadRun, last: str) -> str | None:
+    if any(pod.is_live and pod.phase == "Running" for pod in run.pods):
+        return "Running"
+    return "Pending" if last == OPEN else None
+
+
+def _labels_of(run: WorkloadRun) -> str:
+    """Where they differ, those of its first pod."""
+    owners = [record.labels for record in run.records if isinstance(record, Job)]
+    each = (*owners, *(pod.labels for pod in reversed(run.pods)))
+    merged = {key: value for labels in each if labels for key, value in labels.items()}
+    return msgspec.json.encode(merged).decode()
+
+
+def _by_node(run: WorkloadRun) -> str | None:
+    pods = defaultdict(list)
+    for pod in run.pods:
+        if pod.node:
+            pods[pod.node].append(pod)
+    if len(pods) < 2:
+        return None
+    return msgspec.json.encode({node: requested_time(own) for node, own in pods.items()}).decode()
+
+
+def _run_entry(
+    run: WorkloadRun,
+    verdict: WorkloadVerdict,
+    pods: list[PodEntry],
+    diagnoses: Mapping[ArchivedPod, Diagnosis] | None,
+) -> RunEntry:
+    def diagnose(wanted: list[ArchivedPod]) -> dict[ArchivedPod, Diagnosis]:
+        found = {pod: (diagnoses or {}).get(pod) or stored_diagnosis(pod) for pod in wanted}
+        return {pod: diagnosis for pod, diagnosis in found.items() if diagnosis}
+
+    findings = findings_of(run, verdict, diagnose)
+    verdict, fault, last = findings.verdict, findings.fault, last_active(run)
+    blame, focus = fault.blame if fault else None, verdict.focus
+    state = state_of(verdict.cause, blame, _phase_of(run, last))
+    if has_replicas(run.title) and not run.pods:
+        state = None  # a service is always refused some pods, and those are no run
+    code = exit_code_of(focus) if focus and verdict.cause == "error" else None
+    signature = error = f"exit code {code}" if code else verdict.cause
+    if (found := findings.error) and is_explained_by_log(verdict.cause):
+        signature, error = found.signature, found.line
     name, uid = (
         (run.target.name, run.pods and run.pods[0].uid) if run.is_pod else (run.title, run.uid)
     )
-    is_bad = (verdict.cause or verdict.trouble) not in (None, "succeeded")
-    focus = verdict.focus if is_bad else None
-    error = next((p.row.diagnosis for p in pods if focus and p.row.uid == focus.uid), None)
     cron_job = _cron_job_of(run.records)
     return RunEntry(
         name=name,
@@ -146,13 +223,18 @@ def _run_entry(run: WorkloadRun, verdict: WorkloadVerdict, pods: list[PodEntry])
         is_pod=run.is_pod,
         cluster=run.cluster,
         began=run.began,
-        last=last_active(run),
+        last=last,
         cause=verdict.cause,
         trouble=verdict.trouble,
         pods=len(run.pods),
-        node=focus.node if focus else None,
-        signature=error.signature if error else None,
-        error=error.line if error else None,
+        state=state,
+        blame=blame,
+        labels=_labels_of(run),
+        node=next((pod.node for pod in (focus, *run.pods) if pod and pod.node), None),
+        signature=signature if state == "failed" else None,
+        error=error if state == "failed" else None,
+        by_node=_by_node(run),
+        **requested_time(run.pods)._asdict(),
     )
 
 
@@ -221,7 +303,7 @@ class UnitRuns:
         for run in self.runs:
             verdict = judge_workload(run)
             pods += (own := entries_of(run, verdict, diagnoses))
-            runs.append(_run_entry(run, verdict, own))
+            runs.append(_run_entry(run, verdict, own, diagnoses))
         reads_logs = any(
             is_judged_by_log(pod) or (has_failed(pod) and needs_log(pod)) for pod in self.pods
         )

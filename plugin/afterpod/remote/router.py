@@ -64,7 +64,7 @@ def route(client: ExecClient, given: Invocation) -> int:
 def _needs_logs(given: Invocation) -> bool:
     """`ls` reads logs only where it shows errors."""
     if given.verb == "ls":
-        return bool(given.values["failed"] or given.values["output"] != "text")
+        return any(map(given.values.get, ("failed", "blame"))) or given.values["output"] != "text"
     return given.verb not in ("events", "spec")
 
 

@@ -13,9 +13,10 @@ from afterpod.render.why_phrases import cut, reason_of
 from afterpod.runtime import times
 
 _POD_HEADER = (
-    *("CLUSTER", "NAMESPACE", "NAME", "WORKLOAD", "ATTEMPT", "STATUS", "RESTARTS"),
-    *("AGE", "ENDED", "NODE", "UID", "MESSAGE"),
+    *("CLUSTER", "NAMESPACE", "NAME", "WORKLOAD", "ATTEMPT", "STATUS", "BLAME", "RETRY"),
+    *("RESTARTS", "AGE", "ENDED", "NODE", "UID", "MESSAGE"),
 )
+_RETRY = {True: "yes", False: "no", None: None}
 _EVENT_HEADER = (
     "CLUSTER",
     "NAMESPACE",
@@ -37,8 +38,9 @@ def _status(cause: Cause | None, trouble: Cause | None, phase: str | None) -> St
 class PodTable:
     """Lays out the rows of `ls` in parts. The header is repeated only if the columns change."""
 
-    def __init__(self, show_namespace: bool, is_wide: bool) -> None:
+    def __init__(self, show_namespace: bool, is_wide: bool, shows_blame: bool) -> None:
         self._show_namespace, self._is_wide = show_namespace, is_wide
+        self._shows_blame = shows_blame
         self._widths: dict[int, int] = {}
         self._header = ""
 
@@ -52,6 +54,7 @@ class PodTable:
                 row.workload,
                 row.attempt,
                 _status(row.cause, row.trouble, row.phase),
+                *((row.blame, _RETRY[row.retryable]) if self._shows_blame else (None,) * 2),
                 row.restarts or None,
                 age_of(row.created),
                 row.ended and f"{age_of(row.ended)} ago",
@@ -69,7 +72,9 @@ def failure_summary(rows: list[Row], groups: list[FailureGroup]) -> str:
     causes = ", ".join(f"{n:,} {paint(str(cause), colour_of(cause))}" for cause, n in counts)
     # Without an error from a log, the groups only repeat the causes.
     errors = group_lines(groups) if any(group.signature for group in groups) else []
-    lines = [*section("By error", errors), "", f"{len(rows):,} failed: {causes}"]
+    blames = Counter(row.blame for row in rows).most_common()
+    by_blame = f"By blame: {', '.join(f'{n:,} {blame}' for blame, n in blames)}"
+    lines = [*section("By error", errors), "", by_blame, f"{len(rows):,} failed: {causes}"]
     return "\n".join(lines) + "\n"
 
 

@@ -1,5 +1,6 @@
 """The short texts that `why` shows alike in a terminal and in HTML."""
 
+from afterpod.causes import blame_text
 from afterpod.history.messages import plural
 from afterpod.query.model import (
     Answer,
@@ -74,6 +75,13 @@ def spread(answer: Answer) -> str | None:
         return None
     why = f"for {len(reasons)} different reasons" if len(reasons) > 1 else "all in the same way"
     return f"{failed:,} of {plural(len(answer.pods), 'pod')} failed, {why}."
+
+
+def context_of(answer: Answer) -> list[str]:
+    """The lines under the headline."""
+    blame = answer.blame and f"{blame_text(answer.blame, answer.retryable)}."
+    lines = answer.message if leading_error(answer) else None, spread(answer), *answer.notes, blame
+    return list(filter(None, lines))
 
 
 def source_of(pod: str | None, container: str | None, restart: int | None) -> str:

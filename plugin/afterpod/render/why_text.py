@@ -33,8 +33,7 @@ class _Page:
 def _opening(answer: Answer) -> list[str]:
     status = paint(phrases.status_of(answer), colour_of(answer.cause or answer.trouble))
     first = f"{paint(answer.target, 'bold')}: {status}: {printable(phrases.headline(answer))}"
-    rest = [answer.message if phrases.leading_error(answer) else None, phrases.spread(answer)]
-    return [first, *(f"  {printable(cut(text))}" for text in (*rest, *answer.notes) if text)]
+    return [first, *(f"  {printable(cut(text))}" for text in phrases.context_of(answer))]
 
 
 def _quotations(page: _Page) -> list[str]:

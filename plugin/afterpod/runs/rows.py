@@ -1,13 +1,23 @@
 """The one summary of a pod and the one of a run, as the run table keeps them."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from afterpod.causes import Cause
+from afterpod.causes import Blame, Cause
 from afterpod.records import Part
 
 OPEN = "9"  # sorts after every time, for what has not ended
 # A row's place in the order of every list: its creation, namespace, name and uid.
 ListPosition = tuple[str, str, str, str]
+State = Literal["succeeded", "failed", "cancelled", "running", "pending"]
+
+
+def state_of(cause: Cause | None, blame: Blame | None, phase: str | None) -> State | None:
+    """None if the archive has no status that says."""
+    if cause is None:
+        return "running" if phase == "Running" else "pending" if phase else None
+    if cause == "succeeded":
+        return "succeeded"
+    return "cancelled" if blame == "cancelled" else "failed"
 
 
 class DiagnosisAnswer(Part, kw_only=True):
@@ -38,6 +48,8 @@ class Row(Part, kw_only=True):
     phase: str | None = None
     cause: Cause | None = None
     trouble: Cause | None = None
+    blame: Blame | None = None
+    retryable: bool | None = None
     subcause: str | None = None  # tells apart the groups of one cause
     message: str
     diagnosis: DiagnosisAnswer | None = None
@@ -59,6 +71,10 @@ class Row(Part, kw_only=True):
         return self.cause or self.trouble or "unfinished"
 
     @property
+    def state(self) -> State | None:
+        return state_of(self.cause, self.blame, self.phase if self.pod else "Pending")
+
+    @property
     def series(self) -> str:
         """The name under which the same work runs again."""
         return f"cronjob/{self.cron_job}" if self.cron_job else self.workload or self.pod or ""
@@ -74,6 +90,8 @@ class PodEntry(NamedTuple):
     cluster: str | None
     node: str | None
     status: str
+    state: State | None
+    blame: Blame | None
     series: str
     has_failed: bool
     is_pod: bool
@@ -95,10 +113,19 @@ class RunEntry(NamedTuple):
     cause: Cause | None
     trouble: Cause | None
     pods: int
-    # Of the pod to look at, if the run did not succeed:
-    node: str | None
+    state: State | None
+    blame: Blame | None
+    labels: str  # of its pods and its owner, as JSON
+    node: str | None  # of the pod to look at
+    # If it failed, the error in its log, or else its cause:
     signature: str | None
     error: str | None
+    by_node: str | None  # if it had several nodes, each one's `RequestedTime` as JSON
+    # Its `RequestedTime`:
+    gpu_seconds: float
+    cpu_seconds: float
+    gpus: float
+    cpus: float
 
 
 class UnitEntry(NamedTuple):

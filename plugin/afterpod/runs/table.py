@@ -46,6 +46,7 @@ CREATE INDEX pods_by_node ON pods (node, created);
 CREATE INDEX pods_by_series ON pods (series, created);
 CREATE INDEX failed_pods ON pods (created) WHERE has_failed;
 CREATE INDEX runs_by_unit ON runs (unit);
+CREATE INDEX runs_by_end ON runs (last);
 CREATE INDEX runs_by_series ON runs (series, began);
 CREATE TEMP TABLE dropped (unit INTEGER PRIMARY KEY);
 """

@@ -86,6 +86,15 @@ def age_limit(text: str) -> float:
     return duration(text)
 
 
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
 def regular_expression(text: str, flags: int = 0) -> re.Pattern[str]:
     try:
         return re.compile(text, flags)

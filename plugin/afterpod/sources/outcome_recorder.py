@@ -51,7 +51,12 @@ from afterpod.runtime.tasks import in_daemon_thread
 log = logging.getLogger("afterpod")
 
 FINISHED = Counter(
-    "afterpod_finished_workloads", "Finished workload runs and bare pods", ["namespace", "cause"]
+    "afterpod_finished_workloads",
+    "Finished workload runs and bare pods",
+    ["namespace", "cause", "blame", "retryable"],
+)
+LOST_GPU_TIME = Counter(
+    "afterpod_lost_gpu_seconds", "GPU time that failed runs held", ["namespace", "blame"]
 )
 
 NAME = "outcomes"
@@ -77,6 +82,13 @@ SEAL_SECONDS = 5
 
 _SEAL = b'"kind":"seal"'
 _RELAYED = b'"via":["'
+
+
+def _count(outcome: Outcome) -> None:
+    retryable = "" if outcome.retryable is None else str(outcome.retryable).lower()
+    FINISHED.labels(outcome.namespace, outcome.cause, outcome.blame or "", retryable).inc()
+    if outcome.gpu_seconds and outcome.blame not in (None, "cancelled"):
+        LOST_GPU_TIME.labels(outcome.namespace, outcome.blame).inc(outcome.gpu_seconds)
 
 
 @dataclass(frozen=True)
@@ -306,7 +318,7 @@ class OutcomeRecorder:
                 and not record.corrects
                 and self._reader.is_news(record.time)
             ):
-                FINISHED.labels(record.namespace, record.cause).inc()
+                _count(record)
 
     def _redacted(self, record: Record) -> Record:
         """A pattern can match only once a line's parts are joined and its colours are removed."""

@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from afterpod.causes import blame_text
 from afterpod.history.messages import plural
 from afterpod.query.model import is_explained_by_log
 from afterpod.records import Outcome, Stuck, kind_of
@@ -141,11 +142,16 @@ def notice_of(record: Outcome | Stuck, program: str, with_logs: bool) -> Notice:
         if sum(record.pod_counts.values()) > 1:
             counts = (f"{n} {_name(cause)}" for cause, n in record.pod_counts.items())
             facts.append(f"Pods: {', '.join(counts)}")
+    if state in ("failed", "stuck"):
+        title += f": {cause_of(record)}"
+        facts += [blame_text(record.blame, record.retryable)] if record.blame else []
+        if record.blame in ("workload", "cluster"):
+            title += f" (blame: {record.blame}{', retryable' if record.retryable else ''})"
     line = str((record.diagnosis or {}).get("line", ""))
     quotes = [line, record.message] if error_of(record) else [record.message, line]
     return Notice(
         STATES[state],
-        title + (f": {cause_of(record)}" if state in ("failed", "stuck") else ""),
+        title,
         facts,
         list(filter(None, quotes)) if with_logs else [],
         why_command(program, namespace, target),

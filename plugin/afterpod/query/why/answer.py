@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from afterpod.causes import Cause
+from afterpod.causes import Blame, Cause
 from afterpod.history import reasons
 from afterpod.history.exit_verdict import judge_exit
 from afterpod.history.messages import plural, verdict_message
@@ -11,6 +11,7 @@ from afterpod.query.loader import events_of_nodes
 from afterpod.query.logs import completeness
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.logs.selection import Selection
+from afterpod.query.summaries import fault_of_pod
 from afterpod.query.why import error_advice, hangs, sentences, timeline
 from afterpod.query.why.bad_nodes import SuspectNode, suspect_note, suspects_of
 from afterpod.query.why.changes import LastSuccess, counterpart, earlier_successes, last_success
@@ -64,6 +65,8 @@ class PodAnswer(Part, kw_only=True):
     uid: str | None = None
     cause: Cause | None = None
     trouble: Cause | None = None
+    blame: Blame | None = None
+    retryable: bool | None = None
     message: str
     diagnosis: DiagnosisAnswer | None = None
     logs: completeness.Status
@@ -109,6 +112,8 @@ class Answer(Part, kw_only=True):
     uid: str | None = None
     cause: Cause | None = None
     trouble: Cause | None = None
+    blame: Blame | None = None
+    retryable: bool | None = None
     message: str
     diagnosis: DiagnosisAnswer | None = None
     suspects: list[DiagnosisAnswer] = []  # noqa: RUF012
@@ -217,13 +222,17 @@ def _pod_answer(
 ) -> PodAnswer:
     events = [record for record in pod.records if isinstance(record, Event)]
     starts = [c.started for state in pod.states for c in state.containers if c.started]
+    error = findings.answer_for(pod)
+    blame, retryable = fault_of_pod(pod, error, findings.verdict) or (None, None)
     return PodAnswer(
         pod=pod.name,
         uid=pod.uid,
         cause=pod.cause,
         trouble=pod.trouble,
+        blame=blame,
+        retryable=retryable,
         message=verdict_message(pod.verdict),
-        diagnosis=findings.answer_for(pod),
+        diagnosis=error,
         logs=logs.status,
         logs_detail=logs.detail,
         phase=pod.phase,
@@ -329,6 +338,7 @@ def explain(
     suspects = []
     if focus and cause != "succeeded":
         suspects = suspected_errors(archives, run.record_set, focus, findings.diagnoses.get(focus))
+    blame, retryable = findings.fault or (None, None)
     answer = Answer(
         target=run.title,
         namespace=run.namespace,
@@ -336,8 +346,10 @@ def explain(
         uid=run.uid,
         cause=verdict.cause,
         trouble=verdict.trouble,
+        blame=blame,
+        retryable=retryable,
         message=error_advice.message_of(run, findings),
-        diagnosis=findings.answer_for(focus) if focus and findings.diagnosis else None,
+        diagnosis=findings.error,
         suspects=suspects,
         first_failure=verdict.first_failure.uid if verdict.first_failure else None,
         focus=focus.uid if focus else None,

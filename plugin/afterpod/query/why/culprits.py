@@ -1,13 +1,16 @@
 """Corrects a workload's verdict by its pods' logs: the first pod to exit is often only a victim."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from afterpod.causes import Fault
 from afterpod.query.archives import Archives
 from afterpod.query.why.diagnoses import diagnose_pods, diagnosis_answer
 from afterpod.records import Diagnosis
+from afterpod.runs.faults import fault_of_run
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.rows import DiagnosisAnswer
 from afterpod.runs.workload_runs import WorkloadRun
@@ -45,6 +48,16 @@ class Findings(NamedTuple):
         is_straggler = self.blame and self.blame.culprit is focus and focus in self.victims
         return None if is_straggler else self.diagnoses.get(focus)
 
+    @property
+    def error(self) -> DiagnosisAnswer | None:
+        """`diagnosis` as answers show it."""
+        focus = self.verdict.focus
+        return self.answer_for(focus) if focus and self.diagnosis else None
+
+    @property
+    def fault(self) -> Fault | None:
+        return fault_of_run(self.verdict, self.error)
+
     def answer_for(self, pod: ArchivedPod) -> DiagnosisAnswer | None:
         if self.blame and self.blame.witness and pod is self.blame.culprit is self.verdict.focus:
             return diagnosis_answer(self.diagnosis)
@@ -64,11 +77,8 @@ def _addresses(pod: ArchivedPod) -> tuple[str, ...]:
     return tuple({ip for state in pod.states for ip in state.ips or ()})
 
 
-def _diagnose(
-    archives: Archives, run: WorkloadRun, pods: list[ArchivedPod]
-) -> dict[ArchivedPod, Diagnosis]:
+def _with_real_peers(found: dict[ArchivedPod, Diagnosis]) -> dict[ArchivedPod, Diagnosis]:
     """A pod that cannot reach itself is nobody's victim, so its error names no peer."""
-    found = diagnose_pods(archives, run.record_set, pods)
     for pod, record in found.items():
         peer = record.peer or {}
         # Other errors give the address of their own end of the connection too.
@@ -146,14 +156,23 @@ def _attempts(run: WorkloadRun, verdict: WorkloadVerdict) -> dict[ArchivedPod, l
 
 def investigate(archives: Archives, run: WorkloadRun) -> Findings:
     """Judge a run, diagnose its failed pods, and tell the culprit from its victims."""
-    verdict = judge_workload(run)
+    return findings_of(
+        run, judge_workload(run), lambda pods: diagnose_pods(archives, run.record_set, pods)
+    )
+
+
+def findings_of(
+    run: WorkloadRun,
+    verdict: WorkloadVerdict,
+    diagnose: Callable[[list[ArchivedPod]], dict[ArchivedPod, Diagnosis]],
+) -> Findings:
     focus = verdict.focus
     failed = [p for p in run.pods if has_failed(p) or (p is focus and not p.is_watched)]
     failed.sort(key=lambda pod: (pod is not focus, pod.verdict.time))
-    diagnoses = _diagnose(archives, run, failed)
+    diagnoses = _with_real_peers(diagnose(failed))
     if any(record.peer for record in diagnoses.values()):  # the culprit may still be exiting
         live = [pod for pod in run.pods if pod.is_live and not pod.trouble]
-        diagnoses |= _diagnose(archives, run, live)
+        diagnoses |= _with_real_peers(diagnose(live))
     findings = Findings(verdict, diagnoses, set(), set())
     for first, pods in _attempts(run, verdict).items():
         blame = None if run.is_pod else _blame(pods, first, diagnoses)
@@ -162,7 +181,7 @@ def investigate(archives: Archives, run: WorkloadRun) -> Findings:
             continue
         findings.victims.update(blame.victims)
         if blame.culprit not in diagnoses:  # among many pods, less of its log may have been read
-            diagnoses |= _diagnose(archives, run, [blame.culprit])
+            diagnoses |= _with_real_peers(diagnose([blame.culprit]))
         own = diagnoses.get(blame.culprit)
         if own and blame.evidence == "silent":  # it came late, and found the others gone
             findings.victims.add(blame.culprit)
