@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgpack
 import msgspec
@@ -91,8 +91,8 @@ def accepting_ack(chunk: bytes) -> bytes:
 def block_of(message: Message) -> RelayedBlock:
     """Raises ProtocolError, so that the message is not acknowledged."""
     kind, folder = kind_and_folder(message.tag) or ("", "")
-    place: list[Any] = message.block
-    source, offset = place if type(place) is list and len(place) == 2 else [None, None]
+    place = message.block
+    source, offset = place if type(place) is list and len(place) == 2 else (b"", 0)
     is_named = isinstance(source, bytes) and _SOURCE.fullmatch(source)
     if not (is_named and type(offset) is int and 0 <= offset < _MAX_OFFSET):
         raise ProtocolError("bad-block", "a block does not name its place in a file")
