@@ -172,6 +172,29 @@ def test_each_team_reads_its_own_pods_and_nothing_else(cluster, release, site):
     assert '"user":"bob","code":200' in reads
 
 
+def test_a_team_reads_its_deleted_namespace_and_the_names_next_owner_does_not(
+    cluster, release, site
+):
+    def run_pod(name):
+        eventually(lambda: cluster.get("pr-1", "serviceaccounts")["items"], 120, "its account")
+        cluster.apply("pr-1", manifests.pod(name, f"echo ValueError: in {name}; exit 1"))
+        until = ["--for=archived", "--timeout=3m"]
+        release.ask("wait", name, "-n", "pr-1", *until, user=cluster.admin_kubeconfig)
+
+    cluster.kubectl("create", "namespace", "pr-1")
+    cluster.kubectl("annotate", "namespace", "pr-1", f"afterpod/readers-from={site.theirs}")
+    run_pod("checks")
+    cluster.kubectl("delete", "namespace", "pr-1")
+    cluster.kubectl("create", "namespace", "pr-1")
+    binding = ["ann", "--clusterrole=view", f"--serviceaccount={site.ours}:ann", "-n", "pr-1"]
+    cluster.kubectl("create", "rolebinding", *binding)
+    run_pod("successor")
+    for user, own in ((site.bob, "checks"), (site.ann, "successor")):
+        lines = release.ask("logs", "-n", "pr-1", "--no-prefix", user=user).stdout
+        assert lines == f"ValueError: in {own}\n"
+    cluster.kubectl("delete", "namespace", "pr-1", "--wait=false")
+
+
 def test_the_local_page_reads_the_cluster(cluster, release, site):
     """It runs outside the cluster's network, and its kubectl inside."""
     folder = release.folder / "outside"
