@@ -59,7 +59,7 @@ _NEXT_ARGUMENT = r"""(?: {1,9}+|\\?["'], ?)"""
 _ASSIGNED = rf"(?:{_QUOTE}\]?)? {{0,40}}+(?:=>|:=|=(?!=)) {{0,9}}+"
 _SHORT_FLAG = (
     r"(?:\b(?:sshpass|login|mongo\w{0,9})\b.{0,200}?[ '\"]-p|\bredis-cli\b.{0,200}?[ '\"]-a"
-    r"|\bsqlcmd\b.{0,200}?[ '\"]-P)"
+    r"|\bsqlcmd\b.{0,200}?[ '\"]-P|\bldap[a-z]{3,6}\b.{0,200}?[ '\"]-w)"
 )
 
 # Each row has a quick test of the text in lower case, and patterns whose group `secret` is masked.
@@ -109,16 +109,18 @@ _RULES = (
         rf"{_NAME}(?:{_QUOTE})?,? {{0,40}}+(?:{_QUOTE})?value(?:{_QUOTE})?: ?{_QUOTED}",  # `env`
         rf"(?:{_PASSWORD}|{_KEY}|token)(?: is)? (?:{_QUOTE})?{_GENERATED}{_WORD}",
         rf"(?-i:(?<![A-Za-z])KEY)=(?:{_QUOTE})?{_GENERATED}{_WORD}",
+        rf"{_PASSWORD}\t{{1,9}}+{_NOT_PROSE}{_WORD}",
+        rf"{_NAME}%3D(?P<secret>(?:(?!%26)[\w%.~+-])++)",  # in a URL inside a URL
         rf"<{_NAME}>(?P<secret>[^<\s]++)</",
     ),
     ("identified by|password ", rf"\b(?:identified by|(?-i:PASSWORD)|with password) {_QUOTED}"),
     (
-        "[ '\"]-[pua]|--user|--proxy-user|wandb login",
+        "[ '\"]-[puaw]|creds|--user|--proxy-user|wandb login",
         rf"\b(?:mysql|mariadb|sshpass)\w{{0,9}}\b.{{0,200}}?[ '\"](?-i:-p)"
         rf"(?:{_QUOTE}(?!,))?{_WORD}",
         rf"{_SHORT_FLAG}{_NEXT_ARGUMENT}{_QUOTED}",
         rf"(?:{_SHORT_FLAG}|\bwandb login(?={_RANDOM.replace('(?=', '(?= ')})) {{1,9}}+{_WORD}",
-        rf"(?<![\w-])(?:-u|--(?:proxy-)?user)(?:=|{_NEXT_ARGUMENT})(?:{_QUOTE})?"
+        rf"(?<![\w-])(?:-u|--(?:proxy-)?user|--(?:src-|dest-)?creds)(?:=|{_NEXT_ARGUMENT})(?:{_QUOTE})?"
         rf"[\w.@-]{{1,99}}+:(?!\d{{1,5}}+{_END}|//){_WORD}",
     ),
     (
