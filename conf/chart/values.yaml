@@ -226,6 +226,8 @@ metrics:
   podMonitor: false
   prometheusRule: false
   labels: {}  # on both, for your Prometheus to select them by
+  # A ConfigMap with the Grafana dashboard, labelled for the sidecar of Grafana's chart.
+  dashboard: false
 
 # The user and group of the archiver, and the group of all files.
 user: 65532

@@ -12,6 +12,7 @@ spec:
       {{- include "afterpod.selector" (list .) | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
+      honorLabels: true  # or a run's `namespace` would be replaced by afterpod's own
       {{- with .Values.metrics.tokenSecret }}
       authorization:
         credentials: {name: {{ quote . }}, key: token}
@@ -26,4 +27,15 @@ metadata:
     {{- with .Values.metrics.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.metrics.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "afterpod.metadata" (list . "monitoring" "-dashboard") | nindent 2 }}
+    grafana_dashboard: "1"
+data:
+  afterpod.json: |
+    {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
 {{- end }}
