@@ -19,7 +19,7 @@ from afterpod.query.visibility import Periods, Visibility
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, Spec, decode_line
 from afterpod.runs.keys import Keys, reader_for
 from afterpod.runs.scope import Scope
-from afterpod.runs.table import RunTable, path_of
+from afterpod.runs.table import RunTable
 from afterpod.runtime import times
 from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.errors import AfterpodError
@@ -216,7 +216,7 @@ class Archives:
 
         def size(root: Path) -> int:
             with contextlib.suppress(OSError):
-                return path_of(root, folder).stat().st_size
+                return layout.table_path(root, folder).stat().st_size
             return 0
 
         root = self._main_roots.get(folder) or max(self.roots, key=size)

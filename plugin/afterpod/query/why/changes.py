@@ -4,8 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from itertools import groupby, zip_longest
-from operator import attrgetter
+from itertools import zip_longest
 from typing import Any, Literal
 
 from afterpod.query.archives import Archives
@@ -17,6 +16,7 @@ from afterpod.runs.scope import Scope
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import judge_workload
+from afterpod.runtime import times
 
 # Controllers set these anew for each run or pod.
 _GENERATED_LABEL = re.compile(
@@ -24,7 +24,8 @@ _GENERATED_LABEL = re.compile(
 )
 
 
-_day = attrgetter("file.day")
+# The last success is usually recent, and a CronJob can have a long history.
+_LOOKBACK_SECONDS = (3600, 2 * 86400, 1e10)
 
 
 # What `_changes` covers for every pod, and the names that controllers make for each.
@@ -58,15 +59,17 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
     cron = next((owner for owner in job.owners or () if owner.kind == "CronJob"), None)
     target = Target(cron.name, "cronjob") if cron else Target(job.object.name, "job")
     keys = Keys([str(target)])
-    period = "0", pod.created
-    extents = archives.having(keys).within(*period).extents("events", [folder_of(pod.namespace)])
-    for _, of_day in groupby(sorted(extents, key=_day, reverse=True), _day):
-        stored = archives.records(of_day, keys, period, wanted_line=lambda x: b'"Complete"' in x)
+    for seconds in _LOOKBACK_SECONDS:
+        period = times.shifted(pod.created, -seconds), pod.created
+        extents = (
+            archives.having(keys).within(*period).extents("events", [folder_of(pod.namespace)])
+        )
+        stored = archives.records(extents, keys, period, wanted_line=lambda x: b'"Complete"' in x)
         if complete := [
             record
             for *_, record in stored
             if isinstance(record, Job) and (record.condition, record.status) == ("Complete", None)
-            if record.cluster == pod.cluster and record.time <= pod.created
+            if record.cluster == pod.cluster and period[0] <= record.time <= pod.created
         ]:
             return max(complete, key=lambda record: record.time).object.uid
     return None
