@@ -180,7 +180,11 @@ def test_every_verb_takes_the_common_flags_and_the_manual_has_all_of_its_own(ver
 @pytest.mark.parametrize(
     ("verb", "without_topic"),
     [
-        ("run", ""),
+        (
+            "run",
+            "--archive --api-logs --node-logs --listen --namespace --context --max-age --max-size "
+            "--notify-file",
+        ),
         ("doctor", "--last --logs-in --notify-test --skip"),
         ("filter", "--format --emit-to --tag-prefix --wait-for-watch --archive"),
     ],
@@ -196,4 +200,4 @@ def test_help_lists_each_flag_once_under_its_topic(verb, without_topic):
     assert sorted(listed) == sorted([*flags, "--help"])
     assert topics["Options"] == [*without_topic.split(), "--config", "--help"]
     assert "--kubeconfig" in topics["Cluster"]
-    assert "--listen" in topics["Forward input"]
+    assert "--max-connections" in topics["Forward input"]

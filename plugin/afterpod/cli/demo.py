@@ -47,6 +47,7 @@ def command(writer: WriterSettings, scope: ScopeSettings) -> None:
     click.echo(
         f"  grep -h train {root}/oom-killed/* | sort | jq -r '[.time, .kind, .message] | @tsv'"
     )
-    click.echo(f"""  jq 'select(.cause == "oom-killed")' {root}/*/*.events.jsonl""")
+    events = f"{root}/*/*.events.jsonl"
+    click.echo(f"""  jq 'select(.kind == "exit" and .cause == "oom-killed")' {events}""")
     click.echo("\nOr browse the failures and their logs in a web page:\n")
     click.echo(f"  afterpod ui --archive {root}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,16 +38,24 @@ class _TopicOption(click.Option):
 
 
 class GroupedCommand(click.Command):
-    """A command whose --help lists its flags by topic, after those that have none."""
+    """A command whose --help lists its flags by topic, after those that have none.
+
+    The flags in `common` are listed first, and their topics come before the other topics.
+    """
+
+    def __init__(self, *args: Any, common: Sequence[str] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.common = common
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        topics: dict[str, list[tuple[str, str]]] = {"Options": []}
-        for param in self.get_params(ctx):
-            if row := param.get_help_record(ctx):
-                topics.setdefault(getattr(param, "topic", None) or "Options", []).append(row)
-        for topic, rows in topics.items():
+        params = {param.opts[0]: param for param in self.get_params(ctx)}
+        topics: dict[str, list[click.Parameter]] = {"Options": []}
+        for flag in dict.fromkeys([*self.common, *params]):
+            of_topic = topics.setdefault(getattr(params[flag], "topic", None) or "Options", [])
+            (topics["Options"] if flag in self.common else of_topic).append(params[flag])
+        for topic, listed in topics.items():
             with formatter.section(topic):
-                formatter.write_dl(rows)
+                formatter.write_dl([row for each in listed if (row := each.get_help_record(ctx))])
 
 
 def _from_every_source(ctx: click.Context, param: click.Parameter, given: Any) -> tuple[Any, ...]:

@@ -50,7 +50,7 @@ class NotifySettings:
         "[[NAME@]NAMESPACE=]URL",
     )
     notify_file: Path | None = setting(
-        None, "Read such destinations from a file, one a line.", "FILE", _file
+        None, "Report failed jobs to the URLs in this file; see --notify.", "FILE", _file
     )
     notify_on: frozenset[str] = setting(
         frozenset({"failed", "stuck"}),
