@@ -51,6 +51,7 @@ def everything(service, *targets):
         "overview": lambda t: service.overview(ALL, t and "node-1"),
         "ls": lambda t: list(service.ls(t, ALL)),
         "count_by_status": lambda _: service.count_by_status(ALL),
+        "runs": lambda t: t and service.runs(t, ALL, 10),
         "events": lambda t: [service.events(t, ALL), service.events(Target("node-1", "node"), ALL)],
         "logs": lambda t: [r := service.logs(t, ALL, LogOptions()), *r.batches],
         "log_page": lambda t: service.log_page(t, ALL, LogOptions(), PageRequest()),

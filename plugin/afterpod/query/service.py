@@ -23,6 +23,7 @@ from afterpod.query.model import (
     LogOptions,
     LogResult,
     NotFoundError,
+    OtherRun,
     Overview,
     PodEnding,
     PodRef,
@@ -34,6 +35,7 @@ from afterpod.query.model import (
     WaitUpdate,
 )
 from afterpod.query.report import build_report
+from afterpod.query.run_listing import newest_runs
 from afterpod.query.selections import Identities, to_purge
 from afterpod.query.why.culprits import investigate
 from afterpod.query.why.diagnoses import diagnose_pods
@@ -172,6 +174,10 @@ class QueryService:
     ) -> Iterator[Row]:
         """List pods, and runs that no pod stands for. They are read as they are used."""
         return listing.rows(self._open(scope), target, options)
+
+    def runs(self, target: Target, scope: Scope, limit: int) -> list[OtherRun]:
+        """List the newest runs of a name that began by `until`, newest first."""
+        return newest_runs(self._open(scope), target, limit)
 
     def count_by_status(self, scope: Scope) -> dict[str, int]:
         """Count the rows of `ls` by their cause, their trouble, or as `unfinished`."""
