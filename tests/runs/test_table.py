@@ -6,6 +6,8 @@ import os
 import shutil
 import sqlite3
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -13,6 +15,7 @@ from afterpod.archive import layout
 from afterpod.archive.write.committer import Committer
 from afterpod.query.model import ListOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService
+from afterpod.runs.table import RunTable
 from afterpod.runtime.tasks import until_first_ends
 from afterpod.sources import table_upkeep
 from afterpod.sources.table_upkeep import save_tables
@@ -235,3 +238,44 @@ def test_a_running_writer_keeps_it_up_to_date(tmp_path, monkeypatch):
     with opened(tmp_path) as writer:
         asyncio.run(main(writer))
     assert [row.pod for row in rows(tmp_path)] == ["first-pod", "second-pod"]
+
+
+def test_a_folder_that_its_group_may_not_read_has_a_private_table(nightly, tmp_path):
+    root = shutil.copytree(nightly, tmp_path / "archive")
+    (root / "ml").chmod(0o700)
+    save(root)
+    status = layout.table_path(root, "ml").stat()
+    assert stat.S_IMODE(status.st_mode) == 0o600
+    save(root)
+    assert layout.table_path(root, "ml").stat().st_ino == status.st_ino
+
+
+def test_a_full_pass_removes_the_table_of_a_folder_that_was_deleted_by_hand(nightly, tmp_path):
+    root = shutil.copytree(nightly, tmp_path / "archive")
+    shutil.rmtree(root / "ml")
+    assert save_tables(root, table_upkeep.all_folders(root)) == []
+    assert not layout.table_path(root, "ml").exists()
+
+
+def test_expired_rows_leave_the_file_without_a_copy_of_it_in_memory(nightly, tmp_path):
+    root = shutil.copytree(nightly, tmp_path / "archive")
+    with Scene(root) as scene:
+        scene.pod("kept", 50 * 86400).start(50 * 86400 + 1)
+    save(root)
+    path = layout.table_path(root, "ml")
+    status = path.stat()
+    execute(path, "CREATE TABLE ballast AS SELECT zeroblob(1000000) FROM pods")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    for file in layout.files_in(root, "ml", "events")[:-1] + layout.files_in(root, "ml", "logs"):
+        file.path.unlink()
+    script = (
+        "import sqlite3, sys, pathlib; from afterpod.query.table_update import save_table;"
+        "sqlite3.connect(':memory:').execute('PRAGMA hard_heap_limit = 20000000');"
+        "save_table(pathlib.Path(sys.argv[1]), 'ml')"
+    )
+    subprocess.run([sys.executable, "-c", script, root], check=True)  # the limit is for good
+    assert path.stat().st_size > 40_000_000
+    assert b"nightly-12" not in path.read_bytes()
+    assert (path.stat().st_mode, path.stat().st_gid) == (status.st_mode, status.st_gid)
+    assert RunTable(root, "ml").is_stored
+    assert [row.pod for row in rows(root)] == ["kept"]

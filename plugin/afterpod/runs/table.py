@@ -8,6 +8,7 @@ merges it into the stored one. So a table that is stale, damaged or missing only
 import contextlib
 import os
 import sqlite3
+import stat
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from hashlib import blake2b
@@ -90,8 +91,16 @@ def remove_table(root: Path, folder: str) -> None:
     for pattern in ("runs.sqlite*", "*.catalog"):  # release 5beeb01 left the second
         for path in layout.index_folder(root, folder).glob(pattern):
             path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # it has other files
-        layout.index_folder(root, folder).rmdir()
+    if not (root / folder).exists():  # or else it keeps the group that an admin gave it
+        with contextlib.suppress(OSError):  # it has other files
+            layout.index_folder(root, folder).rmdir()
+
+
+def _has_more_readers(file: Path, folder: Path) -> bool:
+    """Whether the file's group can read it, but not the folder."""
+    own, other = file.stat(), folder.stat()
+    is_shared = own.st_gid == other.st_gid and other.st_mode & stat.S_IRGRP
+    return bool(own.st_mode & stat.S_IRGRP) and not is_shared
 
 
 class RunTable:
@@ -108,6 +117,8 @@ class RunTable:
         self.close()
         if self._draft:
             os.truncate(self._draft, 0)
+            if _has_more_readers(self._draft, self.root / self.folder):
+                self._draft.chmod(0o600)
         self._db = sqlite3.connect(
             self._draft.absolute().as_uri() if self._draft else ":memory:",
             timeout=MERGE_WAIT_SECONDS if self._draft else READ_WAIT_SECONDS,
@@ -145,12 +156,11 @@ class RunTable:
         stamps = [_Stamp(*row) for row in self._db.execute("SELECT * FROM stored.stamp")]
         folder = self.root / self.folder
         try:
-            own, group = self._path.stat(), folder.stat().st_gid
+            is_intact = stamps and stamps[0][:2] == (_version(), self._path.stat().st_mtime)
+            is_allowed = os.access(folder, os.R_OK) and not _has_more_readers(self._path, folder)
         except OSError:
             return None
-        is_intact = stamps and stamps[0][:2] == (_version(), own.st_mtime)
-        has_same_readers = os.access(folder, os.R_OK) and group == own.st_gid
-        return stamps[0] if is_intact and has_same_readers else None
+        return stamps[0] if is_intact and is_allowed else None
 
     def close(self) -> None:
         self._db.close()
@@ -301,16 +311,23 @@ class RunTable:
         db.execute(f"DELETE FROM {target}.stamp")
         db.execute(f"INSERT INTO {target}.stamp VALUES (?, ?, ?)", stamp)
         db.execute("COMMIT")
-        if self._forgotten_files and any(db.execute("SELECT 1 FROM dropped")):
-            # Even with secure_delete, moving rows between pages leaves copies of purged ones.
-            db.execute(f"VACUUM {target}")
-        os.utime(path if self._stamp else self._draft, (stamp.modified, stamp.modified))
+        has_lost_rows = self._forgotten_files and any(db.execute("SELECT 1 FROM dropped"))
+        if self._stamp:
+            os.utime(path, (stamp.modified, stamp.modified))
         self.close()
-        if not self._stamp:
-            with self._draft.open("rb") as draft:
-                os.fsync(draft.fileno())
-            Path(f"{path}-journal").unlink(missing_ok=True)
-            self._draft.replace(path)
+        if self._stamp:
+            if not has_lost_rows:
+                return
+            # Even with secure_delete, moving rows between pages leaves copies of expired ones.
+            # A plain VACUUM would lock readers out, and hold the whole table in memory.
+            os.truncate(self._draft, 0)
+            with contextlib.closing(sqlite3.connect(path)) as merged:
+                merged.execute("VACUUM INTO ?", [str(self._draft.absolute())])
+        os.utime(self._draft, (stamp.modified, stamp.modified))
+        with self._draft.open("rb") as draft:
+            os.fsync(draft.fileno())
+        Path(f"{path}-journal").unlink(missing_ok=True)
+        self._draft.replace(path)
 
     def _merge(self) -> None:
         if self._forgotten_files:

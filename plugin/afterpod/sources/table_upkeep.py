@@ -46,6 +46,12 @@ def save_tables(root: Path, folders: Iterable[str], afresh: bool = False) -> lis
     return failed
 
 
+def all_folders(root: Path) -> list[str]:
+    """Those that have been deleted too, if their table is left."""
+    tables = root.glob(str(layout.table_path(Path(), "*")))
+    return sorted({*layout.folders(root), *(path.parent.name for path in tables)})
+
+
 def forget_purged(root: Path, folders: Iterable[str]) -> None:
     """Build the tables afresh: SQLite can leave a deleted row's text in its file."""
     for folder in save_tables(root, folders, afresh=True):
@@ -76,7 +82,7 @@ async def keep_tables(committer: Committer, is_asked_often: bool) -> None:
     def one_pass(folders: list[str] | None) -> float:
         began = time.thread_time()
         with contextlib.suppress(OSError):  # retention reports an archive that cannot be listed
-            save_tables(root, layout.folders(root) if folders is None else folders)
+            save_tables(root, all_folders(root) if folders is None else folders)
         return time.thread_time() - began
 
     committer.listeners.append(note)
