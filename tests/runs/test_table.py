@@ -279,3 +279,18 @@ def test_expired_rows_leave_the_file_without_a_copy_of_it_in_memory(nightly, tmp
     assert (path.stat().st_mode, path.stat().st_gid) == (status.st_mode, status.st_gid)
     assert RunTable(root, "ml").is_stored
     assert [row.pod for row in rows(root)] == ["kept"]
+
+
+def test_another_users_table_is_taken_over_once_no_writer_keeps_it(nightly, tmp_path, monkeypatch):
+    root = shutil.copytree(nightly, tmp_path / "archive")
+    with opened(root) as writer:
+        writer.commit([lines("ml", ["hello"], "new-pod")])
+    path, access = layout.table_path(root, "ml"), os.access
+    theirs = path.read_bytes()
+    # As root, which may write anything, only this can show another user's file.
+    monkeypatch.setattr(os, "access", lambda file, mode: mode != os.W_OK and access(file, mode))
+    save(root)
+    assert path.read_bytes() == theirs
+    monkeypatch.setattr("afterpod.runs.table.ABANDONED_SECONDS", 0)
+    save(root)
+    assert b"new-pod" in path.read_bytes()

@@ -32,7 +32,7 @@ def awaits_log(pod: ArchivedPod) -> bool:
     return not sealed.issuperset({*pod.exits, *pod.container_ids.values()})
 
 
-def connect_logs(archives: Archives, record_set: RecordSet) -> RecordSet:
+def connect_logs(archives: Archives, record_set: RecordSet) -> None:
     """Nothing is read until a verdict needs it, and then all such pods are read together."""
 
     # Without a cycle, each part of a long listing is freed at once, and no collection is needed.
@@ -64,4 +64,3 @@ def connect_logs(archives: Archives, record_set: RecordSet) -> RecordSet:
     record_set.read_tail = read_tail
     for pod in tasks:
         pod.task_result = partial(lambda uid: by_uid().get(uid), pod.uid)
-    return record_set

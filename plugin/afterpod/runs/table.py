@@ -29,6 +29,8 @@ JUDGE_VERSION = 1
 DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError)
 # A merge waits only briefly for readers, since new readers wait behind it.
 READ_WAIT_SECONDS, MERGE_WAIT_SECONDS = 10, 2
+# Another user's table is left to that user's writer, until it has gone without an update this long.
+ABANDONED_SECONDS = 3600
 
 _SCHEMA = f"""
 CREATE TABLE stamp (version, modified, generation);
@@ -298,6 +300,10 @@ class RunTable:
         """Merge the changes into the stored table, or make them the stored table."""
         assert self._draft
         path, db = self._path, self._db
+        if self._stamp and not os.access(path, os.W_OK):
+            if time.time() - self._stamp.modified < ABANDONED_SECONDS:
+                return
+            raise sqlite3.DatabaseError("no writer keeps it")  # so it is built afresh
         stamp = _Stamp(_version(), int(time.time()) // 2 * 2 - 10, self.new_number())
         target = "stored" if self._stamp else "main"
         if self._stamp:  # no reader may come between the commit and the file's new time

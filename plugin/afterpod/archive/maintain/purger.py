@@ -118,7 +118,6 @@ def purge(root: Path, selection: PurgeSelection, dry_run: bool) -> Iterator[Remo
         # A folder that an admin gave to a team stays, or new files would go to the wrong readers.
         if selection.is_whole_folder and (root / folder).stat().st_gid == root.stat().st_gid:
             (root / folder).rmdir()
-            layout.index_folder(root, folder).rmdir()
 
 
 def _remove_temporary_files(root: Path, folder: str) -> None:
