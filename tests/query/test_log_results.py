@@ -109,6 +109,23 @@ def test_a_github_runner_ends_as_its_job_did(scene, result, cause):
     assert bool(causes(scene, "--failed")) == (cause != "succeeded")
 
 
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([], "succeeded"),
+        (["Running job: build"], "deleted"),
+        (["Running job: build", "Runner listener exit with 0 return code"], "deleted"),
+        (["Running job: build", "Job build completed with result: Succeeded"], "succeeded"),
+        (["Running job: build", "Job build completed with result: Failed"], "error"),
+    ],
+)
+def test_a_github_runner_that_is_deleted_while_it_runs_ends_as_its_job_did(scene, lines, cause):
+    runner = owner("EphemeralRunner", "linux-x7", "actions.github.com/v1alpha1")
+    pod = scene.pod("linux-x7", owned_by=runner, containers=["runner", "dind"]).start()
+    pod.prints("Listening for Jobs", *lines, container="runner").delete(20)
+    assert scene.why("github/linux-x7")["cause"] == cause
+
+
 def dagster_pod(scene, name, at, event, **labels):
     labels = {"dagster/run-id": RUN, **{key.replace("_", "/"): v for key, v in labels.items()}}
     labels["app.kubernetes.io/component"] = "step_worker" if "step" in name else "run_worker"
@@ -150,6 +167,7 @@ PROCESS = "Process for flow run 'amber-fox' exited with status code:"
         ([f"{FLOW} Skipped('nothing to do', type=COMPLETED)"], "succeeded"),
         ([f"{FLOW} Cancelled('stop')"], "deleted"),
         ([f"{FLOW} Completed()", f"{PROCESS} -9; This indicates"], "killed"),
+        ([f"{FLOW} Completed()", "Process exited with status code: -9. It was"], "killed"),
         ([f"{PROCESS} 1"], "error"),
     ],
 )
@@ -186,6 +204,20 @@ def test_a_rayjobs_status_stands_in_for_its_submitters_log(scene, status, cause)
     answer = scene.why("rayjob/train")
     assert (answer["cause"], answer["pods"][0]["cause"]) == (cause, cause)
     assert ("KeyError" in answer["message"]) == (cause == "error")
+
+
+@pytest.mark.parametrize("has_submitter", [True, False])
+def test_the_log_in_a_rayjobs_status_is_diagnosed(scene, has_submitter):
+    ray = Owner(scene, "RayJob", "ray.io/v1")
+    head = scene.pod("head", owned_by=owner("RayCluster", "train-abc", "ray.io/v1")).start()
+    if has_submitter:
+        job = scene.job(owned_by=ray.reference)
+        job.pod("train-x7k2p", containers=["ray-job-submitter"]).start().exit(0)
+    message = "Job entrypoint command failed, last available logs:\nreading\nKeyError: 'currency'"
+    failed = {"jobDeploymentStatus": "Failed", "jobStatus": "FAILED", "reason": "AppFailed"}
+    ray.status(12, **failed, rayClusterName="train-abc", message=message)
+    head.delete(20)
+    assert scene.why("rayjob/train")["diagnosis"]["line"] == "KeyError: 'currency'"
 
 
 def test_a_users_rule_reaches_queries_through_the_archive(tmp_path):

@@ -114,6 +114,8 @@ def _deleted_when_done(evidence: Evidence) -> Verdict | None:
     ):
         return None
     line, exited = result.line if result else None, evidence.current_exit(worker.name)
+    if exited and exited.exit_code == 0 and evidence.ended_before_stop(exited):
+        return None
     spec = evidence.spec(line.container) if line and line.container and has_result else worker
     stopped = stop.time or evidence.last.time
     had_oom_kill = any(record.container == spec.name for record in evidence.oom_kills) or bool(

@@ -127,7 +127,8 @@ EVICTION_CALLERS: frozenset[Subcause] = DRAINS | {"vertical-autoscaler", "desche
 # `Reason: message` of an Event that shows that an announced stop did not happen.
 CALLED_OFF = re.compile(r"TaintManagerEviction: Cancel|ScaleDownFailed:|Started:")
 
-# Events that say why nothing has started, where the status does not.
+# Events that say why nothing has started, where the status does not. Kubelet's reasons:
+# https://github.com/kubernetes/kubernetes/blob/008b3652959ca58af8be3fb5b6ecfe9ae7638282/pkg/kubelet/events/event.go
 STUCK_EVENTS = (
     EventPattern("FailedMount", "", _NO_VOLUME),
     EventPattern("FailedAttachVolume", "", _NO_VOLUME),

@@ -1,4 +1,7 @@
-"""Determined. Before 0.34 it names its pods exp-N-trial-N-<rank>-<task id>.<attempt>-<words>."""
+"""Determined. Before 0.34 it names its pods exp-N-trial-N-<rank>-<task id>.<attempt>-<words>.
+
+https://github.com/determined-ai/determined/blob/c1e9c6d7b821ef246d612bb9922f7fb1b58dcf2e/master/internal/rm/kubernetesrm/spec.go
+"""
 
 from afterpod.history.systems.definitions import COMPLETION_INDEX, UUID, System
 

@@ -31,17 +31,19 @@ GITHUB = System(
             name="GitHub runner's job",
             workload="(github|ephemeralrunner)/.*",
             container="runner",
+            deletes_pod=True,  # an idle one, and one that GitHub has let go before it exits
             lines=[
                 {
                     f"{_JOB} (Succeeded|Skipped)": "succeeded",
                     f"{_JOB} (Failed|Abandoned)": "error",
                     f"{_JOB} Canceled": "deleted",
                 },
-                {  # it never got a job
-                    "Runner listener exit with 0 return code": "succeeded",
+                {
+                    "Running job: ": "unfinished",
                     "Runner listener exit with (terminated|Session Conflict) error": "error",
                     r"Exiting with unknown error code: (?P<status>\d+)": "status",
                 },
+                {"Listening for Jobs|Runner listener exit with 0 return code": "succeeded"},  # idle
             ],
         )
     ],

@@ -1,4 +1,7 @@
-"""Kubernetes' own controllers, and the rows for any owner that no other system claims."""
+"""Kubernetes' own controllers, and the rows for any owner that no other system claims.
+
+https://github.com/kubernetes/kubernetes/blob/01121153279498f49bbfdf7bc80e06682da5049c/staging/src/k8s.io/api/batch/v1/types.go
+"""
 
 from afterpod.history.systems.definitions import COMPLETION_INDEX, System, named_by_owner
 

@@ -1,6 +1,7 @@
 """Prefect's Kubernetes worker, whose pod exits with 0 when the flow fails.
 
 https://github.com/PrefectHQ/prefect/issues/22242
+https://github.com/PrefectHQ/prefect/blob/ce79dd3d6cfa2b7337265498210dbc4d25bcdc98/src/prefect/runner/_flow_run_executor.py
 """
 
 from afterpod.history.systems.definitions import System
@@ -8,7 +9,7 @@ from afterpod.records import ResultRule
 
 # A subflow prints this too, but before its parent. A state with a name of its own gives its type.
 _STATE = "Flow run '.{1,300}' - Finished in state"
-_EXITED = "Process for flow run '.{1,300}' exited with status code:"
+_EXITED = "Process (?:for flow run '.{1,300}' )?exited with status code:"
 
 PREFECT = System(
     workloads=[

@@ -1,6 +1,7 @@
 """LeaderWorkerSet and KServe, which serve models and so have no ending.
 
 https://github.com/kubernetes-sigs/lws/blob/060ab4da17eea1f0865fcbd3236bb1075e2cea32/pkg/controllers/pod_controller.go
+https://github.com/kserve/kserve/blob/aaac4e294dae2c7b1aa1886447793f3aa1c30912/pkg/constants/constants.go
 """
 
 from afterpod.history.systems.definitions import OwnerKind, System, named_by_owner

@@ -8,7 +8,7 @@ import msgspec
 
 from afterpod.causes import Fault
 from afterpod.query.archives import Archives
-from afterpod.query.why.diagnoses import diagnose_pods, diagnosis_answer
+from afterpod.query.why.diagnoses import diagnose_pods, diagnosis_answer, reported_error
 from afterpod.records import Diagnosis
 from afterpod.runs.faults import fault_of_run
 from afterpod.runs.pods import ArchivedPod
@@ -173,6 +173,10 @@ def findings_of(
     if any(record.peer for record in diagnoses.values()):  # the culprit may still be exiting
         live = [pod for pod in run.pods if pod.is_live and not pod.trouble]
         diagnoses |= _with_real_peers(diagnose(live))
+    ending = verdict.owner.ending
+    if focus and focus not in diagnoses and verdict.cause == "error" and ending:  # noqa: SIM102
+        if ending.state == "crashed" and (quoted := reported_error(focus, ending.record.message)):
+            diagnoses[focus] = quoted
     findings = Findings(verdict, diagnoses, set(), set())
     for first, pods in _attempts(run, verdict).items():
         blame = None if run.is_pod else _blame(pods, first, diagnoses)

@@ -252,6 +252,13 @@ def _record(
     )
 
 
+def reported_error(pod: ArchivedPod, message: str) -> Diagnosis | None:
+    """Diagnose the end of a log that an owner's status quotes, as a RayJob's does."""
+    from afterpod.diagnosis.engine import diagnose
+
+    return _record(_FailedLog(pod, None), [], diagnose([], message.partition("\n")[2], 1))
+
+
 def stored_diagnosis(pod: ArchivedPod) -> Diagnosis | None:
     records = [record for record in reversed(pod.records) if isinstance(record, Diagnosis)]
     return max(records, key=lambda record: record.is_final, default=None)
