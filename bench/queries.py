@@ -38,6 +38,8 @@ SERVICE = (
     "service = QueryService([pathlib.Path(sys.argv[1])], warn=print); "
 )
 FLAT = ["why train-0-0-x", "why node/node-3", f"ls --failed --since {archives.LAST_DAY}", *PAGES]
+MONTH = archives.at(archives.END - 30 * archives.DAY)
+FLAT += [f"report --since {MONTH}", f"report --since {MONTH} --by node -o html"]
 LISTS = ["ls", "ls -o json"]
 ROWS = [
     (archives.many_pods, 50_000, [*FLAT, *LISTS]),

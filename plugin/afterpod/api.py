@@ -10,13 +10,16 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 from afterpod.query.model import (
     Answer,
+    Endings,
     ForbiddenError,
     ListOptions,
     LogOptions,
     NotFoundError,
+    ReportOptions,
     Row,
     Scope,
     Target,
+    Totals,
     WaitOptions,
 )
 from afterpod.query.service import QueryService
@@ -35,6 +38,7 @@ __all__ = [
     "Log",
     "NotFoundError",
     "Row",
+    "Totals",
     "UnavailableError",
     "UsageError",
     "WaitTimeoutError",
@@ -130,12 +134,31 @@ class Archive:
         target: str | None = None,
         *,
         failed: bool = False,
+        state: str | None = None,
+        blame: str | None = None,
         newest_first: bool = False,
         **filters: Unpack[Filters],
     ) -> Iterator[Row]:
         """List current and deleted pods, oldest first. They are read as they are used."""
-        options = ListOptions(only_failed=failed, newest_first=newest_first)
+        only = _parsed(Endings, {"state": state, "blame": blame})
+        options = ListOptions(failed, state=only.state, blame=only.blame, newest_first=newest_first)
         return self._service.ls(_optional(target), _parsed(Scope, filters), options)
+
+    def report(
+        self,
+        target: str | None = None,
+        *,
+        by: str = "workload",
+        failed: bool = False,
+        state: str | None = None,
+        blame: str | None = None,
+        limit: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[Totals]:
+        """Count runs, their failures, and the hours that they used and lost."""
+        given = {"by": by, "failed": failed, "state": state, "blame": blame, "limit": limit}
+        scope, options = _parsed(Scope, filters), _parsed(ReportOptions, given)
+        return self._service.report(_optional(target), scope, options).rows
 
     def logs(
         self,
@@ -181,17 +204,19 @@ class Archive:
         *,
         goal: Literal["ended", "archived"] = "ended",
         timeout: str | float | timedelta | None = None,
+        fail_when_stuck: str | float | timedelta | None = None,
         **filters: Unpack[Filters],
     ) -> Answer:
-        """Wait for the target to end, and explain it. A failed run is an answer, not an error."""
+        """Wait for the target to end, and explain it. A failed or stuck run is no error."""
         if goal not in ("ended", "archived"):
             raise UsageError(f"goal: {goal!r} is neither 'ended' nor 'archived'")
-        seconds = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
-        scope, options = _parsed(Scope, filters), _parsed(WaitOptions, {"timeout": seconds})
+        limits = {"timeout": timeout, "fail_when_stuck": fail_when_stuck}
+        given = {k: timedelta(0, v) if isinstance(v, int | float) else v for k, v in limits.items()}
+        scope, options = _parsed(Scope, filters), _parsed(WaitOptions, given)
         name = _target(target)
         updates = self._service.wait(name, scope, options, until_archived=goal == "archived")
         result = next(update.result for update in updates if update.result)
-        if result.report and not result.problem(name):
+        if result.report and result.reason in (goal, "stuck" if goal == "ended" else goal):
             return result.report.answer
         raise (WaitTimeoutError if result.reason == "timeout" else AfterpodError)(
             result.problem(name)

@@ -32,6 +32,7 @@ NOTICE = (
 TargetName = Annotated[str, Field(description="A pod's name or uid, or KIND/NAME as in job/train")]
 When = Annotated[str | None, Field(description="An age such as 24h, or an RFC 3339 time")]
 Labels = Annotated[str | None, Field(description="A label selector, as in kubectl")]
+Whose = Annotated[str | None, Field(description="workload, cluster, cancelled or unknown")]
 Limit = Annotated[int, Field(ge=1, le=MAX_ITEMS)]
 
 log = logging.getLogger("afterpod")
@@ -129,6 +130,8 @@ def server_for(archive: Archive) -> MCPServer:
     def ls(
         namespace: str | None = None,
         failed: bool = False,
+        state: Annotated[str | None, Field(description="Such as running, or a cause")] = None,
+        blame: Whose = None,
         selector: Labels = None,
         since: When = None,
         until: When = None,
@@ -137,11 +140,30 @@ def server_for(archive: Archive) -> MCPServer:
         """List current and deleted pods, newest first, with how each ended."""
         filters: Any = {
             "namespace": namespace,
+            "state": state,
+            "blame": blame,
             "selector": selector,
             "since": since,
             "until": until,
         }
         return {"pods": _first(archive.ls(failed=failed, newest_first=True, **filters), limit)}
+
+    @tool
+    def report(
+        by: Annotated[
+            str, Field(description="workload, namespace, node, error or label:KEY")
+        ] = "workload",
+        namespace: str | None = None,
+        blame: Whose = None,
+        selector: Labels = None,
+        since: When = None,
+        until: When = None,
+        limit: Limit = 20,
+    ) -> Any:
+        """Count runs, failures, and GPU and CPU hours used and lost. Most failures first."""
+        filters: Any = {"selector": selector, "since": since, "until": until, "blame": blame}
+        rows = archive.report(by=by, namespace=namespace, limit=limit + 1, **filters)
+        return {"rows": _first(rows, limit)}
 
     @tool
     def logs(
@@ -189,8 +211,13 @@ def server_for(archive: Archive) -> MCPServer:
         target: TargetName,
         namespace: str | None = None,
         timeout: Annotated[float, Field(ge=0, le=600, description="In seconds")] = 45,
+        fail_when_stuck: Annotated[
+            float | None, Field(ge=0, description="Answer once it is stuck for so many seconds")
+        ] = None,
     ) -> Any:
         """Wait for a pod or job to end, and answer as `why` does. Call it again on a timeout."""
-        return archive.wait(target, namespace=namespace, timeout=timeout)
+        return archive.wait(
+            target, namespace=namespace, timeout=timeout, fail_when_stuck=fail_when_stuck
+        )
 
     return server

@@ -68,6 +68,12 @@ def test_a_long_log_keeps_its_end_and_is_masked_before_it_is_cut(server):
     assert [line["message"][:2] for line in found["data"]["lines"]] == ["7 ", "yy"]
 
 
+def test_a_report_counts_runs_by_blame(server):
+    rows = ask(server, "report", by="namespace", blame="unknown")["data"]["rows"]
+    assert [(row["key"], set(row["failed_by_blame"])) for row in rows] == [("ml", {"unknown"})]
+    assert ask(server, "ls", blame="cluster")["data"] == {"pods": []}
+
+
 def test_a_list_says_that_there_is_more(server):
     answer = ask(server, "ls", failed=True, limit=3)
     assert len(answer["data"]["pods"]) == 3

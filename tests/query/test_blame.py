@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+import afterpod
 from afterpod.runs.table import path_of
+from afterpod.runtime import times
 from afterpod.sources.table_upkeep import save_tables
-from support.scenes import ask, owner, replica
+from support.scenes import Scene, ask, owner, replica
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 LOST_PEER = "RuntimeError: NCCL error: remote process exited"
@@ -76,6 +78,7 @@ def test_a_job_has_the_blame_of_its_culprit_and_its_clean_up_is_no_cancellation(
     answer = scene.why("pytorchjob/llm")
     assert fault(answer) == ("cluster", True)
     assert [pod["blame"] for pod in answer["pods"]] == ["unknown", "cluster", "unknown"]
+    assert fault(answer["groups"][0]) == fault(scene.why("node/node-1")) == ("cluster", True)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +100,6 @@ def test_the_recorded_failures(recorded):
     found = {}
     for row in listed(recorded, "--failed"):
         found.setdefault(row.get("cause") or row["trouble"], set()).add(fault(row))
-    print(found)
     assert found["preempted"] == found["node-lost"] == {("cluster", True)}
     assert found["config-error"] == {("workload", False)}
     assert found["deadline"] == {("workload", None)}
@@ -113,3 +115,35 @@ def test_a_long_list_of_failures_leaves_its_summary_in_sight(scene):
     assert lines[21] == "and 10 earlier, which --all lists too"
     assert lines[-2:] == ["By blame: 30 workload", "30 failed: 30 error"]
     assert scene.ask("ls", "--failed", "--all").stdout.count("bad-") == 30
+
+
+def test_wait_has_an_exit_code_for_a_failure_that_is_worth_a_retry(scene):
+    scene.pod("ecc").start().prints(ECC).exit(1)
+    scene.pod("bug").start().prints("KeyError: 'lr'").exit(1)
+    scene.pod("fine").start().exit(0)
+    for name, status in (("ecc", 75), ("bug", 1), ("fine", 0)):
+        scene.ask("wait", name, "--timeout=0", "--retry-exit-code=75", status=status)
+    scene.ask("wait", "ecc", "--timeout=0", status=1)
+    scene.ask("wait", "ecc", "--retry-exit-code=0", status=2)
+
+
+def test_wait_gives_up_on_a_run_once_it_has_been_stuck_for_long_enough(tmp_path):
+    with Scene(tmp_path / "archive", start=times.shifted(times.now(), -600)) as scene:
+        pod = scene.job("typo").pod("typo-x")
+        pod.event("Failed", 'Failed to pull image "a:v9": not found', 0, "Warning")
+        scene.pod("outage").event("Failed", 'Failed to pull image "a": i/o timeout', 0, "Warning")
+        scene.pod("busy").start()
+        refused = scene.job("refused")
+        scene.event(refused.reference, "FailedCreate", "exceeded quota", 0, "Warning")
+        flags = "--fail-when-stuck=5m", "--retry-exit-code=75", "--timeout=0"
+        for target, status in (("job/refused", 1), ("outage", 75), ("busy", 124), ("job/typo", 1)):
+            result = scene.ask("wait", target, *flags, status=status)
+        assert "job/typo has been stuck for 10m" in result.stderr
+        scene.ask("wait", "job/typo", "--fail-when-stuck=1h", "--timeout=0", status=124)
+        # The limit passes during the wait, with no new record.
+        limit = times.seconds_between(scene.start, times.now()) + 1
+        archive = afterpod.Archive(scene.root)
+        assert archive.wait("job/typo", fail_when_stuck=limit, timeout=60).trouble == "image-pull"
+        assert times.seconds_between(scene.start, times.now()) < limit + 50
+        with pytest.raises(afterpod.AfterpodError, match="stuck"):
+            archive.wait("job/typo", goal="archived", fail_when_stuck=0)

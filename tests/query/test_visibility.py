@@ -13,6 +13,7 @@ from afterpod.query.model import (
     LogOptions,
     NotFoundError,
     PageRequest,
+    ReportOptions,
     Scope,
     Target,
     WaitOptions,
@@ -50,6 +51,7 @@ def everything(service, *targets):
     asks = {
         "overview": lambda t: service.overview(ALL, t and "node-1"),
         "ls": lambda t: list(service.ls(t, ALL)),
+        "report": lambda t: service.report(t, ALL, ReportOptions()),
         "count_by_status": lambda _: service.count_by_status(ALL),
         "runs": lambda t: t and service.runs(t, ALL, 10),
         "events": lambda t: [service.events(t, ALL), service.events(Target("node-1", "node"), ALL)],

@@ -44,6 +44,7 @@ def client(server, monkeypatch):
         ("events -o json", 0),
         ("ls --failed -o json", 0),
         ("ls -l app!=etl --until 2026-01-01T00:00:30Z -o json", 0),
+        ("report --by node --state failed -o csv", 0),
         ("wait job/etl --timeout 0", 1),
         ("wait done --for archived --timeout 0 -o json", 0),
         ("wait live --timeout 0", 124),
@@ -62,6 +63,13 @@ def test_output_and_exit_code_are_the_local_ones(server, remote, user, command, 
     assert without_source(far.stdout) == without_source(local.stdout)
     if "etk" not in command or user == "admin":  # a team gets no suggestion from elsewhere
         assert without_source(far.stderr) == without_source(local.stderr)
+
+
+def test_a_report_has_only_the_callers_namespaces(remote):
+    assert "rival" in remote("admin", "report").stdout
+    own = remote("ann", "report", "-A", "-o", "html").stdout
+    assert "job/etl" in own
+    assert "rival" not in own
 
 
 def test_the_suggested_command_comes_back_to_the_server(server, remote):

@@ -47,8 +47,11 @@ def command(
     result = service.logs(target, scope, options)
     if result.other_run_count:
         others = plural(result.other_run_count, "other")
-        message = "this is the newest run of %s, in %s; `afterpod why` lists %s"
-        log.info(message, target, result.namespace, others)
+        which = (
+            "last failed" if options.failed and target and target.kind == "cronjob" else "newest"
+        )
+        message = "this is the %s run of %s, in %s; `afterpod why` lists %s"
+        log.info(message, which, target, result.namespace, others)
     if result.gaps:
         log.warning("lines may be missing: %s", result.gaps[0].message)
     formatter, has_lines = LineFormatter(style, result, bool(target), scope, options), False

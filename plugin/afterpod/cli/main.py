@@ -22,6 +22,7 @@ VERBS = {
     "logs": "logs:command",
     "events": "events:command",
     "ls": "ls:command",
+    "report": "report:command",
     "wait": "wait:command",
     "spec": "spec:command",
     "ui": "ui:command",

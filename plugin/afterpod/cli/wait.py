@@ -26,12 +26,13 @@ def _ignoring_closed_pipe(stream: TextIO) -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _exit_code(target: Target, result: WaitResult) -> int:
-    reason, report = result.reason, result.report
+def _exit_code(target: Target, result: WaitResult, retry_code: int) -> int:
+    reason, answer = result.reason, result.report.answer if result.report else None
     if problem := result.problem(target):
         log.error("%s", problem)
-        return TIMED_OUT if reason == "timeout" else 1
-    return int(reason == "ended" and report is not None and report.answer.cause != "succeeded")
+    if answer and reason in ("ended", "stuck"):
+        return 0 if answer.cause == "succeeded" else retry_code if answer.retryable else 1
+    return TIMED_OUT if reason == "timeout" else int(reason != "archived")
 
 
 @reading_verb(WaitOptions, needs_target=True, formats=("json", "html"))
@@ -43,6 +44,14 @@ def _exit_code(target: Target, result: WaitResult) -> int:
     envvar="AFTERPOD_FOR",
     help="`archived` also waits until the logs are proven complete.",
 )
+@click.option(
+    "--retry-exit-code",
+    type=click.IntRange(1, 255),
+    default=1,
+    metavar="N",
+    envvar="AFTERPOD_RETRY_EXIT_CODE",
+    help="Exit with this in place of 1, if the same run could well succeed.",
+)
 def command(
     service: QueryService,
     options: WaitOptions,
@@ -50,6 +59,7 @@ def command(
     target: Target,
     output: str,
     goal: str,
+    retry_exit_code: int,
 ) -> None:
     """Wait for a pod or a workload to end, printing its Events, and then say why.
 
@@ -70,4 +80,4 @@ def command(
             with _ignoring_closed_pipe(sys.stdout):
                 write(separator + format_report(result.report, output))
         if result:
-            sys.exit(_exit_code(target, result))
+            sys.exit(_exit_code(target, result, retry_exit_code))

@@ -26,14 +26,18 @@ from afterpod.query.why.diagnoses import (
 )
 from afterpod.query.why.error_advice import message_of
 from afterpod.records import Job, Outcome, Pod, Record, Stuck
-from afterpod.runs.crash_loops import had_recovered
 from afterpod.runs.faults import was_cancelled
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet
 from afterpod.runs.requested_time import requested_time
-from afterpod.runs.settling import end_of, is_still_refused, settling_seconds
+from afterpod.runs.settling import (
+    end_of,
+    settling_seconds,
+    stuck_pods,
+    stuck_since,
+)
 from afterpod.runs.workload_runs import WorkloadRun
-from afterpod.runs.workload_verdict import WorkloadVerdict, is_refusal, judge_workload
+from afterpod.runs.workload_verdict import WorkloadVerdict, judge_workload
 from afterpod.runtime import times
 
 # Without a seal, a log that reaches the container's exit counts as whole after this long.
@@ -79,17 +83,6 @@ def _is_about(record: Record, run: WorkloadRun) -> bool:
         return record.workload is None and record.uid == run.pods[0].uid
     place = record.cluster, record.workload, record.workload_uid
     return place == (run.cluster, run.title, run.uid)
-
-
-def _trouble_began(pod: ArchivedPod) -> str:
-    """When a pod got stuck. A crash loop begins with its first crash after a long run."""
-    began = pod.verdict.time
-    runs = (e for key, e in sorted(pod.exits.items()) if key[0] == pod.verdict.container)
-    for exited in reversed(list(runs)):
-        began = min(began, exited.finished or exited.time)
-        if had_recovered(exited):
-            break
-    return began
 
 
 def _keeps_crashing(pod: ArchivedPod, since: str) -> bool:
@@ -234,15 +227,9 @@ class _Review:
         """Make a `stuck` record if it is due. Otherwise return the seconds until it may be."""
         if not (self._patience and self._patience.stuck):
             return 0
-        stuck = {pod: _trouble_began(pod) for pod in run.pods if pod.trouble and not pod.ended}
-        is_refused = verdict.trouble == "never-created" or is_still_refused(run, verdict)
-        if not (is_refused or (stuck and verdict.cause is None)):
+        if (since := stuck_since(run, verdict)) is None:
             recently = times.shifted(self._now, -self._patience.stuck)
             return CRASH_RECHECK_SECONDS * any(_keeps_crashing(pod, recently) for pod in run.pods)
-        newest = run.pods[-1].created if run.pods else ""
-        refusals = (r for r in run.records if is_refusal(r) and r.time >= newest)
-        began = [getattr(r, "first_time", None) or r.time for r in refusals if is_refused]
-        since = min([*stuck.values(), *began], default=self._now)
         reported = (r for r in self._earlier_of(run) if isinstance(r, Stuck))
         # One from the future was written while the clock was ahead.
         if any((r.time if r.time <= self._now else r.since) >= since for r in reported):
@@ -250,7 +237,7 @@ class _Review:
         if (wait := self._patience.stuck - times.seconds_between(since, self._now)) > 0:
             return wait
         findings = investigate(self._archives, run)
-        pod = findings.verdict.focus
+        pod, stuck = findings.verdict.focus, stuck_pods(run)
         text = verdict_message(pod.verdict, pod.name) if pod in stuck and pod else None
         self.records.append(
             Stuck(

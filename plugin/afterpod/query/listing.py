@@ -70,7 +70,7 @@ def _is_shown(table: RunTable, row: Row) -> bool:
     )
 
 
-def _is_silent(archives: Archives, table: RunTable) -> bool:
+def is_silent(archives: Archives, table: RunTable) -> bool:
     """Whether all its records are from before the period. Then none shows that a pod still runs."""
     if not archives.scope.since or len(archives.roots) > 1:
         return False
@@ -87,7 +87,7 @@ def _in_folder(
     after = options.after
 
     def read(table: RunTable) -> tuple[list[_Listed], ListPosition | None]:
-        if _is_silent(archives, table):
+        if is_silent(archives, table):
             return [], None
         condition, created = where, "created"
         if after:
@@ -242,7 +242,7 @@ def count_by_status(archives: Archives) -> Counter[str]:
         def count(
             table: RunTable, where: str = where, values: dict[str, Any] = values
         ) -> list[Any]:
-            if _is_silent(archives, table):
+            if is_silent(archives, table):
                 return []
             grouped = f"{where} AND is_pod GROUP BY status"
             found = table.select("pods", "status, count(*)", grouped, **values).fetchall()

@@ -3,6 +3,7 @@
 They also travel to remote clients, so each is a dataclass or a Struct: see `remote/api_format.py`.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
@@ -24,6 +25,7 @@ from afterpod.records import Event, Gap, Log, Part
 from afterpod.runs.rows import DiagnosisAnswer, ListPosition, Row, State
 from afterpod.runs.scope import Scope, count, parse_time
 from afterpod.runs.targets import Target
+from afterpod.runs.totals import RunReport, Totals
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import duration, one_of, setting
 
@@ -56,10 +58,13 @@ __all__ = [
     "PodEnding",
     "PodRef",
     "Report",
+    "ReportOptions",
     "Row",
+    "RunReport",
     "Scope",
     "SuspectNode",
     "Target",
+    "Totals",
     "WaitOptions",
     "WaitReason",
     "WaitResult",
@@ -123,6 +128,26 @@ class Endings:
     )
 
 
+def grouping(text: str) -> str:
+    if not re.fullmatch(r"workload|namespace|node|error|label:[A-Za-z0-9][\w./-]*", text, re.ASCII):
+        raise ValueError(f"{text!r} is not workload, namespace, node, error or label:KEY")
+    return text
+
+
+@dataclass(frozen=True)
+class ReportOptions(Endings):
+    by: str = setting(
+        "workload",
+        "A row for each workload, namespace, node, error or label:KEY.",
+        "WHAT",
+        grouping,
+    )
+    limit: int | None = setting(None, "Only the N rows with the most failures.", "N", count)
+
+    def __post_init__(self) -> None:
+        grouping(self.by)  # a remote client's has passed no parser
+
+
 @dataclass(frozen=True)
 class ListOptions:
     only_failed: bool = False
@@ -145,6 +170,8 @@ class Overview(Part, kw_only=True):
     target: str
     node: str | None = None
     cause: Cause | None = None  # of the first group
+    blame: Blame | None = None
+    retryable: bool | None = None
     message: str
     diagnosis: DiagnosisAnswer | None = None  # of the first group's example
     groups: list[FailureGroup]
@@ -203,9 +230,12 @@ class WaitOptions:
         "TIME",
         duration,
     )
+    fail_when_stuck: float | None = setting(
+        None, "Fail once it has been unable to start or finish for this long.", "TIME", duration
+    )
 
 
-WaitReason = Literal["ended", "archived", "never-archived", "timeout"]
+WaitReason = Literal["ended", "stuck", "archived", "never-archived", "timeout"]
 
 
 class WaitResult(Struct):
@@ -217,6 +247,8 @@ class WaitResult(Struct):
         """Say why the wait did not reach its goal."""
         if self.reason == "timeout":
             return f"timed out waiting for {target}{f': {self.detail}' if self.detail else ''}"
+        if self.reason == "stuck":
+            return f"{target} has been stuck for {self.detail}"
         if self.reason == "never-archived":
             return f"the logs of {target} can never be proven complete: {self.detail}"
         return None

@@ -27,17 +27,23 @@ def names_with_logs(archives: Archives, folders: Iterable[str]) -> Iterator[tupl
             yield from ((file.folder, key) for b in reader.all_blocks() for key in b.each_key())
 
 
+def hidden_uids(archives: Archives, table: RunTable, since: str | None = None) -> set[str]:
+    """What a limited reader may not see, among the rows that `row_filter` lets through."""
+    if not (visibility := archives.visibility):
+        return set()
+    where = "NOT is_watched" + (" AND last >= :since" if since else "")
+    unwatched = table.select("pods", "uid", where, since=since).fetchall()
+    undated = {uid for (uid,) in unwatched if visibility.is_undated(table.folder, uid)}
+    return undated | visibility.earlier_uids(table.folder)
+
+
 def _names_in(archives: Archives, table: RunTable) -> set[str]:
-    visibility, folder = archives.visibility, table.folder
+    folder = table.folder
     where, values = archives.row_filter(folder, "created")
     pods = table.select("pods", "name, series, uid", where, **values).fetchall()
     where, values = archives.row_filter(folder, "began")
     runs = table.select("runs", "name, series, uid", where, **values).fetchall()
-    hidden: set[str] = set()
-    if visibility:
-        unwatched = table.select("pods", "uid", "NOT is_watched").fetchall()
-        hidden = {uid for (uid,) in unwatched if visibility.is_undated(folder, uid)}
-        hidden |= visibility.earlier_uids(folder)
+    hidden = hidden_uids(archives, table)
     return {name for *both, uid in (*pods, *runs) if uid not in hidden for name in both}
 
 

@@ -106,6 +106,8 @@ def overview(archives: Archives, node: str | None) -> Overview:
         target=f"node/{node}" if node else "the selected pods",
         node=node,
         cause=groups[0].cause if groups else None,
+        blame=groups[0].blame if groups else None,
+        retryable=groups[0].retryable if groups else None,
         message=_message(rows, groups),
         diagnosis=example.diagnosis if example and groups[0].signature else None,
         groups=groups,

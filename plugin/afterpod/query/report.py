@@ -2,10 +2,21 @@
 
 from collections import defaultdict
 
+from msgspec import structs
+
+from afterpod.query import run_report
 from afterpod.query.archives import Archives
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.logs.selection import Selection
-from afterpod.query.model import Interval, LogTail, PodAnswer, PodDetail, Report
+from afterpod.query.model import (
+    Interval,
+    LogTail,
+    PodAnswer,
+    PodDetail,
+    Report,
+    ReportOptions,
+    Scope,
+)
 from afterpod.query.why.answer import LAST_LINES, explain
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.workload_runs import WorkloadRun
@@ -25,6 +36,11 @@ def build_report(
     lines: int | None = None,
 ) -> Report:
     result, timeline = explain(archives, run, others, LAST_LINES if lines is None else lines)
+    if run.target.kind == "cronjob":
+        since, until = archives.scope.since, archives.scope.until
+        scope = Scope((run.namespace,), since=since, until=until, cluster=run.cluster)
+        every_run = run_report.report(archives.with_scope(scope), run.target, ReportOptions())
+        result.history = structs.replace(every_run.total, key=run.title, namespace=run.namespace)
     details = []
     if with_details:
         logs, now = _log_tails(archives, run, result.focus), times.now()

@@ -4,13 +4,14 @@ from functools import partial
 
 from afterpod.query.archives import Archives
 from afterpod.query.model import OtherRun, Target
+from afterpod.query.names import hidden_uids
 from afterpod.query.table_update import ask_table
 from afterpod.runs.rows import OPEN
 from afterpod.runs.table import RunTable
 
 
 def _in_table(archives: Archives, target: Target, limit: int, table: RunTable) -> list[OtherRun]:
-    folder, visibility = table.folder, archives.visibility
+    folder = table.folder
     where, values = archives.row_filter(folder, "began")
     where += " AND series = :series AND is_pod = :is_pod AND name NOT LIKE 'cronjob/%'"
     values |= {"series": str(target), "is_pod": not target.kind, "limit": limit}
@@ -22,7 +23,7 @@ def _in_table(archives: Archives, target: Target, limit: int, table: RunTable) -
         until=archives.scope.until or OPEN,
         **values,
     )
-    hidden = visibility.earlier_uids(folder) if visibility else ()
+    hidden = hidden_uids(archives, table)
     return [
         OtherRun(namespace=folder, cluster=cluster, uid=uid, began=began, cause=cause)
         for began, uid, cluster, cause in rows.fetchall()

@@ -9,7 +9,7 @@ from msgspec import structs
 from afterpod.archive.layout import Family
 from afterpod.history.messages import verdict_message
 from afterpod.history.objects import Selector
-from afterpod.query import event_listing, export, listing, names, overview
+from afterpod.query import event_listing, export, listing, names, overview, run_report
 from afterpod.query.archives import Access, Archives
 from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs.paging import LogPage, PageRequest, read_page
@@ -28,7 +28,9 @@ from afterpod.query.model import (
     PodEnding,
     PodRef,
     Report,
+    ReportOptions,
     Row,
+    RunReport,
     Scope,
     Target,
     WaitOptions,
@@ -182,6 +184,11 @@ class QueryService:
     def count_by_status(self, scope: Scope) -> dict[str, int]:
         """Count the rows of `ls` by their cause, their trouble, or as `unfinished`."""
         return dict(listing.count_by_status(self._open(scope)))
+
+    def report(self, target: Target | None, scope: Scope, options: ReportOptions) -> RunReport:
+        """Add up the runs that were active in the period, with all their hours."""
+        archives = self._open(scope)
+        return run_report.report(archives, target and find(archives, target).target, options)
 
     @staticmethod
     def groups(rows: Iterable[Row]) -> list[tuple[FailureGroup, list[Row]]]:

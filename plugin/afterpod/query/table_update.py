@@ -60,8 +60,11 @@ class _Work:
 class _Update:
     """With `is_stored`, it also does the work that a reader puts off or leaves out."""
 
-    def __init__(self, archives: Archives, table: RunTable, is_stored: bool = False) -> None:
+    def __init__(
+        self, archives: Archives, table: RunTable, is_stored: bool = False, reads_logs: bool = False
+    ) -> None:
         self._archives, self._table, self._is_stored = archives, table, is_stored
+        self._reads_logs = reads_logs or is_stored
         # By the name of a workload or `pod/NAME`, and a uid: when it has new records.
         self._changes: dict[tuple[str, str | None], TimeRange] = {}
         self.has_changed = False
@@ -328,7 +331,7 @@ class _Update:
             self._include(work, others)  # a link has joined them
         self._table.drop(work.units)
         diagnoses = None
-        if self._is_stored and found:
+        if self._reads_logs and found:
             failed = [p for unit in found for p in unit.pods if has_failed(p) and needs_log(p)]
             record_set = found[0].runs[0].record_set
             diagnoses = diagnose_pods(self._archives, record_set, failed, len(failed))
@@ -337,15 +340,22 @@ class _Update:
 
 
 def ask_table(
-    archives: Archives, folder: str, question: Callable[[RunTable], T], may_be_stale: bool = False
+    archives: Archives,
+    folder: str,
+    question: Callable[[RunTable], T],
+    may_be_stale: bool = False,
+    reads_logs: bool = False,
 ) -> T:
-    """Put a question to a namespace's table, once that covers all its records."""
+    """Put a question to a namespace's table, once that covers all its records.
+
+    With `reads_logs`, the rows that are not stored yet also have the errors in their logs.
+    """
     table = archives.table_of(folder)
 
     def answer() -> T:
         with table.snapshot():
             if not (table.is_current or may_be_stale):
-                _Update(archives.unrestricted(folder), table).run()
+                _Update(archives.unrestricted(folder), table, reads_logs=reads_logs).run()
             return question(table)
 
     try:

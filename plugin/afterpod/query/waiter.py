@@ -18,7 +18,7 @@ from afterpod.query.why.answer import node_events
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Job, Record, Seal
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
-from afterpod.runs.settling import LATE_PODS_SECONDS, end_of, settling_seconds
+from afterpod.runs.settling import LATE_PODS_SECONDS, end_of, settling_seconds, stuck_since
 from afterpod.runs.workload_runs import WorkloadRun, still_active
 from afterpod.runs.workload_verdict import WorkloadVerdict, judge_workload
 from afterpod.runtime import times
@@ -103,7 +103,8 @@ class Waiter:
             if has_changed:
                 self._reload()
             ending = None
-            if self._run and (has_changed or is_last or (is_due and not self._is_held_open)):
+            is_timed = not self._is_held_open or self._options.fail_when_stuck is not None
+            if self._run and (has_changed or is_last or (is_due and is_timed)):
                 checked = time.monotonic()
                 ending = self._check(self._run, checked, is_last)
             yield ending or (("timeout", self._missing) if is_last else None)
@@ -194,6 +195,11 @@ class Waiter:
             self._collect_events(run)
         seconds = settling_seconds(run, verdict, self._options.settle, self._awaits_log)
         has_ended = seconds is not None and (is_last or self._quiet_seconds(run) >= seconds)
+        limit = self._options.fail_when_stuck
+        if limit is not None and (since := stuck_since(run, verdict)):
+            lasted = max(times.seconds_between(since, times.now()), 0)
+            if lasted >= limit and not self._unread:
+                return "stuck", times.duration_text(lasted)
         if not self._needs_seals:
             return ("ended", "") if has_ended else None
         return self._check_seals(run, has_ended)

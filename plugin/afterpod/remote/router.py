@@ -26,7 +26,7 @@ from afterpod.runtime.errors import AfterpodError, UsageError
 
 log = logging.getLogger("afterpod")
 
-QUERY_VERBS = ("why", "logs", "events", "ls", "wait", "spec")
+QUERY_VERBS = ("why", "logs", "events", "ls", "report", "wait", "spec")
 REMOTE_VERBS = (*QUERY_VERBS, "doctor", "usage", "verify", "purge")
 # Nodes are mostly alike, so doctor visits this many. Those that are not ready come first.
 NODES_TO_EXAMINE = 3
@@ -51,7 +51,7 @@ def route(client: ExecClient, given: Invocation) -> int:
     if client.release.logs_kept_on != "nodes" or not _needs_logs(given):
         return _on_a_pod(client, given, client.release.archiver)
     is_overview = values["target"] is None or values["target"].kind == "node"
-    if given.verb == "ls" or (given.verb == "why" and is_overview):
+    if given.verb in ("ls", "report") or (given.verb == "why" and is_overview):
         return _on_a_copy(client, given, only_failed=True, only_ends=True)
     if values.get("failed"):
         return _on_a_copy(client, given, follow=values["follow"], only_failed=True)

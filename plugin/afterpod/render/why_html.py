@@ -15,7 +15,7 @@ from afterpod import __version__
 from afterpod.causes import tone_of
 from afterpod.history.messages import plural
 from afterpod.query.model import Entry, Interval, LogTail, Overview, PodAnswer, Report
-from afterpod.render import why_phrases
+from afterpod.render import run_report, why_phrases
 from afterpod.render.tables import age, clock
 from afterpod.render.terminal import printable
 from afterpod.runtime import times
@@ -88,7 +88,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     shared = {"text": why_phrases, "tone_of": tone_of, "clock": clock, "age": age, "plural": plural}
-    environment.globals.update(shared, now=times.now, version=__version__)
+    environment.globals.update(shared, totals=run_report, now=times.now, version=__version__)
     return environment
 
 

@@ -77,11 +77,21 @@ def spread(answer: Answer) -> str | None:
     return f"{failed:,} of {plural(len(answer.pods), 'pod')} failed, {why}."
 
 
+def history_of(answer: Answer) -> str | None:
+    """How often a CronJob fails, and with what."""
+    if not ((history := answer.history) and history.failed and history.runs > 1):
+        return None
+    count = history.top_error_runs
+    which = "" if count == history.failed else f", {count:,} of them"
+    error = cut(history.top_error or "")
+    return f"{history.failed:,} of {plural(history.runs, 'run')} failed{which} with: {error}"
+
+
 def context_of(answer: Answer) -> list[str]:
     """The lines under the headline."""
     blame = answer.blame and f"{blame_text(answer.blame, answer.retryable)}."
     lines = answer.message if leading_error(answer) else None, spread(answer), *answer.notes, blame
-    return list(filter(None, lines))
+    return list(filter(None, (*lines, history_of(answer))))
 
 
 def source_of(pod: str | None, container: str | None, restart: int | None) -> str:

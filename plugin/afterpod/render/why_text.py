@@ -32,8 +32,15 @@ class _Page:
 
 def _opening(answer: Answer) -> list[str]:
     status = paint(phrases.status_of(answer), colour_of(answer.cause or answer.trouble))
-    first = f"{paint(answer.target, 'bold')}: {status}: {printable(phrases.headline(answer))}"
-    return [first, *(f"  {printable(cut(text))}" for text in phrases.context_of(answer))]
+    target, verdict = (
+        paint(answer.target, "bold"),
+        f"{status}: {printable(phrases.headline(answer))}",
+    )
+    opening, rest = [f"{target}: {verdict}"], phrases.context_of(answer)
+    if phrases.history_of(answer) and not answer.blame:  # one good run would hide the failures
+        opening = [f"{target}: {printable(rest.pop())}", f"  Newest run: {verdict}"]
+        rest.append(f"`logs {answer.target} --failed` shows the last run that failed.")
+    return [*opening, *(f"  {printable(cut(text))}" for text in rest)]
 
 
 def _quotations(page: _Page) -> list[str]:

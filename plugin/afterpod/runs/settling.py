@@ -1,9 +1,11 @@
-"""Says when a run's verdict is final, for `wait` and for the `outcome` record alike."""
+"""Says when a run's verdict is final or it is stuck, for `wait` and the writer's records alike."""
 
 from afterpod.history.results import LATE_LINES_SECONDS
 from afterpod.records import Event
+from afterpod.runs.crash_loops import had_recovered
+from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.workload_runs import WorkloadRun
-from afterpod.runs.workload_verdict import WorkloadVerdict
+from afterpod.runs.workload_verdict import WorkloadVerdict, is_refusal
 from afterpod.runtime import times
 
 # The watch of owners can be ahead of the watch of pods, and an `end` comes within 5 s.
@@ -16,6 +18,32 @@ def is_still_refused(run: WorkloadRun, verdict: WorkloadVerdict) -> bool:
     """Whether an owner whose status is unknown reports a refusal, which it will try again."""
     is_retried = any(isinstance(record, Event) for record in run.records)
     return verdict.cause == "never-created" and verdict.may_resume and is_retried
+
+
+def _trouble_began(pod: ArchivedPod) -> str:
+    """When a pod got stuck. A crash loop begins with its first crash after a long run."""
+    began = pod.verdict.time
+    runs = (e for key, e in sorted(pod.exits.items()) if key[0] == pod.verdict.container)
+    for exited in reversed(list(runs)):
+        began = min(began, exited.finished or exited.time)
+        if had_recovered(exited):
+            break
+    return began
+
+
+def stuck_pods(run: WorkloadRun) -> list[ArchivedPod]:
+    return [pod for pod in run.pods if pod.trouble]
+
+
+def stuck_since(run: WorkloadRun, verdict: WorkloadVerdict) -> str | None:
+    """Since when it cannot start or cannot finish. A place in a queue does not count."""
+    began = list(map(_trouble_began, stuck_pods(run)))
+    if verdict.trouble == "never-created" or is_still_refused(run, verdict):
+        newest = run.pods[-1].created if run.pods else ""
+        refusals = (r for r in run.records if is_refusal(r) and r.time >= newest)
+        began += [getattr(r, "first_time", None) or r.time for r in refusals]
+        return min(began, default=times.now())
+    return min(began, default=None) if verdict.cause is None else None
 
 
 def end_of(run: WorkloadRun, verdict: WorkloadVerdict) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from afterpod.query import listing, names
+from afterpod.query import listing, names, run_report
 from afterpod.query.archives import Archives
 from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.logs import completeness
@@ -99,6 +99,15 @@ class LogRequest:
     def _wanted(self, run: WorkloadRun) -> list[ArchivedPod]:
         return failed_pods(run, judge_workload(run)) if self.options.failed else run.pods
 
+    def _last_failed(self, newest: WorkloadRun) -> WorkloadRun:
+        """Choose a CronJob's last failed run, unless its newest is failing now."""
+        if judge_workload(newest).cause is None and self._wanted(newest):
+            return newest
+        self.archives.expect_changes()
+        uid = run_report.last_failed_run(self.archives, newest.target, newest.namespace)
+        runs = find(self.archives, Target(uid)).runs if uid else []
+        return runs[-1] if runs else newest
+
     def _select(self) -> Selection:
         scope = self.archives.scope
         everything = Selection(
@@ -114,8 +123,10 @@ class LogRequest:
             return everything if self._keys is None else self.selection
         self._keys, newest = found.keys, found.runs[-1]
         self.is_pod, self.namespace = newest.is_pod, newest.namespace
+        if self.options.failed and newest.target.kind == "cronjob":
+            newest = self._last_failed(newest)
         runs = found.runs if newest.is_pod else [newest]
-        self.other_run_count = len(found.runs) - len(runs) + newest.older_runs()
+        self.other_run_count = len(found.runs) - len(runs) + found.runs[-1].older_runs()
         pods = [pod for run in runs for pod in self._wanted(run)]
         is_named = newest.title == f"pod/{self.target.name}" and not scope.filters_pods
         any_named = self.target.name if is_named and not self.options.failed else None

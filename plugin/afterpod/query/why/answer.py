@@ -26,6 +26,7 @@ from afterpod.runs.keys import Keys
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
 from afterpod.runs.record_set import deduplicated
 from afterpod.runs.rows import DiagnosisAnswer
+from afterpod.runs.totals import Totals
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import (
     WorkloadVerdict,
@@ -133,6 +134,7 @@ class Answer(Part, kw_only=True):
     notes: list[str] = []  # noqa: RUF012
     other_runs: list[OtherRun] = []  # noqa: RUF012
     other_run_count: int = 0
+    history: Totals | None = None  # of all a CronJob's runs
 
 
 class Explanation(NamedTuple):

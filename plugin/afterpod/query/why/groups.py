@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from afterpod.causes import Cause
-from afterpod.query.summaries import failed_pods, pod_row
+from afterpod.causes import Blame, Cause
+from afterpod.query.summaries import failed_pods, fault_of_pod, pod_row
 from afterpod.query.why.culprits import Findings
 from afterpod.query.why.diagnoses import is_explained_by_log
 from afterpod.records import Part
@@ -15,6 +15,8 @@ from afterpod.runs.workload_runs import WorkloadRun
 class FailureGroup(Part, kw_only=True):
     count: int
     cause: Cause  # of the example
+    blame: Blame | None = None  # likewise
+    retryable: bool | None = None
     signature: str | None = None  # if the pods share an error in their logs
     message: str  # the example's error, or else how it ended
     namespace: str
@@ -36,6 +38,8 @@ def failures_of(run: WorkloadRun, findings: Findings) -> list[Row]:
         has_own_failure = first.cause != "deleted" or first in findings.diagnoses
         row.is_cleanup = pod.cause == "deleted" and pod is not first and has_own_failure
         row.diagnosis = findings.answer_for(pod)
+        if fault := fault_of_pod(pod, row.diagnosis, findings.verdict):
+            row.blame, row.retryable = fault
     return rows
 
 
@@ -79,6 +83,8 @@ def grouped(failures: list[Row]) -> list[tuple[FailureGroup, list[Row]]]:
         group = FailureGroup(
             count=len(members),
             cause=example.cause or example.trouble or "unknown",
+            blame=example.blame,
+            retryable=example.retryable,
             signature=error.signature if error else None,
             message=error.line if error else example.message,
             namespace=example.namespace,
