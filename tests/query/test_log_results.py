@@ -185,6 +185,7 @@ def test_a_prefect_flow_run_ends_in_its_last_state(scene, lines, cause):
         ("INFO - Marking task as SUCCESS. dag_id=etl", "succeeded"),
         ('{"event":"Workload finished","exit_code":0,"final_state":"failed"}', "error"),
         ('{"event":"Workload finished","exit_code":0,"final_state":"success"}', "succeeded"),
+        ("Task finished \x1b[36mfinal_state\x1b[0m=\x1b[35msuccess\x1b[0m", "succeeded"),
     ],
 )
 def test_the_kubernetes_executors_pod_ends_as_its_task_did(scene, line, cause):

@@ -14,6 +14,7 @@ from afterpod.history.objects import Selector
 from afterpod.history.systems import SYSTEMS, clearml, kubernetes
 from afterpod.records import Container, Log, Outcome, Pod, ResultKind, ResultRule
 from afterpod.runtime.settings import regular_expression
+from afterpod.runtime.terminal_text import without_escapes
 
 # How long after a pod's end its last lines may still be on their way to the archive.
 LATE_LINES_SECONDS = 60
@@ -92,7 +93,7 @@ def _matches(
     level: dict[str, ResultKind], lines: Sequence[Log], workload: str
 ) -> Iterator[tuple[tuple[str, int, int], TaskResult]]:
     """Yields the results in one container's lines, each with a key that is highest for the last."""
-    texts = [line.message[:SEARCHED_CHARACTERS] for line in lines]
+    texts = [without_escapes(line.message[:SEARCHED_CHARACTERS]) for line in lines]
     text, ends = "\n".join(texts), list(accumulate(len(each) + 1 for each in texts))
     for order, (pattern, kind) in enumerate(level.items()):
         for match in re.finditer(pattern, text, re.MULTILINE):
