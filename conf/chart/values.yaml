@@ -114,8 +114,8 @@ nodes:
   # Where SELinux is enforced, only a special type may use the node's logs: {type: spc_t}.
   seLinuxOptions: {}
   # Lets the node reader see that the runtime kept running, so that a container which exits while
-  # the reader is down can be complete (docs/node-logs.md). Off, since uid 0 could then signal the
-  # host's processes.
+  # the reader is down can be complete (docs/log-readers.md). Off, since uid 0 could then signal
+  # the host's processes.
   hostPID: false
   # The node's cgroups, mounted read-only to record OOM kills and peak memory. "" leaves them out.
   cgroupFolder: /sys/fs/cgroup

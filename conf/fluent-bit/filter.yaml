@@ -1,7 +1,7 @@
 # Sends container logs through afterpod, which adds each pod's workload and status.
 # filter.conf is the same in the classic format. Also run:
 #   afterpod filter --listen 127.0.0.1:24225 --emit-to 127.0.0.1:24224 --wait-for-watch 10s
-# docs/roles.md describes the guarantees.
+# docs/fluent.md describes the guarantees.
 
 service:
   flush: 1

@@ -1,7 +1,7 @@
 # Receives Events and endings from afterpod. input.conf is the same in the classic format.
 # Also run:
 #   afterpod run --emit-to 127.0.0.1:24224
-# docs/roles.md describes the guarantees.
+# docs/fluent.md describes the guarantees.
 
 service:
   flush: 1

@@ -6,7 +6,7 @@ To add a cause or a subcause, add its name and its row here. Then return it from
 
 from typing import Literal, NamedTuple
 
-# Stored in records and shown to users: docs/format.md lists them.
+# Stored in records and shown to users: docs/causes.md lists them.
 Cause = Literal[
     "succeeded", "error", "oom-killed", "probe-failed", "killed", "start-error", "image-pull",
     "config-error", "mount-failed", "unschedulable", "not-admitted", "evicted", "preempted",

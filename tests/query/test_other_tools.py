@@ -1,4 +1,4 @@
-"""Runs docs/other-tools.md as it stands. Loopback servers stand in for Loki and the Collector."""
+"""The other tools of docs/recipes.md. Loopback servers stand in for Loki and the Collector."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from support.product import eventually, free_port, records
 from support.roles import emitter, import_scenarios
 from support.scenes import compress
 
-PAGE = (REPO / "docs" / "other-tools.md").read_text()
+PAGE = (REPO / "docs" / "recipes.md").read_text()
 
 
 @pytest.fixture

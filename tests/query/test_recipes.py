@@ -1,4 +1,4 @@
-"""Runs docs/recipes.md as it stands."""
+"""Runs the recipes for grep and jq in docs/recipes.md as they stand."""
 
 import re
 import subprocess
@@ -10,7 +10,8 @@ from support.product import afterpod
 from support.scenes import Scene, compress, program
 from support.writing import lines
 
-PAGE = (REPO / "docs" / "recipes.md").read_text()
+# test_other_tools.py runs the rest of the page.
+PAGE = (REPO / "docs" / "recipes.md").read_text().partition("## DuckDB")[0]
 RECIPES = dict(re.findall(r"^## (.+?)\n.*?```sh\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
 EXPECTED = {
     "A pod's whole story": r"(?s)\tpod\t.*\tlog\tloading dataset\n.*\tend\t.*32Mi.*\n\Z",

@@ -98,7 +98,7 @@ def check_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
         latest = max((gap for gap in gaps if gap.reason == reason), key=lambda gap: gap.time)
         yield warning(
             f"`{reason}` gaps {period}: {count}. The latest: {latest.message}",
-            "the missing data is lost; docs/troubleshooting.md says how to prevent each kind",
+            "the missing data is lost; docs/format.md says how to prevent each kind",
         )
 
 

@@ -2,7 +2,7 @@
 
 A block is a Forward message whose entries are JSON lines, and whose options say where they are in
 the sender's file. It is sent only on a connection whose receiver has said in an ack that it takes
-them. docs/roles.md describes the exchange.
+them. sources/README.md describes the exchange.
 """
 
 import io

@@ -1,7 +1,7 @@
 """The protocol of remote queries, over HTTP or `kubectl exec`, from `QueryService`'s annotations.
 
 Each argument is a URL parameter with a JSON value, and the answer is a stream of JSON lines. So a
-new query, option or field needs no change here. docs/team-access.md describes the routes.
+new query, option or field needs no change here. docs/http-api.md describes the routes.
 """
 
 import dataclasses
