@@ -65,7 +65,7 @@ _HOST = LazyPattern(
     r"([a-z][a-z\d.-]{0,252}+)"
 )
 _RANK = LazyPattern(
-    r"ranks? (\d{1,7})(?:, \d++)*+ failed to pass|dump signal.{0,60} from rank (\d{1,7})"
+    r"ranks? (\d{1,7})(?>(?:, \d++)*) failed to pass|dump signal.{0,60} from rank (\d{1,7})"
 )
 
 

@@ -30,7 +30,7 @@ _VARIABLE_PARTS = (
         "",
     ),
     (LazyPattern(r"-?\d++(?:\.\d++)?(?:e[-+]?\d++)?(?: ?(?:[kmgt]i?b|bytes|[mnµ]?s)\b)?"), "#"),
-    (LazyPattern(r"#(?:[ ,.:/tz+-]{0,2}#)++"), "#"),
+    (LazyPattern(r"#(?>(?:[ ,.:/tz+-]{0,2}#)+)"), "#"),
     (LazyPattern(r"\s++"), " "),
 )
 # A status says which error it is, and is no mere number.

@@ -21,7 +21,7 @@ _GO_KEYS = {"time", "action", "package", "test", "elapsed", "output", "outputtyp
 _GO_ACTIONS = ("start", "run", "pause", "cont", "pass", "fail", "skip", "output", "build-output")
 PLAIN = "plain"  # the level of a line that only carries another
 _NO_ERROR = ("", "<nil>", "nil", "null", "none", "false")
-_LOGFMT_PAIR = LazyPattern(r'(?:^| )([\w.@]{1,40}+)=(?:"((?:[^"\\]|\\.)*+)"?|(\S*+))')
+_LOGFMT_PAIR = LazyPattern(r'(?:^| )([\w.@]{1,40}+)=(?:"((?>(?:[^"\\]|\\.)*))"?|(\S*+))')
 _LOGFMT_LEVEL = LazyPattern(r"\b(?:level|lvl|severity)=\"?[A-Za-z]")
 
 

@@ -86,7 +86,7 @@ _TRACEBACK = "Traceback (most recent call last):"
 _ROWS_AFTER_FRAMES = 5
 _GLUED_TRACEBACK = LazyPattern(r"(?:\[rank\d++\]: )?Traceback \(most recent call last\):$")
 _SOURCE = LazyPattern(
-    r"(?:\[(?:rank|default)\d++\]: ?)++",  # PyTorch, torchrun --tee
+    r"(?>(?:\[(?:rank|default)\d++\]: ?)+)",  # PyTorch, torchrun --tee
     r"\[\d++,\d++\]<std(?:out|err)>: ?",  # mpirun --tag-output
     r"\([\w.]{1,60}+ pid=\d++[^)]{0,60}+\) ",  # Ray, vLLM
     r"[a-z][\w.-]{0,60}[-_]\d ++\| ",  # Compose

@@ -36,7 +36,7 @@ _REST = rb'std(?:out|err)","message":"[^\n]*+(?<="\})\n'
 _LINES = re.compile(
     # Skipping from comma to comma is several times faster than a lazy match.
     rb'\{"time":"[^\n]{30}(?>","kind":"log",((?:[^,]++,){0,16}?[^,]++),"stream":")%b'
-    rb'(?:\{"time":"[^\n]{30}","kind":"log",\1,"stream":"%b)*+|[^\n]*+\n' % (_REST, _REST)
+    rb'(?>(?:\{"time":"[^\n]{30}","kind":"log",\1,"stream":"%b)*)|[^\n]*+\n' % (_REST, _REST)
 )
 _time_of = itemgetter(TIME_PLACE)
 _without_ending = itemgetter(slice(-len(b"}\n")))

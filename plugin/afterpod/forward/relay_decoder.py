@@ -13,7 +13,7 @@ from afterpod.loglines import MAX_LINE_CHARACTERS
 from afterpod.records import KINDS, Log, Part, folder_of
 from afterpod.runtime import times
 
-_ORIGINS = re.compile(r"(?:[0-9a-f]{1,32}:[0-9a-f]{1,32}:[0-9]{1,15}:[0-9]{1,15}\n)*+")
+_ORIGINS = re.compile(r"(?>(?:[0-9a-f]{1,32}:[0-9a-f]{1,32}:[0-9]{1,15}:[0-9]{1,15}\n)*)")
 # Fluent puts these on a container's line, beside any keys that the container printed.
 _CONTAINER_LINE_KEYS = frozenset(["log", "stream", "logtag", "_p", "kubernetes"])
 

@@ -39,11 +39,11 @@ _NO_VALUE = (
     rf"|(?-i:\$[A-Z_]{{1,60}}+|[a-z_]{{1,40}}_{_NAME}|token|api_key)){_END}"
     r"|\[redacted\]|\$[{(]|(?-i:(?:os|self|args|cfg|config|settings)[.\[]|get\w{0,40}\())"
 )
-_QUOTED = rf"[bfru]?(?P<quote>{_QUOTE}){_NO_VALUE}(?P<secret>(?:(?!(?P=quote))\\?+.)++)"
+_QUOTED = rf"[bfru]?(?P<quote>{_QUOTE}){_NO_VALUE}(?P<secret>(?>(?:(?!(?P=quote))\\?+.)+))"
 # A separator is part of the value, unless it ends the word or another setting follows.
 _WORD = (
-    rf"{_NO_VALUE}(?P<secret>(?:[^\s\"'\\,;&)\]}}]|\\(?![\\\"'n])"
-    r"|[,;&)\]}]{1,9}+(?![\s\"'\\]|$|[\w.-]{1,60}+=))++)"
+    rf"{_NO_VALUE}(?P<secret>(?>(?:[^\s\"'\\,;&)\]}}]|\\(?![\\\"'n])"
+    r"|[,;&)\]}]{1,9}+(?![\s\"'\\]|$|[\w.-]{1,60}+=))+))"
 )
 _RANDOM = r"(?=[\w+/=.~-]{8})(?=[a-z_+/.~-]{0,60}+\d)"
 # Enough where the context says little: both cases and a digit, or a long hexadecimal number.
@@ -110,7 +110,7 @@ _RULES = (
         rf"(?:{_PASSWORD}|{_KEY}|token)(?: is)? (?:{_QUOTE})?{_GENERATED}{_WORD}",
         rf"(?-i:(?<![A-Za-z])KEY)=(?:{_QUOTE})?{_GENERATED}{_WORD}",
         rf"{_PASSWORD}\t{{1,9}}+{_NOT_PROSE}{_WORD}",
-        rf"{_NAME}%3D(?P<secret>(?:(?!%26)[\w%.~+-])++)",  # in a URL inside a URL
+        rf"{_NAME}%3D(?P<secret>(?>(?:(?!%26)[\w%.~+-])+))",  # in a URL inside a URL
         rf"<{_NAME}>(?P<secret>[^<\s]++)</",
     ),
     ("identified by|password ", rf"\b(?:identified by|(?-i:PASSWORD)|with password) {_QUOTED}"),
@@ -131,7 +131,7 @@ _RULES = (
         r"|(?:github_pat_|gl(?:pat|rt|dt|cbt)-|pypi-AgE|dckr_pat_|nvapi-|wandb_v1_|AIza)[\w-]{20,}+"
         r"|sk-(?=[a-z0-9_-]{0,60}+[A-Z]|[a-z0-9]{32})[\w-]{20,}+|(?:xox[a-z]|xapp)-[\w-]{10,}+"
         r"|A[KS]IA[A-Z0-9]{16}\b|dapi[0-9a-f]{32}|(?:ya29|hv[sb]|SG)\.[\w.-]{20,}+"
-        r"|eyJ[\w-]{10,}+(?:\.[\w-]*+)*+|(?:bot)?\d{8,10}:AA[\w-]{30,}+))",
+        r"|eyJ[\w-]{10,}+(?>(?:\.[\w-]*+)*)|(?:bot)?\d{8,10}:AA[\w-]{30,}+))",
     ),
 )
 _MAY_HOLD = re.compile("|".join(test for test, *_ in _RULES), re.MULTILINE)
@@ -162,7 +162,7 @@ def masked(text: str) -> str:
 
 def names_credential(name: str) -> bool:
     """Whether a variable or a flag holds a credential, and not the place of one."""
-    suffixes = r"(?:[_.-]?(?:\d++|value|b64|base64|json|string|prod|dev))*+$"
+    suffixes = r"(?>(?:[_.-]?(?:\d++|value|b64|base64|json|string|prod|dev))*)$"
     return _compiled(rf"(?:{_NAME}|(?<![a-z])key){suffixes}").search(name[-200:]) is not None
 
 

@@ -18,7 +18,7 @@ HEADER = LazyPattern(r"[ |+╭─]*+(?:Original |Exception Group )?Traceback \(m
 _GROUP_MARGIN = LazyPattern(r" ++[|+](?: |$)")
 _GROUP_RULE = LazyPattern(r" ++\+-[-+]")
 _EXCEPTION = LazyPattern(
-    r"(?:[\w<>]++\.)*+(?P<type>_?[A-Za-z]\w*+)(?:\(\w++\))?(?::(?P<said>.*)|$)"
+    r"(?>(?:[\w<>]++\.)*)(?P<type>_?[A-Za-z]\w*+)(?:\(\w++\))?(?::(?P<said>.*)|$)"
 )
 _LINK = LazyPattern(r"(?P<cause>The above exception was the direct)|During handling of the above")
 _TOP_FRAME = LazyPattern(r"in (?:<module>|_run_module_as_main|_bootstrap\w*+)|^ *+File \"<string>")

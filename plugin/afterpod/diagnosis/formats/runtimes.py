@@ -69,7 +69,7 @@ _GO_STACKS = read.followed_by(r"goroutine \d|\[signal |[\w./*()\[\]-]++.*\)$|cre
 _RUBY_ERROR = r"\S{1,200}?:\d++:in [`'].*(?:\([A-Z][\w:]++\)$|': )"
 _RUST_PANIC = r"(?: \(\d++\))? panicked at "
 _PERL_PLACE = r"at \S{1,200} line \d++(?:, <\$?\w*+> \w++ \d++)?\.$"
-_EXCEPTION = r"(?:[\w$]++(?:\.|::))*+(?=[A-Z])[\w$]{0,80}(?:Error|Exception|Fault|Throwable)"
+_EXCEPTION = r"(?>(?:[\w$]++(?:\.|::))*)(?=[A-Z])[\w$]{0,80}(?:Error|Exception|Fault|Throwable)"
 
 # fmt: off
 FORMATS = (

@@ -19,7 +19,7 @@ _FAILED_TEST = (
     r"|(?:Failure|Error)(?= \('test)"
     r"|(?:─|-){2} (?:\d++\. )?(?:Failure|Error)(?= \(|: ))\s++[^\s|]"
     r"|\s++Failed \S.*\[[<\d ]++m?s\]$"
-    r"|(?:.*(?=.{48}))?+.{1,48}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]"
+    r"|(?>(?:.*(?=.{48}))?).{1,48}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]"
     r"|\.{3}(?: ERROR|Failed|\*failed\*)"
     r"|\*{3} FAILED \*{3}|\| FAIL \||\*{3}(?:Failed|Timeout|Exception: \w++))"
     r"(?::| ++[\[(][^\])]{1,30}+[\])]| ++[\d.]++ ?s(?:ec)?)?$"
@@ -154,7 +154,7 @@ FORMATS = (
     stated("^failure/error", r"\s*+Failure/Error:",
            read.first_below(r"\s++(?:expected|[\w:]{1,80}Error:)")),
     stated("^failure:|^error:|^) ", r"\s*+(?:\d++\) )?(?:Failure|Error):$",  # minitest
-           read.first_below(r"(?!\w++(?:::\w++)*+#)\s*+\S")),
+           read.first_below(r"(?!\w++(?>(?:::\w++)*)#)\s*+\S")),
     _named("^not ok", r"\s*+not ok(?: \d++)?(?!.*# (?:TODO|SKIP))", _tap_test),
     stated("^# ", r"#\s++(?:Failed test|Looks like you planned )"),
     _named("dubious, ", r".{0,200}Dubious, test returned", read.single),
