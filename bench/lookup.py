@@ -1,17 +1,7 @@
-"""Times the query commands against zgrep, on an archive of 10 million lines and 20,000 pods.
+"""Builds an archive of many pods and lines for the query benchmarks, and times one command."""
 
-    python bench/lookup.py [FOLDER]
-
-It needs GNU time, and 5 GB in the temporary folder.
-With a FOLDER, the archive is built there once and kept.
-"""
-
-import compileall
 import os
 import random
-import shlex
-import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -38,8 +28,6 @@ NAMESPACE = "ml"
 MINUTES, SHORT_PODS_A_MINUTE, SHORT_LINES = 200, 100, 250
 WORKERS, WORKER_LINES_A_MINUTE = 50, 500
 CHUNK_LINES = 50
-POD = "short-12345-x"
-ROUNDS = 3
 
 
 def open_writer(root):
@@ -144,51 +132,3 @@ def run_once(argv):
         assert process.returncode == 0, argv
         user, system, kibibytes = map(float, usage.read().split())
     return time.monotonic() - started, user + system, kibibytes * 1024 / 1e6, lines
-
-
-def measure(root, state):
-    def row(label, argv, rounds):
-        runs = [run_once(argv) for _ in range(rounds)]
-        seconds, cpu, peak, lines = map(statistics.median, zip(*runs, strict=True))
-        print(
-            f"| {state} | `{label}` | {seconds:.2f} | {cpu:.2f} | {peak:.0f} | {lines:,} |",
-            flush=True,
-        )
-
-    row(
-        f"zgrep -h {POD} {NAMESPACE}/*",
-        ["zgrep", "-h", POD, *sorted(root.glob(f"{NAMESPACE}/*"))],
-        ROUNDS,
-    )
-    for words, rounds in (
-        (f"why {POD}", ROUNDS),
-        (f"logs {POD} --tail 100", ROUNDS),
-        ("why job/long", ROUNDS),
-        ("logs worker-7-x --tail 100", ROUNDS),
-        ("logs job/long", 1),
-        ("ls --failed", 1),
-    ):
-        row(words, [*AFTERPOD, *shlex.split(words), "-n", NAMESPACE, "--archive", root], rounds)
-
-
-def main(folder):
-    compileall.compile_dir(Path(afterpod.__file__).parent, quiet=1)  # as pip does
-    plain, compressed = folder / "plain", folder / "compressed"
-    if not compressed.exists():
-        build(plain)
-        shutil.copytree(plain, compressed, copy_function=_link_logs)
-        compress(compressed)
-    print("| Logs | Command | Seconds | CPU seconds | Peak MB | Lines printed |")
-    print("|---|---|--:|--:|--:|--:|")
-    for root in (compressed, plain):
-        size = sum(path.stat().st_size for path in root.glob(f"{NAMESPACE}/*"))
-        measure(root, f"{root.name}, {size / 1e9:.1f} GB")
-
-
-def _link_logs(source, target):
-    (os.link if source.endswith(".logs.jsonl") else shutil.copy2)(source, target)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(sys.argv[1] if sys.argv[1:] else temporary))
