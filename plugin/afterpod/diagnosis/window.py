@@ -103,6 +103,7 @@ _BARE_TIME = LazyPattern(
 _PACKAGE = LazyPattern(
     r"\[(?!info|warn|error|debug|fatal)[a-z][\w.@/-]{1,60}+\]: ",
     r"[@\w/.-]{1,60}+:(?:build|test|lint): ",
+    r"\[(?: *+\+\d++ ms| {8})\] ",  # Flutter's time since the line before
 )
 _GLOG_HEADER = LazyPattern(
     r"\[?([IWEF])\d{3,4} [\d:.]++ [^\]]{0,200}+\] ?",  # PyTorch does not pad the month
@@ -167,6 +168,8 @@ def as_relayed(row: LogRow, margin: int = 0) -> LogRow:
     body = row.body[margin or len(header.rstrip()) + header.endswith(" ") :]
     body = body.removeprefix("[base] ")  # Airflow names a pod's container
     inner = _row(row.index, row.position, row.line, body, None, row.structured)
+    if inner.level is Level.INFO and inner.body.startswith("{"):  # Airflow logged it twice
+        inner = as_relayed(inner)
     return replace(inner, text=row.text)
 
 

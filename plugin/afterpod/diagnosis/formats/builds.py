@@ -54,9 +54,9 @@ FORMATS = (
     stated("::: ", r"\S{1,200}?\.py:\d++:\d++: [EF]\d"),
     stated("^error in ", r"ERROR in \S++(?: [\d:-]++)?$", read.message_below),  # webpack
     stated("^type error: |^module not found: ", r"Type error: |Module not found: "),  # Next.js
-    stated("undefined |multiple def|cannot find -l",
+    stated("undefined |multiple def|cannot find -l|error lnk",
            r".{0,300}?(?:: undefined reference to|: multiple definition of|: cannot find -l"
-           r"|error: undefined symbol)|Undefined symbols for"),
+           r"|error: undefined symbol|: error LNK)|Undefined symbols for"),
     stated("^:  ", r"\s++\d++:\d++ ++(?:error|Error:|✖) "),  # ESLint, Stylelint
     stated("^^-|^^ sc|^^^ sc", r" *+\^-*+\^? SC\d++"),  # ShellCheck
     stated(" error ", r" *+\d++ \| ERROR ++\| "),  # PHP_CodeSniffer
@@ -105,6 +105,7 @@ ROLES = {
         r"recipe for target|build (?:failed|failure|stopped)(?!: (?!subcommand))",
         r"build did not complete|abort\w++ due to warnings|^failed to compile\.$",
         r"^npm (?:err!|error) (?:code elifecycle|lifecycle |command failed|failed at the)",
+        r"err_pnpm_recursive_(?:run|exec)_first_fail",
         r"^(?:dh_\w++|dpkg-buildpackage): .*(?:returned|gave error) exit",
     ),
     Role.COUNT: (

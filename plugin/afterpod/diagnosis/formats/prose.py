@@ -44,7 +44,8 @@ ROLES = {
     ),
     Role.COUNT: (
         r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
-        r"|errors?|problems?)(?:$|[,.;)!]|:$| in \d| generated| occurred| during| found| \(| test)",
+        r"|errors?|problems?)(?:$|[,.;)!]|:$| (?:in|and) \d| generated| occurred"
+        r"| during| found| \(| test)",
         r"(?:^\W*+|pass.{0,20}|\d, )fail(?:ed|ures)?:? ++[1-9]\d*+(?:[.,;] |\W*+$)",
         r"(?:background|some|one or more) (?:\w++ ){1,2}failed\W*+$",
         r"(?<![\w.=:-])[1-9]\d*+ [a-z]++ (?:were unable to|could not) be [a-z]++\W*+$",
@@ -101,7 +102,7 @@ _COMPLAINT = words(
     r"(?:finished|ended|terminated|exited) with (?:status|code) [1-9]|look above for",
     r"(?:finished|completed|done) with errors",
     r"can(?:no|')t\b|could(?: no|n')t\b|unable to|not (?:found|set|exist|permitted|allowed|valid)",
-    r"^fail:? ",
+    r"^fail:? |fail to ",
     r"no such |denied\b|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",
     r"timed out|out of memory|abort(?:ed|ing)|giving up|is required|must (?:be|have|not)",
     r"unknown (?:option|flag|command|arg)|unexpected\b|mismatch\b|corrupt(?:ed)?\b|unsupported\b",
