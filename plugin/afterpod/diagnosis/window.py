@@ -102,7 +102,7 @@ _BARE_TIME = LazyPattern(
 # A monorepo's runner names the package.
 _PACKAGE = LazyPattern(
     r"\[(?!info|warn|error|debug|fatal)[a-z][\w.@/-]{1,60}+\]: ",
-    r"[@\w/.-]{1,60}+:(?:build|test|lint): ",
+    r"(?:[@\w/.-]{1,60}+:|[\w-]{1,30}+/[\w/.-]{1,60}+ )(?:build|test|lint): ",
     r"\[(?: *+\+\d++ ms| {8})\] ",  # Flutter's time since the line before
 )
 _GLOG_HEADER = LazyPattern(
