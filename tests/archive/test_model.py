@@ -32,7 +32,7 @@ from afterpod.archive.write.state import State
 from afterpod.archive.write.writer_settings import NamespaceRule
 from afterpod.loglines import Line, Origin, checksum_of, encode_each
 from afterpod.query.archives import Access, Archives
-from afterpod.query.logs import completeness, merge, spans
+from afterpod.query.logs import completeness, reader, spans
 from afterpod.query.logs.reader import in_order
 from afterpod.query.logs.selection import Selection
 from afterpod.query.model import Scope
@@ -98,7 +98,8 @@ class World:
             patch.setattr(module, "BLOCK_BYTES", 8000)
         # So that a query comes back to files that it has closed.
         patch.setattr(spans, "MAX_OPEN_FILES", 1)
-        patch.setattr(merge, "ROUND_BYTES", 30_000)
+        patch.setattr(reader, "BLOCKS_PER_READ", 1)
+        patch.setattr(reader, "BATCH_LINES", 30)
         self.relayed = {}  # texts, by the file id and offset by which a receiver drops repeats
         self.last_chunk = None
         self.start()

@@ -131,11 +131,12 @@ def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
         config = named(objects, "ConfigMap", volumes["settings"]["configMap"]["name"])
         path = tmp_path / "run.yaml"
         path.write_text(config["data"]["run.yaml"])
-        flags = [*container["args"][1:], f"--config={path}"]
-        daemons.run.main(flags, standalone_mode=False)
+        flags = container["args"][1:]
+        here = [f"--config={path}" if flag.startswith("--config=") else flag for flag in flags]
+        daemons.run.main(here, standalone_mode=False)
 
         mounts = [m["mountPath"] for m in container["volumeMounts"] if m["name"] in volumes]
-        for wanted in re.findall(r"(?:: |=)(/\S+)", " ".join([path.read_text(), *flags[:-1]])):
+        for wanted in re.findall(r"(?:: |=)(/\S+)", " ".join([path.read_text(), *flags])):
             assert any(Path(wanted).is_relative_to(mount) for mount in mounts), wanted
     assert len(taken) == len(pods) > 0
     senders = [each for each in taken if each.node_logs.node_logs and each.emit.emit_to]

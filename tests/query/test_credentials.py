@@ -143,7 +143,8 @@ def test_a_diagnosis_is_masked_before_it_is_cut_and_the_log_is_not(scene):
 
 
 def test_what_an_earlier_release_stored_is_masked_when_it_is_shown_or_sent(scene):
-    pod = scene.pod().start().prints(URL)
+    scene.pod("other").start().prints(URL)
+    pod = scene.pod().start()  # its log has expired, so the stored diagnosis stands
     own = {"time": scene.time(9), "namespace": "ml", "pod": pod.name, "uid": pod.uid}
     own |= {"container": "main", "restart": 0, "message": f"OSError: {URL}"}
     scene.add(Exit(**own, exit_code=1, termination_message=URL))

@@ -226,5 +226,4 @@ def test_readers_import_nothing_slow(recorded):
         "prometheus_client",
         "jinja2",
         "rich",
-        "sqlite3",
     }

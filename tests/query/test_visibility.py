@@ -191,7 +191,7 @@ def test_a_new_namespace_inherits_nothing_even_if_it_is_written_late(scene, fill
     job = scene.job("train")
     old = job.pod("secret-0").start().prints("secret line")
     for number in range(filler):
-        old.event("BackOff", f"secret {number} {'x' * 900}", 3)
+        old.event("BackOff", f"secretive {number} {'x' * 900}", 3)
     scene.pod("again").start().prints("secret too").exit(1).delete(20)
     scene.commit()
     # The namespace is created again at 100. A writer that was down reports the rest afterwards.

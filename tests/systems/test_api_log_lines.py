@@ -112,8 +112,12 @@ READ_PROMPTLY = RunProgress(
     ],
 )
 def test_only_a_run_that_is_beyond_doubt_is_sealed(changes, read_until, has_same_start, reason):
-    flaw = replace(READ_PROMPTLY, **changes).flaw(read_until, has_same_start)
+    flaw = replace(READ_PROMPTLY, **changes).flaw(read_until, True, has_same_start)
     assert (flaw and flaw.reason) == reason
+
+
+def test_an_end_that_no_second_response_confirmed_is_not_sealed():
+    assert READ_PROMPTLY.flaw(at(61), False, True).reason == "unproven"
 
 
 def test_text_that_only_looks_like_a_stamp_is_no_time():

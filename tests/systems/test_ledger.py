@@ -88,6 +88,7 @@ def test_the_progress_of_a_run_keeps_its_released_field_names():
     api |= {"may_restart": False, "records": 1, "file_bytes": 2, "early_bytes": 3}
     flags = "has_ended is_replaced is_gone failed_to_start was_rotated has_lost_last"
     api |= dict.fromkeys(flags.split(), True)
+    progress["checksum"] = api["checksum"] = 7
     for kind, saved in (SavedRun, [progress, [file]]), (RunProgress, api):
         encoded = msgspec.msgpack.encode(saved)
         again = msgspec.msgpack.encode(msgspec.msgpack.decode(encoded, type=kind))

@@ -305,8 +305,8 @@ def test_a_review_is_sent_once_more_if_its_connection_is_dropped(tmp_path, drops
     with http_server(answer) as running:
         api = Api(str(write_kubeconfig(tmp_path / "config", running.url)), None)
         if drops == 1:
-            assert api.ask("/reviews", b"{}", 10) == b"{}\n"
+            assert api.ask("/reviews", "POST", b"{}") == b"{}\n"
         else:
             with pytest.raises(ApiError, match="no answer from"):
-                api.ask("/reviews", b"{}", 10)
+                api.ask("/reviews", "POST", b"{}")
         assert len(running.requests) == 2
