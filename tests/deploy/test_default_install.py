@@ -30,7 +30,7 @@ from support.release import (
 )
 from support.scenes import program
 from support.service import ingress_on_loopback, ready_endpoints, service_on_node
-from support.web_page import Ui, text_of
+from support.web_page import Ui, line, press, text_of
 
 DIRECT = f"https://{NODE_IP}:18443"
 ERROR = "ValueError: train has no column x"
@@ -297,6 +297,31 @@ def test_a_link_to_the_shared_page_shows_each_visitor_what_they_may_read(release
     assert behind_a_proxy.new_page().goto(pasted).status == 200
 
 
+def test_the_shared_page_scrolls_follows_and_downloads_a_live_log(cluster, release, site, visitor):
+    script = "trap 'echo stopping; exit 3' TERM; seq 1200; sleep 600 & wait"
+    cluster.apply(site.theirs, manifests.pod("counter", script))
+    page, _ = signed_in(release, visitor(), site.bob)
+    log = f"{PAGE}/logs?target=counter&namespace={site.theirs}"
+    eventually(lambda: page.goto(log).ok and line(page, "1200").count(), 120, "the pod's lines")
+    for number in ("201", "1"):
+        page.evaluate("document.getElementById('earlier').scrollIntoView()")
+        expect(line(page, number)).to_be_attached()
+    numbers = [str(n) for n in range(1, 1201)]
+    assert page.locator("#log .text").all_text_contents() == numbers
+
+    press(page, "f")
+    expect(page.locator("h1 .badge")).to_have_text("unfinished")
+    cluster.delete(site.theirs, "pod/counter")
+    expect(line(page, "stopping")).to_be_in_viewport()
+    expect(page.locator("h1 .badge")).to_have_text("deleted")
+    with page.expect_download() as started:
+        page.keyboard.press("d")
+    assert started.value.path().read_text().splitlines() == [*numbers, "stopping"]
+    page.goto(f"{PAGE}/search?q=no+column")
+    expect(page.locator("#hits .text")).to_have_text(["ValueError: train-secret has no column x"])
+    page.context.close()
+
+
 def test_a_removed_binding_ends_streams_and_sessions_too(cluster, release, site, visitor):
     page, _ = signed_in(release, visitor(), site.ann)
     page.goto(f"{PAGE}/logs?target=job/train&namespace={site.ours}&follow=1")
@@ -313,15 +338,20 @@ def test_a_removed_binding_ends_streams_and_sessions_too(cluster, release, site,
         cluster.delete(site.ours, "rolebinding/ann")
         eventually(lambda: all(each.poll() for each in followers), 60, "the streams to end")
         assert all("`pods/log`" in each.stderr.read() for each in followers)
+    expect(page.locator("#status")).to_contain_text("Following has stopped")
     assert page.reload().status == 403
     page.context.close()
 
 
 def test_an_upgrade_to_a_missing_image_stops_the_archiver_and_blocks_no_deletion(
-    cluster, release, site
+    cluster, release, site, visitor
 ):
     release.install(MISSING_IMAGE)
     eventually(lambda: not any(ready_endpoints(cluster, release.namespace, "afterpod")), 120)
+    with visitor() as profile:
+        page = profile.new_page()
+        eventually(lambda: page.goto(PAGE).status == 503, 120, "the front's own page")
+        assert "archiver is restarting" in page.inner_text("body")
     with a_namespace_is_deleted(cluster):
         command = release.command("ls", user=site.bob)
         said = eventually(lambda: run(*command, env=release.env, check=False).stderr, 120)

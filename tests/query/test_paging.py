@@ -58,6 +58,17 @@ def test_pages_make_up_the_log_in_both_directions(scene, pods, size, grep):
     assert forwards(read, size) == backwards(read, size) == expected
 
 
+def test_a_search_finds_a_line_whose_pieces_have_other_lines_between_them(scene, pods):
+    first, second = pods
+    for at in (300, 320):
+        first.prints("out of ", "mem", at=at, step=2, partial=True).prints("ory", at=at + 4)
+        second.prints(*["between"] * 5, at=at + 0.5, step=1)
+    scene.commit()
+    read, expected = pager(scene.root, grep="of memory"), whole(scene.root, grep="of memory")
+    assert [line.message for line in expected] == ["out of memory"] * 2
+    assert forwards(read, 1) == backwards(read, 1) == expected
+
+
 def test_lines_that_two_archives_hold_appear_once(scene, pods, tmp_path):
     with Scene(tmp_path / "node") as other:
         pods[0].scene = other

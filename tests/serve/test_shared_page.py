@@ -1,13 +1,14 @@
 """The shared page over HTTP. tests/deploy/test_default_install.py has it in a browser."""
 
+import html
 import json
+import re
 import time
 
 import pytest
 
 from afterpod.server import sessions
 from afterpod.server.reviews import User
-from support.product import eventually
 
 
 @pytest.fixture
@@ -60,17 +61,26 @@ def test_a_warning_is_on_the_page(server, get, sign_in):
     damaged = server.archive / "ml" / "2026-01-01.other.0001.logs.jsonl.gz"
     damaged.write_bytes(b"not gzip")
     try:
-        page = get("/logs?target=job/etl", headers=sign_in("ann")).body
+        paths = ["/logs?target=job/etl", "/logs/download?target=job/etl", "/search?since=all&q=x"]
+        pages = [get(path, headers=sign_in("ann")).body for path in paths]
     finally:
         damaged.unlink()
-    assert damaged.name in page
-    assert str(server.archive) not in page
+    assert all(damaged.name in page and str(server.archive) not in page for page in pages)
 
 
-def test_a_followed_log_gets_new_lines(get, sign_in):
-    lines = get("/logs/follow?target=live", headers=sign_in("ann"), stream=True)
-    eventually(lambda: "first" in json.loads(lines.readline())["html"])
-    lines.close()
+def test_a_followed_log_goes_on_in_another_worker(get, sign_in):
+    ann = sign_in("ann")
+    page = get("/logs?target=live&follow=1", headers=ann).body
+    assert ">first<" in page
+    later = get(html.unescape(re.search('data-follow="(.*?)"', page)[1]), headers=ann)
+    assert (later.code, ">first<" in later.body) == (200, False)
+
+
+def test_a_search_of_all_logs_covers_only_its_users_namespaces(get, sign_in):
+    path = "/search?since=all&q=r"
+    assert "rival" in get(path, headers=sign_in("admin")).body
+    own = get(path, headers=sign_in("ann")).body
+    assert ("matching lines" in own, "rival" in own) == (True, False)
 
 
 def test_the_sign_in_page_puts_only_a_namespace_into_its_command(get):

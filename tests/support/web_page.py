@@ -22,6 +22,15 @@ def text_of(response):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", main)).split())
 
 
+def press(page, key):
+    with page.expect_navigation():
+        page.keyboard.press(key)
+
+
+def line(page, text):
+    return page.locator("#log").get_by_text(text, exact=True)
+
+
 class Ui(Background):
     def __init__(self, folder, *args, command=AFTERPOD, env=None):
         self.argv = [*command, "ui", *map(str, args)]

@@ -1,6 +1,7 @@
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
-from support.scenes import Scene
+from support.scenes import Scene, program
 from support.web_page import MARKUP, Ui, crashed_training, long_log
 
 
@@ -31,3 +32,34 @@ def ui(tmp_path_factory):
         with Ui(folder, "--archive", scene.root) as running:
             running.scene = scene
             yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """No longer than a module, since Playwright keeps an event loop running in this thread."""
+    path = program("chromium")
+    expect.set_options(timeout=90_000)
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path) as opened,
+    ):
+        yield opened
+
+
+@pytest.fixture
+def page(browser, ui):
+    """It also checks that nothing comes from elsewhere, and that the browser has no complaint."""
+    profile, complaints, requests = browser.new_context(base_url=f"{ui.origin}{ui.root}/"), [], []
+    profile.set_default_timeout(90_000)
+    page = profile.new_page()
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(error))
+    page.on("request", lambda sent: requests.append(sent))
+    page.complaints = complaints
+    page.goto(f"/pods?namespace=web&token={ui.token}")
+    assert page.url == f"{ui.origin}{ui.root}/pods?namespace=web"
+    yield page
+    profile.close()
+    assert complaints == []
+    assert all(sent.url.startswith(f"{ui.origin}/") for sent in requests)
+    assert not any(sent.headers.get("referer") for sent in requests)

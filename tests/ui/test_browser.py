@@ -1,49 +1,10 @@
 """`afterpod ui` in a real browser."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support.api_server import http_server
-from support.scenes import program
-from support.web_page import ERROR, MARKUP
-
-expect.set_options(timeout=90_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = program("chromium")
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=path) as opened,
-    ):
-        yield opened
-
-
-@pytest.fixture
-def page(browser, ui):
-    """It also checks that nothing comes from elsewhere, and that the browser has no complaint."""
-    page, complaints, requests = browser.new_page(base_url=f"{ui.origin}{ui.root}/"), [], []
-    page.set_default_timeout(90_000)
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(error))
-    page.on("request", lambda sent: requests.append(sent))
-    page.goto(f"/pods?namespace=web&token={ui.token}")
-    assert page.url == f"{ui.origin}{ui.root}/pods?namespace=web"
-    yield page
-    assert complaints == []
-    assert all(sent.url.startswith(f"{ui.origin}/") for sent in requests)
-    assert not any(sent.headers.get("referer") for sent in requests)
-    page.close()
-
-
-def press(page, key):
-    with page.expect_navigation():
-        page.keyboard.press(key)
-
-
-def line(page, text):
-    return page.locator("#log").get_by_text(text, exact=True)
+from support.web_page import ERROR, MARKUP, line, press
 
 
 def numbers(page):

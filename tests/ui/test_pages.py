@@ -6,12 +6,15 @@ import re
 import pytest
 import urllib3
 
+from afterpod.query.service import QueryService
+from afterpod.server.ui import pod_lists
+from afterpod.server.ui.urls import Parameters
 from support.web_page import text_of
 
 PATHS = ["/", "/why?target=live", "/logs?target=live", "/logs/download?target=live", "/nothing"]
 
 
-@pytest.mark.parametrize("path", [*PATHS, "/logs/follow?target=live"])
+@pytest.mark.parametrize("path", [*PATHS, "/search?q=a"])
 def test_a_page_needs_the_token_and_a_loopback_host(ui, path):
     wrong = {"Cookie": ui.cookie["Cookie"][:-1]}
     embedded = ui.cookie | {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"}
@@ -28,7 +31,18 @@ def test_the_cookie_alone_opens_no_page_and_reveals_no_path(ui):
         assert (refused.status, ui.root.encode() in refused.data) == (401, False)
 
 
-@pytest.mark.parametrize("path", [*PATHS[:3], "/pods", "/nothing", "/?cause=evicted", "/why"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        *PATHS[:3],
+        "/pods",
+        "/nothing",
+        "/?cause=evicted",
+        "/why",
+        "/search?q=first&since=all",
+        "/report?since=all",
+    ],
+)
 def test_every_link_is_under_the_sessions_path(ui, path):
     links = re.findall(r'(?:href|action|data-follow)="(/[^"]*)', ui.get(path).data.decode())
     assert {link.split("/")[1] for link in links} == {ui.root[1:]}
@@ -57,6 +71,11 @@ def test_the_token_becomes_a_cookie_and_is_in_no_page(ui):
         ("namespace=data&cause=never-created", "data / job/refused", "greedy"),
         ("selector=app%3Detl&since=2026-01-01T00:01:00Z", "the new input", "the old input"),
         ("selector=app%3Detl&until=2026-01-01T00:01:00Z", "the old input", "the new input"),
+        ("namespace=data&since=2026-01-01&until=2026-01-01", "greedy", "No failure"),
+        ("selector=app%3Detl&since=2026-01-01+00:01:00+UTC&until=now", "new input", "old input"),
+        ("selector=app%3Detl&until=2026-01-01+0:00", "the old input", "the new input"),
+        ("namespace=data&until=3m20s+ago", "greedy", "show older"),
+        ("namespace=data&cause=evicted", "evicted 0", "greedy"),
         ("namespace=data&since=1h", "No failure matches these filters", "greedy"),
     ],
 )
@@ -64,6 +83,16 @@ def test_filters(ui, query, shown, hidden):
     text = text_of(ui.get(f"/?{query}"))
     assert shown in text
     assert hidden not in text
+
+
+def test_more_failures_than_are_grouped_at_once_continue_on_an_older_page(ui, monkeypatch):
+    monkeypatch.setattr(pod_lists, "MAX_COUNTED", 3)
+    service, filters = QueryService([ui.scene.root], warn=pytest.fail), {"namespace": "data"}
+    first = pod_lists.list_values(service, Parameters(filters), "/")
+    rest = pod_lists.list_values(service, Parameters(filters | first["older"]), "/")
+    assert [(x["total"], bool(x["older"])) for x in (first, rest)] == [(3, True), (1, False)]
+    assert len({card.group.message for card in first["items"] + rest["items"]}) == 4
+    assert not first["has_all_counts"]
 
 
 def link(response, label):
@@ -90,6 +119,10 @@ def test_an_older_run_of_a_name_has_its_own_pages(ui):
         ("/logs?target=job/etl&q=[1/2]", 200, "reading [1/2] Search later"),
         ("/logs?target=job/etl&q=^v.*new&regex=1", 200, "ValueError: the new input"),
         ("/logs?target=job/etl&q=VALUE&case=1", 200, "matches. Search later"),
+        ("/?namespace=data&cause=error", 200, "the new input Blame: workload"),
+        ("/report?namespace=data&since=all&by=error", 200, "3 of 3 runs failed"),
+        ("/report?namespace=data", 200, "No run in the last 7d"),
+        ("/report?by=team", 400, "label:KEY"),
         ("/nothing", 404, "there is no page /nothing"),
         ("/why", 400, "name a pod"),
         ("/why?target=job/", 400, "KIND/NAME"),
@@ -104,7 +137,12 @@ def test_an_older_run_of_a_name_has_its_own_pages(ui):
         ("/logs?target=live&container=other", 400, "choose from main"),
         ("/logs?target=live&q=(&regex=1", 400, "'(' is not a regular expression"),
         ("/logs?target=live&q=a{99999999999}&regex=1", 400, "is not a regular expression"),
-        ("/logs?target=live&q=a&regex=1&follow=1", 400, "not for a regex"),
+        ("/logs?target=live&q=^f.*t$&regex=1&follow=1", 200, "first Search later"),
+        ("/logs?target=live&follow=1&resume=x", 400, "the cursor is not"),
+        ("/logs?target=greedy&time=2025-12-31+08:00", 200, "is before the first line"),
+        ("/logs?target=markup&q=10%25", 200, "10%\\r100%"),
+        ("/search?q=(&regex=1", 400, "is not a regular expression"),
+        ("/search?q=loading&namespace=data", 200, "No line matches in the last 24h"),
         ("/logs?target=live&at=nonsense", 400, "the cursor is not"),
         ("/logs?target=live&time=25:00", 400, "time: "),
     ],

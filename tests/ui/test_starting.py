@@ -56,9 +56,14 @@ def test_an_empty_archive_then_a_damaged_one_and_a_pattern_that_never_ends(tmp_p
         assert "No pod in the archive has failed" in text_of(ui.get("/"))
         endless = ui.get("/logs?target=train&q=(a%2B)%2B$&regex=1")
         assert (endless.status, "simpler pattern" in text_of(endless)) == (429, True)
+        assert "simpler pattern" in text_of(ui.get("/search?since=all&q=(a%2B)%2B$&regex=1"))
 
         (root / "ml" / "2026-01-01.other.0001.events.jsonl").write_text("not JSON\n")
         assert "has lines that are not records" in text_of(ui.get("/pods"))
+        (root / "ml" / "2026-01-01.other.0001.logs.jsonl.gz").write_text("not gzip")
+        download = ui.get("/logs/download?target=train")
+        assert "train.incomplete.log" in download.headers["Content-Disposition"]
+        assert b"!\n\n[afterpod] This log may be incomplete." in download.data
 
 
 def test_through_a_server_a_team_sees_only_its_own(tmp_path, ui):
@@ -76,8 +81,5 @@ def test_through_a_server_a_team_sees_only_its_own(tmp_path, ui):
         for path in ("/?namespace=ml", "/logs/download?target=ingest&namespace=ml"):
             refused = ann.get(path)
             assert (refused.status, "pods/log" in text_of(refused)) == (403, True)
-        for _ in range(10):  # more than the streams that a user may have open
-            stream = ann.get("/logs/follow?target=job/etl", preload_content=False)
-            assert stream.status == 200
-            assert b"the new input" in next(x for x in stream if x != b'{"html":""}\n')
-            stream.close()
+        assert "the new input" in text_of(ann.get("/logs?target=job/etl&follow=1"))
+        assert "2 matching lines" in text_of(ann.get("/search?q=ValueError&since=all"))

@@ -123,7 +123,7 @@ class SharedPage:
         passed = {key: request.scope[key] for key in ("type", "method", "query_string")}
         passed |= {"path": path, "headers": []}
         answer = PageAnswer(passed, self._root, user.username, has_session, self._notices)
-        return await self._reads.start(request, user, namespaces, answer, path.endswith("/follow"))
+        return await self._reads.start(request, user, namespaces, answer, is_stream=False)
 
 
 def _session_of(request: Request) -> str:

@@ -1,7 +1,8 @@
 """Reads a log one page at a time, in both directions, at a cost that follows the page."""
 
 import base64
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from afterpod.runtime.errors import UsageError
 MAX_PAGE_LINES = 5000
 MAX_PAGE_CHARACTERS = 4 << 20
 MAX_SEARCHED_LINES = 200_000  # then a search returns what it has, so that it can show progress
+# How far a search reads ahead for the rest of a line whose pieces have other lines between them.
+MAX_HELD_LINES, MAX_HELD_CHARACTERS = 20_000, 2 * MAX_JOINED_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,8 @@ def _take(
 ) -> _Side:
     kept: list[_PlacedLine] = []
     size = 0
+    if search and count:
+        lines = _whole_lines(lines, is_backward)
     for searched, line in enumerate(lines):
         if len(kept) == count or size >= MAX_PAGE_CHARACTERS or searched == MAX_SEARCHED_LINES:
             return _Side(kept, position, True)
@@ -137,13 +142,52 @@ def _lines(
         yield _joined(pieces[::step])
 
 
+def _whole_lines(lines: Iterator[_PlacedLine], is_backward: bool) -> Iterator[_PlacedLine]:
+    """Also join the pieces that other lines came between, at the place of the nearest piece."""
+    held: deque[list[_PlacedLine]] = deque()
+    growing: dict[Hashable, list[_PlacedLine]] = {}
+    size = 0
+
+    def take() -> _PlacedLine:
+        nonlocal size
+        pieces = held.popleft()
+        if growing.get(stream := stream_of(pieces[0].record)) is pieces:
+            del growing[stream]
+        records = [piece.record for piece in pieces][:: -1 if is_backward else 1]
+        size -= sum(len(record.message) for record in records)
+        return pieces[0]._replace(record=_as_one(records))
+
+    for line in lines:
+        record = line.record
+        if not (held or is_backward or record.partial):
+            yield line
+            continue
+        pieces = growing.pop(stream := stream_of(record), None)
+        if pieces is None or (is_backward and not record.partial):
+            held.append(pieces := [])
+        pieces.append(line)
+        size += len(record.message)
+        if is_backward or record.partial:
+            growing[stream] = pieces
+        while held and (
+            growing.get(stream_of(held[0][0].record)) is not held[0]
+            or len(held) > MAX_HELD_LINES
+            or size > MAX_HELD_CHARACTERS
+        ):
+            yield take()
+    while held:
+        yield take()
+
+
+def _as_one(pieces: list[Log]) -> Log:
+    if len(pieces) == 1:
+        return pieces[0]
+    joiner, last = LineJoiner(), pieces[-1]
+    message = "".join(part.message for part in [*joiner.add(pieces), *joiner.unfinished()])
+    return msgspec.structs.replace(pieces[0], time=last.time, message=message, partial=last.partial)
+
+
 def _joined(pieces: list[tuple[Position, Log]]) -> _PlacedLine:
-    (start, record), (last, last_record) = pieces[0], pieces[-1]
-    if len(pieces) > 1:
-        joiner = LineJoiner()
-        parts = [*joiner.add([piece for _, piece in pieces]), *joiner.unfinished()]
-        message = "".join(part.message for part in parts)
-        record = msgspec.structs.replace(
-            record, time=last.time, message=message, partial=last_record.partial
-        )
+    (start, record), (last, _) = pieces[0], pieces[-1]
+    record = _as_one([piece for _, piece in pieces]) if len(pieces) > 1 else record
     return _PlacedLine(start, Position(last.time, last.file, last.offset + 1), record)

@@ -1,13 +1,15 @@
 """The routes of `afterpod ui`, and the page for each kind of error."""
 
+import asyncio
 import contextlib
 import logging
+import re
 import signal
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 
 from starlette.applications import Starlette
-from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, Response, StreamingResponse
 from starlette.routing import Route
@@ -15,14 +17,18 @@ from starlette.routing import Route
 from afterpod.query.model import NotFoundError
 from afterpod.query.service import QueryService
 from afterpod.remote.api_format import LimitError, status_of
+from afterpod.render import why_phrases
 from afterpod.render.why_html import TEMPLATES, as_html, overview_html, render
 from afterpod.runtime.errors import AfterpodError
+from afterpod.server.ui.found_runs import FoundRun, find_run, other_runs, run_to_explain
 from afterpod.server.ui.guard import STATIC
 from afterpod.server.ui.log_view import LogView
-from afterpod.server.ui.pod_lists import list_values
-from afterpod.server.ui.urls import FoundRun, Parameters, RunLinks, find_run, url
+from afterpod.server.ui.pod_lists import list_values, report_values
+from afterpod.server.ui.search_view import SearchView
+from afterpod.server.ui.urls import Parameters, RunLinks, url
 
 MAX_REGEX_CPU_SECONDS = 20.0  # for one page of a search, as in `serve`
+MAX_MESSAGE_CHARACTERS = 2000
 _STATIC_FILES = {
     "report.css": "text/css",
     "ui.css": "text/css",
@@ -30,6 +36,9 @@ _STATIC_FILES = {
     "sign-in.js": "text/javascript",
     "icon.svg": "image/svg+xml",
 }
+_HITS = "<!-- hits -->"  # their place in the page
+# An error crosses the API as text alone. In it, each name that may have been meant is indented.
+_SUGGESTION = re.compile(r"(?<=\n  )(\S+)(?= \(in )")
 _warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 
@@ -62,11 +71,28 @@ def _regex_time_limit() -> Iterator[None]:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-async def _streamed(parts: Iterator[str]) -> AsyncIterator[bytes]:
-    """Close the source when the browser leaves: a server allows a user only a few streams."""
+def _code_of(error: Exception | None) -> int:
+    return status_of(error).code if isinstance(error, AfterpodError) else 500 if error else 200
+
+
+def _has_regex(parameters: Parameters) -> bool:
+    return bool(parameters["regex"] and parameters.verbatim("q"))
+
+
+async def _streamed(parts: Iterator[str], has_regex: bool = False) -> AsyncIterator[bytes]:
+    """Close the source when the browser leaves: a server allows a user only a few queries."""
     with contextlib.closing(parts):  # type: ignore[type-var]
-        async for part in iterate_in_threadpool(parts):
-            yield part.encode(errors="backslashreplace")
+        while True:
+            if has_regex:
+                await asyncio.sleep(0)
+                with _regex_time_limit():
+                    part = next(parts, None)
+            else:
+                part = await run_in_threadpool(next, parts, None)
+            if part is None:
+                return
+            if part:
+                yield part.encode(errors="backslashreplace")
 
 
 class Pages:
@@ -89,9 +115,10 @@ class Pages:
         views = {
             "/": self._list,
             "/pods": self._list,
+            "/report": self._report,
             "/why": self._why,
             "/logs": self._log,
-            "/logs/follow": self._follow,
+            "/search": self._search,
             "/logs/download": self._download,
         }
         routes = [self._route(path, view) for path, view in views.items()]
@@ -103,7 +130,7 @@ class Pages:
             parameters = Parameters(request.query_params)
             _warnings.set([*self._notices])
             try:
-                if parameters["regex"] and parameters.verbatim("q"):
+                if _has_regex(parameters):
                     with _regex_time_limit():
                         return view(path, parameters)
                 return await run_in_threadpool(view, path, parameters)
@@ -123,6 +150,12 @@ class Pages:
             "warnings": _warnings.get([]),
         }
 
+    def _problem(self, error: Exception | None) -> dict[str, object] | None:
+        if error is None:
+            return None
+        message = why_phrases.cut(self._without_paths(str(error)), MAX_MESSAGE_CHARACTERS)
+        return {"code": _code_of(error), "parts": _SUGGESTION.split(message)}
+
     def _page(
         self,
         template: str,
@@ -132,10 +165,9 @@ class Pages:
         /,
         **values: object,
     ) -> Response:
-        code = status_of(error).code if isinstance(error, AfterpodError) else 500 if error else 200
-        problem = error and {"code": code, "message": self._without_paths(str(error))}
-        page = render(template, problem=problem, **self._frame(path, parameters), **values)
-        return HTMLResponse(page, code)
+        frame = self._frame(path, parameters)
+        page = render(template, problem=self._problem(error), **frame, **values)
+        return HTMLResponse(page, _code_of(error))
 
     def error_page(self, path: str, parameters: Parameters, error: Exception) -> Response:
         return self._page("ui_error.html", path, parameters, error)
@@ -147,14 +179,46 @@ class Pages:
             return self._page("ui_list.html", path, parameters, error, period="", namespaces=[])
         return self._page("ui_list.html", path, parameters, **values)
 
+    def _report(self, path: str, parameters: Parameters) -> Response:
+        try:
+            values = report_values(self._service, parameters)
+        except AfterpodError as error:
+            return self._page("ui_report.html", path, parameters, error)
+        return self._page("ui_report.html", path, parameters, **values)
+
     def _why(self, path: str, parameters: Parameters) -> Response:
         frame, target = self._frame(path, parameters), parameters.target
         if target.kind == "node":
             overview = self._service.overview(parameters.scope, target.name)
             links = RunLinks(cluster=parameters["cluster"])
             return HTMLResponse(overview_html(overview, links=links, **frame))
-        report, links, _ = find_run(self._service, parameters, details=True)
-        return HTMLResponse(as_html(report, False, False, "ui_workload.html", links=links, **frame))
+        found = run_to_explain(self._service, parameters)
+        frame |= {"links": found.links, **other_runs(self._service, parameters, found)}
+        return HTMLResponse(as_html(found.report, False, False, "ui_workload.html", **frame))
+
+    def _search(self, path: str, parameters: Parameters) -> Response:
+        try:
+            view = SearchView(self._service, parameters)
+            hits = view.hits() if parameters.verbatim("q") else None
+        except AfterpodError as error:
+            return self._page("ui_search.html", path, parameters, error, view=None)
+        if hits is None:
+            return self._page("ui_search.html", path, parameters, view=view)
+
+        def around_hits(error: Exception | None = None) -> list[str]:
+            values = {"view": view, "stopped": self._problem(error), "problem": None}
+            return render("ui_search.html", **values, **self._frame(path, parameters)).split(_HITS)
+
+        def parts() -> Iterator[str]:
+            yield around_hits()[0]
+            try:
+                yield from hits
+            except (AfterpodError, OSError) as error:
+                yield around_hits(error)[1]
+            else:
+                yield around_hits()[1]
+
+        return StreamingResponse(_streamed(parts(), _has_regex(parameters)), media_type="text/html")
 
     def _log_view(self, parameters: Parameters) -> LogView:
         """Reuse the run while its log is scrolled: explaining it costs more than a page."""
@@ -171,12 +235,8 @@ class Pages:
             return self._page("ui_log.html", path, parameters, error, view=view, lines=[])
         return self._page("ui_log.html", path, parameters, view=view, **values)
 
-    def _follow(self, _: str, parameters: Parameters) -> Response:
-        lines = self._log_view(parameters).followed()
-        return StreamingResponse(_streamed(lines), media_type="application/x-ndjson")
-
     def _download(self, _: str, parameters: Parameters) -> Response:
-        name, text = self._log_view(parameters).download()
+        name, text = self._log_view(parameters).download(_warnings.get())
         headers = {"Content-Disposition": f'attachment; filename="{name}"'}
         return StreamingResponse(_streamed(text), headers=headers, media_type="text/plain")
 

@@ -3,20 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 from urllib.parse import urlencode
 
-from afterpod.query.model import (
-    Answer,
-    DiagnosisAnswer,
-    OtherRun,
-    PodAnswer,
-    Report,
-    Row,
-    Scope,
-    Target,
-)
-from afterpod.query.service import QueryService
+from afterpod.query.model import DiagnosisAnswer, OtherRun, PodAnswer, Row, Scope, Target
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import namespace_name
 
@@ -89,8 +79,12 @@ class RunLinks:
     def parameters(self) -> dict[str, str]:
         return {name: value for name, value in vars(self).items() if value}
 
-    def why(self) -> str:
-        return url("/why", **self.parameters)
+    @property
+    def scope(self) -> Scope:
+        return Parameters(self.parameters).scope
+
+    def why(self, **parameters: object) -> str:
+        return url("/why", **self.parameters, **parameters)
 
     def why_of(self, target: str, namespace: str | None = None) -> str:
         return RunLinks(target, namespace, self.cluster).why()
@@ -103,26 +97,3 @@ class RunLinks:
 
     def log_of(self, pod: PodAnswer | DiagnosisAnswer | Row) -> str:
         return self.log(pod=pod.uid or pod.pod)
-
-
-class FoundRun(NamedTuple):
-    report: Report
-    links: RunLinks
-    target: Target  # selects this run, also if it is not the newest
-
-
-def find_run(service: QueryService, parameters: Parameters, details: bool = False) -> FoundRun:
-    """Explain the run that a URL names."""
-    named, scope, run = parameters.target, parameters.scope, parameters["run"]
-    target = named
-    report = service.why(target, scope, details=details)
-    if run and run not in _uids_of(report.answer):
-        target = Target(run)
-        report = service.why(target, scope, details=details)
-    answer = report.answer
-    links = RunLinks(str(named), answer.namespace, answer.cluster, run or answer.uid)
-    return FoundRun(report, links, target)
-
-
-def _uids_of(answer: Answer) -> set[str | None]:
-    return {answer.uid, *(pod.uid for pod in answer.pods)}
