@@ -81,6 +81,11 @@ def test_seven_tabs_follow_one_run_until_it_fails(page, ui):
     for tab in others:
         tab.close()
     expect(page.locator("h1 .badge")).to_have_text("unfinished")
+    second = job.pod("tail-2", 5).start(5).prints(*numbered("burst", 4100), at=5, step=0)
+    ui.scene.commit()
+    expect(line(page, "burst 4099")).to_be_in_viewport()
+    assert page.inner_text("#status") == ""
+    second.exit(0, 6)
 
     pod.prints("KeyError: 'x'", at=6).exit(1, 7)
     job.report("Failed", 8).delete(9)

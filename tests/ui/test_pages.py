@@ -153,6 +153,13 @@ def test_pages_and_their_errors(ui, path, code, words):
     assert response.status == code
 
 
+def test_the_log_of_a_run_whose_id_is_no_uid(ui):
+    labels = {"kubernetes_pod_operator": "True", "dag_id": "load", "run_id": "manual__T08"}
+    ui.scene.pod("load-x", namespace="airflow", labels=labels).start().prints("loaded").exit(0)
+    ui.scene.commit()
+    assert "loaded" in text_of(ui.get("/logs?target=airflow/load"))
+
+
 def test_the_download_of_a_job_names_each_pod(ui):
     lines = ui.get("/logs/download?target=pytorchjob/llm").data.decode().splitlines()
     assert len(lines) == 64 * 30 + 84 + 63

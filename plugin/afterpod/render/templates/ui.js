@@ -95,7 +95,7 @@ function addPage(side, page) {
   else keepingPlace(() => (edgeOf(side).after(page), hideRepeatedDays()));
   linkEdge(side, page.dataset[side]);
   const other = isLater ? "earlier" : "later";
-  while (log.querySelectorAll(".line").length > MAX_LINES) {
+  while (pages().length > 1 && log.querySelectorAll(".line").length > MAX_LINES) {
     const [farthest, next] = isLater ? pages() : pages().reverse();
     isLater ? keepingPlace(() => (farthest.remove(), hideRepeatedDays())) : farthest.remove();
     linkEdge(other, next.dataset[other]);

@@ -18,7 +18,7 @@ class FoundRun(NamedTuple):
     @property
     def target(self) -> Target:
         """It goes on selecting this run when another gets its name."""
-        return Target.parse(self.links.run or self.links.target)
+        return Target(self.links.run) if self.links.run else Target.parse(self.links.target)
 
 
 def _found(report: Report, named: Target) -> FoundRun:
