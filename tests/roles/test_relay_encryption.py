@@ -53,6 +53,23 @@ def test_neither_side_can_be_talked_out_of_tls():
         sender.check(msgpack.unpackb(of_an_older_listener, raw=True))
 
 
+@pytest.mark.parametrize(
+    ("signed_nonce", "salt", "name"),
+    [
+        (b"s-nonce", b"saltafterpod-sender", b"+tls"),
+        (b"s-nonce", b"sal", b"tafterpod-sender+tls"),
+        (b"more-s-nonce", b"salt", b"afterpod-sender+tlsmore-"),
+        (b"-nonce", b"salt", b"afterpod-sender+tl"),
+    ],
+)
+def test_a_proof_that_was_made_for_tls_opens_no_plain_connection(signed_nonce, salt, name):
+    sender = handshake.Response(KEY.encode(), None, b"salt", handshake.TLS_SENDER_NAME)
+    ping = msgpack.unpackb(sender.ping([b"HELO", {b"nonce": signed_nonce}]), raw=True)
+    listener = handshake.Challenge(KEY.encode(), {}, b"s-nonce", b"salt")
+    with pytest.raises(ProtocolError, match="altered"):
+        listener.pong([b"PING", name, salt, *ping[3:]])
+
+
 def connect(client_context, server_context):
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
     client = client_context.wrap_bio(back, there)

@@ -80,6 +80,9 @@ class Challenge:
                 raise _failed("it sent no PING: the sender needs the shared key")
         if not compare_digest(proof, _digest(salt, name, self.nonce, self.key)):
             raise _failed("shared key mismatch")
+        # The proof joins its parts, so it still fits if bytes are moved from one to the next.
+        if name != TLS_SENDER_NAME and TLS_SENDER_NAME in salt + name + self.nonce:
+            raise _failed("its request for TLS was altered on the way")
         # The same work for an unknown user, so that timing does not tell which names exist.
         expected = _digest(self.user_salt, user, self.users.get(user, b""))
         if self.users and not (compare_digest(password, expected) and user in self.users):
