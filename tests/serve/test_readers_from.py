@@ -58,6 +58,23 @@ def test_a_namespace_that_is_named_before_it_exists_gets_nothing(root):
     assert noted(root) == [(at(1), at(4), None)]
 
 
+@pytest.mark.parametrize(("team_created", "granted"), [(2, "team@2"), (5, None)])
+def test_a_name_that_can_have_changed_hands_while_the_writer_was_down_gets_nothing(
+    root, team_created, granted
+):
+    others = namespace("ci"), namespace("other-pr", 1, "ci")
+    started(root, 3, *others, namespace("team", 2), namespace("pr", 1))
+    started(root, 6, *others, namespace("team", team_created), namespace("pr", 1, "team"))
+    assert noted(root) == [(at(1), None, granted)]
+
+
+def test_a_namespace_can_name_a_younger_one(root):
+    watch = started(root, 2, namespace("pr", 1))
+    changes = namespace("team", 3), namespace("pr", 1, "team")
+    watch.apply(Update([(each, False) for each in changes], "2"), at(4))
+    assert noted(root) == [(at(1), None, "team@3")]
+
+
 def test_removing_the_annotation_removes_the_grant(root):
     watch = started(root, 2, namespace("team"), namespace("pr", 1, "team"))
     see(watch, 3, namespace("pr", 1))

@@ -19,6 +19,10 @@ PART = "readers-from"
 _WATCH = Watch(Resource("namespaces", "/api/v1", OwnerObject))
 
 
+def _creation_of(namespace: Metadata) -> str:
+    return times.normalized(namespace.creation_timestamp or "")
+
+
 class NamespaceWatch:
     def __init__(self, root: Path) -> None:
         self._root, self._folder = root, root / namespace_readers.FOLDER
@@ -58,18 +62,18 @@ class NamespaceWatch:
             self._watched_until = now
             self._save()
 
-    def _note(self, name: str, gone_since: str) -> None:
+    def _note(self, name: str, watched_until: str) -> None:
         before, current = self._readers.get(name, []), self._existing.get(name)
-        created = times.normalized(current.creation_timestamp or "") if current else None
+        created = _creation_of(current) if current else None
         after = []
         for each in before:
             if not (current and each.uid == current.uid):
-                deleted = each.deleted or gone_since or each.created
+                deleted = each.deleted or watched_until or each.created
                 after.append(replace(each, deleted=min(deleted, created or deleted)))
         if current and (named := (current.annotations or {}).get(ANNOTATION, "").strip()):
             # The other's uid is kept, so that a later namespace of that name gets nothing.
             known = (e for e in before if (e.uid, e.readers_from) == (current.uid, named))
-            after.append(next(known, None) or self._new_readers(current, created or "", named))
+            after.append(next(known, None) or self._new_readers(current, named, watched_until))
         self._set(name, after)
 
     def _set(self, name: str, readers: list[Readers]) -> None:
@@ -77,10 +81,14 @@ class NamespaceWatch:
             self._readers[name] = readers
             self._unsaved.add(name)
 
-    def _new_readers(self, namespace: Metadata, created: str, named: str) -> Readers:
-        if not (other := self._existing.get(named)):
-            why = f"its {ANNOTATION} names no namespace; remove it, and set it again"
-            metrics.warn(PART, f"namespace {namespace.name} will have no readers: {why}")
+    def _new_readers(self, namespace: Metadata, named: str, watched_until: str) -> Readers:
+        created, other = _creation_of(namespace), self._existing.get(named)
+        if other and _creation_of(other) > max(created, watched_until):
+            other = None  # the annotation can be older than it, and mean an earlier namespace
+        if not other:
+            why = f"its {ANNOTATION} names none that is known to have existed when it was set"
+            fix = "remove it, and set it again"
+            metrics.warn(PART, f"namespace {namespace.name} will have no readers: {why}; {fix}")
         return Readers(namespace.uid, created, named, other.uid if other else None)
 
     def _save(self) -> None:
