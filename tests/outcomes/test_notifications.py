@@ -76,7 +76,9 @@ def test_a_message_says_whose_failure_it_was(scene, hook):
     run_live(scene, script, hook.url)
 
 
-def test_a_job_chooses_among_the_destinations_of_its_namespace(scene, hook):
+def test_a_job_chooses_among_the_destinations_of_its_namespace(scene, hook, caplog, monkeypatch):
+    monkeypatch.setattr(metrics, "REPEAT_WARNING_SECONDS", 0)
+
     def failed(name, asked, **options):
         annotations = {"afterpod/notify": asked}
         scene.pod(name, annotations=annotations, **options).start().exit(len(name)).seal(0)
@@ -94,6 +96,11 @@ def test_a_job_chooses_among_the_destinations_of_its_namespace(scene, hook):
 
     run_live(scene, script, f"vision@m*={hook.url}")
     assert titles(hook) == [f"{name} failed in ml: error" for name in ("pod/asks", "job/last")]
+    unknown = re.findall(r"no destination (\S+)=URL", caplog.text)
+    assert sorted(unknown) == [
+        "other@ml",
+        "vision@web",
+    ]
     assert TOKEN not in str(records(scene.root))
 
 

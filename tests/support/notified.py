@@ -8,6 +8,7 @@ import json
 import math
 import threading
 import time
+from functools import partial
 from types import SimpleNamespace
 
 from aiosmtpd.smtp import SMTP
@@ -15,7 +16,11 @@ from aiosmtpd.smtp import SMTP
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
 from afterpod.outputs.driver import run_output
-from afterpod.outputs.notify.destinations import NotifySettings, destinations_of
+from afterpod.outputs.notify.destinations import (
+    NotifySettings,
+    destinations_of,
+    warn_of_unknown_choices,
+)
 from afterpod.outputs.notify.notify_output import NotifyOutput, forget_removed_destinations
 from afterpod.runtime.tasks import until_first_ends
 from afterpod.sources.outcome_recorder import OutcomeRecorder, OutcomeSettings
@@ -115,6 +120,7 @@ def run_live(scene, script, *urls, notify=None, clock_lead=0, **waits):
         outputs = [NotifyOutput(each, settings) for each in destinations_of(settings)]
         forget_removed_destinations(committer, [output.name for output in outputs])
         recorder = OutcomeRecorder(committer, OutcomeSettings(**waits))
+        recorder.on_outcome = partial(warn_of_unknown_choices, destinations_of(settings))
         jobs = [run_output(output, committer, lambda: clock_lead) for output in outputs]
 
         async def play():

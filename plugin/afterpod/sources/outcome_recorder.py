@@ -11,7 +11,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -153,6 +153,7 @@ class OutcomeRecorder:
         self._rests_until = 0.0
         self._unsaved = 0
         self.written: defaultdict[str, int] = defaultdict(int)  # records by kind
+        self.on_outcome: Callable[[Outcome], None] = lambda _: None
 
     async def run(self) -> None:
         while True:
@@ -319,6 +320,7 @@ class OutcomeRecorder:
                 and self._reader.is_news(record.time)
             ):
                 _count(record)
+                self.on_outcome(record)
 
     def _redacted(self, record: Record) -> Record:
         """A pattern can match only once a line's parts are joined and its colours are removed."""

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from afterpod.outputs.notify.notices import STATES
 from afterpod.outputs.notify.senders import AppriseSender, Failure, WebhookSender
-from afterpod.records import DESTINATION_NAME
+from afterpod.records import DESTINATION_NAME, Outcome
+from afterpod.runtime import metrics
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
 
@@ -87,6 +88,16 @@ class Destination:
 
     def describe(self, failure: Failure) -> str:
         return f"{self.name}: cannot send a message: the destination {failure.problem}"
+
+
+def warn_of_unknown_choices(destinations: list[Destination], outcome: Outcome) -> None:
+    offered = {each.choice for each in destinations if each.wants(outcome.namespace)}
+    if unknown := [name for name in outcome.notify or () if name not in offered]:
+        metrics.warn(
+            "notify-choice",
+            f"a job in namespace {outcome.namespace} has afterpod/notify: {unknown[0]}, but there "
+            f"is no destination {unknown[0]}@{outcome.namespace}=URL, so it is ignored",
+        )
 
 
 def _entries(settings: NotifySettings) -> Iterator[tuple[str, str]]:
