@@ -17,8 +17,8 @@ from afterpod.history.pod_history import BUDGET_FOR_EACH_GONE, REMEMBERED_GONE, 
 from afterpod.history.workloads import Workloads, WorkloadSettings
 from afterpod.loglines import Redactor
 from afterpod.outputs.driver import run_output
-from afterpod.outputs.notify.destinations import destinations_of, warn_of_unknown_choices
-from afterpod.outputs.notify.notify_output import forget_removed_destinations
+from afterpod.outputs.notify.destinations import warn_of_unknown_choices
+from afterpod.outputs.notify.notify_output import NotifyOutput, forget_removed_destinations
 from afterpod.outputs.registry import OutputSettings, enabled_outputs
 from afterpod.runtime import health, metrics
 from afterpod.runtime.errors import UsageError
@@ -153,7 +153,8 @@ async def _serve(
         jobs.append(in_daemon_thread(partial(namespaces.run, api, settings.cluster.watch_timeout)))
     jobs.append(keep_tables(committer, is_asked_often=not settings.cluster.node))
     if recorder:
-        recorder.on_outcome = partial(warn_of_unknown_choices, destinations_of(settings.notify))
+        destinations = [each.destination for each in outputs if isinstance(each, NotifyOutput)]
+        recorder.on_outcome = partial(warn_of_unknown_choices, destinations)
         jobs += [recorder.run(), _beat(committer, tracker)]
 
     async def announce() -> None:

@@ -59,7 +59,7 @@ class NotifyOutput(Output[Notification]):
 
     def __init__(self, destination: Destination, settings: NotifySettings) -> None:
         self.name = destination.name
-        self._destination, self._settings = destination, settings
+        self.destination, self._settings = destination, settings
 
     def start(self, writer: Writer) -> None:
         self._folds = Folds(self.name, writer.positions)
@@ -72,7 +72,7 @@ class NotifyOutput(Output[Notification]):
         return None
 
     def wants_folder(self, folder: str) -> bool:
-        return is_namespace(folder) and self._destination.wants(folder)
+        return is_namespace(folder) and self.destination.wants(folder)
 
     def take_changes(self) -> Mapping[str, bytes | None]:
         return self._folds.changes.take()
@@ -82,7 +82,7 @@ class NotifyOutput(Output[Notification]):
             return False  # without the logs, every success of its system would be reported
         if isinstance(record, Outcome) and record.corrects == record.cause:
             return False  # the same failure was reported already
-        if (choice := self._destination.choice) and choice not in (record.notify or ()):
+        if (choice := self.destination.choice) and choice not in (record.notify or ()):
             return False
         return self.is_news(record.time) and state_of(record) in self._settings.notify_on
 
@@ -100,7 +100,7 @@ class NotifyOutput(Output[Notification]):
                 metrics.dropped("notify-unreadable", f"{self.name}: skipped a damaged record")
                 continue
             place = Place(portion.stream.folder, cursor, zlib.crc32(line))
-            if self._destination.takes_records or self._folds.admit(record, place, time.time()):
+            if self.destination.takes_records or self._folds.admit(record, place, time.time()):
                 yield Notification(Fold(state_of(record), 0, 0).add(record, place)), unread
             else:
                 FOLDED.labels(self.name).inc()
@@ -144,7 +144,7 @@ class NotifyOutput(Output[Notification]):
         return notice._replace(quotes=[str(line)] if line else [], link=link)
 
     def _send(self, message: Notification) -> Failure | None:
-        fold, destination = message.fold, self._destination
+        fold, destination = message.fold, self.destination
         record = self._record_at(fold.first) if fold.first else None
         if destination.takes_records and not record:
             metrics.dropped("notify-unreadable", f"{self.name}: a record was deleted unsent")
@@ -169,9 +169,9 @@ class NotifyOutput(Output[Notification]):
             self._refused.discard(message)
             self._refused.note_delivery()
         elif failure.is_outage and message.key not in self._refused.messages:
-            raise DeliveryError(self._destination.describe(failure))
+            raise DeliveryError(self.destination.describe(failure))
         else:
-            problem = self._destination.describe(failure)
+            problem = self.destination.describe(failure)
             if failure.is_outage:  # which is no evidence against the message
                 message.strikes = None
             if self._refused.postpone(message, time.monotonic(), failure.is_unanswered):
