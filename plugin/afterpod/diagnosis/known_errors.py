@@ -35,7 +35,9 @@ _TABLE = (
     (LazyPattern(r"NET/IB.{0,40}(?:Got completion|async fatal|port error)|IBV_WC_RETRY_EXC_ERR",
                  r"(?:NCCL|nccl|[Ss]ocket\w*Connect).{0,200}(?:No route to host|is unreachable)"),
      KnownError("cluster", True, "Have the network between the job's nodes checked.")),
-    (LazyPattern(r"Stale file handle|Transport endpoint is not connected"),
+    # Without a path, the second is about a socket.
+    (LazyPattern(r"Stale file handle|[Tt]ransport endpoint is not connected: .?/",
+                 r"/\S{1,400}: [Tt]ransport endpoint is not connected"),
      KnownError("cluster", True, "A volume lost its server: check its mount on node {node}.")),
     (LazyPattern(r"Temporary failure in name resolution"),
      KnownError("cluster", True, "The DNS server did not answer: check the cluster's DNS.")),
@@ -46,12 +48,18 @@ _TABLE = (
     (LazyPattern(r"OutOfMemoryError: (?:Java heap|GC overhead)|JavaScript heap out of memory"),
      KnownError("workload", False, "The runtime's own heap is full: raise -Xmx or "
                 "--max-old-space-size, within the container's memory limit.")),
-    (LazyPattern(r"/dev/shm|insufficient shared memory|out of shared memory\. Please"),
+    (LazyPattern(r"insufficient shared memory|out of shared memory\. Please",
+                 r"/dev/shm.{0,200}(?:No space|\bsize\b)|No space.{0,200}/dev/shm"),
      KnownError("workload", False, "A pod's /dev/shm has only 64Mi by default: mount an emptyDir "
                 "with medium Memory there.")),
     (LazyPattern(r"No space left on device|Disk quota exceeded"),
      KnownError("unknown", None, "A disk is full: check the size of the volume that it writes "
                 "to.")),
+    # The node gives a container its GPU and driver, if the pod asked for one.
+    (LazyPattern(r"lib(?:cuda|nvidia-ml)\.so|nvidia-smi",
+                 r"\bno (?:CUDA |NVIDIA )?(?:GPU|driver)|\b(?:CUDA|GPU)s? (?:is |are )?not avail",
+                 ignore_case=True),
+     UNKNOWN),
     (LazyPattern(r"No module named|Cannot find module|ClassNotFoundException|command not found",
                  r"there is no package called|cannot open shared object file"),
      KnownError("workload", False, "The program needs something that it cannot find: check that "
@@ -60,8 +68,12 @@ _TABLE = (
      KnownError("workload", False, "Image {image} may be built for another CPU than that of node "
                 "{node}, or a script lacks its #! line.")),
     # Whatever its exception, the other end may be at fault, or the way there.
-    (LazyPattern(r"\b(?:connect(?:ion)?|timed out|timeout|nccl|unavailable)\b", ignore_case=True),
+    (LazyPattern(r"\b(?:connect(?:ion)?(?:\w{0,9}Error)?|timed out|timeout|nccl|unavailable)\b",
+                 r"\b(?:ECONN[A-Z]{5,7}|ETIMEDOUT|fetch failed)\b", ignore_case=True),
      UNKNOWN),
+    # Training that has diverged may not do so again.
+    (LazyPattern(r"\b(?:Value|Assertion)Error\b.{0,200}\bloss\b.{0,40}\bnan\b", ignore_case=True),
+     KnownError("workload", None)),
     (LazyPattern(r"\b(?:Key|Index|Type|Value|Name|Attribute|Syntax|Indentation|Import|Assertion"
                  r"|ZeroDivision|UnboundLocal|NotImplemented|Recursion|Reference|NoMethod)Error\b",
                  r"(?:NullPointer|ClassCast|OutOfBounds|IllegalArgument|NumberFormat|Arithmetic"

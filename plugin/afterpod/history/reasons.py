@@ -201,6 +201,7 @@ _FAULTS: tuple[tuple[Cause, str, Fault], ...] = (
     # Without a node where preemption was tried, the request may be larger than every node.
     ("unschedulable", "(Insufficient|Too many pods).*No preemption victims", Fault("cluster")),
     ("never-created", "failed calling webhook", TRANSIENT),
+    ("never-created", 'serviceaccount "default" not found', TRANSIENT),  # a controller makes it
     ("never-created", r"is invalid|violates PodSecurity|denied the request|must specify|not found"
                       r"|no PriorityClass|(maximum|minimum) \S+ usage per", OWN),
 )  # fmt: skip
