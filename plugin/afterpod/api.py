@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
@@ -205,17 +205,22 @@ class Archive:
         goal: Literal["ended", "archived"] = "ended",
         timeout: str | float | timedelta | None = None,
         fail_when_stuck: str | float | timedelta | None = None,
+        on_events: Callable[[list[Event]], object] = lambda _: None,
         **filters: Unpack[Filters],
     ) -> Answer:
-        """Wait for the target to end, and explain it. A failed or stuck run is no error."""
+        """Wait for the target to end, and explain it. A failed or stuck run is no error.
+
+        `on_events` is called at each poll, with the new Events. It can raise to end the wait.
+        """
         if goal not in ("ended", "archived"):
             raise UsageError(f"goal: {goal!r} is neither 'ended' nor 'archived'")
         limits = {"timeout": timeout, "fail_when_stuck": fail_when_stuck}
-        given = {k: timedelta(0, v) if isinstance(v, int | float) else v for k, v in limits.items()}
+        given = {k: f"{v:f}s" if isinstance(v, int | float) else v for k, v in limits.items()}
         scope, options = _parsed(Scope, filters), _parsed(WaitOptions, given)
         name = _target(target)
         updates = self._service.wait(name, scope, options, until_archived=goal == "archived")
-        result = next(update.result for update in updates if update.result)
+        while not (result := (update := next(updates)).result):
+            on_events(update.events)
         if result.report and result.reason in (goal, "stuck" if goal == "ended" else goal):
             return result.report.answer
         raise (WaitTimeoutError if result.reason == "timeout" else AfterpodError)(

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
+from anyio.from_thread import check_cancelled
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
@@ -83,14 +84,15 @@ def _shortened(value: Any, items: int, cuts: list[str], path: str = "data") -> A
 def _fitted(answer: Any, warnings: list[str]) -> str:
     whole = _masked({"warnings": warnings, "data": msgspec.to_builtins(answer)})  # before any cut
     items = MAX_ITEMS
-    while True:
+    while items:
         cuts: list[str] = []
         parts = {key: _shortened(value, items, cuts, key) for key, value in whole.items() if value}
         said = {"cut": list(dict.fromkeys(cuts))} if cuts else {}
         text = as_json({"notice": NOTICE, **said, **parts})
-        if len(text) <= MAX_ANSWER_CHARACTERS or items == 1:
+        if len(text) <= MAX_ANSWER_CHARACTERS:
             return text
         items = items * 3 // 4
+    raise AfterpodError("the answer is too large even when it is cut: use the command `afterpod`")
 
 
 def _first(items: Iterable[Any], limit: int) -> list[Any]:
@@ -132,6 +134,7 @@ def server_for(archive: Archive) -> MCPServer:
         failed: bool = False,
         state: Annotated[str | None, Field(description="Such as running, or a cause")] = None,
         blame: Whose = None,
+        node: str | None = None,
         selector: Labels = None,
         since: When = None,
         until: When = None,
@@ -142,6 +145,7 @@ def server_for(archive: Archive) -> MCPServer:
             "namespace": namespace,
             "state": state,
             "blame": blame,
+            "node": node,
             "selector": selector,
             "since": since,
             "until": until,
@@ -154,6 +158,7 @@ def server_for(archive: Archive) -> MCPServer:
             str, Field(description="workload, namespace, node, error or label:KEY")
         ] = "workload",
         namespace: str | None = None,
+        node: str | None = None,
         blame: Whose = None,
         selector: Labels = None,
         since: When = None,
@@ -162,7 +167,7 @@ def server_for(archive: Archive) -> MCPServer:
     ) -> Any:
         """Count runs, failures, and GPU and CPU hours used and lost. Most failures first."""
         filters: Any = {"selector": selector, "since": since, "until": until, "blame": blame}
-        rows = archive.report(by=by, namespace=namespace, limit=limit + 1, **filters)
+        rows = archive.report(by=by, namespace=namespace, node=node, limit=limit + 1, **filters)
         return {"rows": _first(rows, limit)}
 
     @tool
@@ -217,7 +222,11 @@ def server_for(archive: Archive) -> MCPServer:
     ) -> Any:
         """Wait for a pod or job to end, and answer as `why` does. Call it again on a timeout."""
         return archive.wait(
-            target, namespace=namespace, timeout=timeout, fail_when_stuck=fail_when_stuck
+            target,
+            namespace=namespace,
+            timeout=timeout,
+            fail_when_stuck=fail_when_stuck,
+            on_events=lambda _: check_cancelled(),  # or it would outlive the call, and the client
         )
 
     return server

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 
 import mcp
 import pytest
@@ -22,6 +23,7 @@ def root(tmp_path_factory):
         pod = scene.pod("leaky").start().prints(*(f"{n} {'x' * 900}" for n in range(150)))
         pod.prints("y" * 1990 + " password=hunter2hunter2", at=3)
         pod.prints("OSError: cannot reach https://me:hunter2@db/x", at=4).exit(1)
+        scene.pod("lone", node="gpu-7").start().exit(1)
         scene.commit()
     return scene.root
 
@@ -79,6 +81,41 @@ def test_a_list_says_that_there_is_more(server):
     assert len(answer["data"]["pods"]) == 3
     assert answer["warnings"][0].startswith("cut: there are more than these 3")
     assert ask(server, "events", target="leaky")["data"] == {"events": []}
+
+
+def test_a_node_is_a_filter(server):
+    assert "the filter `node`" in ask(server, "why", target="node/gpu-7")
+    assert [row["pod"] for row in ask(server, "ls", node="gpu-7")["data"]["pods"]] == ["lone"]
+    assert [row["key"] for row in ask(server, "report", node="gpu-7")["data"]["rows"]] == ["lone"]
+
+
+def test_an_answer_that_cannot_be_cut_to_size_is_refused(server, monkeypatch):
+    monkeypatch.setattr("afterpod.mcp_server.MAX_ANSWER_CHARACTERS", 300)
+    assert "too large" in ask(server, "why", target="lone")
+
+
+def test_the_server_ends_when_its_client_goes_during_a_wait(root):
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
+    wait = {"name": "wait", "arguments": {"target": "job/none", "timeout": 600}}
+    client = {"clientInfo": {"name": "test", "version": "1"}}
+    command, pipe = [*AFTERPOD, "mcp", "--archive", root], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment(), text=True) as server:
+
+        def send(method, **fields):
+            print(json.dumps({"jsonrpc": "2.0", "method": method, **fields}), file=server.stdin)
+            server.stdin.flush()
+
+        try:
+            send("initialize", id=1, params=hello | client)
+            assert "result" in json.loads(server.stdout.readline())
+            send("notifications/initialized")
+            send("tools/call", id=2, params=wait)
+            send("tools/call", id=3, params={"name": "why", "arguments": {"target": "leaky"}})
+            assert json.loads(server.stdout.readline())["id"] == 3  # so the wait has begun
+            server.stdin.close()
+            assert server.wait(60) == 0
+        finally:
+            server.kill()
 
 
 def test_bad_input_gets_the_commands_message(server):

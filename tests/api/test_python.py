@@ -64,6 +64,9 @@ def test_a_method_answers_as_its_command_does(root, words, target, arguments):
         ("logs --tail -5", None, {"tail": -5}, "UsageError"),
         ("logs --grep (", None, {"grep": "("}, "UsageError"),
         ("wait job/none --timeout 0", "job/none", {"timeout": 0}, "WaitTimeoutError"),
+        ("wait job/none --timeout infs", "job/none", {"timeout": float("inf")}, "UsageError"),
+        ("wait node/node-1 --timeout 0", "node/node-1", {"timeout": 0}, "UsageError"),
+        ("report node/node-1", "node/node-1", {}, "UsageError"),
     ],
 )
 def test_bad_input_raises_the_commands_message(root, words, target, arguments, error):

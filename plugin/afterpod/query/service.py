@@ -50,6 +50,14 @@ _NO_FILTERS = Scope()
 _EVERY_ROW = ListOptions()
 
 
+def _refuse_node(target: Target | None) -> None:
+    if target and target.kind == "node":
+        raise UsageError(
+            f"{target} is a node, and not a pod or a workload: "
+            "`ls` and `report` take its name as the filter `node`"
+        )
+
+
 class QueryService:
     """Answers queries on some archives, and reads nothing outside the namespaces it is bound to.
 
@@ -96,8 +104,7 @@ class QueryService:
 
         `lines` is the length of `last_lines`. For a node, call `overview`.
         """
-        if target.kind == "node":
-            raise UsageError(f"{target} is a node, and not a pod or a workload")
+        _refuse_node(target)
         archives = self._open(scope)
         runs = still_active(find(archives, target).runs, scope.since)
         if not runs:
@@ -187,6 +194,7 @@ class QueryService:
 
     def report(self, target: Target | None, scope: Scope, options: ReportOptions) -> RunReport:
         """Add up the runs that were active in the period, with all their hours."""
+        _refuse_node(target)
         archives = self._open(scope)
         return run_report.report(archives, target and find(archives, target).target, options)
 
@@ -207,6 +215,7 @@ class QueryService:
         """Yield an update at each poll until the target ends, or its logs are proven complete."""
         from afterpod.query.waiter import Waiter  # imported late, so the other verbs start faster
 
+        _refuse_node(target)
         archives = self._open(scope, must_exist=False)
         return Waiter(archives, target, options, until_archived).updates(details)
 
