@@ -118,6 +118,7 @@ def test_only_failures_are_sent_once_and_a_restart_repeats_nothing(scene, hook):
         "job/train in namespace ml: error, exit code 1",
         f"Ended at {scene.time(60)[:19]}Z, after 1m",
         "Pods: 3 error",
+        "Blame: workload; a retry will not help",
         "ValueError: bad shape",
         "pod train-0 failed first: container main exited with 1 after 9s",
         "More: afterpod why job/train -n ml",
