@@ -11,13 +11,16 @@ from afterpod.query.archives import Archives
 from afterpod.query.lookup import find
 from afterpod.query.model import NotFoundError, Scope, Target
 from afterpod.query.table_update import ask_table
-from afterpod.runs.table import RunTable
+from afterpod.runs.table import RunTable, TableName
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runtime.errors import AfterpodError
 
 MAX_SUGGESTIONS = 5
-# difflib takes about 20 µs for a name.
-MAX_COMPARED = 50_000
+# A suggestion begins with what was typed, or is among about this many of the newest names.
+MAX_COMPARED = 4000
+# The tables, each with its indexed column of names.
+_NAMED: dict[TableName, str] = {"pods": "name", "runs": "series"}
+_COLUMNS = "name, series, uid, last"
 
 
 def names_with_logs(archives: Archives, folders: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -37,22 +40,30 @@ def hidden_uids(archives: Archives, table: RunTable, since: str | None = None) -
     return undated | visibility.earlier_uids(table.folder)
 
 
-def _names_in(archives: Archives, table: RunTable) -> set[str]:
-    folder = table.folder
-    where, values = archives.row_filter(folder, "created")
-    pods = table.select("pods", "name, series, uid", where, **values).fetchall()
-    where, values = archives.row_filter(folder, "began")
-    runs = table.select("runs", "name, series, uid", where, **values).fetchall()
+def _names_in(archives: Archives, near: Target | None, limit: int, table: RunTable) -> set[str]:
+    rows: list[tuple[str, ...]] = []
+    for kind, column in _NAMED.items():
+        where, values = archives.row_filter(table.folder, "created" if kind == "pods" else "began")
+        queries = {where: f"ORDER BY last DESC LIMIT {limit}" if near else ""}
+        if near:
+            begins = f"{where} AND {column} BETWEEN :near AND :near || '~'"
+            queries[begins] = f"ORDER BY {column} LIMIT {limit}"
+        for condition, rest in queries.items():
+            rows += table.select(kind, _COLUMNS, condition, rest, near=str(near), **values)
     hidden = hidden_uids(archives, table)
-    return {name for *both, uid in (*pods, *runs) if uid not in hidden for name in both}
+    return {name for *both, uid, _ in rows if uid not in hidden for name in both}
 
 
-def known_names(archives: Archives) -> dict[str, set[str]]:
-    """Map each pod name and `kind/name` to the namespaces that have it."""
-    names = defaultdict(set)
-    for folder in archives.all_folders():
+def known_names(archives: Archives, near: Target | None = None) -> dict[str, set[str]]:
+    """Map each pod name and `kind/name` to the namespaces that have it.
+
+    With `near`, only those that are worth comparing with it, so that history adds no cost.
+    """
+    names, folders = defaultdict(set), list(archives.all_folders())
+    names_in = partial(_names_in, archives, near, MAX_COMPARED // 2 // max(len(folders), 1) + 10)
+    for folder in folders:
         with archives.skipping_errors(archives.roots[0] / folder):
-            for name in sorted(ask_table(archives, folder, partial(_names_in, archives))):
+            for name in sorted(ask_table(archives, folder, names_in)):
                 names[name].add(folder)
     return names
 
@@ -66,7 +77,7 @@ def _similar_names(target: Target, names: dict[str, set[str]]) -> list[str]:
     text = str(target)
     alike = [name for name in names if name.rpartition("/")[2] == target.name]
     longer = sorted((name for name in names if target.name in name), key=lambda n: (len(n), n))
-    close = difflib.get_close_matches(text, list(names)[-MAX_COMPARED:], MAX_SUGGESTIONS, 0.7)
+    close = difflib.get_close_matches(text, names, MAX_SUGGESTIONS, 0.7)
     found = [name for name in dict.fromkeys([*alike, *close, *longer]) if name != text]
     return [f"{name} (in {_short_list(sorted(names[name]))})" for name in found[:MAX_SUGGESTIONS]]
 
@@ -98,9 +109,9 @@ def not_found(archives: Archives, target: Target) -> NotFoundError:
             + _filter_values(runs)
         )
     try:
-        names = known_names(archives.with_scope(Scope()))
+        names = known_names(archives.with_scope(Scope()), target)
     except AfterpodError:  # the root cannot be listed
-        names = known_names(archives)
+        names = known_names(archives, target)
     where = f" in namespace {', '.join(scope.namespace)}" if scope.namespace else ""
     lines = [f"nothing matches {target}{where} in {', '.join(map(str, archives.roots))}"]
     if elsewhere := sorted(names.get(str(target), set()) - set(scope.namespace)):
