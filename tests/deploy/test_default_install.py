@@ -337,7 +337,8 @@ def test_a_removed_binding_ends_streams_and_sessions_too(cluster, release, site,
             assert follower.stdout.readline() == f"{ERROR}\n"
         cluster.delete(site.ours, "rolebinding/ann")
         eventually(lambda: all(each.poll() for each in followers), 60, "the streams to end")
-        assert all("`pods/log`" in each.stderr.read() for each in followers)
+        for each in followers:
+            assert "`pods/log`" in each.stderr.read()
     expect(page.locator("#status")).to_contain_text("Following has stopped")
     assert page.reload().status == 403
     page.context.close()

@@ -67,7 +67,11 @@ class Reads:
 
         async def recheck() -> None:
             if await self.reviewer.grant(user, namespaces) != grant:
-                raise ForbiddenError("your rights or the namespace have changed: ask again")
+                # Reviews expire one by one, so a removed binding can first show as any change.
+                raise ForbiddenError(
+                    "your rights or the namespace have changed: ask again, "
+                    "which needs the verb `get` on the resource `pods/log`"
+                )
 
         invoked_as = request.query_params.get(INVOKED_AS, "").replace("\0", "")
         cluster = None if grant.namespaces is None and self.all_clusters else self.cluster or ""
