@@ -13,6 +13,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
+    # The installs take longest, so they start first.
+    items.sort(
+        key=lambda item: "cluster" not in item.fixturenames or item.path.parent.name != "deploy"
+    )
 
 
 @pytest.fixture(scope="session")

@@ -6,14 +6,14 @@ import click
 
 from afterpod.archive.maintain.purger import Removal
 from afterpod.archive.maintain.usage import ArchiveUsage, Budget
-from afterpod.archive.maintain.verifier import Totals
+from afterpod.archive.maintain.verifier import Verification
 from afterpod.render.tables import clock, paint, section, table
 from afterpod.render.terminal import printable
 from afterpod.runtime.settings import size_text
 from afterpod.runtime.times import duration_text
 
 
-def show_verification(totals: Totals) -> int:
+def show_verification(totals: Verification) -> int:
     """Print the verdict, and return the exit code."""
     if problem := totals.index_problem:
         click.echo(f"afterpod: cannot rebuild the index ({problem}); readers will scan", err=True)

@@ -28,7 +28,7 @@ class VerifyResult:
 
 
 @dataclass
-class Totals:
+class Verification:
     files: int = 0
     records: int = 0
     faults: int = 0
@@ -36,9 +36,9 @@ class Totals:
     index_problem: str | None = None  # after which no more indexes were rebuilt
 
 
-def verify_all(files: Iterable[File], report: Callable[[str], None]) -> Totals:
+def verify_all(files: Iterable[File], report: Callable[[str], None]) -> Verification:
     """Check the files and rebuild their indexes, and report each fault as it is found."""
-    totals, files = Totals(), sorted(files)
+    totals, files = Verification(), sorted(files)
     newest = {(file.stream, file.writer): file for file in files}
     for file in files:
         try:

@@ -16,6 +16,7 @@ import urllib3
 
 from afterpod import __version__
 from afterpod.outputs.notify.notices import Notice, style_of
+from afterpod.transport.http_pool import Tls, tls_context
 
 CONNECT_SECONDS, ANSWER_SECONDS = 10, 30
 # These are about the destination or the URL, whatever the message is.
@@ -133,7 +134,10 @@ class WebhookSender:
             user_agent=f"afterpod/{__version__}", basic_auth=parts.auth and unquote(parts.auth)
         )
         timeout = urllib3.Timeout(connect=CONNECT_SECONDS, read=ANSWER_SECONDS)
-        self._pool = urllib3.PoolManager(timeout=timeout, retries=False)  # and so no redirects
+        # With no retries it follows no redirects either.
+        self._pool = urllib3.PoolManager(
+            timeout=timeout, retries=False, ssl_context=tls_context(Tls())
+        )
 
     def send(self, notice: Notice, delivered: set[object]) -> Failure | None:
         own = {"Content-Type": "application/json", "Idempotency-Key": str(notice.record["id"])}
