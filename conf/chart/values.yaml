@@ -148,7 +148,7 @@ sharedKey:
 # The input role: the archiver sends Events and endings to the `forward` input of your Fluent.
 emit:
   to: ""  # HOST:PORT
-  kinds: ""  # all but `log` if empty
+  kinds: ""  # all but `log` and `spec` if empty
   sharedKeySecret: ""  # if that input has a key: a Secret with it under `shared-key`
 
 # The shared web page: docs/web-page.md. It needs `serve`, and HTTPS at the Ingress.
@@ -205,7 +205,7 @@ serve:
 
 # A message for each job that fails or stays stuck. See docs/notifications.md.
 notify:
-  existingSecret: ""  # with one [NAMESPACE=]URL a line under `urls`; restart the archiver after a change
+  existingSecret: ""  # with one [[NAME@]NAMESPACE=]URL a line under `urls`; restart the archiver after a change
   states: [failed, stuck]  # also: succeeded, cancelled
   logText: true  # false leaves the error line, and all else that a pod printed, out of messages
   stuckAfter: 10m
