@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 
 import pytest
 
@@ -36,6 +37,7 @@ def test_each_failure_is_told_once_and_nothing_else(cluster, namespace, notified
 
     cluster.apply(namespace, job(pod("old", "echo 'KeyError: old'; exit 1")))
     cluster.kubectl("wait", "-n", namespace, "job/old", "--for=condition=Failed", "--timeout=120s")
+    time.sleep(1)  # a status has whole seconds, so a failure in the second of the start is news
     with daemon:
         second_try = pod("flaky", '[ "$TRY" = 1 ] || exit 3')
         field = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"

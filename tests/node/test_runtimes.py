@@ -236,15 +236,17 @@ def test_an_excluded_pods_lines_are_not_archived_while_the_watch_is_down(node, t
 
 
 def test_an_excluded_pods_lines_are_not_archived_while_the_watch_lags(node, tmp_path):
-    events, lists = [], []
+    events, probes = [], []
 
     def answer(request):
-        if "watch" not in request.fields:
-            lists.append(request)
-            return 200, {"metadata": {"resourceVersion": "1" if len(lists) == 1 else "3"}}
+        if request.fields.get("limit") == "1":  # the reader asks how far the cluster is
+            probes.append(request)
+            return 200, {"metadata": {"resourceVersion": "3"}}
+        if "watch" not in request.fields:  # a list lags as the watch does
+            return 200, {"metadata": {"resourceVersion": "3" if probes and not events else "1"}}
         time.sleep(0.3)
         # The watch delivers only after the reader's short wait for both pods has run out.
-        return 200, events.pop(0) if events and len(lists) > 2 else {
+        return 200, events.pop(0) if events and len(probes) > 1 else {
             "type": "BOOKMARK",
             "object": {},
         }
