@@ -33,6 +33,8 @@ def test_whose_failure_it_was_and_what_it_cost(cluster, namespace, tmp_path):
             cluster.kubectl("create", "job", name, "--from=cronjob/nightly", "-n", namespace)
         flags = "--fail-when-stuck=2s", "--retry-exit-code=75", "--timeout=180s"
         assert "Blame: workload" in local("wait", "job/typo", *flags, status=1)
+        # So that the last run does not begin in the same second as the others.
+        eventually(lambda: daemon.records(namespace, kind="exit"), 180)
         cluster.kubectl("create", "job", "fine", "--from=cronjob/nightly", "-n", namespace)
         eventually(lambda: len(daemon.records(namespace, kind="outcome")) == 3, 180)
         assert "Blame: cluster" in local("wait", "job/ecc", *flags, status=75)
