@@ -1,4 +1,4 @@
-"""The commands of docs/storage.md, with real rsync beside a running writer."""
+"""The commands of docs/backup.md, with real rsync beside a running writer."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from support.scenes import ask
 from support.sender import Receiver, pod_tag
 from support.writing import lines, opened
 
-BACK_UP, RESTORE = re.findall(r"(?s)```sh\n(.*?)```", (REPO / "docs/storage.md").read_text())
+BACK_UP, RESTORE = re.findall(r"(?s)```sh\n(.*?)```", (REPO / "docs/backup.md").read_text())
 
 
 def run(script, folder, check=True):
