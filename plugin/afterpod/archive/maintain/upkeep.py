@@ -45,6 +45,7 @@ class Upkeep:
         # Gets a purge's edit of the state, and the keys that it changed.
         self.on_purge: Callable[[Edit, set[str]], None] = lambda *_: None
         self._pass_requested = asyncio.Event()
+        self._has_passed = asyncio.Event()
         # In terms of `written_bytes`: where the next pass is due, and where logs must wait for it.
         self._pass_at = self._pause_at = 0.0
         self._folder_pass_at: dict[str, float] = {}  # in terms of the writer's `written_in`
@@ -102,6 +103,7 @@ class Upkeep:
             self._pass_requested.clear()
             try:
                 await self._expire()
+                self._has_passed.set()
                 metrics.working("retention")
                 due = time.monotonic() + min(
                     PASS_SECONDS, self._limits.shortest_age / 10 or PASS_SECONDS
@@ -111,6 +113,7 @@ class Upkeep:
                 ) and not self._is_due(due):
                     pass
             except OSError as error:
+                self._has_passed.set()
                 metrics.failing("retention", f"cannot expire files: {error}")
                 self._committer.take_logs(not self._is_out_of_space)
                 await asyncio.sleep(DISK_CHECK_SECONDS)
@@ -201,6 +204,8 @@ class Upkeep:
             metrics.working("clock")
 
     async def _compression_loop(self) -> None:
+        # A pass can miss a file that is being compressed, and at a start many are due for both.
+        await self._has_passed.wait()
         while True:
             try:
                 await in_daemon_thread(self._compress_and_index)

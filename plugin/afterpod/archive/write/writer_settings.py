@@ -181,7 +181,10 @@ class RetentionSettings:
 
     @property
     def file_bytes(self) -> int:
-        return min(self.max_size // FILES_PER_BUDGET or LARGEST_FILE_BYTES, LARGEST_FILE_BYTES)
+        # While a file is compressed, its copy takes room out of --min-free.
+        within_free = max(self.min_free // 4, 1 << 20) if self.min_free else 0
+        limits = self.max_size // FILES_PER_BUDGET, within_free, LARGEST_FILE_BYTES
+        return min(filter(None, limits))
 
     @property
     def remembered_chunks(self) -> int:
