@@ -2,8 +2,8 @@
 
     python bench/api.py ARCHIVE TARGET NAMESPACE
 
-All run in this process, after one call that is not counted, so no start-up is included. MCP's time
-includes the SDK's own client, connected in memory.
+All run in this process, after one call that is not counted, so no start-up is included. MCP is
+timed twice: the server's tool alone, and through the SDK's own client, connected in memory.
 """
 
 import asyncio
@@ -18,11 +18,12 @@ import afterpod
 from afterpod.cli.main import afterpod as command_line
 from afterpod.mcp_server import server_for
 
-ROUNDS = 7
+ROUNDS = 15
 
 
 async def main(root, target, namespace):
     archive = afterpod.Archive(root)
+    server = server_for(archive)
 
     async def command(verb, arguments):
         flags = [f"--{name}={value}" for name, value in arguments.items() if name != "target"]
@@ -34,6 +35,9 @@ async def main(root, target, namespace):
         assert answer if verb == "why" else list(answer)
 
     async def tool(verb, arguments):
+        assert not (await server.call_tool(verb, arguments)).is_error
+
+    async def round_trip(verb, arguments):
         assert not (await client.call_tool(verb, arguments)).is_error
 
     one = {"target": target, "namespace": namespace}
@@ -44,10 +48,10 @@ async def main(root, target, namespace):
         "ls": {"namespace": namespace, "state": "failed"},
         "report": {"limit": 20},
     }
-    print("| Call | Command, ms | Python, ms | MCP, ms |\n|---|--:|--:|--:|")
-    async with mcp.Client(server_for(archive)) as client:
+    print("| Call | Command, ms | Python, ms | MCP, ms | With client |\n|---|--:|--:|--:|--:|")
+    async with mcp.Client(server) as client:
         for verb, arguments in questions.items():
-            seconds = {face: [] for face in (command, method, tool)}
+            seconds = {face: [] for face in (command, method, tool, round_trip)}
             for face in [*seconds] * (1 + ROUNDS):  # in turns, so a busy machine slows all
                 began = time.process_time()
                 await face(verb, arguments)
