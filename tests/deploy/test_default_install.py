@@ -128,8 +128,7 @@ def site(cluster, release, teams):
         pod = manifests.pod(name, script, labels={"run": "7"}, metadata=metadata)
         cluster.apply(namespace, manifests.job(pod))
     for namespace, name in jobs.items():
-        until = ["--for=archived", "--timeout=3m"]
-        release.ask("wait", f"job/{name}", "-n", namespace, *until, user=cluster.admin_kubeconfig)
+        release.wait_until_archived(f"job/{name}", namespace, cluster.admin_kubeconfig)
         cluster.delete(namespace, f"job/{name}", "--cascade=foreground")
     secret = cluster.get(release.namespace, "secret", "afterpod-api-tls")
     teams.ca = release.folder / "ca.crt"

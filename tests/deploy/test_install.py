@@ -124,7 +124,7 @@ def check_an_oom_killed_job(cluster, namespace, releases):
     assert waiting.returncode == 0
 
     def check(release):
-        release.ask("wait", "job/train", "-n", namespace, "--for", "archived", "--timeout", "3m")
+        release.wait_until_archived("job/train", namespace)
         why = json.loads(release.ask("why", "job/train", "-n", namespace, "-o", "json").stdout)
         assert why["cause"] == "oom-killed"
         assert [pod["logs"] for pod in why["pods"]] == ["complete"]

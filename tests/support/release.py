@@ -73,6 +73,19 @@ class Release:
         path = f"{self.folder}{os.pathsep}{os.environ['PATH']}"
         return environment(PATH=path, AFTERPOD_RELEASE=self.namespace, TERM="xterm-256color")
 
+    def wait_until_archived(self, target, namespace, user=None):
+        """Just after an install, the archiver may not have heard from a node reader yet."""
+        words = "wait", target, "-n", namespace, "--for=archived", "--timeout=3m"
+
+        def knows_of_a_reader():
+            done = run(*self.command(*words, user=user), env=self.env, check=False, timeout=300)
+            return "has written here" not in done.stderr and done
+
+        done = eventually(knows_of_a_reader, 120, "a node reader's first records")
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        assert "command terminated" not in done.stderr
+
     def ask(self, *args, code=0, user=None):
         done = run(*self.command(*args, user=user), env=self.env, check=False, timeout=300)
         assert done.returncode == code, done.stdout + done.stderr
