@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -20,6 +19,7 @@ from afterpod.api import Archive
 from afterpod.render.terminal import as_json
 from afterpod.runtime.credentials import masked
 from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.log_capture import captured
 
 # About 6,000 tokens.
 MAX_ANSWER_CHARACTERS = 24_000
@@ -37,19 +37,6 @@ Whose = Annotated[str | None, Field(description="workload, cluster, cancelled or
 Limit = Annotated[int, Field(ge=1, le=MAX_ITEMS)]
 
 log = logging.getLogger("afterpod")
-
-
-class _Warnings(logging.Handler):
-    """Collects what a query logs, such as that lines are missing: the model does not see stderr."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._thread = threading.get_ident()
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self._thread:
-            self.messages.append(record.getMessage())
 
 
 def _masked(value: Any) -> Any:
@@ -112,13 +99,12 @@ def server_for(archive: Archive) -> MCPServer:
     def tool(ask: Callable[..., Any]) -> None:
         @functools.wraps(ask)
         def answer(**arguments: Any) -> str:
-            log.addHandler(warnings := _Warnings())
             try:
-                return _fitted(ask(**arguments), warnings.messages)
+                # Such as that lines are missing: the model does not see stderr.
+                with captured(log, logging.WARNING) as warnings:
+                    return _fitted(ask(**arguments), warnings)
             except (AfterpodError, OSError) as error:
                 raise ToolError(masked(str(error))[:MAX_TEXT_CHARACTERS]) from None
-            finally:
-                log.removeHandler(warnings)
 
         hints = ToolAnnotations(read_only_hint=True, open_world_hint=False)
         server.tool(annotations=hints, structured_output=False)(answer)

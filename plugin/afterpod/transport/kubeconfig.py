@@ -6,7 +6,6 @@ client ignores, or does differently from one version to the next.
 
 import logging
 import math
-import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ import msgspec
 import urllib3
 
 from afterpod.runtime.errors import AfterpodError
+from afterpod.runtime.log_capture import captured
 from afterpod.transport.http_pool import Tls, pool_for
 
 # The client renews only some kinds of credential by itself, so all are reloaded this often:
@@ -51,24 +51,6 @@ class _Context:
     seconds_left: float = math.inf
 
 
-class _LoggedErrors(logging.Handler):
-    """Collects the errors that the client logs while it loads a kubeconfig.
-
-    It only logs the failure of an exec plugin, and continues without credentials. See
-    `_load_from_exec_plugin` in
-    https://github.com/kubernetes-client/python/blob/master/kubernetes/base/config/kube_config.py
-    """
-
-    def __init__(self) -> None:
-        super().__init__(logging.ERROR)
-        self.thread = threading.get_ident()
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self.thread and record.name == "root":
-            self.messages.append(record.getMessage())
-
-
 def describe(kubeconfig: str | None) -> str:
     return f"the kubeconfig {kubeconfig}" if kubeconfig else "the pod's service account"
 
@@ -81,28 +63,28 @@ class Session:
         from kubernetes.client import Configuration
 
         self._client = client = Configuration()
-        logged = _LoggedErrors()
-        logging.getLogger().addHandler(logged)
+        # The client only logs the failure of an exec plugin, and continues without credentials. See
+        # `_load_from_exec_plugin` in
+        # https://github.com/kubernetes-client/python/blob/master/kubernetes/base/config/kube_config.py
         try:
-            self._context = context = (
-                _load_kubeconfig(kubeconfig, context_name, client)
-                if kubeconfig
-                else _load_service_account(client)
-            )
-            tls = Tls(
-                ca_file=client.ssl_ca_cert,
-                cert_file=client.cert_file,
-                key_file=client.key_file,
-                server_name=client.tls_server_name,
-                verify=client.verify_ssl,
-            )
-            self.pool = pool_for(client.host, tls, context.proxy)
+            with captured(logging.getLogger(), logging.ERROR) as logged:
+                self._context = context = (
+                    _load_kubeconfig(kubeconfig, context_name, client)
+                    if kubeconfig
+                    else _load_service_account(client)
+                )
+                tls = Tls(
+                    ca_file=client.ssl_ca_cert,
+                    cert_file=client.cert_file,
+                    key_file=client.key_file,
+                    server_name=client.tls_server_name,
+                    verify=client.verify_ssl,
+                )
+                self.pool = pool_for(client.host, tls, context.proxy)
         except Exception as error:  # malformed files raise many types
             raise AfterpodError(f"cannot use {describe(kubeconfig)}: {_summary(error)}") from None
-        finally:
-            logging.getLogger().removeHandler(logged)
-        if logged.messages:
-            raise AfterpodError(f"cannot use {describe(kubeconfig)}: {logged.messages[0].strip()}")
+        if logged:
+            raise AfterpodError(f"cannot use {describe(kubeconfig)}: {logged[0].strip()}")
         self.host: str = client.host
         self.namespace = context.namespace
         self.expires = time.monotonic() + min(RELOAD_SECONDS, context.seconds_left)
