@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -152,7 +153,9 @@ def test_files_of_another_user_are_sealed_when_seen_to_close(node):
         each.print("first")
         os.chown(each.path, 65534, 65534)
     unseen.exit()
+    # A file that has been idle for a while counts as closed, so set both ages.
     os.utime(unseen.path, (0, 0))
+    os.utime(run.path, (0, time.time() + 3600))
     with node.daemon(command=["setpriv", "--bounding-set=-all", *AFTERPOD]) as daemon:
         run.wait_for(daemon, ["first"])
         run.path.unlink()
