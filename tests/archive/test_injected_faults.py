@@ -8,7 +8,7 @@ import pytest
 
 from afterpod.archive import layout
 from afterpod.archive.maintain import rewriter
-from afterpod.archive.maintain.verifier import verify
+from afterpod.archive.maintain.verifier import verify_all
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.seen_chunks import chunk_key
 from support.faults import FaultyDisk, PowerCut
@@ -45,10 +45,10 @@ def check(root):
     assert [record["message"] for record in records(root, kind="log")] == wanted
     indexed = b""
     for file in layout.files(root):
-        assert verify(file, reindex=False).faults == []
         with FileReader(file) as reader:
             indexed += b"".join(data for _, data in reader.read(lambda block: block.has("train")))
     assert indexed.count(b"\n") == len(wanted)
+    assert verify_all(layout.files(root), pytest.fail).records >= len(wanted)
     with opened(root) as writer:
         assert writer.positions("offset") == {"offset": b"3"}
 

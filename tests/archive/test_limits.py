@@ -259,18 +259,16 @@ def test_purge_needs_a_typed_subject_and_a_valid_until(tmp_path):
 
 
 def test_a_line_that_arrives_while_its_idle_file_expires_is_kept(tmp_path, monkeypatch):
-    make_plan = retention.make_plan
-
-    def plan_and_write(writer, done):
-        plan = make_plan(writer, done)
+    def write_and_close(files):
+        monkeypatch.undo()
         writer.commit([lines("team", ["new"])])
-        return plan
+        writer.close_files(files)
 
     with opened(tmp_path, max_age=1e-9) as writer:
         writer.commit([lines("team", ["old"]), lines("idle", ["old"])])
         for file in layout.files(tmp_path):  # before the new line, even within a tick of the clock
             os.utime(file.path, (times.from_text(f"{file.day}T00:00:00Z") / times.SECOND,) * 2)
-        monkeypatch.setattr(retention, "make_plan", plan_and_write)
+        monkeypatch.setattr(writer, "close_files", write_and_close)
         assert expire(writer) == []
     [kept] = layout.files(tmp_path)
     messages = [json.loads(line)["message"] for line in kept.path.read_text().splitlines()]

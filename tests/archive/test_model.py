@@ -341,7 +341,7 @@ class World:
 
     def damage(self):
         for file in self.rng.sample(files := self.closed_logs(), min(len(files), 1)):
-            if verifier.verify(file, reindex=True).faults or file.other_form.path.exists():
+            if verifier.verify_all([file], print).faults or file.other_form.path.exists():
                 return
             if not file.path.stat().st_size:  # cut short, and its index was deleted since
                 return
@@ -355,7 +355,7 @@ class World:
                     stream.write(b"\xff" * 16)
             # As with bit rot. A new date would leave only its name to tell its age.
             os.utime(file.path, ns=(reader.status.st_atime_ns, reader.status.st_mtime_ns))
-            assert verifier.verify(file, reindex=True).faults
+            assert verifier.verify_all([file], print).faults
             found = self.read()[0]
             for message in (json.loads(line).get("message") for line in text.splitlines()):
                 if message in self.model.lines and not found[message]:

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from afterpod.archive import layout
-from afterpod.archive.maintain import expiry_plan, retention, saved_limits
+from afterpod.archive.maintain import retention, saved_limits
 from afterpod.archive.maintain.retention_status import RetentionStatus
 from afterpod.archive.output_cursor import Cursor, OutputReader, cursor_key
 from afterpod.archive.read.file_reader import FileReader
@@ -114,9 +114,9 @@ def test_endings_outlive_all_logs_unless_they_flood_the_budget(tmp_path, endings
     with opened(tmp_path, max_size=4 << 20) as writer:
         for _ in range(endings * 4):
             writer.commit([ending("ml")] * 1500)
-        for number in range(14 - 3 * endings):
-            writer.commit([lines(f"team-{number}", [LINE] * 260)])
-        assert {stored.file.family for stored in expiry_plan.make_plan(writer).expiring} == {goes}
+        for number in range(2 * (14 - 3 * endings)):
+            writer.commit([lines(f"team-{number}", noise(260))])
+        assert {gap.files for gap in retention.prepare(writer)[1]} == {goes}
 
 
 def test_a_disk_that_others_filled_stops_the_logs_but_keeps_the_endings(tmp_path):
@@ -139,7 +139,7 @@ def test_an_unreadable_list_of_purges_counts_the_file_as_unsent(tmp_path):
     sent = {cursor_key("out", file.stream): msgspec.msgpack.encode(Cursor(*file.place, 10**6))}
     with opened(tmp_path) as writer:
         writer.outputs["out"] = ("logs",)
-        (gap,) = retention.gaps_of(writer, expiry_plan.make_plan(writer), sent)
+        (gap,) = retention.gaps_of(writer, retention.prepare(writer)[0], sent)
     assert gap.reason == "unsent"
 
 
@@ -192,7 +192,7 @@ def test_a_file_that_lost_its_modification_time_is_dated_by_its_name(tmp_path, m
     for path in tmp_path.glob("*/*.jsonl"):
         os.utime(path, (modified, modified))
     with opened(tmp_path) as writer:
-        assert [stored.file.folder for stored in expiry_plan.make_plan(writer).expiring] == ["old"]
+        assert [stored.file.folder for stored in retention.prepare(writer)[0].expiring] == ["old"]
 
 
 @pytest.mark.parametrize("flag", ["--max-age", "--failed-max-age"])

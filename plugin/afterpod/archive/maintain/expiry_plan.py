@@ -1,4 +1,7 @@
-"""Chooses the files to compress and to delete, by age, size and free disk. It changes nothing."""
+"""Chooses the files to delete, by age, size and free disk.
+
+It first avoids what losses it can, by copying failed pods' lines and by compressing.
+"""
 
 import contextlib
 import heapq
@@ -7,13 +10,13 @@ import os
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from afterpod.archive import disk, layout
 from afterpod.archive.layout import File
-from afterpod.archive.maintain import failed_logs
+from afterpod.archive.maintain import failed_logs, rewriter
+from afterpod.archive.read.file_reader import DamagedFileError
 from afterpod.archive.write.clock import DAY, TRUST_SECONDS, ClockHistory
 from afterpod.archive.write.writer import Writer
 from afterpod.archive.write.writer_settings import IMPORT_WRITER, RetentionSettings
@@ -38,54 +41,6 @@ class StoredFile(NamedTuple):
     file: File
     size: int  # with its index
     written: float
-
-
-class Shortage(NamedTuple):
-    """Bytes to free by compressing some of these files, in this order."""
-
-    needed: float
-    files: list[StoredFile]
-
-
-@dataclass
-class Preparation:
-    """What a pass has done so far, to avoid losing lines that it need not lose."""
-
-    undeleted: frozenset[File] = frozenset()  # expired earlier, so they no longer count
-    copied: set[File] = field(default_factory=set)  # their failed pods' lines are safe
-    tried_to_copy: set[File] = field(default_factory=set)
-    tried: set[File] = field(default_factory=set)  # to compress
-    pressed: set[tuple[str, str]] = field(default_factory=set)  # limits: the flag, and any folder
-    may_compress: bool = True
-    awaits_relay: Callable[[StoredFile], bool] = lambda _: False
-
-
-@dataclass
-class ExpiryPlan:
-    expiring: dict[StoredFile, str] = field(default_factory=dict)  # each with its reason
-    undeleted: frozenset[File] = frozenset()  # to try again
-    # Steps to take first, after which a new plan is needed:
-    to_copy: list[StoredFile] = field(default_factory=list)
-    shortages: list[Shortage] = field(default_factory=list)
-    # Bytes, once the expiring files are deleted:
-    used: int = 0
-    used_in: Counter[str] = field(default_factory=Counter)
-    free: int = 0
-    min_free: int = 0
-    written_in: Counter[str] = field(default_factory=Counter)  # the writer's, when it was made
-    held_by_clock: int = 0  # files that would have expired, were the wall clock believed
-    over_own_limit: set[StoredFile] = field(default_factory=set)  # expiring for their namespace's
-    held_unsent: int = 0  # files that would have expired, had --emit-to sent them
-    # Expiring by age, later than the day on which a long stop began to count: no cause for alarm.
-    expected: set[StoredFile] = field(default_factory=set)
-
-    def keep(self, stored: StoredFile, writer: Writer) -> None:
-        """Take back the decision to delete a file."""
-        del self.expiring[stored]
-        self.free -= stored.size
-        if failed_logs.owner(stored.file.writer) == writer.name:
-            self.used += stored.size
-            self.used_in[stored.file.folder] += stored.size
 
 
 def _size(path: Path) -> int:
@@ -138,135 +93,174 @@ def changeable_files(root: Path) -> list[File]:
     return list(layout.files(root, [folder for folder in folders if folder not in stuck]))
 
 
-def make_plan(writer: Writer, done: Preparation | None = None) -> ExpiryPlan:
-    """Plan one pass. Without `done`, it counts on no compression."""
-    planner = _Planner(writer, done or Preparation(may_compress=False))
-    planner.apply_ages()
-    if not (planner.plan.to_copy and planner.done.may_compress):
-        planner.apply_sizes()
-        planner.apply_min_free()
-    return planner.plan
+class ExpiryPlan:
+    """One pass. The `undeleted` files expired in an earlier one, so they no longer count."""
 
-
-class _Planner:
-    def __init__(self, writer: Writer, done: Preparation) -> None:
-        self.done = done
+    def __init__(self, writer: Writer, undeleted: frozenset[File] = frozenset()) -> None:
         self._writer, self._limits, self._clock = writer, writer.retention, writer.clock
         self._names = writer.name, failed_logs.writer_name(writer.name)
-        written_in = Counter(dict(writer.written_in))
-        files = [file for file in changeable_files(writer.root) if file not in done.undeleted]
-        self._clock.observe()
-        self._own = stored_files((f for f in files if f.writer in self._names), self._clock)
-        self._others = self._of_absent_writers(files) if self._limits.expire_absent_writers else []
-        self.plan = plan = ExpiryPlan(undeleted=done.undeleted, written_in=written_in)
-        for stored in self._own:
-            plan.used_in[stored.file.folder] += stored.size
-        plan.used = plan.used_in.total() + sum(map(_size, writer.settings.state_folder.glob("*")))
-        tables = sum(_size(layout.table_path(writer.root, folder)) for folder in plan.used_in)
-        # They shrink only after the files, so they must never be what fills the budget.
-        plan.used += min(tables, self._limits.max_size // 4 or tables)
-        plan.free, plan.min_free = disk_room(writer.root, self._limits)
+        self.undeleted = undeleted
+        self.expiring: dict[StoredFile, str] = {}  # each with its reason
+        self.over_own_limit: set[StoredFile] = set()  # expiring for their namespace's
+        # Expiring by age, after the day on which a long stop began to count: no cause for alarm.
+        self.expected: set[StoredFile] = set()
+        self.held_by_clock = 0  # files that would have expired, were the wall clock believed
+        self.held_unsent = 0  # files that would have expired, had --emit-to sent them
+        self.written_in = Counter(dict(writer.written_in))  # the writer's, before the listing
+        # Bytes, once the expiring files are deleted:
+        self.used = sum(map(_size, writer.settings.state_folder.glob("*")))
+        self.used_in: Counter[str] = Counter()
+        self.free = 0
 
-    def _of_absent_writers(self, files: list[File]) -> list[StoredFile]:
+        self._left: dict[str, dict[File, StoredFile]] = defaultdict(dict)  # by folder
+        files = [file for file in changeable_files(writer.root) if file not in undeleted]
+        writers = {*self._names, *self._absent_writers(files)}
+        self._clock.observe()
+        self._count(file for file in files if file.writer in writers)
+        tables = sum(_size(layout.table_path(writer.root, folder)) for folder in self.used_in)
+        # They shrink only after the files, so they must never be what fills the budget.
+        self.used += min(tables, self._limits.max_size // 4 or tables)
+        self.free, self.min_free = disk_room(writer.root, self._limits)
+
+    def _absent_writers(self, files: list[File]) -> set[str]:
+        if not self._limits.expire_absent_writers:
+            return set()
         root = self._writer.root
         running = [
             p.stem for p in (root / layout.HIDDEN).glob("*.lock") if disk.is_running(root, p.stem)
         ]
-        present = {*running, *map(failed_logs.writer_name, running), *self._names, IMPORT_WRITER}
-        absent = {file.writer for file in files} - present
-        return stored_files((file for file in files if file.writer in absent), self._clock)
+        present = {*running, *map(failed_logs.writer_name, running), IMPORT_WRITER}
+        return {file.writer for file in files} - present
+
+    def _add_bytes(self, file: File, size: int) -> None:
+        self.free -= size
+        if file.writer in self._names:
+            self.used += size
+            self.used_in[file.folder] += size
+
+    def _count(self, files: Iterable[File]) -> list[StoredFile]:
+        """Count those of the files that exist, as they are now, among those that stay."""
+        for stored in (found := stored_files(files, self._clock)):
+            self._discount(stored.file)
+            self._left[stored.file.folder][stored.file] = stored
+            self._add_bytes(stored.file, stored.size)
+        return found
+
+    def _discount(self, file: File) -> None:
+        if stored := self._left[file.folder].pop(file, None):
+            self._add_bytes(file, -stored.size)
 
     def _expire(self, stored: StoredFile, reason: str) -> None:
-        self.plan.expiring[stored] = reason
-        self.plan.free += stored.size
-        if stored.file.writer in self._names:
-            self.plan.used -= stored.size
-            self.plan.used_in[stored.file.folder] -= stored.size
+        self.expiring[stored] = reason
+        self._discount(stored.file)
 
-    def _left(self, files: Iterable[StoredFile], family: layout.Family) -> list[StoredFile]:
-        return [s for s in files if s.file.family == family and s not in self.plan.expiring]
+    def keep(self, stored: StoredFile) -> None:
+        """Take back the decision to delete a file."""
+        del self.expiring[stored]
+        self._count([stored.file])
 
-    def apply_ages(self) -> None:
-        for stored in (*self._own, *self._others):
-            file, limits = stored.file, self._limits.of(stored.file.folder)
-            is_for_failures = file.family == "events" or failed_logs.is_copy(file)
-            max_age = limits.longest_age if is_for_failures else limits.max_age
-            if not max_age:
-                continue
-            age = self._clock.age(stored.written)
-            if age <= max_age:
-                self.plan.held_by_clock += self._clock.now - stored.written > max_age
-            elif self.done.awaits_relay(stored):  # this may be the only copy
-                self.plan.held_unsent += 1
-            elif age <= limits.longest_age and file not in self.done.copied:
-                self.plan.to_copy += [stored] * (file not in self.done.tried_to_copy)
+    def _all(self, folder: str = "") -> list[StoredFile]:
+        folders = [self._left[folder]] if folder else self._left.values()
+        return [stored for files in folders for stored in files.values()]
+
+    def _own(self, family: layout.Family, folder: str = "") -> list[StoredFile]:
+        own = (stored for stored in self._all(folder) if stored.file.writer in self._names)
+        return [stored for stored in own if stored.file.family == family]
+
+    def _max_age(self, file: File) -> float:
+        limits = self._limits.of(file.folder)
+        is_for_failures = file.family == "events" or failed_logs.is_copy(file)
+        return (limits.longest_age if is_for_failures else limits.max_age) or math.inf
+
+    def apply_ages(
+        self, awaits_relay: Callable[[StoredFile], bool], find_failed: failed_logs.FindFailed | None
+    ) -> None:
+        """Without `find_failed`, the files that can hold failed pods' lines stay."""
+        old, to_copy = [], {}
+        for file, _, written in self._all():
+            if self._clock.age(written) > self._max_age(file):
+                old.append(file)
             else:
-                # A long stop may have been a jump of the clock, so what it ages gets a gap.
-                limit = max_age if file in self.done.copied else limits.longest_age
-                is_due_anyway = self._clock.age(stored.written, math.inf) > limit
-                self._expire(stored, MAX_AGE if is_due_anyway else CLOCK_JUMP)
-                if self._clock.age(stored.written, 2 * TRUST_SECONDS) > limit:
-                    self.plan.expected.add(stored)
+                self.held_by_clock += self._clock.now - written > self._max_age(file)
+        self._writer.close_files(old)
+        for stored in self._count(old):  # an idle file can have got new lines before it was closed
+            age = self._clock.age(stored.written)
+            longest = self._limits.of(stored.file.folder).longest_age
+            if age <= self._max_age(stored.file):
+                continue
+            if awaits_relay(stored):  # this may be the only copy
+                self.held_unsent += 1
+            elif age <= longest:
+                to_copy[stored.file] = stored
+            else:
+                self._expire_by_age(stored, longest)
+        for file in failed_logs.copy_from(to_copy, find_failed) if find_failed else ():
+            self._expire_by_age(to_copy[file], self._max_age(file))
+            self._count([failed_logs.copy_of(file)])
 
-    def apply_sizes(self) -> None:
-        by_folder = defaultdict(list)
-        for stored in self._own:
-            by_folder[stored.file.folder].append(stored)
-        by_age = set(self.plan.expiring)
-        for folder, files in by_folder.items():
-            self._fit(folder, files, self._limits.of(folder).max_size)
-        self.plan.over_own_limit = self.plan.expiring.keys() - by_age
-        self._fit("", self._own, self._limits.max_size)
+    def _expire_by_age(self, stored: StoredFile, limit: float) -> None:
+        """A long stop may have been a jump of the clock, so what it ages gets a gap."""
+        is_due_anyway = self._clock.age(stored.written, math.inf) > limit
+        self._expire(stored, MAX_AGE if is_due_anyway else CLOCK_JUMP)
+        if self._clock.age(stored.written, 2 * TRUST_SECONDS) > limit:
+            self.expected.add(stored)
 
-    def _fit(self, folder: str, files: list[StoredFile], budget: int) -> None:
+    def apply_sizes(self, may_compress: bool) -> None:
+        by_age = set(self.expiring)
+        for folder in list(self.used_in):
+            self._fit(folder, self._limits.of(folder).max_size, may_compress)
+        self.over_own_limit = self.expiring.keys() - by_age
+        self._fit("", self._limits.max_size, may_compress)
+        self._leave_free(may_compress)
+
+    def _fit(self, folder: str, budget: int, may_compress: bool) -> None:
         """Keep one folder, or with "" all of them, within a size."""
 
         def used() -> int:
-            return self.plan.used_in[folder] if folder else self.plan.used
+            return self.used_in[folder] if folder else self.used
 
-        limit, goal = (MAX_SIZE, folder), budget * EXPIRE_TO
-        threshold = budget * (COMPRESSED_ENOUGH if limit in self.done.pressed else EXPIRE_AT)
-        if not 0 < threshold < used() or self._compresses_first(limit, files, used() - goal):
+        goal = budget * EXPIRE_TO
+        if not 0 < budget * EXPIRE_AT < used():
+            return
+        if may_compress:
+            self._compress(folder, lambda: used() > goal)
+        if used() <= budget * COMPRESSED_ENOUGH:
             return
         # A flood of Events goes before logs do, or it would push out everyone's logs.
-        events = self._left(files, "events")
+        events = self._own("events", folder)
         without_flood = max(used() - sum(s.size for s in events) + budget * EVENTS_SHARE, goal)
         self._evict(MAX_SIZE, events, lambda: used() > without_flood)
         for family in ("logs", "events"):
-            self._evict(MAX_SIZE, self._left(files, family), lambda: used() > goal)
+            self._evict(MAX_SIZE, self._own(family, folder), lambda: used() > goal)
 
-    def apply_min_free(self) -> None:
-        plan = self.plan
-        goal = plan.min_free * (1 + FREE_MARGIN)
-        if plan.free >= plan.min_free * (1 + FREE_MARGIN / 2):
+    def _leave_free(self, may_compress: bool) -> None:
+        goal, enough = self.min_free * (1 + FREE_MARGIN), self.min_free * (1 + FREE_MARGIN / 2)
+        if self.free < enough and may_compress:
+            self._compress("", lambda: self.free < goal)
+        if self.free >= enough:
             return
-        if self._compresses_first((MIN_FREE, ""), self._own, goal - plan.free):
-            return
-        self._evict(
-            MIN_FREE, self._left(self._own + self._others, "logs"), lambda: plan.free < goal
-        )
+        logs = [stored for stored in self._all() if stored.file.family == "logs"]
+        self._evict(MIN_FREE, logs, lambda: self.free < goal)
         # Endings are small and matter most: delete them only if that really frees the disk.
-        events = self._left(self._own, "events")
-        if plan.free + sum(stored.size for stored in events) / 2 > plan.min_free:
-            self._evict(MIN_FREE, events, lambda: plan.free < plan.min_free)
+        events = self._own("events")
+        if self.free + sum(stored.size for stored in events) / 2 > self.min_free:
+            self._evict(MIN_FREE, events, lambda: self.free < self.min_free)
 
-    def _compresses_first(
-        self, limit: tuple[str, str], files: list[StoredFile], needed: float
-    ) -> bool:
-        """Plan to compress for this limit. If anything will be, deletion waits for a new plan."""
-        self.done.pressed.add(limit)
+    def _compress(self, folder: str, is_needed: Callable[[], bool]) -> None:
         are_open = {target.file for target in list(self._writer.open_files.values())}
-        plain = [
-            s
-            for s in self._left(files, "logs")
-            if not s.file.compressed and s.file not in self.done.tried
-            if s.file not in are_open
-            or s.size > self._limits.file_bytes_in(s.file.folder) * SMALL_FILE_SHARE
-        ]
-        if plain and self.done.may_compress:
-            plain.sort(key=lambda s: (s.file in are_open, s.written))
-            self.plan.shortages.append(Shortage(needed, plain))
-        return bool(self.plan.shortages)
+        logs = sorted(self._own("logs", folder), key=lambda s: (s.file in are_open, s.written))
+        for file, size, _ in logs:
+            is_small = size <= self._limits.file_bytes_in(file.folder) * SMALL_FILE_SHARE
+            if file.compressed or (is_small and file in are_open) or not is_needed():
+                continue
+            try:
+                self._writer.close_files([file])
+                with contextlib.suppress(FileNotFoundError):  # it was purged
+                    rewriter.compress(self._writer, file)
+            except (DamagedFileError, OSError) as error:
+                metrics.warn("upkeep", f"cannot compress {file.path}: {error}")
+            self._discount(file)
+            self._count([file, file.other_form])
 
     def _evict(self, reason: str, files: list[StoredFile], is_needed: Callable[[], bool]) -> None:
         order = _fairest_order(files)

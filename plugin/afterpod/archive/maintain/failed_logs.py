@@ -39,6 +39,10 @@ def is_copy(file: File) -> bool:
     return file.writer.endswith(_SUFFIX)
 
 
+def copy_of(file: File) -> File:
+    return file._replace(writer=writer_name(file.writer), compressed=True)
+
+
 class _LineOwner(msgspec.Struct, gc=False):
     pod: str | None = None
     uid: str | None = None
@@ -76,13 +80,12 @@ def _intact_blocks(reader: FileReader, pods: set[str]) -> Iterator[list[bytes]]:
 
 def _copy(file: File, failed: FailedPods) -> bool:
     """Return False if a purge changed the file meanwhile."""
-    target = file._replace(writer=writer_name(file.writer), compressed=True)
+    target = copy_of(file)
     with FileReader(file) as source:
         blocks = _intact_blocks(source, failed.names)
         texts = (b"".join(x for x in lines if failed.owns(x)) for lines in blocks)
         with rewriter.replacement_for(source, target, texts) as written, disk.commit_lock(file):
-            now = source.file.path.stat()
-            if (now.st_ino, now.st_size) != (source.status.st_ino, source.status.st_size):
+            if not source.is_unchanged():
                 return False
             if written:
                 rewriter.swap_in(target, written)

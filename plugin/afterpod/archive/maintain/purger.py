@@ -142,9 +142,8 @@ def _remove_file(file: File, dry_run: bool) -> Removal:
 def _purge_file(file: File, selection: PurgeSelection, dry_run: bool) -> Removal:
     if selection.is_whole_folder:
         return _remove_file(file, dry_run)
-    if not dry_run and file.other_form.path.exists():
-        with disk.commit_lock(file):
-            rewriter.remove_stale_form(file)
+    if not dry_run:
+        rewriter.remove_stale_form(file)
     count, clusters, has_bad_lines = 0, set(), False
     try:
         for line in lines_of(file, selection.may_be_in):

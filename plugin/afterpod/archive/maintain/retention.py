@@ -1,23 +1,19 @@
-"""Carries out expiry plans: makes room, makes the gaps, and deletes. Every call blocks."""
+"""Carries out expiry plans: makes their gaps, and deletes their files. Every call blocks."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from afterpod.archive import layout
 from afterpod.archive.layout import File
-from afterpod.archive.maintain import failed_logs, rewriter
+from afterpod.archive.maintain import failed_logs
 from afterpod.archive.maintain.expiry_plan import (
     CLOCK_JUMP,
     MAX_AGE,
     MIN_FREE,
     ExpiryPlan,
-    Preparation,
-    Shortage,
     StoredFile,
-    make_plan,
-    stored_files,
 )
 from afterpod.archive.maintain.pending_gaps import PendingGaps
 from afterpod.archive.output_cursor import CURSORS, Cursor, cursor_key
@@ -27,19 +23,8 @@ from afterpod.archive.write.writer import Writer
 from afterpod.records import UNSENT, Gap
 from afterpod.runtime import metrics, times
 
-# New lines arrive while files are compressed, so a pass must stop trying at some point.
-PREPARING_ROUNDS = 4
 # The name of the output of --emit-to.
 RELAY = "emit"
-
-
-def _close(writer: Writer, files: Iterable[StoredFile]) -> None:
-    """Close those that are open, so that none grows after it was read."""
-    with writer.commits_paused():
-        for stored in files:
-            current = writer.open_files.get(stored.file.stream)
-            if current and current.file == stored.file:
-                writer.close_file(stored.file.stream)
 
 
 def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list[Gap]:
@@ -142,53 +127,6 @@ def delete_files(writer: Writer, plan: ExpiryPlan) -> frozenset[File]:
     return frozenset(left)
 
 
-def _compress(writer: Writer, shortages: list[Shortage], done: Preparation) -> None:
-    saved: dict[File, int] = {}
-    for needed, files in shortages:
-        needed -= sum(saved.get(stored.file, 0) for stored in files)
-        for stored in files:
-            if needed <= 0 or stored.file in done.tried:
-                continue
-            done.tried.add(stored.file)
-            try:
-                _close(writer, [stored])
-                rewriter.compress(writer, stored.file)
-            except FileNotFoundError:
-                continue  # it was purged
-            except (DamagedFileError, OSError) as error:
-                metrics.warn("upkeep", f"cannot compress {stored.file.path}: {error}")
-            for smaller in stored_files([stored.file.other_form]):
-                saved[stored.file] = stored.size - smaller.size
-                needed -= saved[stored.file]
-
-
-def _final_plan(
-    writer: Writer, done: Preparation, find_failed: failed_logs.FindFailed | None
-) -> ExpiryPlan:
-    """Copy failed pods' lines and compress, until nothing but deletion is left to do."""
-    for _ in range(PREPARING_ROUNDS):
-        plan = make_plan(writer, done)
-        if not (plan.to_copy or plan.shortages):
-            return plan
-        _close(writer, plan.to_copy)
-        if find_failed:
-            sources = (stored.file for stored in plan.to_copy)
-            done.copied.update(failed_logs.copy_from(sources, find_failed))
-        done.tried_to_copy.update(stored.file for stored in plan.to_copy)
-        _compress(writer, plan.shortages, done)
-    done.may_compress = False
-    return make_plan(writer, done)
-
-
-def _keep_files_that_grew(writer: Writer, plan: ExpiryPlan) -> None:
-    """An idle open file can get new lines between being found too old and being closed."""
-    for stored, reason in list(plan.expiring.items()):
-        if reason not in (MAX_AGE, CLOCK_JUMP) or stored.file.writer != writer.name:
-            continue
-        if any(now.written != stored.written for now in stored_files([stored.file], writer.clock)):
-            plan.keep(stored, writer)
-
-
 def prepare(
     writer: Writer,
     undeleted: frozenset[File] = frozenset(),
@@ -197,9 +135,8 @@ def prepare(
 ) -> tuple[ExpiryPlan, list[Gap]]:
     """Choose the files to delete, and make the gaps that should be committed first.
 
-    The `undeleted` files of the last pass are tried again, with no second gap. Without
-    `find_failed`, the files that can hold failed pods' lines stay. Unsent files stay too, also
-    those from before a start without --emit-to, whose time is in `relayed_until`.
+    The `undeleted` files of the last pass are tried again, with no second gap. Unsent files stay,
+    also those from before a start without --emit-to, whose time is in `relayed_until`.
     """
     cursors = writer.positions(f"{CURSORS}{RELAY}/")
 
@@ -210,11 +147,12 @@ def prepare(
         cursor = cursors.get(cursor_key(RELAY, file.stream))
         return file.writer == writer.name and is_relayed and bool(_unsent(stored, cursor))
 
-    plan = _final_plan(writer, Preparation(undeleted, awaits_relay=awaits_relay), find_failed)
+    plan = ExpiryPlan(writer, undeleted)
+    plan.apply_ages(awaits_relay, find_failed)
+    plan.apply_sizes(may_compress=True)
     if not plan.expiring:
         return plan, []
-    _close(writer, plan.expiring)
-    _keep_files_that_grew(writer, plan)
+    writer.close_files([stored.file for stored in plan.expiring])
     with contextlib.suppress(OSError):
         writer.apply_intent()
     return plan, gaps_of(writer, plan, writer.positions(CURSORS))
@@ -232,13 +170,15 @@ def save_gaps(writer: Writer, plan: ExpiryPlan, gaps: list[Gap], pending: Pendin
             streams, left = streams[: len(streams) // 2], streams[len(streams) // 2 :]
             gaps = [gap for gap in gaps if (gap.namespace, gap.files) in streams]
             for stored in [each for each in plan.expiring if each.file.stream in left]:
-                plan.keep(stored, writer)
+                plan.keep(stored)
     return gaps
 
 
 def expire_unopened(writer: Writer) -> None:
     """Make room on a disk that is too full to open the state. The gaps are committed afterwards."""
-    plan = make_plan(writer)
+    plan = ExpiryPlan(writer)
+    plan.apply_ages(awaits_relay=lambda _: False, find_failed=None)
+    plan.apply_sizes(may_compress=False)
     # Without the cursors any file may be unsent, so an old one gets a gap too.
     plan.expiring |= {stored: MIN_FREE for stored, why in plan.expiring.items() if why == MAX_AGE}
     save_gaps(writer, plan, gaps_of(writer, plan, {}), PendingGaps(writer.root, writer.name))

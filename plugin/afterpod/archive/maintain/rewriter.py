@@ -78,11 +78,13 @@ def swap_in(target: File, blocks: list[Block]) -> None:
 def remove_stale_form(file: File) -> None:
     """Of a file that has both forms, delete the one that adds nothing to the other.
 
-    A crash or a repeated backup leaves such pairs. The caller holds the writer's commit lock.
+    A crash or a repeated backup leaves such pairs.
     """
     if not (file.path.exists() and file.other_form.path.exists()):
         return
-    with FileReader(file._replace(compressed=True)) as fuller:
+    with disk.commit_lock(file), FileReader(file._replace(compressed=True)) as fuller:
+        if not fuller.file.other_form.path.exists():  # a compression has just ended
+            return
         stale = fuller.file.other_form
         if fuller.file.compressed:
             with stale.path.open("rb") as text:
@@ -92,8 +94,8 @@ def remove_stale_form(file: File) -> None:
                     raise DamagedFileError(
                         f"{stale.path} is not read, but differs from its .gz: move one away"
                     )
-    for path in (stale.path, stale.index_path):
-        path.unlink(missing_ok=True)
+        for path in (stale.path, stale.index_path):
+            path.unlink(missing_ok=True)
 
 
 def _can_be_kept(block: Block) -> bool:
@@ -116,9 +118,7 @@ def _texts_around(source: FileReader, kept: Sequence[Block]) -> Iterator[bytes]:
 
 
 def compress(writer: Writer, file: File) -> None:
-    if file.other_form.path.exists():
-        with writer.commits_paused():
-            remove_stale_form(file)
+    remove_stale_form(file)
     with _compressing, FileReader(file) as source:
         if source.file.compressed:
             return
@@ -131,10 +131,9 @@ def compress(writer: Writer, file: File) -> None:
         ):
             if writer.is_closed:  # the exit could cut the swap short, and leave both forms
                 return
-            now = file.path.stat()
             # Not if a purge has changed it meanwhile, or if a partial last line would be lost.
-            size = sum(block.length for block in blocks)
-            if blocks and (now.st_ino, now.st_size) == (source.status.st_ino, size):
+            is_whole = sum(block.length for block in blocks) == source.status.st_size
+            if blocks and is_whole and source.is_unchanged():
                 swap_in(file.other_form, blocks)
 
 
@@ -148,3 +147,11 @@ def rebuild_index(reader: FileReader, keep: Iterable[Block] = ()) -> list[Block]
         else (0, 0)
     )
     return [*blocks, *map(reader.describe, reader.members(at, offset))]
+
+
+def replace_index(reader: FileReader, blocks: list[Block]) -> bool:
+    """Return False if a purge has replaced the file meanwhile."""
+    with disk.commit_lock(reader.file):
+        if is_same := reader.file.path.stat().st_ino == reader.status.st_ino:
+            write_index(reader.file, blocks)
+    return is_same

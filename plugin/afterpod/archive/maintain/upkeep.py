@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 from afterpod.archive import disk
 from afterpod.archive.layout import File, Stream
@@ -14,7 +13,6 @@ from afterpod.archive.maintain.pending_gaps import PendingGaps
 from afterpod.archive.maintain.retention_status import Eviction, RetentionStatus
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.archive.write.committer import Committer
-from afterpod.archive.write.open_file import write_index
 from afterpod.archive.write.state import Edit
 from afterpod.records import Gap
 from afterpod.runtime import metrics, times
@@ -217,13 +215,10 @@ class Upkeep:
 
     def _remove_temporary_files(self) -> None:
         with self._writer.commits_paused():
-            for path in self._temporary_files():
-                with contextlib.suppress(PermissionError):  # its folder is reported
-                    path.unlink()
-
-    def _temporary_files(self) -> Iterator[Path]:
-        for name in self._names:
-            yield from self._writer.root.glob(f"*/.*.{name}.*{disk.TEMPORARY_SUFFIX}")
+            for name in self._names:
+                for path in self._writer.root.glob(f"*/.*.{name}.*{disk.TEMPORARY_SUFFIX}"):
+                    with contextlib.suppress(PermissionError):  # its folder is reported
+                        path.unlink()
 
     def _compress_and_index(self) -> None:
         writer = self._writer
@@ -251,12 +246,7 @@ class Upkeep:
 
     def _complete_index(self, file: File) -> None:
         """Add the last blocks to an index, which lacks them after a crash."""
-        if file.other_form.path.exists():
-            with self._writer.commits_paused():
-                rewriter.remove_stale_form(file)
+        rewriter.remove_stale_form(file)
         with FileReader(file) as reader:
             if reader.indexed_size < reader.status.st_size:
-                blocks = rewriter.rebuild_index(reader, keep=reader.blocks)
-                with disk.commit_lock(file):
-                    if reader.file.path.stat().st_ino == reader.status.st_ino:
-                        write_index(reader.file, blocks)
+                rewriter.replace_index(reader, rewriter.rebuild_index(reader, keep=reader.blocks))

@@ -2,8 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from operator import attrgetter
 
 from afterpod.archive import disk
@@ -11,20 +11,11 @@ from afterpod.archive.layout import File
 from afterpod.archive.maintain import rewriter
 from afterpod.archive.read import index
 from afterpod.archive.read.file_reader import DamagedFileError, FileReader
-from afterpod.archive.write.open_file import write_index
 from afterpod.records import decode_line, folder_of, kind_of
 from afterpod.runtime import times
 
 # Past this many in one file, they are only counted.
 LISTED_FAULTS = 5
-
-
-@dataclass
-class VerifyResult:
-    records: int = 0
-    faults: list[str] = field(default_factory=list)
-    was_reindexed: bool = False
-    index_problem: str | None = None
 
 
 @dataclass
@@ -41,21 +32,30 @@ def verify_all(files: Iterable[File], report: Callable[[str], None]) -> Verifica
     totals, files = Verification(), sorted(files)
     newest = {(file.stream, file.writer): file for file in files}
     for file in files:
-        try:
-            is_newest = newest[file.stream, file.writer] == file
-            found = verify(file, totals.index_problem is None, is_newest)
-        except FileNotFoundError:
-            continue  # it expired after it was listed
-        except OSError as error:
-            found = VerifyResult(faults=[f"{file.path}: {error.strerror}"])
-        totals.files += 1
-        totals.records += found.records
-        totals.faults += len(found.faults)
-        totals.reindexed += found.was_reindexed
-        totals.index_problem = totals.index_problem or found.index_problem
-        for fault in found.faults:
+        for fault in _faults_of(file, newest[file.stream, file.writer] == file, totals):
+            totals.faults += 1
             report(fault)
     return totals
+
+
+def _faults_of(file: File, is_newest: bool, totals: Verification) -> Iterator[str]:
+    try:
+        with FileReader(file) as reader:
+            totals.files += 1
+            try:
+                yield from _bad_lines(reader, totals)
+            except DamagedFileError as error:
+                yield str(error)
+                _forget_tallies(reader)
+                return
+            try:
+                totals.reindexed += not totals.index_problem and _reindex(reader, is_newest)
+            except OSError as error:
+                totals.index_problem = error.strerror
+    except FileNotFoundError:
+        pass  # it expired after it was listed
+    except OSError as error:
+        yield f"{file.path}: {error.strerror}"
 
 
 def _fault_in(lines: list[bytes], file: File) -> str | None:
@@ -75,52 +75,31 @@ def _fault_in(lines: list[bytes], file: File) -> str | None:
     return None
 
 
-def verify(file: File, reindex: bool, is_newest: bool = True) -> VerifyResult:
-    """Check one file. Raises FileNotFoundError if it has expired."""
-    findings, bad_lines, length = VerifyResult(), 0, 0
-    with FileReader(file) as reader:
-        file, path = reader.file, reader.file.path
-        try:
-            # Not by the index, which could hide damage.
-            for _, data in reader.scan_all():
-                length += len(data)
-                lines = io.BytesIO(data).readlines()
-                if not _fault_in(lines, file):
-                    findings.records += len(lines)
-                    continue
-                for line in lines:
-                    findings.records += 1
-                    if fault := _fault_in([line[:-1]], file):
-                        bad_lines += 1
-                        findings.faults += [f"{path}:{findings.records}: {fault}"] * (
-                            bad_lines <= LISTED_FAULTS
-                        )
-            reader.check_length()
-        except DamagedFileError as error:
-            findings.faults.append(str(error))
-            if reindex:
-                _forget_tallies(reader)
-            return findings
-        findings.records -= bad_lines
-        if bad_lines > LISTED_FAULTS:
-            findings.faults.append(f"{path}: {bad_lines - LISTED_FAULTS} more such lines")
-        if not file.compressed and length < reader.status.st_size and _is_unchanged(reader):
-            findings.faults.append(f"{path}: its last line is unfinished")
-        if reindex:
-            try:
-                may_grow = is_newest and not file.compressed
-                is_open = may_grow and disk.is_running(file.root, file.writer)
-                findings.was_reindexed = _reindex(reader, is_open)
-            except OSError as error:
-                findings.index_problem = error.strerror
-    return findings
+def _bad_lines(reader: FileReader, totals: Verification) -> Iterator[str]:
+    file, path = reader.file, reader.file.path
+    count = bad_lines = length = 0
+    for _, data in reader.scan_all():  # not by the index, which could hide damage
+        lines = io.BytesIO(data).readlines()
+        totals.records += len(lines)
+        for number, line in enumerate(lines if _fault_in(lines, file) else (), count + 1):
+            if fault := _fault_in([line[:-1]], file):
+                bad_lines += 1
+                totals.records -= 1
+                if bad_lines <= LISTED_FAULTS:
+                    yield f"{path}:{number}: {fault}"
+        count, length = count + len(lines), length + len(data)
+    if bad_lines > LISTED_FAULTS:
+        yield f"{path}: {bad_lines - LISTED_FAULTS} more such lines"
+    reader.check_length()
+    if not file.compressed and length < reader.status.st_size and _is_unchanged(reader):
+        yield f"{path}: its last line is unfinished"
 
 
 def _forget_tallies(reader: FileReader) -> None:
     """Make queries count a damaged file's lines by reading them. The rest of its index stays."""
     if any(block.tallies() for block in reader.blocks):
         with contextlib.suppress(OSError):
-            _replace_index(reader, [block.without_tallies() for block in reader.blocks])
+            rewriter.replace_index(reader, [block.without_tallies() for block in reader.blocks])
 
 
 def _is_unchanged(reader: FileReader) -> bool:
@@ -128,8 +107,7 @@ def _is_unchanged(reader: FileReader) -> bool:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a read-only copy has no writer
             stack.enter_context(disk.commit_lock(reader.file))
-        now = reader.file.path.stat()
-    return (now.st_ino, now.st_size) == (reader.status.st_ino, reader.status.st_size)
+        return reader.is_unchanged()
 
 
 def _counts(block: index.Block) -> set[Hashable]:
@@ -151,7 +129,9 @@ def _index_is_valid(reader: FileReader, is_open: bool) -> bool:
     return True
 
 
-def _reindex(reader: FileReader, is_open: bool) -> bool:
+def _reindex(reader: FileReader, is_newest: bool) -> bool:
+    file = reader.file
+    is_open = is_newest and not file.compressed and disk.is_running(file.root, file.writer)
     try:
         is_valid = _index_is_valid(reader, is_open)
     except DamagedFileError:  # the file itself has just been read whole, so the index is bad
@@ -160,12 +140,4 @@ def _reindex(reader: FileReader, is_open: bool) -> bool:
     if is_valid and (reader.indexed_size >= reader.status.st_size or is_open):
         return False
     blocks = rewriter.rebuild_index(reader, keep=reader.blocks if is_valid else ())
-    return _replace_index(reader, blocks) and bool(blocks)
-
-
-def _replace_index(reader: FileReader, blocks: list[index.Block]) -> bool:
-    with disk.commit_lock(reader.file):
-        if reader.file.path.stat().st_ino != reader.status.st_ino:
-            return False
-        write_index(reader.file, blocks)
-    return True
+    return rewriter.replace_index(reader, blocks) and bool(blocks)

@@ -83,6 +83,11 @@ class FileReader:
     def __exit__(self, *_: object) -> None:
         self._stream.close()
 
+    def is_unchanged(self) -> bool:
+        """Whether the file has neither grown nor been replaced since it was opened."""
+        now = self.file.path.stat()
+        return (now.st_ino, now.st_size) == (self.status.st_ino, self.status.st_size)
+
     @cached_property
     def blocks(self) -> list[Block]:
         try:

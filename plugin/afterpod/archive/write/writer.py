@@ -286,6 +286,13 @@ class Writer:
         if not closed.size and closed.is_unchanged():
             closed.path.unlink()
 
+    def close_files(self, files: Sequence[File]) -> None:
+        """Close those that are open, so that none grows after it was read."""
+        with self.commits_paused() if files else contextlib.nullcontext():
+            for file in files:
+                if (current := self.open_files.get(file.stream)) and current.file == file:
+                    self.close_file(file.stream)
+
     def apply_intent(self) -> None:
         """Apply the last intent, so that recovery will have nothing to decide."""
         with self._lock:
