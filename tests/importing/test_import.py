@@ -119,7 +119,7 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, form, way):
 def test_lines_and_characters_that_span_read_blocks_stay_whole(tmp_path, way):
     text = "short\n" + "é😀" * 50_000 + "\n" + "😀\n" * 30_000
     (found,) = find_inputs([saved(tmp_path, "long", SAVED[way](text))], pytest.fail)
-    lines = read_lines(found)
+    lines = read_lines(found, pytest.fail)
     assert list(lines) == text.encode().splitlines(keepends=True)
 
 
@@ -302,7 +302,7 @@ def test_a_file_that_only_begins_like_an_imported_one_loses_no_line(tmp_path, fi
 
 def test_a_long_file_that_has_grown_is_known_by_its_beginning(tmp_path, monkeypatch):
     monkeypatch.setattr(overlaps, "REMEMBERED_LINES", 2)
-    monkeypatch.setattr(saved_logs, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(saved_logs, "PART_LINES", 4)
     text = "".join(f"2026-01-01T00:00:{n}.5Z stdout F step {n}\n" for n in range(10, 40))
     for length in (len(text) // 2 - 2, None, None):
         run_import(tmp_path / "a", saved(tmp_path, f"ns_p_{UID}/main/0.log", text[:length]))

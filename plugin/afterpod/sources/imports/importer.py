@@ -28,7 +28,6 @@ from afterpod.sources.imports.input_formats import (
     find_inputs,
     format_of,
     read_lines,
-    until_damaged,
 )
 from afterpod.sources.imports.log_importer import LogImporter
 from afterpod.sources.imports.packed_files import Unpacker
@@ -142,7 +141,7 @@ class Importer:
             elif file_format is FileType.DUMPED_LOGS:
                 await self._logs.dump(each, self._lines(each))
             elif each in self._dumps:
-                await self._logs.dump(each, read_lines(each))
+                await self._logs.dump(each, read_lines(each, lambda _: None))  # for the second time
             elif name := self._logs.collector_log_name(each):
                 text_logs[each] = name
                 self.result.extra_files.discard(each.name)
@@ -153,16 +152,21 @@ class Importer:
         for each, name in sorted(
             text_logs.items(), key=lambda log: not self._logs.is_previous(*log)
         ):
-            lines = read_lines(each) if each in formats else self._lines(each)
+            lines = read_lines(each, self._report) if each in formats else self._lines(each)
             await self._logs.bundle_log(each, name, lines)
 
-    def _lines(self, each: Input) -> Iterator[bytes]:
-        return read_lines(each, lambda count: self._progress(count, self._total))
+    def _report(self, error: BadInputError) -> None:
+        self.result.errors.append(str(error))
+
+    def _lines(
+        self, each: Input, report: Callable[[BadInputError], None] | None = None
+    ) -> Iterator[bytes]:
+        return read_lines(each, report or self._report, lambda n: self._progress(n, self._total))
 
     def _objects(self, each: Input, file_format: FileType) -> Iterator[_Observation]:
         faults: list[str] = []
         has_objects = False
-        readable = until_damaged(self._lines(each), lambda error: faults.append(str(error)))
+        readable = self._lines(each, lambda error: faults.append(str(error)))
         lines = cluster_dump.without_logs(readable, lambda: self._dumps.add(each))
         implied_kind = bundle_layouts.implied_kind(each.place)
         try:

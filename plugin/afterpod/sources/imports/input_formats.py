@@ -117,12 +117,21 @@ def _oldest_segment_first(place: str) -> tuple[object, ...]:
     return path.parent, run.removesuffix(".log").zfill(9), rotated or "~"
 
 
-def read_lines(each: Input, progress: Callable[[int], None] = lambda _: None) -> Iterator[bytes]:
-    """Yield each line as UTF-8 with one newline. `progress` gets each count of bytes read."""
-    return itertools.chain.from_iterable(map(io.BytesIO, _whole_lines(each, progress)))
+def read_lines(
+    each: Input,
+    report: Callable[[BadInputError], None],
+    progress: Callable[[int], None] = lambda _: None,
+) -> Iterator[bytes]:
+    """Yield each line as UTF-8 with one newline. `progress` gets each count of bytes read.
+
+    Damage is reported and ends the lines. Those before it are still good.
+    """
+    return itertools.chain.from_iterable(map(io.BytesIO, _whole_lines(each, report, progress)))
 
 
-def _whole_lines(each: Input, progress: Callable[[int], None]) -> Iterator[bytes]:
+def _whole_lines(
+    each: Input, report: Callable[[BadInputError], None], progress: Callable[[int], None]
+) -> Iterator[bytes]:
     try:
         blocks = _blocks(each.path, progress)
         head = next(blocks, b"")
@@ -132,26 +141,15 @@ def _whole_lines(each: Input, progress: Callable[[int], None]) -> Iterator[bytes
         ending = None
         for lines in _at_line_ends(each.name, text):
             # The first line decides, since a container can end a line with a CR of its own.
-            ending = ending or (
-                "\r\n" if lines.find("\r\n", 0, lines.find("\n") + 1) >= 0 else "\n"
-            )
+            ending = ending or ("\r\n" if "\r\n" in lines[: lines.find("\n") + 1] else "\n")
             data = lines.replace(ending, "\n").encode(errors="surrogateescape")
             yield data if data.endswith(b"\n") else data + b"\n"
-    except UnicodeError:
-        problem = "not valid UTF-16 or UTF-32 text"
-        raise _NotTextError(f"{each.name}: {problem}: {ENCODING_ADVICE}") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadInputError(f"{each.name}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def until_damaged(
-    lines: Iterator[bytes], report: Callable[[BadInputError], None]
-) -> Iterator[bytes]:
-    """Yield the lines before any damage, which are still good."""
-    try:
-        yield from lines
     except BadInputError as error:
         report(error)
+    except UnicodeError:
+        report(_NotTextError(f"{each.name}: not valid UTF-16 or UTF-32 text: {ENCODING_ADVICE}"))
+    except (OSError, EOFError, zlib.error) as error:
+        report(BadInputError(f"{each.name}: {getattr(error, 'strerror', None) or error}"))
 
 
 def _blocks(path: Path, progress: Callable[[int], None]) -> Iterator[bytes]:
@@ -187,14 +185,13 @@ def _at_line_ends(name: str, text: Iterable[str]) -> Iterator[str]:
 
 
 def format_of(each: Input) -> FileType:
-    lines = filter(bytes.strip, read_lines(each))
-    try:
-        head = list(itertools.islice(lines, 1))
-    except _NotTextError:
-        return FileType.OTHER_ENCODING
-    # The import itself reports damage.
-    following = itertools.islice(until_damaged(lines, lambda _: None), _HEAD_LINES)
-    head += (line[:_HEAD_LINE_BYTES] for line in following)
+    damage: list[BadInputError] = []  # the import itself reports any after the first line
+    lines = filter(bytes.strip, read_lines(each, damage.append))
+    if not (head := list(itertools.islice(lines, 1))) and damage:
+        if isinstance(damage[0], _NotTextError):
+            return FileType.OTHER_ENCODING
+        raise damage[0]
+    head += (line[:_HEAD_LINE_BYTES] for line in itertools.islice(lines, _HEAD_LINES))
     suffix = PurePosixPath(each.name.removesuffix(".gz")).suffix
     file_format = _format_of_lines(suffix, head)
     # Any text can be a log, so in a folder its name must say so. A link could lead to any file.

@@ -15,11 +15,8 @@ from afterpod.sources.imports import bundle_layouts, cluster_dump, saved_logs, t
 from afterpod.sources.imports.bundle_layouts import BundleLogName, Stamps
 from afterpod.sources.imports.import_result import ImportResult
 from afterpod.sources.imports.input_formats import (
-    BadInputError,
     FileType,
     Input,
-    read_lines,
-    until_damaged,
 )
 from afterpod.sources.imports.overlaps import POSITIONS
 from afterpod.sources.imports.pod_snapshots import PodSnapshots, SnapshotRun
@@ -52,18 +49,14 @@ class LogImporter:
                 "so its lines are under _other"
             )
         redact = self._history.policy.redact
-        await self._submit(
-            saved_logs.batches(
-                origin, file_format, lines, lambda: read_lines(each), self._imported, redact
-            )
-        )
+        await self._submit(saved_logs.batches(origin, file_format, lines, self._imported, redact))
 
     async def plain_log(self, each: Input, lines: Iterator[bytes]) -> None:
         """Import the output of `kubectl logs`. Only --prefix or the file's name gives its pod."""
         self._result.usable_files += 1
         by_name: dict[tuple[str, str], list[bytes]] = {}
         source = _pod_name_of(each), ""
-        for line in until_damaged(lines, self._damage):
+        for line in lines:
             if prefix := _PREFIX.match(line):
                 source, line = (prefix[1].decode(), prefix[2].decode()), line[prefix.end() :]
             by_name.setdefault(source, []).append(line)
@@ -83,7 +76,7 @@ class LogImporter:
     async def dump(self, each: Input, lines: Iterator[bytes]) -> None:
         """Import the logs between the markers of `kubectl cluster-info dump`."""
         self._result.usable_files += 1
-        for name, inside, is_whole in cluster_dump.sections(until_damaged(lines, self._damage)):
+        for name, inside, is_whole in cluster_dump.sections(lines):
             await self._text_log(each, name, inside)
             if not is_whole:
                 self._result.errors.append(
@@ -93,7 +86,7 @@ class LogImporter:
     async def bundle_log(self, each: Input, name: BundleLogName, lines: Iterator[bytes]) -> None:
         """Import a file that holds one container's output and nothing else."""
         self._result.usable_files += 1
-        inside = list(until_damaged(lines, self._damage))
+        inside = list(lines)
         if meant := self._interpreted(each, name):
             await self._text_log(each, meant, inside)
         elif self._in_scope(self._origin(name, self._run(each, name))):
@@ -162,10 +155,6 @@ class LogImporter:
     def _no_log(self, title: str, reason: str) -> None:
         self._result.notes.append(f"no log was saved for {title}: {reason}")
 
-    def _damage(self, error: BadInputError) -> None:
-        if str(error) not in self._result.errors:  # a dump is read twice
-            self._result.errors.append(str(error))
-
     def _origin_of_node_log(self, each: Input) -> Origin:
         if rotated := bundle_layouts.origin_of_rotated(each.place):
             snapshot = self._snapshots.nearest(rotated.namespace, rotated.pod or "", each.place)
@@ -184,14 +173,11 @@ class LogImporter:
         return None if self._history.policy.selector and (not pod or pod.ignored) else origin
 
     async def _submit(self, batches: Iterable[Batch]) -> None:
-        try:
-            for batch in batches:
-                await self._committer.room()
-                self._committer.submit(batch)
-                self._imported |= {key: value for key, value in batch.positions.items() if value}
-                self._result.added["log"] += sum(each.records for each in batch.encoded)
-        except BadInputError as error:
-            self._damage(error)
+        for batch in batches:
+            await self._committer.room()
+            self._committer.submit(batch)
+            self._imported |= {key: value for key, value in batch.positions.items() if value}
+            self._result.added["log"] += sum(each.records for each in batch.encoded)
 
 
 def _title(name: BundleLogName) -> str:

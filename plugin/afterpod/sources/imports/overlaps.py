@@ -1,12 +1,13 @@
 """Finds the lines that a saved copy of a log shares with the copies that were imported before.
 
 Collectors save the last so many lines, so two copies can be any two windows on one log. They
-overlap if one begins inside the other, and they agree for as far as both go.
+overlap if one begins inside the other, and they agree for as far as both go. Only the latest lines
+are remembered for that. A log that has merely grown is also known by its beginning.
 """
 
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
 
 import msgspec
@@ -21,7 +22,29 @@ REMEMBERED_COPIES = 8
 PRINT_BYTES = 4
 
 
-def fingerprints(lines: Iterable[bytes]) -> bytes:
+class Imported(msgspec.Struct):
+    """What the archive has of one log. It is stored in the writer's state."""
+
+    lines: int = 0
+    lines_before: int = 0  # those that were placed before the first copy
+    # The digests of the first so many lines of each saved copy.
+    beginnings: list[tuple[int, str]] = []
+
+    def lines_shared_with(self, lines: list[bytes]) -> int:
+        found = digests(lines, {count for count, _ in self.beginnings})
+        return max((n for n, digest in self.beginnings if found.get(n) == digest), default=0)
+
+
+def digests(lines: list[bytes], counts: set[int]) -> dict[int, str]:
+    """Hash the first so many lines, for each of the counts, in one pass."""
+    found, digest, done = {}, blake2b(digest_size=12), 0
+    for count in sorted(count for count in counts if count <= len(lines)):
+        digest.update(b"".join(lines[done:count]))
+        found[count], done = digest.hexdigest(), count
+    return found
+
+
+def _fingerprints(lines: Iterable[bytes]) -> bytes:
     return array("I", map(zlib.crc32, lines)).tobytes()
 
 
@@ -41,60 +64,51 @@ def _shared(outer: bytes, inner: bytes) -> tuple[int, bytes]:
     return 0, b""
 
 
-class Overlap(msgspec.Struct):
-    lines: range  # of the new copy
-    is_certain: bool  # or else the program may have printed the same lines again
-
-
 class _Copy(msgspec.Struct, array_like=True):
     prints: bytes
     last_length: int  # of its last line, which may have been cut short
 
     def ends_in_part_of(self, line: bytes) -> bool:
-        return self.prints.endswith(fingerprints([line[: self.last_length] + b"\n"]))
+        return self.prints.endswith(_fingerprints([line[: self.last_length] + b"\n"]))
 
 
 class EarlierCopies:
-    """The copies of one container run's log, to compare with a new one that has these `prints`.
+    """The copies of one container run's log, to compare with a new one."""
 
-    Give its lines as `untimed` if they have no times. Otherwise no two lines are alike.
-    """
-
-    def __init__(
-        self,
-        origin: Origin,
-        imported: Mapping[str, bytes],
-        prints: bytes,
-        untimed: Sequence[bytes] = (),
-    ) -> None:
+    def __init__(self, origin: Origin, imported: Mapping[str, bytes], has_times: bool) -> None:
         run = origin.namespace, origin.pod, origin.uid, origin.container, origin.restart, origin.tag
         digest = blake2b(repr((origin.cluster, run)).encode(), digest_size=16).hexdigest()
-        self._key, self._new, self._untimed = f"{POSITIONS}copies/{digest}", prints, untimed
+        self._key, self._has_times = f"{POSITIONS}copies/{digest}", has_times
         stored = imported.get(self._key)
         self._copies = msgspec.msgpack.decode(stored, type=list[_Copy]) if stored else []
+        self._new = _Copy(b"", 0)
 
-    def overlaps(self) -> Iterator[Overlap]:
-        new, untimed = self._new, self._untimed
+    def compare(self, lines: list[bytes]) -> tuple[set[int], set[int]]:
+        """Take the new copy's next lines, and number those that were, or may have been, imported.
+
+        With times no two lines are alike. Without, the program may have printed the same again.
+        """
+        new, certain, doubtful = _fingerprints(lines), set[int](), set[int]()
+        limit = REMEMBERED_LINES if self._has_times else REMEMBERED_UNTIMED_LINES
+        self._new = _Copy((self._new.prints + new)[-limit * PRINT_BYTES :], len(lines[-1]) - 1)
         for copy in self._copies:
             for old in (copy.prints, copy.prints[:-PRINT_BYTES]):
                 start, shared = max(
                     (0, _shared(old, new)[1]), _shared(new, old), key=lambda found: len(found[1])
                 )
-                lines = range(start // PRINT_BYTES, (start + len(shared)) // PRINT_BYTES)
-                following = untimed[lines.stop : lines.stop + 1] if old != copy.prints else ()
+                end = (start + len(shared)) // PRINT_BYTES
+                following = () if self._has_times or old == copy.prints else lines[end : end + 1]
                 if shared and all(map(copy.ends_in_part_of, following)):
                     has_grown = new.startswith(old)
-                    yield Overlap(
-                        lines, not untimed or has_grown or _is_distinctive(shared, old, new)
-                    )
+                    is_certain = self._has_times or has_grown or _is_distinctive(shared, old, new)
+                    (certain if is_certain else doubtful).update(range(start // PRINT_BYTES, end))
                     break
+        return certain, doubtful
 
     def position(self) -> dict[str, bytes | None]:
         """What to store once the new copy is imported."""
-        limit = REMEMBERED_UNTIMED_LINES if self._untimed else REMEMBERED_LINES
-        new = _Copy(self._new[-limit * PRINT_BYTES :], len(b"".join(self._untimed[-1:])) - 1)
-        kept = [copy for copy in self._copies if copy.prints not in new.prints]
-        return {self._key: msgspec.msgpack.encode([*kept[1 - REMEMBERED_COPIES :], new])}
+        kept = [copy for copy in self._copies if copy.prints not in self._new.prints]
+        return {self._key: msgspec.msgpack.encode([*kept[1 - REMEMBERED_COPIES :], self._new])}
 
 
 def _is_distinctive(shared: bytes, *copies: bytes) -> bool:

@@ -2,20 +2,22 @@
 
 import contextlib
 import itertools
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
 
 import msgspec
 
 from afterpod.archive.write.batch import Batch
-from afterpod.loglines import Origin, Redactor, as_text, encode, origin_of_path
+from afterpod.loglines import Columns, Line, Origin, Redactor, as_text, encode, origin_of_path
 from afterpod.runtime import times
 from afterpod.sources.cri import CriParser, docker_as_cri
-from afterpod.sources.imports.input_formats import BadInputError, FileType, until_damaged
-from afterpod.sources.imports.overlaps import POSITIONS, PRINT_BYTES, EarlierCopies, fingerprints
+from afterpod.sources.imports.input_formats import FileType
+from afterpod.sources.imports.overlaps import POSITIONS, EarlierCopies, Imported, digests
 
-BLOCK_BYTES = 256 << 10
+# A file is read, compared and committed in parts of so many lines.
+PART_LINES = 10_000
+# The parser is fastest on less than a MiB at a time.
+BLOCK_LINES = 1000
 # A position must be between whole lines, so a batch waits for partial lines, up to this size.
 LONGEST_BATCH_BYTES = 8 << 20
 
@@ -34,48 +36,17 @@ def _first_time(lines: list[bytes]) -> str:
     return times.now()
 
 
-class _Beginning(msgspec.Struct, array_like=True):
-    """How much of a file with a certain first line is imported. Its last line may have been cut."""
-
-    lines: int = 0
-    checksum: int = 0  # of the fingerprints of all but the last
-    last: bytes = b""
-
-    def lines_shared_with(self, prints: bytes) -> int:
-        end = (self.lines - 1) * PRINT_BYTES
-        if not self.lines or zlib.crc32(prints[:end]) != self.checksum:
-            return 0
-        return self.lines - (not prints.startswith(self.last, end))
-
-    def extended(self, prints: bytes, lines: int) -> "_Beginning":
-        start, end = (max(count - 1, 0) * PRINT_BYTES for count in (self.lines, lines))
-        checksum = zlib.crc32(prints[start:end], self.checksum)
-        return _Beginning(lines, checksum, prints[end : end + PRINT_BYTES])
-
-
-def _blocks(
-    lines: Iterator[bytes], unwanted: list[range], imported_bytes: int
-) -> Iterator[tuple[bytes, int]]:
-    """Yield the wanted lines past `imported_bytes` in blocks, each with the count of lines read."""
-    block, offset, count = bytearray(), 0, 0
-    is_wanted = bytearray(b"\1") * max((each.stop for each in unwanted), default=0)
-    for each in unwanted:
-        is_wanted[each.start : each.stop] = bytes(len(each))
-    for count, line in enumerate(lines, 1):
-        offset += len(line)
-        if offset > imported_bytes and (count > len(is_wanted) or is_wanted[count - 1]):
-            block += line
-        if len(block) >= BLOCK_BYTES:
-            yield bytes(block), count
-            block.clear()
-    yield bytes(block), count
+def _after(lines: Iterator[bytes], skipped_bytes: int) -> Iterator[bytes]:
+    for line in lines if skipped_bytes else ():
+        if (skipped_bytes := skipped_bytes - len(line)) < 0:
+            return itertools.chain([line], lines)
+    return lines
 
 
 def batches(
     origin: Origin,
     file_format: FileType,
     lines: Iterator[bytes],
-    read_again: Callable[[], Iterator[bytes]],
     imported: Mapping[str, bytes],
     redact: Redactor,
 ) -> Iterator[Batch]:
@@ -83,34 +54,35 @@ def batches(
 
     A file is recognised by its container and its lines, so it may be renamed, gzipped or longer.
     """
-    damage: list[BadInputError] = []
-    prints = fingerprints(filter(bytes.strip, until_damaged(read_again(), damage.append)))
-    earlier = EarlierCopies(origin, imported, prints)
-    # The file can grow meanwhile. Lines that have no fingerprint are left to the next import.
-    wanted = itertools.chain(itertools.repeat(1, len(prints) // PRINT_BYTES), itertools.repeat(0))
-    lines = itertools.compress(filter(bytes.strip, until_damaged(lines, damage.append)), wanted)
+    lines = filter(bytes.strip, lines)
     if file_format is FileType.DOCKER:
         lines = map(docker_as_cri, lines)
     head = list(itertools.islice(lines, 2))
     named = repr((origin.namespace, origin.pod, origin.container)).encode()
-    digest = blake2b(named + b"".join(head[:1]), digest_size=16).hexdigest()
-    key = f"{POSITIONS}beginning/{digest}"
-    stored = msgspec.msgpack.decode(imported.get(key, b"\x90"), type=_Beginning)
-    known = [range(stored.lines_shared_with(prints)), *(x.lines for x in earlier.overlaps())]
-    imported_bytes = int(imported.get(POSITIONS + digest, 0))  # all that earlier releases stored
-    parser, batch, beginning, size = CriParser(_first_time(head)), Batch(), _Beginning(), 0
-    for block, count in _blocks(itertools.chain(head, lines), known, imported_bytes):
-        if block and (found := parser.feed(block)):
+    file_key = POSITIONS + blake2b(named + b"".join(head[:1]), digest_size=16).hexdigest()
+    # Earlier releases stored only a count of bytes.
+    lines = _after(itertools.chain(head, lines), int(imported.get(file_key, 0)))
+    earlier = EarlierCopies(origin, imported, has_times=True)
+    parser, batch = CriParser(_first_time(head)), Batch()
+
+    def add(found: Columns | list[Line]) -> None:
+        if found:
             batch.add_lines(encode(origin, found, redact))
-        size += len(block)
-        if parser.has_unfinished and len(block) >= BLOCK_BYTES and size < LONGEST_BATCH_BYTES:
-            continue
-        if unfinished := parser.flush():
-            batch.add_lines(encode(origin, unfinished, redact))
-        if (beginning := beginning.extended(prints, count)).lines >= stored.lines:
-            batch.positions[key] = msgspec.msgpack.encode(beginning)
-        yield batch
-        batch, size = Batch(), 0
-    yield Batch(positions=earlier.position())
-    if damage:
-        raise damage[0]
+
+    for number, part in enumerate(iter(lambda: list(itertools.islice(lines, PART_LINES)), [])):
+        key, known = f"{file_key}/{number}", earlier.compare(part)[0]
+        stored = msgspec.json.decode(imported.get(key, b"{}"), type=Imported)
+        known.update(range(stored.lines_shared_with(part)))
+        new = [line for at, line in enumerate(part) if at not in known] if known else part
+        for at in range(0, len(new), BLOCK_LINES):
+            add(parser.feed(b"".join(new[at : at + BLOCK_LINES])))
+        if new:  # its last line may have been cut short
+            stored.beginnings += digests(part, {len(part) - 1, len(part)}).items()
+            batch.positions[key] = msgspec.json.encode(stored)
+        if not parser.has_unfinished or batch.cost > LONGEST_BATCH_BYTES:
+            add(parser.flush())
+            yield batch
+            batch = Batch()
+    add(parser.flush())
+    batch.positions |= earlier.position()
+    yield batch

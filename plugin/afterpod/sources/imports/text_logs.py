@@ -12,7 +12,7 @@ from afterpod.archive.write.batch import Batch
 from afterpod.loglines import Columns, Encoded, Line, Origin, Redactor, as_text, encode
 from afterpod.runtime import times
 from afterpod.sources.imports.bundle_layouts import Stamps
-from afterpod.sources.imports.overlaps import POSITIONS, EarlierCopies, fingerprints
+from afterpod.sources.imports.overlaps import POSITIONS, EarlierCopies, Imported, digests
 from afterpod.sources.imports.pod_snapshots import SnapshotRun
 
 LINES_PER_BATCH = 10_000
@@ -33,26 +33,8 @@ _NO_LOG = re.compile(
 )
 
 
-class _Imported(msgspec.Struct):
-    """What the archive has of one container run. Stored in the writer's state."""
-
-    lines: int = 0
-    lines_before: int = 0  # those that were placed before the first copy
-    # The digests of the first so many lines of each saved copy.
-    beginnings: list[tuple[int, str]] = []
-
-
 def reason_for_no_log(lines: list[bytes]) -> str | None:
     return as_text(lines[0]).strip() if len(lines) == 1 and _NO_LOG.match(lines[0]) else None
-
-
-def _digests(lines: list[bytes], counts: set[int]) -> dict[int, str]:
-    """Hash the first so many lines, for each of the counts, in one pass."""
-    digests, digest, done = {}, blake2b(digest_size=12), 0
-    for count in sorted(count for count in counts if count <= len(lines)):
-        digest.update(b"".join(lines[done:count]))
-        digests[count], done = digest.hexdigest(), count
-    return digests
 
 
 def _stamped(lines: list[bytes], time: str) -> Iterator[Line]:
@@ -88,14 +70,6 @@ def _encode_unstamped(origin: Origin, lines: list[bytes], time: int, redact: Red
     return encode(origin, columns, redact)
 
 
-def _has_stamps(lines: list[bytes], stamps: Stamps) -> bool:
-    if stamps is Stamps.OPTIONAL:
-        return all(_KUBELET_STAMP.match(line) for line in lines if line.strip()) and any(
-            map(bytes.strip, lines)
-        )
-    return stamps is Stamps.ALWAYS
-
-
 def _new_parts(count: int, known: set[int]) -> Iterator[range]:
     """Split the numbers of the lines that are not known into runs of at most a batch."""
     for is_known, numbers in itertools.groupby(range(count), known.__contains__):
@@ -117,24 +91,26 @@ def batches(
 
     With no times, an overlap can be a repetition. `on_doubt` gets what was done, and a line count.
     """
-    if has_stamps := _has_stamps(lines, stamps):
-        lines = [line for line in lines if line.strip()]  # a container's blank line has a time
+    printed = list(filter(bytes.strip, lines))  # with times, a container's blank line has one
+    has_stamps = stamps is Stamps.ALWAYS
+    if stamps is Stamps.OPTIONAL and printed:
+        has_stamps = all(map(_KUBELET_STAMP.match, printed))
+    if not (lines := printed if has_stamps else lines):
+        return
     named = origin.namespace, origin.pod, origin.uid, origin.container, origin.restart
     cluster = "" if origin.uid else origin.cluster or ""
     key = POSITIONS + blake2b(f"{cluster}{named!r}".encode(), digest_size=16).hexdigest()
-    stored = msgspec.json.decode(imported.get(key, b"{}"), type=_Imported)
-    digests = _digests(lines, {count for count, _ in stored.beginnings})
-    done = max((n for n, digest in stored.beginnings if digests.get(n) == digest), default=0)
-    earlier = EarlierCopies(origin, imported, fingerprints(lines), () if has_stamps else lines)
-    overlaps = list(earlier.overlaps())
-    known = set(range(done)).union(*(each.lines for each in overlaps if each.is_certain))
-    if doubtful := {number for each in overlaps for number in each.lines} - known:
+    stored = msgspec.json.decode(imported.get(key, b"{}"), type=Imported)
+    earlier, done = EarlierCopies(origin, imported, has_stamps), stored.lines_shared_with(lines)
+    known, doubtful = earlier.compare(lines)
+    known.update(range(done))
+    if doubtful := doubtful - known:
         on_doubt("kept", len(doubtful))
     if len(known) > done and not has_stamps:
         on_doubt("skipped", len(known) - done)
     parts = list(_new_parts(len(lines), known))
     # A last line can be cut short, so a long log is also remembered as far as its other batches.
-    digests = _digests(lines, {part.stop for part in parts})
+    beginnings = digests(lines, {part.stop for part in parts})
     first_time = run.time + min(run.rank * RUN_NANOSECONDS, times.SECOND - RUN_NANOSECONDS)
     last_time = times.to_text(first_time)
     # An older copy that is imported later has lines that go before all the others.
@@ -148,7 +124,7 @@ def batches(
             place = part.start - stored.lines_before if part.start < older else stored.lines
             encoded = _encode_unstamped(origin, texts, first_time + place, redact)
         stored.lines += len(part)
-        stored.beginnings.append((part.stop, digests[part.stop]))
+        stored.beginnings.append((part.stop, beginnings[part.stop]))
         batch = Batch(positions={key: msgspec.json.encode(stored)})
         batch.add_lines(encoded)
         yield batch
