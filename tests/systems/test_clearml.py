@@ -6,7 +6,6 @@ from urllib.request import urlopen
 import msgpack
 import pytest
 
-from afterpod.outputs.clearml import ClearmlAccount, ClearmlClient, ServerError
 from support import REPO
 from support.clearml import SECRET_KEY, Clearml, reply
 from support.product import Daemon, afterpod, eventually, free_port
@@ -92,7 +91,7 @@ def test_the_report_waits_for_the_agents_line_that_comes_after_the_end(tmp_path)
     assert server.logs[FINE] == []
 
 
-def test_it_tries_again_and_renews_its_token_until_the_report_is_added(tmp_path):
+def test_it_tries_again_until_the_report_is_added(tmp_path):
     add_pods(tmp_path / "archive", {OOM: "oom-killed"})
     with Clearml(OOM) as server:
         indexing = {"Error when indexing events batch": 1}
@@ -104,7 +103,6 @@ def test_it_tries_again_and_renews_its_token_until_the_report_is_added(tmp_path)
         with reporter(tmp_path / "archive", server) as daemon:
             eventually(lambda: "clearml works again" in daemon.log, 60)
     assert len(server.logs[OOM]) == 1
-    assert server.logins == 2
 
 
 def test_wrong_keys_are_named_and_archiving_goes_on(tmp_path):
@@ -124,10 +122,12 @@ def test_wrong_keys_are_named_and_archiving_goes_on(tmp_path):
             assert len(eventually(lambda: server.logs[OOM], 60)) == 1
 
 
-def test_a_token_that_no_header_can_carry_is_the_servers_error(monkeypatch):
-    monkeypatch.setattr("secrets.token_hex", lambda: "€")
-    with Clearml(OOM) as server, pytest.raises(ServerError, match="gave no token"):
-        ClearmlClient(ClearmlAccount.from_environment(server.environment)).append(OOM, "text", 0)
+def test_the_address_of_the_web_ui_is_named_as_the_cause(tmp_path):
+    add_pods(tmp_path / "archive", {OOM: "oom-killed"})
+    with Clearml(OOM) as server:
+        server.faults = [(200, "<!doctype html>")]
+        with reporter(tmp_path / "archive", server) as daemon:
+            eventually(lambda: "must name the API server, not the web UI" in daemon.log, 60)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,10 @@
 
 import asyncio
 import base64
-import logging
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -18,32 +17,30 @@ from afterpod.archive.output_cursor import Portion
 from afterpod.archive.write.writer import Writer
 from afterpod.history import messages
 from afterpod.history.results import LATE_LINES_SECONDS
-from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.history.systems.clearml import WORKLOAD_PREFIX
 from afterpod.outputs.driver import DeliveryError, Output
-from afterpod.query.model import PodEnding
-from afterpod.query.service import QueryService
-from afterpod.records import Container, Diagnosis, End, Event, Exit, Record, decode_line
+from afterpod.query.archives import Access, Archives
+from afterpod.query.log_evidence import awaits_log
+from afterpod.query.lookup import find
+from afterpod.query.why.diagnoses import diagnose_pods
+from afterpod.records import Container, Diagnosis, End, Event, Exit, decode_line
+from afterpod.runs.pods import ArchivedPod
+from afterpod.runs.scope import Scope
+from afterpod.runs.targets import Target
 from afterpod.runtime import metrics, times
-from afterpod.runtime.credentials import mask_record
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
 from afterpod.runtime.tasks import in_daemon_thread
 
 REPORTS = Counter("afterpod_clearml_reports", "Endings appended to a ClearML task's log")
 
-# An Event that comes after its pod's `end` would otherwise be remembered for ever.
-MAX_PODS = 10_000
 # Each is cut to a few hundred characters, so a report stays under the agent's 64 KiB limit.
 MAX_WARNINGS = 30
 TIMEOUT = urllib3.Timeout(connect=10, read=30)
-# The server's default is 30 days, which is long for a token that costs one call.
-TOKEN_SECONDS = 3600
 # The server's error for a task that is missing, published, or not writable with these keys.
 _NO_SUCH_TASK = "invalid task id"
-# The characters that an HTTP header can carry.
-_TOKEN = re.compile(r"[!-~]+")
 _WORKLOAD_FIELD = f'"workload":"{WORKLOAD_PREFIX}'.encode()
+_END_FIELD = b'"kind":"end"'
 _REQUIRED = ("CLEARML_API_HOST", "CLEARML_API_ACCESS_KEY", "CLEARML_API_SECRET_KEY")
 
 
@@ -56,27 +53,6 @@ class ClearmlSettings:
     )
 
 
-@dataclass(frozen=True)
-class ClearmlAccount:
-    host: str
-    access_key: str = field(repr=False)
-    secret_key: str = field(repr=False)
-
-    @classmethod
-    def from_environment(cls, variables: Mapping[str, str]) -> Self:
-        # A value from a Secret often ends in a newline.
-        values = {name: variables.get(name, "").strip() for name in _REQUIRED}
-        if missing := [name for name, value in values.items() if not value]:
-            raise UsageError(f"--clearml needs {' and '.join(missing)} in the environment")
-        host, access_key, secret_key = values.values()
-        if not _is_plain_url(host):
-            raise UsageError(
-                "CLEARML_API_HOST must be a URL such as http://clearml-apiserver:8008, "
-                "with no user or password"
-            )
-        return cls(host.rstrip("/"), access_key, secret_key)
-
-
 def _is_plain_url(text: str) -> bool:
     try:
         url = urlsplit(text)
@@ -84,64 +60,6 @@ def _is_plain_url(text: str) -> bool:
     except ValueError:
         return False
     return has_address and url.scheme in ("http", "https") and url.username is None
-
-
-class PodNotes(msgspec.Struct, omit_defaults=True, gc=False):
-    """What a pod's report will list. It is saved in the writer's state under these field names."""
-
-    exits: dict[str, str] = {}  # each container's latest
-    warnings: dict[str, str] = {}  # by Event uid
-    left_out: int = 0  # Warnings over the limit
-    namespace: str | None = None  # by which a purge finds the notes
-
-
-class TaskReport(NamedTuple):
-    task: str
-    details: str  # what follows the ending and the error
-    milliseconds: int
-    end: End
-
-
-class ReportBuilder:
-    """Collects each task's exits and Warnings, and drafts a report when its pod ends."""
-
-    def __init__(self, saved: Saved) -> None:
-        self._changes = Changes()
-        self._notes = Table("clearml", PodNotes, self._changes, saved)
-        self._order: Recent[None] = Recent(MAX_PODS)
-        self._order.update(dict.fromkeys(self._notes.uids()))
-
-    def take_changes(self) -> Mapping[str, bytes | None]:
-        return self._changes.take()
-
-    def observe(self, record: Record) -> TaskReport | None:
-        # By workload run, not by pod: in the agent's job mode some Warnings are about the Job.
-        run = record.workload_uid or record.uid
-        if not (run and record.workload and record.workload.startswith(WORKLOAD_PREFIX)):
-            return None
-        notes = self._notes.get(run) or PodNotes()
-        notes.namespace = record.namespace
-        if isinstance(record, End):
-            self._notes.discard(run)
-            self._order.pop(run, None)
-            task = record.workload.removeprefix(WORKLOAD_PREFIX)
-            return TaskReport(
-                task, _report_text(record, notes), times.from_text(record.time) // 1_000_000, record
-            )
-        if isinstance(record, Exit):
-            notes.exits[record.container] = _exit_text(record)
-        elif isinstance(record, Event) and record.type == "Warning":
-            notes.warnings.pop(record.event_uid, None)
-            notes.warnings[record.event_uid] = _warning_text(record)
-            if len(notes.warnings) > MAX_WARNINGS:
-                del notes.warnings[next(iter(notes.warnings))]
-                notes.left_out += 1
-        else:
-            return None
-        self._notes[run] = notes
-        if oldest := self._order.add(run, None):
-            self._notes.discard(oldest)
-        return None
 
 
 def _exit_text(run: Exit) -> str:
@@ -156,8 +74,8 @@ def _warning_text(event: Event) -> str:
     return f"Warning at {event.time[:19]}Z, {event.reason}{repeats}{messages.quoted(event.message)}"
 
 
-def _container_text(container: Container, notes: PodNotes) -> str:
-    ended = notes.exits.get(container.name)
+def _container_text(container: Container, exits: dict[str, Exit]) -> str:
+    ended = _exit_text(exits[container.name]) if container.name in exits else None
     if container.state == "running":
         return "was running when last seen" + (f"; before that: {ended}" if ended else "")
     if not ended and container.exit_code is not None:
@@ -166,40 +84,35 @@ def _container_text(container: Container, notes: PodNotes) -> str:
     return ended or f"was not seen to start{waiting}"
 
 
-def _report_text(end: End, notes: PodNotes) -> str:
-    lines = [
-        *(f"{messages.subject(each)}: {_container_text(each, notes)}" for each in end.containers),
-        *([f"{notes.left_out} older Warnings are left out"] if notes.left_out else []),
-        *notes.warnings.values(),
-        f"For its log and all its Events: afterpod why {end.uid}",
-    ]
-    return _prefixed(lines)
+def _warning_lines(pod: ArchivedPod) -> list[str]:
+    # In the agent's job mode some Warnings are about the Job.
+    of_owner = [each for each in pod.context if each.workload == pod.workload]
+    events = [r for r in (*of_owner, *pod.records) if isinstance(r, Event) and r.type == "Warning"]
+    events.sort(key=lambda event: (event.time, event.count))
+    latest = [*{event.event_uid: event for event in reversed(events)}.values()]
+    left_out = len(latest) - MAX_WARNINGS
+    lines = [f"{left_out} older Warnings are left out"] if left_out > 0 else []
+    return [*lines, *map(_warning_text, reversed(latest[:MAX_WARNINGS]))]
 
 
-def _ending_text(end: End, ending: PodEnding) -> str:
-    node = f" on node {end.node}" if end.node else ""
-    pod = f"{end.namespace}/{end.pod}{node}"
-    return _prefixed([f"Pod {pod} ended ({ending.cause}): {ending.message}"])
-
-
-def _error_text(diagnosis: Diagnosis | None) -> str:
-    if diagnosis is None:
-        return ""
+def _error_lines(diagnosis: Diagnosis) -> list[str]:
     first = f"Error in container {diagnosis.container or '?'}: {diagnosis.message}"
     excerpt = diagnosis.excerpt if len(diagnosis.excerpt) > 1 else []
-    return _prefixed([first, *(f"  {line}" for line in excerpt)])
+    return [first, *(f"  {line}" for line in excerpt)]
 
 
-def _prefixed(lines: list[str]) -> str:
+def _report(end: End, pod: ArchivedPod, diagnoses: Iterable[Diagnosis]) -> str:
+    node = f" on node {end.node}" if end.node else ""
+    ending = f"({pod.cause}): {messages.verdict_message(pod.verdict)}"
+    exits = {container: run for (container, _), run in sorted(pod.exits.items())}
+    lines = [
+        f"Pod {end.namespace}/{end.pod}{node} ended {ending}",
+        *(line for diagnosis in diagnoses for line in _error_lines(diagnosis)),
+        *(f"{messages.subject(each)}: {_container_text(each, exits)}" for each in end.containers),
+        *_warning_lines(pod),
+        f"For its log and all its Events: afterpod why {end.uid}",
+    ]
     return "".join(f"[afterpod] {line}\n" for line in lines)
-
-
-class ServerError(Exception):
-    """A temporary failure."""
-
-
-class UnknownTaskError(Exception):
-    """A permanent failure: the server will never accept a report for this task."""
 
 
 class _Meta(msgspec.Struct):
@@ -207,7 +120,6 @@ class _Meta(msgspec.Struct):
 
 
 class _Data(msgspec.Struct):
-    token: str = ""
     added: int = 0
     errors_info: dict[str, Any] | None = None
 
@@ -218,143 +130,117 @@ class _Reply(msgspec.Struct):
 
 
 class ClearmlClient:
-    """The two calls that afterpod makes to a ClearML API server. Both block."""
+    """Every call of the API server takes the keys themselves, so no token is needed.
 
-    def __init__(self, account: ClearmlAccount) -> None:
-        self._account = account
+    https://github.com/allegroai/clearml-server/blob/27d086bca2ff/apiserver/service_repo/validators.py
+    """
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        # A value from a Secret often ends in a newline.
+        values = {name: variables.get(name, "").strip() for name in _REQUIRED}
+        if missing := [name for name, value in values.items() if not value]:
+            raise UsageError(f"--clearml needs {' and '.join(missing)} in the environment")
+        host, access_key, secret_key = values.values()
+        if not _is_plain_url(host):
+            raise UsageError(
+                "CLEARML_API_HOST must be a URL such as http://clearml-apiserver:8008, "
+                "with no user or password"
+            )
+        self._host = host.rstrip("/")
+        keys = base64.b64encode(f"{access_key}:{secret_key}".encode()).decode()
+        headers = {
+            "Authorization": f"Basic {keys}",
+            "Content-Type": "application/json-lines",
+            "User-Agent": f"afterpod/{__version__}",
+        }
         # No retries also means no redirects, so the keys go to this host alone.
-        self._pool = urllib3.PoolManager(timeout=TIMEOUT, retries=False)
-        self._token: str | None = None
+        self._pool = urllib3.PoolManager(timeout=TIMEOUT, retries=False, headers=headers)
 
-    def append(self, task: str, text: str, milliseconds: int) -> None:
-        """Append text to a task's log as one event, which the server adds atomically."""
+    def append(self, task: str, text: str, time: str) -> None:
+        """Append text to a task's log as one event, which the server adds atomically. It blocks."""
         event = {
             "type": "log",
             "task": task,
             "level": "error",
             "worker": "afterpod",
             "msg": text,
-            "timestamp": milliseconds,
+            "timestamp": times.from_text(time) // 1_000_000,
         }
-        had_token = self._token is not None
-        status, reply = self._add(event)
-        if status == 401 and had_token:
-            status, reply = self._add(event)
-        if status == 200 and reply.data.added == 1:
-            return
-        detail = ", ".join(reply.data.errors_info or ()) or reply.meta.result_msg or ""
-        if status in (200, 400) and _NO_SUCH_TASK in detail.lower():
-            raise UnknownTaskError(task)
-        raise ServerError(
-            f"{self._account.host} added nothing (HTTP {status}){messages.quoted(detail)}"
-        )
-
-    def _add(self, event: dict[str, Any]) -> tuple[int, _Reply]:
-        self._token = self._token or self._log_in()
-        headers = {
-            "Authorization": f"Bearer {self._token}",
-            "Content-Type": "application/json-lines",
-        }
-        status, reply = self._call("POST", "events.add_batch", headers, msgspec.json.encode(event))
-        if status == 401:
-            self._token = None
-        return status, reply
-
-    def _log_in(self) -> str:
-        keys = f"{self._account.access_key}:{self._account.secret_key}"
-        headers = {"Authorization": f"Basic {base64.b64encode(keys.encode()).decode()}"}
-        status, reply = self._call("GET", f"auth.login?expiration_sec={TOKEN_SECONDS}", headers)
-        if status == 401:
-            raise ServerError(
-                f"{self._account.host} does not accept CLEARML_API_ACCESS_KEY and "
-                "CLEARML_API_SECRET_KEY"
-            )
-        if status != 200 or not _TOKEN.fullmatch(reply.data.token):
-            raise ServerError(
-                f"{self._account.host} gave no token (HTTP {status}): CLEARML_API_HOST must name "
-                "the API server, not the web UI"
-            )
-        return reply.data.token
-
-    def _call(
-        self, method: str, endpoint: str, headers: dict[str, str], body: bytes | None = None
-    ) -> tuple[int, _Reply]:
-        url = f"{self._account.host}/{endpoint}"
-        headers = {**headers, "User-Agent": f"afterpod/{__version__}"}
+        url = f"{self._host}/events.add_batch"
         try:
-            response = self._pool.request(method, url, body=body, headers=headers)
+            response = self._pool.request("POST", url, body=msgspec.json.encode(event))
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise ServerError(f"no answer from {self._account.host}: {error}") from None
+            raise self._failure(f"does not answer: {error}") from None
+        status = response.status
+        if status == 401:
+            raise self._failure("does not accept CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY")
         try:
-            return response.status, msgspec.json.decode(response.data, type=_Reply)
-        except ValueError:  # a proxy's error page
-            return response.status, _Reply()
+            reply = msgspec.json.decode(response.data, type=_Reply)
+        except ValueError:  # a web page, or a proxy's error page
+            advice = "CLEARML_API_HOST must name the API server, not the web UI"
+            raise self._failure(f"gave no API reply (HTTP {status}): {advice}") from None
+        detail = ", ".join(reply.data.errors_info or ()) or reply.meta.result_msg or ""
+        if status == 200 and reply.data.added == 1:
+            REPORTS.inc()
+        elif status in (200, 400) and _NO_SUCH_TASK in detail.lower():
+            problem = f"ClearML has no task {task!r} that these keys may write to: skipped it"
+            metrics.dropped("clearml-unknown-task", problem)
+        else:
+            raise self._failure(f"added nothing (HTTP {status}){messages.quoted(detail)}")
+
+    def _failure(self, problem: str) -> DeliveryError:
+        return DeliveryError(f"cannot report to ClearML: {self._host} {problem}; trying again")
 
 
-class ClearmlOutput(Output[TaskReport]):
+class ClearmlOutput(Output[End]):
     name = "clearml"
     retry_seconds = (0.5, 60)
     commits_each_message = True
 
-    def __init__(self, account: ClearmlAccount) -> None:
-        self._client = ClearmlClient(account)
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._client = ClearmlClient(variables)
 
     def start(self, writer: Writer) -> None:
-        self._reports = ReportBuilder(writer.positions)
-        self._started = times.now()
-        self._queries = QueryService([writer.root], warn=logging.getLogger("afterpod").warning)
+        self._access, self._started = Access((writer.root,)), times.now()
 
-    def take_changes(self) -> Mapping[str, bytes | None]:
-        return self._reports.take_changes()
-
-    def messages(self, portion: Portion) -> Iterator[tuple[TaskReport, int]]:
+    def messages(self, portion: Portion) -> Iterator[tuple[End, int]]:
         unread = len(portion.data)
         for line in portion.data.split(b"\n")[:-1]:
             unread -= len(line) + 1
             try:
-                record = mask_record(decode_line(line)) if _WORKLOAD_FIELD in line else None
-                if record and (report := self._reports.observe(record)):
-                    yield report, unread
+                end = decode_line(line) if _END_FIELD in line and _WORKLOAD_FIELD in line else None
+                if isinstance(end, End) and (end.workload or "").startswith(WORKLOAD_PREFIX):
+                    times.from_text(end.time)  # so that it cannot fail when it is sent
+                    yield end, unread
             except ValueError as error:
                 problem = f"ClearML output: skipped a damaged record: {error}"
                 metrics.dropped("clearml-unreadable", problem)
 
-    async def _judge(self, end: End) -> PodEnding:
-        """Judge the pod again, with the agent's line, which can come after the `end` record."""
-        # Counted from the end, so that a backlog of pods does not wait for each in turn.
-        since = min(max(end.time, self._started), times.now())
-        while True:
-            found = await in_daemon_thread(
-                lambda: self._queries.ending(end.namespace, end.uid or "")
-            )
-            ending = found or PodEnding(end.cause, end.message, awaits_log=False)
-            waited = times.seconds_between(since, times.now())
-            if not ending.awaits_log or waited >= LATE_LINES_SECONDS:
-                return ending
-            await asyncio.sleep(1 + waited / 10)
-
-    def _append(self, report: TaskReport, ending: PodEnding) -> None:
-        """Read the pod's error only now, off the event loop, and put it after the first line."""
-        end = report.end
-        diagnosis = self._queries.diagnosis(end.namespace, end.uid) if end.uid else None
-        text = _ending_text(end, ending) + _error_text(diagnosis) + report.details
-        self._client.append(report.task, text, report.milliseconds)
-
-    async def send(self, message: TaskReport) -> None:
-        ending = await self._judge(message.end)
+    def _send(self, end: End, may_wait: bool) -> bool:
+        """Judge the pod again, and report it. Return False to wait for the agent's last line."""
+        warn = partial(metrics.warn, self.name)
+        archives = Archives(Scope(namespace=(end.namespace,)), self._access, warn)
+        runs = find(archives, Target(end.uid)).runs if end.uid else []
+        found = [(run, pod) for run in runs for pod in run.pods if end.uid in pod.uids]
+        if not found:
+            if archives.unreadable:
+                raise DeliveryError(f"cannot report to ClearML: cannot read pod {end.pod}")
+            metrics.dropped("clearml-unreadable", "ClearML output: a pod's records are gone")
+            return True
+        run, pod = found[0]
+        if may_wait and awaits_log(pod):
+            return False
         # Without the agent's line nothing is known that the task's page does not show.
-        if ending.cause == "succeeded" or (ending.cause, message.end.phase) == (
-            "unknown",
-            "Succeeded",
-        ):
-            return
-        try:
-            await in_daemon_thread(lambda: self._append(message, ending))
-            REPORTS.inc()
-        except UnknownTaskError:
-            metrics.dropped(
-                "clearml-unknown-task",
-                f"ClearML has no task {message.task!r} that these keys may write to: skipped it",
-            )
-        except ServerError as error:
-            raise DeliveryError(f"cannot report to ClearML: {error}; trying again") from None
+        if pod.cause != "succeeded" and (pod.cause, end.phase) != ("unknown", "Succeeded"):
+            text = _report(end, pod, diagnose_pods(archives, run.record_set, [pod]).values())
+            self._client.append((end.workload or "").removeprefix(WORKLOAD_PREFIX), text, end.time)
+        return True
+
+    async def send(self, message: End) -> None:
+        # Counted from the end, so that a backlog of pods does not wait for each in turn.
+        since = min(max(message.time, self._started), times.now())
+        while True:
+            waited = times.seconds_between(since, times.now())
+            if await in_daemon_thread(partial(self._send, message, waited < LATE_LINES_SECONDS)):
+                return
+            await asyncio.sleep(1 + waited / 10)

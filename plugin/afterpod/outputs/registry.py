@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from afterpod.outputs.clearml import ClearmlAccount, ClearmlOutput, ClearmlSettings
+from afterpod.outputs.clearml import ClearmlOutput, ClearmlSettings
 from afterpod.outputs.driver import Output
 from afterpod.outputs.emit import EmitOutput, EmitSettings
 from afterpod.outputs.notify.destinations import NotifySettings, destinations_of
@@ -26,6 +26,6 @@ def enabled_outputs(settings: OutputSettings, security: SecuritySettings) -> Ite
     if settings.emit.emit_to:
         yield EmitOutput(settings.emit, security)
     if settings.clearml.clearml:
-        yield ClearmlOutput(ClearmlAccount.from_environment(os.environ))
+        yield ClearmlOutput(os.environ)
     for destination in destinations_of(settings.notify):
         yield NotifyOutput(destination, settings.notify)

@@ -30,7 +30,7 @@ def request_path(root: Path, writer: str) -> Path:
 
 
 def _is_text(name: object, value: object) -> bool:
-    """Records have messages, an owner's entry has `shown`, and ClearML's notes have the others."""
+    """Records have messages, an owner has `shown`, and released ClearML notes have the others."""
     is_note = name in ("exits", "warnings") and isinstance(value, dict)
     return is_note or name == "shown" or (str(name).endswith("message") and isinstance(value, str))
 
