@@ -101,9 +101,11 @@ def test_each_run_that_the_api_no_longer_serves_is_a_gap_and_a_drop():
     intake, batch = intake_of({"api-pod/uid": msgspec.msgpack.encode({"main": 0})}), Batch()
 
     async def see_run_3():
-        api_logs(intake)._start_new_runs("uid", tracked, batch)
-        for task in asyncio.all_tasks() - {asyncio.current_task()}:
-            task.cancel()
+        source = api_logs(intake)
+        async with source._tasks:
+            source._start_new_runs("uid", tracked, batch)
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
 
     before = drops("log-gone")
     asyncio.run(see_run_3())

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
 
 import msgpack
 from fluent.sender import FluentSender
@@ -84,8 +84,16 @@ class EmitOutput(Output[_Unsent]):
 
     def __init__(self, settings: EmitSettings, security: SecuritySettings) -> None:
         self._destination, self._kinds = settings.emit_to, settings.emit_kinds
-        self._sender = _sender_for(settings, security)
-        self.sends_together = isinstance(self._sender, _AckedSender)
+        self._client: ForwardClient | None = None
+        self._send_groups = _print
+        if settings.emit_to != STDOUT:
+            address = Address.parse(settings.emit_to or "")
+            if settings.no_ack:
+                self._send_groups = partial(_send_unacked, _unacked_sender(address, security))
+            else:
+                self._client = ForwardClient(address, security, settings.emit_tls_from_key)
+                self._send_groups = partial(_send_acked, self._client)
+        self.sends_together = self._client is not None
         self.families = tuple(sorted({KINDS[name].family for name in self._kinds}))
 
     def start(self, writer: Writer) -> None:
@@ -98,7 +106,7 @@ class EmitOutput(Output[_Unsent]):
         return None
 
     def cursor_delay(self, portion: Portion) -> float:
-        drops_repeats = isinstance(self._sender, _AckedSender) and self._sender.takes_blocks
+        drops_repeats = self._client and self._client.takes_blocks
         is_routine = portion.stream.family == "logs" and is_trickle(portion.data)
         return CURSOR_SECONDS if drops_repeats and is_routine else 0
 
@@ -116,17 +124,16 @@ class EmitOutput(Output[_Unsent]):
         return groups
 
     async def send(self, message: _Unsent) -> None:
-        sender = self._sender
         try:
-            if message.may_go_as_block and isinstance(sender, _AckedSender) and sender.takes_blocks:
-                await sender.send_block(message.lines)
+            if message.may_go_as_block and self._client and self._client.takes_blocks:
+                await self._client.send_block(*message_of_block(message.lines))
                 EMITTED.inc(len(io.BytesIO(message.lines.data).readlines()))
                 return
             if message.groups is None:
                 message.groups = self._entry_groups(message.lines)
                 message.total = sum(len(group.records) for group in message.groups)
             if message.groups:
-                await sender.send(message.groups)
+                await self._send_groups(message.groups)
         except SendError as error:
             raise DeliveryError(
                 f"cannot send to {self._destination}: {error}; records wait in the archive"
@@ -134,88 +141,45 @@ class EmitOutput(Output[_Unsent]):
         EMITTED.inc(message.total)
 
     def close(self) -> None:
-        self._sender.close()
+        if self._client:  # a FluentSender is left open, since its thread may hold its lock
+            self._client.close()
 
 
-class Sender(Protocol):
-    async def send(self, groups: list[EntryGroup]) -> None:
-        """Send the groups, or raise SendError and leave in `groups` only what must be resent."""
-
-    def close(self) -> None: ...
-
-
-def _sender_for(settings: EmitSettings, security: SecuritySettings) -> Sender:
-    if settings.emit_to == STDOUT:
-        return _StdoutSender()
-    address = Address.parse(settings.emit_to or "")
-    if settings.no_ack:
-        return _BestEffortSender(address, security)
-    return _AckedSender(address, security, settings.emit_tls_from_key)
+async def _send_acked(client: ForwardClient, groups: list[EntryGroup]) -> None:
+    try:
+        await client.send(list(map(message_of, groups)))
+    except SendError as error:
+        del groups[: error.done]
+        raise
 
 
-class _AckedSender:
-    """Counts a record as sent once the receiver has acknowledged it."""
-
-    def __init__(self, address: Address, security: SecuritySettings, tls_from_key: bool) -> None:
-        self._client = ForwardClient(address, security, tls_from_key)
-
-    async def send(self, groups: list[EntryGroup]) -> None:
-        try:
-            await self._client.send(list(map(message_of, groups)))
-        except SendError as error:
-            del groups[: error.done]
-            raise
-
-    @property
-    def takes_blocks(self) -> bool:
-        return self._client.takes_blocks
-
-    async def send_block(self, block: RelayedBlock) -> None:
-        await self._client.send_block(*message_of_block(block))
-
-    def close(self) -> None:
-        self._client.close()
+def _unacked_sender(address: Address, security: SecuritySettings) -> FluentSender:
+    if security.sending_key() or security.sending_tls():
+        raise UsageError(
+            "--no-ack sends with neither a shared key nor TLS; "
+            "if the key is only for listening, add --emit-no-key"
+        )
+    if ":" in address.host:
+        raise UsageError("--no-ack cannot send to an IPv6 address")
+    host = f"unix://{address.path}" if address.path else address.host
+    return FluentSender("", host, address.port, forward_packet_error=False)
 
 
-class _BestEffortSender:
-    """Counts a record as sent once the socket has taken it."""
+async def _send_unacked(sender: FluentSender, groups: list[EntryGroup]) -> None:
+    """A record counts as sent once the socket has taken it."""
 
-    def __init__(self, address: Address, security: SecuritySettings) -> None:
-        if security.sending_key() or security.sending_tls():
-            raise UsageError(
-                "--no-ack sends with neither a shared key nor TLS; "
-                "if the key is only for listening, add --emit-no-key"
-            )
-        if ":" in address.host:
-            raise UsageError("--no-ack cannot send to an IPv6 address")
-        host = f"unix://{address.path}" if address.path else address.host
-        self._logger = FluentSender("", host, address.port, forward_packet_error=False)
-
-    async def send(self, groups: list[EntryGroup]) -> None:
-        await in_daemon_thread(lambda: self._send(groups))
-
-    def _send(self, groups: list[EntryGroup]) -> None:
+    def send() -> None:
         for sent_groups, group in enumerate(groups):
             for sent, (stamp, record) in enumerate(zip(group.stamps, group.records, strict=True)):
-                if not self._logger.emit_with_time(group.tag, msgpack.ExtType(0, stamp), record):
-                    self._logger.pendings = None  # the archive is the buffer, and drops nothing
+                if not sender.emit_with_time(group.tag, msgpack.ExtType(0, stamp), record):
+                    sender.pendings = None  # the archive is the buffer, and drops nothing
                     del groups[:sent_groups], group.stamps[:sent], group.records[:sent]
-                    raise SendError(describe(self._logger.last_error))
+                    raise SendError(describe(sender.last_error))
 
-    def close(self) -> None:
-        """Leave the socket to process exit: the sending thread may still hold the logger's lock."""
-
-
-class _StdoutSender:
-    """Prints JSON lines. If the reader has gone, BrokenPipeError ends the process."""
-
-    async def send(self, groups: list[EntryGroup]) -> None:
-        lines = encode_lines(list(_tagged(groups)))
-        await in_daemon_thread(lambda: write_stdout(lines))
-
-    def close(self) -> None:
-        """Nothing is buffered."""
+    await in_daemon_thread(send)
 
 
-def _tagged(groups: list[EntryGroup]) -> Iterator[dict[str, object]]:
-    return ({**record, TAG_KEY: group.tag} for group in groups for record in group.records)
+async def _print(groups: list[EntryGroup]) -> None:
+    """If the reader has gone, BrokenPipeError ends the process."""
+    tagged = [{**record, TAG_KEY: group.tag} for group in groups for record in group.records]
+    await in_daemon_thread(partial(write_stdout, encode_lines(tagged)))

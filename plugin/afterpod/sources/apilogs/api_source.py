@@ -13,7 +13,7 @@ from afterpod.loglines import Origin
 from afterpod.records import EXCLUDED, Exit, Pod, Record
 from afterpod.runtime import metrics
 from afterpod.runtime.settings import setting
-from afterpod.runtime.tasks import Backoff, in_daemon_thread, until_first_ends
+from afterpod.runtime.tasks import Backoff, in_daemon_thread
 from afterpod.sources.apilogs.log_stream import StreamSlots, check_log_access
 from afterpod.sources.apilogs.run_progress import RunProgress
 from afterpod.sources.apilogs.run_reader import PART, RUNS, RunReader, key_of
@@ -58,25 +58,23 @@ class ApiLogs:
         self._intake, self._history = intake, intake.tracker.history
         self._ledger = Ledger(intake, ACCOUNTS, "logs through the API")
         self._slots = StreamSlots(settings.api_log_streams, settings.api_log_streams_per_node)
-        self._readers: dict[str, dict[asyncio.Task[None], RunReader]] = {}  # by pod uid
-        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._readers: dict[str, list[RunReader]] = {}  # by pod uid
+        self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
         self._ledger.announce()
-        for saved in self._intake.committer.writer.positions(RUNS).values():
-            self._start(msgspec.msgpack.decode(saved, type=RunProgress))
-        present = [pod.uid for pod in self._history.identities.by_uid.values() if not pod.gone]
-        for uid in {*self._ledger.accounts, *self._readers, *present}:
-            self._update(uid, has_changed=False)
-        self._intake.tracker.listeners.append(self._on_records)
-        try:
-            await until_first_ends([self._raise_failure(), self._ledger.repeat_announcement()])
-        finally:
-            self._intake.tracker.listeners.remove(self._on_records)
-            tasks = [task for readers in self._readers.values() for task in readers]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        unfinished = self._intake.committer.writer.positions(RUNS)
+        async with self._tasks:
+            for saved in unfinished.values():
+                self._start(msgspec.msgpack.decode(saved, type=RunProgress))
+            present = [pod.uid for pod in self._history.identities.by_uid.values() if not pod.gone]
+            for uid in {*self._ledger.accounts, *self._readers, *present}:
+                self._update(uid, has_changed=False)
+            self._intake.tracker.listeners.append(self._on_records)
+            try:
+                await self._ledger.repeat_announcement()
+            finally:
+                self._intake.tracker.listeners.remove(self._on_records)
 
     async def wait_for_access(self) -> None:
         """Return once pods are watched and their logs may be read."""
@@ -100,9 +98,6 @@ class ApiLogs:
                 return True
         return False
 
-    async def _raise_failure(self) -> None:
-        await self._failure
-
     def _on_records(self, records: list[Record]) -> None:
         for uid in dict.fromkeys(r.uid for r in records if isinstance(r, Pod | Exit) and r.uid):
             self._update(uid, has_changed=True)
@@ -113,7 +108,7 @@ class ApiLogs:
         is_gone = tracked is None or tracked.last.gone
         if tracked and not tracked.ignored and (has_changed or not is_gone):
             self._start_new_runs(uid, tracked, batch)
-        for reader in self._readers.get(uid, {}).values():
+        for reader in self._readers.get(uid, ()):
             if tracked:
                 reader.run.update_from(tracked)
             else:
@@ -149,13 +144,11 @@ class ApiLogs:
 
     def _start(self, run: RunProgress) -> None:
         uid, reader = run.origin.uid or "", RunReader(run, self._intake, self._ledger, self._slots)
-        task = asyncio.create_task(reader.read())
-        self._readers.setdefault(uid, {})[task] = reader
-        task.add_done_callback(functools.partial(self._on_done, uid))
+        self._readers.setdefault(uid, []).append(reader)
+        self._tasks.create_task(self._read(uid, reader))
 
-    def _on_done(self, uid: str, task: asyncio.Task[None]) -> None:
-        del self._readers[uid][task]
+    async def _read(self, uid: str, reader: RunReader) -> None:
+        await reader.read()
+        self._readers[uid].remove(reader)
         if not self._readers[uid]:
             del self._readers[uid]
-        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
-            self._failure.set_exception(error)
