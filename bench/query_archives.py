@@ -142,16 +142,20 @@ def many_pods(root, count):
 
 
 def cron_job(root, runs):
+    """It runs every minute, and its last run has failed."""
     cron = Reference(kind="CronJob", name="report", uid=uid_of("report"))
     own, batch = {"namespace": "ml", "workload": "cronjob/report"}, Batch()
-    for number in range(runs):
-        name, second = f"report-{number}", END - (runs - number) * 60
-        batch.add_records([event(cron, second, "SuccessfulCreate", f"Created job {name}", **own)])
-        add_job(batch, "ml", name, second, code=int(number == runs - 1), owner=cron)
-        seen = f"Saw completed job: {name}, condition: Complete"
-        batch.add_records([event(cron, second + 8, "SawCompletedJob", seen, **own)])
     with writing(root) as commit:
-        commit(batch)
+        for number in range(runs):
+            name, second = f"report-{number}", END - (runs - number) * 60
+            created = event(cron, second, "SuccessfulCreate", f"Created job {name}", **own)
+            batch.add_records([created])
+            add_job(batch, "ml", name, second, code=int(number == runs - 1), owner=cron)
+            seen = f"Saw completed job: {name}, condition: Complete"
+            batch.add_records([event(cron, second + 8, "SawCompletedJob", seen, **own)])
+            if (second + 60) % DAY == 0:
+                commit(batch, second + 59)
+                batch = Batch()
 
 
 def restarts(root, count):

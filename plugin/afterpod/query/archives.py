@@ -5,6 +5,7 @@ import copy
 import os
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -196,12 +197,21 @@ class Archives:
                 if not (self.access.allows(folder) or is_for_nodes):
                     continue
                 with self.skipping_errors(root / folder):
-                    skipped = self._ruled_out(root, Stream(folder, family), self._listed_keys)
+                    skipped = self._ruled_out(root, Stream(folder, family))
                     found += layout.files_in(root, folder, family, skipped)
         return found
 
     def extents(self, family: Family, folders: Iterable[str] | None = None) -> list[Extent]:
         return [Extent(file) for file in self.files(family, folders)]
+
+    def among(self, extents: Iterable[Extent]) -> list[Extent]:
+        """Leave out those of the files that this view would not list."""
+        ruled_out = cache(self._ruled_out)
+        return [
+            e
+            for e in extents
+            if e.start or e.file.name not in ruled_out(e.file.root, e.file.stream)
+        ]
 
     def extents_since(self, family: Family, since: str) -> list[Extent]:
         return [extent for extent in self.extents(family) if extent.file.day >= since[:10]]
@@ -256,7 +266,8 @@ class Archives:
         other._listed_period = since, until
         return other
 
-    def _ruled_out(self, root: Path, stream: Stream, keys: Keys | None) -> set[str]:
+    def _ruled_out(self, root: Path, stream: Stream) -> set[str]:
+        keys = self._listed_keys
         exact = None if keys is None or keys.part else keys.exact
         if exact is None and not any(self._listed_period):
             return set()

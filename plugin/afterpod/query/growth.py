@@ -30,6 +30,8 @@ class _Position(NamedTuple):
 
 
 _UNSEEN = _Position(0, 0, None, None)
+# A file that its writer has left behind will not grow, so it need not be opened.
+_CLOSED = _Position(WHOLE, 0, None, None)
 
 
 class GrowthTracker:
@@ -56,10 +58,16 @@ class GrowthTracker:
         """Return what was appended since the previous call."""
         added = []
         self._archives.expect_changes()
-        for file in self._archives.files(self._family, self._folders):
-            plain = file._replace(compressed=False)
+        files = self._archives.files(self._family, self._folders)
+        newest = {(file.root, file.folder, file.writer): file for file in files}
+        for file in files:
+            plain = file._replace(compressed=False) if file.compressed else file
             position = self._positions.get(plain, _UNSEEN)
             if position.end == WHOLE:
+                continue
+            if position is _UNSEEN and file is not newest[file.root, file.folder, file.writer]:
+                self._positions[plain] = _CLOSED
+                added.append(Extent(file))
                 continue
             with self._archives.skipping_errors(file.path):
                 status = file.path.stat()

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.loader import Loader, TimeRange
+from afterpod.query.summaries import pod_row
 from afterpod.query.table_update import ask_table
+from afterpod.records import folder_of
 from afterpod.runs.keys import Keys
-from afterpod.runs.pods import TRAILING_SECONDS
+from afterpod.runs.pods import TRAILING_SECONDS, ArchivedPod
 from afterpod.runs.record_set import OlderRuns, number_attempts
 from afterpod.runs.rows import OPEN
-from afterpod.runs.table import RunTable
+from afterpod.runs.table import BARE_NAME, RunTable
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun, runs_in
 
@@ -41,23 +43,35 @@ def _newest_runs(archives: Archives, table: RunTable, target: Target) -> _Newest
     where = f"{_OF_SERIES} AND {where} AND began <= :until"
     values |= {"series": str(target), "since": scope.since or "0", "until": scope.until or OPEN}
 
-    def newest(columns: str, condition: str, count: int = -1) -> list[tuple[str, str]]:
-        rest = f"ORDER BY began DESC LIMIT {count}"
-        return table.select("runs", columns, f"{where} AND {condition}", rest, **values).fetchall()
+    def newest(condition: str) -> list[tuple[str, str]]:
+        rest = f"ORDER BY began DESC LIMIT {LOADED_RUNS}"
+        return table.select("runs", "began, last", condition, rest, **values).fetchall()
 
-    runs = newest("began, last", "last >= :since", LOADED_RUNS)
-    if not (runs := runs or newest("began, last", "1", LOADED_RUNS)):
+    if not (runs := newest(f"{where} AND last >= :since") or newest(where)):
         return None
     last = max(last for _, last in runs) if scope.until else OPEN
     period = TimeRange(runs[-1][0], last).widened(TRAILING_SECONDS)
     values |= {"edge": runs[-1][0], "first": period.first}
     older = f"{where} AND began < :edge"
     counts = table.select("runs", "count(*), total(last >= :since)", older, **values).fetchall()
-    successes = newest("began, uid", "began < :edge AND cause = 'succeeded'", 1)
     cut = table.select("runs", "uid", f"{older} AND last >= :first", **values)
     count, active = (int(sum(column)) for column in zip(*counts, strict=True))
-    older_runs = OlderRuns(count, active, successes[0][1] if successes else None)
-    return _Newest(period, {uid for (uid,) in cut}, older_runs)
+    return _Newest(period, {uid for (uid,) in cut}, OlderRuns(count, active))
+
+
+def last_success_before(archives: Archives, pod: ArchivedPod) -> str | None:
+    """The uid of the last other run that succeeded, of the pod's workload or CronJob."""
+
+    def ask(table: RunTable) -> list[tuple[str, str]]:
+        where, values = archives.row_filter(table.folder, "began")
+        where += f" AND {_OF_SERIES} AND cause = 'succeeded' AND began < :created"
+        where += " AND cluster IS :cluster AND uid != :own"
+        values |= {"series": pod_row(pod).series, "created": pod.created, "cluster": pod.cluster}
+        rest, values["own"] = "ORDER BY began DESC LIMIT 1", pod.workload_uid or ""
+        return table.select("runs", "uid, began", where, rest, **values).fetchall()
+
+    found = ask_table(archives, folder_of(pod.namespace), ask) if pod.workload else []
+    return found[0][0] if found else None
 
 
 def has_many_runs(archives: Archives, target: Target, folder: str) -> bool:
@@ -73,9 +87,11 @@ def has_many_runs(archives: Archives, target: Target, folder: str) -> bool:
 def _workloads_named(archives: Archives, name: str) -> set[str]:
     def ask(table: RunTable) -> set[str]:
         where, values = archives.row_filter(table.folder, "began")
-        where += " AND NOT is_pod AND (instr(name, :end) OR instr(series, :end))"
-        rows = table.select("runs", "DISTINCT name, series", where, end=f"/{name}", **values)
-        return {each for row in rows for each in row if each.partition("/")[2] == name}
+        where, values["name"] = f"{where} AND NOT is_pod", name
+        named = table.select("runs", "DISTINCT name", f"{where} AND {BARE_NAME} = :name", **values)
+        of_cron_job = f"{where} AND series = 'cronjob/' || :name"
+        rows = [*named, *table.select("runs", "series", of_cron_job, "LIMIT 1", **values)]
+        return {each for (each,) in rows}
 
     return {each for folder in archives.all_folders() for each in ask_table(archives, folder, ask)}
 

@@ -59,7 +59,6 @@ class OlderRuns(NamedTuple):
 
     total: int
     active: int  # in the period that was asked about
-    last_success: str | None  # its uid
 
 
 class RecordSet:

@@ -32,6 +32,8 @@ READ_WAIT_SECONDS, MERGE_WAIT_SECONDS = 10, 2
 # Another user's table is left to that user's writer, until it has gone without an update this long.
 ABANDONED_SECONDS = 3600
 
+# A workload's name without its kind. A query must spell it just so, to use the index.
+BARE_NAME = "substr(name, instr(name, '/') + 1)"
 _SCHEMA = f"""
 CREATE TABLE stamp (version, modified, generation);
 CREATE TABLE streams (name PRIMARY KEY, state);
@@ -47,9 +49,11 @@ CREATE INDEX pods_by_end ON pods (last);
 CREATE INDEX pods_by_name ON pods (name, created);
 CREATE INDEX pods_by_node ON pods (node, created);
 CREATE INDEX pods_by_series ON pods (series, created);
+CREATE INDEX pods_by_status ON pods (status, created);
 CREATE INDEX failed_pods ON pods (created) WHERE has_failed;
 CREATE INDEX runs_by_unit ON runs (unit);
 CREATE INDEX runs_by_end ON runs (last);
+CREATE INDEX runs_by_bare_name ON runs ({BARE_NAME});
 CREATE INDEX runs_by_series ON runs (series, began);
 CREATE TEMP TABLE dropped (unit INTEGER PRIMARY KEY);
 """

@@ -63,7 +63,7 @@ def are_normalized(joined: bytes, count: int = 1) -> bool:
 def _is_second(field: tuple[bytes]) -> bool:
     text = field[0].decode()
     try:
-        return normalized(f"{text}Z").startswith(text)
+        return text >= "1970" and datetime.fromisoformat(text).isoformat() == text
     except ValueError:
         return False
 

@@ -58,7 +58,8 @@ class LogRequest:
         self.namespace = ""  # of the newest run
         self._keys: Keys | None = None
         self._events = GrowthTracker(self.archives, "events")
-        self._events.advance()
+        if options.follow:
+            self._events.advance()
         self.selection = self._select()
         if self.target and not self._keys:
             raise names.not_found(self.archives, self.target)

@@ -56,10 +56,8 @@ class Selection:
         if self.record_set:
             keys = Keys([self.any_named, *(pod.name for pod in self.pods)])
             folders = {folder_of(pod.namespace) for pod in self.pods}
-        if extents is None:
-            extents = (
-                self.archives.within(self.since, self.until).having(keys).extents("logs", folders)
-            )
+        view = self.archives.within(self.since, self.until).having(keys)
+        extents = view.extents("logs", folders) if extents is None else view.among(extents)
         spans = Spans(self.archives, extents, keys)
         since, until = self.since or "0", self.until or "9"
         spans.found = [s for s in spans.found if s.block.last >= since and s.block.first <= until]
