@@ -78,7 +78,7 @@ def test_error_words_in_the_names_of_tests_do_not_crowd_out_a_failure():
     ],
 )
 def test_nccl_has_more_ways_to_report_a_lost_peer(message):
-    assert diagnose(raised(f"RuntimeError: {message}")).blames_peer
+    assert diagnose(raised(f"RuntimeError: {message}")).peer.in_job
 
 
 @pytest.mark.parametrize("day", ["709", "1231"])
@@ -91,11 +91,11 @@ def test_nccls_notes_after_a_timeout_are_no_cause_in_any_month(day):
     )
     header = f"[rank0]:[E{day} 17:05:38.162814866 ProcessGroupNCCL.cpp:2271] "
     finding = diagnose(log(*(header + text for text in said)))
-    assert (finding.position, finding.blames_peer) == (0, True)
+    assert (finding.position, finding.peer.in_job) == (0, True)
 
 
 def test_a_rank_that_stops_for_anothers_failure_is_a_victim():
-    assert diagnose(raised("RuntimeError: another rank reported a failure")).blames_peer
+    assert diagnose(raised("RuntimeError: another rank reported a failure")).peer.in_job
 
 
 def test_an_exporters_errors_at_exit_do_not_hide_a_crash():
@@ -105,7 +105,7 @@ def test_an_exporters_errors_at_exit_do_not_hide_a_crash():
 
 def test_a_lost_peer_counts_even_if_the_program_caught_it_and_saved_its_files():
     caught = log(HEADER, '  File "a.py", line 3, in step', "OSError: Connection closed by peer")
-    assert diagnose(caught + log(*(f"syncing file {n}" for n in range(12)))).blames_peer
+    assert diagnose(caught + log(*(f"syncing file {n}" for n in range(12)))).peer.in_job
 
 
 def test_a_traceback_that_was_logged_as_a_warning_yields_to_any_later_error():

@@ -39,10 +39,16 @@ def samples():
             yield pytest.param(lines, int(code), quotes, id=name)
 
 
+def reason(winner, other):
+    """The criterion by which one candidate beats another."""
+    criteria = ranking.CRITERIA.items()
+    return next((name for name, score in criteria if score(winner) != score(other)), "tie")
+
+
 def explanation(lines, exit_code):
     """Each candidate, best first, with the criterion by which it beat the next."""
     ranked = rank_candidates(read_window(lines), exit_code)
-    reasons = [*starmap(ranking.reason, pairwise(ranked)), "last"]
+    reasons = [*starmap(reason, pairwise(ranked)), "last"]
     return "\n".join(
         f"{f.error.quoted.text}\n    {why}" for f, why in zip(ranked, reasons, strict=False)
     )
@@ -73,7 +79,7 @@ def test_every_format_wins_on_a_sample(rankings):
 
 
 def test_every_criterion_decides_a_sample(rankings):
-    reasons = {ranking.reason(*ranked[:2]) for ranked in rankings if len(ranked) > 1}
+    reasons = {reason(*ranked[:2]) for ranked in rankings if len(ranked) > 1}
     assert set(ranking.CRITERIA) - reasons == set()
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from afterpod.history.objects import JobObject, JobSpec, Metadata, ObjectReference, PodTemplate
-from afterpod.history.workload_rules import Membership, parse_rule
-from afterpod.history.workloads import Workloads, WorkloadSettings
+from afterpod.history.workload_rules import Membership
+from afterpod.history.workloads import Workloads, WorkloadSettings, parse_rule
 from support import REPO
 from support.product import afterpod, records
 
@@ -246,12 +246,18 @@ def test_a_users_rule_comes_before_the_built_in_ones():
     ("rule", "complaint"),
     [
         ("sweep", "is not a workload rule"),
-        ('{"kind": "a"}', "needs `name`"),
+        ('{"kind": "a"}', "missing required field `name`"),
         ('{"kind": "a", "name": "pod-name", "roles": "label:r"}', "did you mean role"),
-        ('{"kind": "a", "name": "sweep"}', "`name` of .* 'sweep' is not one of label:KEY"),
+        ('{"kind": "a", "name": "sweep"}', "`name` has 'sweep', which is not one of label:KEY"),
         ('{"kind": "a", "name": "pod-name ~ ("}', "is not a regular expression"),
-        ('{"kind": "a", "name": {"label": "x"}}', "must be a source"),
-        ('{"kind": "a", "name": "pod-name", "owner": ["x"]}', "must be one pattern"),
+        (
+            '{"kind": "a", "name": {"label": "x"}}',
+            r"Expected `str \| array`, got `object` - at `\$.name`",
+        ),
+        (
+            '{"kind": "a", "name": "pod-name", "owner": ["x"]}',
+            r"Expected `str \| null`, got `array` - at `\$.owner`",
+        ),
         ('{"kind": "a", "name": "pod-name", "uid": "annotation:x"}', "only name, role"),
     ],
 )

@@ -196,6 +196,20 @@ def test_argos_message_says_why_a_step_got_sigterm(scene, message, cause):
     assert "hunter2" not in "".join(path.read_text() for path in scene.root.glob("ml/*.jsonl"))
 
 
+def test_an_argo_step_that_waits_for_a_quota_shows_the_refusal(scene):
+    refusal = 'pods "train-fit-1" is forbidden: exceeded quota: gpus, requested: nvidia.com/gpu=8'
+    step = {"type": "Pod", "phase": "Pending", "inputs": {"parameters": ["hunter2"]}}
+    workflow = Owner(scene, "Workflow", "argoproj.io/v1alpha1")
+    workflow.status(1, phase="Running", nodes={"a": step | {"message": refusal}})
+    answer = scene.why("workflow/train")
+    assert (answer.get("cause"), answer["trouble"]) == (None, "never-created")
+    assert "exceeded quota: gpus" in answer["message"]
+    workflow.pod("train-fit-1", 30)
+    workflow.status(31, phase="Running", nodes={"a": step | {"phase": "Running"}})
+    assert "trouble" not in scene.why("workflow/train")
+    assert "hunter2" not in "".join(path.read_text() for path in scene.root.glob("ml/*.jsonl"))
+
+
 def spark_pod(scene, role, at, selector="spark-1", **options):
     labels = {"spark-app-name": "train", "spark-app-selector": selector, "spark-role": role}
     return scene.pod(f"train-{role}-{at}", at, labels=labels, **options).start(at + 1)

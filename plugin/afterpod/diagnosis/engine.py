@@ -38,11 +38,6 @@ class FoundError:
     rank: int | None = None  # of the process that printed it, if the line shows it
     is_final: bool = False  # it is no summary, symptom or guess that earlier lines might improve on
 
-    @property
-    def blames_peer(self) -> bool:
-        """Whether the error only reports that another process of the job died or went silent."""
-        return self.peer is not None and self.peer.in_job
-
 
 def diagnose(
     lines: Sequence[LogLine], termination_message: str | None = None, exit_code: int | None = None

@@ -51,10 +51,6 @@ class Features:
         return self.error.role in Role.SUMMARY
 
     @property
-    def is_wrapper(self) -> bool:
-        return self.error.role is Role.WRAPPER
-
-    @property
     def stands(self) -> bool:
         return not self.survived or self.is_pointed_at or bool(self.failed_check)
 

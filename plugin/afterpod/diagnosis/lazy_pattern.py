@@ -6,29 +6,21 @@ bounded or possessive. bench/diagnosis.py checks that with hostile lines.
 """
 
 import re
-from functools import cached_property
+from collections.abc import Callable
 
 
 class LazyPattern:
+    match: Callable[[str], re.Match[str] | None]
+    search: Callable[[str], re.Match[str] | None]
+    findall: Callable[[str], list[tuple[str, ...]]]
+    sub: Callable[[str, str], str]
+
     def __init__(self, *alternatives: str, ignore_case: bool = False) -> None:
-        self._source = "|".join(alternatives)
-        self._flags = re.ASCII | (re.IGNORECASE if ignore_case else 0)
+        self._source = "(?i)" * ignore_case + "|".join(alternatives)
 
-    @cached_property
-    def _compiled(self) -> re.Pattern[str]:
-        return re.compile(self._source, self._flags)
-
-    def match(self, text: str) -> re.Match[str] | None:
-        return self._compiled.match(text)
-
-    def search(self, text: str) -> re.Match[str] | None:
-        return self._compiled.search(text)
-
-    def findall(self, text: str) -> list[tuple[str, ...]]:
-        return self._compiled.findall(text)
-
-    def sub(self, replacement: str, text: str) -> str:
-        return self._compiled.sub(replacement, text)
+    def __getattr__(self, name: str) -> object:
+        method = vars(self)[name] = getattr(re.compile(self._source, re.ASCII), name)
+        return method
 
 
 def words(*phrases: str) -> LazyPattern:

@@ -26,7 +26,7 @@ CRITERIA: dict[str, Callable[[Features], int]] = {
     "is no consequence": lambda each: not each.is_consequence,
     "has an error's format or level": lambda each: each.error.strength > Strength.HINT,
     "was not survived": lambda each: not each.survived,
-    "names the child that failed": lambda each: each.is_wrapper,
+    "names the child that failed": lambda each: each.error.role is Role.WRAPPER,
     "is a crash, or else a trace": lambda each: max(each.error.strength, Strength.REPORTED),
     "has error words": lambda each: each.error.strength > Strength.NEUTRAL,
     "is nearer the end": lambda each: -each.distance,
@@ -39,8 +39,3 @@ def ranked(described: list[Features]) -> list[Features]:
     """Order the plausible candidates, best first."""
     plausible = filter(is_plausible, described)
     return sorted(plausible, key=lambda each: [-score(each) for score in CRITERIA.values()])
-
-
-def reason(winner: Features, other: Features) -> str:
-    """Name the criterion by which one candidate beats another."""
-    return next((name for name, score in CRITERIA.items() if score(winner) != score(other)), "tie")

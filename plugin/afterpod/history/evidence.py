@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from afterpod.history import reasons, resources, results
 from afterpod.history.node_events import NOTICE_SECONDS, SHUTDOWN, NodeEvents
 from afterpod.history.owner_reports import OwnerReport, reports_in
 from afterpod.history.systems import kubernetes, system_of
+from afterpod.history.systems.definitions import Meaning
 from afterpod.records import (
     DEFAULT_GRACE_SECONDS,
     Container,
@@ -57,14 +58,9 @@ def _second_of(event: Event) -> str:
 
 
 class Evidence:
-    """Made by `stops.evidence_of`."""
+    """Made by `stops.evidence_of`, which sets `stop`."""
 
-    def __init__(
-        self,
-        records: Iterable[Record],
-        result: results.TaskResult | None,
-        find_stop: "Callable[[Evidence], Stop | None]",
-    ) -> None:
+    def __init__(self, records: Iterable[Record], result: results.TaskResult | None) -> None:
         """In the order seen: the pod's records, at least one `pod`, its owners' and node's."""
         self.pods: list[Pod] = []
         self.exits: dict[tuple[str, int], Exit] = {}
@@ -103,7 +99,7 @@ class Evidence:
         for name in self.ignored:
             self.specs[name] = replace(self.specs[name], type="sidecar")
         self.result, self.result_rule = result, results.rule_of(self.first)
-        self._find_stop = find_stop
+        self.stop: Stop | None = None
 
     @cached_property
     def reports(self) -> list[OwnerReport]:
@@ -188,10 +184,6 @@ class Evidence:
         failures = (job for job in batch if job.condition in ("FailureTarget", "Failed"))
         return next((j for j in failures if reason in (None, j.reason) and j.time <= latest), None)
 
-    @cached_property
-    def stop(self) -> Stop | None:
-        return self._find_stop(self)
-
     def kubelet_acted(self, since: str, stopped: str) -> bool:
         """Whether kubelet did anything for the pod from `since` until just after it was stopped."""
         end = times.shifted(stopped, self.grace_seconds + KUBELET_REPORT_SECONDS)
@@ -222,7 +214,7 @@ class Evidence:
         is_back = is_unmarked or self.node.was_ready(later, time) or self.kubelet_acted(later, time)
         return None if is_back else min(since, time)
 
-    def shutdown_during(self, exited: Exit) -> tuple[Event, reasons.Meaning] | None:
+    def shutdown_during(self, exited: Exit) -> tuple[Event, Meaning] | None:
         """The notice of the node's shutdown or reclaim that came just before the run ended."""
         ended = exited.finished or exited.time
         notice = self.node.notice(ended, exited.started or self.created, NOTICE_SECONDS)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from afterpod.causes import Cause, Subcause
 from afterpod.history import probes, reasons, results
 from afterpod.history.evidence import SIGNAL_EXITS, Evidence, Stop
-from afterpod.history.reasons import Meaning
 from afterpod.history.resources import MemoryLimit
-from afterpod.history.systems import tekton
+from afterpod.history.systems import SYSTEMS
+from afterpod.history.systems.definitions import Meaning
 from afterpod.records import Container, Exit, OwnerState, Pod, ResultKind
 from afterpod.runtime import times
 
@@ -16,6 +16,7 @@ HOOK_SECONDS = 30
 # Kubelet can report on its pods this long before it reports the reboot.
 BOOT_SECONDS = 20
 
+_EXIT_REASONS = dict(row for system in SYSTEMS for row in system.exit_reasons.items())
 _OWNER_RESULTS: dict[OwnerState, ResultKind] = {
     "succeeded": "succeeded",
     "crashed": "error",
@@ -115,10 +116,8 @@ def _ending_of(
         return _ContainerEnding("start-error", quote=exited.termination_message)
     if exited.exit_code == 0 and (ending := _result_behind(evidence, exited)):
         return ending
-    if exited.reason == tekton.STEP_TIMEOUT:
-        return _ContainerEnding("deadline", "step-timeout")
-    if exited.reason == tekton.STEP_CANCELLED:
-        return _ContainerEnding("deleted", "step-cancelled")
+    if exited.reason in _EXIT_REASONS:
+        return _ContainerEnding(*_EXIT_REASONS[exited.reason])
     if exited.reason == "OOMKilled":
         if exited.exit_code == 0:
             return _ContainerEnding("succeeded", "child-oom-ignored")

@@ -4,6 +4,7 @@ from afterpod.causes import CAUSES, SUBCAUSES, Cause, Subcause
 from afterpod.history.evidence import Stop
 from afterpod.history.exit_verdict import Verdict
 from afterpod.history.resources import MemoryLimit
+from afterpod.history.results import SIGNALS
 from afterpod.records import Container, Exit, Pod
 from afterpod.runtime import times
 from afterpod.runtime.settings import size_text
@@ -12,10 +13,6 @@ from afterpod.runtime.settings import size_text
 MAX_QUOTE_CHARACTERS = 400
 MAX_FAILED_CONTAINERS = 3
 
-# By exit code, which is 128 plus Linux's number, whatever system the sentence is made on.
-_SIGNALS = {
-    132: "SIGILL", 134: "SIGABRT", 135: "SIGBUS", 136: "SIGFPE", 139: "SIGSEGV", 143: "SIGTERM",
-}  # fmt: skip
 _ROLES = {"main": "container", "init": "init container", "sidecar": "sidecar container"}
 _NODE_STATES = {"not-ready": "; the node was not ready", "rebooted": "; the node had rebooted"}
 
@@ -44,11 +41,11 @@ def _duration(record: Exit) -> str:
 
 
 def exited(record: Exit) -> str:
-    name = _SIGNALS.get(record.exit_code or 0)
+    name = SIGNALS.get((record.exit_code or 0) - 128) if record.exit_code != 137 else None
     lines = (record.termination_message or "").strip().splitlines()
     return (
         f"exited with {record.exit_code}"
-        + (f" (as after {name})" if name else "")
+        + (f" (as after SIG{name})" if name else "")
         + _duration(record)
         + quoted(lines[-1] if lines else None)
     )

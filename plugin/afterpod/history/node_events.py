@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from afterpod.history.reasons import EventPattern, Meaning, meaning_of
+from afterpod.history.reasons import meaning_of
+from afterpod.history.systems.definitions import EventPattern, Meaning
 from afterpod.records import Event
 from afterpod.runtime import times
 

@@ -22,6 +22,7 @@ from afterpod.runtime import times
 MESSAGE_END_CHARACTERS = 1000
 # The latest records of an owner that are kept, to explain why it deleted its pods.
 KEPT_RECORDS = 4
+_REFUSAL = re.compile(r'pods "[^"]+" is forbidden: ')
 _NUMBERS = re.compile(r"\d+")
 
 
@@ -33,6 +34,7 @@ class _PhaseOrCondition(NamedTuple):
     time: str | None
     is_phase: bool = False
     is_last: bool = False  # the object is over, so it will not be restarted
+    parts: int = 0  # how many are refused: when one gets its pod, the others are refused anew
 
     @property
     def key(self) -> str:
@@ -42,7 +44,7 @@ class _PhaseOrCondition(NamedTuple):
     def signature(self) -> str:
         """What must change for another record. A queue rewrites its figures all the time."""
         text = f"{self.key} {self.reason} {_NUMBERS.sub('', (self.message or '')[:200])}"
-        return f"{text} (last)" if self.is_last else text
+        return text + " (last)" * self.is_last + (f" ({self.parts})" if self.parts else "")
 
 
 class TrackedOwner(msgspec.Struct, omit_defaults=True, gc=False):
@@ -57,13 +59,13 @@ class TrackedOwner(msgspec.Struct, omit_defaults=True, gc=False):
     is_watched: bool = True
 
 
-def _value(owner: OwnerObject, path: str | None) -> Any:
-    first, *rest = (path or "").split(".")
-    raw = (owner.status or {}).get(first)
-    value = msgspec.json.decode(raw) if raw else None
-    for name in rest:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
+def _value(owner: OwnerObject, path: str | None, wanted: Any = Any) -> Any:
+    fields = owner.status or {}
+    *parents, name = (path or "").split(".")
+    for parent in parents:
+        raw = bytes(fields.get(parent, b""))
+        fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw]) if raw[:1] == b"{" else {}
+    return msgspec.json.decode(fields[name], type=wanted) if name in fields else None
 
 
 def _text(owner: OwnerObject, path: str | None) -> str | None:
@@ -78,15 +80,17 @@ def _statuses(owner: OwnerObject, kind: OwnerKind) -> Iterator[_PhaseOrCondition
             _text(owner, path) for path in (kind.reason, kind.message, kind.time)
         )
         yield _PhaseOrCondition(phase, None, reason, message, time, is_phase=True)
-    for each in msgspec.convert(_value(owner, "conditions") or [], list[Condition]):
+    parts = _value(owner, kind.refusals, dict[str, Condition] | None) or {}
+    if refusals := [each.message for each in parts.values() if _REFUSAL.match(each.message or "")]:
+        yield _PhaseOrCondition("Refused", None, None, refusals[0], None, parts=len(refusals))
+    for each in _value(owner, "conditions", list[Condition] | None) or ():
         truth = None if each.status == "True" else each.status
         status = _PhaseOrCondition(
             each.type, truth, each.reason, each.message, each.last_transition_time
         )
         is_noise = kind.ignore and re.fullmatch(kind.ignore, each.message or "")
-        is_news = kind.state_of(status.key) or not (truth or kind.phase)
-        if each.type and is_news and not is_noise:
-            state = kind.state_of(status.key)
+        state = kind.state_of(status.key)
+        if each.type and (state or not (truth or kind.phase)) and not is_noise:
             is_retried = state == "failed" and refined(state, each.reason, None) == "restarting"
             yield status._replace(is_last=is_retried and bool(_text(owner, kind.ended)))
 
@@ -111,7 +115,6 @@ class OwnerHistory:
     ) -> None:
         self._table = table
         self._redact = redact
-        self._gone: Recent[None] = Recent(remembered_gone)
         self._parents: Recent[str] = Recent(remembered_gone)  # uids, by NAMESPACE/WORKLOAD
         for uid in table.uids():
             self._save(uid, table[uid])
@@ -192,7 +195,7 @@ class OwnerHistory:
         A reader must not wait for ever on a status that afterpod no longer sees.
         """
         records = []
-        for uid in [uid for uid in self._table.uids() if uid not in self._gone]:
+        for uid in [uid for uid in self._table.uids() if uid not in self._table.retired]:
             tracked = self._table[uid]
             if tracked.kind != kind or namespace not in (None, tracked.created.namespace):
                 continue
@@ -211,8 +214,8 @@ class OwnerHistory:
         self._table[uid] = tracked
         for child in filter(None, map(child_workload_of, tracked.records)):
             self._parents.add(f"{tracked.created.namespace}/{child}", uid)
-        if tracked.is_gone and (oldest := self._gone.add(uid, None)):
-            self._table.discard(oldest)
+        if tracked.is_gone:
+            self._table.retire(uid)
 
 
 def _last_time(tracked: TrackedOwner) -> str:

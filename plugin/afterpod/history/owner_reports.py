@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from afterpod.causes import Cause
 from afterpod.history.reasons import SEARCHED_CHARACTERS
-from afterpod.history.systems import OWNER_KINDS, SYSTEMS
+from afterpod.history.systems import NO_SYSTEM, OWNER_KINDS, SYSTEMS
+from afterpod.history.systems.definitions import System
 from afterpod.records import Event, Job, OwnerState, Record
 
 # The states that end a run, with the cause of each where no pod explains it.
@@ -39,22 +40,21 @@ _BATCH_CONDITIONS: dict[tuple[str, str | None], OwnerState] = {
     ("Failed", None): "failed",
 }
 
-_EVENTS = [row for system in SYSTEMS for row in system.events.items()]
+_EVENTS = [(*row, system) for system in SYSTEMS for row in system.events.items()]
+_BY_OWNER = {owner.kind: system for system in SYSTEMS for owner in system.owners}
 _REFINEMENTS = [row for system in SYSTEMS for row in system.refinements]
 _QUEUES = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.is_queue}
 PARTS = {kind.kind.partition("/")[2] for kind in OWNER_KINDS if kind.part_of}
 
 _CONFLICT = re.compile("already exists|Operation cannot be fulfilled")
 _DENIAL = re.compile("forbidden|is invalid|denied|exceeded")
-_FIRST_FAILED_JOB = re.compile(r"\(first failed job: (\S+)\)")
-_GO_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
-_GO_ESCAPE = re.compile(r'\\(["\\])')
 _CREATED_POD = re.compile(r"(?:Created|Deleted) pod: (\S+)")
 
 
 class OwnerReport(NamedTuple):
     state: OwnerState
     record: Job | Event
+    system: System  # whose row it matched
 
     @property
     def time(self) -> str:
@@ -67,12 +67,12 @@ class OwnerReport(NamedTuple):
     @property
     def is_command(self) -> bool:
         """Whether a user asked for it, and not a policy."""
-        return self.record.reason == "CommandIssued"
+        return self.record.reason in self.system.commands
 
     @property
     def is_of_queue(self) -> bool:
         """A queue reports on an object of its own, and on the job that it stops."""
-        return self.record.object.kind in _QUEUES or self.record.reason == "Stopped"
+        return self.record.object.kind in _QUEUES or self.record.reason in self.system.queue_events
 
     @property
     def is_refusal(self) -> bool:
@@ -93,14 +93,13 @@ class OwnerReport(NamedTuple):
     @property
     def is_of_batch_job(self) -> bool:
         subject = self.record.object
-        is_volcano = self.record.reason in ("ExecuteAction", "CommandIssued")
         is_batch = subject.kind == "Job" and subject.api_version in (None, "batch/v1")
-        return is_batch and not (is_volcano or (self.is_of_queue and self.is_final))
+        return is_batch and not (self.system.kinds or (self.is_of_queue and self.is_final))
 
     @property
     def first_failed_job(self) -> str | None:
-        """The child Job that a failed JobSet names."""
-        match = _FIRST_FAILED_JOB.search(self.record.message)
+        pattern = self.system.failed_child
+        match = re.search(pattern, self.record.message) if pattern else None
         return match[1] if match else None
 
 
@@ -117,34 +116,30 @@ def refined(state: OwnerState, reason: str | None, message: str | None) -> Owner
 @cache
 def _any_event() -> re.Pattern[str]:
     """Most Events mean nothing, which one match shows."""
-    return re.compile("|".join(pattern for pattern, _ in _EVENTS))
+    return re.compile("|".join(row[0] for row in _EVENTS))
 
 
 def report_of(record: Record) -> OwnerReport | None:
     """What the record says about a workload's state, if anything."""
     if isinstance(record, Job):
-        if record.object.api_version:
-            state, message = record.state, record.message  # an earlier release told less apart
+        state, message, system = record.state, record.message, NO_SYSTEM
+        if version := record.object.api_version:
+            system = _BY_OWNER.get(f"{version.partition('/')[0]}/{record.object.kind}", system)
         else:
             state, message = _BATCH_CONDITIONS.get((record.condition, record.status)), ""
-        return OwnerReport(refined(state, record.reason, message), record) if state else None
+        # An earlier release told fewer states apart.
+        return state and OwnerReport(refined(state, record.reason, message), record, system)
     if isinstance(record, Event) and record.object.kind not in ("Pod", "Node"):
         text = f"{record.object.kind} {record.reason}: {record.message}"
-        for pattern, state in _EVENTS if _any_event().match(text) else ():
+        for pattern, state, system in _EVENTS if _any_event().match(text) else ():
             if re.match(pattern, text):
-                return OwnerReport(refined(state, record.reason, record.message), record)
+                return OwnerReport(refined(state, record.reason, record.message), record, system)
     return None
 
 
 def reports_in(records: Iterable[Record]) -> list[OwnerReport]:
     """The reports, oldest first. Within a second, they keep the order that they were seen in."""
     return sorted(filter(None, map(report_of, records)), key=lambda report: report.time[:19])
-
-
-def readable_refusal(message: str) -> str | None:
-    """Takes the API server's sentences out of the Go dump that Volcano reports a refusal in."""
-    found = sorted({_GO_ESCAPE.sub(r"\1", text) for text in _GO_STATUS_MESSAGE.findall(message)})
-    return f"Error creating: {'; '.join(found)}" if found else None
 
 
 def created_pod_of(record: Record) -> str | None:

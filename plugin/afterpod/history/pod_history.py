@@ -23,8 +23,7 @@ from afterpod.history.objects import (
     version_of,
 )
 from afterpod.history.owner_history import OwnerHistory, TrackedOwner, reference_to
-from afterpod.history.owner_reports import readable_refusal, report_of
-from afterpod.history.private_values import without_private_values
+from afterpod.history.owner_reports import report_of
 from afterpod.history.stores import Changes, Recent, Saved, Table
 from afterpod.history.tracked_pod import TrackedPod
 from afterpod.history.workload_rules import Membership
@@ -70,32 +69,27 @@ class History:
         self.policy = policy
         self.identities = IdentityIndex()
         self._changes = Changes()
-        self.pods = Table("pod", TrackedPod, self._changes, saved)
-        self._jobs = Table("job", _TrackedJob, self._changes, saved)
-        self.owners = OwnerHistory(
-            Table("owner", TrackedOwner, self._changes, saved),
-            policy.remembered_gone,
-            policy.redact.text,
-        )
+        keep = policy.remembered_gone
+        self.pods = Table("pod", TrackedPod, self._changes, saved, keep)
+        self._jobs = Table("job", _TrackedJob, self._changes, saved, keep)
+        owners = Table("owner", TrackedOwner, self._changes, saved, keep)
+        self.owners = OwnerHistory(owners, keep, policy.redact.text)
         # Each Event's namespace and count.
         self._counts = Table("event", tuple[str, int], self._changes, saved)
         # Events that wait for their pod, by its uid.
         self._held = Table("held", list[Event], self._changes, saved)
         # Events that can explain a pod's end, by the name of its node or the uid of an owner.
-        self._context = Table("context", list[Event], self._changes, saved)
-        self._with_context: Recent[None] = Recent(policy.remembered_gone)
-        self._with_context.update(dict.fromkeys(self._context.uids()))
+        self._context = Table("context", list[Event], self._changes, saved, keep)
+        self._context.retired.update(dict.fromkeys(self._context.uids()))
         self._held_count = sum(len(self._held[uid]) for uid in self._held.uids())
         self._due = dict.fromkeys(self._held.uids(), 0.0)  # in order of time
-        self._gone_pods: Recent[None] = Recent(policy.remembered_gone)
-        self._gone_jobs: Recent[None] = Recent(policy.remembered_gone)
-        self._owners: Recent[Membership] = Recent(policy.remembered_gone)
+        self._owners: Recent[Membership] = Recent(keep)
         # Not saved, since an owner's status changes whenever it gets a pod.
-        self._keeping_specs: Recent[None] = Recent(policy.remembered_gone)
+        self._keeping_specs: Recent[None] = Recent(keep)
         for uid in self.pods.uids():
             self._index(uid, self.pods[uid], now=0)
         for uid in self._jobs.uids():
-            self._index_job(uid, self._jobs[uid])
+            self._save_job(uid, self._jobs[uid], [])
 
     def take_changes(self) -> Mapping[str, bytes | None]:
         return self._changes.take()
@@ -161,7 +155,7 @@ class History:
                 if not pod.gone and is_missing(pod.uid, pod.namespace):
                     records += self._vanish(pod.uid, since, time, now)
         elif kind is JobObject:
-            for uid in [uid for uid in self._jobs.uids() if uid not in self._gone_jobs]:
+            for uid in [uid for uid in self._jobs.uids() if uid not in self._jobs.retired]:
                 known = self._jobs[uid]
                 created = known.records[0]
                 if is_missing(uid, created.namespace):
@@ -181,19 +175,16 @@ class History:
         """Like `after_listing`, for a GROUP/Kind. `listed` is None if it may not be watched."""
         return self._published(self.owners.after_listing(kind, namespace, listed, time))
 
-    def job_records(self, tracked: TrackedPod) -> list[Job]:
-        uids = [owner.uid or "" for owner in tracked.first.owners or ()]
-        records = [record for job in map(self._jobs.get, uids) if job for record in job.records]
-        for uid in dict.fromkeys([*uids, tracked.first.workload_uid]):
-            records += self.owners.records(uid)
-        return records
-
     def _context_of(self, tracked: TrackedPod) -> list[Record]:
         """The records of a pod's owners and node that its verdict can depend on."""
         first = tracked.first
-        keys = {tracked.last.node, first.workload_uid, *(o.uid for o in first.owners or ())}
-        events = [event for key in keys if key for event in self._context.get(key) or ()]
-        return [*self.job_records(tracked), *events]
+        keys = [*(owner.uid for owner in first.owners or ()), first.workload_uid, tracked.last.node]
+        records: list[Record] = []
+        for key in dict.fromkeys(filter(None, keys)):
+            job = self._jobs.get(key)
+            records += job.records if job else self.owners.records(key)
+            records += self._context.get(key) or ()
+        return records
 
     def _keep_as_context(self, event: Event) -> None:
         if is_node_evidence(event):
@@ -206,8 +197,7 @@ class History:
             return
         others = [e for e in self._context.get(key) or () if e.event_uid != event.event_uid]
         self._context[key] = [*others, event][-CONTEXT_EVENTS:]
-        if oldest := self._with_context.add(key, None):
-            self._context.discard(oldest)
+        self._context.retire(key)
 
     def _published(self, records: Iterable[Record]) -> list[Record]:
         known = self.identities.by_uid
@@ -228,8 +218,7 @@ class History:
                 self._owners.add(owner.uid, Membership(first.workload, first.workload_uid))
         if tracked.awaits_end:
             self._due.setdefault(uid, now + SETTLE_SECONDS)
-        elif tracked.last.gone and (oldest := self._gone_pods.add(uid, None)):
-            self.pods.discard(oldest)
+        elif tracked.last.gone and (oldest := self.pods.retire(uid)):
             self.identities.forget(oldest)
 
     def _observe_pod(self, pod: PodObject, now: float, deleted: bool) -> list[Record]:
@@ -323,11 +312,8 @@ class History:
         latest = {r.condition: replace(r, labels=None) for r in (*known.records, *new)}
         known.records = list(latest.values())
         self._jobs[uid] = known
-        self._index_job(uid, known)
-
-    def _index_job(self, uid: str, known: _TrackedJob) -> None:
-        if known.is_gone and (oldest := self._gone_jobs.add(uid, None)):
-            self._jobs.discard(oldest)
+        if known.is_gone:
+            self._jobs.retire(uid)
 
     def _observe_owner(self, owner: OwnerObject, deleted: bool) -> list[Job]:
         kind = self.policy.workloads.owner_kind(owner.api_version, owner.kind)
@@ -349,8 +335,6 @@ class History:
         event = translate.event_record(seen)
         if event.count <= (self._counts.get(event.event_uid) or ("", 0))[1]:
             return []
-        if event.reason == "FailedCreate" and (refusal := readable_refusal(event.message)):
-            event.message = without_private_values(refusal)
         event.message = self.policy.redact.text(event.message)  # a failed probe's output is in it
         self._counts[event.event_uid] = seen.metadata.namespace, event.count
         if event.pod is None:
@@ -364,11 +348,8 @@ class History:
             event.uid = named.uid
         uid = event.uid and self.identities.current_uid(event.uid)
         if uid and (tracked := self.pods.get(uid)):
-            event.pod, event.uid, event.node = (
-                tracked.last.pod,
-                uid,
-                tracked.last.node or event.node,
-            )
+            event.pod, event.uid = tracked.last.pod, uid
+            event.node = tracked.last.node or event.node
             tracked.add_event(event)
             self.pods[uid] = tracked
         elif uid and (self._held_count < MAX_HELD_EVENTS or not self.policy.remembered_gone):

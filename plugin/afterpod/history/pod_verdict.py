@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from afterpod.history import reasons, results, stuck
 from afterpod.history.evidence import Evidence
 from afterpod.history.exit_verdict import OomKill, Verdict, judge_exit, main_exits
-from afterpod.history.reasons import Meaning
 from afterpod.history.resources import MemoryLimit
+from afterpod.history.systems.definitions import Meaning
 from afterpod.records import Container, Exit
 from afterpod.runtime import times
 from afterpod.runtime.settings import duration
@@ -49,16 +49,11 @@ def _failed_containers(evidence: Evidence) -> Iterator[Verdict]:
             yield verdict
 
 
-def _stuck(obstacle: stuck.Obstacle) -> Verdict:
-    cause, subcause = reasons.refined(obstacle.meaning, obstacle.quote)
-    return Verdict(cause, obstacle.since, subcause, obstacle.quote, obstacle.container)
-
-
 def _not_admitted(evidence: Evidence) -> Verdict | None:
     for pod in evidence.pods:
-        if pod.phase == "Failed" and reasons.is_rejection(pod) and not evidence.has_started():
-            subcause = reasons.refined(Meaning("not-admitted"), pod.status_message).subcause
-            return Verdict("not-admitted", pod.time, subcause, pod.status_message, status=pod)
+        if reasons.is_rejection(pod, had_started=False) and not evidence.has_started():
+            verdict = stuck.obstacle(Meaning("not-admitted"), pod.time, pod.status_message, None)
+            return verdict._replace(status=pod)
     return None
 
 
@@ -84,9 +79,7 @@ def _failing_or_stuck(evidence: Evidence) -> Verdict | None:
         each for each in failed if each.container in evidence.helpers and each.time >= since
     ]
     names = {verdict.container for verdict in failed}
-    waiting = (
-        v for v in map(_stuck, stuck.waiting_containers(evidence)) if v.container not in names
-    )
+    waiting = (v for v in stuck.waiting_containers(evidence) if v.container not in names)
     found = [*(each for each in failed if each not in consequences), *waiting]
     # A failed sidecar is restarted, so any other container's failure explains more.
     found.sort(key=lambda v: (v.is_about_sidecar, v.container in evidence.helpers, v.time))
@@ -175,13 +168,7 @@ def _unschedulable(evidence: Evidence) -> Verdict | None:
     if pod.node or not (events or pod.unscheduled == "Unschedulable"):
         return None
     quote = pod.unscheduled_message or (events[-1].message if events else None)
-    subcause = reasons.refined(Meaning("unschedulable"), quote).subcause
-    return Verdict("unschedulable", evidence.first.created or pod.time, subcause, quote)
-
-
-def _stuck_by_events(evidence: Evidence) -> Verdict | None:
-    obstacle = stuck.obstacle_in_events(evidence)
-    return _stuck(obstacle) if obstacle else None
+    return stuck.obstacle(Meaning("unschedulable"), evidence.first.created or pod.time, quote, None)
 
 
 def _stopped(evidence: Evidence) -> Verdict | None:
@@ -233,7 +220,7 @@ RULES: tuple[Callable[[Evidence], Verdict | None], ...] = (
     _deleted_when_done,
     _failing_or_stuck,
     _unschedulable,
-    _stuck_by_events,
+    stuck.obstacle_in_events,
     _stopped,
     _node_not_ready,
     _held_by_helper,

@@ -1,19 +1,14 @@
 """What Kubernetes' reasons and messages mean, as tables. The first match wins."""
 
 import re
-from typing import NamedTuple
 
 from afterpod.causes import OWN, TRANSIENT, UNCLEAR, Cause, Fault, Subcause
-from afterpod.records import Event, OwnerState, Pod
+from afterpod.history.systems import SYSTEMS
+from afterpod.history.systems.definitions import EventPattern, Meaning
+from afterpod.records import Event, Pod
 
 # Anyone in a namespace can write an Event of any length, and some patterns take quadratic time.
 SEARCHED_CHARACTERS = 2000
-
-
-class Meaning(NamedTuple):
-    cause: Cause
-    subcause: Subcause | None = None
-
 
 _EVICTED = Meaning("evicted", "node-pressure")
 _PREEMPTED = Meaning("preempted")
@@ -24,9 +19,6 @@ _NO_IMAGE = Meaning("image-pull")
 _NO_START = Meaning("start-error")
 _NO_VOLUME = Meaning("mount-failed")
 _HOOK = Meaning("start-error", "post-start-hook")
-_KUEUE_PREEMPTION = Meaning("preempted", "kueue-preemption")
-_KUEUE_EVICTION = Meaning("evicted", "kueue-eviction")
-_QUEUE_TIME_LIMIT = Meaning("deadline", "queue-time-limit")
 EVICTION_API = Meaning("evicted", "eviction-api")
 
 # status.reason: kubelet, or a controller, ended the pod without deleting it.
@@ -52,15 +44,8 @@ DISRUPTIONS = {
 }
 # These two come with the Failed phase, and need no deletion.
 FINAL_DISRUPTIONS = frozenset({"DeletionByPodGC", "TerminationByKubelet"})
-# Kueue's TerminationTarget condition, on a plain pod, has its own reasons.
-_KUEUE_DISRUPTION = re.compile(r"Workload\w+|StoppedByKueue|NotAdmitted|NoMatchingWorkload")
-# What a queue reports about a pod's owner.
-QUEUE_STOPS: dict[OwnerState, Meaning] = {
-    "preempted": _KUEUE_PREEMPTION,
-    "evicted": _KUEUE_EVICTION,
-    "deactivated": _KUEUE_EVICTION,
-    "timed-out": _QUEUE_TIME_LIMIT,
-}
+DISRUPTION_TYPES = ("DisruptionTarget", *(each.disruption for each in SYSTEMS if each.disruption))
+_OTHER_DISRUPTIONS = [row for system in SYSTEMS for row in system.disruptions.items()]
 
 # status.reason, and the Event's, when kubelet does not admit a pod.
 REFUSALS = re.compile(
@@ -92,13 +77,6 @@ STATUS_LOST = frozenset({"ContainerStatusUnknown", "Unknown"})
 # https://github.com/kubernetes/kubernetes/pull/136964
 RESTARTING_ALL = "RestartingAllContainers"
 
-
-class EventPattern(NamedTuple):
-    reason: str | None  # None matches any
-    message: str  # a regular expression to search for
-    meaning: Meaning
-
-
 # Events that name what stopped a pod, for clusters and schedulers that set no condition.
 STOP_EVENTS = (
     # https://github.com/kubernetes-sigs/karpenter/blob/2266468104f36373ed002241afaee2d3bbc26078/pkg/controllers/node/termination/terminator/events/events.go
@@ -110,16 +88,12 @@ STOP_EVENTS = (
     # The descheduler's reason is the name of its strategy.
     EventPattern(None, "^pod evict.* by sigs.k8s.io/descheduler(?! failed)",
                  Meaning("evicted", "descheduler")),
-    EventPattern("Stopped", "^Preempted", _KUEUE_PREEMPTION),
-    EventPattern("Stopped", "maximum execution time", _QUEUE_TIME_LIMIT),
-    EventPattern("Stopped", "(?i)workload|queue|PodsReady|admission", _KUEUE_EVICTION),
     EventPattern("Evicted", "", _EVICTED),
     EventPattern("Preempting", "", _PREEMPTED),
     EventPattern("Preempted", "", _PREEMPTED),
     EventPattern("DeadlineExceeded", "", _DEADLINE),
     EventPattern("TaintManagerEviction", "^Marking for deletion", _TAINTED),
-    EventPattern("Evict", "preempt|reclaim", _PREEMPTED),  # Volcano's scheduler
-    EventPattern("Evict", "", Meaning("evicted", "scheduler-eviction")),
+    *(pattern for system in SYSTEMS for pattern in system.pod_events),
 )  # fmt: skip
 # Those of them that call the eviction API, and all that can be part of a node's drain.
 DRAINS: frozenset[Subcause] = frozenset({"eviction-api", "karpenter", "scale-down", "drain"})
@@ -152,8 +126,7 @@ SYMPTOM = re.compile(
     r"|object \S{1,400} not registered|failed to sync \w+ cache"
     r"|timed out waiting for external-attacher"
 )
-# Volcano's message for a pod that only waits for the rest of its gang.
-WAITS_FOR_GANG = re.compile(r"can possibly be assigned to|^[^;]*pod group is not ready")
+WAITS_FOR_GANG = re.compile("|".join(system.gang_wait for system in SYSTEMS if system.gang_wait))
 VOLUME_NAME = re.compile(r'volume "[^"]+"')
 ASSIGNED_NODE = re.compile(r" to (\S+)$")
 
@@ -260,12 +233,9 @@ def disruption_of(pod: Pod) -> Meaning | None:
     # https://github.com/kubernetes/kubernetes/blob/0239cd73842a07dedf025bc1c93e1b62002cd0aa/pkg/kubelet/nodeshutdown/nodeshutdown_manager_linux.go
     if pod.disruption == "TerminationByKubelet" and "shutdown" in (pod.disruption_message or ""):
         return _SHUTDOWN
-    if pod.disruption and _KUEUE_DISRUPTION.fullmatch(pod.disruption):
-        text = f"{pod.disruption} {pod.disruption_message}"
-        if "maximum execution time" in text:
-            return _QUEUE_TIME_LIMIT
-        return _KUEUE_PREEMPTION if "Preempted" in text else _KUEUE_EVICTION
-    return DISRUPTIONS.get(pod.disruption or "")
+    text = f"{pod.disruption}: {pod.disruption_message}"[:SEARCHED_CHARACTERS]
+    others = (meaning for pattern, meaning in _OTHER_DISRUPTIONS if re.match(pattern, text))
+    return (DISRUPTIONS.get(pod.disruption) or next(others, None)) if pod.disruption else None
 
 
 def preemptor_uid(message: str | None) -> str | None:
@@ -273,16 +243,13 @@ def preemptor_uid(message: str | None) -> str | None:
     return match[1] if match else None
 
 
-def is_rejection(pod: Pod) -> bool:
-    """Whether the reason in a failed pod's status means that kubelet did not admit it."""
+def is_rejection(pod: Pod, had_started: bool = True) -> bool:
+    """Whether kubelet did not admit it. Of a pod that never started, any unknown reason says so."""
+    if pod.phase != "Failed":
+        return False
     is_explicit = (pod.status_message or "").startswith("Pod was rejected")
-    return bool(pod.reason) and (is_explicit or pod.reason not in STATUS_REASONS)
-
-
-def is_refused_by_kubelet(pod: Pod) -> bool:
-    """Like `is_rejection`, but only for reasons that cannot mean anything else."""
-    is_explicit = (pod.status_message or "").startswith("Pod was rejected")
-    return pod.phase == "Failed" and bool(is_explicit or REFUSALS.fullmatch(pod.reason or ""))
+    is_unknown = pod.reason and pod.reason not in STATUS_REASONS and not had_started
+    return bool(is_explicit or is_unknown or REFUSALS.fullmatch(pod.reason or ""))
 
 
 def is_evidence(event: Event) -> bool:
@@ -311,7 +278,7 @@ def first_stopped(pods: list[Pod]) -> int:
     """The position of the first state that shows a stop from outside, or else their number."""
     for at, pod in enumerate(pods):
         is_final = pod.reason in STATUS_REASONS or pod.disruption in FINAL_DISRUPTIONS
-        if pod.deleting or (is_over(pod) and (is_final or is_refused_by_kubelet(pod))):
+        if pod.deleting or (is_over(pod) and (is_final or is_rejection(pod))):
             return at
         starts = (c.started or "" for later in pods[at:] for c in later.containers)
         if _is_shutting_down(pod) and max(starts) <= pod.time:  # or the node came back

@@ -23,8 +23,8 @@ SEARCHED_CHARACTERS = 4000
 
 INCONCLUSIVE = ("unfinished", "unknown")
 BUILT_IN = tuple(rule for system in SYSTEMS for rule in system.results)
-# A negative status is Linux's number for a signal.
-_SIGNALS = {-4: "ILL", -6: "ABRT", -7: "BUS", -9: "KILL", -11: "SEGV", -15: "TERM"}
+# Linux's numbers, whatever system a sentence is made on. A status is minus the number.
+SIGNALS = {4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "SEGV", 15: "TERM"}
 _KILLED = (-9, 137, 247)
 _STATUS = re.compile(r"-?[0-9]{1,9}")
 
@@ -98,9 +98,8 @@ def _matches(
     for order, (pattern, kind) in enumerate(level.items()):
         for match in re.finditer(pattern, text, re.MULTILINE):
             groups = match.groupdict()
-            status = (
-                int(groups["status"]) if _STATUS.fullmatch(groups.get("status") or "") else None
-            )
+            digits = groups.get("status") or ""
+            status = int(digits) if _STATUS.fullmatch(digits) else None
             is_own = (groups.get("name") or "").lower() in workload
             if is_own and (kind != "status" or status is not None):
                 at = bisect_right(ends, match.start())
@@ -138,9 +137,8 @@ def ending_of(
     """The cause, the subcause and the quotation for a result, or for the lack of one."""
     kind, status, quote, _ = result or TaskResult("unknown")
     if status is not None:
-        quote = f"exit status {status}" + (
-            f" (SIG{_SIGNALS[status]})" if status in _SIGNALS else ""
-        )
+        signal = SIGNALS.get(-status)
+        quote = f"exit status {status}" + (f" (SIG{signal})" if signal else "")
     if kind == "succeeded" or (kind, status) == ("status", 0):
         return "succeeded", "child-oom-ignored" if was_oom_killed else None, None
     if kind == "deleted":
@@ -153,6 +151,6 @@ def ending_of(
         return "unknown", "task-unconfirmed", None
     if was_oom_killed:
         return "oom-killed", "task-oom" if status in _KILLED else "task-child-oom", quote
-    return (
-        ("killed", "task-killed", quote) if status in _KILLED else ("error", "task-failed", quote)
-    )
+    if status in _KILLED:
+        return "killed", "task-killed", quote
+    return "error", "task-failed", quote

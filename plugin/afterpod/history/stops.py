@@ -11,8 +11,8 @@ from afterpod.history.evidence import (
     Stop,
     whole_second,
 )
-from afterpod.history.reasons import Meaning
 from afterpod.history.results import TaskResult
+from afterpod.history.systems.definitions import Meaning
 from afterpod.records import Event, Job, OwnerState, Pod, Record
 from afterpod.runtime import times
 
@@ -46,7 +46,9 @@ def _first_time(events: list[Event]) -> str | None:
 
 def evidence_of(records: Iterable[Record], result: TaskResult | None = None) -> Evidence:
     """Arranges a pod's records, and what its log says, for `pod_verdict.judge`."""
-    return Evidence(records, result, _find_stop)
+    evidence = Evidence(records, result)
+    evidence.stop = _find_stop(evidence)
+    return evidence
 
 
 def _find_stop(evidence: Evidence) -> Stop | None:
@@ -82,7 +84,7 @@ def _stop_shown_by(evidence: Evidence, pod: Pod, position: int) -> Stop:
     if meaning and not (meaning == node_events.SHUTDOWN and _runs_again(evidence, pod)):
         when = _first_time([event for event, other in announced if other.cause == meaning.cause])
         return _stop(meaning, pod.status_message, when, position, False)
-    if reasons.is_refused_by_kubelet(pod):
+    if reasons.is_rejection(pod):
         when = _first_time(evidence.events_of(pod.reason or "")) or pod.time
         return Stop("not-admitted", "not-readmitted", when, position, False, pod.status_message)
     requested = pod.deletion_time or pod.time
@@ -115,11 +117,11 @@ def _runs_again(evidence: Evidence, pod: Pod) -> bool:
 
 
 def _stop_by_queue(evidence: Evidence, requested: str, position: int) -> Stop | None:
-    """Kueue evicts a job by suspending it, and reports that only on the job and its Workload."""
+    """A queue evicts a job by suspending it, and does not report that on the pods."""
     for report in reversed(evidence.reports):
         age = times.seconds_between(report.time, requested)
         is_near = -KUBELET_REPORT_SECONDS <= age <= STOP_EVENT_SECONDS
-        if is_near and report.is_of_queue and (meaning := reasons.QUEUE_STOPS.get(report.state)):
+        if is_near and (meaning := report.system.queue_stops.get(report.state)):
             return _stop(meaning, report.record.message, requested, position, True)
     return None
 
@@ -136,7 +138,7 @@ def _stop_by_owner(evidence: Evidence, requested: str, position: int) -> Stop | 
         record, age = report.record, times.seconds_between(report.time, requested)
         if age < -delay or (age > STOP_EVENT_SECONDS and not report.is_final):
             continue
-        if record.object.kind == "LeaderWorkerSet":  # it reports on each of its groups
+        if report.system.has_groups:
             if evidence.first.pod not in record.message.split():
                 continue
             subcause = "group-recreated"

@@ -28,11 +28,19 @@ class Table(Generic[T]):
     A value that was read is a copy: store it again after changing it.
     """
 
-    def __init__(self, name: str, value_type: type[T], changes: Changes, saved: Saved) -> None:
+    def __init__(
+        self,
+        name: str,
+        value_type: type[T],
+        changes: Changes,
+        saved: Saved,
+        keep: int | None = None,
+    ) -> None:
         self.name = name
         self._decode = msgspec.msgpack.Decoder(value_type).decode
         self._values = {key.partition("/")[2]: value for key, value in saved(f"{name}/").items()}
         self._changes = changes
+        self.retired: Recent[None] = Recent(keep)
 
     def uids(self) -> list[str]:
         return list(self._values)
@@ -59,6 +67,12 @@ class Table(Generic[T]):
             name, _, own = key.partition("/")
             if name == self.name and own in self._values:
                 self._values[own] = edit(key, self._values[own])
+
+    def retire(self, key: str) -> str | None:
+        """Keeps a value only while it is among the `keep` last retired. Returns a key that went."""
+        if oldest := self.retired.add(key, None):
+            self.discard(oldest)
+        return oldest
 
     def discard(self, key: str) -> None:
         if self._values.pop(key, None) is not None:

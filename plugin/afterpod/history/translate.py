@@ -20,7 +20,7 @@ from afterpod.history.objects import (
     StateDetail,
 )
 from afterpod.history.private_values import without_commands, without_private_values
-from afterpod.history.systems import tekton
+from afterpod.history.systems import SYSTEMS
 from afterpod.history.workload_rules import Membership
 from afterpod.history.workloads import Workloads, deployment_behind
 from afterpod.records import (
@@ -52,6 +52,8 @@ STATUS_UNKNOWN = "ContainerStatusUnknown"
 MADE_UP_EXITS = (STATUS_UNKNOWN, reasons.RESTARTING_ALL)
 
 _EPOCH = times.to_text(0)
+_REWORDERS = [system.reworded for system in SYSTEMS if system.reworded]
+_WITH_STEPS = [system for system in SYSTEMS if system.step_results]
 _CONTAINER_PATH = re.compile(r"spec\.\w*ontainers\{(.+)\}")
 
 
@@ -209,8 +211,8 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
     if unscheduled := status.condition("PodScheduled", "False"):
         record.unscheduled = unscheduled.reason
         record.unscheduled_message = _safe(unscheduled.message)
-    by_kueue = status.condition("TerminationTarget", "True")
-    if disruption := status.condition("DisruptionTarget", "True") or by_kueue:
+    conditions = (status.condition(name, "True") for name in reasons.DISRUPTION_TYPES)
+    if disruption := next(filter(None, conditions), None):
         record.disruption, record.disruption_message = disruption.reason, _safe(disruption.message)
         record.disruption_time = _time(disruption.last_transition_time)
     return record
@@ -273,8 +275,9 @@ def _exit_record(container: str, restart: int, detail: StateDetail, state: Pod) 
     # Otherwise the message is the program's own, like a line of its log.
     message = _safe(detail.message) if detail.reason in reasons.START_FAILURES else detail.message
     reason = detail.reason
-    if container.startswith("step-") and (step := tekton.STEP_RESULTS.match(message or "")):
-        reason, message = reason if reason == "OOMKilled" else step[1] or reason, None
+    for system in (each for each in _WITH_STEPS if re.fullmatch(each.steps, container)):
+        if step := re.match(system.step_results, message or ""):
+            reason, message = reason if reason == "OOMKilled" else step[1] or reason, None
     limits = next((c.limits for c in state.containers if c.name == container), None)
     return Exit(
         time=times.shifted(finished or state.time, EXIT_AFTER_FINISH_SECONDS),
@@ -305,6 +308,8 @@ def event_record(event: EventObject) -> Event:
     time = _time(last) or first or latest_change(event.metadata)
     container = _CONTAINER_PATH.fullmatch(subject.field_path or "")
     message = (event.message or event.note or event.reason or "").strip()
+    for reworded in _REWORDERS:
+        message = reworded(event.reason, message) or message
     is_pod, is_node = subject.kind == "Pod", subject.kind == "Node"
     # An Event about something outside any namespace is itself stored in `default`.
     is_namespaced = not is_node and (

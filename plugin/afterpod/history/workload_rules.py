@@ -5,12 +5,12 @@ is a place on the pod, optionally with ` ~ PATTERN`: the pattern must match the 
 its first group, if it has one, is what is taken.
 """
 
-import difflib
-import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cached_property
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from afterpod.history.objects import Metadata, ObjectReference
 from afterpod.runtime.settings import regular_expression
@@ -23,6 +23,7 @@ _NUMBER = re.compile(r"[0-9]{1,9}")
 _PLACES = "label:KEY, annotation:KEY, pod-name, pod-uid, owner-kind, owner-name or owner-uid"
 
 _Source = Callable[[Metadata, ObjectReference | None], str | None]
+_Sources = str | Annotated[list[str], msgspec.Meta(min_length=1)]
 
 _PLAIN_PLACES: dict[str, _Source] = {
     "pod-name": lambda pod, _: pod.name,
@@ -41,61 +42,58 @@ class Membership(NamedTuple):
     attempt: int | None = None
 
 
-@dataclass(frozen=True)
-class WorkloadRule:
-    kind: tuple[_Source, ...]
-    name: tuple[_Source, ...]
-    owner: re.Pattern[str] | None = None  # on GROUP/Kind; any other owner counts as none
-    when: tuple[_Source, ...] = ()  # one of these must have a value
-    uid: tuple[_Source, ...] = ()
-    run: tuple[_Source, ...] = ()  # tells runs apart only among those of one name
-    role: tuple[_Source, ...] = ()
-    index: tuple[_Source, ...] = ()
-    attempt: tuple[_Source, ...] = ()
+class WorkloadRule(msgspec.Struct, frozen=True, dict=True):
+    kind: _Sources
+    name: _Sources
+    owner: str | None = None  # a pattern for GROUP/Kind; any other owner counts as none
+    when: _Sources = []  # one of these must have a value
+    uid: _Sources = []
+    run: _Sources = []  # tells runs apart only among those of one name
+    role: _Sources = []
+    index: _Sources = []
+    attempt: _Sources = []
+
+    @cached_property
+    def compiled(self) -> tuple[re.Pattern[str] | None, dict[str, list[_Source]]]:
+        """The owner's pattern, and each key's sources. Raises ValueError for the user."""
+        sources = {}
+        for key, given in msgspec.structs.asdict(self).items():
+            texts = () if key == "owner" else [given] if isinstance(given, str) else given
+            sources[key] = [_source(key, text) for text in texts]
+        return regular_expression(self.owner) if self.owner else None, sources
 
     def apply(
         self, pod: Metadata, owner: ObjectReference | None, owner_type: str
     ) -> Membership | None:
-        if self.owner and not self.owner.fullmatch(owner_type):
+        wanted, sources = self.compiled
+        if wanted and not wanted.fullmatch(owner_type):
             owner = None
-        if self.when and not _first(self.when, pod, owner):
-            return None
-        name = _first(self.name, pod, owner)
-        if not name or not (kind := _first(self.kind, pod, owner)):
-            return None
-        workload = f"{kind}/{name}".lower()
-        run = _first(self.run, pod, owner)
-        return Membership(
-            workload,
-            _first(self.uid, pod, owner) or (run and f"{workload}/{run}"),
-            _first(self.role, pod, owner),
-            _number(_first(self.index, pod, owner)),
-            _number(_first(self.attempt, pod, owner)),
-        )
 
+        def first(key: str) -> str | None:
+            for read in sources[key]:
+                if value := read(pod, owner):
+                    return value[:MAX_VALUE_CHARS]
+            return None
 
-def _first(
-    readers: tuple[_Source, ...], pod: Metadata, owner: ObjectReference | None
-) -> str | None:
-    for read in readers:
-        if value := read(pod, owner):
-            return value[:MAX_VALUE_CHARS]
-    return None
+        if (self.when and not first("when")) or not (name := first("name")) or not first("kind"):
+            return None
+        workload, run = f"{first('kind')}/{name}".lower(), first("run")
+        uid = first("uid") or (run and f"{workload}/{run}")
+        numbers = _number(first("index")), _number(first("attempt"))
+        return Membership(workload, uid, first("role"), *numbers)
 
 
 def _number(text: str | None) -> int | None:
     return int(text) if text and _NUMBER.fullmatch(text) else None
 
 
-def _place(text: str) -> _Source:
+def _place(text: str) -> _Source | None:
     place, _, key = text.partition(":")
     if place == "label" and key:
         return lambda pod, _: pod.labels.get(key) if pod.labels else None
     if place == "annotation" and key:
         return lambda pod, _: pod.annotations.get(key) if pod.annotations else None
-    if text in _PLAIN_PLACES:
-        return _PLAIN_PLACES[text]
-    raise ValueError(f"{text!r} is not one of {_PLACES}")
+    return _PLAIN_PLACES.get(text)
 
 
 def _source(key: str, text: str) -> _Source:
@@ -104,7 +102,8 @@ def _source(key: str, text: str) -> _Source:
         return lambda *_: text
     if key in ("kind", "uid", "run") and place.startswith("annotation:"):
         raise ValueError("only name, role, index and attempt may be taken from an annotation")
-    read = _place(place)
+    if not (read := _place(place)):
+        raise ValueError(f"`{key}` has {place!r}, which is not one of {_PLACES}")
     if not has_pattern:
         return read
     compiled = regular_expression(pattern)
@@ -116,46 +115,3 @@ def _source(key: str, text: str) -> _Source:
         return match[group] if match else None
 
     return read_part
-
-
-def _sources(key: str, given: object) -> tuple[_Source, ...]:
-    texts = given if isinstance(given, list) else [given]
-    if not texts or not all(isinstance(text, str) for text in texts):
-        raise ValueError("it must be a source, or a list of sources")
-    return tuple(_source(key, str(text)) for text in texts)
-
-
-def rule_from(row: Mapping[str, object]) -> WorkloadRule:
-    """Compiles a row. Raises ValueError with a message for the user."""
-    keys = [field.name for field in fields(WorkloadRule)]
-    for key in row.keys() - keys:
-        near = "".join(
-            f"; did you mean {name}?" for name in difflib.get_close_matches(key, keys, 1)
-        )
-        raise ValueError(f"a workload rule has no key {key!r}{near or f': use {keys}'}")
-    for key in ("kind", "name"):
-        if key not in row:
-            raise ValueError(f"a workload rule needs `{key}`, since a workload is called kind/name")
-    sources, owner = {}, None
-    for key, given in row.items():
-        try:
-            if key != "owner":
-                sources[key] = _sources(key, given)
-            elif isinstance(given, str):
-                owner = regular_expression(given)
-            else:
-                raise ValueError("it must be one pattern, such as example.com/Experiment")
-        except ValueError as error:
-            raise ValueError(f"`{key}` of the workload rule for {row['kind']}: {error}") from None
-    return WorkloadRule(owner=owner, **sources)
-
-
-def parse_rule(text: str) -> WorkloadRule:
-    try:
-        row = json.loads(text)
-    except ValueError:
-        row = None
-    if not isinstance(row, dict):
-        example = '{"kind": "sweep", "name": "label:example.com/sweep"}'
-        raise ValueError(f"{text!r} is not a workload rule: that is a map such as {example}")
-    return rule_from(row)

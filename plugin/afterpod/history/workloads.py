@@ -4,7 +4,9 @@ The first row of `systems` that gives a kind and a name wins. A row sees the pod
 writer agrees with the cluster's. `workload_rules` defines the syntax of the rows.
 """
 
+import difflib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,39 +23,47 @@ from afterpod.history.objects import (
 )
 from afterpod.history.systems import OWNER_KINDS, SYSTEMS, kubernetes
 from afterpod.history.systems.definitions import OwnerKind
-from afterpod.history.workload_rules import Membership, WorkloadRule, parse_rule, rule_from
+from afterpod.history.workload_rules import Membership, WorkloadRule
 from afterpod.records import Reference, ResultRule
 from afterpod.runtime.settings import regular_expression, setting
 
-_Parsed = TypeVar("_Parsed", OwnerKind, ResultRule)
-_RULES = tuple(rule_from(row) for system in SYSTEMS for row in system.workloads)
-_DEPLOYMENT = rule_from(kubernetes.SERVICES.workloads[0])
+_RULES = [msgspec.convert(row, WorkloadRule) for system in SYSTEMS for row in system.workloads]
+_DEPLOYMENT = msgspec.convert(kubernetes.SERVICES.workloads[0], WorkloadRule)
+_Row = TypeVar("_Row", WorkloadRule, OwnerKind, ResultRule)
 
 
-def _parsed(text: str, row_type: type[_Parsed], example: str) -> _Parsed:
-    """Parses a user's row. Raises ValueError with a message for the user."""
-    try:
-        row = json.loads(text)
-        parsed = msgspec.convert(row, row_type)
-        if unknown := row.keys() - row_type.__struct_fields__:
-            raise ValueError(f"unknown field `{min(unknown)}`")
-    except ValueError as error:
-        raise ValueError(f"{text!r} is not {example}: {error}") from None
-    return parsed
+def _parser(
+    row_type: type[_Row], check: Callable[[_Row], object], example: str
+) -> Callable[[str], _Row]:
+    def parse(text: str) -> _Row:
+        try:
+            parsed = msgspec.json.decode(text, type=row_type)
+            for key in json.loads(text).keys() - (keys := row_type.__struct_fields__):
+                near = difflib.get_close_matches(key, keys, 1) or keys
+                raise ValueError(f"unknown field `{key}`; did you mean {' or '.join(near)}?")
+            check(parsed)
+        except ValueError as error:
+            raise ValueError(f"{text!r} is not {example}: {error}") from None
+        return parsed
+
+    return parse
 
 
-def parse_owner_kind(text: str) -> OwnerKind:
-    example = 'an owner such as {"kind": "example.com/Sweep", "states": {"Done": "succeeded"}}'
-    kind = _parsed(text, OwnerKind, example)
-    for pattern in (*kind.states, kind.ignore or ""):
-        regular_expression(pattern)
-    return kind
-
-
-def parse_result_rule(text: str) -> ResultRule:
-    example = 'a result rule such as {"workload": "job/etl-.*", "lines": {"^Done": "succeeded"}}'
-    results.check(rule := _parsed(text, ResultRule, example))
-    return rule
+parse_rule = _parser(
+    WorkloadRule,
+    lambda rule: rule.compiled,
+    'a workload rule such as {"kind": "sweep", "name": "label:example.com/sweep"}',
+)
+parse_owner_kind = _parser(
+    OwnerKind,
+    lambda kind: [regular_expression(each) for each in (*kind.states, kind.ignore or "")],
+    'an owner such as {"kind": "example.com/Sweep", "states": {"Done": "succeeded"}}',
+)
+parse_result_rule = _parser(
+    ResultRule,
+    results.check,
+    'a result rule such as {"workload": "job/etl-.*", "lines": {"^Done": "succeeded"}}',
+)
 
 
 @dataclass(frozen=True)
@@ -126,17 +136,14 @@ class Workloads:
         return Membership()
 
     def of_job(self, job: JobObject) -> Membership:
-        """The workload that the Job's pods will have."""
         owner = ObjectReference(
             api_version="batch/v1", kind="Job", name=job.metadata.name, uid=job.metadata.uid
         )
-        return self._of_pods_under(owner, job.spec.template.metadata)
+        return self.of_object(owner, job.spec.template.metadata)
 
-    def of_object(self, reference: ObjectReference) -> Membership:
-        """For an Event about something that is known only by this reference."""
-        return self._of_pods_under(reference, Metadata())
-
-    def _of_pods_under(self, owner: ObjectReference, template: Metadata) -> Membership:
+    def of_object(self, owner: ObjectReference, template: Metadata | None = None) -> Membership:
+        """The workload that its pods will have."""
+        template = template or Metadata()
         pod = Metadata(
             labels=template.labels, annotations=template.annotations, owner_references=[owner]
         )

@@ -12,7 +12,7 @@ from afterpod.archive.read.purge_history import purged_ranges
 from afterpod.archive.read.tallies import Tally
 from afterpod.history.node_events import DRAIN_SECONDS, is_node_evidence
 from afterpod.history.owner_reports import created_pod_of
-from afterpod.history.systems import adopter_in, child_workload_of
+from afterpod.history.systems import adopter_in, child_workload_of, system_of
 from afterpod.query.archives import Archives, Extent, StoredRecord
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Span, Spans
@@ -316,7 +316,7 @@ def _add_context(archives: Archives, record_set: RecordSet) -> None:
     for record in record_set.unassigned:
         if isinstance(record, Event) and record.object.uid and record.object.kind != "Node":
             about[record.cluster, record.object.uid].append(record)
-            if record.object.kind == "LeaderWorkerSet":  # its pods do not know its uid
+            if system_of(record.workload).has_groups:  # its pods do not know its uid
                 about[record.cluster, f"{record.namespace}/{record.workload}"].append(record)
         elif isinstance(record, Job) and record.state:
             about[record.cluster, record.object.uid].append(record)

@@ -1,12 +1,12 @@
 """Lists the names in an archive, for shell completion and for "did you mean" suggestions."""
 
 import difflib
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
 
 from afterpod.archive.read.file_reader import FileReader
+from afterpod.history.systems import hint_for
 from afterpod.query.archives import Archives
 from afterpod.query.lookup import find
 from afterpod.query.model import NotFoundError, Scope, Target
@@ -116,8 +116,8 @@ def not_found(archives: Archives, target: Target) -> NotFoundError:
     lines = [f"nothing matches {target}{where} in {', '.join(map(str, archives.roots))}"]
     if elsewhere := sorted(names.get(str(target), set()) - set(scope.namespace)):
         lines.append(f"It is in namespace {_short_list(elsewhere)}.")
-    elif target.kind == "determined" and (number := re.match(r"(\d+)\.", target.name)):
-        lines.append(f"A refused Job does not carry its task id: try experiment/{number[1]}.")
+    elif hint := hint_for(str(target)):
+        lines.append(hint)
     elif similar := _similar_names(target, names):
         lines += ["Did you mean:", *(f"  {name}" for name in similar)]
     return NotFoundError("\n".join(lines))

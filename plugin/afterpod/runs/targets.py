@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from afterpod.history.systems import KIND_ALIASES, OWNER_KINDS
+from afterpod.history.systems import KIND_ALIASES, NAME_PARTS, OWNER_KINDS
 from afterpod.records import Pod, Record, Reference
 from afterpod.runs.keys import Keys
 
@@ -43,8 +43,8 @@ class Target:
 
     @property
     def name_part(self) -> str | None:
-        """The text that Determined puts in the names of an experiment's pods and Jobs."""
-        return f"exp-{self.name}-" if self.kind == "experiment" else None
+        """The text in the names of its pods and Jobs, if nothing else marks them."""
+        return NAME_PARTS[self.kind].format(self.name) if self.kind in NAME_PARTS else None
 
     @property
     def keys(self) -> Keys:

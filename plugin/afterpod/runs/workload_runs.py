@@ -13,6 +13,7 @@ from afterpod.history.owner_reports import (
     created_pod_of,
     reports_in,
 )
+from afterpod.history.systems import NAMESAKES
 from afterpod.records import Audit, Event, Job, Record, Reference
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet
@@ -208,9 +209,9 @@ def _runs_of_workload(
     return list(runs.values())
 
 
-def _train_job_period(record: Record, record_set: RecordSet) -> tuple[str, str]:
-    """When the record's TrainJob, if any, existed. Its runs began then, and none has its uid."""
-    if not (isinstance(record, Job | Event) and record.object.kind == "TrainJob"):
+def _namesake_period(record: Record, record_set: RecordSet) -> tuple[str, str]:
+    """When the record's `System.namesake`, if any, existed. Its runs began then."""
+    if not (isinstance(record, Job | Event) and record.object.kind in NAMESAKES):
         return "0", "9"
     life = {job.condition: job.time for job in record_set.jobs.get(record.object.uid, ())}
     return life.get(CREATED, "0"), life.get(DELETED, "9")
@@ -221,7 +222,7 @@ def _run_by_time(
 ) -> WorkloadRun | None:
     """Finds the run of a record that names no known one. None if it starts a new run."""
     soon = times.shifted(record.time, CLOCK_SLACK_SECONDS)
-    run, upcoming = ranking.around(soon, *_train_job_period(record, record_set))
+    run, upcoming = ranking.around(soon, *_namesake_period(record, record_set))
     if isinstance(record, Audit) and record.verb == "create":
         # A refused object has no uid. It is a new run, unless one of its name still exists.
         return None if run is None or (run.uid and _was_gone(run, record.time)) else run

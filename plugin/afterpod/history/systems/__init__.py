@@ -1,5 +1,6 @@
 """All that afterpod knows about particular systems: a file for each, and this list of them."""
 
+import re
 from collections.abc import Iterable
 
 from afterpod.history.systems import (
@@ -34,6 +35,8 @@ SYSTEMS = (
 
 OWNER_KINDS = tuple(owner for system in SYSTEMS for owner in system.owners)
 KIND_ALIASES = {alias: kind for system in SYSTEMS for alias, kind in system.aliases.items()}
+NAME_PARTS = {kind: part for system in SYSTEMS for kind, part in system.name_parts.items()}
+NAMESAKES = {system.namesake for system in SYSTEMS if system.namesake}
 NO_SYSTEM = System()
 _ADOPTERS = {system.adopter: system.kinds[0] for system in SYSTEMS if system.adopter}
 _CHILD_FINDERS = [system.child_workload for system in SYSTEMS if system.child_workload]
@@ -42,6 +45,13 @@ _BY_KIND = {kind: system for system in SYSTEMS for kind in system.kinds}
 
 def system_of(workload: str | None) -> System:
     return _BY_KIND.get((workload or "").partition("/")[0], NO_SYSTEM)
+
+
+def hint_for(target: str) -> str | None:
+    for pattern, hint in (row for system in SYSTEMS for row in system.hints.items()):
+        if match := re.match(pattern, target):
+            return match.expand(hint)
+    return None
 
 
 def adopter_in(owners: Iterable[Reference] | None) -> tuple[str, str | None] | None:

@@ -33,11 +33,13 @@ ARGO = System(
             phase="phase",
             message="message",
             time="finishedAt",
+            refusals="nodes",  # a step waits for a quota with no Event
             states={
                 "Pending": "pending",
                 "Running": "running",
                 "Succeeded": "succeeded",
                 "Failed|Error": "failed",
+                "Refused": "blocked",
             },
         )
     ],

@@ -27,5 +27,7 @@ DETERMINED = System(
                 rf"pod-name ~ .*{UUID}\.(\d+)-.*",
             ],
         }
-    ]
+    ],
+    name_parts={"experiment": "exp-{}-"},
+    hints={r"determined/(\d+)\.": r"A refused Job does not carry its task id: try experiment/\1."},
 )

@@ -63,4 +63,6 @@ JOBSET = System(
         "JobSet ResumeJobs:": "running",
     },
     refinements=[("failed", "TrainingRuntimeNotSupported:", "refused")],
+    failed_child=r"\(first failed job: (\S+)\)",
+    namesake="TrainJob",
 )

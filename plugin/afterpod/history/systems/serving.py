@@ -26,6 +26,7 @@ SERVING = System(
     ],
     owners=[OwnerKind(kind="leaderworkerset.x-k8s.io/LeaderWorkerSet")],
     events={r"LeaderWorkerSet RecreateGroup\w*:": "restarting"},
+    has_groups=True,
     helpers="agent",
     is_service=True,
 )

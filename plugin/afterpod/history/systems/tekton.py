@@ -4,9 +4,7 @@ https://github.com/tektoncd/pipeline/blob/3ee1745ae5b2d9175b11917d7c1935eaad4491
 https://github.com/tektoncd/pipeline/blob/3ee1745ae5b2d9175b11917d7c1935eaad44910c/pkg/entrypoint/entrypointer.go
 """
 
-import re
-
-from afterpod.history.systems.definitions import OwnerKind, System, labels
+from afterpod.history.systems.definitions import Meaning, OwnerKind, System, labels
 
 _ROW = {
     "role": labels("tekton.dev/pipelineTask", "tekton.dev/task"),
@@ -18,9 +16,6 @@ _INVALID = (
     r"|ObjectParameterMissKeys|PipelineInvalidGraph|RequiredWorkspaceMarkedOptional"
     r"|ResourceVerificationFailed|CreateRunFailed"
 )
-# A step's termination message is a list of results for the controller, which can hold a reason.
-STEP_RESULTS = re.compile(r'(?=\[\{"key":)(?:.*"key":"Reason","value":"(\w+)")?')
-STEP_TIMEOUT, STEP_CANCELLED = "TimeoutExceeded", "Cancelled"
 
 TEKTON = System(
     kinds=["pipelinerun", "taskrun"],
@@ -68,5 +63,10 @@ TEKTON = System(
     ],
     sidecars=lambda names, _: {name for name in names if name.startswith("sidecar-")},
     steps="step-.*",
+    step_results=r'(?=\[\{"key":)(?:.*"key":"Reason","value":"(\w+)")?',
+    exit_reasons={
+        "TimeoutExceeded": Meaning("deadline", "step-timeout"),
+        "Cancelled": Meaning("deleted", "step-cancelled"),
+    },
     retries_roles=True,
 )

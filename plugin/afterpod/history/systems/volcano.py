@@ -3,12 +3,30 @@
 https://github.com/volcano-sh/volcano/tree/ed72c7c815a9fd547a787134676f73d42e9d049c/pkg/controllers/job
 """
 
-from afterpod.history.systems.definitions import UUID, OwnerKind, System, labels_or_annotations
+import re
+
+from afterpod.history.systems.definitions import (
+    UUID,
+    EventPattern,
+    Meaning,
+    OwnerKind,
+    System,
+    labels_or_annotations,
+)
 
 # It says this of healthy jobs too. A real reason follows a semicolon.
 _NOT_READY = r"[^;]*pod group is not ready[^;]*"
 # A policy with a timeout reports `Execute action … after 10m` when its timer starts.
 _ACTION = r"Job (ExecuteAction|CommandIssued): Start to execute \w+"
+_STATUS_MESSAGE = re.compile(r'Status:"Failure", Message:"((?:[^"\\]|\\.)*)"')
+
+
+def _readable_refusal(reason: str | None, message: str) -> str | None:
+    """Takes the API server's sentences out of the Go dump that a refusal is reported in."""
+    quoted = _STATUS_MESSAGE.findall(message) if reason == "FailedCreate" else ()
+    found = sorted({re.sub(r'\\(["\\])', r"\1", text) for text in quoted})
+    return f"Error creating: {'; '.join(found)}" if found else None
+
 
 VOLCANO = System(
     kinds=["vcjob"],
@@ -66,4 +84,11 @@ VOLCANO = System(
         f"PodGroup Unschedulable: (?!{_NOT_READY}$)": "queued",
         "PodGroup Scheduled:": "admitted",
     },
+    reworded=_readable_refusal,
+    commands=["CommandIssued"],
+    pod_events=[
+        EventPattern("Evict", "preempt|reclaim", Meaning("preempted")),
+        EventPattern("Evict", "", Meaning("evicted", "scheduler-eviction")),
+    ],
+    gang_wait="can possibly be assigned to|^[^;]*pod group is not ready",
 )

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from afterpod.causes import Blame, Cause
+from afterpod.diagnosis.culprit import CulpritEvidence
 from afterpod.history import reasons
 from afterpod.history.exit_verdict import judge_exit
 from afterpod.history.messages import plural, verdict_message
@@ -15,7 +16,7 @@ from afterpod.query.summaries import fault_of_pod
 from afterpod.query.why import error_advice, hangs, sentences, timeline
 from afterpod.query.why.bad_nodes import SuspectNode, suspect_note, suspects_of
 from afterpod.query.why.changes import LastSuccess, counterpart, earlier_successes, last_success
-from afterpod.query.why.culprits import CulpritEvidence, Findings, investigate
+from afterpod.query.why.culprits import Findings, investigate
 from afterpod.query.why.diagnoses import suspected_errors
 from afterpod.query.why.groups import FailureGroup, failures_of, group_failures
 from afterpod.query.why.memory_use import MemoryUse, growth_note, limit_advice, memory_use

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from afterpod.causes import Fault
+from afterpod.diagnosis.culprit import CulpritEvidence, JobMember, pick_culprit
+from afterpod.diagnosis.peers import Peer
 from afterpod.query.archives import Archives
 from afterpod.query.why.diagnoses import diagnose_pods, diagnosis_answer, reported_error
 from afterpod.records import Diagnosis
@@ -15,9 +17,6 @@ from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.rows import DiagnosisAnswer
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import WorkloadVerdict, first_to_fail, judge_workload
-
-# The values of `CulpritBasis`, which is not imported until a log reports a lost peer.
-CulpritEvidence = Literal["named", "failed-first", "own-error", "silent"]
 
 
 class Blame(NamedTuple):
@@ -96,35 +95,26 @@ def _blame(
     together = {p.uid: p for p in pods if p.uid and (p is first or p.created <= first.verdict.time)}
     if len(together) < 2 or not any(diagnoses[p].peer for p in together.values() if p in diagnoses):
         return None
-    from afterpod.diagnosis.culprit import JobMember, pick_culprit
-    from afterpod.diagnosis.engine import FoundError
-    from afterpod.diagnosis.peers import Peer
-
-    def finding(record: Diagnosis) -> FoundError:
-        peer = msgspec.convert(record.peer, Peer) if record.peer else None
-        return FoundError(
-            record.message, None, record.time, (), record.signature, peer, record.rank
-        )
-
     members = [
         JobMember(
             uid,
-            finding(diagnoses[pod]) if pod in diagnoses else None,
-            ended=pod.verdict.time if pod.ended or pod.trouble else None,
+            error.time if error else pod.verdict.time if pod.ended or pod.trouble else None,
+            has_error=error is not None,
+            peer=msgspec.convert(error.peer, Peer) if error and error.peer else None,
+            rank=error.rank if error else None,
             failed=pod is first or (has_failed(pod) and pod.cause not in ("deleted", "deadline")),
             succeeded=pod.cause == "succeeded",
-            addresses=_addresses(pod),
-            hosts=_hosts(pod),
-            index=pod.index,
+            names=(*_addresses(pod), *_hosts(pod)),
+            replica=pod.index,
         )
         for uid, pod in together.items()
+        for error in [diagnoses.get(pod)]
     ]
     if not (culprit := pick_culprit(members)):
         return None
     victims = [together[uid] for uid in culprit.victims]
-    evidence = msgspec.convert(culprit.basis.value, CulpritEvidence)
     witness = next((pod for pod in victims if (diagnoses[pod].peer or {}).get("died")), None)
-    return Blame(together[culprit.uid], evidence, victims, first, witness)
+    return Blame(together[culprit.uid], culprit.basis, victims, first, witness)
 
 
 def _corrected(verdict: WorkloadVerdict, blame: Blame) -> WorkloadVerdict:

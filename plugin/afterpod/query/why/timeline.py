@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from afterpod.history import reasons
 from afterpod.history.exit_verdict import judge_exit
 from afterpod.history.messages import clause, quoted
+from afterpod.history.systems import KIND_ALIASES
 from afterpod.query.why.causal_order import Step, causal_positions
 from afterpod.records import Audit, Event, Exit, Gap, Job, Memory, Part, Pod, Record, Reference
 from afterpod.runs.pods import ArchivedPod
@@ -49,8 +50,8 @@ class TimelineRow(NamedTuple):
 
 def name_of(reference: Reference) -> str:
     """KIND/NAME, as a user would type it."""
-    is_volcano = (reference.api_version or "").startswith("batch.volcano.sh/")
-    return f"{'vcjob' if is_volcano else reference.kind.lower()}/{reference.name}"
+    kind, group = reference.kind.lower(), (reference.api_version or "").partition("/")[0]
+    return f"{KIND_ALIASES.get(f'{kind}.{group}', kind)}/{reference.name}"
 
 
 def _events(records: list[Record], uid: str | None = None) -> Iterator[TimelineRow]:
