@@ -1,6 +1,7 @@
 """Runs the manual's sessions on the demo's archive, and parses its other examples.
 
-The recipes, the backup commands and the Python examples have tests of their own.
+test_doc_commands.py runs the other commands. The recipes, the backup commands and the Python
+examples have tests of their own.
 """
 
 import re
@@ -14,12 +15,9 @@ from afterpod.cli import kubectl_arguments
 from afterpod.cli.main import VERBS
 from afterpod.remote.api_format import QUERIES
 from support import REPO
+from support.manual import BLOCK, COMMAND, PAGES, snippets, words_of
 from support.product import AFTERPOD, afterpod, environment
 from support.scenes import program
-
-PAGES = {page.name: page.read_text() for page in [REPO / "README.md", *REPO.glob("docs/*.md")]}
-BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
-COMMAND = re.compile(r"(?m)(?:^|&& |\| |' |\.venv/bin/)(?:kubectl )?afterpod (.*)")
 
 
 def blocks(language):
@@ -31,24 +29,11 @@ def blocks(language):
     ]
 
 
-def snippets(page):
-    """The shell blocks of a page, and the code inside its sentences and tables."""
-    shell = [code.replace("\\\n", "") for found, code in BLOCK.findall(page) if found == "sh"]
-    return shell + [" ".join(code.split()) for code in re.findall("`(.+?)`", prose(page))]
-
-
-def prose(page):
-    return BLOCK.sub("", page).replace("\n", " ")
-
-
 def parse(command):
     """Uses the parser of `kubectl afterpod`, which takes all of afterpod's flags."""
-    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    words = list(lexer)
-    end = next((at for at, word in enumerate(words) if word[0] in "&|<>;"), len(words))
+    words = words_of(command)
     assert words[0] in VERBS, command
-    return kubectl_arguments.parse(words[:end]).values
+    return kubectl_arguments.parse(words).values
 
 
 @pytest.fixture
