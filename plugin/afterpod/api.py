@@ -25,7 +25,7 @@ from afterpod.query.model import (
 from afterpod.query.service import QueryService
 from afterpod.records import Event, Log
 from afterpod.remote.api_format import UnavailableError
-from afterpod.runtime.errors import AfterpodError, UsageError, WaitTimeoutError
+from afterpod.runtime.errors import AfterpodError, UsageError, WaitTimeoutError, parsed
 from afterpod.runtime.user_files import expanded
 
 __all__ = [
@@ -65,13 +65,35 @@ class Filters(TypedDict, total=False):
     attempt: int | None
 
 
+class _Endings(Filters, total=False):
+    failed: bool
+    state: str | None
+    blame: str | None
+
+
+class _ReportArguments(_Endings, total=False):
+    by: str
+    limit: int | None
+
+
+class _LogArguments(Filters, total=False):
+    container: str | None
+    follow: bool
+    previous: bool
+    failed: bool
+    tail: int | None
+    grep: str | None
+    ignore_case: bool
+    context_lines: int | None
+
+
 def _as_typed(value: object) -> str:
     if isinstance(value, datetime):
         return value.astimezone().isoformat()
     return f"{value.total_seconds():f}s" if isinstance(value, timedelta) else str(value)
 
 
-def _parsed(settings: type[T], given: Mapping[str, Any]) -> T:
+def _filled(settings: type[T], given: Mapping[str, Any]) -> T:
     """Fill a dataclass of settings through its flags' parsers, for the same checks and errors."""
     fields = {field.name: field for field in dataclasses.fields(settings)}  # type: ignore[arg-type]
     if unknown := given.keys() - fields.keys():
@@ -79,34 +101,28 @@ def _parsed(settings: type[T], given: Mapping[str, Any]) -> T:
     values = {}
     for name, value in given.items():
         parse, default = fields[name].metadata["option"].parse, fields[name].default
-        try:
-            if value is None or isinstance(default, bool):
-                values[name] = default if value is None else bool(value)
-            elif default == ():
-                values[name] = tuple(map(parse, [value] if isinstance(value, str) else value))
-            else:
-                values[name] = parse(_as_typed(value))
-        except ValueError as error:
-            raise UsageError(f"{name}: {error}") from None
+        if value is None or isinstance(default, bool):
+            values[name] = default if value is None else bool(value)
+        elif default == ():
+            items = [value] if isinstance(value, str) else value
+            values[name] = tuple(parsed(parse, item, name) for item in items)
+        else:
+            values[name] = parsed(parse, _as_typed(value), name)
     return settings(**values)
 
 
-def _target(text: str) -> Target:
-    try:
-        return Target.parse(text)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+def _scope_and(settings: type[T], given: Mapping[str, Any]) -> tuple[Scope, T]:
+    filters = {name: value for name, value in given.items() if name in Filters.__annotations__}
+    own = {name: value for name, value in given.items() if name not in filters}
+    return _filled(Scope, filters), _filled(settings, own)
 
 
-def _optional(text: str | None) -> Target | None:
-    return None if text is None else _target(text)
+def _optional(target: str | None) -> Target | None:
+    return None if target is None else parsed(Target.parse, target)
 
 
 def _path(path: AnyPath | None) -> Path | None:
-    try:
-        return None if path is None else expanded(Path(path))
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    return None if path is None else parsed(expanded, Path(path))
 
 
 class Archive:
@@ -127,66 +143,23 @@ class Archive:
 
     def why(self, target: str, **filters: Unpack[Filters]) -> Answer:
         """Say how the target's newest run ended, and which error explains it."""
-        return self._service.why(_target(target), _parsed(Scope, filters)).answer
+        return self._service.why(parsed(Target.parse, target), _filled(Scope, filters)).answer
 
     def ls(
-        self,
-        target: str | None = None,
-        *,
-        failed: bool = False,
-        state: str | None = None,
-        blame: str | None = None,
-        newest_first: bool = False,
-        **filters: Unpack[Filters],
+        self, target: str | None = None, *, newest_first: bool = False, **given: Unpack[_Endings]
     ) -> Iterator[Row]:
         """List current and deleted pods, oldest first. They are read as they are used."""
-        only = _parsed(Endings, {"state": state, "blame": blame})
-        options = ListOptions(failed, state=only.state, blame=only.blame, newest_first=newest_first)
-        return self._service.ls(_optional(target), _parsed(Scope, filters), options)
+        scope, only = _scope_and(Endings, given)
+        options = ListOptions(only.failed, True, only.state, only.blame, newest_first=newest_first)
+        return self._service.ls(_optional(target), scope, options)
 
-    def report(
-        self,
-        target: str | None = None,
-        *,
-        by: str = "workload",
-        failed: bool = False,
-        state: str | None = None,
-        blame: str | None = None,
-        limit: int | None = None,
-        **filters: Unpack[Filters],
-    ) -> list[Totals]:
+    def report(self, target: str | None = None, **given: Unpack[_ReportArguments]) -> list[Totals]:
         """Count runs, their failures, and the hours that they used and lost."""
-        given = {"by": by, "failed": failed, "state": state, "blame": blame, "limit": limit}
-        scope, options = _parsed(Scope, filters), _parsed(ReportOptions, given)
-        return self._service.report(_optional(target), scope, options).rows
+        return self._service.report(_optional(target), *_scope_and(ReportOptions, given)).rows
 
-    def logs(
-        self,
-        target: str | None = None,
-        *,
-        container: str | None = None,
-        follow: bool = False,
-        previous: bool = False,
-        failed: bool = False,
-        tail: int | None = None,
-        grep: str | None = None,
-        ignore_case: bool = False,
-        context_lines: int | None = None,
-        **filters: Unpack[Filters],
-    ) -> Iterator[Log]:
+    def logs(self, target: str | None = None, **given: Unpack[_LogArguments]) -> Iterator[Log]:
         """Stream log lines in time order. A bad request raises here, before the first line."""
-        given = {
-            "container": container,
-            "follow": follow,
-            "previous": previous,
-            "failed": failed,
-            "tail": tail,
-            "grep": grep,
-            "ignore_case": ignore_case,
-            "context_lines": context_lines,
-        }
-        scope, options = _parsed(Scope, filters), _parsed(LogOptions, given)
-        result = self._service.logs(_optional(target), scope, options)
+        result = self._service.logs(_optional(target), *_scope_and(LogOptions, given))
         if result.gaps:
             log.warning("lines may be missing: %s", result.gaps[0].message)
         return (line for batch in result.batches for line in batch.lines if line)
@@ -195,7 +168,7 @@ class Archive:
         self, target: str | None = None, *, warnings: bool = False, **filters: Unpack[Filters]
     ) -> list[Event]:
         """List Events, oldest first, each with its latest count."""
-        scope = _parsed(Scope, filters)
+        scope = _filled(Scope, filters)
         return self._service.events(_optional(target), scope, only_warnings=warnings)
 
     def wait(
@@ -216,8 +189,8 @@ class Archive:
             raise UsageError(f"goal: {goal!r} is neither 'ended' nor 'archived'")
         limits = {"timeout": timeout, "fail_when_stuck": fail_when_stuck}
         given = {k: f"{v:f}s" if isinstance(v, int | float) else v for k, v in limits.items()}
-        scope, options = _parsed(Scope, filters), _parsed(WaitOptions, given)
-        name = _target(target)
+        scope, options = _filled(Scope, filters), _filled(WaitOptions, given)
+        name = parsed(Target.parse, target)
         updates = self._service.wait(name, scope, options, until_archived=goal == "archived")
         while not (result := (update := next(updates)).result):
             on_events(update.events)
@@ -243,5 +216,4 @@ def connect(
         raise UsageError("give either server, or context and kubeconfig")
     if server:
         return Archive._of(sources.server_service(server, _path(token_file), _path(server_ca)))
-    given = {"context": context, "kubeconfig": _path(kubeconfig)}
-    return Archive._of(sources.api_service([f"--{k}={v}" for k, v in given.items() if v]))
+    return Archive._of(sources.api_service(sources.kubectl_flags(context, _path(kubeconfig))))

@@ -1,6 +1,8 @@
 """`afterpod mcp`: the Python API's methods as read-only MCP tools, with bounded answers."""
 
+import dataclasses
 import functools
+import inspect
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -16,8 +18,9 @@ from pydantic import Field
 
 from afterpod import __version__
 from afterpod.api import Archive
+from afterpod.query.model import LogOptions, ReportOptions, Scope
 from afterpod.render.terminal import as_json
-from afterpod.runtime.credentials import masked
+from afterpod.runtime.credentials import masked, masked_value
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.log_capture import captured
 
@@ -31,20 +34,14 @@ NOTICE = (
 )
 
 TargetName = Annotated[str, Field(description="A pod's name or uid, or KIND/NAME as in job/train")]
-When = Annotated[str | None, Field(description="An age such as 24h, or an RFC 3339 time")]
-Labels = Annotated[str | None, Field(description="A label selector, as in kubectl")]
-Whose = Annotated[str | None, Field(description="workload, cluster, cancelled or unknown")]
 Limit = Annotated[int, Field(ge=1, le=MAX_ITEMS)]
+_FLAGS = {
+    flag.name: flag
+    for settings in (Scope, LogOptions, ReportOptions)
+    for flag in dataclasses.fields(settings)
+}
 
 log = logging.getLogger("afterpod")
-
-
-def _masked(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_masked(item) for item in value]
-    return masked(value) if isinstance(value, str) else value
 
 
 def _shortened(value: Any, items: int, cuts: list[str], path: str = "data") -> Any:
@@ -69,7 +66,8 @@ def _shortened(value: Any, items: int, cuts: list[str], path: str = "data") -> A
 
 
 def _fitted(answer: Any, warnings: list[str]) -> str:
-    whole = _masked({"warnings": warnings, "data": msgspec.to_builtins(answer)})  # before any cut
+    data = msgspec.json.decode(msgspec.json.encode(answer))
+    whole = masked_value({"warnings": warnings, "data": data})  # before any cut
     items = MAX_ITEMS
     while items:
         cuts: list[str] = []
@@ -89,6 +87,14 @@ def _first(items: Iterable[Any], limit: int) -> list[Any]:
     return found[:limit]
 
 
+def _parameter(name: str) -> inspect.Parameter:
+    """Offer a flag as an argument of a tool, with its help."""
+    flag = _FLAGS[name]
+    kind, default = (bool, False) if flag.default is False else (str | None, None)
+    hint = Annotated[kind, Field(description=flag.metadata["option"].help)]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint)
+
+
 def server_for(archive: Archive) -> MCPServer:
     server = MCPServer(
         "afterpod",
@@ -96,7 +102,7 @@ def server_for(archive: Archive) -> MCPServer:
         instructions="Explains Kubernetes pods and jobs, also deleted ones. Start with `why`.",
     )
 
-    def tool(ask: Callable[..., Any]) -> None:
+    def add(flags: Iterable[str], ask: Callable[..., Any]) -> None:
         @functools.wraps(ask)
         def answer(**arguments: Any) -> str:
             try:
@@ -106,113 +112,63 @@ def server_for(archive: Archive) -> MCPServer:
             except (AfterpodError, OSError) as error:
                 raise ToolError(masked(str(error))[:MAX_TEXT_CHARACTERS]) from None
 
+        *own, _ = inspect.signature(ask).parameters.values()
+        answer.__signature__ = inspect.Signature([*own, *map(_parameter, flags)])  # type: ignore[attr-defined]
         hints = ToolAnnotations(read_only_hint=True, open_world_hint=False)
         server.tool(annotations=hints, structured_output=False)(answer)
 
-    @tool
-    def why(target: TargetName, namespace: str | None = None) -> Any:
+    def tool(*flags: str) -> Callable[[Callable[..., Any]], None]:
+        """Make a tool, whose `given` arguments are `namespace` and these flags."""
+        return functools.partial(add, ("namespace", *flags))
+
+    @tool()
+    def why(target: TargetName, **given: Any) -> Any:
         """Say how a pod or job ended, which error explains it, and whether a retry could help."""
-        return archive.why(target, namespace=namespace)
+        return archive.why(target, **given)
 
-    @tool
-    def ls(
-        namespace: str | None = None,
-        failed: bool = False,
-        state: Annotated[str | None, Field(description="Such as running, or a cause")] = None,
-        blame: Whose = None,
-        node: str | None = None,
-        selector: Labels = None,
-        since: When = None,
-        until: When = None,
-        limit: Limit = 30,
-    ) -> Any:
+    @tool("failed", "state", "blame", "node", "selector", "since", "until")
+    def ls(limit: Limit = 30, **given: Any) -> Any:
         """List current and deleted pods, newest first, with how each ended."""
-        filters: Any = {
-            "namespace": namespace,
-            "state": state,
-            "blame": blame,
-            "node": node,
-            "selector": selector,
-            "since": since,
-            "until": until,
-        }
-        return {"pods": _first(archive.ls(failed=failed, newest_first=True, **filters), limit)}
+        return {"pods": _first(archive.ls(newest_first=True, **given), limit)}
 
-    @tool
-    def report(
-        by: Annotated[
-            str, Field(description="workload, namespace, node, error or label:KEY")
-        ] = "workload",
-        namespace: str | None = None,
-        node: str | None = None,
-        blame: Whose = None,
-        selector: Labels = None,
-        since: When = None,
-        until: When = None,
-        limit: Limit = 20,
-    ) -> Any:
+    @tool("by", "blame", "node", "selector", "since", "until")
+    def report(limit: Limit = 20, **given: Any) -> Any:
         """Count runs, failures, and GPU and CPU hours used and lost. Most failures first."""
-        filters: Any = {"selector": selector, "since": since, "until": until, "blame": blame}
-        rows = archive.report(by=by, namespace=namespace, node=node, limit=limit + 1, **filters)
-        return {"rows": _first(rows, limit)}
+        return {"rows": _first(archive.report(limit=limit + 1, **given), limit)}
 
-    @tool
-    def logs(
-        target: TargetName | None = None,
-        namespace: str | None = None,
-        container: str | None = None,
-        grep: Annotated[str | None, Field(description="A regular expression")] = None,
-        since: When = None,
-        until: When = None,
-        tail: Limit = 100,
-    ) -> Any:
+    @tool("container", "grep", "since", "until")
+    def logs(target: TargetName | None = None, tail: Limit = 100, **given: Any) -> Any:
         """Give the last log lines of a pod or job, or the last ones that match `grep`."""
         # One more than is shown, to know that there are more.
-        read = None if grep else tail + 1
-        found = archive.logs(
-            target,
-            container=container,
-            grep=grep,
-            tail=read,
-            namespace=namespace,
-            since=since,
-            until=until,
-        )
-        lines = deque(found, tail + 1)
+        read = None if given["grep"] else tail + 1
+        lines = deque(archive.logs(target, tail=read, **given), tail + 1)
         if len(lines) > tail:
             log.warning("cut: there are lines before these; to see them, set `until`")
             lines.popleft()
         keys = "time", "pod", "container", "message"
         return {"lines": [{key: getattr(line, key) for key in keys} for line in lines]}
 
-    @tool
-    def events(
-        target: TargetName | None = None,
-        namespace: str | None = None,
-        warnings: bool = False,
-        since: When = None,
-    ) -> Any:
+    @tool("since")
+    def events(target: TargetName | None = None, warnings: bool = False, **given: Any) -> Any:
         """List Kubernetes Events, oldest first, also those that the cluster no longer has."""
-        return {
-            "events": archive.events(target, warnings=warnings, namespace=namespace, since=since)
-        }
+        return {"events": archive.events(target, warnings=warnings, **given)}
 
-    @tool
+    @tool()
     def wait(
         target: TargetName,
-        namespace: str | None = None,
         timeout: Annotated[float, Field(ge=0, le=600, description="In seconds")] = 45,
         fail_when_stuck: Annotated[
             float | None, Field(ge=0, description="Answer once it is stuck for so many seconds")
         ] = None,
+        **given: Any,
     ) -> Any:
         """Wait for a pod or job to end, and answer as `why` does. Call it again on a timeout."""
         return archive.wait(
             target,
-            namespace=namespace,
             timeout=timeout,
             fail_when_stuck=fail_when_stuck,
             on_events=lambda _: check_cancelled(),  # or it would outlive the call, and the client
+            **given,
         )
 
     return server

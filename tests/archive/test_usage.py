@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from afterpod.remote import router
+from afterpod.remote import admin_verbs
 from afterpod.runtime import times
 from support.product import afterpod
 from support.scenes import ask, compress
@@ -74,9 +74,8 @@ def test_the_kubectl_plugin_prints_only_json_for_each_archive(capsys):
         SimpleNamespace(name=name, node=name, archive=f"/{name}", is_running=True) for name in "ab"
     )
     release = SimpleNamespace(
-        archiver=archiver, logs_kept_on="nodes", node_readers=lambda _: {"b": reader}
+        archiver=archiver, logs_kept_on="nodes", readers_on=lambda _: [reader]
     )
     client = SimpleNamespace(release=release, run=lambda _, words: print(*words) or 0)
-    given = router.Invocation("usage", ["-ojson"], {"output": "json"}, run_on=None)
-    assert router.route(client, given) == 0
+    assert admin_verbs.in_every_archive(client, "usage", ["-ojson"], {"output": "json"}) == 0
     assert capsys.readouterr().out == "usage --archive=/a -ojson\nusage --archive=/b -ojson\n"

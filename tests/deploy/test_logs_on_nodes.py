@@ -15,7 +15,7 @@ from afterpod.diagnosis.sampling import WINDOW_LINES
 from afterpod.query.model import Chunk, LogOptions, PodRef, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.remote.exec_client import ExecClient
-from afterpod.remote.local_copy import local_copy
+from afterpod.remote.local_copy import LocalCopy
 from support.product import environment, eventually
 from support.scenes import Scene, owner
 
@@ -52,6 +52,7 @@ def release_in(folder):
         logs_kept_on="nodes",
         archiver=pod("archiver"),
         node_readers=lambda _: {"node-1": pod("node")},
+        readers_on=lambda _: [pod("node")],
         exec_in=exec_in,
         successor=lambda pod: pod,
     )
@@ -63,11 +64,16 @@ def plugin(cluster, capfd, monkeypatch):
     monkeypatch.setattr(kubectl, "cluster_service", lambda *_: None)
     monkeypatch.setattr(kubectl, "find_release", lambda *_: release)
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    monkeypatch.setenv("AFTERPOD_INVOKED_AS", "")  # so that it is restored
 
-    def run(*words):
-        assert not kubectl._run(list(words))
-        return capfd.readouterr().out
+    def run(*words, code=0):
+        with pytest.raises(SystemExit) as ended:
+            kubectl._run(list(words))
+        printed, run.said = capfd.readouterr()
+        assert ended.value.code == code, run.said
+        return printed
 
+    run.release = release
     return run
 
 
@@ -97,6 +103,30 @@ def test_logs_without_a_target_come_from_each_node(plugin):
     assert plugin("logs", "--grep", "KeyError", "--no-prefix") == f"{TRACE[-1]}\n" * 2
 
 
+def test_a_node_that_does_not_answer_is_named_and_the_others_are_read(plugin):
+    [reader] = plugin.release.readers_on(None)
+    lost = SimpleNamespace(**vars(reader) | {"node": "node-0", "archive": "/nonexistent"})
+    plugin.release.readers_on = lambda _: [lost, reader]
+    assert plugin("logs", "--grep", "KeyError", "--no-prefix", code=1) == f"{TRACE[-1]}\n" * 2
+    assert "the logs on node node-0 are left out" in plugin.said
+    plugin("logs", "-f", code=2)
+
+
+def test_a_suggested_command_names_the_plugin_and_not_the_copy(plugin):
+    assert "Full log: kubectl afterpod logs n-2 -n ml\n" in plugin("why", "job/nightly-2")
+
+
+@pytest.mark.parametrize("words", [["logs", "-f", "job/nightly-2"], ["wait", "job/later"]])
+def test_an_endless_answer_fails_once_its_copy_is_no_longer_filled(plugin, monkeypatch, words):
+    def caught_up_and_cut_off(copy, export, copy_it=LocalCopy.from_archiver):
+        copy_it(copy, export)
+        copy._connections[0].close()
+
+    monkeypatch.setattr(LocalCopy, "from_archiver", caught_up_and_cut_off)
+    plugin(*words, code=2)
+    assert "archiver" in plugin.said
+
+
 def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
     service = QueryService([cluster.folder / "node"], warn=pytest.fail)
     sent = service.export_ends([PodRef("node-1", "ml", "n-2", cluster.failed.uid)])
@@ -109,7 +139,7 @@ def test_a_followed_copy_outlasts_its_connections(tmp_path, monkeypatch):
     target, client = Target("train", "job"), ExecClient(release_in(tmp_path), "kubectl afterpod")
     with Scene(tmp_path / "archiver") as archiver:
         pod = archiver.job().pod("a").start()
-    with Scene(tmp_path / "node") as pod.scene, local_copy(client, follow=True) as copy:
+    with Scene(tmp_path / "node") as pod.scene, LocalCopy(client, follow=True) as copy:
         pod.prints("one", "two", at=5, step=0).scene.commit()
         copy.from_archiver(lambda service: service.export_history(target, Scope(), True))
         for connection in copy._connections:

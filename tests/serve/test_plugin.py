@@ -31,7 +31,7 @@ def way_in(tmp_path, monkeypatch):
         return ended.value.code
 
     def verb(*_, obj=None, **__):
-        raise SystemExit("api" if isinstance(obj, QueryService) else "local")
+        raise SystemExit("api" if obj and isinstance(obj(), QueryService) else "local")
 
     def find_release(*_):
         raise SystemExit("exec")

@@ -2,7 +2,6 @@ import logging
 from dataclasses import dataclass
 
 from afterpod.cli.query_flags import reading_verb, write
-from afterpod.cli.saved_files import reads_saved_files
 from afterpod.query.model import Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.render.lists import event_table
@@ -17,7 +16,6 @@ class EventSettings:
     warnings: bool = setting(False, "Only Events of type Warning.")
 
 
-@reads_saved_files
 @reading_verb(EventSettings, formats=("wide", "json"))
 def command(
     service: QueryService, settings: EventSettings, scope: Scope, target: Target | None, output: str

@@ -4,19 +4,22 @@ import os
 import shlex
 import signal
 import sys
-from functools import partial
+from contextlib import ExitStack
 
 import click
 
 from afterpod.cli import kubectl_arguments
-from afterpod.cli.kubectl_arguments import KUBECTL_FLAGS, RELEASE_FLAG
+from afterpod.cli.kubectl_arguments import KUBECTL_FLAGS, RELEASE_FLAG, Arguments
 from afterpod.cli.main import afterpod, exit_with
 from afterpod.query.service import QueryService
+from afterpod.remote import admin_verbs
 from afterpod.remote.exec_client import ExecClient
+from afterpod.remote.exec_service import ExecService
 from afterpod.remote.release import find_release
-from afterpod.remote.router import QUERY_VERBS, REMOTE_VERBS, Invocation, route
 from afterpod.remote.sources import api_service, cluster_service
 
+QUERY_VERBS = ("why", "logs", "events", "ls", "report", "wait", "spec")
+REMOTE_VERBS = (*QUERY_VERBS, "doctor", "usage", "verify", "purge")
 NAME = "kubectl afterpod"
 
 _HELP = f"""\
@@ -26,7 +29,7 @@ ui uses the API only. They then also take kubectl's {", ".join(KUBECTL_FLAGS)}, 
 {RELEASE_FLAG} NAMESPACE[/NAME] (or AFTERPOD_RELEASE) to choose the installation."""
 
 
-def _is_local(given: kubectl_arguments.Arguments) -> bool:
+def _is_local(given: Arguments) -> bool:
     if given.verb not in (*REMOTE_VERBS, "ui") or given.flags & {"-h", "--help"}:
         return True
     # A local config file can only refer to a local archive.
@@ -36,19 +39,17 @@ def _is_local(given: kubectl_arguments.Arguments) -> bool:
     return bool(given.flags & {"--archive", "--config", "--from", "--server"} or is_in_environment)
 
 
-def _run_ui(given: kubectl_arguments.Arguments) -> None:
-    _ = given.values  # reports a usage error before the cluster is contacted
-    service = api_service(given.for_kubectl, given.release)
-    afterpod(["ui", *given.for_verb], prog_name=NAME, obj=service)
+def _exec_client(given: Arguments) -> ExecClient:
+    chosen = [f"{RELEASE_FLAG}={given.release}"] if given.release else []
+    invoked_as = shlex.join([*NAME.split(), *given.for_kubectl, *chosen])
+    return ExecClient(find_release(given.for_kubectl, given.release), invoked_as)
 
 
-def _run_on(given: kubectl_arguments.Arguments, service: QueryService) -> int:
-    try:
-        afterpod([given.verb or "", *given.for_verb], prog_name=NAME, obj=service)
-    except SystemExit as ending:
-        if (code := int(ending.code or 0)) > 128:  # a signal
-            raise
-    return code
+def _service(given: Arguments, cleanup: ExitStack) -> QueryService:
+    if given.verb == "ui":
+        return api_service(given.for_kubectl, given.release)
+    served = cluster_service(given.for_kubectl, given.release, given.verb)
+    return served or ExecService(_exec_client(given), cleanup)
 
 
 def _run(words: list[str]) -> int:
@@ -56,21 +57,17 @@ def _run(words: list[str]) -> int:
     if _is_local(given):
         afterpod.epilog = _HELP
         afterpod(words, prog_name=NAME)
-    assert given.verb
-    if given.verb == "ui":
-        _run_ui(given)
-    # Parsed first, so that a usage error is reported before the cluster is contacted.
-    invocation = Invocation(given.verb, given.for_verb, given.values, partial(_run_on, given))
+    # Either way, a usage error is reported before the cluster is contacted.
+    if given.verb in (*QUERY_VERBS, "ui"):
+        with ExitStack() as cleanup:
+            words = [given.verb, *given.for_verb]
+            afterpod(words, prog_name=NAME, obj=lambda: _service(given, cleanup))
+    values = given.values
     assert afterpod.callback
     afterpod.callback()  # sets up the log, as before any verb
-    if given.verb in QUERY_VERBS and (
-        service := cluster_service(given.for_kubectl, given.release, given.verb)
-    ):
-        afterpod([given.verb, *given.for_verb], prog_name=NAME, obj=service)
-    release = find_release(given.for_kubectl, given.release)
-    chosen = [f"{RELEASE_FLAG}={given.release}"] if given.release else []
-    invoked_as = shlex.join([*NAME.split(), *given.for_kubectl, *chosen])
-    return route(ExecClient(release, invoked_as), invocation)
+    if given.verb == "doctor":
+        return admin_verbs.doctor(_exec_client(given), given.for_verb, values)
+    return admin_verbs.in_every_archive(_exec_client(given), words[0], given.for_verb, values)
 
 
 def main() -> None:

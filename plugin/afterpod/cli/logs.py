@@ -4,7 +4,6 @@ import sys
 import click
 
 from afterpod.cli.query_flags import reading_verb, write
-from afterpod.cli.saved_files import reads_saved_files
 from afterpod.history.messages import plural
 from afterpod.query.model import LogOptions, LogResult, Scope, Target
 from afterpod.query.service import QueryService
@@ -25,7 +24,6 @@ def _explain_empty_result(target: Target | None, options: LogOptions, result: Lo
         log.info("no container of %s ever ran; `afterpod why` says why", target)
 
 
-@reads_saved_files
 @reading_verb(LogOptions, LineFormat)
 @click.option("--all-containers", is_flag=True, help="Every container, as without -c.")
 def command(

@@ -3,7 +3,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 from afterpod.cli.query_flags import reading_verb, write
-from afterpod.cli.saved_files import reads_saved_files
 from afterpod.query.model import Endings, ListOptions, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.render.lists import PodTable, failure_summary
@@ -23,7 +22,6 @@ class ListSettings(Endings):
     all: bool = setting(False, f"With --failed: every pod, not only the last {MAX_FAILED_ROWS}.")
 
 
-@reads_saved_files
 @reading_verb(ListSettings, formats=("wide", "json"))
 def command(
     service: QueryService, settings: ListSettings, scope: Scope, target: Target | None, output: str

@@ -17,7 +17,7 @@ from afterpod.query.model import Target, parse_time
 from afterpod.query.service import QueryService
 from afterpod.render import maintenance_text
 from afterpod.render.terminal import printable
-from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.errors import AfterpodError, UsageError, parsed
 from afterpod.runtime.settings import age_limit, namespace_name, setting
 from afterpod.sources.table_upkeep import forget_purged, save_tables
 
@@ -95,10 +95,7 @@ def _check_intent(target: str | None) -> None:
 def _selections(scope: FileScope, target: str | None) -> list[purger.PurgeSelection]:
     if not (target or scope.selector):
         return [purger.PurgeSelection(folder, is_every_pod=True) for folder in scope.folders()]
-    try:
-        named = Target.parse(target) if target else None
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    named = parsed(Target.parse, target) if target else None
     service, selections = QueryService([scope.archive], warn=lambda _: None), []
     for folder in scope.folders():  # the purge itself reports what cannot be read
         keys, names, ids = service.to_purge(folder, named, scope.selector)

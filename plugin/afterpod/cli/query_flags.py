@@ -6,6 +6,7 @@ import gc
 import sys
 from collections.abc import Callable
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import click
@@ -19,8 +20,6 @@ from afterpod.runtime.errors import AfterpodError
 
 # More than a shell can usefully offer.
 MAX_COMPLETIONS = 500
-# Readers make millions of objects and hardly any cycles, so collecting often is a waste.
-OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def _service_for_completion(ctx: click.Context) -> QueryService:
@@ -77,27 +76,51 @@ class ReadingCommand(click.Command):
         return rest
 
 
+_from_flag = click.option(
+    "--from",
+    "saved_files",
+    type=click.Path(path_type=Path),
+    multiple=True,
+    metavar="PATH",
+    help="Read these saved files, as `import` does, in place of an archive; can be repeated.",
+)
+
+
 def reading_verb(
     *settings: Any,
     needs_target: bool = False,
+    needs_subject: bool = False,
     formats: tuple[str, ...] = ("json",),
     default_format: str = "text",
-    cls: type[ReadingCommand] = ReadingCommand,
 ) -> Callable[[Verb], click.Command]:
     """Make a command whose function gets a service, each of `settings`, a `Scope`, and so on.
 
-    For `-o yaml` the function is asked for JSON, which `write` converts.
+    For `-o yaml` the function is asked for JSON, which `write` converts. A verb that needs no
+    target also takes --from. A subject is a target, saved files, or a filter that picks pods.
     """
 
     def decorate(verb: Verb) -> click.Command:
         @functools.wraps(verb)
         def run(*args: Any, output: str, all_namespaces: bool, **values: Any) -> None:
-            gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
             atexit.register(gc.freeze)  # skips the collection at exit, a tenth of a lookup
-            *own, source = args
-            service = service_for(source)
-            service.uses_default_namespace = not all_namespaces
-            verb(service, *own, output="json" if output == "yaml" else output, **values)
+            *own, scope, source = args
+            target, paths = values.pop("target"), values.pop("saved_files", ())
+            has_subject = target or paths or scope.selector or scope.node
+            if needs_subject and not has_subject:
+                raise click.UsageError(
+                    "Missing argument 'TARGET'. Name one, or select pods with -l."
+                )
+
+            def answer(service: QueryService, target: Target | None) -> None:
+                service.uses_default_namespace = not all_namespaces
+                verb(service, *own, scope, target, "json" if output == "yaml" else output, **values)
+
+            if paths:
+                from afterpod.cli.saved_files import answer_from  # late: it imports the writer
+
+                answer_from(paths, target, answer)
+            else:
+                answer(service_for(source), target)
 
         with_flags = click.option(
             "-o",
@@ -110,7 +133,9 @@ def reading_verb(
         with_flags = click.option(
             "-A", "--all-namespaces", is_flag=True, help="Every namespace, whatever -n says."
         )(with_flags)
-        command = click.command(cls=cls)(
+        if not needs_target:
+            with_flags = _from_flag(with_flags)
+        command = click.command(cls=ReadingCommand)(
             click.argument(
                 "target",
                 nargs=-1,

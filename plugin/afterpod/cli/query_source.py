@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import click
 from click.core import ParameterSource
@@ -49,18 +50,16 @@ def open_service(roots: Iterable[Path]) -> QueryService:
 
 
 def service_for(settings: SourceSettings) -> QueryService:
-    """Open the source that the running command names, or the one that `kubectl afterpod` found."""
+    """Open the source that the running command names, or the one that `kubectl afterpod` finds."""
     context = click.get_current_context()
-    if isinstance(context.obj, QueryService):
-        return context.obj
+    if connect := cast(Callable[[], QueryService] | None, context.obj):
+        return connect()
     source_of = context.get_parameter_source
     if settings.server and settings.archive and source_of("server") is source_of("archive"):
         raise UsageError("give either --archive or --server")
     is_typed = source_of("server") is ParameterSource.COMMANDLINE
     if not settings.server or (settings.archive and not is_typed):  # a flag outranks a variable
         return (None if settings.archive else _default_cluster()) or open_service(settings.archive)
-    if settings.archive and source_of("archive") is ParameterSource.DEFAULT:  # --from has set it
-        raise UsageError("give either --from or --server")
     # Imported late, so that a local lookup starts quickly.
     from afterpod.remote.sources import server_service
 
@@ -78,10 +77,9 @@ def named_service(settings: ContextSettings, source: SourceSettings) -> tuple[Qu
         raise UsageError("give only one of --archive, --server and --context")
     has_other = context.obj or source.archive or source.server
     if is_typed("context", "kubeconfig") or (settings.context and not has_other):
-        from afterpod.remote.sources import api_service
+        from afterpod.remote.sources import api_service, kubectl_flags
 
-        flags = {"context": settings.context, "kubeconfig": settings.kubeconfig}
-        service = api_service([f"--{name}={value}" for name, value in flags.items() if value])
+        service = api_service(kubectl_flags(settings.context, settings.kubeconfig))
         return service, f"context {settings.context}" if settings.context else "the cluster"
     service = service_for(source)
     if type(service) is QueryService:

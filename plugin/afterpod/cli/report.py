@@ -4,7 +4,6 @@ from dataclasses import replace
 import click
 
 from afterpod.cli.query_flags import reading_verb, write
-from afterpod.cli.saved_files import reads_saved_files
 from afterpod.query.model import ReportOptions, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.render.run_report import as_csv, as_text
@@ -16,7 +15,6 @@ log = logging.getLogger("afterpod")
 MAX_ROWS = {"text": 40, "html": 500}
 
 
-@reads_saved_files
 @reading_verb(ReportOptions, formats=("json", "csv", "html"))
 @click.option("--all", "show_all", is_flag=True, help="Every row, as JSON and CSV always have.")
 def command(

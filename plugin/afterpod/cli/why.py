@@ -1,10 +1,11 @@
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 import click
 
 from afterpod.cli.ls import ListSettings, list_pods
-from afterpod.cli.query_flags import ReadingCommand, format_report, reading_verb, write
-from afterpod.cli.saved_files import given_paths, reads_saved_files, with_given_paths
+from afterpod.cli.query_flags import format_report, reading_verb, write
 from afterpod.query.model import Overview, Scope, Target, count
 from afterpod.query.service import QueryService
 from afterpod.render.terminal import as_json
@@ -19,15 +20,11 @@ class WhySettings:
     )
 
 
-class _WhyCommand(ReadingCommand):
-    """Checks for a target while parsing, which the kubectl plugin does before it connects."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        rest = super().parse_args(ctx, args)
-        has_subject = any(map(ctx.params.get, ("target", "selector", "node"))) or given_paths()
-        if not (has_subject or ctx.resilient_parsing):
-            ctx.fail("Missing argument 'TARGET'. Name one, or select pods with -l.")
-        return rest
+def _reading(paths: tuple[Path, ...], command: str) -> str:
+    """Make a suggested command read the saved files, since the temporary archive will be gone."""
+    words = shlex.split(command)
+    kept = words[: words.index("--archive")] if "--archive" in words else words
+    return shlex.join([*kept, *(word for path in paths for word in ("--from", str(path)))])
 
 
 def _format_overview(overview: Overview, output: str, show_all: bool) -> str:
@@ -42,8 +39,7 @@ def _format_overview(overview: Overview, output: str, show_all: bool) -> str:
     return overview_text(overview, show_all)
 
 
-@reads_saved_files
-@reading_verb(WhySettings, formats=("json", "html"), cls=_WhyCommand)
+@reading_verb(WhySettings, needs_subject=True, formats=("json", "html"))
 def command(
     service: QueryService, settings: WhySettings, scope: Scope, target: Target | None, output: str
 ) -> None:
@@ -55,12 +51,13 @@ def command(
     For node/NAME, or for -l without a TARGET, it groups the failures of all those pods. With
     --from and no TARGET, it lists what failed.
     """
+    paths = click.get_current_context().params["saved_files"]
     if target and target.kind != "node":
         report = service.why(target, scope, details=output == "html", lines=settings.lines)
-        if given_paths() and report.answer.command:
-            report.answer.command = with_given_paths(report.answer.command)
+        if paths and report.answer.command:
+            report.answer.command = _reading(paths, report.answer.command)
         write(format_report(report, output, settings.all, settings.lines is not None))
-    elif target or scope.selector or scope.node or (given_paths() and output == "html"):
+    elif target or scope.selector or scope.node or (paths and output == "html"):
         overview = service.overview(scope, target.name if target else scope.node)
         write(_format_overview(overview, output, settings.all))
     else:

@@ -13,15 +13,9 @@ from afterpod.doctor.notifications import check_destinations
 from afterpod.doctor.writer_health import check_process
 from afterpod.pipeline import RunSettings
 from afterpod.runtime.errors import AfterpodError
-from afterpod.runtime.settings import duration, setting
+from afterpod.runtime.settings import duration, one_of, setting
 
 CHECKS = ("cluster", "permissions", "archive", "disk", "holding", "process", "logs", "notify")
-
-
-def _check_name(text: str) -> str:
-    if text not in CHECKS:
-        raise ValueError(f"{text!r} is not one of {', '.join(CHECKS)}")
-    return text
 
 
 @dataclass(frozen=True)
@@ -32,7 +26,7 @@ class DoctorSettings:
     logs_in: tuple[Path, ...] = setting((), "Also look for logs in this archive.", "DIR", Path)
     notify_test: bool = setting(False, "Send a test message to each destination of --notify.")
     skip: tuple[str, ...] = setting(
-        (), f"Skip a check: one of {', '.join(CHECKS)}.", "CHECK", _check_name
+        (), f"Skip a check: one of {', '.join(CHECKS)}.", "CHECK", one_of(*CHECKS)
     )
 
 

@@ -1,26 +1,13 @@
 """Checks for pods that ran but whose logs never arrived."""
 
-import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from afterpod.archive import layout
-from afterpod.archive.layout import Family
-from afterpod.archive.read.file_reader import FileReader
 from afterpod.doctor.findings import Finding, failure, ok, warning
 from afterpod.history.messages import plural
-from afterpod.records import (
-    EXCLUDED,
-    READER_STARTED,
-    UNPROVEN,
-    Exit,
-    Gap,
-    Pod,
-    Record,
-    Seal,
-    decode_line,
-)
+from afterpod.query.service import QueryService
+from afterpod.records import EXCLUDED, READER_STARTED, UNPROVEN, Exit, Gap, Pod, Seal
 from afterpod.runtime import times
 from afterpod.sources.container_filter import STREAMS, excluded_streams
 
@@ -33,6 +20,7 @@ _EXPIRY = ("max-size", "min-free")
 # These gaps mean that a node reader saw the container run, and knows of no lost line.
 _NO_LOSS = (EXCLUDED, UNPROVEN)
 
+_CHECK_THE_FILES = "run doctor as the user that runs afterpod; `afterpod verify` lists any damage"
 _CHECK_THE_READER = (
     "check that a node reader runs on that node and tolerates its taints, that it does not exclude "
     "these pods, and what doctor says there; pods that came and went while it was down are lost"
@@ -53,7 +41,9 @@ def check_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
     expired: set[str | None] = set()
     gaps: list[Gap] = []
     has_seals = False
-    for record in _records(archives, since):
+    unread: list[str] = []
+    services = [QueryService([root], warn=unread.append) for root in archives if root.is_dir()]
+    for record in (each for service in services for each in service.records("events", since)):
         if isinstance(record, Exit) and since <= record.time <= until:
             exits.append(record)
         elif isinstance(record, Seal) or (
@@ -76,7 +66,11 @@ def check_logs(archives: Sequence[Path], seconds: float) -> Iterator[Finding]:
         if run.uid not in exempt and not _is_excluded(run, annotations[run.uid])
     }
     unsealed = [run for uid, run in ran.items() if uid not in accounted_for]
-    names = _names_in_logs(archives, {run.namespace for run in unsealed})
+    folders = {run.namespace for run in unsealed}
+    names = {name for service in services for name in service.names_with_logs(folders)}
+    if unread:
+        yield failure(unread[0], _CHECK_THE_FILES)
+        return
     missing = [
         run
         for run in unsealed
@@ -121,30 +115,3 @@ def _examples(missing: list[Exit]) -> str:
     if len(nodes) > EXAMPLES:
         parts.append(f"the rest on {len(nodes) - EXAMPLES} more nodes")
     return "; ".join(parts)
-
-
-def _readers(
-    archives: Sequence[Path], family: Family, folders: Iterable[str] | None, first_day: str = ""
-) -> Iterator[FileReader]:
-    for root in filter(Path.is_dir, archives):
-        for file in layout.files(root, folders):
-            if file.family == family and file.day >= first_day:
-                with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
-                    yield reader
-
-
-def _records(archives: Sequence[Path], since: str) -> Iterator[Record]:
-    for reader in _readers(archives, "events", None, since[:10]):
-        for _, data in reader.read():
-            for line in data.split(b"\n"):
-                with contextlib.suppress(ValueError):  # `verify` reports those
-                    yield decode_line(line)
-
-
-def _names_in_logs(archives: Sequence[Path], folders: set[str]) -> set[tuple[str, str | None]]:
-    """List each pod name and uid that has log lines, with its namespace, mostly from the index."""
-    names: set[tuple[str, str | None]] = set()
-    for reader in _readers(archives, "logs", folders):
-        for block in reader.all_blocks():
-            names.update((reader.file.folder, key) for key in block.each_key())
-    return names

@@ -32,6 +32,10 @@ class _List(msgspec.Struct, Generic[T]):
     items: list[T]
 
 
+def items_in(listing: bytes, kind: type[T]) -> list[T]:
+    return msgspec.json.decode(listing, type=_List[kind]).items  # type: ignore[valid-type]
+
+
 def obstacle_of(status: PodStatus) -> str | None:
     """Give Kubernetes' reason why a pod does not run, if its status has one."""
     if unscheduled := status.condition("PodScheduled", "False"):
@@ -62,10 +66,7 @@ class OwnObjects(NamedTuple):
             kubectl_get(*args, "--output=json") or b'{"items":[]}'
             for args in (["pods", "-l", labels], ["events", "--sort-by=.lastTimestamp"])
         )
-        return cls(
-            msgspec.json.decode(pods, type=_List[PodObject]).items,
-            msgspec.json.decode(events, type=_List[EventObject]).items,
-        )
+        return cls(items_in(pods, PodObject), items_in(events, EventObject))
 
     def _last_message(self, kind: str, name: str | None = None) -> str | None:
         for event in reversed(self.events):

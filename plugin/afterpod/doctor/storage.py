@@ -13,12 +13,9 @@ from afterpod.archive.maintain import expiry_plan, failed_logs
 from afterpod.archive.maintain.retention_status import RetentionStatus
 from afterpod.doctor.findings import Finding, failure, ok, skipped, warning
 from afterpod.pipeline import RunSettings
-from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import size_text
 
-# Expiry removes whole files, so it ends a little under its target.
-NEARLY_FULL = 0.9
 _ROOM_FIX = (
     "raise --max-size and grow the volume, or limit the namespaces that `afterpod usage` shows "
     "to be the largest"
@@ -109,22 +106,4 @@ def check_disk(settings: RunSettings) -> Iterator[Finding]:
     text = f"{size_text(used)} used {allowed}; {room}"
     oldest = min((file.day for file in files if file.family == "logs"), default=None)
     text += f"; logs go back to {oldest}" if oldest else ""
-    is_full = 0 < limits.max_size * expiry_plan.EXPIRE_TO * NEARLY_FULL < used
-    # A sender's own copy is meant to be short-lived.
-    if (
-        status is None  # otherwise the writer has said what it deleted
-        and is_full
-        and oldest
-        and not settings.emit.emit_to
-        and _is_within_max_age(oldest, limits.max_age)
-    ):
-        yield warning(
-            f"{text}, so --max-size and not --max-age decides how long they are kept",
-            _ROOM_FIX,
-        )
-    else:
-        yield ok(text)
-
-
-def _is_within_max_age(day: str, max_age: float) -> bool:
-    return not max_age or times.seconds_between(f"{day}T00:00:00Z", times.now()) < max_age
+    yield ok(text)

@@ -1,14 +1,14 @@
 """Copies what one query needs from the archiver and the nodes into a temporary archive."""
 
-import contextlib
 import itertools
 import logging
-import queue
 import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from operator import methodcaller
 from pathlib import Path
 
@@ -30,17 +30,17 @@ NODES_AT_ONCE = 8
 PODS_PER_REQUEST = 30
 READER_START_SECONDS = 60
 
-ErrorQueue = queue.SimpleQueue[AfterpodError | None]
 # Calls one of the service's `export_` methods.
 Export = Callable[[QueryService], Iterator[Chunk | list[PodRef] | None]]
 
 
-class LocalCopy:
+class LocalCopy(AbstractContextManager["LocalCopy"]):
     """A temporary archive, filled by one thread for each stream from a pod."""
 
-    def __init__(self, client: ExecClient, archive: Path, follow: bool, only_ends: bool) -> None:
-        self.archive = archive
-        self.stream_errors: ErrorQueue = queue.SimpleQueue()  # errors that ended a followed stream
+    def __init__(self, client: ExecClient, follow: bool = False, only_ends: bool = False) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="afterpod-")
+        self.archive = Path(self._folder.name)
+        self.error: Exception | None = None  # why a followed stream has ended
         self.has_history = False
         self._client, self._follow, self._only_ends = client, follow, only_ends
         self._numbers = itertools.count(1)
@@ -52,45 +52,40 @@ class LocalCopy:
 
     def from_archiver(self, export: Export) -> None:
         """Copy from the archiver, and from the nodes that it names, until caught up."""
-        if error := self._start(self._client.release.archiver, export, threading.Semaphore()).get():
-            raise error
+        self._start(self._client.release.archiver, export, threading.Semaphore()).result()
 
     def from_nodes(self, exports: Iterable[tuple[ReleasePod, Export]]) -> None:
-        results = [(pod, self._start(pod, export, self._slots)) for pod, export in exports]
-        for pod, result in results:
-            if error := result.get():
-                log.warning("the logs on node %s are left out: %s", pod.node, error)
+        streams = [(pod, self._start(pod, export, self._slots)) for pod, export in exports]
+        for pod, caught_up in streams:
+            if error := caught_up.exception():
+                warn_of_node(pod.node, error)
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._writing.acquire()  # for good, since the folder is about to be removed
         for connection in self._connections:
             connection.close()
+        self._folder.cleanup()
 
-    def _start(self, pod: ReleasePod, export: Export, slots: threading.Semaphore) -> ErrorQueue:
-        """Start a stream, holding a slot until it catches up. The queue gets None or an error."""
+    def _start(self, pod: ReleasePod, export: Export, slots: threading.Semaphore) -> Future[None]:
+        """Start a stream, which holds a slot until it has caught up."""
         slots.acquire()
-        result: ErrorQueue = queue.SimpleQueue()
+        caught_up: Future[None] = Future()
+        caught_up.add_done_callback(lambda _: slots.release())
 
         def receive() -> None:
-            has_caught_up = False
-            error = AfterpodError(f"the connection to {pod.name} ended")
             try:
                 for _ in self._receive(pod, export):
-                    if not has_caught_up:
-                        has_caught_up = True
-                        result.put(None)
-                        slots.release()
-            except (AfterpodError, OSError) as reason:
-                error = AfterpodError(str(reason))
-            finally:
-                if not has_caught_up:
-                    result.put(error)
-                    slots.release()
+                    if not caught_up.done():
+                        caught_up.set_result(None)
+                raise AfterpodError(f"the connection to {pod.name} ended")
+            except Exception as error:
+                if not caught_up.done():
+                    caught_up.set_exception(error)
                 elif self._follow:
-                    self.stream_errors.put(error)
+                    self.error = error
 
         threading.Thread(target=receive, daemon=True).start()
-        return result
+        return caught_up
 
     def _receive(self, pod: ReleasePod, export: Export) -> Iterator[None]:
         """Write a pod's stream to the copy, and yield each time that it has caught up."""
@@ -124,7 +119,7 @@ class LocalCopy:
             return
         readers = self._readers_of(set(by_node))
         for node in sorted(by_node.keys() - readers.keys()):
-            log.warning("the logs on node %s are left out: it has no node reader", node)
+            warn_of_node(node, "it has no node reader")
         self.from_nodes(
             (pod, self._export_of(on_node[at : at + PODS_PER_REQUEST]))
             for node, on_node in by_node.items()
@@ -149,12 +144,5 @@ class LocalCopy:
         return methodcaller("export_pods", pods, self._follow)
 
 
-@contextlib.contextmanager
-def local_copy(
-    client: ExecClient, follow: bool = False, only_ends: bool = False
-) -> Iterator[LocalCopy]:
-    with (
-        tempfile.TemporaryDirectory(prefix="afterpod-") as folder,
-        contextlib.closing(LocalCopy(client, Path(folder), follow, only_ends)) as copy,
-    ):
-        yield copy
+def warn_of_node(node: str, reason: object) -> None:
+    log.warning("the logs on node %s are left out: %s", node, reason)

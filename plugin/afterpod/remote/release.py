@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from afterpod.doctor.own_pods import obstacle_of
+from afterpod.doctor.own_pods import items_in, obstacle_of
 from afterpod.history.objects import PodStatus
 from afterpod.runtime.errors import AfterpodError, UsageError
 
@@ -80,10 +80,6 @@ class ReleasePod(msgspec.Struct):
         return flags.get("--archive", "/archive")
 
 
-class _ReleasePods(msgspec.Struct):
-    items: list[ReleasePod]
-
-
 @dataclass(frozen=True)
 class Release:
     kubectl: Sequence[str]  # with the flags that choose the cluster
@@ -94,13 +90,21 @@ class Release:
         """Where logs are stored: `archiver`, `shared-volume` or `nodes`."""
         return self.archiver.metadata.annotations.get("afterpod/logs-kept-on", "archiver")
 
-    def node_readers(self, node: str | None = None) -> dict[str, ReleasePod]:
-        """Find the reader pod of each node. During an upgrade, prefer the one that will stay."""
+    def _own(self, component: str, *flags: str) -> list[ReleasePod]:
+        """List the pods of a component. During an upgrade, those that will stay come last."""
         namespace, _, instance = self.archiver.release.partition("/")
-        flags = ["--namespace", namespace]
-        flags += [f"--field-selector=spec.nodeName={node}"] if node else []
-        pods = _pods(self.kubectl, "node-reader", instance, flags)
-        return {pod.node: pod for pod in sorted(pods, key=_preference) if pod.node}
+        return _pods(self.kubectl, component, instance, ["--namespace", namespace, *flags])
+
+    def node_readers(self, node: str | None = None) -> dict[str, ReleasePod]:
+        flags = [f"--field-selector=spec.nodeName={node}"] if node else []
+        return {pod.node: pod for pod in self._own("node-reader", *flags) if pod.node}
+
+    def readers_on(self, node: str | None) -> list[ReleasePod]:
+        """Find the reader on a node that the user has named, or else on each node."""
+        readers = self.node_readers(node)
+        if node and not readers:
+            raise AfterpodError(f"there is no node reader on a node named {node}")
+        return [readers[name] for name in sorted(readers)]
 
     def get(self, *args: str) -> bytes | None:
         """Run `kubectl get` in the release's namespace. None if it fails, as without the right."""
@@ -112,9 +116,7 @@ class Release:
         """Find the pod that has this one's job now, as after an upgrade."""
         if pod.metadata.labels.get(f"{_LABEL}component") != "archiver":
             return self.node_readers(pod.node).get(pod.node, pod)
-        namespace, _, instance = pod.release.partition("/")
-        pods = _pods(self.kubectl, "archiver", instance, ["--namespace", namespace])
-        return max(pods, key=_preference, default=pod)
+        return next(reversed(self._own("archiver")), pod)
 
     def exec_in(self, pod: ReleasePod, command: Sequence[str], *exec_flags: str) -> list[str]:
         """Build the kubectl command line that runs `command` in the pod."""
@@ -122,10 +124,6 @@ class Release:
             raise AfterpodError(pod.not_running_message)
         where = ["--namespace", pod.metadata.namespace, pod.name, "--container", CONTAINER]
         return [*self.kubectl, "exec", "--quiet", *exec_flags, *where, "--", *command]
-
-
-def _preference(pod: ReleasePod) -> tuple[bool, bool]:
-    return pod.is_running, not pod.metadata.deletion_timestamp
 
 
 class _CannotListError(AfterpodError):
@@ -144,7 +142,8 @@ def _pods(
         message = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         error = _CannotListError if "(Forbidden)" in message else AfterpodError
         raise error(f"kubectl cannot list afterpod's pods: {message}")
-    return msgspec.json.decode(done.stdout, type=_ReleasePods).items
+    pods = items_in(done.stdout, ReleasePod)
+    return sorted(pods, key=lambda pod: (pod.is_running, not pod.metadata.deletion_timestamp))
 
 
 def find_release(cluster_flags: Sequence[str], chosen: str | None) -> Release:
@@ -166,7 +165,7 @@ def find_release(cluster_flags: Sequence[str], chosen: str | None) -> Release:
         if len(releases := sorted({pod.release for pod in pods})) > 1:
             raise UsageError(f"choose one of {', '.join(releases)} with --release")
         if pods:
-            return Release(kubectl, max(pods, key=_preference))
+            return Release(kubectl, pods[-1])
     if refusal:
         raise AfterpodError(
             f"found no afterpod whose pods you may list.{refusal}\n"

@@ -18,8 +18,13 @@ def server_service(url: str, token_file: Path | None, ca_file: Path | None) -> Q
     return RemoteService(DirectConnection(url, token_file, ca_file), warn=log.warning)
 
 
+def kubectl_flags(context: str | None, kubeconfig: Path | None) -> list[str]:
+    given = {"context": context, "kubeconfig": kubeconfig}
+    return [f"--{name}={value}" for name, value in given.items() if value]
+
+
 def cluster_service(
-    kubectl_flags: Sequence[str], release: str | None = None, exec_verb: str | None = None
+    cluster_flags: Sequence[str], release: str | None = None, exec_verb: str | None = None
 ) -> QueryService | None:
     """Open the cluster's APIService, if it has a working one of this NAMESPACE[/NAME].
 
@@ -27,7 +32,7 @@ def cluster_service(
     """
     if not (program := shutil.which("kubectl")):
         return None
-    connection = KubectlConnection(program, kubectl_flags)
+    connection = KubectlConnection(program, cluster_flags)
     try:
         installation = connection.installation()
     except UnavailableError as error:
@@ -48,9 +53,9 @@ def cluster_service(
     return RemoteService(connection, warn=log.warning, page=installation.page)
 
 
-def api_service(kubectl_flags: Sequence[str], release: str | None = None) -> QueryService:
+def api_service(cluster_flags: Sequence[str], release: str | None = None) -> QueryService:
     """Open the cluster's API, for callers that make too many queries for `kubectl exec`."""
-    if service := cluster_service(kubectl_flags, release):
+    if service := cluster_service(cluster_flags, release):
         return service
     raise AfterpodError(
         "kubectl finds no afterpod API in the cluster: an admin can see why with "

@@ -89,7 +89,8 @@ _RULES = (
         rf"cookie(?:{_QUOTE})?: ?(?:{_QUOTE})?(?=[\w.-]{{1,99}}=)(?P<secret>[^\n\"'\\]+)",
     ),
     (
-        "(?:pass(?:phrase|code)?|pwd?|key|token|secret|credentials?|auth|pat|jwt)(?![a-z])|passw",
+        # A name at the end of a line has no value, as in PyTorch's "run the backward pass".
+        "(?:pass(?:phrase|code)?|pwd?|key|token|secret|credentials?|auth|pat|jwt)[^a-z\\n]|passw",
         rf"{_NAME}(?:{_ASSIGNED}|{_QUOTE} ?: {{0,9}}+){_QUOTED}",
         rf"(?:{_PASSWORD}|{_KEY}): {{0,9}}+{_QUOTED}",
         rf"auth=\({_QUOTE}[^\"']{{0,99}}+{_QUOTE}, ?{_QUOTED}",
@@ -166,13 +167,13 @@ def names_credential(name: str) -> bool:
     return _compiled(rf"(?:{_NAME}|(?<![a-z])key){suffixes}").search(name[-200:]) is not None
 
 
-def _masked_value(value: Any) -> Any:
+def masked_value(value: Any) -> Any:
     if isinstance(value, str):
         return masked(value)
     if isinstance(value, list):
-        return list(map(_masked_value, value))
+        return list(map(masked_value, value))
     if isinstance(value, dict):
-        return {key: _masked_value(item) for key, item in value.items()}
+        return {key: masked_value(item) for key, item in value.items()}
     return mask_record(value)
 
 
@@ -185,9 +186,9 @@ def mask_record(record: T) -> T:
     """Mask a record's free text in place, as a struct or a dict. A log line stays as printed."""
     if isinstance(record, dict):
         if record.get("kind") != "log":
-            record.update({n: _masked_value(record[n]) for n in _QUOTING_FIELDS & record.keys()})
+            record.update({n: masked_value(record[n]) for n in _QUOTING_FIELDS & record.keys()})
     elif getattr(record, "kind", None) != "log":
         for name in _quoting(getattr(record, "__struct_fields__", ())):
             if value := getattr(record, name):
-                setattr(record, name, _masked_value(value))
+                setattr(record, name, masked_value(value))
     return record

@@ -1,11 +1,13 @@
 """The bodies of responses. These functions run in a worker, on a service bound to the caller."""
 
 import base64
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from afterpod.history.objects import Selector
 from afterpod.query.model import (
     ListOptions,
     ListPosition,
@@ -16,9 +18,12 @@ from afterpod.query.model import (
     Target,
 )
 from afterpod.query.service import QueryService
-from afterpod.remote.api_format import GROUP, QUERIES, VERSION, Frame
+from afterpod.remote.api_format import GROUP, QUERIES, VERSION, Frame, UnknownRouteError
+from afterpod.render.log_lines import LineFormat, LineFormatter
 from afterpod.runtime import times
-from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.errors import AfterpodError, UsageError, parsed
+
+T = TypeVar("T")
 
 _API_VERSION = f"{GROUP}/{VERSION}"
 _WHERE_LOGS_ARE = (
@@ -55,67 +60,74 @@ def _logs_elsewhere(service: QueryService, target: Target | None, scope: Scope) 
     return AfterpodError(where * bool(nodes) + _WHERE_LOGS_ARE)
 
 
-class Listing(NamedTuple):
-    """The parameters of a list or a get."""
+class PodsRequest(NamedTuple):
+    """A request for `archivedpods`, whose parameters are those of Kubernetes' `pods`."""
 
     scope: Scope
-    name: str | None
-    as_table: bool
-    limit: int = 0
-    after: str = ""  # the `continue` token
+    given: dict[str, str]
+    name: str = ""
+    as_table: bool = False
+    logs_on_nodes: bool = False
+
+    def is_set(self, parameter: str) -> bool:
+        return self.given.get(parameter, "0").lower() not in ("false", "0")  # as in kube-apiserver
+
+    def read(self, parameter: str, parse: Callable[[str], T], default: str) -> T:
+        return parsed(parse, self.given.get(parameter, default), parameter)
 
 
-def pod_list(listing: Listing, service: QueryService) -> Iterator[bytes]:
+def pod_list(request: PodsRequest, service: QueryService) -> Iterator[bytes]:
+    if request.is_set("watch"):
+        raise UnknownRouteError("archivedpods cannot be watched: use `kubectl afterpod wait`")
+    field, _, name = request.given.get("fieldSelector", "").replace("==", "=").partition("=")
+    if field not in ("", "metadata.name") or "," in name:
+        raise UsageError("the only field selector is metadata.name=NAME")
     after = None
-    if listing.after:
+    if token := request.given.get("continue"):
         try:
-            after = msgspec.json.decode(base64.urlsafe_b64decode(listing.after), type=ListPosition)
+            after = msgspec.json.decode(base64.urlsafe_b64decode(token), type=ListPosition)
         except ValueError:
             raise UsageError("the continue token is not one that this list gave") from None
-    limit = listing.limit + 1 if listing.limit > 0 else None
-    options = ListOptions(only_pods=True, name=listing.name, after=after, limit=limit)
-    rows, metadata = list(service.ls(None, listing.scope, options)), {}
+    limit = wanted + 1 if (wanted := request.read("limit", int, "0")) > 0 else None
+    scope = replace(request.scope, selector=request.read("labelSelector", Selector.parse, ""))
+    options = ListOptions(only_pods=True, name=name or None, after=after, limit=limit)
+    rows, metadata = list(service.ls(None, scope, options)), {}
     if len(rows) == limit:
         rows.pop()
-        token = base64.urlsafe_b64encode(msgspec.json.encode(rows[-1].position))
-        metadata["continue"] = token.decode()
-    items = {
-        "apiVersion": _API_VERSION,
-        "kind": "ArchivedPodList",
-    }
-    body = _table(rows) if listing.as_table else {**items, "items": list(map(_object, rows))}
+        position = msgspec.json.encode(rows[-1].position)
+        metadata["continue"] = base64.urlsafe_b64encode(position).decode()
+    items = {"apiVersion": _API_VERSION, "kind": "ArchivedPodList"}
+    body = _table(rows) if request.as_table else {**items, "items": list(map(_object, rows))}
     yield msgspec.json.encode({**body, "metadata": metadata})
 
 
-def _newest_named(service: QueryService, name: str, scope: Scope) -> Row:
-    if rows := [row for row in service.ls(Target(name), scope) if name in (row.pod, row.uid)]:
-        return rows[-1]
-    raise NotFoundError(f"no pod has the name or uid {name}")
+def pod(request: PodsRequest, service: QueryService) -> Iterator[bytes]:
+    rows = service.ls(Target(request.name), request.scope)
+    if not (named := [row for row in rows if request.name in (row.pod, row.uid)]):
+        raise NotFoundError(f"no pod has the name or uid {request.name}")
+    yield msgspec.json.encode(_table(named[-1:]) if request.as_table else _object(named[-1]))
 
 
-def pod(listing: Listing, service: QueryService) -> Iterator[bytes]:
-    row = _newest_named(service, listing.name or "", listing.scope)
-    yield msgspec.json.encode(_table([row]) if listing.as_table else _object(row))
-
-
-def pod_log(
-    name: str,
-    scope: Scope,
-    options: LogOptions,
-    timestamps: bool,
-    logs_on_nodes: bool,
-    service: QueryService,
-) -> Iterator[bytes]:
-    if logs_on_nodes:
-        raise _logs_elsewhere(service, Target(name), scope)
-    is_continued = False
-    for batch in service.logs(Target(name), scope, options).batches:
-        parts = []
-        for line in filter(None, batch.lines):
-            stamp = f"{line.time} " if timestamps and not is_continued else ""
-            parts += [stamp, line.message, "" if line.partial else "\n"]
-            is_continued = line.partial
-        yield "".join(parts).encode(errors="backslashreplace")
+def pod_log(request: PodsRequest, service: QueryService) -> Iterator[bytes]:
+    target, scope = Target(request.name), request.scope
+    if request.logs_on_nodes:
+        raise _logs_elsewhere(service, target, scope)
+    if "sinceTime" in request.given:
+        scope = replace(scope, since=request.read("sinceTime", times.normalized, ""))
+    elif "sinceSeconds" in request.given:
+        seconds = request.read("sinceSeconds", int, "")
+        scope = replace(scope, since=times.shifted(times.now(), -seconds))
+    options = LogOptions(
+        container=request.given.get("container") or None,
+        follow=request.is_set("follow"),
+        previous=request.is_set("previous"),
+        tail=tail if (tail := request.read("tailLines", int, "-1")) >= 0 else None,
+    )
+    result = service.logs(target, scope, options)
+    style = LineFormat(timestamps=request.is_set("timestamps"), no_prefix=True)
+    formatter = LineFormatter(style, result, True, scope, options, is_for_file=True)
+    for batch in result.batches:
+        yield formatter.text(batch).encode(errors="backslashreplace")
 
 
 def _metadata(row: Row) -> dict[str, object]:

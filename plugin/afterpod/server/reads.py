@@ -75,7 +75,8 @@ class Reads:
 
         invoked_as = request.query_params.get(INVOKED_AS, "").replace("\0", "")
         cluster = None if grant.namespaces is None and self.all_clusters else self.cluster or ""
-        task = Task(answer, self.roots, *grant, cluster, invoked_as or "kubectl afterpod")
+        access = {**grant._asdict(), "cluster": cluster}
+        task = Task(answer, self.roots, access, invoked_as or "kubectl afterpod")
         messages = self.pool.run(user.username, task, is_stream)
         return Reading(messages, recheck, functools.partial(log_request, request, user))
 

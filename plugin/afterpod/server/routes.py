@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import msgspec
 from starlette.applications import Starlette
@@ -12,8 +11,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from afterpod.history.objects import Selector
-from afterpod.query.model import LogOptions, NotFoundError, Scope
+from afterpod.query.model import NotFoundError, Scope
 from afterpod.query.service import QueryService
 from afterpod.remote.api_format import (
     BASE_PATH,
@@ -28,7 +26,7 @@ from afterpod.remote.api_format import (
     status_of,
 )
 from afterpod.runtime import times
-from afterpod.runtime.errors import AfterpodError, UsageError
+from afterpod.runtime.errors import AfterpodError, parsed
 from afterpod.runtime.settings import namespace_name
 from afterpod.server import answers, discovery
 from afterpod.server.reads import Reads, log_request
@@ -44,8 +42,6 @@ from afterpod.server.reviews import User
 from afterpod.server.serve_settings import ServeSettings
 from afterpod.server.shared_page import SharedPage
 
-T = TypeVar("T")
-
 MAX_NAMESPACES = 200  # in one request, since each needs a review
 
 
@@ -59,10 +55,10 @@ class Routes:
         namespaced = f"{BASE_PATH}/namespaces/{{namespace}}"
         handlers = {
             **dict.fromkeys(discovery.PATHS, self._discovery),
-            f"{BASE_PATH}/archivedpods": self._list,
-            f"{namespaced}/archivedpods": self._list,
-            f"{namespaced}/archivedpods/{{name}}": self._get,
-            f"{namespaced}/archivedpods/{{name}}/log": self._log,
+            f"{BASE_PATH}/archivedpods": self._pods,
+            f"{namespaced}/archivedpods": self._pods,
+            f"{namespaced}/archivedpods/{{name}}": self._pods,
+            f"{namespaced}/archivedpods/{{name}}/log": self._pods,
             path_of(SIGN_IN, None): self._sign_in,
             path_of(SIGN_IN, "{namespace}"): self._sign_in,
             f"{BASE_PATH}/queries/{{query}}/log": self._query,
@@ -103,7 +99,7 @@ class Routes:
         if len(scope.namespace) > MAX_NAMESPACES:
             raise LimitError(f"a query can name at most {MAX_NAMESPACES} namespaces")
         for namespace in scope.namespace:
-            _parsed("the namespace", namespace_name, namespace)
+            parsed(namespace_name, namespace)
         reading = await self.reads.start(request, user, scope.namespace, answer, is_stream)
         return RelayedResponse(reading, content_type)
 
@@ -121,12 +117,9 @@ class Routes:
         if "scope" not in arguments:
             return _value_response(request, user, await self.reads.namespaces(user))
         scope = arguments["scope"]
-        since, until = (
-            t and _parsed("the time", times.normalized, t) for t in (scope.since, scope.until)
-        )
-        scope = arguments["scope"] = replace(scope, since=since, until=until)
-        if not scope.namespace:
-            scope = arguments["scope"] = replace(scope, namespace=_scope_of(request).namespace)
+        since, until = (t and parsed(times.normalized, t) for t in (scope.since, scope.until))
+        namespaces = scope.namespace or _scope_of(request).namespace
+        scope = arguments["scope"] = replace(scope, namespace=namespaces, since=since, until=until)
         answer = functools.partial(answers.query, name, arguments, self.settings.logs_on_nodes)
         return await self._read(
             request, user, scope, answer, JSON_LINES, is_endless(name, arguments)
@@ -138,53 +131,16 @@ class Routes:
         await self.reads.reviewer.grant(user, _scope_of(request).namespace)
         return _value_response(request, user, self.page.codes.issue(user))
 
-    async def _list(self, request: Request, user: User) -> Response:
-        given = request.query_params
-        if _is_true(given.get("watch")):
-            raise UnknownRouteError("archivedpods cannot be watched: use `kubectl afterpod wait`")
-        field, _, name = given.get("fieldSelector", "").replace("==", "=").partition("=")
-        if field not in ("", "metadata.name") or "," in name:
-            raise UsageError("the only field selector is metadata.name=NAME")
-        selector = _parsed("labelSelector", Selector.parse, given.get("labelSelector", ""))
-        listing = answers.Listing(
-            replace(_scope_of(request), selector=selector),
-            name or None,
-            _wants_table(request),
-            _parsed("limit", int, given.get("limit", "0")),
-            given.get("continue", ""),
-        )
-        answer = functools.partial(answers.pod_list, listing)
-        return await self._read(request, user, listing.scope, answer, JSON)
-
-    async def _get(self, request: Request, user: User) -> Response:
-        scope = _scope_of(request)
-        listing = answers.Listing(scope, request.path_params["name"], _wants_table(request))
-        return await self._read(request, user, scope, functools.partial(answers.pod, listing), JSON)
-
-    async def _log(self, request: Request, user: User) -> Response:
-        given, since = request.query_params, None
-        if "sinceTime" in given:
-            since = _parsed("sinceTime", times.normalized, given["sinceTime"])
-        elif "sinceSeconds" in given:
-            seconds = _parsed("sinceSeconds", int, given["sinceSeconds"])
-            since = times.shifted(times.now(), -seconds)
-        tail = _parsed("tailLines", int, given.get("tailLines", "-1"))
-        options = LogOptions(
-            container=given.get("container") or None,
-            follow=_is_true(given.get("follow")),
-            previous=_is_true(given.get("previous")),
-            tail=tail if tail >= 0 else None,
-        )
-        scope = replace(_scope_of(request), since=since)
-        answer = functools.partial(
-            answers.pod_log,
-            request.path_params["name"],
-            scope,
-            options,
-            _is_true(given.get("timestamps")),
-            self.settings.logs_on_nodes,
-        )
-        return await self._read(request, user, scope, answer, TEXT, options.follow)
+    async def _pods(self, request: Request, user: User) -> Response:
+        scope, name = _scope_of(request), request.path_params.get("name", "")
+        as_table = "as=Table" in request.headers.get("accept", "").partition(",")[0]
+        given, logs_on_nodes = dict(request.query_params), self.settings.logs_on_nodes
+        asked = answers.PodsRequest(scope, given, name, as_table, logs_on_nodes)
+        if request.scope["path"].endswith(f"/archivedpods/{name}/log"):
+            answer = functools.partial(answers.pod_log, asked)
+            return await self._read(request, user, scope, answer, TEXT, asked.is_set("follow"))
+        answer = functools.partial(answers.pod if name else answers.pod_list, asked)
+        return await self._read(request, user, scope, answer, JSON)
 
 
 def _value_response(request: Request, user: User, value: object) -> Response:
@@ -196,21 +152,6 @@ def _value_response(request: Request, user: User, value: object) -> Response:
 def _scope_of(request: Request) -> Scope:
     namespace = request.path_params.get("namespace")
     return Scope(namespace=(namespace,) if namespace else ())
-
-
-def _is_true(value: str | None) -> bool:
-    return value is not None and value.lower() not in ("false", "0")  # as in kube-apiserver
-
-
-def _wants_table(request: Request) -> bool:
-    return "as=Table" in request.headers.get("accept", "").partition(",")[0]
-
-
-def _parsed(name: str, parse: Callable[[str], T], text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise UsageError(f"{name} is not valid: {error}") from None
 
 
 def _no_route(request: Request, error: Exception) -> Response:

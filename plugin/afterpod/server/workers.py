@@ -15,7 +15,7 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -48,11 +48,7 @@ Answer = Callable[[QueryService], Iterator[bytes]] | PageAnswer
 class Task(NamedTuple):
     answer: Answer
     roots: tuple[Path, ...]  # absolute
-    namespaces: tuple[str, ...] | None
-    created: dict[str, str]
-    periods: dict[str, list[tuple[str, str]]]
-    specs: bool | tuple[str, ...]
-    cluster: str | None
+    access: dict[str, Any]  # the caller's limits, as arguments of `QueryService`
     invoked_as: str
 
 
@@ -67,12 +63,7 @@ def work(connection: socket.socket, cpu_seconds: float, memory_bytes: int) -> No
         resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     with contextlib.suppress(EOFError, ConnectionError), connection.makefile("rb") as tasks:
         while True:
-            _answer(_next_task(tasks), connection, cpu_seconds, memory_bytes)
-
-
-def _next_task(tasks: BinaryIO) -> Task:
-    task: Task = pickle.load(tasks)
-    return task
+            _answer(pickle.load(tasks), connection, cpu_seconds, memory_bytes)
 
 
 def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_bytes: int) -> None:
@@ -92,16 +83,7 @@ def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_by
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
 
     os.environ["AFTERPOD_INVOKED_AS"] = task.invoked_as
-    service = QueryService(
-        task.roots,
-        task.namespaces,
-        node_events=True,
-        created=task.created,
-        periods=task.periods,
-        cluster=task.cluster,
-        specs=task.specs,
-        warn=warn,
-    )
+    service = QueryService(task.roots, node_events=True, warn=warn, **task.access)
     status = None
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, SLOW_SECONDS)
