@@ -81,6 +81,8 @@ def test_the_api_answers_only_queries_of_its_own_release(way_in, command, expect
         ("logs train", "ops/main", True, "exec"),
         ("why train", "ops/main", True, "exec"),
         ("ls", "ops/main", True, "api"),
+        ("ls --failed", "ops/main", True, "exec"),
+        ("ls -o json", "ops/main", True, "exec"),
         ("logs train", "ops/main", False, "api"),
         ("logs train", None, True, "api"),  # the right is in the user's own namespace
     ],

@@ -166,6 +166,8 @@ def test_with_logs_on_the_nodes_it_gives_verdicts_and_says_where_logs_are(server
         options = {"env": {"AFTERPOD_TOKEN": "token-of-admin", "AFTERPOD_SERVER": other.url}}
         why = afterpod("why", "job/etl", **options)
         logs = afterpod("logs", "job/etl", check=False, **options)
+        for words in (["ls", "--failed"], ["report"], ["why", "node/node-1"]):
+            assert "has no log lines" in afterpod(*words, **options).stderr
     assert "job/etl" in why.stdout
     assert "nodes' own disks" in why.stderr
     assert (logs.returncode, logs.stdout) == (1, "")

@@ -45,10 +45,19 @@ def _exec_client(given: Arguments) -> ExecClient:
     return ExecClient(find_release(given.for_kubectl, given.release), invoked_as)
 
 
+def _needs_logs(given: Arguments) -> bool:
+    """`ls` reads logs only where it shows errors."""
+    if given.verb == "ls":
+        return any(map(given.values.get, ("failed", "blame"))) or given.values["output"] != "text"
+    return given.verb != "events"
+
+
 def _service(given: Arguments, cleanup: ExitStack) -> QueryService:
     if given.verb == "ui":
         return api_service(given.for_kubectl, given.release)
-    served = cluster_service(given.for_kubectl, given.release, given.verb)
+    served = cluster_service(
+        given.for_kubectl, given.release, can_exec=True, needs_logs=_needs_logs(given)
+    )
     return served or ExecService(_exec_client(given), cleanup)
 
 

@@ -24,11 +24,14 @@ def kubectl_flags(context: str | None, kubeconfig: Path | None) -> list[str]:
 
 
 def cluster_service(
-    cluster_flags: Sequence[str], release: str | None = None, exec_verb: str | None = None
+    cluster_flags: Sequence[str],
+    release: str | None = None,
+    can_exec: bool = False,
+    needs_logs: bool = False,
 ) -> QueryService | None:
     """Open the cluster's APIService, if it has a working one of this NAMESPACE[/NAME].
 
-    With `exec_verb`, also None if that verb would get more for this user through `kubectl exec`.
+    With `can_exec`, also None if the query would get more for this user through `kubectl exec`.
     """
     if not (program := shutil.which("kubectl")):
         return None
@@ -46,8 +49,8 @@ def cluster_service(
     if release and installation.release and release not in (namespace, installation.release):
         return None
     # Without a namespace, kubectl would ask about the user's own.
-    if exec_verb and namespace and connection.may("create", "exec", namespace):
-        lacks_logs = installation.logs_on_nodes and exec_verb not in ("events", "ls")
+    if can_exec and namespace and connection.may("create", "exec", namespace):
+        lacks_logs = installation.logs_on_nodes and needs_logs
         if lacks_logs or not connection.may("get", "log", None):
             return None
     return RemoteService(connection, warn=log.warning, page=installation.page)

@@ -49,7 +49,8 @@ def query(
         raise _logs_elsewhere(service, arguments["target"], arguments["scope"])
     for frame in QUERIES[name].frames(service, arguments):
         yield frame.line()
-    if logs_on_nodes and name.startswith(("why", "wait")):
+    lists_failures = getattr(arguments.get("options"), "only_failed", False)
+    if logs_on_nodes and (name in ("why", "wait", "overview", "report") or lists_failures):
         yield Frame(warning=f"this answer has no log lines: {_WHERE_LOGS_ARE}").line()
     yield Frame(end=True).line()
 
