@@ -6,6 +6,8 @@ import pytest
 
 from afterpod.diagnosis import engine
 from afterpod.query import listing
+from afterpod.query.archives import Access, Archives
+from afterpod.query.lookup import find
 from afterpod.query.model import Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.query.why import diagnoses
@@ -118,7 +120,9 @@ def test_a_stored_diagnosis_outlives_the_logs_and_still_names_the_culprit(scene)
     raises(pods[1], LOST, 6).exit(1, 7)
     raises(pods[2], "KeyError: 'a'", 5).exit(1, 30)
     before = scene.why("pytorchjob/llm")
-    scene.add(*(service(scene).diagnosis("ml", pod.uid) for pod in pods))
+    archives = Archives(Scope(), Access((scene.root,)), pytest.fail)
+    [run] = find(archives, Target.parse("pytorchjob/llm")).runs
+    scene.add(*diagnoses.diagnose_pods(archives, run.record_set, run.pods).values())
     scene.commit()
     for path in scene.root.glob("ml/*.logs.jsonl"):
         path.unlink()

@@ -6,7 +6,7 @@ They also travel to remote clients, so each is a dataclass or a Struct: see `rem
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -55,7 +55,6 @@ __all__ = [
     "PageRequest",
     "PodAnswer",
     "PodDetail",
-    "PodEnding",
     "PodRef",
     "Report",
     "ReportOptions",
@@ -257,14 +256,6 @@ class WaitResult(Struct):
 class WaitUpdate(Struct):
     events: list[Event]  # new since the previous update
     result: WaitResult | None = None  # only in the last update
-
-
-class PodEnding(NamedTuple):
-    """A pod's verdict with all that is known now, which can be more than its `end` record had."""
-
-    cause: Cause
-    message: str
-    awaits_log: bool  # a line that has yet to arrive can still change it
 
 
 class PodRef(Struct, frozen=True, array_like=True):

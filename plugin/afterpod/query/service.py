@@ -7,11 +7,9 @@ from pathlib import Path
 from msgspec import structs
 
 from afterpod.archive.layout import Family
-from afterpod.history.messages import verdict_message
 from afterpod.history.objects import Selector
 from afterpod.query import event_listing, export, listing, names, overview, run_report
 from afterpod.query.archives import Access, Archives
-from afterpod.query.log_evidence import awaits_log
 from afterpod.query.logs.paging import LogPage, PageRequest, read_page
 from afterpod.query.logs.request import LogRequest, search_for
 from afterpod.query.lookup import find
@@ -25,7 +23,6 @@ from afterpod.query.model import (
     NotFoundError,
     OtherRun,
     Overview,
-    PodEnding,
     PodRef,
     Report,
     ReportOptions,
@@ -40,9 +37,8 @@ from afterpod.query.report import build_report
 from afterpod.query.run_listing import newest_runs
 from afterpod.query.selections import Identities, to_purge
 from afterpod.query.why.culprits import investigate
-from afterpod.query.why.diagnoses import diagnose_pods
 from afterpod.query.why.groups import grouped
-from afterpod.records import CLUSTER, Diagnosis, Event, Record, Spec
+from afterpod.records import CLUSTER, Event, Record, Spec
 from afterpod.runs.workload_runs import still_active
 from afterpod.runtime.errors import UsageError
 
@@ -128,23 +124,6 @@ class QueryService:
     def overview(self, scope: Scope, node: str | None = None) -> Overview:
         """Group the failures of all pods in the scope, or of a node, with that node's Events."""
         return overview.overview(self._open(scope), node)
-
-    def ending(self, namespace: str, uid: str) -> PodEnding | None:
-        """Judge one pod, if it is known and has ended."""
-        for run in find(self._open(Scope(namespace=(namespace,))), Target(uid)).runs:
-            for pod in run.pods:
-                if uid in pod.uids and pod.cause:
-                    return PodEnding(pod.cause, verdict_message(pod.verdict), awaits_log(pod))
-        return None
-
-    def diagnosis(self, namespace: str, uid: str) -> Diagnosis | None:
-        """Give one pod's stored diagnosis, or else make it from the pod's log."""
-        archives = self._open(Scope(namespace=(namespace,)))
-        for run in find(archives, Target(uid)).runs:
-            pods = [pod for pod in run.pods if uid in pod.uids]
-            for diagnosis in diagnose_pods(archives, run.record_set, pods).values():
-                return diagnosis
-        return None
 
     def logs(
         self, target: Target | None, scope: Scope, options: LogOptions, resume: str | None = None
