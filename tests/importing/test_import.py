@@ -14,7 +14,7 @@ from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.sources.cluster.tracker import ScopeSettings
 from afterpod.sources.imports import input_formats, overlaps, saved_logs
-from afterpod.sources.imports.input_formats import find_inputs, read_lines
+from afterpod.sources.imports.input_formats import find_inputs, lines_in, read_blocks
 from support import ALIASES
 from support.product import afterpod, records
 from support.replay import CAUSES, SCENARIOS, watch_lines
@@ -119,7 +119,7 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, form, way):
 def test_lines_and_characters_that_span_read_blocks_stay_whole(tmp_path, way):
     text = "short\n" + "é😀" * 50_000 + "\n" + "😀\n" * 30_000
     (found,) = find_inputs([saved(tmp_path, "long", SAVED[way](text))], pytest.fail)
-    lines = read_lines(found, pytest.fail)
+    lines = lines_in(read_blocks(found, pytest.fail))
     assert list(lines) == text.encode().splitlines(keepends=True)
 
 
@@ -308,6 +308,25 @@ def test_a_long_file_that_has_grown_is_known_by_its_beginning(tmp_path, monkeypa
         run_import(tmp_path / "a", saved(tmp_path, f"ns_p_{UID}/main/0.log", text[:length]))
     found = [int(line["message"][5:]) for line in records(tmp_path / "a")]
     assert found == [*range(10, 24), 2, *range(24, 40)]
+
+
+def test_pieces_of_a_line_are_joined_across_the_parts_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_logs, "PART_LINES", 2)
+    pieces = "stdout F a", "stdout P b", "stdout P c", "stderr F x", "stdout F d", "stdout F e"
+    text = "".join(f"2026-01-01T00:00:0{n}.5Z {piece}\n" for n, piece in enumerate(pieces))
+    for _ in range(2):
+        run_import(tmp_path / "a", saved(tmp_path, f"ns_p_{UID}/main/0.log", text))
+    assert [line["message"] for line in records(tmp_path / "a")] == ["a", "x", "bcd", "e"]
+
+
+def test_estimated_times_keep_their_order_across_a_second(tmp_path):
+    os.utime(path := saved(tmp_path, "train.log", "a\nb\nc\n"), ns=(0, 989_999_998))
+    run_import(tmp_path / "a", path)
+    assert [line["time"][17:] for line in records(tmp_path / "a")] == [
+        "00.999999998Z",
+        "00.999999999Z",
+        "01.000000000Z",
+    ]
 
 
 @pytest.mark.parametrize("before", ["", "pulled\n"])

@@ -3,6 +3,7 @@
 https://github.com/kubernetes/kubectl/blob/dee3483a3d6a64c07fdf746caf80af446dee99ac/pkg/cmd/clusterinfo/clusterinfo_dump.go
 """
 
+import io
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -37,19 +38,24 @@ def _section(start: re.Match[bytes], lines: Iterator[bytes]) -> Section:
     return Section(name, inside, False)
 
 
-def without_logs(lines: Iterator[bytes], on_log: Callable[[], None]) -> Iterator[bytes]:
-    """Blank out the logs, so that the other lines keep their numbers."""
-    for line in lines:
-        if start := START.match(line):
-            on_log()
-            yield b"\n"
+def without_logs(blocks: Iterator[bytes], on_log: Callable[[], None]) -> Iterator[bytes]:
+    """Blank out the logs in blocks of lines, so that the other lines keep their numbers."""
+    end = b""  # the marker that ends the current log
+
+    def blanked(line: bytes) -> bytes:
+        nonlocal end
+        if end:
+            end = b"" if line.rstrip().endswith(end) else end
+        elif start := START.match(line):
             end = b"==== END " + start[1]
-            for inside in lines:
-                yield b"\n"
-                if inside.rstrip().endswith(end):
-                    break
-        else:
-            yield b"\n" if line.startswith(_LAST_LINE) else line
+            on_log()
+        elif not line.startswith(_LAST_LINE):
+            return line
+        return b"\n"
+
+    for block in blocks:
+        has_markers = end or b"==== START " in block or _LAST_LINE in block
+        yield b"".join(map(blanked, io.BytesIO(block))) if has_markers else block
 
 
 def sections(lines: Iterator[bytes]) -> Iterator[Section]:

@@ -15,9 +15,11 @@ from afterpod.sources.imports.input_formats import (
     ENCODING_ADVICE,
     BadInputError,
     FileType,
+    lines_in,
 )
 
 _SPACE = re.compile(r"\s*")
+_DECORATED_LINE = re.compile(rb"\n(?:%b).*" % DECORATION.pattern)
 _WATCH_TYPES = ("ADDED", "MODIFIED", "DELETED")
 _TOP_KEY = re.compile(rb"(?:apiVersion|kind|items|metadata):")
 _LONE_SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
@@ -42,12 +44,12 @@ for _tag in ("timestamp", "value"):
 def read_documents(
     name: str,
     file_format: FileType,
-    lines: Iterator[bytes],
+    blocks: Iterator[bytes],
     report: Callable[[str], None],
     implied_kind: tuple[str, str] = ("", ""),
 ) -> Iterator[Document]:
     """Yield a file's objects. A bad line of a watch stream is reported and skipped."""
-    lines = _checked(name, (b"\n" if DECORATION.match(line) else line for line in lines), report)
+    lines = lines_in(_cleaned(name, blocks, report))
     values = (
         _yaml_values(name, lines)
         if file_format is FileType.YAML
@@ -60,17 +62,19 @@ def read_documents(
         raise BadInputError(f"{name}: nested too deeply") from None
 
 
-def _checked(name: str, lines: Iterator[bytes], report: Callable[[str], None]) -> Iterator[bytes]:
-    """Report the first line that is not UTF-8. Kubernetes never writes one."""
-    for number, line in enumerate(lines, 1):
+def _cleaned(name: str, blocks: Iterator[bytes], report: Callable[[str], None]) -> Iterator[bytes]:
+    """Blank out decorations, and report the first line that is not UTF-8, as no object has one."""
+    number, is_utf8 = 1, True
+    for block in (_DECORATED_LINE.sub(b"\n", b"\n" + each)[1:] for each in blocks):
         try:
-            line.decode()
-        except UnicodeDecodeError:
-            report(f"{name}:{number}: not UTF-8, so some characters are lost: {ENCODING_ADVICE}")
-            yield line
-            yield from lines
-            return
-        yield line
+            block.decode()
+        except UnicodeDecodeError as error:
+            if is_utf8:
+                line = number + block.count(b"\n", 0, error.start)
+                report(f"{name}:{line}: not UTF-8, so some characters are lost: {ENCODING_ADVICE}")
+            is_utf8 = False
+        number += block.count(b"\n")
+        yield block
 
 
 def _json_text(data: bytes) -> str:

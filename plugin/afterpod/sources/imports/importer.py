@@ -27,7 +27,8 @@ from afterpod.sources.imports.input_formats import (
     Input,
     find_inputs,
     format_of,
-    read_lines,
+    lines_in,
+    read_blocks,
 )
 from afterpod.sources.imports.log_importer import LogImporter
 from afterpod.sources.imports.packed_files import Unpacker
@@ -140,11 +141,12 @@ class Importer:
                 await self._logs.plain_log(each, self._lines(each))
             elif file_format is FileType.DUMPED_LOGS:
                 await self._logs.dump(each, self._lines(each))
-            elif each in self._dumps:
-                await self._logs.dump(each, read_lines(each, lambda _: None))  # for the second time
+            elif each in self._dumps:  # reading its objects has reported any damage
+                await self._logs.dump(each, lines_in(read_blocks(each, lambda _: None)))
             elif name := self._logs.collector_log_name(each):
                 text_logs[each] = name
                 self.result.extra_files.discard(each.name)
+                self._total += each.size
             elif file_format in _UNUSABLE:
                 self.result.skip(each, _UNUSABLE[file_format])
             elif file_format is FileType.EMPTY and each.was_named:
@@ -152,26 +154,26 @@ class Importer:
         for each, name in sorted(
             text_logs.items(), key=lambda log: not self._logs.is_previous(*log)
         ):
-            lines = read_lines(each, self._report) if each in formats else self._lines(each)
-            await self._logs.bundle_log(each, name, lines)
+            await self._logs.bundle_log(each, name, self._lines(each))
 
-    def _report(self, error: BadInputError) -> None:
-        self.result.errors.append(str(error))
+    def _blocks(self, each: Input, faults: list[str]) -> Iterator[bytes]:
+        return read_blocks(
+            each, lambda error: faults.append(str(error)), lambda n: self._progress(n, self._total)
+        )
 
-    def _lines(
-        self, each: Input, report: Callable[[BadInputError], None] | None = None
-    ) -> Iterator[bytes]:
-        return read_lines(each, report or self._report, lambda n: self._progress(n, self._total))
+    def _lines(self, each: Input) -> Iterator[bytes]:
+        return lines_in(self._blocks(each, self.result.errors))
 
     def _objects(self, each: Input, file_format: FileType) -> Iterator[_Observation]:
         faults: list[str] = []
         has_objects = False
-        readable = self._lines(each, lambda error: faults.append(str(error)))
-        lines = cluster_dump.without_logs(readable, lambda: self._dumps.add(each))
+        blocks = cluster_dump.without_logs(
+            self._blocks(each, faults), lambda: self._dumps.add(each)
+        )
         implied_kind = bundle_layouts.implied_kind(each.place)
         try:
             for document in read_documents(
-                each.name, file_format, lines, faults.append, implied_kind
+                each.name, file_format, blocks, faults.append, implied_kind
             ):
                 has_objects = True
                 if document.api_version.startswith(audit.API_GROUP) and document.kind == "Event":
@@ -201,7 +203,7 @@ class Importer:
         except BadInputError as error:
             faults.append(str(error))
             # The logs after bad YAML are still good. Reading on finds out if there are any.
-            deque(lines, maxlen=0)
+            deque(blocks, maxlen=0)
         self.result.usable_files += has_objects
         if faults and (has_objects or not each.is_extra):
             self.result.errors += faults

@@ -117,21 +117,19 @@ def _oldest_segment_first(place: str) -> tuple[object, ...]:
     return path.parent, run.removesuffix(".log").zfill(9), rotated or "~"
 
 
-def read_lines(
+def lines_in(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    return itertools.chain.from_iterable(map(io.BytesIO, blocks))
+
+
+def read_blocks(
     each: Input,
     report: Callable[[BadInputError], None],
     progress: Callable[[int], None] = lambda _: None,
 ) -> Iterator[bytes]:
-    """Yield each line as UTF-8 with one newline. `progress` gets each count of bytes read.
+    """Yield whole lines, as UTF-8 with one newline each. `progress` gets each count of bytes read.
 
     Damage is reported and ends the lines. Those before it are still good.
     """
-    return itertools.chain.from_iterable(map(io.BytesIO, _whole_lines(each, report, progress)))
-
-
-def _whole_lines(
-    each: Input, report: Callable[[BadInputError], None], progress: Callable[[int], None]
-) -> Iterator[bytes]:
     try:
         blocks = _blocks(each.path, progress)
         head = next(blocks, b"")
@@ -186,7 +184,7 @@ def _at_line_ends(name: str, text: Iterable[str]) -> Iterator[str]:
 
 def format_of(each: Input) -> FileType:
     damage: list[BadInputError] = []  # the import itself reports any after the first line
-    lines = filter(bytes.strip, read_lines(each, damage.append))
+    lines = filter(bytes.strip, lines_in(read_blocks(each, damage.append)))
     if not (head := list(itertools.islice(lines, 1))) and damage:
         if isinstance(damage[0], _NotTextError):
             return FileType.OTHER_ENCODING

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from pathlib import PurePosixPath
 
 from msgspec.structs import replace
@@ -54,13 +55,14 @@ class LogImporter:
     async def plain_log(self, each: Input, lines: Iterator[bytes]) -> None:
         """Import the output of `kubectl logs`. Only --prefix or the file's name gives its pod."""
         self._result.usable_files += 1
-        by_name: dict[tuple[str, str], list[bytes]] = {}
-        source = _pod_name_of(each), ""
+        inside: list[bytes] = []
+        by_name = {(_pod_name_of(each), ""): inside}
         for line in lines:
             if prefix := _PREFIX.match(line):
-                source, line = (prefix[1].decode(), prefix[2].decode()), line[prefix.end() :]
-            by_name.setdefault(source, []).append(line)
-        for (stem, container), inside in by_name.items():
+                inside = by_name.setdefault((prefix[1].decode(), prefix[2].decode()), [])
+                line = line[prefix.end() :]
+            inside.append(line)
+        for (stem, container), inside in filter(itemgetter(1), by_name.items()):
             pod = stem.removesuffix("-previous") or stem
             namespace = self._snapshots.only_namespace(pod) or (self._namespaces or [OTHER])[0]
             snapshot = self._snapshots.nearest(namespace, pod, each.place)

@@ -64,7 +64,11 @@ def _encode_stamped(origin: Origin, lines: list[bytes], time: str, redact: Redac
 
 
 def _encode_unstamped(origin: Origin, lines: list[bytes], time: int, redact: Redactor) -> Encoded:
-    stamps = [times.to_text(each).encode() for each in range(time, time + len(lines))]
+    stamps: list[bytes] = []
+    while left := len(lines) - len(stamps):  # once for each second
+        seconds, start = divmod(max(time, 0) + len(stamps), times.SECOND)
+        form = f"{times.second_text(seconds)}.%09dZ".encode()
+        stamps += map(form.__mod__, range(start, min(start + left, times.SECOND)))
     columns = _columns(stamps, lines)
     columns.fields = [_ESTIMATED] * len(lines)
     return encode(origin, columns, redact)
