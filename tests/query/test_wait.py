@@ -7,6 +7,7 @@ import pytest
 from afterpod.archive import heartbeat
 from afterpod.query.model import Scope, Target, WaitOptions
 from afterpod.query.service import QueryService
+from afterpod.runtime import times
 from support.product import AFTERPOD
 from support.scenes import Background, Scene, owner, replica
 
@@ -117,6 +118,28 @@ def test_archived_waits_for_the_seal_and_then_for_the_lines_that_it_counts(scene
 def test_archived_fails_at_once_where_no_seal_can_come(scene, stage, reason):
     stage(scene, scene.pod().start())
     assert reason in scene.ask("wait", "train", "-n", "ml", "--for", "archived", status=1).stderr
+
+
+def test_archived_waits_for_the_reader_of_a_new_install_but_not_of_a_settled_one(scene):
+    pod = scene.pod().start().exit(0)
+    scene.commit()
+    heartbeat.beat(scene.root)
+    archived = "wait", pod.uid, "--for", "archived", "--timeout", 0
+    scene.ask(*archived, status=124)
+    os.utime(scene.root / ".afterpod" / "watching-since", (0, 0))
+    assert "has written here" in scene.ask(*archived, status=1).stderr
+    os.utime(scene.root / ".afterpod" / "watching", (0, 0))  # an outage
+    heartbeat.beat(scene.root)
+    scene.ask(*archived, status=124)
+    pod.seal(0)
+    scene.ask(*archived)
+
+
+def test_archived_waits_for_the_reader_of_a_new_node(tmp_path):
+    with Scene(tmp_path / "archive", start=times.shifted(times.now(), -15)) as scene:
+        scene.reader_started(node="another")
+        pod = scene.pod().start().exit(0)
+        scene.ask("wait", pod.uid, "--for", "archived", "--timeout", 0, status=124)
 
 
 def test_a_pod_that_never_ran_has_nothing_to_archive(scene):

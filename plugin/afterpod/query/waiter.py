@@ -34,6 +34,8 @@ RECHECK_SECONDS = 1
 RELOADING_SHARE = 0.01
 # A seal in the files of this many days shows that a log reader is running.
 SEAL_DAYS = 7
+# For a node reader to start and reach the archive. Kubelet retries its key's mount every 2 minutes.
+READER_SECONDS = 180
 
 
 _Ending = tuple[WaitReason, str]  # the reason and its detail
@@ -217,7 +219,6 @@ class Waiter:
         return max(quiet, times.seconds_between(end_of(run, self._verdict), times.now()))
 
     def _node_has_seals(self, pod: ArchivedPod) -> bool:
-        """Whether the pod's node has recent seals. A reader's start record may have expired."""
         location = pod.cluster, pod.node
         if location not in self._nodes_with_seals and any(
             seal.node in (None, pod.node) and seal.cluster == pod.cluster
@@ -225,6 +226,15 @@ class Waiter:
         ):
             self._nodes_with_seals.add(location)
         return location in self._nodes_with_seals
+
+    def _may_have_reader(self, pod: ArchivedPod) -> bool:
+        """Whether the node's start record may have expired, or be on its way from a new reader."""
+        if self._heartbeats.began_within(READER_SECONDS) or self._node_has_seals(pod):
+            return True
+        if self._seconds_watched is not None and not self._reader_starts:
+            return False  # a settled writer has heard from no node, so none has a reader
+        now = times.now()
+        return any(times.seconds_between(s.time, now) < READER_SECONDS for s in pod.states[-1:])
 
     def _check_seals(self, run: WorkloadRun, has_ended: bool) -> _Ending | None:
         def never(pod: ArchivedPod, detail: str) -> _Ending:
@@ -237,7 +247,7 @@ class Waiter:
             if gap := completeness.lasting_gap(pod, run.record_set):
                 return never(pod, gap.message)
             reason = _why_unprovable(pod, self._reader_starts) if knows_readers else None
-            if reason and (_starts_for(pod, self._reader_starts) or not self._node_has_seals(pod)):
+            if reason and (_starts_for(pod, self._reader_starts) or not self._may_have_reader(pod)):
                 return never(pod, reason)
         if not has_ended:
             return None
