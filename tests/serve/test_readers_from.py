@@ -92,6 +92,21 @@ def test_the_grant_ends_before_any_other_team_can_have_had_the_name(root):
     assert not namespace_readers.path_of(root, "pr").exists()
 
 
+def test_what_came_and_went_while_the_writer_was_down_is_replayed(root, monkeypatch):
+    see(started(root, 1, namespace("team")), 2, namespace("other", 2))
+    ours, successor = namespace("pr", 3, "team"), namespace("pr", 5)
+    missed = [(ours, False), (ours, True), (namespace("team"), True), (namespace("team", 4), False)]
+    missed += [(successor, False), (successor, True)]
+
+    def updates(api, watch, version, timeout):
+        assert version == "2"
+        return [Update([change], "3") for change in missed]
+
+    monkeypatch.setattr("afterpod.sources.cluster.namespace_watch.updates", updates)
+    NamespaceWatch(root).run(None, 60)
+    assert noted(root) == [(at(3), at(5), "team@0")]
+
+
 def test_the_server_admits_the_readers_of_that_namespace_alone(server, get, remote):
     now = server.scene.time
     for name, second in (("ours", 10), ("theirs", 110)):

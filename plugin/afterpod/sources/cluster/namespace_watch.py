@@ -1,6 +1,5 @@
 """Notes each namespace's `afterpod/readers-from`, which `serve` needs once it is deleted."""
 
-import contextlib
 from pathlib import Path
 
 import msgspec
@@ -19,6 +18,14 @@ PART = "readers-from"
 _WATCH = Watch(Resource("namespaces", "/api/v1", OwnerObject))
 
 
+class _Position(msgspec.Struct):
+    """Where the watch stood. From there it replays what came and went while the writer was down."""
+
+    until: str = ""
+    version: str | None = None
+    existing: dict[str, Metadata] = {}
+
+
 def _creation_of(namespace: Metadata) -> str:
     return times.normalized(namespace.creation_timestamp or "")
 
@@ -26,26 +33,38 @@ def _creation_of(namespace: Metadata) -> str:
 class NamespaceWatch:
     def __init__(self, root: Path) -> None:
         self._root, self._folder = root, root / namespace_readers.FOLDER
-        self._existing: dict[str, Metadata] = {}
         self._readers: dict[str, list[Readers]] = {}
         self._unsaved: set[str] = set()
-        self._watched_until = ""
-        with contextlib.suppress(FileNotFoundError):
-            self._watched_until = (self._folder / "watched-until").read_text()
+        try:
+            saved = msgspec.json.decode((self._folder / "position").read_bytes(), type=_Position)
+        except (OSError, ValueError):
+            saved = _Position()
+        self._watched_until, self._version = saved.until, saved.version
+        self._existing = saved.existing
         for path in self._folder.glob("*.json"):
             try:
                 self._readers[path.stem] = namespace_readers.load(root, path.stem)
             except (OSError, ValueError) as error:
+                self._version = None
                 metrics.warn(PART, f"cannot read {path}, so it grants nothing: {error}")
+        for name, readers in self._readers.items():
+            if all(each.deleted for each in readers) and not (root / name).exists():
+                self._set(name, [])  # its records have expired
 
     def run(self, api: Api, timeout: float) -> None:
         """Watch for ever. It blocks."""
-        for update in updates(api, _WATCH, None, timeout):
+        for update in updates(api, _WATCH, self._version, timeout):
             self.apply(update, times.now())
 
     def apply(self, update: Update, now: str) -> None:
         for seen, is_deleted in update.objects:
-            self._existing[name := seen.metadata.name] = seen.metadata
+            name, annotations = seen.metadata.name, seen.metadata.annotations or {}
+            self._existing[name] = Metadata(
+                name=name,
+                uid=seen.metadata.uid,
+                creation_timestamp=seen.metadata.creation_timestamp,
+                annotations={ANNOTATION: annotations.get(ANNOTATION, "")},
+            )
             if update.version:  # not a part of a list, in which the other namespace may come later
                 self._note(name, now)
             if is_deleted:
@@ -56,10 +75,8 @@ class NamespaceWatch:
             # Another team can have had the name since the watch last worked.
             for name in self._existing.keys() | self._readers.keys():
                 self._note(name, self._watched_until)
-                if not (name in self._existing or (self._root / name).exists()):
-                    self._set(name, [])  # its records have expired
         if update.version:
-            self._watched_until = now
+            self._watched_until, self._version = now, update.version
             self._save()
 
     def _note(self, name: str, watched_until: str) -> None:
@@ -93,8 +110,7 @@ class NamespaceWatch:
 
     def _save(self) -> None:
         """What cannot be written is tried again at the next update."""
-        if not self._readers:
-            return
+        position = _Position(self._watched_until, self._version, self._existing)
         try:
             disk.make_folder(self._folder)
             for name in sorted(self._unsaved):
@@ -104,7 +120,7 @@ class NamespaceWatch:
                 else:
                     path.unlink(missing_ok=True)
                 self._unsaved.discard(name)
-            disk.replace_atomically(self._folder / "watched-until", self._watched_until.encode())
+            disk.replace_atomically(self._folder / "position", msgspec.json.encode(position))
         except OSError as error:
             metrics.failing(PART, f"cannot note namespaces' readers in {self._folder}: {error}")
         else:
