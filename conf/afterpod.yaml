@@ -441,27 +441,6 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   labels:
-    app.kubernetes.io/component: node-reader
-    app.kubernetes.io/instance: afterpod
-    app.kubernetes.io/name: afterpod
-  name: afterpod.afterpod-node-keys
-  namespace: afterpod
-rules:
-  - apiGroups:
-    - ""
-    resourceNames:
-    - afterpod-key
-    resources:
-    - secrets
-    verbs:
-    - get
-    - create
-    - patch
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  labels:
     app.kubernetes.io/component: front
     app.kubernetes.io/instance: afterpod
     app.kubernetes.io/name: afterpod
@@ -492,20 +471,6 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: afterpod.afterp
 subjects:
   - {kind: ServiceAccount, name: afterpod-front, namespace: "afterpod"}
 ---
-# To recognise kube-apiserver by its front-proxy certificate.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: afterpod.afterpod-apiservice
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: afterpod
-    app.kubernetes.io/instance: "afterpod"
-    app.kubernetes.io/component: front
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
-subjects:
-  - {kind: ServiceAccount, name: afterpod-front, namespace: "afterpod"}
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
@@ -523,25 +488,26 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   labels:
-    app.kubernetes.io/component: node-reader
-    app.kubernetes.io/instance: afterpod
-    app.kubernetes.io/name: afterpod
-  name: afterpod.afterpod-node-keys
-  namespace: afterpod
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: afterpod.afterpod-node-keys}
-subjects:
-  - {kind: ServiceAccount, name: afterpod-node, namespace: "afterpod"}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  labels:
     app.kubernetes.io/component: front
     app.kubernetes.io/instance: afterpod
     app.kubernetes.io/name: afterpod
   name: afterpod.afterpod-front-keys
   namespace: afterpod
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: afterpod.afterpod-front-keys}
+subjects:
+  - {kind: ServiceAccount, name: afterpod-front, namespace: "afterpod"}
+---
+# To recognise kube-apiserver by its front-proxy certificate.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: afterpod.afterpod-apiservice
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: afterpod
+    app.kubernetes.io/instance: "afterpod"
+    app.kubernetes.io/component: serve
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
 subjects:
   - {kind: ServiceAccount, name: afterpod-front, namespace: "afterpod"}
 ---
@@ -623,24 +589,6 @@ spec:
         runAsUser: 0
         runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
-      initContainers:
-        - name: keys
-          args:
-            - keys
-            - --key-secret=afterpod-key
-          image: "registry.invalid/afterpod:0.2.0"
-          imagePullPolicy: IfNotPresent
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          resources:
-            requests:
-              cpu: 50m
-              memory: 128Mi
-          terminationMessagePolicy: FallbackToLogsOnError
-          volumeMounts:
-            - {name: key, mountPath: /etc/afterpod-key}
       containers:
         - name: afterpod
           args:
@@ -698,8 +646,9 @@ spec:
           configMap: {name: afterpod-node}
         - name: tmp
           emptyDir: {}
+        # Mounted, since the right to create a Secret can get any account's token.
         - name: key
-          emptyDir: {medium: Memory}
+          secret: {secretName: afterpod-key, defaultMode: 288}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -43,9 +43,12 @@ owners:
 maxAge: 90d
 
 serviceAccount:
-  # If false, all pods use the existing account that `name` names.
+  # If false, the pods use the existing accounts that are named here.
   create: true
-  name: ""  # the release's name if empty. The pods on the nodes get their own, with `-node` added.
+  name: ""  # the release's name if empty
+  # For the pods on the nodes. If empty, `name` with `-node` added, or without `create` the same
+  # account. A shared one gets no right to Secrets, so there is then no front, and Helm makes the keys.
+  nodeName: ""
   annotations: {}
 rbac:
   # If false, no roles, bindings or OpenShift constraints are created, and you grant the access.
@@ -140,8 +143,8 @@ fluentBit:
   resources:
     requests: {cpu: 30m, memory: 64Mi}
 
-# The key that senders must know, and with which the node readers encrypt. The first pod to start
-# makes it, and it is then kept.
+# The key that senders must know, and with which the node readers encrypt. The archiver makes it at
+# its first start, and it is then kept.
 sharedKey:
   existingSecret: ""  # with the key under `shared-key`
 
@@ -164,7 +167,8 @@ ingress:
 
 # Lets each team read its own pods: docs/team-access.md.
 serve:
-  # true, false, or auto: on, unless `namespaces` is set or rbac.create is false.
+  # true, false, or auto: on, unless `namespaces` is set, rbac.create is false, or the pods on the
+  # nodes share the archiver's account.
   enabled: auto
   apiService:
     # Serve through kube-apiserver, for users with a kubeconfig. Only one release of a cluster can.

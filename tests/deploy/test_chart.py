@@ -65,11 +65,46 @@ def test_roles_only_read_and_review_except_for_afterpods_own_objects(objects):
             assert group == "archive.afterpod" or granted <= readable | OWNER_RESOURCES
 
 
-def test_a_node_cannot_get_the_fronts_key_nor_the_front_the_nodes():
-    objects = rendered({})
-    for account, secret in (("node", "afterpod-key"), ("front", "afterpod-api-tls")):
-        (rule,) = named(objects, "Role", f"afterpod.afterpod-{account}-keys")["rules"]
-        assert rule["resourceNames"] == [secret]
+def rules_of(objects, account):
+    """Those of the chart's own roles that are bound to it."""
+    roles = {each["metadata"]["name"]: each for each in of_kind(objects, "Role", "ClusterRole")}
+    return [
+        rule
+        for binding in of_kind(objects, "RoleBinding", "ClusterRoleBinding")
+        if binding["subjects"][0]["name"] == account
+        for rule in roles.get(binding["roleRef"]["name"], {}).get("rules", ())
+    ]
+
+
+@pytest.mark.parametrize("logs", ["node-reader", "fluent-bit"])
+@pytest.mark.parametrize("serve", [{}, {"enabled": True, "apiService": {"enabled": True}}])
+@pytest.mark.parametrize(
+    ("account", "has_front"),
+    [
+        ({}, True),
+        ({"create": False, "name": "ours"}, False),
+        ({"create": False, "name": "ours", "nodeName": "ours"}, False),
+        ({"create": False, "name": "ours", "nodeName": "nodes"}, True),
+    ],
+)
+def test_a_node_has_no_right_to_any_secret_or_api_service(logs, serve, account, has_front):
+    objects = rendered({"logs": logs, "serve": serve, "serviceAccount": account})
+    pod = of_kind(objects, "DaemonSet")[0]["spec"]["template"]["spec"]
+    rules = rules_of(objects, pod["serviceAccountName"])
+    assert not {"secrets", "apiservices"} & {name for rule in rules for name in rule["resources"]}
+    assert "tls" not in str(pod)
+    assert len(of_kind(objects, "Deployment")) == 1 + has_front
+    # Someone makes the key, and an APIService that Helm registers can check its callers.
+    assert bool(of_kind(objects, "Secret")) != has_front
+    assert bool(of_kind(objects, "APIService")) == bool(serve and not has_front)
+    for needed in ("tokenreviews", "extension-apiserver-authentication-reader"):
+        assert (needed in str(objects)) == bool(serve or has_front)
+
+
+def test_a_front_cannot_get_the_nodes_key():
+    rules = rules_of(rendered({}), "afterpod-front")
+    (rule,) = (each for each in rules if "secrets" in each["resources"])
+    assert rule["resourceNames"] == ["afterpod-api-tls"]
 
 
 @pytest.mark.parametrize("variant", ["default", "fluent-bit", "page"])
@@ -79,6 +114,7 @@ def test_two_renders_are_equal(variant):
 
 def test_it_renders_without_the_values_that_reuse_values_leaves_out():
     added = {"ingress": None, "serve": {"front": None}, "metrics": {"tokenSecret": None}}
+    added["serviceAccount"] = {"nodeName": None}
     assert rendered(added) == rendered({})
 
 
@@ -172,7 +208,7 @@ def test_an_existing_account_and_a_digest_are_used_everywhere():
     objects = rendered({"image": image, "serviceAccount": {"create": False, "name": "ours"}})
     assert not of_kind(objects, "ServiceAccount")
     pods = [pod["spec"] for pod in workloads(objects)]
-    assert [pod["serviceAccountName"] for pod in pods] == ["ours"] * 3
+    assert [pod["serviceAccountName"] for pod in pods] == ["ours"] * 2
     assert {pod["containers"][0]["image"] for pod in pods} == {f"a:1@{image['digest']}"}
     bindings = of_kind(objects, "ClusterRoleBinding")
     assert {binding["subjects"][0]["name"] for binding in bindings} == {"ours"}
@@ -256,6 +292,10 @@ def test_the_network_policy_lets_the_senders_in(values, peers):
         ({"maxAge": "6m"}, "maxAge"),
         ({"ingress": {"host": "https://a.example"}}, "host"),
         ({"ingress": {"host": "a.example"}, "namespaces": ["a"]}, "needs serve.enabled"),
+        (
+            {"ingress": {"host": "a.example"}, "serviceAccount": {"create": False, "name": "a"}},
+            "serviceAccount.nodeName",
+        ),
         ({"user": 0}, "user"),
         ({"image": {"repository": "a", "digest": "latest"}}, "digest"),
         ({"serviceAccount": {"create": False}}, "needs serviceAccount.name"),

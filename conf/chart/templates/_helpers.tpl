@@ -75,7 +75,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{/* (list $ SUFFIX) */}}
 {{- define "afterpod.account" -}}
 {{- $account := (first .).Values.serviceAccount -}}
-{{- $account.name | default (include "afterpod.name" (first .)) }}{{ if $account.create }}{{ last . }}{{ end -}}
+{{- $name := print ($account.name | default (include "afterpod.name" (first .))) (ternary (last .) "" $account.create) -}}
+{{- and (eq (last .) "-node") $account.nodeName | default $name -}}
+{{- end }}
+
+{{/* Not empty if the archiver can be given rights that whoever takes over a node must not have. */}}
+{{- define "afterpod.hasOwnRights" -}}
+{{- $isShared := eq (include "afterpod.account" (list . "")) (include "afterpod.account" (list . "-node")) -}}
+{{- if and .Values.rbac.create (not (and $isShared (has .Values.logs (list "node-reader" "fluent-bit")))) }}yes{{ end -}}
 {{- end }}
 
 {{/* Not empty unless OpenShift can choose the archiver's user and group. */}}

@@ -1,7 +1,7 @@
 {{/* Keys are made in the cluster, so that two renders are equal. */}}
 
 {{- define "afterpod.makesKey" -}}
-{{ if and .Values.rbac.create (not .Values.sharedKey.existingSecret) }}{{ include "afterpod.listens" . }}{{ end }}
+{{ if and (include "afterpod.hasOwnRights" .) (not .Values.sharedKey.existingSecret) }}{{ include "afterpod.listens" . }}{{ end }}
 {{- end }}
 
 {{/* The CA by which the front and the archiver know each other, and by default clients know the front. */}}
@@ -11,15 +11,6 @@
 
 {{- define "afterpod.apiHosts" -}}
 {{ prepend .Values.serve.tls.hosts (printf "%s-api.%s.svc" (include "afterpod.name" .) .Release.Namespace) | join "," }}
-{{- end }}
-
-{{- define "afterpod.keyVolume" -}}
-- name: key
-  {{- if include "afterpod.makesKey" . }}
-  emptyDir: {medium: Memory}
-  {{- else }}
-  secret: {secretName: {{ include "afterpod.secret" . }}, defaultMode: 288}  # 0440
-  {{- end }}
 {{- end }}
 
 {{/* The init container that fills the volumes `key` and `tls`, if any. (list $ VALUES HAS_KEY HAS_TLS) */}}

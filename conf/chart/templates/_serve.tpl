@@ -1,6 +1,6 @@
 {{/* The first four are not empty if so. (list $ SWITCH), where SWITCH is true, false or auto. */}}
 {{- define "afterpod.isOn" -}}
-{{- $isClusterWide := and (first .).Values.rbac.create (not (first .).Values.namespaces) -}}
+{{- $isClusterWide := not (or (empty (include "afterpod.hasOwnRights" (first .))) (first .).Values.namespaces) -}}
 {{- if ternary $isClusterWide (last .) (eq (toString (last .)) "auto") }}yes{{ end -}}
 {{- end }}
 
@@ -14,7 +14,7 @@
 
 {{/* A front needs rights of its own. Without one, requests go straight to the archiver's pod. */}}
 {{- define "afterpod.hasFront" -}}
-{{ if .Values.rbac.create }}{{ include "afterpod.serves" . }}{{ end }}
+{{ if include "afterpod.hasOwnRights" . }}{{ include "afterpod.serves" . }}{{ end }}
 {{- end }}
 
 {{- define "afterpod.pageUrl" -}}

@@ -29,7 +29,7 @@ listen: "0.0.0.0:{{ .Values.archiver.port }}"
 {{- if eq .Values.logs "api" }}
 api-logs: true
 {{- end }}
-{{- if include "afterpod.hasFront" . }}
+{{- if and .Values.rbac.create (include "afterpod.serves" .) }}
 watch-namespaces: true
 {{- end }}
 {{- if .Values.storage.shared }}

@@ -122,7 +122,12 @@ spec:
         - name: tmp
           emptyDir: {}
         {{- if $listens }}
-        {{- include "afterpod.keyVolume" . | nindent 8 }}
+        - name: key
+          {{- if include "afterpod.makesKey" . }}
+          emptyDir: {medium: Memory}
+          {{- else }}
+          secret: {secretName: {{ include "afterpod.secret" . }}, defaultMode: 288}  # 0440
+          {{- end }}
         {{- end }}
         {{- with .Values.metrics.tokenSecret }}
         - name: metrics-token

@@ -20,7 +20,7 @@
 {{- fail "serve.apiService.enabled needs serve.enabled" -}}
 {{- end -}}
 {{- if and (.Values.ingress).host (not (include "afterpod.hasFront" .)) -}}
-{{- fail "ingress.host needs serve.enabled and rbac.create" -}}
+{{- fail "ingress.host needs serve.enabled and rbac.create, and with serviceAccount.create=false another account for the nodes in serviceAccount.nodeName" -}}
 {{- end -}}
 {{- if and (include "afterpod.hasApiService" .) $serve.tls.existingSecret (not (or $serve.tls.caBundle $serve.apiService.annotations)) -}}
 {{- fail "with serve.tls.existingSecret, the APIService needs serve.tls.caBundle, or serve.apiService.annotations that have it injected" -}}

@@ -120,16 +120,5 @@ spec:
 - {apiGroups: [""], resources: [namespaces], resourceNames: [%q], verbs: [get, watch]}
 ` $owner .Release.Namespace) }}
 {{- include "afterpod.grant" (list . "front" "-apiservice" "" $account $rules) }}
----
-# To recognise kube-apiserver by its front-proxy certificate.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $owner }}
-  namespace: kube-system
-  labels: {{- $selector | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
-subjects:
-  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote .Release.Namespace }}}
 {{- end }}
 {{- end }}

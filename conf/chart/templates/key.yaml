@@ -1,5 +1,5 @@
-{{- /* Only without rbac.create, where the pods may not make these Secrets themselves. */ -}}
-{{- if and (include "afterpod.listens" .) (not .Values.sharedKey.existingSecret) (not .Values.rbac.create) -}}
+{{- /* Only where the archiver may not make it. */ -}}
+{{- if and (include "afterpod.listens" .) (not .Values.sharedKey.existingSecret) (not (include "afterpod.makesKey" .)) -}}
 {{- $installed := lookup "v1" "Secret" .Release.Namespace (include "afterpod.secret" .) -}}
 apiVersion: v1
 kind: Secret

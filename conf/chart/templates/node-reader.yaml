@@ -43,10 +43,6 @@ spec:
         {{- end }}
         {{- with include "afterpod.seLinux" (list . $nodes.seLinuxOptions true) }}{{ nindent 8 . }}{{ end }}
         seccompProfile: {type: RuntimeDefault}
-      {{- with include "afterpod.keysContainer" (list . $nodes $sends "") }}
-      initContainers:
-        {{- nindent 8 . }}
-      {{- end }}
       containers:
         - name: afterpod
           args:
@@ -105,7 +101,9 @@ spec:
           persistentVolumeClaim: {claimName: {{ include "afterpod.claim" . }}}
         {{- end }}
         {{- if $sends }}
-        {{- include "afterpod.keyVolume" . | nindent 8 }}
+        # Mounted, since the right to create a Secret can get any account's token.
+        - name: key
+          secret: {secretName: {{ include "afterpod.secret" . }}, defaultMode: 288}
         {{- end }}
         {{- with .Values.metrics.tokenSecret }}
         - name: metrics-token

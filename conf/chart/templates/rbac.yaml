@@ -13,7 +13,7 @@
 {{- /* Each has its component, the suffix of its name, what it watches, and its Secrets. */ -}}
 {{- $accounts := list (list "archiver" "" $rules (concat $key $ca)) -}}
 {{- if eq .Values.logs "node-reader" -}}
-{{- $accounts = append $accounts (list "node-reader" "-node" (list (dict "apiGroups" (list "") "resources" (list "pods") "verbs" $watch)) $key) -}}
+{{- $accounts = append $accounts (list "node-reader" "-node" (list (dict "apiGroups" (list "") "resources" (list "pods") "verbs" $watch)) list) -}}
 {{- else if eq .Values.logs "fluent-bit" -}}
 {{- $accounts = append $accounts (list "fluent-bit" "-node" list list) -}}
 {{- end -}}

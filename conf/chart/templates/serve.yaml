@@ -51,8 +51,9 @@ data: {{- toYaml $data | nindent 2 }}
 ---
 {{ toYaml $apiService }}
 {{- end }}
-{{- else }}
+{{- end }}
 
+{{- if .Values.rbac.create }}
 {{- /* The reviews only ask: nothing is stored. A namespace tells when it was created, and who reads it later. */}}
 {{- $rules := fromYamlArray `
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
@@ -63,6 +64,17 @@ data: {{- toYaml $data | nindent 2 }}
 
 {{- if include "afterpod.hasApiService" . }}
 {{- $reader := printf "%s-reader" (include "afterpod.uniqueName" .) }}
+---
+# To recognise kube-apiserver by its front-proxy certificate.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ include "afterpod.uniqueName" . }}-apiservice
+  namespace: kube-system
+  labels: {{- $labels | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "afterpod.account" (list . (ternary "" "-front" (empty $hasFront))) }}, namespace: {{ quote .Release.Namespace }}}
 ---
 # This only gets a request past kube-apiserver. afterpod then requires `get` on `pods/log`.
 apiVersion: rbac.authorization.k8s.io/v1
