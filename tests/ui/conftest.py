@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from afterpod.records import Memory
 from support.scenes import Scene, program
 from support.web_page import MARKUP, Ui, crashed_training, long_log
 
@@ -14,7 +15,12 @@ def _stage(scene):
         pod.prints("reading [1/2]", "a" * 60 + "!", f"ValueError: the {column} input", at=at + 2)
         pod.exit(1, at + 5)
         job.report("Failed", at + 6, "BackoffLimitExceeded").delete(at + 7)
-    scene.pod("greedy", namespace="data").start().prints("loading").exit(137, reason="OOMKilled")
+    greedy = scene.pod("greedy", namespace="data").start().prints("loading")
+    curve = tuple((second, (second + 1) * 800 << 20) for second in range(10))
+    sampled = {"curve": curve, "working_set_bytes": curve[-1][1], "message": "sampled"}
+    run = {"namespace": "data", "pod": "greedy", "uid": greedy.uid, "container": "main"}
+    scene.add(Memory(time=scene.time(10), restart=0, **run, **sampled))
+    greedy.exit(137, reason="OOMKilled")
     refused = scene.job("refused", namespace="data")
     scene.event(refused.reference, "FailedCreate", "exceeded quota", 1, "Warning", namespace="data")
     scene.pod("markup", namespace="web").start().event(MARKUP, MARKUP, 1, "Warning").prints(

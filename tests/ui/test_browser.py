@@ -31,6 +31,21 @@ def test_from_the_failures_to_the_error_line_of_a_64_pod_job(page):
     assert page.inner_text(".line.error .from") == "llm-worker-37"
 
 
+def test_a_runs_page_draws_the_memory_climbing_to_its_limit(page):
+    page.goto("why?target=greedy")
+    expect(page.locator("main")).to_contain_text("climbed steadily")
+    chart = page.get_by_role("img", name="Memory of main over time")
+    expect(chart).to_be_visible()
+    expect(page.locator(".memory figcaption")).to_contain_text("Dashed: the limit, 8 GiB")
+    curve, limit = chart.locator("polyline"), chart.locator(".limit")
+    for drawn in (curve, limit):
+        assert drawn.evaluate("each => getComputedStyle(each).stroke") != "none"
+    whole, box = chart.bounding_box(), curve.bounding_box()
+    assert box["width"] > 0.8 * whole["width"] > 200
+    assert box["height"] > 0.7 * whole["height"]
+    assert abs(box["y"] - limit.bounding_box()["y"]) < 0.1 * whole["height"]
+
+
 def test_through_a_log_of_a_million_lines(page):
     page.goto("logs?target=ingest")
     expect(page.locator(".line.error")).to_be_in_viewport()
