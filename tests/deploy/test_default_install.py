@@ -4,6 +4,7 @@ The tests share one release, and take it through its life in their order.
 """
 
 import base64
+import csv
 import json
 import shlex
 import ssl
@@ -19,10 +20,12 @@ from support import manifests
 from support.cluster import NODE, NODE_IP, signal_inside
 from support.credentials import make_certificate
 from support.deploy import run
+from support.notified import webhook
 from support.product import AFTERPOD, environment, eventually
 from support.release import (
     API_SERVICE,
     Release,
+    a_job_is_watched,
     a_namespace_is_deleted,
     is_registered,
     local_volume,
@@ -115,16 +118,30 @@ def test_an_unbound_claim_blocks_no_deletion(cluster, release, teams):
 
 
 @pytest.fixture(scope="module")
-def site(cluster, release, teams):
+def hooks(cluster, release, teams):
+    """The admin's destination `vision` is for Bob's namespace. `unlisted` is nobody's."""
+    with ExitStack() as stack:
+        with cluster.network():
+            vision, unlisted = (stack.enter_context(webhook(host=NODE_IP)) for _ in range(2))
+        urls = f"--from-literal=urls=vision@{teams.theirs}={vision.url}"
+        cluster.kubectl("create", "secret", "generic", "hooks", urls, "-n", release.namespace)
+        release.values["notify"] = {"existingSecret": "hooks"}
+        yield SimpleNamespace(vision=vision, unlisted=unlisted)
+
+
+@pytest.fixture(scope="module")
+def site(cluster, release, teams, hooks):
     """The release works, and each team has a failed Job that is deleted."""
-    local_volume(cluster, release.folder / "archive", release.namespace, "ReadWriteOnce")
     release.install()
+    local_volume(cluster, release.folder / "archive", release.namespace, "ReadWriteOnce")
+    release.hurry_node_readers()
     wait_for_the_api(cluster)
     release.wait_until_rolled_out()
     jobs = {teams.ours: "train", teams.theirs: "train-secret"}
     for namespace, name in jobs.items():
         script = f"echo 'ValueError: {name} has no column x'; sleep 1; exit 3"
-        metadata = {"annotations": {"afterpod/keep-spec": "true"}}
+        chosen = f"vision,{hooks.unlisted.url}"
+        metadata = {"annotations": {"afterpod/keep-spec": "true", "afterpod/notify": chosen}}
         pod = manifests.pod(name, script, labels={"run": "7"}, metadata=metadata)
         cluster.apply(namespace, manifests.job(pod))
     for namespace, name in jobs.items():
@@ -162,6 +179,9 @@ def test_each_team_reads_its_own_pods_and_nothing_else(cluster, release, site):
     assert "pods/log" in release.ask("ls", "-n", site.ours, user=site.bob, code=1).stderr
     assert ERROR in release.ask("spec", "job", "train", user=site.ann).stdout
     assert "train-secret" not in release.ask("ls", "-A", user=site.ann, code=1).stdout
+
+    (row,) = csv.DictReader(ask(site.ann, "report", "--by=label:run", "-o=csv").splitlines())
+    assert (row["key"], row["runs"], row["failed"], row["top_error"]) == ("7", "1", "1", ERROR)
 
     as_ann = [f"--kubeconfig={site.ann}"]
     heading, row = map(str.split, cluster.kubectl(*as_ann, "get", "archivedpods").splitlines())
@@ -229,7 +249,7 @@ def test_identity_headers_count_only_from_kube_apiserver(cluster, release, site)
 
     def metrics():
         text = get(f"http://{archiver}:9464/metrics").data.decode()
-        return ',cause="error",retryable=' in text and text
+        return 'blame="workload",cause="error",retryable=' in text and text
 
     assert site.ours not in eventually(metrics, 60)
 
@@ -296,6 +316,22 @@ def test_a_link_to_the_shared_page_shows_each_visitor_what_they_may_read(release
     assert behind_a_proxy.new_page().goto(pasted).status == 200
 
 
+def test_a_notification_goes_where_the_team_may_choose_and_links_to_the_run(
+    release, site, hooks, visitor
+):
+    (told,) = eventually(lambda: hooks.vision.messages, 120, "a notification")
+    assert told["title"] == f"job/train-secret failed in {site.theirs}: error (blame: workload)"
+    page, _ = signed_in(release, visitor(), site.bob)
+    page.goto(told["message"].split()[-1])
+    assert page.title().startswith("job/train-secret: error")
+    page.goto(f"{PAGE}/report?by=namespace")
+    expect(page.locator(".over-time rect").first).to_be_visible()
+    expect(page.locator("#totals")).to_contain_text(site.theirs)
+    assert site.ours not in page.content()
+    page.context.close()
+    assert (len(hooks.vision.requests), hooks.unlisted.requests) == (1, [])
+
+
 def test_the_shared_page_scrolls_follows_and_downloads_a_live_log(cluster, release, site, visitor):
     script = "trap 'echo stopping; exit 3' TERM; seq 1200; sleep 600 & wait"
     cluster.apply(site.theirs, manifests.pod("counter", script))
@@ -343,21 +379,68 @@ def test_a_removed_binding_ends_streams_and_sessions_too(cluster, release, site,
     page.context.close()
 
 
-def test_an_upgrade_to_a_missing_image_stops_the_archiver_and_blocks_no_deletion(
+def test_an_upgrade_to_a_missing_image_blocks_no_deletion_and_ends_no_wait(
     cluster, release, site, visitor
 ):
-    release.install(MISSING_IMAGE)
-    eventually(lambda: not any(ready_endpoints(cluster, release.namespace, "afterpod")), 120)
+    def repair():
+        release.values["podLabels"] = {"upgraded": "indeed"}  # which replaces the fronts too
+        release.values["ingress"] = {**VALUES["ingress"], "sessionTime": "5s"}
+        release.install()
+
+    with a_job_is_watched(cluster, site.theirs, [release], user=site.bob):
+        release.install(MISSING_IMAGE)
+        eventually(lambda: not any(ready_endpoints(cluster, release.namespace, "afterpod")), 120)
+        with visitor() as profile:
+            page = profile.new_page()
+            eventually(lambda: page.goto(PAGE).status == 503, 120, "the front's own page")
+            assert "archiver is restarting" in page.inner_text("body")
+        with cluster.namespace() as unseen:
+            cluster.kubectl("annotate", "namespace", unseen, f"afterpod/readers-from={site.theirs}")
+            cluster.churn(unseen, [manifests.pod("checks", "echo in the outage")])
+        said = release.ask("wait", "job/steady", "--timeout=1s", user=site.bob, code=3).stderr
+        assert "archiver is restarting" in said
+        assert "serve.enabled" not in said
+        cluster.kubectl("wait", "--for=delete", f"namespace/{unseen}", "--timeout=120s")
+        assert is_registered(cluster)
+        release.replace_pods(repair)
+    logs = release.command("logs", "-n", unseen, "--no-prefix", user=site.bob)
+    lines = eventually(lambda: run(*logs, env=release.env, check=False).stdout, 120, "its lines")
+    assert lines == "in the outage\n"
+
+
+def test_a_session_expires_even_if_the_browser_keeps_its_cookie(release, site, visitor):
+    def sign_in():
+        """Again, if it expires before the first page."""
+        code = release.ask("ui", user=site.bob).stdout.strip().rpartition("=")[2]
+        post = "code => fetch('sign-in', {method: 'POST', headers: {'X-Afterpod-Code': code}})"
+        page.evaluate(post, code)
+        profile.add_cookies([{**cookie, "expires": -1} for cookie in profile.cookies()])
+        return page.reload().ok
+
     with visitor() as profile:
         page = profile.new_page()
-        eventually(lambda: page.goto(PAGE).status == 503, 120, "the front's own page")
-        assert "archiver is restarting" in page.inner_text("body")
+        assert page.goto(f"{PAGE}/").status == 401
+        eventually(sign_in, 180, "a session")
+        eventually(lambda: page.reload().status == 401, 120, "its end")
+        assert profile.cookies()
+
+
+def test_when_all_fronts_die_at_once_a_deletion_finishes_once_one_is_back(cluster, release, site):
+    def fronts():
+        pods = cluster.get(release.namespace, "pods", "-l=app.kubernetes.io/component=front")
+        return [pod["status"]["containerStatuses"][0] for pod in pods["items"]]
+
+    with cluster.paused("kubelet"):  # or one could be back before the other is dead
+        for front in fronts():
+            task = front["containerID"].removeprefix("containerd://")
+            cluster.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal=KILL", task)
+        discovery = ["get", "--raw", "/apis/archive.afterpod/v1"]
+        eventually(lambda: not cluster.kubectl(*discovery, check=False), 60, "the API to fail")
+        assert is_registered(cluster)
     with a_namespace_is_deleted(cluster):
-        command = release.command("ls", user=site.bob)
-        said = eventually(lambda: run(*command, env=release.env, check=False).stderr, 120)
-    assert "archiver is restarting" in said
-    assert "serve.enabled" not in said
-    assert is_registered(cluster)
+        eventually(lambda: [f["restartCount"] for f in fronts() if f["ready"]] == [1, 1], 180)
+        wait_for_the_api(cluster)
+        assert "train-secret" in release.ask("ls", user=site.bob).stdout
 
 
 def test_an_api_that_kube_apiserver_cannot_use_is_withdrawn_and_tried_again(cluster, site):

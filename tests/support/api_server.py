@@ -23,7 +23,7 @@ def _serving(server):
 
 
 @contextmanager
-def http_server(answer, certificate=None):
+def http_server(answer, certificate=None, host="127.0.0.1"):
     """`answer` takes a request and returns a status, a JSON body and perhaps headers."""
     requests = []
 
@@ -53,12 +53,12 @@ def http_server(answer, certificate=None):
         def log_message(self, *_):
             pass
 
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server = ThreadingHTTPServer((host, 0), Handler)
     if certificate:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificate, certificate.with_suffix(".key"))
         server.socket = context.wrap_socket(server.socket, server_side=True)
-    server.url = f"http{'s' * bool(certificate)}://127.0.0.1:{server.server_port}"
+    server.url = f"http{'s' * bool(certificate)}://{host}:{server.server_port}"
     server.requests = requests
     with _serving(server):
         yield server

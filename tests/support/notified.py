@@ -31,7 +31,7 @@ TOKEN = "s3cretT0ken"
 
 
 @contextlib.contextmanager
-def webhook(certificate=None):
+def webhook(certificate=None, host="127.0.0.1"):
     """Set `status` to make it fail. `messages` has the JSON bodies that it accepted.
 
     `refuses` can give another status for a request's body.
@@ -44,8 +44,8 @@ def webhook(certificate=None):
             hook.messages.append(json.loads(request.body))
         return status, b"ok"  # as Slack answers
 
-    with http_server(answer, certificate) as server:
-        hook.address, hook.requests = f"127.0.0.1:{server.server_port}", server.requests
+    with http_server(answer, certificate, host) as server:
+        hook.address, hook.requests = f"{host}:{server.server_port}", server.requests
         hook.url = f"json://{hook.address}/{TOKEN}"
         yield hook
 

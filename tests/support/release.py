@@ -2,13 +2,14 @@
 
 import json
 import os
+import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from support import manifests
-from support.cluster import NODE
+from support.cluster import NODE, signal_inside
 from support.deploy import CHART, REPOSITORY, program, run
 from support.product import environment, eventually
 
@@ -34,6 +35,16 @@ class Release:
 
     def install(self, *flags, chart=CHART):
         self.helm("upgrade", "--install", "afterpod", chart, "-f", "-", *self.installer, *flags)
+
+    def hurry_node_readers(self):
+        """Kubelet retries the mount of their key ever more rarely, and a new pod's at once."""
+        key = ["get", "secret/afterpod-key", "-n", self.namespace, "--ignore-not-found"]
+        eventually(lambda: self.cluster.kubectl(*key), 180, "the key")
+        waiting = (
+            "-l=app.kubernetes.io/component=node-reader",
+            "--field-selector=status.phase=Pending",
+        )
+        self.cluster.delete(self.namespace, "pods", *waiting)
 
     def wait_until_rolled_out(self):
         for name in self.cluster.kubectl(
@@ -74,17 +85,7 @@ class Release:
         return environment(PATH=path, AFTERPOD_RELEASE=self.namespace, TERM="xterm-256color")
 
     def wait_until_archived(self, target, namespace, user=None):
-        """Just after an install, the archiver may not have heard from a node reader yet."""
-        words = "wait", target, "-n", namespace, "--for=archived", "--timeout=3m"
-
-        def knows_of_a_reader():
-            done = run(*self.command(*words, user=user), env=self.env, check=False, timeout=300)
-            return "has written here" not in done.stderr and done
-
-        done = eventually(knows_of_a_reader, 120, "a node reader's first records")
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert "Traceback" not in done.stderr, done.stderr
-        assert "command terminated" not in done.stderr
+        self.ask("wait", target, "-n", namespace, "--for=archived", "--timeout=4m", user=user)
 
     def ask(self, *args, code=0, user=None):
         done = run(*self.command(*args, user=user), env=self.env, check=False, timeout=300)
@@ -136,6 +137,42 @@ def churn_during(cluster, namespace, work):
         working.result()
     print(f"{len(names)} pods came and went")
     return Counter((name, str(number + 1)) for name in names for number in range(LINES))
+
+
+@contextmanager
+def a_job_is_watched(cluster, namespace, releases, user=None):
+    """`wait` and `logs -f` follow a Job that prints throughout the block, which must cut their
+    connections. They must miss nothing, and repeat nothing."""
+    script = "until [ -e /tmp/done ]; do i=$((i+1)); echo $i; sleep 0.2; done; echo end $i"
+    cluster.apply(namespace, manifests.job(manifests.pod("steady", script)))
+    with ExitStack() as stack:
+
+        def start(release, *words):
+            command = release.command(*words, "job/steady", "-n", namespace, user=user)
+            said = release.folder / f"{release.namespace}.{words[0]}.stderr"
+            pipes = {"stdout": subprocess.PIPE, "stderr": stack.enter_context(said.open("w"))}
+            process = subprocess.Popen(command, env=release.env, text=True, **pipes)
+            process.said = said.read_text
+            stack.enter_context(process)
+            stack.callback(lambda: print(command, process.said()))
+            stack.callback(signal_inside, process, 15)
+            return process
+
+        waits = [start(release, "wait", "--timeout=20m") for release in releases]
+        assert all(wait.stdout.readline() for wait in waits)
+        follows = [start(release, "logs", "-f", "--no-prefix") for release in releases]
+        assert [follow.stdout.readline() for follow in follows] == ["1\n"] * len(follows)
+        yield
+        cluster.kubectl("exec", "-n", namespace, "job/steady", "--", "touch", "/tmp/done")
+        for wait, follow in zip(waits, follows, strict=True):
+            events, _, answer = wait.stdout.read().partition("\n\n")
+            assert (wait.wait(), events.count("Started container")) == (0, 1), events
+            assert answer.startswith("job/steady: succeeded")
+            last = 1
+            while (text := follow.stdout.readline()) != f"end {last}\n":
+                last += 1
+                assert text == f"{last}\n"
+            assert all("reconnecting" in each.said() for each in (wait, follow))
 
 
 def is_registered(cluster):
