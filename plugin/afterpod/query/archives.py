@@ -290,7 +290,7 @@ class Archives:
         extents: Iterable[Extent],
         keys: Keys | None = None,
         period: tuple[str, str] = ("0", "9"),
-        known: Mapping[File, Container[int]] | None = None,
+        known: Container[int] = (),
         wanted_line: Callable[[bytes], bool] | None = None,
     ) -> Iterator[StoredRecord]:
         """Yield the records that have one of the keys.
@@ -307,11 +307,10 @@ class Archives:
         for file, start, _ in extents if keys is None or keys else ():
             is_allowed = self.access.allows(file.folder)
             allows_specs = self.access.allows_specs(file.folder)
-            skipped = known.get(file, ()) if known else ()
             with self.skipping_errors(file.path), reader_for(file, keys) as reader:
                 for offset, data in reader.read(is_wanted, start):
                     for at, line in _lines_in(data, self.narrowed(file, data, keys)):
-                        if offset + at in skipped or (wanted_line and not wanted_line(line)):
+                        if offset + at in known or (wanted_line and not wanted_line(line)):
                             continue
                         if (
                             (record := self._decoded(file, line))

@@ -109,7 +109,7 @@ class Loader:
 
     def _forget(self) -> None:
         self.keys = self._first_keys  # a new record that has none of these changes nothing
-        self._found: dict[File, dict[int, StoredRecord]] = defaultdict(dict)  # by offset
+        self._found: dict[File, dict[int, StoredRecord]] = {}  # by offset
         self._versions: dict[File, tuple[int, int] | None] = {}
         self._unlinked: list[Record] = []  # these may link to more once there are more keys
         self._thinning = Thinning[tuple[File, int]]() if self._is_thinned else None
@@ -172,32 +172,30 @@ class Loader:
         elsewhere = (e for e in added.difference(here) if not asked or e.file.folder in asked)
         return None if any(self._archives.records(elsewhere, self._first_keys)) else here
 
-    def _records(self, extents: list[Extent], keys: Keys) -> Iterator[StoredRecord]:
-        for extent in extents:
-            period = self._periods.get(extent.file.folder, _ALWAYS)
-            for each in self._archives.records([extent], keys, period, self._found):
-                if period.first <= each.record.time <= period.last:
-                    yield each
-
     def _search(self, extents: list[Extent], keys: Keys, searched: Keys) -> Keys:
         """Add the records that have these keys, and return the new keys that they link to."""
         linked: set[str | None] = set()
         unlinked, self._unlinked = self._unlinked, []
         for record in unlinked:
             linked.update(self._links(record))
-        for each in self._records(extents, keys):
-            file, offset, start, record = each
-            if self._thinning and searched.match(record):
-                continue
-            if file not in self._versions:
-                self._versions[file] = _version(file)
-            self._found[file][offset + start] = each
-            # Of a pod that is linked already, only the first record can name more.
-            if record.pod not in linked or not record.pod or getattr(record, "created", None):
-                linked.update(self._links(record))
-            if self._thinning:
-                for dropped_from, at in self._thinning.add((file, offset + start), record):
-                    del self._found[dropped_from][at]
+        for extent in extents:
+            file, thinning = extent.file, self._thinning
+            first, last = period = self._periods.get(file.folder, _ALWAYS)
+            found = self._found.setdefault(file, {})
+            for each in self._archives.records([extent], keys, period, found):
+                _, offset, start, record = each
+                if not first <= record.time <= last or (thinning and searched.match(record)):
+                    continue
+                if not found:
+                    self._versions[file] = _version(file)
+                found[offset + start] = each
+                # Of a pod that is linked already, only the first record can name more.
+                if record.pod not in linked or not record.pod or getattr(record, "created", None):
+                    linked.update(self._links(record))
+                for source, at in thinning.add((file, offset + start), record) if thinning else ():
+                    del self._found[source][at]
+            if not found:
+                del self._found[file]
         return Keys(linked - self.keys.exact)
 
     def _links(self, record: Record) -> list[str | None]:

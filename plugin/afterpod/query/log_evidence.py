@@ -8,7 +8,7 @@ from afterpod.history import results
 from afterpod.query.archives import Archives
 from afterpod.query.logs.partial_lines import tail
 from afterpod.query.logs.selection import Selection
-from afterpod.records import Log, Outcome, Seal
+from afterpod.records import Log, Outcome
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.record_set import RecordSet
 
@@ -28,8 +28,7 @@ def awaits_log(pod: ArchivedPod) -> bool:
     """Whether a line that has yet to reach the archive can still change the pod's verdict."""
     if not (is_judged_by_log(pod) and pod.verdict.is_unconfirmed):
         return False
-    sealed = {(r.container, r.restart) for r in pod.records if isinstance(r, Seal)}
-    return not sealed.issuperset({*pod.exits, *pod.container_ids.values()})
+    return not pod.seals.keys() >= {*pod.exits, *pod.container_ids.values()}
 
 
 def connect_logs(archives: Archives, record_set: RecordSet) -> None:

@@ -26,6 +26,7 @@ from afterpod.records import (
     Record,
     Reference,
     ResultRule,
+    Seal,
     Spec,
 )
 from afterpod.runtime import times
@@ -69,6 +70,14 @@ class ArchivedPod:
     @cached_property
     def states(self) -> list[Pod]:
         return [record for record in self.records if isinstance(record, Pod)]
+
+    @cached_property
+    def events(self) -> list[Event]:
+        return [record for record in self.records if isinstance(record, Event)]
+
+    @cached_property
+    def seals(self) -> dict[ContainerRun, Seal]:
+        return {(r.container, r.restart): r for r in self.records if isinstance(r, Seal)}
 
     @cached_property
     def first(self) -> Pod | None:

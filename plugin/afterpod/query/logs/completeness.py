@@ -6,7 +6,7 @@ from afterpod.history import reasons
 from afterpod.query.archives import Archives
 from afterpod.query.logs.line_counts import LineCount, RunKey, count_lines
 from afterpod.query.logs.selection import Selection
-from afterpod.records import READER_STARTED, UNPROVEN, Event, Gap, Seal
+from afterpod.records import READER_STARTED, UNPROVEN, Gap, Seal
 from afterpod.runs.pods import TRAILING_SECONDS, ArchivedPod, ContainerRun
 from afterpod.runs.record_set import RecordSet
 from afterpod.runtime import times
@@ -24,28 +24,21 @@ class Completeness(NamedTuple):
     is_final: bool = False  # waiting will not change it
 
 
-def _seals(pod: ArchivedPod) -> dict[ContainerRun, Seal]:
-    return {(r.container, r.restart): r for r in pod.records if isinstance(r, Seal)}
-
-
 def _runs_in_events(pod: ArchivedPod) -> set[ContainerRun]:
     """Find runs from Started Events. A force-deleted pod's status may never show its last run."""
     if len(pod.uids) > 1:  # a static pod's Events keep counting across its re-creations
         return set()
     return {
-        (record.container, min(record.count, MAX_STARTS) - 1)
-        for record in pod.records
-        if isinstance(record, Event) and record.reason == "Started"
-        if record.container and record.uid and record.count > 0
-        if not record.message.startswith(
-            "(combined"
-        )  # Kubernetes merged several containers' Events
+        (event.container, min(event.count, MAX_STARTS) - 1)
+        for event in pod.events
+        if event.reason == "Started" and event.container and event.uid and event.count > 0
+        if not event.message.startswith("(combined")  # several containers' Events, merged
     }
 
 
 def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
     """List the runs that can have printed something. A restart count implies earlier runs."""
-    known = {*pod.container_ids.values(), *pod.exits, *_seals(pod)}
+    known = {*pod.container_ids.values(), *pod.exits, *pod.seals}
     known |= {(name, restart or 0) for name, restart in pod.line_runs if name}
     known |= {(c.name, c.restart or 0) for c in (pod.end.containers if pod.end else ()) if c.id}
     known |= {(c.name, c.restart - 1) for s in pod.states for c in s.containers if c.restart}
@@ -66,7 +59,7 @@ def _gaps(pod: ArchivedPod, record_set: RecordSet) -> list[Gap]:
 def lasting_gap(pod: ArchivedPod, record_set: RecordSet) -> Gap | None:
     """Find a gap that rules out `complete`, whatever arrives later."""
     for gap in _gaps(pod, record_set):
-        is_sealed_anyway = gap.reason == UNPROVEN and (gap.container, gap.restart) in _seals(pod)
+        is_sealed_anyway = gap.reason == UNPROVEN and (gap.container, gap.restart) in pod.seals
         if not gap.pods and not is_sealed_anyway:
             return gap
     return None
@@ -84,9 +77,9 @@ def check(
     archives: Archives, record_set: RecordSet, pods: list[ArchivedPod]
 ) -> dict[ArchivedPod, Completeness]:
     # A container can start and be removed between two statuses, so `none` needs a count too.
-    to_count = [pod for pod in pods if _seals(pod) or not runs_of(pod)]
+    to_count = [pod for pod in pods if pod.seals or not runs_of(pod)]
     seals: dict[RunKey, Seal] = {
-        (pod.uid, *run): seal for pod in to_count for run, seal in _seals(pod).items()
+        (pod.uid, *run): seal for pod in to_count for run, seal in pod.seals.items()
     }
     counts = count_lines(Selection(archives, record_set, to_count), seals)
     with_lines = {uid for uid, _, _ in counts}
@@ -128,7 +121,7 @@ def _judge(
     has_lines: bool,
     is_near_damage: bool,
 ) -> Completeness:
-    runs, seals = runs_of(pod), _seals(pod)
+    runs, seals = runs_of(pod), pod.seals
     unsealed = sorted(runs - seals.keys())
     short = [
         _shortfall(run, seal, counts[pod.uid, *run])

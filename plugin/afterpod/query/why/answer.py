@@ -197,8 +197,8 @@ def _containers(pod: ArchivedPod, good: ArchivedPod | None) -> list[ContainerAns
     return answers
 
 
-def _queued_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
-    scheduled = [event.time for event in events if event.reason == "Scheduled"]
+def _queued_seconds(pod: ArchivedPod) -> float | None:
+    scheduled = [event.time for event in pod.events if event.reason == "Scheduled"]
     if pod.first and not pod.first.node:
         scheduled += [state.time for state in pod.states if state.node][:1]
     if not scheduled and (pod.node or not pod.states):
@@ -207,8 +207,8 @@ def _queued_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
     return round(max(times.seconds_between(pod.created, until), 0), 3)
 
 
-def _pulling_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
-    seconds = []
+def _pulling_seconds(pod: ArchivedPod) -> float | None:
+    seconds, events = [], pod.events
     for container in {event.container for event in events if event.reason == "Pulling"}:
         own = [event for event in events if event.container == container]
         began = min(event.first_time or event.time for event in own if event.reason == "Pulling")
@@ -223,7 +223,6 @@ def _pulling_seconds(pod: ArchivedPod, events: list[Event]) -> float | None:
 def _pod_answer(
     pod: ArchivedPod, logs: completeness.Completeness, findings: Findings, good: ArchivedPod | None
 ) -> PodAnswer:
-    events = [record for record in pod.records if isinstance(record, Event)]
     starts = [c.started for state in pod.states for c in state.containers if c.started]
     error = findings.answer_for(pod)
     blame, retryable = fault_of_pod(pod, error, findings.verdict) or (None, None)
@@ -248,8 +247,8 @@ def _pod_answer(
         started=min(starts, default=None),
         failed=pod.verdict.time if pod.has_failed else None,
         ended=pod.ended,
-        queued_seconds=_queued_seconds(pod, events),
-        pulling_seconds=_pulling_seconds(pod, events),
+        queued_seconds=_queued_seconds(pod),
+        pulling_seconds=_pulling_seconds(pod),
         cluster_load=next((s.cluster_load for s in pod.states if s.cluster_load), None),
         deleted_by=pod.deleted_by,
         failed_first=pod in findings.firsts,

@@ -1,7 +1,7 @@
 """Marks the timeline entries that every pod has, so that a short answer can leave them out."""
 
 from afterpod.query.why.timeline import TimelineRow
-from afterpod.records import READER_STARTED, UNPROVEN, Event, Exit, Gap, Job, Pod, Seal
+from afterpod.records import READER_STARTED, UNPROVEN, Event, Exit, Gap, Job, Pod
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.workload_runs import WorkloadRun
 
@@ -17,9 +17,7 @@ _JOB_FAILURES = ("FailureTarget", "Failed")
 
 def _is_no_loss(gap: Gap, pod: ArchivedPod | None) -> bool:
     """A reader's start loses nothing by itself, and a seal settles a doubt about its run."""
-    run = gap.container, gap.restart
-    seals = (r for r in pod.records if isinstance(r, Seal)) if pod else ()
-    is_sealed = any((seal.container, seal.restart) == run for seal in seals)
+    is_sealed = pod is not None and (gap.container, gap.restart) in pod.seals
     return gap.reason == READER_STARTED or (gap.reason == UNPROVEN and is_sealed)
 
 
@@ -27,7 +25,7 @@ def _is_routine_for(pod: ArchivedPod, row: TimelineRow) -> bool:
     reason, record = row.entry.reason, row.record
     if reason == "Scheduled":
         return not any(state.unscheduled for state in pod.states) and not any(
-            isinstance(each, Event) and each.reason == "FailedScheduling" for each in pod.records
+            event.reason == "FailedScheduling" for event in pod.events
         )
     if isinstance(record, Exit):
         is_init = any(c.name == record.container and c.type == "init" for c in pod.containers)

@@ -1,7 +1,7 @@
 """One timeline of a run's state changes and Events, with repeats folded."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +17,8 @@ from afterpod.runs.workload_runs import WorkloadRun
 
 # Up to this many, each pod has its own lines.
 FEW_PODS = 3
+# With more than this many, one that succeeded has only its exits and warnings.
+MANY_PODS = 500
 # The random end of a name that a controller generated, which differs between tries.
 _GENERATED = re.compile(r"-[bcdfghjklmnpqrstvwxz2456789]{5}\b")
 _DURATION = re.compile(r"\b\d[\d.]*m?[smh]\w*")
@@ -54,7 +56,7 @@ def name_of(reference: Reference) -> str:
     return f"{KIND_ALIASES.get(f'{kind}.{group}', kind)}/{reference.name}"
 
 
-def _events(records: list[Record], uid: str | None = None) -> Iterator[TimelineRow]:
+def _events(records: Iterable[Record], uid: str | None = None) -> Iterator[TimelineRow]:
     latest: dict[str, Event] = {}
     firsts: dict[str, Event] = {}
     for event in (record for record in records if isinstance(record, Event)):
@@ -163,12 +165,15 @@ def _stored(record: Job | Audit | Gap, about: str, uid: str | None = None) -> Ti
     )
 
 
-def _of_pod(pod: ArchivedPod) -> Iterator[TimelineRow]:
+def _of_pod(pod: ArchivedPod, is_among_many: bool) -> Iterator[TimelineRow]:
     oom_killed: set[tuple[str, int]] = set()
-    yield from _events(pod.records, pod.uid)
-    reported = {record.reason for record in pod.records if isinstance(record, Event)}
-    for before, state in zip([None, *pod.states], pod.states, strict=False):
-        yield from _changes(pod, state, before, reported)
+    if is_among_many and pod.cause == "succeeded":
+        yield from _events([event for event in pod.events if event.type == "Warning"], pod.uid)
+    else:
+        yield from _events(pod.events, pod.uid)
+        reported = {event.reason for event in pod.events}
+        for before, state in zip([None, *pod.states], pod.states, strict=False):
+            yield from _changes(pod, state, before, reported)
     for record in pod.records:
         if isinstance(record, Exit):
             yield _exit(pod, record)
@@ -221,7 +226,7 @@ def _in_order(run: WorkloadRun, rows: list[TimelineRow]) -> list[TimelineRow]:
 
 def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[TimelineRow]:
     """The timeline in order, with each row's repeats folded into it."""
-    rows = [row for pod in run.pods for row in _of_pod(pod)]
+    rows = [row for pod in run.pods for row in _of_pod(pod, len(run.pods) > MANY_PODS)]
     rows += _of_owners(run, [*run.records, *node_events])
     folded: dict[Hashable, TimelineRow] = {}
     for row in _in_order(run, rows):
