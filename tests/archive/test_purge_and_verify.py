@@ -13,8 +13,9 @@ from afterpod.archive.maintain import purger, rewriter, state_purge
 from afterpod.archive.output_cursor import OutputReader
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
-from afterpod.query.archives import Access, Archives
 from afterpod.query.logs import spans
+from afterpod.query.model import LogOptions, Target
+from afterpod.query.service import QueryService
 from afterpod.remote.exec_client import ExecClient
 from afterpod.runs.scope import Scope
 from afterpod.runtime import times
@@ -241,13 +242,16 @@ def test_a_purge_takes_no_line_from_a_running_query_of_another_pod(tmp_path, mon
             writer.commit([lines("ml", [text], pod) for text in part for pod in ("a", "keep", "b")])
     if form == "compressed":
         compress(tmp_path)
-    archives = Archives(Scope(), Access((tmp_path,)), pytest.fail)
-    with spans.Spans(archives, archives.extents("logs"), None) as found:
-        for pod in "ab":
-            list(purger.purge(tmp_path, purger.PurgeSelection("ml", {pod}), dry_run=False))
-        if form == "compressed meanwhile":
-            compress(tmp_path)
-        assert [line.message for span in found.found for line in found.read(span)] == texts
+    service = QueryService([tmp_path], warn=pytest.fail)
+    batches = service.logs(Target("keep"), Scope(), LogOptions()).batches
+    found = list(next(batches).lines)
+    assert len(found) < 900
+    for pod in "ab":
+        list(purger.purge(tmp_path, purger.PurgeSelection("ml", {pod}), dry_run=False))
+    if form == "compressed meanwhile":
+        compress(tmp_path)
+    found += [line for batch in batches for line in batch.lines]
+    assert [line.message for line in found] == texts
 
 
 def delete_index(root):

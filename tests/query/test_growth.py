@@ -3,30 +3,35 @@
 import contextlib
 import errno
 import os
+from pathlib import Path
 
 import pytest
 
 from afterpod.archive import layout
 from afterpod.archive.maintain import purger, rewriter
 from afterpod.archive.read.file_reader import FileReader
-from afterpod.archive.write.batch import Batch
-from afterpod.query.archives import Access, Archives
-from afterpod.query.growth import GrowthTracker
-from afterpod.query.loader import Loader
-from afterpod.query.model import Scope, Target
-from afterpod.records import End
-from support.writing import TIME, lines, opened
+from afterpod.query.model import LogOptions, Scope, Target, WaitOptions
+from afterpod.query.service import QueryService
+from support.scenes import Scene, ask
+from support.writing import lines, opened
 
 
-def purge(root, pod):
-    assert list(purger.purge(root, purger.PurgeSelection("ml", {f"uid-of-{pod}"}), False))
+def purge(root, uid):
+    assert list(purger.purge(root, purger.PurgeSelection("ml", {uid}), False))
 
 
-def end(pod):
-    batch = Batch()
-    own = {"namespace": "ml", "pod": pod, "uid": f"uid-of-{pod}", "workload": "job/train"}
-    batch.add_records([End(time=TIME, message="over", phase="Failed", cause="error", **own)])
-    return batch
+def following(root, warn=pytest.fail, target=None):
+    """Give a function that returns the lines up to the next poll."""
+    service = QueryService([root], warn=warn)
+    batches = service.logs(target, Scope(), LogOptions(follow=True)).batches
+
+    def so_far():
+        found = [line.message for line in next(batches).lines]
+        while (batch := next(batches)).lines or batch.cursor != "":
+            found += [line.message for line in batch.lines]
+        return found
+
+    return so_far
 
 
 @contextlib.contextmanager
@@ -41,22 +46,18 @@ def keeping_its_inode(root, family):
 
 @pytest.mark.parametrize("second", ["purge", "compression"])
 def test_new_lines_are_found_after_two_replacements(tmp_path, second):
-    archives = Archives(Scope(), Access((tmp_path,)), pytest.fail)
-    growth = GrowthTracker(archives, "logs")
     with opened(tmp_path) as writer:
         writer.commit([lines("ml", ["old"] * 5, pod) for pod in ("a", "b", "train")])
-        growth.advance()
+        so_far = following(tmp_path)
+        assert so_far() == ["old"] * 15
         writer.commit([lines("ml", ["one", "two"])])
         with keeping_its_inode(tmp_path, "logs"):
-            purge(tmp_path, "a")
+            purge(tmp_path, "uid-of-a")
             if second == "purge":
-                purge(tmp_path, "b")
+                purge(tmp_path, "uid-of-b")
             else:
                 rewriter.compress(writer, layout.files_in(tmp_path, "ml", "logs")[0])
-    ((file, start, _),) = growth.advance()
-    with FileReader(file) as reader:
-        text = b"".join(data for _, data in reader.read())
-    assert text[start:] == b"".join(text.splitlines(keepends=True)[-2:])
+    assert so_far() == ["one", "two"]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -64,50 +65,69 @@ def test_a_team_may_read_what_a_purge_has_moved(tmp_path):
     with opened(tmp_path) as writer:
         writer.commit([lines("ml", ["old"], pod) for pod in ("a", "train")])
     os.chown(tmp_path / "ml", -1, 4242)
-    purge(tmp_path, "a")
+    purge(tmp_path, "uid-of-a")
     assert layout.files_in(tmp_path, "ml")[0].purged_ranges_paths[0].stat().st_gid == 4242
 
 
 def test_a_follower_says_so_if_it_cannot_tell_what_a_purge_has_moved(tmp_path):
     warnings = []
-    growth = GrowthTracker(Archives(Scope(), Access((tmp_path,)), warnings.append), "logs")
     with opened(tmp_path) as writer:
         writer.commit([lines("ml", ["old"], pod) for pod in ("a", "train")])
-    ((file, _, _),) = growth.advance()
-    purge(tmp_path, "a")
-    file.purged_ranges_paths[0].write_text("damaged")
-    growth.advance()
-    path = file.purged_ranges_paths[0]
+    so_far = following(tmp_path, warnings.append)
+    so_far()
+    purge(tmp_path, "uid-of-a")
+    path = layout.files_in(tmp_path, "ml")[0].purged_ranges_paths[0]
+    path.write_text("damaged")
+    so_far()
     assert warnings == [f"cannot read {path}, so some new records may be left out"]
 
 
-@pytest.fixture
-def follower(tmp_path):
-    archives = Archives(Scope(), Access((tmp_path,)), lambda _: None)
-    growth = GrowthTracker(archives, "events")
-    loader = Loader(archives, Target("train", "job"))
-    return lambda: [record.pod for record in loader.load(growth.advance()).records]
+def test_following_a_pod_opens_only_its_file_and_the_newest(tmp_path, monkeypatch):
+    for day in range(20):
+        with Scene(tmp_path) as scene:
+            scene.pod(f"pod-{day}", day * 86400).prints("text", at=day * 86400)
+    ask(tmp_path, "verify")
+    opened_files, real = set(), Path.open
+    monkeypatch.setattr(Path, "open", lambda p, *a, **k: opened_files.add(p) or real(p, *a, **k))
+    assert following(tmp_path, target=Target("pod-9"))() == ["text"]
+    assert len([path for path in opened_files if path.name.endswith(".logs.jsonl")]) == 2
 
 
-def test_purged_records_are_forgotten(tmp_path, follower):
-    with opened(tmp_path) as writer:
-        writer.commit([end("a"), end("b"), end("c")])
-    assert follower() == ["a", "b", "c"]
-    with keeping_its_inode(tmp_path, "events"):
-        purge(tmp_path, "a")
-        purge(tmp_path, "b")
-    assert follower() == ["c"]
+def waiting(scene):
+    """Give a Job with three pods, and a wait for it that has read them."""
+    job = scene.job()
+    pods = [job.pod(name).start().exit(0) for name in "abc"]
+    scene.commit()
+    service = QueryService([scene.root], warn=lambda _: None)
+    updates = service.wait(Target("train", "job"), Scope(), WaitOptions())
+    assert next(updates).result is None
+    return job, pods, updates
 
 
-def test_a_record_is_read_again_after_an_error(tmp_path, follower, monkeypatch):
+def pods_in_the_end(updates):
+    *_, last = updates
+    return [pod.pod for pod in last.result.report.answer.pods]
+
+
+def test_purged_records_are_forgotten(scene):
+    job, pods, updates = waiting(scene)
+    with keeping_its_inode(scene.root, "events"):
+        purge(scene.root, pods[0].uid)
+        purge(scene.root, pods[1].uid)
+    job.report("Complete", 20)
+    scene.commit()
+    assert pods_in_the_end(updates) == ["c"]
+
+
+def test_a_record_is_read_again_after_an_error(scene, monkeypatch):
     def fail(*_):
         raise OSError(errno.EIO, "Input/output error")
 
-    with opened(tmp_path) as writer:
-        writer.commit([end("a")])
-        assert follower() == ["a"]
-        writer.commit([end("b")])
-        with monkeypatch.context() as patch:
-            patch.setattr(FileReader, "read", fail)
-            assert follower() == ["a"]
-        assert follower() == ["a", "b"]
+    job, _, updates = waiting(scene)
+    job.pod("d", 1).start(2).exit(0)
+    job.report("Complete", 20)
+    scene.commit()
+    with monkeypatch.context() as patch:
+        patch.setattr(FileReader, "read", fail)
+        assert next(updates).result is None
+    assert pods_in_the_end(updates) == ["a", "b", "c", "d"]

@@ -1,17 +1,16 @@
 """`complete` means that each line is here, and the index proves it without reading them."""
 
 import shutil
+from functools import partial
 
 import pytest
 
 from afterpod.archive.layout import Stream
 from afterpod.loglines import checksum_of
-from afterpod.query.archives import Access, Archives
-from afterpod.query.logs import completeness
-from afterpod.query.logs.spans import Spans
-from afterpod.query.lookup import find
 from afterpod.query.model import Scope, Target
+from afterpod.query.service import QueryService
 from afterpod.records import Seal
+from support.writing import bytes_read
 
 STEP = 0.001
 RELAYED = {"via": ("0123456789abcdef",)}
@@ -138,8 +137,8 @@ def test_identical_lines_of_one_write_as_cri_o_stamps_them(scene, sealed, wanted
 
 @pytest.mark.parametrize("is_open", [False, True])
 @pytest.mark.parametrize(("step", "with_checksum"), [(STEP, False), (0, True)])
-def test_the_proof_reads_no_line(scene, monkeypatch, step, with_checksum, is_open):
-    pod = scene.pod().start().exit(1)
+def test_the_proof_does_not_read_the_log(scene, step, with_checksum, is_open):
+    pod = scene.pod().start().exit(0)
     for start in range(0, 9000, 1000):
         pod.prints(*["x" * 200] * 1000, at=2 + start * step, step=step)
     seal(pod, 9000, step, with_checksum, **RELAYED)
@@ -150,8 +149,7 @@ def test_the_proof_reads_no_line(scene, monkeypatch, step, with_checksum, is_ope
     else:
         with scene.writer.commits_paused():
             scene.writer.close_file(Stream("ml", "logs"))
-    archives = Archives(Scope(), Access((scene.root,)), pytest.fail)
-    [run] = find(archives, Target("train")).runs
-    monkeypatch.delattr(Spans, "data")
-    [found] = completeness.check(archives, run.record_set, run.pods).values()
-    assert found.status == "complete"
+    why = partial(QueryService([scene.root], warn=pytest.fail).why, Target("train"), Scope())
+    assert why().answer.pods[0].logs == "complete"
+    [path] = scene.root.glob("ml/*.logs.jsonl")
+    assert bytes_read(why) < path.stat().st_size / 2
