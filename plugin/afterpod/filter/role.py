@@ -17,7 +17,7 @@ from afterpod.history.workloads import WorkloadSettings
 from afterpod.runtime import health, metrics
 from afterpod.runtime.errors import AfterpodError, UsageError
 from afterpod.runtime.health import HealthSettings
-from afterpod.runtime.settings import Address, duration, section, setting
+from afterpod.runtime.settings import Address, duration, one_of, section, setting
 from afterpod.runtime.tasks import Backoff, in_daemon_thread, retry, until_first_ends, wait_for
 from afterpod.sources.audit import is_audit_tag
 from afterpod.sources.cluster.tracker import ScopeSettings, Tracker
@@ -32,12 +32,6 @@ log = logging.getLogger("afterpod")
 WATCH_TURN_SECONDS, PAUSE_SECONDS = 0.02, 0.002
 _PREFIX = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
 _ON_LOOPBACK = {"localhost": {"127.0.0.1", "::1"}, "0.0.0.0": {"127.0.0.1"}, "::": {"::1"}}
-
-
-def _format(text: str) -> str:
-    if text not in ("json", "msgpack"):
-        raise ValueError(f"{text!r} is neither json nor msgpack")
-    return text
 
 
 def _prefix(text: str) -> str:
@@ -59,7 +53,9 @@ def _reaches(target: Address, own: Address) -> bool:
 
 @dataclass(frozen=True)
 class FilterSettings:
-    format: str = setting("json", "The format on stdin and stdout.", "json|msgpack", _format)
+    format: str = setting(
+        "json", "The format on stdin and stdout.", "json|msgpack", one_of("json", "msgpack")
+    )
     listen: ListenSettings = section(ListenSettings, "Forward input")
     emit_to: Address | None = setting(
         None,

@@ -86,7 +86,7 @@ class SecuritySettings:
 
     def users(self) -> dict[bytes, bytes]:
         users = {}
-        for line in lines_of(self.users_file) if self.users_file else ():
+        for line in lines_of(self.users_file).values() if self.users_file else ():
             if line.startswith("#"):  # or a user who was commented out could still log in
                 continue
             name, _, password = os.fsencode(line).partition(b":")

@@ -33,18 +33,13 @@ def gaps_of(writer: Writer, plan: ExpiryPlan, cursors: dict[str, bytes]) -> list
     alarming = {s.file.stream for s in plan.expiring.keys() - plan.expected}
     for stored, reason in plan.expiring.items():
         file = stored.file
-        has_outputs = file.writer == writer.name and any(
-            file.family in f for f in writer.outputs.values()
-        )
-        if reason == MAX_AGE and not has_outputs:
-            continue
         if reason != MAX_AGE:
             what = f"were deleted to keep within --{reason}"
             if reason == CLOCK_JUMP:
                 what = "expired because afterpod was stopped for long, or its clock is ahead"
             lost.setdefault((file.stream, reason, what), []).extend(_blocks(stored))
-        for name, families in writer.outputs.items() if has_outputs else ():
-            if file.family in families:
+        for name, families in writer.outputs.items():
+            if file.writer == writer.name and file.family in families:
                 flag = MAX_AGE if reason == CLOCK_JUMP else reason
                 what = f"were deleted by --{flag} before the output `{name}` had sent them"
                 unsent = _unsent(stored, cursors.get(cursor_key(name, file.stream)))

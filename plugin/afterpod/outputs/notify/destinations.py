@@ -4,7 +4,6 @@ A URL is a secret. It stays inside its `Destination`, and no name, error or log 
 part of it but its scheme.
 """
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from afterpod.records import DESTINATION_NAME, Outcome
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import setting
+from afterpod.runtime.user_files import lines_of
 
 NAME_PREFIX = "notify "
 _WEBHOOK = "webhook+"
@@ -105,13 +105,10 @@ def _entries(settings: NotifySettings) -> Iterator[tuple[str, str]]:
     for number, entry in enumerate(settings.notify, 1):
         yield f"value {number} of --notify", entry.strip()
     if path := settings.notify_file:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data), "replace")
-        lines = enumerate(map(str.strip, text.splitlines()), 1)
-        entries = [(number, line) for number, line in lines if line and not line.startswith("#")]
+        entries = [(n, line) for n, line in lines_of(path).items() if not line.startswith("#")]
         if not entries:
             raise UsageError(f"{path} names no destination: give one [NAMESPACE=]URL a line")
-        yield from ((f"line {number} of {path}", line) for number, line in entries)
+        yield from ((f"line {number} of {path}", line.strip()) for number, line in entries)
 
 
 def destinations_of(settings: NotifySettings) -> list[Destination]:

@@ -13,6 +13,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from afterpod.history.objects import EventObject, JobObject, Metadata, PodObject, WatchedObject
+from afterpod.history.pod_history import History
+from afterpod.records import Record
 from afterpod.runtime import metrics
 from afterpod.runtime.tasks import Backoff
 from afterpod.transport.kube_api import Api, ApiError, ApiStatus
@@ -100,6 +102,16 @@ class Update(NamedTuple):
     listed: set[str] | None = None  # at the end of a list, all the uids in it
     failed: bool = False
     error: ApiError | None = None  # ends the watch of a custom resource, which may be gone
+
+    def records_for(self, history: History, watch: Watch) -> list[Record]:
+        """Show the objects to the history, and return what is new."""
+        records: list[Record] = []
+        for seen, deleted in self.objects:
+            try:
+                records += history.observe(seen, time.time(), deleted)
+            except ValueError as error:
+                metrics.dropped("unreadable-object", f"skipped one of the {watch.name}: {error}")
+        return records
 
 
 class _ListMetadata(msgspec.Struct, rename="camel"):

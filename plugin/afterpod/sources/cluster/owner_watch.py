@@ -6,8 +6,8 @@ so a failure is a warning and never makes afterpod unhealthy.
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 from afterpod.history.pod_history import History
 from afterpod.records import Record
@@ -86,15 +86,11 @@ class OwnerWatcher:
             if key in self._tasks or (key in self._refused and not retries_refused):
                 continue
             if resource := resources.get(key[0]):
-                self._start(key, Watch(resource, key[1]))
+                watch, version = Watch(resource, key[1]), self._versions.get(key)
+                following = self._follow(watch, version, partial(self._apply, key, watch))
+                self._tasks[key] = asyncio.ensure_future(following)
             else:
                 self._give_up(key)
-
-    def _start(self, key: _Key, watch: Watch) -> None:
-        following = self._follow(
-            watch, self._versions.get(key), lambda update: self._apply(key, watch, update)
-        )
-        self._tasks[key] = asyncio.ensure_future(following)
 
     def _apply(self, key: _Key, watch: Watch, update: Update) -> None:
         if error := update.error:
@@ -106,12 +102,7 @@ class OwnerWatcher:
             elif error.status:
                 metrics.warn(watch.name, f"cannot watch {watch.name}: {error}; trying again")
             return
-        records: list[Record] = []
-        for seen, deleted in update.objects:
-            try:
-                records += self._history.observe(seen, time.time(), deleted)
-            except ValueError as problem:
-                metrics.dropped("unreadable-object", f"skipped one of the {watch.name}: {problem}")
+        records = update.records_for(self._history, watch)
         if update.listed is not None:
             records += self._history.after_listing_owners(*key, update.listed, times.now())
         positions = {}

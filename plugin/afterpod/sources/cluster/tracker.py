@@ -258,15 +258,7 @@ class Tracker:
         await until_first_ends([produce(), consume()])
 
     def _apply(self, watch: Watch, update: Update) -> None:
-        now = time.time()
-        records: list[Record] = []
-        for seen, deleted in update.objects:
-            try:
-                records += self.history.observe(seen, now, deleted)
-            except ValueError as error:
-                metrics.dropped(
-                    "unreadable-object", f"skipped one of the {watch.resource.name}: {error}"
-                )
+        now, records = time.time(), update.records_for(self.history, watch)
         if update.listed is not None:
             records += self._after_listing(watch, update.listed, now)
         positions = {}
