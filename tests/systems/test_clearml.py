@@ -71,6 +71,26 @@ def test_the_report_quotes_the_error_from_the_pods_log(tmp_path):
     assert "Unhealthy: secret=[redacted]" in report["msg"]
 
 
+def test_the_report_lists_the_last_warnings_of_the_pod_and_its_job_once(tmp_path):
+    with Scene(tmp_path / "archive") as scene:
+        job = scene.job(f"clearml-id-{OOM}")
+        pod = job.pod(f"clearml-id-{OOM}-abcde").start()
+        for number in range(31):
+            pod.event("Unhealthy", f"probe {number}", 2 + number, "Warning")
+        pod.event("Unhealthy", "probe 5", 40, "Warning", count=2)
+        scene.event(job.reference, "FailedCreate", "no quota", 41, "Warning")
+        pod.exit(1, 50)
+    with Clearml(OOM) as server, reporter(tmp_path / "archive", server):
+        [report] = eventually(lambda: server.logs[OOM], 60)
+    warnings = [line.partition("Z, ")[2] for line in report["msg"].splitlines() if "Z, " in line]
+    assert "2 older Warnings are left out" in report["msg"]
+    assert warnings == [
+        *(f"Unhealthy: probe {number}" for number in range(2, 31) if number != 5),
+        "Unhealthy (2 times): probe 5",
+        "FailedCreate: no quota",
+    ]
+
+
 def test_the_report_waits_for_the_agents_line_that_comes_after_the_end(tmp_path):
     archive, labels = tmp_path / "archive", {"CLEARML": "agent-1a2b3c4d"}
     with Scene(archive) as scene:

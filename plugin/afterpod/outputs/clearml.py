@@ -5,6 +5,7 @@ import base64
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -88,11 +89,11 @@ def _warning_lines(pod: ArchivedPod) -> list[str]:
     # In the agent's job mode some Warnings are about the Job.
     of_owner = [each for each in pod.context if each.workload == pod.workload]
     events = [r for r in (*of_owner, *pod.records) if isinstance(r, Event) and r.type == "Warning"]
-    events.sort(key=lambda event: (event.time, event.count))
-    latest = [*{event.event_uid: event for event in reversed(events)}.values()]
+    by_uid = {event.event_uid: event for event in sorted(events, key=attrgetter("count"))}
+    latest = sorted(by_uid.values(), key=attrgetter("time"))
     left_out = len(latest) - MAX_WARNINGS
     lines = [f"{left_out} older Warnings are left out"] if left_out > 0 else []
-    return [*lines, *map(_warning_text, reversed(latest[:MAX_WARNINGS]))]
+    return [*lines, *map(_warning_text, latest[-MAX_WARNINGS:])]
 
 
 def _error_lines(diagnosis: Diagnosis) -> list[str]:
