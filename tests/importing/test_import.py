@@ -157,6 +157,16 @@ def test_a_line_that_was_copied_in_half_comes_again_whole(tmp_path):
     assert [r["message"] for r in records(tmp_path / "a")] == ["first", "loss=0.12", "loss=0.12345"]
 
 
+@pytest.mark.parametrize("name", ["train.log", f"ns_p_{UID}/main/0.log"])
+def test_a_copy_that_was_cut_short_repeats_no_whole_line_of_a_fuller_one(tmp_path, name):
+    tag = "stdout F " * name.endswith("0.log")
+    text = "".join(f"2026-01-01T00:00:0{n}.000000000Z {tag}step {n}\n" for n in range(5))
+    for copy in (text, text[: text.index("ep 3")]):
+        run_import(tmp_path / "a", saved(tmp_path, name, copy))
+    found = [line["message"] for line in records(tmp_path / "a")]
+    assert found == [*(f"step {n}" for n in range(5)), "st"]
+
+
 def test_docker_logs_are_joined_and_find_their_pod_by_container_id(tmp_path):
     container_id = OBJECTS[0]["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
     entries = [

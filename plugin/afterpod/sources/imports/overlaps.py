@@ -88,11 +88,15 @@ class EarlierCopies:
 
         With times no two lines are alike. Without, the program may have printed the same again.
         """
-        new, certain, doubtful = _fingerprints(lines), set[int](), set[int]()
+        prints, certain, doubtful = _fingerprints(lines), set[int](), set[int]()
         limit = REMEMBERED_LINES if self._has_times else REMEMBERED_UNTIMED_LINES
-        self._new = _Copy((self._new.prints + new)[-limit * PRINT_BYTES :], len(lines[-1]) - 1)
+        self._new = _Copy((self._new.prints + prints)[-limit * PRINT_BYTES :], len(lines[-1]) - 1)
         for copy in self._copies:
-            for old in (copy.prints, copy.prints[:-PRINT_BYTES]):
+            # Either copy's last line can be cut short. Only times show that the rest is one log.
+            pairs = [(copy.prints, prints), (copy.prints[:-PRINT_BYTES], prints)]
+            if self._has_times:
+                pairs.append((copy.prints[:-PRINT_BYTES], prints[:-PRINT_BYTES]))
+            for old, new in pairs:
                 start, shared = max(
                     (0, _shared(old, new)[1]), _shared(new, old), key=lambda found: len(found[1])
                 )
