@@ -6,6 +6,9 @@ import socket
 import time
 from typing import NamedTuple
 
+from afterpod.archive import layout
+from afterpod.sources.table_upkeep import save_tables
+
 # No line for this long means that the rest are lost.
 PATIENCE_SECONDS = 60
 _NUMBER = re.compile(rb"line=(\d{9})")
@@ -18,6 +21,7 @@ class Cost(NamedTuple):
     wall: float
     peak_mib: float
     written: int
+    upkeep: float  # of the run tables, for these lines
 
 
 def free_port():
@@ -99,8 +103,17 @@ class Output:
         return size
 
 
+def upkeep(folder):
+    """The CPU time of a pass over the run tables. A run ends before the writer makes one."""
+    began = time.process_time()
+    for hidden in folder.glob("**/out/.afterpod"):
+        assert not save_tables(hidden.parent, layout.folders(hidden.parent))
+    return time.process_time() - began
+
+
 def measure(processes, folder, lines, feed):
     output = Output(folder / "out")
+    upkeep(folder)
     started = time.time()
     before = sum(process.cpu() for process in processes)
     feed()
@@ -109,4 +122,5 @@ def measure(processes, folder, lines, feed):
     time.sleep(0.5)  # for the last sync, and any other pending work
     cpu = sum(process.cpu() for process in processes) - before
     peak = sum(process.peak_mib() for process in processes)
-    return Cost(lines, cpu, sum(p.cpu_to_start for p in processes), wall, peak, output.check(lines))
+    to_start = sum(process.cpu_to_start for process in processes)
+    return Cost(lines, cpu, to_start, wall, peak, output.check(lines), upkeep(folder))

@@ -78,8 +78,7 @@ class _Update:
             self._notice_nodes(self._new_extents(Stream(CLUSTER, "events")))
         self._judge_changes()
         for extent in logs:
-            for block in self._blocks(extent):
-                self._notice_lines(block)
+            self._notice_lines(extent)
         self._judge_changes()
         for family in FAMILIES:
             self._report_damage(Stream(folder, family))
@@ -190,14 +189,19 @@ class _Update:
                 )
                 self._note_units(f"unit IN {listed({unit for (unit,) in affected})}")
 
-    def _notice_lines(self, block: Block) -> None:
-        if (tallies := block.tallies()) is None:
-            for name in block.each_key("pod"):
-                self._note(f"pod/{name}", None, block.first, block.last)
-        for tally in tallies or ():
-            lines = TimeRange(tally.first, tally.last)
-            if tally.pod and not self._adds_nothing(tally.pod, tally.uid, lines):
-                self._note(f"pod/{tally.pod}", tally.uid, *lines)
+    def _notice_lines(self, extent: Extent) -> None:
+        """Ask once for each uid. Without one, each block's lines can be another pod's."""
+        moments: dict[tuple[str | None, str | None, int], list[str]] = defaultdict(list)
+        for block in self._blocks(extent):
+            if (tallies := block.tallies()) is None:
+                for name in block.each_key("pod"):
+                    self._note(f"pod/{name}", None, block.first, block.last)
+            for each in tallies or ():
+                key = each.pod, each.uid, 0 if each.uid else block.offset
+                moments[key] += each.first, each.last
+        for (pod, uid, _), found in moments.items():
+            if pod and not self._adds_nothing(pod, uid, lines := TimeRange(min(found), max(found))):
+                self._note(f"pod/{pod}", uid, *lines)
 
     def _adds_nothing(self, name: str, uid: str | None, lines: TimeRange) -> bool:
         """Whether the lines are of a known pod, and at most show that it is still there."""
