@@ -96,6 +96,7 @@ def test_it_passes_on_the_whole_identity_and_outlives_the_archiver(front):
     assert front.get(PODS.replace("/ml/", "/rival/")).json()["code"] == 403
 
     followed = front.get(f"{PODS}/live/log?follow=true")
+    assert followed.headers["x-accel-buffering"] == "no"
     assert followed.read(6) == b"first\n"
     front.archiver.stop()
     with pytest.raises(urllib3.exceptions.ProtocolError):  # and not a normal end

@@ -21,6 +21,8 @@ JSON_LINES = "application/x-ndjson"
 TEXT = "text/plain; charset=utf-8"
 # Log text must never be taken for a page, or kept by a shared cache.
 SAFE_HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
+# Or nginx holds back a followed log: https://nginx.org/r/proxy_buffering
+_UNBUFFERED = "x-accel-buffering", "no"
 
 RECHECK_SECONDS = 10
 # A client that reads nothing for this long loses its worker.
@@ -95,7 +97,7 @@ class RelayedResponse(Response):
         return status
 
     async def _write(self, send: Send, body: bytes, is_last: bool = False) -> None:
-        headers = [*SAFE_HEADERS.items(), ("content-type", self._content_type)]
+        headers = [*SAFE_HEADERS.items(), ("content-type", self._content_type), _UNBUFFERED]
         if self._content_type == JSON_LINES:
             body = b"".join(Frame(warning=text).line() for text in self._warnings) + body
         else:
