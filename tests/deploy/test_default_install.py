@@ -178,7 +178,8 @@ def test_each_team_reads_its_own_pods_and_nothing_else(cluster, release, site):
     assert "train-secret has no" in release.ask("why", "job/train-secret", user=site.bob).stdout
     assert "pods/log" in release.ask("ls", "-n", site.ours, user=site.bob, code=1).stderr
     assert ERROR in release.ask("spec", "job", "train", user=site.ann).stdout
-    assert "train-secret" not in release.ask("ls", "-A", user=site.ann, code=1).stdout
+    listed = release.ask("ls", "-A", "-o=json", user=site.ann).stdout
+    assert json.loads(listed)["namespace"] == site.ours
 
     (row,) = csv.DictReader(ask(site.ann, "report", "--by=label:run", "-o=csv").splitlines())
     assert (row["key"], row["runs"], row["failed"], row["top_error"]) == ("7", "1", "1", ERROR)
@@ -211,6 +212,7 @@ def test_a_team_reads_its_deleted_namespace_and_the_names_next_owner_does_not(
     for user, own in ((site.bob, "checks"), (site.ann, "successor")):
         lines = release.ask("logs", "-n", "pr-1", "--no-prefix", user=user).stdout
         assert lines == f"ValueError: in {own}\n"
+    assert "checks" in release.ask("ls", "-A", user=site.bob).stdout
     cluster.kubectl("delete", "namespace", "pr-1", "--wait=false")
 
 
@@ -398,6 +400,7 @@ def test_an_upgrade_to_a_missing_image_blocks_no_deletion_and_ends_no_wait(
             cluster.kubectl("annotate", "namespace", unseen, f"afterpod/readers-from={site.theirs}")
             cluster.churn(unseen, [manifests.pod("checks", "echo in the outage")])
         said = release.ask("wait", "job/steady", "--timeout=1s", user=site.bob, code=3).stderr
+        assert "could not reconnect" in said
         assert "archiver is restarting" in said
         assert "serve.enabled" not in said
         cluster.kubectl("wait", "--for=delete", f"namespace/{unseen}", "--timeout=120s")
@@ -438,9 +441,9 @@ def test_when_all_fronts_die_at_once_a_deletion_finishes_once_one_is_back(cluste
         eventually(lambda: not cluster.kubectl(*discovery, check=False), 60, "the API to fail")
         assert is_registered(cluster)
     with a_namespace_is_deleted(cluster):
-        eventually(lambda: [f["restartCount"] for f in fronts() if f["ready"]] == [1, 1], 180)
-        wait_for_the_api(cluster)
-        assert "train-secret" in release.ask("ls", user=site.bob).stdout
+        eventually(lambda: all(each["restartCount"] and each["ready"] for each in fronts()), 180)
+        ls = release.command("ls", user=site.bob)
+        eventually(lambda: "train-secret" in run(*ls, env=release.env, check=False).stdout, 180)
 
 
 def test_an_api_that_kube_apiserver_cannot_use_is_withdrawn_and_tried_again(cluster, site):

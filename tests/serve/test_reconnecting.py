@@ -46,6 +46,18 @@ def test_both_continue_where_they_were_after_a_restart(tmp_path):
     assert printed.startswith("\n")  # the answer, and no Event again
 
 
+def test_only_wait_sits_out_a_restart_that_began_before_it():
+    restarting = 503, {"reason": "Restarting", "message": "it is restarting"}
+    result = b'{"item":{"events":[],"result":{"reason":"timeout","report":null,"detail":"late"}}}'
+    answers = iter([*[restarting] * 3, (200, b'{"value":null}\n%s\n{"end":true}\n' % result)])
+    with http_server(lambda _: next(answers)) as server:
+        for verb, code in (("why", 1), ("wait", 124)):
+            words = [verb, "job/train", "--server", server.url]
+            done = CliRunner().invoke(afterpod, words, env={"AFTERPOD_TOKEN": "t"})
+            assert done.exit_code == code, done.output
+    assert len(server.requests) == 4
+
+
 def test_wait_exits_with_3_if_the_server_stays_away(monkeypatch):
     monkeypatch.setattr(resumption, "RECONNECT_SECONDS", 0.1)
     answers = chain([(200, b'{"value":null}\n')], repeat((503, {"message": "it is restarting"})))

@@ -20,6 +20,7 @@ from afterpod.remote.api_format import (
     THROUGH,
     Frame,
     Query,
+    RestartingError,
     UnavailableError,
     error_of,
     is_endless,
@@ -56,15 +57,24 @@ class RemoteService(QueryService):
         return str(self._value(path_of(SIGN_IN, self._through(namespace or "") or namespace)))
 
     def _through(self, namespace: str) -> str | None:
-        return self._value(f"{BASE_PATH}?{urlencode({THROUGH: namespace})}")
+        found: str | None = self._value(f"{BASE_PATH}?{urlencode({THROUGH: namespace})}")
+        return found
 
-    def _value(self, path: str) -> str | None:
+    def _value(self, path: str, hint: Any = str | None) -> Any:
         frame, *_ = self._frames(path)
-        value: str | None = _decoded(frame.value, str | None)
-        return value
+        return _decoded(frame.value, hint)
 
     def _call(self, query: Query, /, *args: Any, **kwargs: Any) -> Any:
         arguments = query.signature.bind(*args, **kwargs).arguments
+        ask = functools.partial(self._ask_within_rights, query)
+        try:
+            return ask(arguments)
+        except RestartingError as error:
+            if query.name != "wait":  # a CI step can begin during an upgrade
+                raise
+            return Resumption(arguments, ask, self._warn).reconnect(error)
+
+    def _ask_within_rights(self, query: Query, arguments: dict[str, Any]) -> Any:
         scope: Scope | None = arguments.get("scope")
         try:
             return self._ask(query, arguments)
@@ -76,13 +86,18 @@ class RemoteService(QueryService):
                     raise
                 self._detours[named] = other
                 return self._ask(query, arguments)
-            default = self._connection.default_namespace() if self.uses_default_namespace else None
-            if scope is None and default:
-                return {default}
-            own = [default] if default else sorted(self.namespaces()) if scope else []
-            if not (scope and own):
+            if not (own := self._own_namespaces()):
                 raise
-        return self._ask(query, {**arguments, "scope": replace(scope, namespace=tuple(own))})
+        if scope is None:
+            return set(own)
+        return self._ask_within_rights(query, {**arguments, "scope": replace(scope, namespace=own)})
+
+    def _own_namespaces(self) -> tuple[str, ...]:
+        if (default := self._connection.default_namespace()) and self.uses_default_namespace:
+            return (default,)
+        # kube-apiserver passes the question on only under a namespace that the user may read.
+        path = path_of("namespaces", self._through("") if default else None)
+        return tuple(self._value(path, list[str]))
 
     def _ask(self, query: Query, arguments: dict[str, Any]) -> Any:
         frames, iterators = self._frames(self._path_of(query, arguments)), []

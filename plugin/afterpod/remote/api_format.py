@@ -44,6 +44,10 @@ class UnavailableError(AfterpodError):
     """The server cannot answer now, or cannot be reached."""
 
 
+class RestartingError(UnavailableError):
+    """The front answers, and the archiver behind it does not."""
+
+
 class UnknownRouteError(AfterpodError):
     """The server has no such path or method."""
 
@@ -56,6 +60,7 @@ _ERRORS: tuple[tuple[type[AfterpodError], int, str], ...] = (
     (NotFoundError, 404, "NotFound"),
     (UnknownRouteError, 405, "MethodNotAllowed"),
     (LimitError, 429, "TooManyRequests"),
+    (RestartingError, 503, "Restarting"),
     (UnavailableError, 503, "ServiceUnavailable"),
     (AfterpodError, 400, "QueryFailed"),
 )

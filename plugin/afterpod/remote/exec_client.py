@@ -103,7 +103,8 @@ class ExecConnection:
                     yield from inflated_lines(process.stdout)
                     process.wait()
             stderr.seek(0)
-            text = f"{self._pod.name}: {_with_hints(stderr.read(), self._pod).strip()}"
+            said = _with_hints(stderr.read(), self._pod).strip()
+        text = f"{self._pod.name}: {said or 'the connection ended'}"
         if self._is_closed or process.returncode == 2 or SAME_RELEASE in text:
             raise UsageError(text)
         if process.returncode:

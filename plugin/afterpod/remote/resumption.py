@@ -36,8 +36,7 @@ class Resumption:
                 yield from self._new(items)
                 return
             except UnavailableError as error:
-                self._warn(f"{error}; reconnecting")
-                items = self._reconnect()
+                items = self.reconnect(error)
 
     def _new(self, items: Iterator[Any]) -> Iterator[Any]:
         """Hold back items until a cursor covers them, and leave out the Events that were given."""
@@ -63,7 +62,8 @@ class Resumption:
                 scope = replace(self._arguments["scope"], namespace=(event.namespace,))
                 self._arguments["scope"] = scope
 
-    def _reconnect(self) -> Iterator[Any]:
+    def reconnect(self, cause: UnavailableError) -> Iterator[Any]:
+        self._warn(f"{str(cause).rstrip('.')}; reconnecting")
         began, pause = time.monotonic(), FIRST_PAUSE_SECONDS
         end = began + RECONNECT_SECONDS if self._deadline is None else self._deadline
         while True:

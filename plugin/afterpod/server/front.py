@@ -20,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from afterpod.history.objects import PodObject
 from afterpod.query.model import NotFoundError
-from afterpod.remote.api_format import BASE_PATH, THROUGH, UnavailableError, status_of
+from afterpod.remote.api_format import BASE_PATH, THROUGH, RestartingError, status_of
 from afterpod.runtime import metrics
 from afterpod.runtime.settings import Address
 from afterpod.runtime.tasks import in_daemon_thread, until_first_ends
@@ -87,7 +87,7 @@ class Front:
             answer = await self._ask_archiver(request, user)
         except (ApiError, aiohttp.ClientError, OSError) as error:
             metrics.warn("archiver", f"cannot reach the archiver: {error}")
-            response = status_response(status_of(UnavailableError(_ARCHIVER_IS_DOWN)))
+            response = status_response(status_of(RestartingError(_ARCHIVER_IS_DOWN)))
             if not request.scope["path"].startswith("/apis"):
                 response = PlainTextResponse(_ARCHIVER_IS_DOWN, 503, SAFE_HEADERS)
             await response(request.scope, request.receive, send)
