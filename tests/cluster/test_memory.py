@@ -27,30 +27,54 @@ def test_a_childs_oom_kill_is_named_while_its_container_lives_on(cluster, namesp
         assert "a process in container main was OOM-killed (memory limit 32Mi)" in answer["message"]
 
 
-def test_a_climb_a_jump_and_a_large_file_are_told_apart(cluster, namespace, tmp_path):
-    def why(name):
-        asked = afterpod("why", name, "-o", "json", "--archive", daemon.archive)
-        return json.loads(asked.stdout)
+def sweep(limit):
+    """One container writes a large file, and the other needs 40 MiB."""
+    writes = "sleep 5; dd if=/dev/zero of=/big bs=64k count=320 status=none; echo written; sleep 10"
+    holds = "echo loading; sleep 2; dd if=/dev/zero bs=40M count=1 status=none | sleep 13"
+    containers = [
+        manifests.container(writes, "file", memory="32Mi"),
+        manifests.container(holds, "model", memory=limit),
+    ]
+    return manifests.job(manifests.pod("sweep", containers=containers))
 
-    def memory(name):
-        return why(name)["pods"][0]["containers"][0]["memory"]
+
+def test_memory_is_explained_and_silence_is_dated(cluster, namespace, tmp_path):
+    def ask(*words):
+        return afterpod(*words, "--archive", daemon.archive).stdout
+
+    def memory(name, container=0):
+        return json.loads(ask("why", name, "-o=json"))["pods"][0]["containers"][container]["memory"]
+
+    def outcome(**wanted):
+        eventually(lambda: daemon.records(namespace, kind="outcome", **wanted), 180)
 
     leak = 'for (s = "x"; n < 20; n++) s = s s; for (;;) { a[n++] = s n; system("sleep 0.5") }'
     scripts = {
         "leak": f"exec awk 'BEGIN {{ {leak} }}'",
         "jump": f"sleep 14; {manifests.OUT_OF_MEMORY}",
-        "file": "sleep 5; dd if=/dev/zero of=/big bs=64k count=320; sleep 10",
+        "quiet": "echo step 1; sleep 600",
     }
     pods = [manifests.pod(name, script, memory="32Mi") for name, script in scripts.items()]
     flags = "--node-logs", "/var/log/pods", "-n", namespace
     with cluster.daemon(tmp_path / "archive", *flags) as daemon:
-        cluster.apply(namespace, *pods, manifests.pod("quiet", "echo step 1; sleep 600"))
-        eventually(lambda: len(daemon.records(namespace, kind="end")) == 3, 180)
+        cluster.apply(namespace, *pods, sweep("128Mi"))
+        outcome(workload="job/sweep", cause="succeeded")
+        written = memory("job/sweep")
+        assert (
+            ask("logs", "job", "sweep", "--all-containers", "--no-prefix") == "loading\nwritten\n"
+        )
+        cluster.delete(namespace, "job/sweep")
+        too_small = sweep("32Mi")
+        file, model = too_small["spec"]["template"]["spec"]["containers"]
+        file["command"], model["command"][-1] = ["true"], f"sleep 2; {manifests.OUT_OF_MEMORY}"
+        cluster.apply(namespace, too_small)
+        for wanted in ({"pod": "leak"}, {"pod": "jump"}, {"workload": "job/sweep"}):
+            outcome(cause="oom-killed", **wanted)
+        eventually(lambda: "last output" in ask("why", "quiet"), 120, "30 s of silence")
     assert (memory("leak")["growth"], memory("jump")["growth"]) == ("climbed", "jumped")
-    written = memory("file")
+    assert "<polyline" in ask("why", "leak", "-o=html")
     assert written["working_set_bytes"] < 2 << 20 < 15 << 20 < written["cache_bytes"]
     assert written["suggested_limit"] == "32Mi"
-    [line] = [
-        record for record in daemon.records(namespace, kind="log") if record["pod"] == "quiet"
-    ]
-    assert why("quiet")["last_output"] == line["time"]
+    assert "try 64Mi for model" in ask("why", "job/sweep")
+    [line] = daemon.records(namespace, kind="log", pod="quiet")
+    assert json.loads(ask("why", "quiet", "-o=json"))["last_output"] == line["time"]

@@ -22,6 +22,7 @@ from support.release import (
     ACCESS,
     LINES,
     Release,
+    a_job_is_watched,
     a_namespace_is_deleted,
     churn_during,
     is_registered,
@@ -78,6 +79,7 @@ def releases(cluster, image, namespace, tmp_path):
             stack.callback(release.helm, "uninstall", "afterpod", "--ignore-not-found")
             stack.callback(release.tell_all)
             release.install()
+        made["central"].hurry_node_readers()
         for release in made.values():
             release.wait_until_rolled_out()
         yield made
@@ -171,7 +173,9 @@ def check_an_upgrade_during_churn(cluster, namespace, releases):
         release.replace_pods(lambda: release.install("--set=maxAge=30d,nodes.maxAge=2d", labels))
 
     key = keys()
-    wanted = churn_during(cluster, namespace, lambda: in_each(releases, upgrade))
+    # test_default_install.py follows a Job through team access. This one goes by `kubectl exec`.
+    with a_job_is_watched(cluster, namespace, [releases["host-disks"]]):
+        wanted = churn_during(cluster, namespace, lambda: in_each(releases, upgrade))
     assert keys() == key
     in_each(releases, lambda release: release.check_lines(namespace, wanted))
 
@@ -182,10 +186,14 @@ def check_doctor_and_purge(namespace, releases, seconds):
         report = release.ask("doctor", "--last", f"{seconds:.0f}s").stdout
         assert "can be held in /var/log/afterpod-held" in report
         assert "may list and watch jobs, pods, events" in report
+        assert namespace in release.ask("usage").stdout
         release.ask("purge", "job/train", "-n", namespace)
         release.ask("logs", "-n", namespace, "--grep", "the model", code=1)
 
     in_each(releases, check)
+    assert (
+        f"== node {NODE}" in releases["shared"].ask("doctor", "--node", NODE, "--skip=logs").stdout
+    )
 
 
 def check_that_uninstalling_keeps_the_data(cluster, namespace, releases, folder):

@@ -12,6 +12,7 @@ from support.service import service_on_node
 
 PREVIOUS_COMMIT, PREVIOUS_VERSION = "5beeb01", "0.1.0"
 TEAM_ACCESS = "--set=serve.enabled=true,serve.apiService.enabled=true"
+ONE_ACCOUNT = "--set=serviceAccount.create=false,serviceAccount.name=default"
 
 pytestmark = pytest.mark.skipif(not IS_LONG, reason="it builds a second image")
 
@@ -28,7 +29,12 @@ def previous_chart(cluster, tmp_path_factory):
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
-    ("before", "reuse"), [([], "--reset-then-reuse-values"), ([TEAM_ACCESS], "--reuse-values")]
+    ("before", "reuse"),
+    [
+        ([], "--reset-then-reuse-values"),
+        ([TEAM_ACCESS], "--reuse-values"),
+        ([TEAM_ACCESS, ONE_ACCOUNT], "--reset-then-reuse-values"),
+    ],
 )
 def test_no_line_is_lost(cluster, image, previous_chart, namespace, tmp_path, before, reuse):
     with cluster.namespace() as home, service_on_node(cluster, home, "afterpod", 24224):
@@ -47,6 +53,11 @@ def test_no_line_is_lost(cluster, image, previous_chart, namespace, tmp_path, be
             wait_for_the_api(cluster)
             release.user = cluster.admin_kubeconfig
             release.check_lines(namespace, wanted)
+            account = cluster.get(home, "ds/afterpod-node")["spec"]["template"]["spec"]
+            as_node = f"--as=system:serviceaccount:{home}:{account['serviceAccountName']}"
+            rights = cluster.kubectl("auth", "can-i", "--list", "-n", home, as_node)
+            assert "pods" in rights
+            assert "secrets" not in rights
         finally:
             release.tell_all()
             release.helm("uninstall", "afterpod")

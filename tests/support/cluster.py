@@ -147,6 +147,10 @@ class Cluster:
         condition = f"--for=jsonpath={{.status.phase}}={phase}"
         self.kubectl("wait", "-n", namespace, f"pod/{pod}", condition, "--timeout=120s")
 
+    def _pods_to_delete(self, namespace):
+        """All but those with the label `stays`."""
+        return self.kubectl("get", "pods", "-n", namespace, "-l=!stays", "-o=name").split()
+
     def delete_ended_pods(self, namespace):
         ended = "--field-selector=status.phase!=Pending,status.phase!=Running"
         self.delete(namespace, "pods", ended, "--wait=false")
@@ -156,7 +160,7 @@ class Cluster:
 
         def sweep():
             self.delete_ended_pods(namespace)
-            return not self.kubectl("get", "pods", "-n", namespace, "-o", "name")
+            return not self._pods_to_delete(namespace)
 
         eventually(sweep, 400, f"the pods in {namespace} to end")
 
@@ -169,7 +173,7 @@ class Cluster:
 
         def top_up():
             self.delete_ended_pods(namespace)
-            room = at_once - len(self.kubectl("get", "pods", "-n", namespace, "-o", "name").split())
+            room = at_once - len(self._pods_to_delete(namespace))
             if room > 0:
                 uids.extend(self.apply(namespace, *waiting[:room]))
                 del waiting[:room]

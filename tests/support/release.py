@@ -144,7 +144,9 @@ def a_job_is_watched(cluster, namespace, releases, user=None):
     """`wait` and `logs -f` follow a Job that prints throughout the block, which must cut their
     connections. They must miss nothing, and repeat nothing."""
     script = "until [ -e /tmp/done ]; do i=$((i+1)); echo $i; sleep 0.2; done; echo end $i"
-    cluster.apply(namespace, manifests.job(manifests.pod("steady", script)))
+    cluster.apply(
+        namespace, manifests.job(manifests.pod("steady", script, labels={"stays": "yes"}))
+    )
     with ExitStack() as stack:
 
         def start(release, *words):
