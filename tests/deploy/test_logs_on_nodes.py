@@ -61,7 +61,7 @@ def release_in(folder):
 @pytest.fixture
 def plugin(cluster, capfd, monkeypatch):
     release = release_in(cluster.folder)
-    monkeypatch.setattr(kubectl, "cluster_service", lambda *_: None)
+    monkeypatch.setattr(kubectl, "cluster_service", lambda *_, **__: None)
     monkeypatch.setattr(kubectl, "find_release", lambda *_: release)
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     monkeypatch.setenv("AFTERPOD_INVOKED_AS", "")  # so that it is restored
