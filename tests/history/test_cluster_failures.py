@@ -112,6 +112,12 @@ STORIES = {
         up().node("SpotInterruption", 98, "Spot ITN received.").evict(100)
         .event("PodEviction", 100, "Pod evicted due to node drain (node x)"),
         "evicted", "spot", "on-demand"),
+    "the termination handler's word that the node was launched": (
+        up().node("SQSTermination", 90, "ASG Lifecycle Launch event received.").delete(100, 143),
+        "deleted", "deleted", "audit"),
+    "maintenance that the cloud called off": (
+        up().node("ScheduledEvent", 50).node("Uncordon", 60).delete(100, 143),
+        "deleted", "deleted", "audit"),
     "a reclaim on AKS with no drain": (
         unready(up().node("PreemptScheduled", 60), 130).node("RemovingNode", 200).delete(260),
         "node-lost", "spot", "on-demand"),

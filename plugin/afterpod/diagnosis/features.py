@@ -97,7 +97,7 @@ def _failed_step(rows: list[LogRow], candidates: list[Candidate]) -> tuple[int, 
         reprieve = max(reprieves, default=-1)
         for verdict in verdicts:
             if verdict.end > reprieve and not whole.has_main_loop(verdict.end):
-                return max(_prompt_above(rows[: verdict.end]), reprieve), verdict.end + 1
+                return max(_prompt_above(rows[: verdict.end + 1]), reprieve), verdict.end + 1
     for verdict in verdicts:  # the job went on, so it only quoted a runner
         verdict.role = Role.EXIT
     return 0, len(rows)
@@ -105,8 +105,9 @@ def _failed_step(rows: list[LogRow], candidates: list[Candidate]) -> tuple[int, 
 
 def _prompt_above(rows: list[LogRow]) -> int:
     """Find the last command that a runner showed. Yarn shows its scripts in the same way."""
-    prompt = "##[group]Run " if any(row.body.startswith("##[") for row in rows) else "$ "
-    for row in (row for row in reversed(rows) if row.body.startswith(prompt)):
+    is_github = any("##[" in row.text for row in rows)
+    prompt = ("##[group]Run ", "shell: ") if is_github else "$ "  # its script lies between the two
+    for row in (row for row in reversed(rows[:-1]) if row.body.startswith(prompt)):
         if not any("yarn run" in above.body for above in rows[max(row.index - 2, 0) : row.index]):
             return row.index
     return 0
@@ -140,14 +141,10 @@ def _mark_survivors(live: list[Features], transcript: Transcript) -> list[Featur
     for each in reversed(live):
         error = each.error
         each.distance = len(transcript.rows) - error.end
-        sums_up = error.role in Role.TALLY | Role.LAUNCHER
-        if not tries or not (sums_up or error.strength >= least):
+        if not tries or error.strength < least:
             continue
         after = transcript.after(error, end)
-        # Later steps do not undo a failed one, if the program then ends in failure.
-        confirmed = error.strength > Strength.HINT and after.steps <= _FOOTER_ROWS
-        confirmed = confirmed or any(later.is_summary for later in ending)
-        if after.moved_on and (after.recovered or not (sums_up and confirmed)):
+        if after.moved_on:
             # Exit hooks log errors of their own, so a stronger form above those is still weighed.
             is_hint = error.strength is Strength.HINT
             least, tries = max(least, Strength.REPORTED if is_hint else Strength.TRACE), tries - 1
@@ -187,9 +184,7 @@ def _mark_failed_checks(live: list[Features], ending: list[Features], text: Tran
     checks.sort(key=lambda each: (each.error.check, each.error.certain), reverse=True)
     standing = [each for each in checks[:_TRIES] if not text.excuses(each.error)]
     for each in standing or [e for e in checks[:1] if e.error.start < tallied]:
-        # SQL scripts often create what may be there already, and go on.
-        is_harmless = "already exists" in each.error.quoted.shape
-        each.failed_check = Check.LOCATED if is_harmless else each.error.check
+        each.failed_check = each.error.check
     if checks[0].failed_check is Check.NAMED:  # the test's own error is the first trace below it
         for each in (each for each in said if each.error.start > checks[0].error.end):
             if each.error.strength >= Strength.TRACE or each.error.check is Check.LOCATED:
@@ -207,6 +202,7 @@ def _mark_pointed_at(live: list[Features], ending: list[Features], transcript: T
     near = errors[0].rows[0].position - _SUMMED_UP_ROWS if errors else 0
     # Tests log errors and pass, but a job that counts failed items logged those failures.
     counted = any(error.role is Role.COUNT and not _counts_checks(error) for error in errors)
+    least = Strength.LOGGED if counted else Strength.CRASH
     # A tool such as tar goes on after an error, and admits it as it exits.
     tools = tuple(m[0] for e in errors if e.role is Role.EXIT and (m := _TOOL.match(e.quoted.body)))
     pointed_at = []
@@ -215,12 +211,8 @@ def _mark_pointed_at(live: list[Features], ending: list[Features], transcript: T
         # Error words in an indented row are more often the name of a test.
         is_name = error.strength is Strength.HINT and error.quoted.is_indented
         is_relayed = transcript.rows[error.start].level is Level.INFO
-        failed_a_step = summary.role in Role.TALLY | Role.WRAPPER
-        summed_up = (
-            error.rows[-1].position >= near
-            or (failed_a_step and summary.start - error.end <= _ADJACENT_ROWS)
-            or error.strength >= (Strength.LOGGED if counted else Strength.CRASH)
-        )
+        ends_a_step = summary.role in Role.TALLY and summary.start - error.end <= _ADJACENT_ROWS
+        summed_up = error.rows[-1].position >= near or ends_a_step or error.strength >= least
         if (each.survived and error.role in Role.CAUSE | Role.SYMPTOM and not is_name) and (
             (roles & (Role.TALLY | Role.VERDICT) and summed_up)
             or (roles & (Role.LAUNCHER | Role.WRAPPER) and error.strength is Strength.CRASH)

@@ -8,7 +8,7 @@ from afterpod.diagnosis.formats.layouts import Format
 from afterpod.diagnosis.formats.table import ROLE_PATTERNS, format_of, role_of
 from afterpod.diagnosis.lazy_pattern import LazyPattern
 from afterpod.diagnosis.sampling import ORDINARY_CHARS, cost_of
-from afterpod.diagnosis.window import Level, LogRow, as_relayed
+from afterpod.diagnosis.window import ANNOTATION, Level, LogRow, as_relayed
 
 # Weighing words is the costly step. In a log full of errors, the cause is among the first of a
 # cascade or among the last.
@@ -66,7 +66,8 @@ def _scan(rows: list[LogRow], worded_rows: int) -> list[Candidate]:
     last = _first(_LAST_CANDIDATES, [each.quoted for each in reversed(found)])
     kept = {row.index for row in (*_first(_FIRST_CANDIDATES, strong), *last)}
     # Any of a pod's processes may be the one that crashed first.
-    found = [each for each in found if each.quoted.index in kept or each.strength is Strength.CRASH]
+    kept |= {e.quoted.index for e in found if e.strength is Strength.CRASH or _is_verdict(e.quoted)}
+    found = [each for each in found if each.quoted.index in kept]
     for each in found:
         each.role = role_of(each.quoted, each.strength >= Strength.TRACE)
         # A trace below "job aborted" is the program's own account of its end.
@@ -84,14 +85,17 @@ def _first(count: int, rows: list[LogRow]) -> list[LogRow]:
 def _by_format(rows: list[LogRow], unknown: dict[int, tuple[list[LogRow], int]]) -> list[Candidate]:
     """Read one channel. Rows that may be errors of no known format are added to `unknown`."""
     found: list[Candidate] = []
-    in_warning = False
+    in_warning = has_failed = False
     for at, row in enumerate(rows):
+        has_failed = has_failed or ANNOTATION in row.text
         if not row.body or (found and row.index <= found[-1].end):
             continue
         continues = row.is_indented or row.body.startswith("In ")  # as R's warnings do
         in_warning = row.is_warning or (in_warning and continues)
         if _is_verdict(row):
-            found.append(Candidate(row, [row], Strength.HINT))
+            if has_failed or not row.shape.startswith(orchestrators.NEXT_STEP):
+                found.append(Candidate(row, [row], Strength.HINT))
+            has_failed = False
         elif row.level in (Level.INFO, Level.WARNING) or _ECHO.match(row.body):
             continue
         elif "traceback (" in row.shape and python.HEADER.match(row.body):
@@ -113,7 +117,11 @@ def _is_verdict(row: LogRow) -> bool:
 
 def _any_trace(rows: list[LogRow], at: int) -> Format | None:
     row = rows[at]
-    is_other = row.is_indented or row.body.endswith(":") or row.body.startswith(("#", "`", "at "))
+    is_other = (
+        row.is_indented
+        or row.body.endswith(":")
+        or row.body.startswith(("#", "`", "at ", "file: "))
+    )
     return runtimes.ANY_TRACE if not is_other and runtimes.is_frame(rows, at + 1) else None
 
 

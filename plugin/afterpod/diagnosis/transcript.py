@@ -111,7 +111,8 @@ class Transcript:
     def _turns(self) -> list[int]:
         loops = {outline for outline, count in self._counts.items() if count >= _LOOP_ROWS}
         loops = {outline for outline in loops if _MAIN_LOOP.match(outline.lower())}
-        return [index for index, outline in enumerate(self._outlines) if outline in loops]
+        turns = (index for index, outline in enumerate(self._outlines) if outline in loops)
+        return [index for index in turns if index not in self._reported]
 
     def excuses(self, error: Candidate) -> bool:
         """Whether the program said, right after an error, that it would go on."""

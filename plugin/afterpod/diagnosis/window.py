@@ -17,6 +17,8 @@ from afterpod.runtime.terminal_text import without_escapes
 QUOTED_CHARS = 1000
 # A structured line gives a row for each line of its stack trace.
 _MAX_ROWS = 1000
+# GitHub's and Azure's runners put this before a tool's error, and before their own.
+ANNOTATION = "##[error]"
 
 
 class LogLine(NamedTuple):
@@ -95,7 +97,7 @@ _SOURCE = LazyPattern(
 )
 _BARE_TIME = LazyPattern(
     r"(?:[^\t]{1,100}+\t[^\t]{1,100}+\t)?\ufeff?"  # `gh run view --log` names the job and step
-    r"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]*+(?:Z|[+-][\d:]{4,5})?[\]:]? ",
+    r"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[\d.,]*+(?:Z|[+-][\d:]{4,5})?[\]:]?(?: |$)",
     r"\d++\.\d{3} |\[ *+\d++s\] ",
     r"\[\d\d:\d\d:\d\d\] |\d\d:\d\d:\d\d(?:  |$)",
 )
@@ -118,6 +120,7 @@ _LEVEL_WORD = LazyPattern(
     r"|CRITICAL|PANIC)(?![\w=/.])[\s\]:|!-]*+",
     r"\[(debug|info|notice|warn(?:ing)?|error|crit(?:ical)?|fatal|emerg) *+\]:? *+",
     r"^(?:npm )?([Ww]arn(?:ing)?|[Nn]ot(?:ic)?e|[Ii]nfo|[Hh]int|[Dd]ebug)(?::|(?<=warn) ) *+",
+    r"^npm (verbose|silly|http|timing) ",
 )
 _WARNING = LazyPattern(
     r".{0,200}?(?:: |\) )(?:\w{0,60}Warning|warning|note|NOTICE|WARNING)\b(?!.*NOT match)",
@@ -240,9 +243,11 @@ def _row(
         body = body[stamp.end() :]
     if package := _PACKAGE.match(body):
         body = body[package.end() :]
+    is_annotated, body = body.startswith(ANNOTATION), body.removeprefix(ANNOTATION)
     message, shape = body, body.translate(WITHOUT_DIGITS).lower()
     if level is None:
         level, message = _read_header(body, shape, timed=stamp is not None)
+    level = max(level, Level.ERROR) if is_annotated else level
     return LogRow(
         index, position, line, text, source.strip(), body, message, level, shape, structured
     )

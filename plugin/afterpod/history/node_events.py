@@ -1,4 +1,10 @@
-"""What the Events about a node say happened to it."""
+"""What the Events about a node say happened to it.
+
+Kubernetes' own come from kubelet, the node controller and the cloud's node controller:
+https://github.com/kubernetes/kubernetes/blob/008b3652959ca58af8be3fb5b6ecfe9ae7638282/pkg/kubelet/events/event.go
+https://github.com/kubernetes/kubernetes/blob/0b1dcaba0a3f1fdcfe5fbb6516d68ffc8e625d81/pkg/controller/nodelifecycle/node_lifecycle_controller.go
+https://github.com/kubernetes/cloud-provider/blob/46666112f47d004d76fb91406104f94e6a504b2f/controllers/nodelifecycle/node_lifecycle_controller.go
+"""
 
 from collections.abc import Iterable
 
@@ -37,12 +43,13 @@ NOTICES = (
             "RebootScheduled", "RedeployScheduled", "TerminateScheduled",  # AKS
         )
     ),
-    EventPattern("SQSTermination", "^(?!Rebalance)", _CLOUD),
+    EventPattern("SQSTermination", "^(?!Rebalance|ASG Lifecycle Launch)", _CLOUD),
+    # https://github.com/kubernetes-sigs/karpenter/blob/2266468104f36373ed002241afaee2d3bbc26078/pkg/controllers/disruption/events/events.go
     EventPattern("DisruptionTerminating", "", Meaning("evicted", "karpenter")),
     EventPattern("DeprovisioningTerminating", "", Meaning("evicted", "karpenter")),
     EventPattern("ScaleDown", "", Meaning("evicted", "scale-down")),
     EventPattern("RebalanceRecommendation", "", Meaning("evicted", "spot-rebalance")),
-    EventPattern("SQSTermination", "", Meaning("evicted", "spot-rebalance")),
+    EventPattern("SQSTermination", "^Rebalance", Meaning("evicted", "spot-rebalance")),
     EventPattern("Shutdown", "detected shutdown event", SHUTDOWN),
     EventPattern("Drain", "", Meaning("evicted", "drain")),
     EventPattern("CordonAndDrain", "", Meaning("evicted", "drain")),
@@ -53,6 +60,7 @@ NOTICES = (
 _CANCELLED_BY = {
     "ScaleDown": "ScaleDownFailed",
     "Shutdown": "Shutdown",
+    "ScheduledEvent": "Uncordon",
     "NodeNotSchedulable": "NodeSchedulable",
 }
 _REMOVALS = ("DeletingNode", "RemovingNode")

@@ -7,6 +7,7 @@ are decoded only by `kept_specs`. Go writes null for empty values, hence all the
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import msgspec
@@ -273,6 +274,7 @@ class Selector:
     requirements: tuple[_Requirement, ...] = ()
 
     @classmethod
+    @lru_cache
     def parse(cls, text: str) -> Self:
         requirements = []
         for part in _COMMA_OUTSIDE_BRACKETS.split(text) if text.strip() else ():

@@ -51,6 +51,9 @@ FORMATS = (
     stated("^[error] |^e: ", r"(?:\[ERROR\]|\[error\]|e:) \S{1,200}?\.\w++:[ \[(]*+\d++[,:]"),
     stated("^error[e|^✘ [error]|^error • |^error - ",  # rustc, esbuild, Dart
            r"error\[E\d++\]|✘ \[ERROR\] |\s++error [•-] "),
+    stated("^❌", r"❌ ++\S{1,300}?:\d++:\d++: "),  # xcpretty
+    stated("error: ", r"(?:\[error\] )?-- (?:\[E\d++\] )?(?:\w++ ){0,3}Error: "),  # Scala 3
+    stated(".dart:::", r"\S+\.dart:\d++:\d++:$", read.message_below),
     stated("::: ", r"\S{1,200}?\.py:\d++:\d++: [EF]\d"),
     stated("^error in ", r"ERROR in \S++(?: [\d:-]++)?$", read.message_below),  # webpack
     stated("^type error: |^module not found: ", r"Type error: |Module not found: "),  # Next.js
@@ -59,6 +62,7 @@ FORMATS = (
            r"|error: undefined symbol|: error LNK)|Undefined symbols for"),
     stated("^:  ", r"\s++\d++:\d++ ++(?:error|Error:|✖) "),  # ESLint, Stylelint
     stated("^^-|^^ sc|^^^ sc", r" *+\^-*+\^? SC\d++"),  # ShellCheck
+    stated("^>> issue", r">> Issue: \[B\d", certain=True),  # Bandit
     stated(" error ", r" *+\d++ \| ERROR ++\| "),  # PHP_CodeSniffer
     stated("^would reformat|^[warn] code style|^code style|^diff in |coverage |^error: ",
            r"[Ww]ould reformat:? \S|(?:\[warn\] )?Code style issues found"
@@ -74,9 +78,10 @@ FORMATS = (
            r"Can't locate \S++ in @INC|Global symbol \"|syntax error at \S++ line ", read.single),
     stated("^cmake error", r"CMake Error(?: at .*)?:$", read.message_below),
     stated("^! ", r"! (?:LaTeX Error|Undefined control|Package \w++ Error|Missing )"),
-    stated("*** ", r"\S{1,100}+ \*\*\* ", read.single),
+    stated("*** ", r"\S{1,100}: \*\*\* ", read.single),
     Format("^* what went", r"\* What went wrong:",
-           read.last_cause(r"\s*+> ", r"Execution failed|A problem|Could not")),
+           read.last_cause(r"\s*+> |Execution failed", r"A problem|Could not")),
+    stated("^# npm audit", r"# npm audit report$", read.first_below(r".* - https://")),
     Format("^npm err", r"npm (?:ERR!|error)", _npm_error),
     Format("err_pnpm|^error ", r"\W?ERR_PNPM_|error (?:\S+@\S+: |Couldn|An unexpected error"
            r'|Your lockfile|Command "|during build:$)'),  # pnpm, Yarn, Vite
@@ -103,7 +108,7 @@ ROLES = {
     Role.BUILD_FAILED: (
         r"\*\*\* \[.{0,300}\] error \d|not remade because|waiting for unfinished jobs",
         r"recipe for target|build (?:failed|failure|stopped)(?!: (?!subcommand))",
-        r"build did not complete|abort\w++ due to warnings|^failed to compile\.$",
+        r"build did not complete|abort\w++ due to warnings|^failed to compile\.$|^issues found$",
         r"^npm (?:err!|error) (?:code elifecycle|lifecycle |command failed|failed at the)",
         r"err_pnpm_recursive_(?:run|exec)_first_fail",
         r"^(?:dh_\w++|dpkg-buildpackage): .*(?:returned|gave error) exit",
@@ -111,12 +116,14 @@ ROLES = {
     Role.COUNT: (
         r"^failed: \S|build (?:failed|failure|stopped)|could not compile|aborting due to",
         r"(?:ld|linker command) (?:returned|failed)|configuring incomplete|linking with `",
-        r"compilation (?:err|fail)|too many (?:err|fail)|^> task \S++ failed|resource linking fail",
+        r"compilation (?:err|fail)|^error: failed to compile \w",
+        r"too many (?:err|fail)|^> task \S++ failed|resource linking fail",
         r"subprocess-exited-with-error|did not (?:run|complete) successfully|failed building wheel",
         r"metadata-generation-failed|failed to build|could not build wheels|sub-process \S++ ret",
     ),
     Role.WRAPPER: (
         r"failed to run custom build|error installing \S+:$|didn't exit successfully",
+        r"^execution failed for task '",
         r"can't continue due to errors|failed to resolve the transaction|finished with non-zero",
     ),
 }

@@ -12,8 +12,10 @@ REPRIEVES = ("for successful job", "starting attempt", "failed. retrying")
 # A verdict holds one of these, at any level.
 VERDICT_WORDS = (
     *("exit", "non-zero", "running after", "failed job", "marking task", "post job"),
-    *("exception: [", ") config(", "[help ]", " phase)"),
+    *("exception: [", ") config(", "[help ]", " phase)", "]run "),
 )
+# GitHub's runner goes on with these, which are a verdict only after an annotated error.
+NEXT_STEP = ("##[group]run ", "post job cleanup")
 
 _NEXTFLOW_SECTION = LazyPattern(
     r"Caused by:|Command [\w ]++:$|Work dir:|Container:|Source block:|Tip: "
@@ -33,6 +35,7 @@ FORMATS = (
     Format("^error in rule", r"Error in rule \w++:$"),  # Snakemake
     crash("task exited",
           r".{0,80}Task exited with return code (?:-9|-11|Negsignal.SIG(?:KILL|SEGV))"),
+    crash("been killed", r".{0,120}Application has been killed\. Reason: "),  # Spark
     Format("noticed that", r".{0,20} noticed that process rank .* exited on",
            strength=Strength.CRASH),
     Format("bad termination|lost communication|exited due to",
@@ -47,7 +50,7 @@ FORMATS = (
 
 VERDICT = (
     r'" (?:failed and )?exited with [1-9]\d*+(?:\.$| during )',  # Travis
-    r"^process completed with exit code|^post job cleanup",  # GitHub
+    r"^process completed with exit code|^post job cleanup|^##\[group\]run ",  # GitHub
     r"^the command '.*' returned a non-zero code",
     r"^running after.script|^uploading artifacts for failed job",  # GitLab
     r"^(?:job failed: (?:command terminated with )?|script returned )exit code [1-9]\d*+$",
@@ -62,7 +65,11 @@ ROLES = {
         r"^process failed, exit code -?[1-9]|^srun: error: .*exited with exit code",
     ),
     Role.SIGNAL: (r"received sig(?:term|int|hup)|\*\*\* (?:job|step) .{0,80}cancelled at",),
-    Role.EXIT: (r"^finished: failure$|^failed to execute job \d++ for task|^-- check '",),
+    Role.EXIT: (
+        r"^finished: failure$|^failed to execute job \d++ for task|^-- check '",
+        r"taskkilledexception|: abort(?:ing|ed) (?:task$|commit )|not find coarsegrainedscheduler",
+        r"data source write support \S++ (?:is aborting|aborted)",
+    ),
     Role.BUILD_FAILED: (r"^evaluation failed :|look above for",),
     Role.WRAPPER: (
         r"cannot execute: .{0,60}spark-submit|returned a failure|docker container failed",

@@ -44,14 +44,14 @@ ROLES = {
     ),
     Role.COUNT: (
         r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
-        r"|errors?|problems?)(?:$|[,.;)!]|:$| (?:in|and) \d| generated| occurred"
+        r"|errors?|problems?|issues?)(?:$|[,.;)!]|:$| (?:in|and) \d| generated| occurred"
         r"| during| found| \(| test)",
         r"(?:^\W*+|pass.{0,20}|\d, )fail(?:ed|ures)?:? ++[1-9]\d*+(?:[.,;] |\W*+$)",
         r"(?:background|some|one or more) (?:\w++ ){1,2}failed\W*+$",
         r"(?<![\w.=:-])[1-9]\d*+ [a-z]++ (?:were unable to|could not) be [a-z]++\W*+$",
     ),
     Role.WRAPPER: (
-        r"returned non-zero exit status|command failed|non-zero (?:exit )?code",
+        r"returned non-zero exit status|command (?:failed|exited with)|non-zero (?:exit )?code",
         r"^(?!.*reason: ).{0,200}(?:giving|gave) up(?![^:]*+: )",
         r"retries exhausted$|too many retries",
         r"(?:failed|aborting) after \d++ (?:attempts|retries|tries)\W*+$|failed \d times",
@@ -102,7 +102,7 @@ _COMPLAINT = words(
     r"(?:finished|ended|terminated|exited) with (?:status|code) [1-9]|look above for",
     r"(?:finished|completed|done) with errors",
     r"can(?:no|')t\b|could(?: no|n')t\b|unable to|not (?:found|set|exist|permitted|allowed|valid)",
-    r"^fail:? |fail to ",
+    r"^fail:? |fail to |(?:errors|failures):$",
     r"no such |denied\b|refus(?:ed|ing)|invalid\b|unrecogni[sz]ed|unauthori[sz]ed|forbidden",
     r"timed out|out of memory|abort(?:ed|ing)|giving up|is required|must (?:be|have|not)",
     r"unknown (?:option|flag|command|arg)|unexpected\b|mismatch\b|corrupt(?:ed)?\b|unsupported\b",
@@ -117,7 +117,7 @@ _STEMS = (
 _NO_COMPLAINT = LazyPattern(
     r"\s++warnings\.warn|head is now at |(?=[a-f]*+\d)[\da-f]{7,12} [a-z]|\w++ warning ",
     r"(?:please (?:check|see|re-?run|report|include)|alternatively|to (?:see|debug|re-?run))\b",
-    r"\s++reason: |removing (?:output|incomplete|partial)",
+    r"(?:\w++ )?cache (?:is )?not found|\s++reason: |removing (?:output|incomplete|partial)",
     r" {2,}+\d++ {2,}+\S",  # a row of a table
     # The traceback below these tells more.
     r"original exception was|exception ignored |exception in thread |error in (?:sys|atexit)",

@@ -253,7 +253,7 @@ ROLES = {
         r"calledprocesserror|papermillexecutionerror|cellexecutionerror|^important: please read",
         r"caught \w++ in (?:dataloader|replica|pin memory)|processraisedexception|remotetraceback",
         r"processexitedexception.*(?:exit code|sigterm|sigabrt)|exceptiongroup: ",
-        r"fatal python error: aborted|^-- process \d++ terminated with",
+        r"fatal python error: aborted|^-- process \d++ terminated with|exception was raised:$",
     ),
     Role.SYMPTOM: (
         r"timeouterror|queue\.(?:empty|full)|eoferror$|broken(?:pipe|processpool|barrier)",

@@ -159,7 +159,7 @@ FORMATS = (
     stated("^# ", r"#\s++(?:Failed test|Looks like you planned )"),
     _named("dubious, ", r".{0,200}Dubious, test returned", read.single),
     stated("^failed asserting", r"Failed asserting that "),
-    _named("^) ", r"\s*+\d++\) (?:(?:doc)?test .*\)$|[\w\\]++::test)", _failed_test),
+    _named("^) ", r"\s*+\d++\) (?:(?:doc)?test .*\)$|[\w\\]++::test|.* \u203a )", _failed_test),
     stated("xctassert", r".{0,300}XCTAssert\w*+ failed"),
     stated(": failure", r"\S{1,200}?:\d++: Failure$", read.message_below),  # GoogleTest
     stated("^assert", r"\s++(?:ASSERT FAILED|Assertion Failed): |ASSERT:\S"),

@@ -1,6 +1,8 @@
 """Kubernetes' own controllers, and the rows for any owner that no other system claims.
 
-https://github.com/kubernetes/kubernetes/blob/01121153279498f49bbfdf7bc80e06682da5049c/staging/src/k8s.io/api/batch/v1/types.go
+https://github.com/kubernetes/api/blob/v0.36.3/batch/v1/types.go
+https://github.com/kubernetes/kubernetes/blob/v1.35.2/pkg/controller/controller_utils.go
+https://github.com/kubernetes/kubernetes/blob/815c3d8f70473678341a03abc0a6fb7bab000d3c/pkg/controller/job/job_controller.go
 """
 
 from afterpod.history.systems.definitions import COMPLETION_INDEX, System, named_by_owner
