@@ -34,8 +34,8 @@ def find_candidates(rows: list[LogRow]) -> list[Candidate]:
     """List the candidates in the order in which they end, a child's before its parent's."""
     found = _scan(rows, len(rows))
     # A child's own error may be in what its parent logged, or in what it quotes below its own.
-    parents = [each for each in found if each.role in Role.WRAPPER | Role.TALLY][-2:]
-    for parent in parents:
+    parents = [each for each in found if each.role in Role.WRAPPER | Role.TALLY]
+    for parent in [each for each in parents if each.end > each.quoted.index][-2:]:
         below = [row for row in parent.rows if row.index > parent.quoted.index and row.is_indented]
         margin = min((len(row.body) - len(row.body.lstrip()) for row in below), default=0)
         found += _scan([as_relayed(row, margin) for row in below], _QUOTED_WORDED_ROWS)
@@ -43,7 +43,8 @@ def find_candidates(rows: list[LogRow]) -> list[Candidate]:
         logged = [row for row in rows[: parents[-1].start] if row.level is Level.INFO]
         relayed = _scan([as_relayed(row) for row in logged[-_RELAYED_ROWS:]], _RELAYED_WORDED_ROWS)
         # Mere words count only above a logged exception, as an Airflow operator's is.
-        found += (e for e in relayed if e.strength > Strength.HINT or parents[0].introduction)
+        is_logged = parents[-2:][0].introduction
+        found += (each for each in relayed if each.strength > Strength.HINT or is_logged)
     return sorted(found, key=lambda each: (each.end, -each.start))
 
 

@@ -40,7 +40,8 @@ _RETRY_PHRASES = r"retrying|will retry|retry (?:in|scheduled)|trying (?:again|ne
 _RETRYING = words(_RETRY_PHRASES)
 CARRYING_ON = words(
     rf"{_RETRY_PHRASES}|reconnect",
-    r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:]| ?$))|ignor(?:ing|ed\b(?! in))|continuing",
+    r"fall(?:ing|s)? ?back|skipp(?:ing|ed\b(?![=:,]| \(| in  ?[.s]| ?$))",
+    r"ignor(?:ing|ed\b(?! in))|continuing",
     r"using (?:the )?(?:default|cached)|non-?fatal|not fatal|optional|restarting|requeu",
     r"starting (?:a?fresh|over|from (?:scratch|zero|the beginning))|will (?:rebuild|recreate|use)",
     r"carrying on|going on|proceeding|instead\b|assuming|using (?:the )?cpu",

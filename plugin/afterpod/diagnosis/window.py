@@ -105,6 +105,7 @@ _BARE_TIME = LazyPattern(
 _PACKAGE = LazyPattern(
     r"\[(?!info|warn|error|debug|fatal)[a-z][\w.@/-]{1,60}+\]: ",
     r"(?:[@\w/.-]{1,60}+:|[\w-]{1,30}+/[\w/.-]{1,60}+ )(?:build|test|lint): ",
+    r"\[(?!Info|Warn|Error|Debug|Fatal|Crit|Fail)[A-Z][a-z]++[A-Z][A-Za-z]++\] ",
     r"\[(?: *+\+\d++ ms| {8})\] ",  # Flutter's time since the line before
 )
 _GLOG_HEADER = LazyPattern(

@@ -1,7 +1,5 @@
 """Compilers, linkers, linters, build tools and package managers."""
 
-from itertools import dropwhile, islice
-
 from afterpod.diagnosis.candidates import Role, Strength
 from afterpod.diagnosis.formats import layouts as read
 from afterpod.diagnosis.formats.layouts import Format, located, stated
@@ -17,7 +15,7 @@ _NPM_FIELD = LazyPattern(
     r"npm \S++(?:$| (?:code (?!ELIFECYCLE)|(?:errno|syscall|path|argv|node|npm|Linux|Darwin) ))"
 )
 _NPM_RELAYED_ERROR = LazyPattern(r"npm \S++ (?!command ).*(?:[Ee]rror:|not found|No such file)")
-_CARGO_HEADING = LazyPattern(r"Caused by:$|note: ")
+_gradle_cause = read.last_cause(r"\s*+> ", r"Execution failed|A problem|Could not")
 
 
 def _npm_error(rows: list[LogRow], start: int) -> tuple[int, int]:
@@ -31,12 +29,9 @@ def _npm_error(rows: list[LogRow], start: int) -> tuple[int, int]:
     return next(iter(said), start), end
 
 
-def _build_script_error(rows: list[LogRow], start: int) -> tuple[int, int]:
-    """Cargo shows a build script's stdout, and then its stderr."""
-    end = read.block_end(rows, start, _CARGO_HEADING)
-    shown = (index for index in range(start, end + 1) if rows[index].body.strip())
-    said = dropwhile(lambda index: rows[index].body.strip() != "--- stderr", shown)
-    return next((i for i in islice(said, 1, 4) if not rows[i].body.endswith(":")), start), end
+def _gradle_error(rows: list[LogRow], start: int) -> tuple[int, int]:
+    """Any message, and then its causes."""
+    return _gradle_cause(rows, read.message_below(rows, start)[0])
 
 
 _FILE = r"(?:\[ERROR\] |\[error\] |ERROR:? |e: )?\s*+[^\s:(]{1,200}+(?::\\[^\s:(]{1,200}+)?"
@@ -57,12 +52,14 @@ FORMATS = (
     stated("::: ", r"\S{1,200}?\.py:\d++:\d++: [EF]\d"),
     stated("^error in ", r"ERROR in \S++(?: [\d:-]++)?$", read.message_below),  # webpack
     stated("^type error: |^module not found: ", r"Type error: |Module not found: "),  # Next.js
+    stated("ecmascript", r"Ecmascript file had an error|Parsing ecmascript source code failed",
+           read.first_below(r"[A-Z]")),  # Turbopack
     stated("undefined |multiple def|cannot find -l|error lnk",
            r".{0,300}?(?:: undefined reference to|: multiple definition of|: cannot find -l"
            r"|error: undefined symbol|: error LNK)|Undefined symbols for"),
     stated("^:  ", r"\s++\d++:\d++ ++(?:error|Error:|✖) "),  # ESLint, Stylelint
     stated("^^-|^^ sc|^^^ sc", r" *+\^-*+\^? SC\d++"),  # ShellCheck
-    stated("^>> issue", r">> Issue: \[B\d", certain=True),  # Bandit
+    stated("^>> issue", r">> Issue: \[B\d"),  # Bandit
     stated(" error ", r" *+\d++ \| ERROR ++\| "),  # PHP_CodeSniffer
     stated("^would reformat|^[warn] code style|^code style|^diff in |coverage |^error: ",
            r"[Ww]ould reformat:? \S|(?:\[warn\] )?Code style issues found"
@@ -79,14 +76,14 @@ FORMATS = (
     stated("^cmake error", r"CMake Error(?: at .*)?:$", read.message_below),
     stated("^! ", r"! (?:LaTeX Error|Undefined control|Package \w++ Error|Missing )"),
     stated("*** ", r"\S{1,100}: \*\*\* ", read.single),
-    Format("^* what went", r"\* What went wrong:",
-           read.last_cause(r"\s*+> |Execution failed", r"A problem|Could not")),
+    Format("^* what went", r"\* What went wrong:", _gradle_error),
     stated("^# npm audit", r"# npm audit report$", read.first_below(r".* - https://")),
     Format("^npm err", r"npm (?:ERR!|error)", _npm_error),
     Format("err_pnpm|^error ", r"\W?ERR_PNPM_|error (?:\S+@\S+: |Couldn|An unexpected error"
            r'|Your lockfile|Command "|during build:$)'),  # pnpm, Yarn, Vite
     Format("^rake aborted", r"rake aborted!", read.message_below, certain=True),
-    Format("^error: failed to run", r"error: failed to run custom build", _build_script_error),
+    Format("^error: failed to run", r"error: failed to run custom build",
+           read.followed_by(r"Caused by:$|note: ")),
     Format("^your requirements", r"Your requirements could not be resolved",
            read.first_below(r"\s++- (?!.*satisfiable by)")),
     Format("^the following", r"The following packages have unmet dependencies:"),
@@ -109,6 +106,7 @@ ROLES = {
         r"\*\*\* \[.{0,300}\] error \d|not remade because|waiting for unfinished jobs",
         r"recipe for target|build (?:failed|failure|stopped)(?!: (?!subcommand))",
         r"build did not complete|abort\w++ due to warnings|^failed to compile\.$|^issues found$",
+        r"^> build error occurred|^build script failed",
         r"^npm (?:err!|error) (?:code elifecycle|lifecycle |command failed|failed at the)",
         r"err_pnpm_recursive_(?:run|exec)_first_fail",
         r"^(?:dh_\w++|dpkg-buildpackage): .*(?:returned|gave error) exit",

@@ -52,6 +52,7 @@ ROLES = {
     ),
     Role.WRAPPER: (
         r"returned non-zero exit status|command (?:failed|exited with)|non-zero (?:exit )?code",
+        r"(?:exited|exit (?:code|status)|return code):? [(\[]?[1-9]\d*+\W*+$",
         r"^(?!.*reason: ).{0,200}(?:giving|gave) up(?![^:]*+: )",
         r"retries exhausted$|too many retries",
         r"(?:failed|aborting) after \d++ (?:attempts|retries|tries)\W*+$|failed \d times",
@@ -116,12 +117,12 @@ _STEMS = (
 )
 _NO_COMPLAINT = LazyPattern(
     r"\s++warnings\.warn|head is now at |(?=[a-f]*+\d)[\da-f]{7,12} [a-z]|\w++ warning ",
-    r"(?:please (?:check|see|re-?run|report|include)|alternatively|to (?:see|debug|re-?run))\b",
+    r"(?:please (?:check|see|re-?run|report|include)|alternatively|try|to (?:see|debug|re-?run))\b",
     r"(?:\w++ )?cache (?:is )?not found|\s++reason: |removing (?:output|incomplete|partial)",
     r" {2,}+\d++ {2,}+\S",  # a row of a table
     # The traceback below these tells more.
     r"original exception was|exception ignored |exception in thread |error in (?:sys|atexit)",
-    r"\s*+(?:[✓✔√]|ok\b|pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
+    r"\s*+(?:[✓✔√✅]|ok\b|\(?pass|--- pass|=== run|checking |-- (?:look|perform|check)|\d*+ *+\|)",
     r".*(?:\bpassed\s++\[|\.\.\. ?ok\b|\sok$|\bxfail|\(ignored\)$)",
     r".*\b(?:skipping|skipped(?![,=:]| in|$))",
 )

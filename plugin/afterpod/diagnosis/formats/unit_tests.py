@@ -16,7 +16,7 @@ _NEARBY_ROWS, _FLUSH_ROWS = 16, 3
 _FAILED_TEST = (
     r"\s*+(?:\d++ of \d++ )?(?:FAIL(?:ED|URE)?(?::|!++| -)?|\[ *+(?:FAIL|FAILED|[Ff]ail) *+\]"
     r"|[✗✘✖✕❌]|Fail(?:ed|ure)(?: test:?| in test| ->)|(?:Test|Module) Failed:|ERROR in(?= \()"
-    r"|(?:Failure|Error)(?= \('test)"
+    r"|(?:Failure|Error)(?= \('test)|\(fail\)"
     r"|(?:─|-){2} (?:\d++\. )?(?:Failure|Error)(?= \(|: ))\s++[^\s|]"
     r"|\s++Failed \S.*\[[<\d ]++m?s\]$"
     r"|(?>(?:.*(?=.{48}))?).{1,48}?(?:[ :]FAIL(?:ED)?|\[(?:FAIL(?:ED)?|✘)\]"
@@ -158,6 +158,9 @@ FORMATS = (
     _named("^not ok", r"\s*+not ok(?: \d++)?(?!.*# (?:TODO|SKIP))", _tap_test),
     stated("^# ", r"#\s++(?:Failed test|Looks like you planned )"),
     _named("dubious, ", r".{0,200}Dubious, test returned", read.single),
+    stated("^error: expect(", r"\s*+[Ee]rror: expect\("),  # Bun, Playwright
+    stated("^══╡ exception", r"══╡ EXCEPTION CAUGHT BY ",  # Flutter
+           read.first_below(r"(?!The following |\[|dependencies: |\S+\):$)\S")),
     stated("^failed asserting", r"Failed asserting that "),
     _named("^) ", r"\s*+\d++\) (?:(?:doc)?test .*\)$|[\w\\]++::test|.* \u203a )", _failed_test),
     stated("xctassert", r".{0,300}XCTAssert\w*+ failed"),
