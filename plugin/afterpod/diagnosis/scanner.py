@@ -21,7 +21,7 @@ _ECHO = LazyPattern(r"\+|\$ |.* \.\.\. ok$")
 _LOGGED_FRAME = LazyPattern(r"\s*+at [\w.$<>/]++\(")
 _BY_LEVEL = {Level.ERROR: Strength.LOGGED, Level.FATAL: Strength.REPORTED}
 _HEADING = LazyPattern(
-    r"^ *+$|^error in .*[ `)]:$|the following .{0,80}:$",
+    r"^ *+$|^error in .*[ `)]:$|following .{0,80}:$",
     r"(?:errors?|exception|fatal|failed|failures?|tests|dependencies|occurred|build):"
     r"(?: \[[\w-]++\])?$",
 )

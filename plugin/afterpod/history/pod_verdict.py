@@ -175,8 +175,14 @@ def _stopped(evidence: Evidence) -> Verdict | None:
     if not (stop := evidence.stop):
         return None
 
+    steps = [name for name in evidence.specs if re.fullmatch(evidence.system.steps, name)]
+    running = (n for n in steps if (e := evidence.current_exit(n)) and e.exit_code != 0)
+    others = set(steps) - {next(running, None)}  # they were done, or only waited for their turn
+
     def is_relevant(verdict: Verdict, exited: Exit) -> bool:
         """Whether the stop ended it, or it is a main container that had finished."""
+        if exited.container in others:
+            return False
         if verdict.stop:
             return exited.exit_code is not None
         return exited.exit_code == 0 and any(exited is main for main in main_exits(evidence))

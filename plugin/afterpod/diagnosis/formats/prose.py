@@ -45,14 +45,14 @@ ROLES = {
     Role.COUNT: (
         r"(?<![\w.=:-])[1-9]\d*+ (?:(?:of|out of) \d++ )?(?:[a-z]++ )?(?:failed|failing|failures?"
         r"|errors?|problems?|issues?)(?:$|[,.;)!]|:$| (?:in|and) \d| generated| occurred"
-        r"| during| found| \(| test)",
+        r"| during| found| ?\(| \|| test)",
         r"(?:^\W*+|pass.{0,20}|\d, )fail(?:ed|ures)?:? ++[1-9]\d*+(?:[.,;] |\W*+$)",
         r"(?:background|some|one or more) (?:\w++ ){1,2}failed\W*+$",
         r"(?<![\w.=:-])[1-9]\d*+ [a-z]++ (?:were unable to|could not) be [a-z]++\W*+$",
     ),
     Role.WRAPPER: (
         r"returned non-zero exit status|command (?:failed|exited with)|non-zero (?:exit )?code",
-        r"(?:exited|exit (?:code|status)|return code):? [(\[]?[1-9]\d*+\W*+$",
+        r"(?:exited|exit status|(?:exit|return|with) code):? [(\[]?[1-9]\d*+(?: \(sig\w++)?\W*+$",
         r"^(?!.*reason: ).{0,200}(?:giving|gave) up(?![^:]*+: )",
         r"retries exhausted$|too many retries",
         r"(?:failed|aborting) after \d++ (?:attempts|retries|tries)\W*+$|failed \d times",

@@ -85,7 +85,11 @@ class _FailedLog(NamedTuple):
         code = self.exit.exit_code if self.exit else None
         if code == 0 and self.pod.verdict.subcause == "task-failed":
             code = 1  # its system hides the job's own
-        return code if code and not self.stopped else _SIGNALLED[-1]
+        is_signalled = self.stopped or self.pod.verdict.subcause in (
+            "step-timeout",
+            "step-cancelled",
+        )
+        return code if code and not is_signalled else _SIGNALLED[-1]
 
     @property
     def termination_message(self) -> str | None:

@@ -42,10 +42,10 @@ class Stall(Part, kw_only=True):
 
 
 def _deadline(pod: ArchivedPod) -> int | None:
-    jobs = [job.deadline_seconds for job in pod.jobs if job.deadline_seconds]
-    own = pod.first.deadline_seconds if pod.first else None
-    is_jobs = pod.verdict.subcause == "job-deadline" or own is None
-    return (jobs[-1] if jobs else None) if is_jobs else own
+    """The activeDeadlineSeconds that ended it. Any other limit has a subcause of its own."""
+    if pod.verdict.subcause == "job-deadline":
+        return next(filter(None, (job.deadline_seconds for job in reversed(pod.jobs))), None)
+    return pod.first.deadline_seconds if pod.first and not pod.verdict.subcause else None
 
 
 def _bar_seconds(line: Log) -> int | None:
@@ -88,9 +88,10 @@ def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | 
     stall = Stall(
         stopped=stopped, deadline_seconds=_deadline(pod) if pod.cause == "deadline" else None
     )
-    if pod.cause == "deadline" and stall.deadline_seconds is None and pod.jobs:
-        # Older archives do not have the Job's deadline.
-        stall.job_age_seconds = times.seconds_between(min(job.time for job in pod.jobs), stopped)
+    created = [job.time for job in pod.jobs if not job.object.api_version]
+    if pod.cause == "deadline" and stall.deadline_seconds is None and created:
+        # Older archives do not have the Job's deadline, and a queue's is not in the Job.
+        stall.job_age_seconds = times.seconds_between(min(created), stopped)
     starts = [c.started for state in pod.states for c in state.containers if c.started]
     if not starts:
         return stall
