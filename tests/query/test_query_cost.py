@@ -1,5 +1,7 @@
 """Queries read no more than their answer needs."""
 
+from functools import partial
+
 import pytest
 
 from afterpod.archive.write.batch import Batch
@@ -88,3 +90,14 @@ def test_the_middle_of_a_log_with_no_status_is_not_read(tmp_path):
     for path in tmp_path.glob(".afterpod/index/ml/*"):
         path.unlink()
     assert service.why(Target("long"), Scope()) == report
+
+
+def test_why_needs_no_table_to_skip_the_other_workloads(tmp_path):
+    with Scene(tmp_path) as scene:
+        for number in range(400):
+            scene.job(f"other-{number}").pod(f"other-{number}-x").start().exit(0)
+    with Scene(tmp_path) as scene:
+        scene.job(at=DAY).pod("train-x", DAY).start(DAY + 1).exit(1, DAY + 5)
+    why = partial(QueryService([tmp_path], warn=pytest.fail).why, Target("train-x"), Scope())
+    assert why().answer.cause == "error"
+    assert bytes_read(why) < size_of(tmp_path, "events") / 2

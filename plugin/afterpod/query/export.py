@@ -16,8 +16,9 @@ from afterpod.query.log_evidence import is_judged_by_log
 from afterpod.query.logs.follower import LogFollower
 from afterpod.query.logs.selection import Selection
 from afterpod.query.logs.tails import last_lines
-from afterpod.query.lookup import find, last_success_before
+from afterpod.query.lookup import find
 from afterpod.query.model import Chunk, ListOptions, PodRef, Scope, Target
+from afterpod.query.why.changes import earlier_job
 from afterpod.query.why.culprits import has_failed
 from afterpod.query.why.diagnoses import MAX_CHARACTERS
 from afterpod.records import CLUSTER, Diagnosis, Log, Record, encode_lines, folder_of
@@ -108,7 +109,7 @@ def _relevant_pods(archives: Archives, target: Target | None) -> tuple[list[Arch
     selected, keys = [pod for run in runs for pod in run.pods], found.keys
     for pod in selected[:1]:  # `why` compares it with its CronJob's last success
         unfiltered = archives.with_scope(Scope(namespace=(pod.namespace,), cluster=pod.cluster))
-        if uid := last_success_before(unfiltered, pod):
+        if uid := earlier_job(unfiltered, pod):
             keys = keys.including(find(unfiltered, Target(uid)).keys.exact)
     return selected, keys
 

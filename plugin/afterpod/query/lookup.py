@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.loader import Loader, TimeRange
-from afterpod.query.summaries import pod_row
 from afterpod.query.table_update import ask_table
-from afterpod.records import folder_of
 from afterpod.runs.keys import Keys
-from afterpod.runs.pods import TRAILING_SECONDS, ArchivedPod
+from afterpod.runs.pods import TRAILING_SECONDS
 from afterpod.runs.record_set import OlderRuns, number_attempts
 from afterpod.runs.rows import OPEN
 from afterpod.runs.table import BARE_NAME, RunTable
@@ -56,22 +54,10 @@ def _newest_runs(archives: Archives, table: RunTable, target: Target) -> _Newest
     counts = table.select("runs", "count(*), total(last >= :since)", older, **values).fetchall()
     cut = table.select("runs", "uid", f"{older} AND last >= :first", **values)
     count, active = (int(sum(column)) for column in zip(*counts, strict=True))
-    return _Newest(period, {uid for (uid,) in cut}, OlderRuns(count, active))
-
-
-def last_success_before(archives: Archives, pod: ArchivedPod) -> str | None:
-    """The uid of the last other run that succeeded, of the pod's workload or CronJob."""
-
-    def ask(table: RunTable) -> list[tuple[str, str]]:
-        where, values = archives.row_filter(table.folder, "began")
-        where += f" AND {_OF_SERIES} AND cause = 'succeeded' AND began < :created"
-        where += " AND cluster IS :cluster AND uid != :own"
-        values |= {"series": pod_row(pod).series, "created": pod.created, "cluster": pod.cluster}
-        rest, values["own"] = "ORDER BY began DESC LIMIT 1", pod.workload_uid or ""
-        return table.select("runs", "uid, began", where, rest, **values).fetchall()
-
-    found = ask_table(archives, folder_of(pod.namespace), ask) if pod.workload else []
-    return found[0][0] if found else None
+    rest = "ORDER BY began DESC LIMIT 1"
+    found = table.select("runs", "uid, began", f"{older} AND cause = 'succeeded'", rest, **values)
+    success = next((uid for uid, _ in found.fetchall()), None)
+    return _Newest(period, {uid for (uid,) in cut}, OlderRuns(count, active, success))
 
 
 def has_many_runs(archives: Archives, target: Target, folder: str) -> bool:

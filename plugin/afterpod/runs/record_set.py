@@ -59,6 +59,7 @@ class OlderRuns(NamedTuple):
 
     total: int
     active: int  # in the period that was asked about
+    last_success: str | None  # its uid
 
 
 class RecordSet:

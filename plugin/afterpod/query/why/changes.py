@@ -8,18 +8,25 @@ from itertools import zip_longest
 from typing import Any, Literal
 
 from afterpod.query.archives import Archives
-from afterpod.query.lookup import find, last_success_before
-from afterpod.records import Part, Spec
+from afterpod.query.lookup import find
+from afterpod.records import Job, Part, Spec, folder_of
+from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.scope import Scope
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import judge_workload
+from afterpod.runtime import times
 
 # Controllers set these anew for each run or pod.
 _GENERATED_LABEL = re.compile(
     r"(?:.*[/.])?(?:[\w-]*(?:uid|hash|index|attempt)|job-name|job-key|pod-name)"
 )
+
+
+# The last success is usually recent, and a CronJob can have a long history.
+_LOOKBACK_SECONDS = (3600, 2 * 86400, 1e10)
+
 
 # What `_changes` covers for every pod, and the names that controllers make for each.
 _NOT_FROM_SPECS = {"image", "resources", "nodeName", "hostname", "subdomain"}
@@ -44,6 +51,32 @@ class LastSuccess(Part, kw_only=True):
     compared_specs: bool = False
 
 
+def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
+    """Find the uid of the last complete Job with the same name or CronJob as the pod's Job."""
+    if not pod.jobs:
+        return None
+    job = pod.jobs[0]
+    cron = next((owner for owner in job.owners or () if owner.kind == "CronJob"), None)
+    target = Target(cron.name, "cronjob") if cron else Target(job.object.name, "job")
+    keys = Keys([str(target)])
+    # Only a CronJob's runs can overlap. This spares reading a large Job's own records again.
+    until = pod.created if cron else min(job.time, pod.created)
+    for seconds in _LOOKBACK_SECONDS:
+        period = times.shifted(until, -seconds), until
+        extents = (
+            archives.having(keys).within(*period).extents("events", [folder_of(pod.namespace)])
+        )
+        stored = archives.records(extents, keys, period, wanted_line=lambda x: b'"Complete"' in x)
+        if complete := [
+            record
+            for *_, record in stored
+            if isinstance(record, Job) and (record.condition, record.status) == ("Complete", None)
+            if record.cluster == pod.cluster and period[0] <= record.time <= until
+        ]:
+            return max(complete, key=lambda record: record.time).object.uid
+    return None
+
+
 def earlier_successes(
     archives: Archives, run: WorkloadRun, others: list[WorkloadRun], pod: ArchivedPod
 ) -> list[ArchivedPod]:
@@ -59,7 +92,8 @@ def earlier_successes(
         if is_same_place and judge_workload(other).cause == "succeeded":
             return succeeded(other.pods)
     unfiltered = archives.with_scope(Scope(namespace=(pod.namespace,), cluster=pod.cluster))
-    uid = last_success_before(unfiltered, pod)
+    older = run.record_set.older_runs.get(pod.namespace)
+    uid = older.last_success if older else earlier_job(unfiltered, pod)
     runs = find(unfiltered, Target(uid)).runs if uid else []
     return succeeded(runs[-1].pods) if runs else []
 
