@@ -152,6 +152,10 @@ def seconds_between(earlier: LogRow, later: LogRow) -> float:
     return times.seconds_between(earlier.line.time, later.line.time)
 
 
+# A row's text, and its level if that comes from a structured line.
+_Fragment = tuple[str, Level | None]
+
+
 def read_window(lines: Sequence[LogLine]) -> list[LogRow]:
     parts: list[tuple[int, _Fragment]] = []  # latest first
     for position, text in reversed(sample([line.text for line in lines])):
@@ -171,10 +175,10 @@ def as_relayed(row: LogRow, margin: int = 0) -> LogRow:
     header = row.body.removesuffix(row.message)
     body = row.body[margin or len(header.rstrip()) + header.endswith(" ") :]
     body = body.removeprefix("[base] ")  # Airflow names a pod's container
-    inner = _row(row.index, row.position, row.line, body, None, row.structured)
+    inner = _row(row.index, row.position, row.line, body, None)
     if inner.level is Level.INFO and inner.body.startswith("{"):  # Airflow logged it twice
         inner = as_relayed(inner)
-    return replace(inner, text=row.text)
+    return replace(inner, text=row.text, structured=row.structured)
 
 
 def _unwrap_tracebacks(rows: list[LogRow]) -> None:
@@ -195,12 +199,6 @@ def _as_source(prefix: str) -> str:
     return prefix.translate(WITHOUT_DIGITS).strip()
 
 
-class _Fragment(NamedTuple):
-    text: str
-    level: Level | None = None  # None: to be read from the text
-    structured: bool = False
-
-
 def _split(text: str) -> Iterator[_Fragment]:
     text = without_escapes(text)
     if entry := parse_entry(text):
@@ -214,28 +212,27 @@ def _split(text: str) -> Iterator[_Fragment]:
             before = part[: glued.start()]
             wrapped = before.endswith("Exception: ")  # as Spark reports a Python worker's error
             if (wrapped or before[-1:].strip()) and not _SOURCE.match(part):
-                yield _Fragment(before)
+                yield before, None
                 part = glued[0]
-        yield _Fragment(part)
+        yield part, None
 
 
 def _entry_parts(entry: StructuredLine, text: str) -> Iterator[_Fragment]:
     if entry.level == PLAIN:
         if entry.message:
-            yield _Fragment(entry.message)
+            yield entry.message, None
         return
     level = _LEVELS.get(entry.level, Level.ERROR if entry.error or entry.trace else Level.INFO)
     first, *rest = entry.message.split("\n")
     said = first if entry.error in first else ": ".join(filter(None, (first, entry.error)))
-    yield _Fragment(said or text, level, True)
+    yield said or text, level
     if level >= Level.ERROR:
         for part in (*rest, *(entry.trace.split("\n") if entry.trace else ())):
-            yield _Fragment(part.rstrip(), Level.NONE, True)
+            yield part.rstrip(), Level.NONE
 
 
-def _row(
-    index: int, position: int, line: LogLine, text: str, level: Level | None, structured: bool
-) -> LogRow:
+def _row(index: int, position: int, line: LogLine, text: str, level: Level | None) -> LogRow:
+    structured = level is not None
     if not text.isprintable():
         text = _CONTROLS.sub("", text)
     source = found[0] if (found := _SOURCE.match(text)) else ""

@@ -12,7 +12,7 @@ from afterpod.history.objects import Condition, ObjectReference, OwnerObject, ve
 from afterpod.history.owner_reports import CREATED, DELETED, ENDINGS, WATCHED, refined
 from afterpod.history.private_values import without_private_values
 from afterpod.history.stores import Recent, Table
-from afterpod.history.systems import child_workload_of, ray
+from afterpod.history.systems import child_workload_of, ray, reworded
 from afterpod.history.systems.definitions import OwnerKind
 from afterpod.history.workload_rules import Membership
 from afterpod.records import Job, Reference
@@ -176,7 +176,7 @@ class OwnerHistory:
     def _record(
         self, tracked: TrackedOwner, kind: OwnerKind, status: _PhaseOrCondition, time: str
     ) -> Job:
-        quote = self._redact(without_private_values(status.message or ""))
+        quote = self._redact(without_private_values(reworded(None, status.message or "")))
         detail = _shortened(quote) or status.reason
         text = f"reports {status.key}" + (f": {detail}" if detail else "")
         record = _derived(tracked, time, status.name, text)

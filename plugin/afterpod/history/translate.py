@@ -20,7 +20,7 @@ from afterpod.history.objects import (
     StateDetail,
 )
 from afterpod.history.private_values import without_commands, without_private_values
-from afterpod.history.systems import SYSTEMS
+from afterpod.history.systems import SYSTEMS, reworded
 from afterpod.history.workload_rules import Membership
 from afterpod.history.workloads import Workloads, deployment_behind
 from afterpod.records import (
@@ -52,7 +52,6 @@ STATUS_UNKNOWN = "ContainerStatusUnknown"
 MADE_UP_EXITS = (STATUS_UNKNOWN, reasons.RESTARTING_ALL)
 
 _EPOCH = times.to_text(0)
-_REWORDERS = [system.reworded for system in SYSTEMS if system.reworded]
 _WITH_STEPS = [system for system in SYSTEMS if system.step_results]
 _CONTAINER_PATH = re.compile(r"spec\.\w*ontainers\{(.+)\}")
 
@@ -307,9 +306,7 @@ def event_record(event: EventObject) -> Event:
     last = series.last_observed_time or event.last_timestamp or event.deprecated_last_timestamp
     time = _time(last) or first or latest_change(event.metadata)
     container = _CONTAINER_PATH.fullmatch(subject.field_path or "")
-    message = (event.message or event.note or event.reason or "").strip()
-    for reworded in _REWORDERS:
-        message = reworded(event.reason, message) or message
+    message = reworded(event.reason, (event.message or event.note or event.reason or "").strip())
     is_pod, is_node = subject.kind == "Pod", subject.kind == "Node"
     # An Event about something outside any namespace is itself stored in `default`.
     is_namespaced = not is_node and (

@@ -40,11 +40,16 @@ NAMESAKES = {system.namesake for system in SYSTEMS if system.namesake}
 NO_SYSTEM = System()
 _ADOPTERS = {system.adopter: system.kinds[0] for system in SYSTEMS if system.adopter}
 _CHILD_FINDERS = [system.child_workload for system in SYSTEMS if system.child_workload]
+_REWORDERS = [system.reworded for system in SYSTEMS if system.reworded]
 _BY_KIND = {kind: system for system in SYSTEMS for kind in system.kinds}
 
 
 def system_of(workload: str | None) -> System:
     return _BY_KIND.get((workload or "").partition("/")[0], NO_SYSTEM)
+
+
+def reworded(reason: str | None, message: str) -> str:
+    return next(filter(None, (reword(reason, message) for reword in _REWORDERS)), message)
 
 
 def hint_for(target: str) -> str | None:

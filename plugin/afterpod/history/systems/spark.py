@@ -7,6 +7,15 @@ from afterpod.history.systems.definitions import OwnerKind, System, labels, name
 
 _EVENT = "SparkApplication SparkApplication"
 _ABORTED = "Job aborted due to stage failure.*"
+_NOT_SUBMITTED = "failed to run spark-submit: "
+
+
+def _submission_error(_: str | None, message: str) -> str | None:
+    """The operator quotes all that spark-submit printed, with the reason somewhere inside."""
+    before, _, thrown = message.partition('Exception in thread "main" ')
+    said = thrown.partition("\n")[0].partition(". Received status: ")[0].split(". Message: ", 1)[-1]
+    return _NOT_SUBMITTED + said if said and _NOT_SUBMITTED in before else None
+
 
 SPARK = System(
     kinds=["spark"],
@@ -46,6 +55,7 @@ SPARK = System(
         f"{_EVENT}(Submitted|Resuming):": "running",
     },
     refinements=[("failed", ".*failed to run spark-submit", "refused")],
+    reworded=_submission_error,
     adopter="SparkApplication",  # each retry is a new application, with an id of its own
     leader="driver",
     elastic_role="executor",
