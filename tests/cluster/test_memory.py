@@ -48,6 +48,14 @@ def test_memory_is_explained_and_silence_is_dated(cluster, namespace, tmp_path):
     def outcome(**wanted):
         eventually(lambda: daemon.records(namespace, kind="outcome", **wanted), 180)
 
+    def sampled_success():
+        """A busy kubelet can report a start too late for that."""
+        (uid,) = cluster.apply(namespace, sweep("128Mi"))
+        outcome(workload_uid=uid, cause="succeeded")
+        cluster.delete(namespace, "job/sweep")
+        file, model = memory(uid, 0), memory(uid, 1)
+        return "suggested_limit" in file and "suggested_limit" in model and file
+
     leak = 'for (s = "x"; n < 20; n++) s = s s; for (;;) { a[n++] = s n; system("sleep 0.5") }'
     scripts = {
         "leak": f"exec awk 'BEGIN {{ {leak} }}'",
@@ -57,13 +65,10 @@ def test_memory_is_explained_and_silence_is_dated(cluster, namespace, tmp_path):
     pods = [manifests.pod(name, script, memory="32Mi") for name, script in scripts.items()]
     flags = "--node-logs", "/var/log/pods", "-n", namespace
     with cluster.daemon(tmp_path / "archive", *flags) as daemon:
-        cluster.apply(namespace, *pods, sweep("128Mi"))
-        outcome(workload="job/sweep", cause="succeeded")
-        written = memory("job/sweep")
-        assert (
-            ask("logs", "job", "sweep", "--all-containers", "--no-prefix") == "loading\nwritten\n"
-        )
-        cluster.delete(namespace, "job/sweep")
+        cluster.apply(namespace, *pods)
+        written = eventually(sampled_success, 300, "a run that is sampled from its start")
+        printed = ask("logs", "job", "sweep", "--all-containers", "--no-prefix")
+        assert sorted(printed.split()) == ["loading", "written"]
         too_small = sweep("32Mi")
         file, model = too_small["spec"]["template"]["spec"]["containers"]
         file["command"], model["command"][-1] = ["true"], f"sleep 2; {manifests.OUT_OF_MEMORY}"

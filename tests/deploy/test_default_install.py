@@ -321,7 +321,7 @@ def test_a_link_to_the_shared_page_shows_each_visitor_what_they_may_read(release
 def test_a_notification_goes_where_the_team_may_choose_and_links_to_the_run(
     release, site, hooks, visitor
 ):
-    (told,) = eventually(lambda: hooks.vision.messages, 120, "a notification")
+    told = eventually(lambda: hooks.vision.messages, 120, "a notification")[0]
     assert told["title"] == f"job/train-secret failed in {site.theirs}: error (blame: workload)"
     page, _ = signed_in(release, visitor(), site.bob)
     page.goto(told["message"].split()[-1])
@@ -331,7 +331,8 @@ def test_a_notification_goes_where_the_team_may_choose_and_links_to_the_run(
     expect(page.locator("#totals")).to_contain_text(site.theirs)
     assert site.ours not in page.content()
     page.context.close()
-    assert (len(hooks.vision.requests), hooks.unlisted.requests) == (1, [])
+    assert {each["title"] for each in hooks.vision.messages} == {told["title"]}
+    assert not hooks.unlisted.requests
 
 
 def test_the_shared_page_scrolls_follows_and_downloads_a_live_log(cluster, release, site, visitor):

@@ -46,7 +46,6 @@ def test_deleting_it_keeps_the_archive_and_blocks_no_deletion(cluster, image, na
         with a_namespace_is_deleted(cluster):
             cluster.kubectl("wait", "--for=delete", "pods", "--all", "-n", "afterpod")
         assert not is_registered(cluster)
-        # So that only the claim can have the first pod's line.
-        cluster.run("rm", "-r", "/var/lib/afterpod-node/afterpod.afterpod")
+        assert "deletionTimestamp" not in cluster.get("afterpod", "pvc/afterpod")["metadata"]
         assert run_pod_and_delete_afterpod("second") == "first\nsecond\n"
     cluster.kubectl("delete", "namespace", "afterpod", "--timeout=180s")

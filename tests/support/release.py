@@ -161,15 +161,15 @@ def a_job_is_watched(cluster, namespace, releases, user=None):
             return process
 
         waits = [start(release, "wait", "--timeout=20m") for release in releases]
-        assert all(wait.stdout.readline() for wait in waits)
+        assert all(any("Started container" in line for line in wait.stdout) for wait in waits)
         follows = [start(release, "logs", "-f", "--no-prefix") for release in releases]
         assert [follow.stdout.readline() for follow in follows] == ["1\n"] * len(follows)
         yield
         cluster.kubectl("exec", "-n", namespace, "job/steady", "--", "touch", "/tmp/done")
         for wait, follow in zip(waits, follows, strict=True):
-            events, _, answer = wait.stdout.read().partition("\n\n")
-            assert (wait.wait(), events.count("Started container")) == (0, 1), events
-            assert answer.startswith("job/steady: succeeded")
+            events, _, answer = wait.stdout.read().partition("\njob/steady: ")
+            assert (wait.wait(), "Started container" in events) == (0, False), events
+            assert answer.startswith("succeeded")
             last = 1
             while (text := follow.stdout.readline()) != f"end {last}\n":
                 last += 1
