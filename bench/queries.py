@@ -23,10 +23,10 @@ from afterpod.archive.write.batch import Batch
 from afterpod.sources.table_upkeep import save_tables
 
 PACKAGE = Path(afterpod.__file__).parent
-# What a worker of `serve` or `ui` does for a request, in a process of its own.
+# What a worker of `serve` does for a request, in a process of its own.
 PAGES = {
-    "archivedpods": "from afterpod.server.answers import PodsRequest, pod_list; "
-    "list(pod_list(PodsRequest(Scope(), {'limit': '500'}), service))",
+    "archivedpods": "from afterpod.server.answers import Listing, pod_list; "
+    "list(pod_list(Listing(Scope(), None, False, 500), service))",
     **{
         path: "from afterpod.server.ui.pod_lists import Parameters, list_values; "
         f"list_values(service, Parameters({{'since': '{archives.LAST_DAY}'}}), '{path}')"
@@ -48,6 +48,10 @@ ROWS = [
     (archives.large_job, 5000, ["why job/large", "logs job/large --tail 1"]),
     (archives.pod_without_status, 500_000, ["why long"]),
     (archives.pod_without_status, 5_000_000, ["why long"]),
+]
+MILLION = [
+    (archives.many_pods, 1_000_000, [*FLAT, *LISTS]),
+    (archives.cron_job, 90 * 1440, ["why cronjob/report"]),
 ]
 MAX_RUNS, REPEAT_SECONDS = 9, 15  # a query is repeated until it has reached one of these
 WAIT_PODS, WAIT_CHANGES, WAIT_SECONDS = 1000, 10, 30
@@ -111,8 +115,7 @@ def main(options, folder):
         compileall.compile_dir(package, quiet=1)  # as pip does
     print("| Query | Archive | CPU s | Peak MiB | Baseline's CPU s | Ratio |")
     print("|---|---|--:|--:|--:|--:|")
-    million = [(archives.many_pods, 1_000_000, [*FLAT, *LISTS])] if options.million else []
-    for build, full_size, queries in ROWS + million:
+    for build, full_size, queries in ROWS + MILLION * options.million:
         count = round(full_size * options.size)
         root = folder / f"{build.__name__}-{count}"
         for words in (words for words in queries if options.only in f"{words} {root.name}"):

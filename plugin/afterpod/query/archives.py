@@ -188,7 +188,13 @@ class Archives:
         found = {folder for root in self.roots for folder in self.folders(root)}
         return sorted(filter(self.access.allows, found))
 
-    def files(self, family: Family, folders: Iterable[str] | None = None) -> list[File]:
+    def files(
+        self,
+        family: Family,
+        folders: Iterable[str] | None = None,
+        without: Mapping[tuple[Path, str], set[str]] | None = None,
+    ) -> list[File]:
+        """`without` has names to leave out, by root and folder."""
         found = []
         for root in self.roots:
             for folder in self.folders(root) if folders is None else sorted(folders):
@@ -198,6 +204,7 @@ class Archives:
                     continue
                 with self.skipping_errors(root / folder):
                     skipped = self._ruled_out(root, Stream(folder, family))
+                    skipped.update((without or {}).get((root, folder), ()))
                     found += layout.files_in(root, folder, family, skipped)
         return found
 

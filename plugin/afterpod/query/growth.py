@@ -1,7 +1,9 @@
 """Follows the files of an archive as they grow."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from afterpod.archive.layout import Family, File
@@ -44,6 +46,7 @@ class GrowthTracker:
         self._folders = folders
         self._family = family
         self._positions: dict[File, _Position] = {}
+        self._finished: dict[tuple[Path, str], set[str]] = defaultdict(set)
 
     @property
     def so_far(self) -> list[Extent]:
@@ -58,12 +61,13 @@ class GrowthTracker:
         """Return what was appended since the previous call."""
         added = []
         self._archives.expect_changes()
-        files = self._archives.files(self._family, self._folders)
+        files = self._archives.files(self._family, self._folders, self._finished)
         newest = {(file.root, file.folder, file.writer): file for file in files}
         for file in files:
             plain = file._replace(compressed=False) if file.compressed else file
             position = self._positions.get(plain, _UNSEEN)
             if position.end == WHOLE:
+                self._finished[file.root, file.folder].add(file.name)
                 continue
             if position is _UNSEEN and file is not newest[file.root, file.folder, file.writer]:
                 self._positions[plain] = _CLOSED

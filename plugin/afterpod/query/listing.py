@@ -244,7 +244,7 @@ def count_by_status(archives: Archives) -> Counter[str]:
         ) -> list[Any]:
             if is_silent(archives, table):
                 return []
-            grouped = f"{where} AND is_pod GROUP BY status"
+            grouped = f"{where} AND is_pod GROUP BY +status"
             found = table.select("pods", "status, count(*)", grouped, **values).fetchall()
             others = table.select("pods", "row", f"{where} AND NOT is_pod", **values).fetchall()
             podless = (decode_row(row) for (row,) in others)

@@ -52,7 +52,8 @@ def _newest_runs(archives: Archives, table: RunTable, target: Target) -> _Newest
     values |= {"edge": runs[-1][0], "first": period.first}
     older = f"{where} AND began < :edge"
     counts = table.select("runs", "count(*), total(last >= :since)", older, **values).fetchall()
-    cut = table.select("runs", "uid", f"{older} AND last >= :first", **values)
+    # A `+` keeps SQLite from using that column's index, which would scan the whole series.
+    cut = table.select("runs", "uid", f"+{older} AND last >= :first", **values)
     count, active = (int(sum(column)) for column in zip(*counts, strict=True))
     rest = "ORDER BY began DESC LIMIT 1"
     found = table.select("runs", "uid, began", f"{older} AND cause = 'succeeded'", rest, **values)

@@ -1,8 +1,10 @@
 """The one entry point for reading an archive."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from msgspec import structs
 
@@ -39,6 +41,7 @@ from afterpod.query.selections import Identities, to_purge
 from afterpod.query.why.culprits import investigate
 from afterpod.query.why.groups import grouped
 from afterpod.records import CLUSTER, Event, Record, Spec
+from afterpod.runs.table import RunTable
 from afterpod.runs.workload_runs import still_active
 from afterpod.runtime.errors import UsageError
 
@@ -70,6 +73,7 @@ class QueryService:
     """
 
     uses_default_namespace = True  # of a remote service: see `RemoteService`
+    _tables: dict[tuple[Path, str], RunTable] | None = None
 
     def __init__(
         self,
@@ -91,7 +95,16 @@ class QueryService:
         for namespace in scope.namespace:
             if not self._access.allows(namespace):
                 raise ForbiddenError(f"you may not read namespace {namespace}")
-        return Archives(scope, self._access, self._warn, must_exist)
+        archives = Archives(scope, self._access, self._warn, must_exist)
+        if self._tables is not None:
+            archives.tables = self._tables
+        return archives
+
+    def for_one_page(self) -> Self:
+        """A copy that opens each run table once, for a few requests in a row from one thread."""
+        other = copy.copy(self)
+        other._tables = {}
+        return other
 
     def why(
         self, target: Target, scope: Scope, *, details: bool = False, lines: int | None = None

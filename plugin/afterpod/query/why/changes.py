@@ -61,8 +61,9 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
     keys = Keys([str(target)])
     # Only a CronJob's runs can overlap. This spares reading a large Job's own records again.
     until = pod.created if cron else min(job.time, pod.created)
+    period = until, until
     for seconds in _LOOKBACK_SECONDS:
-        period = times.shifted(until, -seconds), until
+        period = times.shifted(until, -seconds), period[0]
         extents = (
             archives.having(keys).within(*period).extents("events", [folder_of(pod.namespace)])
         )
@@ -71,7 +72,7 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
             record
             for *_, record in stored
             if isinstance(record, Job) and (record.condition, record.status) == ("Complete", None)
-            if record.cluster == pod.cluster and period[0] <= record.time <= until
+            if record.cluster == pod.cluster and period[0] <= record.time <= period[1]
         ]:
             return max(complete, key=lambda record: record.time).object.uid
     return None

@@ -182,7 +182,7 @@ def _pods(service: QueryService, parameters: Parameters, cause: str | None) -> d
 def list_values(service: QueryService, parameters: Parameters, path: str) -> dict[str, object]:
     """Give the template's values for `/`, the failures, or for `/pods`."""
     cause = parameters.parsed("cause", _parse_cause)
-    values = (_failures if path == "/" else _pods)(service, parameters, cause)
+    values = (_failures if path == "/" else _pods)(service.for_one_page(), parameters, cause)
     return values | {
         "namespaces": sorted(name for name in service.namespaces() if not name.startswith("_")),
         "with_filters": partial(url, path, **parameters.only(*FILTERS)),
