@@ -5,7 +5,6 @@
 The archive is one that `queries.py FOLDER` has built. It needs Linux.
 """
 
-import html
 import re
 import statistics
 import sys
@@ -40,11 +39,12 @@ PAGES = {
 def cost(server, url):
     before = server.cpu()
     try:
-        with urlopen(url) as response:
-            page = html.unescape(response.read().decode())
-        assert "train-" in page or "evicted" in url, url
+        response = urlopen(url)
     except HTTPError as error:
-        assert "trian" in url, (url, error)
+        response = error
+    with response:
+        assert b"train-" in response.read() or "evicted" in url, url
+    assert response.status == (404 if "trian" in url else 200), url
     return server.cpu() - before
 
 

@@ -25,8 +25,8 @@ from afterpod.sources.table_upkeep import save_tables
 PACKAGE = Path(afterpod.__file__).parent
 # What a worker of `serve` does for a request, in a process of its own.
 PAGES = {
-    "archivedpods": "from afterpod.server.answers import Listing, pod_list; "
-    "list(pod_list(Listing(Scope(), None, False, 500), service))",
+    "archivedpods": "from afterpod.server.answers import PodsRequest, pod_list; "
+    "list(pod_list(PodsRequest(Scope(), {'limit': '500'}), service))",
     **{
         path: "from afterpod.server.ui.pod_lists import Parameters, list_values; "
         f"list_values(service, Parameters({{'since': '{archives.LAST_DAY}'}}), '{path}')"

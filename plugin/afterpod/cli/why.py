@@ -58,7 +58,8 @@ def command(
             report.answer.command = _reading(paths, report.answer.command)
         write(format_report(report, output, settings.all, settings.lines is not None))
     elif target or scope.selector or scope.node or (paths and output == "html"):
-        overview = service.overview(scope, target.name if target else scope.node)
+        node = target.name if target else scope.node
+        overview = service.overview(scope, node, only_failed=output != "json")
         write(_format_overview(overview, output, settings.all))
     else:
         list_pods(service, ListSettings(failed=True, all=settings.all), scope, None, output)

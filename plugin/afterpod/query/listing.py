@@ -233,7 +233,7 @@ def rows(archives: Archives, target: Target | None, options: ListOptions) -> Ite
 
 
 def count_by_status(archives: Archives) -> Counter[str]:
-    if archives.visibility or archives.scope.filters_pods:
+    if archives.visibility or replace(archives.scope, node=None).filters_pods:
         return Counter(row.status for _, row, _ in _in_tables(archives, ListOptions()))
     counts: Counter[str] = Counter()
     for folder in archives.all_folders():

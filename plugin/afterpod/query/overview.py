@@ -41,18 +41,20 @@ def _suspects(rows: list[Row], everywhere: list[Row]) -> list[SuspectNode]:
     return found
 
 
-def _elsewhere(archives: Archives, rows: list[Row]) -> Iterator[Row]:
-    """The latest pods on other nodes that did the work which failed on this one."""
+def _same_work(archives: Archives, rows: list[Row]) -> Iterator[Row]:
+    """The pods that did the work which failed on this node: its own, and the latest of others."""
     by_namespace = defaultdict(set)
     for row in rows:
         if row.has_failed:
             by_namespace[row.namespace].add(row.series)
     for namespace, series in by_namespace.items():
-        others = archives.with_scope(replace(archives.scope, namespace=(namespace,), node=None))
-        options = ListOptions(
-            diagnose=False, series=tuple(series), newest_first=True, limit=MAX_COMPARED
-        )
-        yield from (r for r in listing.rows(others, None, options) if r.node != archives.scope.node)
+        scope = replace(archives.scope, namespace=(namespace,))
+        options = ListOptions(diagnose=False, series=tuple(series), newest_first=True)
+        here = listing.rows(archives.with_scope(scope), None, options)
+        yield from (row for row in here if not row.has_failed)
+        anywhere = archives.with_scope(replace(scope, node=None))
+        latest = listing.rows(anywhere, None, replace(options, limit=MAX_COMPARED))
+        yield from (row for row in latest if row.node != scope.node)
 
 
 def _among(rows: list[Row]) -> list[SuspectNode]:
@@ -61,14 +63,14 @@ def _among(rows: list[Row]) -> list[SuspectNode]:
     )
 
 
-def _message(rows: list[Row], groups: list[FailureGroup]) -> str:
+def _message(pods: int, groups: list[FailureGroup]) -> str:
     failed = sum(group.count for group in groups)
-    if not rows:
+    if not pods:
         return "the archive has no pod that ran on it"
     if not failed:
-        return f"none of {plural(len(rows), 'pod')} failed"
+        return f"none of {plural(pods, 'pod')} failed"
     reasons = sum(not group.is_consequence for group in groups)
-    text = f"{failed:,} of {plural(len(rows), 'pod')} failed"
+    text = f"{failed:,} of {plural(pods, 'pod')} failed"
     return text + (f", for {plural(reasons, 'reason')}" if reasons and failed > 1 else "")
 
 
@@ -82,21 +84,21 @@ def _next_step(groups: list[FailureGroup], suspects: list[SuspectNode], node: st
     return f"`why {groups[0].example} -n {groups[0].namespace}` explains the first group in full."
 
 
-def overview(archives: Archives, node: str | None) -> Overview:
+def overview(archives: Archives, node: str | None, only_failed: bool) -> Overview:
     """Group the failures of the pods that the scope selects. With `node`, add its Events."""
     scope = archives.scope = replace(archives.scope, node=node or archives.scope.node)
-    rows = list(listing.rows(archives, None, ListOptions()))
+    only_failed = only_failed and bool(scope.node)  # without one, all rows are compared
+    rows = list(listing.rows(archives, None, ListOptions(only_failed)))
+    pods = listing.count_by_status(archives).total() if only_failed else len(rows)
     events = event_listing.events(archives, Target(node, "node")) if node else []
-    if not (rows or events):
+    if not (pods or events):
         what = f"node/{node}" if node else "these flags"
         raise NotFoundError(f"nothing matches {what} in {', '.join(map(str, archives.roots))}")
     groups = group_failures(failures_among(rows))
     # A selector says that its pods do the same work.
     suspects = _among(rows) if scope.selector and not scope.node else []
     if groups and not suspects:
-        everywhere = rows
-        if scope.node:
-            everywhere = [*rows, *_elsewhere(archives, rows)]
+        everywhere = [*failures_among(rows), *_same_work(archives, rows)] if scope.node else rows
         suspects = _suspects(rows, everywhere)
     notes = list(map(suspect_note, suspects))
     if node and not archives.access.allows_node_events:
@@ -108,7 +110,7 @@ def overview(archives: Archives, node: str | None) -> Overview:
         cause=groups[0].cause if groups else None,
         blame=groups[0].blame if groups else None,
         retryable=groups[0].retryable if groups else None,
-        message=_message(rows, groups),
+        message=_message(pods, groups),
         diagnosis=example.diagnosis if example and groups[0].signature else None,
         groups=groups,
         suspect_nodes=suspects,

@@ -134,9 +134,14 @@ class QueryService:
             'afterpod/keep-spec: "true" on its pod template'
         )
 
-    def overview(self, scope: Scope, node: str | None = None) -> Overview:
-        """Group the failures of all pods in the scope, or of a node, with that node's Events."""
-        return overview.overview(self._open(scope), node)
+    def overview(
+        self, scope: Scope, node: str | None = None, *, only_failed: bool = False
+    ) -> Overview:
+        """Group the failures of all pods in the scope, or of a node, with that node's Events.
+
+        With `only_failed`, its `pods` need not have the others.
+        """
+        return overview.overview(self._open(scope), node, only_failed)
 
     def logs(
         self, target: Target | None, scope: Scope, options: LogOptions, resume: str | None = None

@@ -189,7 +189,7 @@ class Pages:
     def _why(self, path: str, parameters: Parameters) -> Response:
         frame, target = self._frame(path, parameters), parameters.target
         if target.kind == "node":
-            overview = self._service.overview(parameters.scope, target.name)
+            overview = self._service.overview(parameters.scope, target.name, only_failed=True)
             links = RunLinks(cluster=parameters["cluster"])
             return HTMLResponse(overview_html(overview, links=links, **frame))
         found = run_to_explain(self._service, parameters)
