@@ -29,7 +29,7 @@ PAGES = {
     "Report of 30 days": f"report?since={at(END - 30 * DAY)}",
     "A run": f"why?{RUN}",
     "A run, in any namespace": "why?target=job/train-0",
-    "An unknown name": "why?target=trian-0",
+    "An unknown name": "why?target=trian-0-0-x",
     "A node": "why?target=node/node-3",
     "A log": f"logs?{RUN}",
     "Follow": f"logs?{RUN}&follow=1",
