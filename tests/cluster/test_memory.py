@@ -43,7 +43,8 @@ def test_memory_is_explained_and_silence_is_dated(cluster, namespace, tmp_path):
         return afterpod(*words, "--archive", daemon.archive).stdout
 
     def memory(name, container=0):
-        return json.loads(ask("why", name, "-o=json"))["pods"][0]["containers"][container]["memory"]
+        containers = json.loads(ask("why", name, "-o=json"))["pods"][0]["containers"]
+        return containers[container].get("memory", {})
 
     def outcome(**wanted):
         eventually(lambda: daemon.records(namespace, kind="outcome", **wanted), 180)
