@@ -134,3 +134,19 @@ def test_a_running_job_that_is_silent_has_the_time_of_its_last_output(scene):
     assert f"{scene.time(9)[:10]} 00:00:09 UTC" in answer["notes"][0]
     job.pod("train-c").start().prints("now", at=times.seconds_between(scene.start, times.now()))
     assert "notes" not in scene.why("job/train")
+
+
+def test_a_node_is_judged_alike_with_and_without_its_healthy_pods(scene):
+    job = scene.job()
+    for number in range(12):
+        node, code = ("node-1", int(number < 4)) if number < 5 else ("node-2", 0)
+        job.pod(f"train-{number}", number, node=node).start(number + 1).exit(code, number + 5)
+    scene.commit()
+    service = QueryService([scene.root], warn=pytest.fail)
+    whole, short = (service.overview(Scope(), "node-1", only_failed=only) for only in (False, True))
+    assert (len(whole.pods), len(short.pods)) == (5, 4)
+    assert whole.message == short.message == "4 of 5 pods failed, for 1 reason"
+    assert whole.suspect_nodes == short.suspect_nodes
+    assert [(n.failed, n.succeeded, n.succeeded_elsewhere) for n in short.suspect_nodes] == [
+        (4, 1, 7)
+    ]

@@ -251,9 +251,10 @@ def test_without_a_name_for_its_cluster_a_reader_sees_no_named_one(tmp_path, nam
                 scene.event({"kind": "Job", "name": name}, "Note", f"{number} {'x' * 900}", 1)
             scene.pod(name).start().prints(*[f"{name} line {'x' * 900}"] * 300).exit(1)
     warnings = []
-    seen = everything(
-        QueryService([tmp_path], namespaces, cluster="", warn=warnings.append), "ours", "secrex"
-    )
+    service = QueryService([tmp_path], namespaces, cluster="", warn=warnings.append)
+    seen = everything(service, "ours", "secrex")
+    assert service.count_by_status(ALL) == {"error": 1}
+    assert service.overview(ALL, "node-1", only_failed=True).message == "1 of 1 pod failed"
     assert "ours line" in seen
     assert "secret" not in seen
     assert "--cluster" in warnings[0]

@@ -35,10 +35,10 @@ _Listed = tuple[ListPosition, Row, bool]  # and whether its log has yet to be se
 
 
 def _conditions(
-    archives: Archives, folder: str, options: ListOptions
+    archives: Archives, folder: str, options: ListOptions, beginning: str | None = None
 ) -> tuple[str, dict[str, Any]]:
     scope = archives.scope
-    where, values = archives.row_filter(folder, None)
+    where, values = archives.row_filter(folder, beginning)
     for condition, value in {
         "created <= :until": scope.until,
         "last >= :since": scope.since,
@@ -233,11 +233,12 @@ def rows(archives: Archives, target: Target | None, options: ListOptions) -> Ite
 
 
 def count_by_status(archives: Archives) -> Counter[str]:
-    if archives.visibility or replace(archives.scope, node=None).filters_pods:
+    access = archives.access
+    if access.created or access.periods or replace(archives.scope, node=None).filters_pods:
         return Counter(row.status for _, row, _ in _in_tables(archives, ListOptions()))
     counts: Counter[str] = Counter()
     for folder in archives.all_folders():
-        where, values = _conditions(archives, folder, ListOptions())
+        where, values = _conditions(archives, folder, ListOptions(), beginning="created")
 
         def count(
             table: RunTable, where: str = where, values: dict[str, Any] = values

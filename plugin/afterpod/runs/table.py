@@ -34,6 +34,7 @@ ABANDONED_SECONDS = 3600
 
 # A workload's name without its kind. A query must spell it just so, to use the index.
 BARE_NAME = "substr(name, instr(name, '/') + 1)"
+# `pods_by_node` has all that counting a node's pods needs, since their rows lie far apart.
 _SCHEMA = f"""
 CREATE TABLE stamp (version, modified, generation);
 CREATE TABLE streams (name PRIMARY KEY, state);
@@ -47,7 +48,7 @@ CREATE INDEX pods_by_unit ON pods (unit);
 CREATE INDEX pods_by_creation ON pods (created);
 CREATE INDEX pods_by_end ON pods (last);
 CREATE INDEX pods_by_name ON pods (name, created);
-CREATE INDEX pods_by_node ON pods (node, created);
+CREATE INDEX pods_by_node ON pods (node, created, has_failed, status, is_pod, cluster, unit);
 CREATE INDEX pods_by_series ON pods (series, created);
 CREATE INDEX pods_by_status ON pods (status, created);
 CREATE INDEX failed_pods ON pods (created) WHERE has_failed;
