@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,6 @@ from afterpod.cli.flags import takes
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.render.terminal import printable
 from afterpod.runtime.errors import AfterpodError
-from afterpod.runtime.process import ALLOCATIONS_BETWEEN_COLLECTIONS
 from afterpod.runtime.settings import size_text
 from afterpod.sources.cluster.tracker import ScopeSettings
 
@@ -88,7 +86,6 @@ def command(
     streams; the output of `kubectl logs`; CRI or Docker log files. Any may be gzipped. Records from
     an earlier import are not added again.
     """
-    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)  # a list of objects has millions of parts
     with _progress() as progress:
         result = asyncio.run(pipeline.import_files(paths, writer, scope, workloads, progress))
     if others := counts_text(result.other_kinds):
