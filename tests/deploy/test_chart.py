@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from afterpod import __version__
-from afterpod.cli import daemons
 from afterpod.history.systems import OWNER_KINDS
+from afterpod.pipeline import RunSettings
 from support import REPO, fluent
-from support.deploy import CHART, program, rendered, run, template
+from support.deploy import CHART, program, rendered, run, settings_from, template
 from support.product import Daemon, eventually, free_port
 
 VARIANTS = {
@@ -149,16 +149,8 @@ def test_every_container_is_confined_probed_and_has_requests(objects):
             assert container["resources"]["requests"].keys() == {"cpu", "memory"}
 
 
-def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
-    objects, tmp_path, monkeypatch
-):
+def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(objects, tmp_path):
     taken = []
-
-    async def take(settings):
-        taken.append(settings)
-
-    monkeypatch.setattr(daemons.pipeline, "run", take)
-    monkeypatch.setattr(daemons, "until_signalled", lambda job: job)
     pods = [pod["spec"] for pod in workloads(objects)]
     pods = [pod for pod in pods if "run" in pod["containers"][0].get("args", ())]
     for pod in pods:
@@ -169,7 +161,7 @@ def test_afterpod_takes_the_settings_and_every_path_in_them_is_mounted(
         path.write_text(config["data"]["run.yaml"])
         flags = container["args"][1:]
         here = [f"--config={path}" if flag.startswith("--config=") else flag for flag in flags]
-        daemons.run.main(here, standalone_mode=False)
+        taken.append(settings_from(RunSettings, here))
 
         mounts = [m["mountPath"] for m in container["volumeMounts"] if m["name"] in volumes]
         for wanted in re.findall(r"(?:: |=)(/\S+)", " ".join([path.read_text(), *flags])):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from afterpod.doctor.missing_logs import check_logs
 from afterpod.runtime import times
 from support import manifests
 from support.node import Node
@@ -155,7 +154,8 @@ def test_pods_that_ran_and_left_no_log_are_named_with_their_node(tmp_path):
 def test_excluded_containers_are_those_that_the_readers_exclude(tmp_path, annotations, level):
     pod = record("pod", "p", phase="Running", annotations=annotations)
     write(tmp_path, "events", pod, record("exit", "p"))
-    assert [finding.level for finding in check_logs([tmp_path], 3600)] == [level]
+    report = doctor(tmp_path, "--no-cluster")
+    assert [each.split()[0] for each in report if each.split()[1] == "logs"] == [level]
 
 
 def test_each_missing_permission_is_named(cluster, namespace, tmp_path):

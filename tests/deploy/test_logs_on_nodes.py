@@ -5,18 +5,15 @@ exec`, which test_install.py runs.
 """
 
 import json
-import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
-from afterpod.cli import kubectl
 from afterpod.diagnosis.sampling import WINDOW_LINES
-from afterpod.query.model import Chunk, LogOptions, PodRef, Scope, Target
+from afterpod.query.model import Chunk, PodRef
 from afterpod.query.service import QueryService
-from afterpod.remote.exec_client import ExecClient
-from afterpod.remote.local_copy import LocalCopy
-from support.product import environment, eventually
+from support.kubectl import ImitatedCluster
 from support.scenes import Scene, owner
 
 TRACE = "Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 'lr'"
@@ -39,42 +36,21 @@ def cluster(tmp_path_factory):
     return SimpleNamespace(folder=folder, failed=pod)
 
 
-def release_in(folder):
-    def pod(name):
-        archive = str(folder / name)
-        return SimpleNamespace(name=name, node="node-1", archive=archive, is_running=True)
-
-    def exec_in(pod, command, *_):
-        words = [sys.executable if word == "python" else word for word in command]
-        return ["env", f"AFTERPOD_ARCHIVE={pod.archive}", *words]
-
-    return SimpleNamespace(
-        logs_kept_on="nodes",
-        archiver=pod("archiver"),
-        node_readers=lambda _: {"node-1": pod("node")},
-        readers_on=lambda _: [pod("node")],
-        exec_in=exec_in,
-        successor=lambda pod: pod,
-    )
+def release_of(archives, folder):
+    release = ImitatedCluster(folder)
+    release.add_pod("archiver", archives / "archiver")
+    release.add_pod("node-reader", archives / "node")
+    return release
 
 
 @pytest.fixture
-def plugin(cluster, capfd, monkeypatch):
-    release = release_in(cluster.folder)
-    monkeypatch.setattr(kubectl, "cluster_service", lambda *_, **__: None)
-    monkeypatch.setattr(kubectl, "find_release", lambda *_: release)
-    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
-    monkeypatch.setenv("AFTERPOD_INVOKED_AS", "")  # so that it is restored
+def release(cluster, tmp_path):
+    return release_of(cluster.folder, tmp_path)
 
-    def run(*words, code=0):
-        with pytest.raises(SystemExit) as ended:
-            kubectl._run(list(words))
-        printed, run.said = capfd.readouterr()
-        assert ended.value.code == code, run.said
-        return printed
 
-    run.release = release
-    return run
+@pytest.fixture
+def plugin(release):
+    return lambda *words: release.run(*words).stdout
 
 
 def test_ls_has_the_error_and_the_job_without_pods(plugin):
@@ -103,28 +79,16 @@ def test_logs_without_a_target_come_from_each_node(plugin):
     assert plugin("logs", "--grep", "KeyError", "--no-prefix") == f"{TRACE[-1]}\n" * 2
 
 
-def test_a_node_that_does_not_answer_is_named_and_the_others_are_read(plugin):
-    [reader] = plugin.release.readers_on(None)
-    lost = SimpleNamespace(**vars(reader) | {"node": "node-0", "archive": "/nonexistent"})
-    plugin.release.readers_on = lambda _: [lost, reader]
-    assert plugin("logs", "--grep", "KeyError", "--no-prefix", code=1) == f"{TRACE[-1]}\n" * 2
-    assert "the logs on node node-0 are left out" in plugin.said
-    plugin("logs", "-f", code=2)
+def test_a_node_that_does_not_answer_is_named_and_the_others_are_read(release):
+    release.add_pod("node-reader", "/nonexistent", "node-0")
+    done = release.run("logs", "--grep", "KeyError", "--no-prefix", code=1)
+    assert done.stdout == f"{TRACE[-1]}\n" * 2
+    assert "the logs on node node-0 are left out" in done.stderr
+    release.run("logs", "-f", code=2)
 
 
 def test_a_suggested_command_names_the_plugin_and_not_the_copy(plugin):
     assert "Full log: kubectl afterpod logs n-2 -n ml\n" in plugin("why", "job/nightly-2")
-
-
-@pytest.mark.parametrize("words", [["logs", "-f", "job/nightly-2"], ["wait", "job/later"]])
-def test_an_endless_answer_fails_once_its_copy_is_no_longer_filled(plugin, monkeypatch, words):
-    def caught_up_and_cut_off(copy, export, copy_it=LocalCopy.from_archiver):
-        copy_it(copy, export)
-        copy._connections[0].close()
-
-    monkeypatch.setattr(LocalCopy, "from_archiver", caught_up_and_cut_off)
-    plugin(*words, code=2)
-    assert "archiver" in plugin.said
 
 
 def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
@@ -134,23 +98,39 @@ def test_a_node_sends_only_the_end_of_a_log_for_a_listing(cluster):
     assert chunk.text.count("\n") == WINDOW_LINES + 1
 
 
-def test_a_followed_copy_outlasts_its_connections(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
-    target, client = Target("train", "job"), ExecClient(release_in(tmp_path), "kubectl afterpod")
-    with Scene(tmp_path / "archiver") as archiver:
-        pod = archiver.job().pod("a").start()
-    with Scene(tmp_path / "node") as pod.scene, LocalCopy(client, follow=True) as copy:
+@contextmanager
+def following(folder, *words):
+    """Yield a release, its running pod, and the plugin once that has caught up with both."""
+    with Scene(folder / "archiver") as archiver:
+        job = archiver.job()
+        pod = job.pod("a").start()
+        archiver.event(job.reference, "SuccessfulCreate", "Created pod: a", 1)
+    with Scene(folder / "node") as pod.scene:
         pod.prints("one", "two", at=5, step=0).scene.commit()
-        copy.from_archiver(lambda service: service.export_history(target, Scope(), True))
-        for connection in copy._connections:
-            connection._process.kill()
+        release = release_of(folder, folder)
+        with release.start(*words) as plugin:
+            try:
+                assert plugin.stdout.readline().endswith(("one\n", "Created pod: a\n"))
+                yield release, pod, plugin
+            finally:
+                plugin.terminate()
+
+
+@pytest.mark.parametrize("words", [["logs", "-f"], ["wait"]])
+def test_an_endless_answer_fails_once_its_copy_is_no_longer_filled(tmp_path, words):
+    with following(tmp_path, *words, "job/train") as (release, _, plugin):
+        release.set(refusal="No module named afterpod.cli.in_pod")  # as after a downgrade
+        release.cut_off("archiver-node-1")
+        said = plugin.communicate()[1]
+    assert (plugin.returncode, "archiver-node-1" in said) == (2, True)
+
+
+def test_a_followed_copy_outlasts_its_connections(tmp_path):
+    with following(tmp_path, "logs", "-f", "job/train", "--no-prefix") as (release, pod, plugin):
+        assert plugin.stdout.readline() == "two\n"
+        release.cut_off("archiver-node-1")
+        release.cut_off("node-reader-node-1")
         pod.prints("three", at=5).prints("late", at=2).scene.commit()
-
-        def copied():
-            result = QueryService([copy.archive], warn=pytest.fail).logs(
-                target, Scope(), LogOptions()
-            )
-            return [line.message for batch in result.batches for line in batch.lines]
-
-        eventually(lambda: len(copied()) > 2)
-        assert copied() == ["late", "one", "two", "three"]
+        assert {plugin.stdout.readline() for _ in range(2)} == {"late\n", "three\n"}
+        pod.prints("last", at=6).scene.commit()
+        assert plugin.stdout.readline() == "last\n"  # and no line came twice

@@ -5,15 +5,14 @@ import json
 import os
 import subprocess
 import sys
+from urllib.parse import unquote
 
 import pytest
 
-from afterpod.cli import kubectl_arguments
 from afterpod.remote.exec_client import inflated_lines
 from support import REPO
+from support.kubectl import PLUGIN, ImitatedCluster
 from support.product import afterpod, environment
-
-PLUGIN = [sys.executable, "-c", "from afterpod.cli.kubectl import main; main()"]
 
 
 def plugin(*args, **env):
@@ -23,19 +22,22 @@ def plugin(*args, **env):
 
 
 @pytest.mark.parametrize(
-    ("typed", "for_verb", "for_kubectl", "release"),
+    ("typed", "for_kubectl", "asked"),
     [
-        ("why job/a --context=x -o json", "why job/a -o json", "--context=x", None),
-        ("--context logs -n why ls", "ls -n why", "--context=logs", None),
-        ("logs --grep --context --release a/b", "logs --grep --context", "", "a/b"),
-        ("logs -f --as me -- --as", "logs -f -- --as", "--as=me", None),
-        ("why a --cluster east", "why a --cluster east", "", None),
+        ("why job/a --context=x -o json", "--context=x", 'target={"name":"a","kind":"job"}'),
+        ("--context logs -n why ls", "--context=logs", "/namespaces/why/queries/ls/"),
+        ("logs --grep --context --release a/b", "", '"grep":"--context"'),
+        ("logs -f --as me -- --as", "--as=me", 'target={"name":"--as"'),
+        ("why a --cluster east", "", '"cluster":"east"'),
+        ("why a --release c/d", "", "app.kubernetes.io/instance=d"),
     ],
 )
-def test_each_word_goes_where_it_belongs(typed, for_verb, for_kubectl, release):
-    given = kubectl_arguments.parse(kubectl_arguments.verb_first(typed.split()))
-    assert [given.verb, *given.for_verb] == for_verb.split()
-    assert (given.for_kubectl, given.release) == (for_kubectl.split(), release)
+def test_each_word_goes_where_it_belongs(tmp_path, typed, for_kubectl, asked):
+    cluster = ImitatedCluster(tmp_path, {"release": "a/b"}, may_exec=False)
+    cluster.run(*typed.split(), code=1)
+    *_, last = cluster.calls().values()
+    assert last[: last.index("get")] == for_kubectl.split()
+    assert asked in unquote(" ".join(last))
 
 
 def test_with_a_local_archive_it_is_plain_afterpod(tmp_path):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from afterpod.cli import serve
-from support.deploy import rendered, template
+from afterpod.server.serve_settings import FrontSettings, ServeSettings
+from support.deploy import rendered, settings_from, template
 
 API = {"enabled": True, "apiService": {"enabled": True}}
 
@@ -27,20 +27,12 @@ def of_kind(objects, kind):
         ),
     ],
 )
-def test_each_shape_is_served_from_a_read_only_mount(values, archives, logs_on_nodes, monkeypatch):
-    taken = []
-
-    async def take(settings):
-        taken.append(settings)
-
-    monkeypatch.setattr("afterpod.server.listener.serve", take)
-    monkeypatch.setattr(serve, "until_signalled", lambda job: job)
+def test_each_shape_is_served_from_a_read_only_mount(values, archives, logs_on_nodes):
     objects = rendered(
         {**values, "serve": API | {"inheritNamespaces": ["ci-*"], "allClusters": True}}
     )
     _, container = of_kind(objects, "Deployment")[0]["spec"]["template"]["spec"]["containers"]
-    serve.command.main(container["args"][1:], standalone_mode=False)
-    (settings,) = taken
+    settings = settings_from(ServeSettings, container["args"][1:])
     assert settings.archive == tuple(map(Path, archives))
     assert (settings.logs_on_nodes, settings.inherit_namespace) == (logs_on_nodes, ("ci-*",))
     assert (settings.cluster, settings.all_clusters) == (values.get("clusterName"), True)
@@ -73,9 +65,9 @@ def test_without_rbac_helm_makes_what_the_pods_may_not():
 def test_the_front_registers_an_existing_certificates_ca():
     objects = rendered({"serve": {"tls": {"existingSecret": "ours", "caBundle": "PEM"}}})
     (front,) = of_kind(objects, "Deployment")[1]["spec"]["template"]["spec"]["containers"]
-    settings = serve.front.make_context("front", front["args"][1:]).params
-    assert settings["api_service"]["spec"]["caBundle"] == "UEVN"
-    assert settings["tls_cert"].parent == Path(front["volumeMounts"][1]["mountPath"])
+    settings = settings_from(FrontSettings, front["args"][1:])
+    assert settings.api_service["spec"]["caBundle"] == "UEVN"
+    assert settings.tls_cert.parent == Path(front["volumeMounts"][1]["mountPath"])
 
 
 def test_an_api_service_needs_the_ca_of_an_existing_certificate():

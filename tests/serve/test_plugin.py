@@ -1,47 +1,26 @@
 """When `kubectl afterpod` uses the API, and when it falls back to exec.
 
-kubectl is a script here, so that it can fail on demand. tests/deploy/ uses the
-real one.
+kubectl is imitated, so that it can fail on demand. tests/deploy/ uses the real one.
 """
-
-import json
-import shlex
 
 import pytest
 
-from afterpod.cli import kubectl
-from afterpod.query.service import QueryService
+from support.kubectl import ImitatedCluster
 
 DOWN = "Error from server (ServiceUnavailable): the server is currently unable to handle it"
 
 
 @pytest.fixture
-def way_in(tmp_path, monkeypatch):
-    """Runs the plugin up to its choice, and returns "api" or "exec"."""
+def way_in(tmp_path):
+    """Runs the plugin, and tells its choice from the last thing that it asked kubectl for."""
 
-    def choose(command, served=None, error=None, may_exec=False):
-        answer = shlex.quote(error or json.dumps({"afterpod": served}))
-        (tmp_path / "kubectl").write_text(
-            f'#!/bin/sh\ncase "$*" in\n*can-i*) exit {int(not may_exec)};;\n'
-            f"*) echo {answer} {'>&2; exit 1' if error else ''};;\nesac\n"
-        )
-        (tmp_path / "kubectl").chmod(0o755)
-        with pytest.raises(SystemExit) as ended:
-            kubectl._run(command.split())
-        return ended.value.code
+    def choose(command, served=None, **cluster):
+        cluster = ImitatedCluster(tmp_path, served, **cluster)
+        choose.said = cluster.run(*command.split(), code=1).stderr  # no way leads to an archive
+        if not (calls := list(cluster.calls().values())):
+            return "local"
+        return "exec" if "pods" in calls[-1] else "api" if "/queries/" in calls[-1][-1] else None
 
-    def verb(*_, obj=None, **__):
-        raise SystemExit("api" if obj and isinstance(obj(), QueryService) else "local")
-
-    def find_release(*_):
-        raise SystemExit("exec")
-
-    verb.callback = lambda: None
-    for name in ("ARCHIVE", "CONFIG", "SERVER", "RELEASE"):
-        monkeypatch.delenv(f"AFTERPOD_{name}", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(kubectl, "afterpod", verb)
-    monkeypatch.setattr(kubectl, "find_release", find_release)
     return choose
 
 
@@ -54,9 +33,9 @@ def way_in(tmp_path, monkeypatch):
         DOWN,
     ],
 )
-def test_without_a_working_api_it_uses_exec(way_in, caplog, error):
+def test_without_a_working_api_it_uses_exec(way_in, error):
     assert way_in("ls", error=error) == "exec"
-    assert ("is registered, but does not answer" in caplog.text) == (error == DOWN)
+    assert ("is registered, but does not answer" in way_in.said) == (error == DOWN)
 
 
 @pytest.mark.parametrize(

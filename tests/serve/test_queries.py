@@ -90,11 +90,11 @@ def test_typed_answers_are_equal(server, client):
     assert client.namespaces() == {"ml"}
 
 
-def test_following_gets_lines_that_are_written_later(server, client):
+def test_following_gets_lines_that_are_written_later(server, client, monkeypatch):
     pod = server.scene.pod("talker", namespace="chat").start().prints("one")
     server.scene.commit()
     server.reviews.rights["cho"] = {"chat"}
-    client._connection._token = lambda: "token-of-cho"
+    monkeypatch.setenv("AFTERPOD_TOKEN", "token-of-cho")  # it is read for each request
     batches = client.logs(Target("talker"), Scope(), LogOptions(follow=True)).batches
     lines = (line.message for batch in batches for line in batch.lines)
     assert next(lines) == "one"

@@ -9,6 +9,8 @@ from afterpod.history.objects import Metadata, OwnerObject
 from afterpod.runtime import times
 from afterpod.sources.cluster.list_watch import Update
 from afterpod.sources.cluster.namespace_watch import ANNOTATION, NamespaceWatch
+from support.api_server import http_server, write_kubeconfig
+from support.product import Daemon, eventually, free_port
 
 
 def at(minute):
@@ -92,19 +94,29 @@ def test_the_grant_ends_before_any_other_team_can_have_had_the_name(root):
     assert not namespace_readers.path_of(root, "pr").exists()
 
 
-def test_what_came_and_went_while_the_writer_was_down_is_replayed(root, monkeypatch):
+def test_what_came_and_went_while_the_writer_was_down_is_replayed(root, tmp_path_factory):
     see(started(root, 1, namespace("team")), 2, namespace("other", 2))
     ours, successor = namespace("pr", 3, "team"), namespace("pr", 5)
-    missed = [(ours, False), (ours, True), (namespace("team"), True), (namespace("team", 4), False)]
-    missed += [(successor, False), (successor, True)]
+    missed = [("ADDED", ours), ("DELETED", ours), ("DELETED", namespace("team"))]
+    missed += [("ADDED", namespace("team", 4)), ("ADDED", successor), ("DELETED", successor)]
 
-    def updates(api, watch, version, timeout):
-        assert version == "2"
-        return [Update([change], "3") for change in missed]
+    def answer(request):
+        if request.path != "/api/v1/namespaces":
+            return 403, {}
+        if request.fields.get("resourceVersion") != "2":
+            return 200, None if "watch" in request.fields else {
+                "metadata": {"resourceVersion": "3"}
+            }
+        for _, each in missed:
+            each.metadata.resource_version = "3"
+        events = [{"type": kind, "object": each} for kind, each in missed]
+        return 200, msgspec.json.Encoder().encode_lines(events)
 
-    monkeypatch.setattr("afterpod.sources.cluster.namespace_watch.updates", updates)
-    NamespaceWatch(root).run(None, 60)
-    assert noted(root) == [(at(3), at(5), "team@0")]
+    with http_server(answer) as api:
+        kubeconfig = write_kubeconfig(tmp_path_factory.mktemp("api") / "kubeconfig", api.url)
+        listen = f"--listen=127.0.0.1:{free_port()}"
+        with Daemon(root, "--watch-namespaces", "--kubeconfig", kubeconfig, listen):
+            eventually(lambda: noted(root) == [(at(3), at(5), "team@0")])
 
 
 def test_the_server_admits_the_readers_of_that_namespace_alone(server, get, remote):

@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 import yaml
 
+from afterpod.cli.flags import takes
 from support import REPO
 
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "afterpod-deploy")
@@ -37,6 +39,14 @@ def template(values, release="afterpod", namespace="afterpod", check=True):
     values = {"image": {"repository": REPOSITORY}, **values}
     command = [program("helm"), "template", release, CHART, "-n", namespace, "-f", "-"]
     return run(*command, input=json.dumps(values), check=check)
+
+
+def settings_from(settings, flags):
+    """Parse flags as the verb that takes these settings would."""
+    taken = []
+    verb = click.command()(takes(settings)(lambda parsed: taken.append(parsed)))
+    verb.main(flags, standalone_mode=False)
+    return taken[0]
 
 
 def rendered(values, **options):

@@ -2,14 +2,12 @@
 
 import html
 import re
+import sys
 
 import pytest
 import urllib3
 
-from afterpod.query.service import QueryService
-from afterpod.server.ui import pod_lists
-from afterpod.server.ui.urls import Parameters
-from support.web_page import text_of
+from support.web_page import Ui, text_of
 
 PATHS = ["/", "/why?target=live", "/logs?target=live", "/logs/download?target=live", "/nothing"]
 
@@ -85,18 +83,22 @@ def test_filters(ui, query, shown, hidden):
     assert hidden not in text
 
 
-def test_more_failures_than_are_grouped_at_once_continue_on_an_older_page(ui, monkeypatch):
-    monkeypatch.setattr(pod_lists, "MAX_COUNTED", 3)
-    service, filters = QueryService([ui.scene.root], warn=pytest.fail), {"namespace": "data"}
-    first = pod_lists.list_values(service, Parameters(filters), "/")
-    rest = pod_lists.list_values(service, Parameters(filters | first["older"]), "/")
-    assert [(x["total"], bool(x["older"])) for x in (first, rest)] == [(3, True), (1, False)]
-    assert len({card.group.message for card in first["items"] + rest["items"]}) == 4
-    assert not first["has_all_counts"]
-
-
 def link(response, label):
     return html.unescape(re.search(f'href="([^"]*)"[^>]*>{label}<', response.data.decode())[1])
+
+
+def test_more_failures_than_are_grouped_at_once_continue_on_an_older_page(ui, tmp_path):
+    few = (
+        "from afterpod.server.ui import pod_lists; pod_lists.MAX_COUNTED = 3;"
+        "from afterpod.cli.main import main; main()"
+    )
+    with Ui(tmp_path, "--archive", ui.scene.root, command=[sys.executable, "-c", few]) as small:
+        first = small.get("/?namespace=data")
+        rest = small.get(link(first, "older failures"))
+    assert "the newest 3 failed" in text_of(first)
+    assert ("1 failed" in text_of(rest), "older failures" in text_of(rest)) == (True, False)
+    assert len(set(re.findall(rb"<h3.*\n.*>(.+)</a></h3>", first.data + rest.data))) == 4
+    assert b"</b></a>" not in first.data  # no cause has a count, since that would be too low
 
 
 def test_an_older_run_of_a_name_has_its_own_pages(ui):
