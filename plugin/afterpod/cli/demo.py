@@ -1,20 +1,22 @@
-"""`demo`: runs the replay, and prints commands to try on its archive."""
+"""`demo`: imports the recordings, and prints commands to try on that archive."""
 
 import asyncio
-import logging
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
+from pathlib import Path
 
 import click
 
+from afterpod import demo, pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.cli.flags import takes
 from afterpod.cli.import_ import counts_text
 from afterpod.cli.query_flags import format_report
 from afterpod.cli.query_source import open_service
-from afterpod.demo.replay import replay
+from afterpod.history.workloads import WorkloadSettings
 from afterpod.query.model import Scope, Target
 from afterpod.render.terminal import printable
+from afterpod.runtime.errors import AfterpodError
 from afterpod.sources.cluster.tracker import ScopeSettings
 
 LEAD, LEAD_NAMESPACE = Target("ddp-slow", "job"), "team-a"
@@ -24,22 +26,26 @@ LEAD, LEAD_NAMESPACE = Target("ddp-slow", "job"), "team-a"
 @takes(WriterSettings(writer="demo"), ScopeSettings)
 def command(writer: WriterSettings, scope: ScopeSettings) -> None:
     """Replay recordings of failed pods into an archive, with no cluster."""
-    click.echo("This is a replay of recordings from a real cluster; no cluster is contacted.")
-    click.echo("Their logs go over the Forward protocol, as they would from Fluent.\n")
-    logging.getLogger("afterpod").setLevel(logging.WARNING)
-    records = asyncio.run(replay(writer, scope))
+    click.echo("This is a replay of recordings from a real cluster; no cluster is contacted.\n")
+    recordings = sorted(path.parent for path in Path(demo.__file__).parent.glob("*/watch.jsonl.gz"))
+    result = asyncio.run(pipeline.import_files(recordings, writer, scope, WorkloadSettings()))
+    if result.errors:
+        raise AfterpodError(result.errors[0])
+    service = open_service([writer.archive])
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for family in ("events", "logs"):
+        for record in service.records(family, writer=writer.writer):
+            counts[record.namespace][record.kind] += 1
     root = printable(shlex.quote(str(writer.archive)))
-    namespaces = sorted({record.namespace for record in records})
-    if LEAD_NAMESPACE in namespaces:
+    if LEAD_NAMESPACE in counts:
         click.echo("Three ranks of a PyTorch job died. Two only lost their connection, and the")
         click.echo("third buried its traceback under a footer. The pods no longer exist.")
         click.echo(f"\n$ afterpod why {LEAD} -n {LEAD_NAMESPACE} --archive {root}\n")
-        report = open_service([writer.archive]).why(LEAD, Scope(namespace=(LEAD_NAMESPACE,)))
+        report = service.why(LEAD, Scope(namespace=(LEAD_NAMESPACE,)))
         click.echo(format_report(report, "text"))
     click.echo(f"Archived in {root}, a folder for each namespace:")
-    for namespace in namespaces:
-        own = Counter(record.kind for record in records if record.namespace == namespace)
-        click.echo(f"  {namespace}/  {counts_text(own)}")
+    for namespace in sorted(counts):
+        click.echo(f"  {namespace}/  {counts_text(counts[namespace])}")
     click.echo("\nTry:\n")
     click.echo(f"  afterpod ls --failed --archive {root}")
     click.echo(f"  afterpod why train -n oom-killed --archive {root}")

@@ -1,1 +1,1 @@
-"""`afterpod demo`: recordings of failed pods from a real cluster, and their replay."""
+"""Recordings of failed pods from a real cluster, which `afterpod demo` imports."""
