@@ -47,6 +47,14 @@ def test_a_slow_pattern_is_ended_while_others_get_answers(server, get):
         assert "limit of 2 s of CPU time" in slow.result().body.splitlines()[-1]
 
 
+def test_a_slow_pattern_on_the_shared_page_also_drops_to_the_lowest_priority(server, get):
+    eventually(lambda: SLOW_NICENESS not in priorities(server.process.pid))
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(get, "/logs?target=job/etl&regex=1&q=(a%2B)%2B$", "ann")
+        eventually(lambda: SLOW_NICENESS in priorities(server.process.pid), 90)
+        assert slow.result().code == 429
+
+
 def test_streams_are_limited_for_each_user_and_end_with_their_client(server, get):
     server.reviews.rights["follower"] = {"ml"}
     streams = [get(FOLLOW, "follower", stream=True) for _ in range(STREAMS_PER_USER)]

@@ -23,6 +23,10 @@ def test_a_page_needs_the_token_and_a_loopback_host(ui, path):
         assert ui.get(path, ui.cookie | {"Host": host}).status == 403
 
 
+def test_a_page_can_only_be_read(ui):
+    assert urllib3.request("POST", f"{ui.origin}{ui.root}/pods", headers=ui.cookie).status == 405
+
+
 def test_the_cookie_alone_opens_no_page_and_reveals_no_path(ui):
     for root in "", ui.root[:-1]:
         refused = urllib3.request("GET", f"{ui.origin}{root}/pods", headers=ui.cookie)
@@ -125,6 +129,7 @@ def test_an_older_run_of_a_name_has_its_own_pages(ui):
         ("/report?namespace=data&since=all&by=error", 200, "3 of 3 runs failed"),
         ("/report?namespace=data", 200, "No run in the last 7d"),
         ("/report?by=team", 400, "label:KEY"),
+        ("/pods/?namespace=data", 200, "greedy"),
         ("/nothing", 404, "there is no page /nothing"),
         ("/why", 400, "name a pod"),
         ("/why?target=job/", 400, "KIND/NAME"),

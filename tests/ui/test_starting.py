@@ -40,7 +40,7 @@ def test_an_empty_archive_then_a_damaged_one_and_a_pattern_that_never_ends(tmp_p
     browser.write_text(f'#!/bin/sh\necho "$1" > {opened}.new && mv {opened}.new {opened}\n')
     browser.chmod(0o755)
     impatient = (
-        "from afterpod.server.ui import pages; pages.MAX_REGEX_CPU_SECONDS = 0.2;"
+        "from afterpod.server.ui import local_pages; local_pages.MAX_REGEX_CPU_SECONDS = 0.2;"
         "from afterpod.cli.main import main; main()"
     )
     command = [sys.executable, "-c", impatient]

@@ -69,13 +69,13 @@ async def _serve(service: QueryService, name: str, settings: UiSettings) -> None
     # Imported late, so that --help starts faster.
     from afterpod.server.http_server import bound_socket, run_application
     from afterpod.server.ui.guard import Guard
-    from afterpod.server.ui.pages import Pages, WarningCollector
+    from afterpod.server.ui.local_pages import LocalPages
     from afterpod.server.ui.urls import url
 
-    logging.getLogger("afterpod").addHandler(WarningCollector(logging.WARNING))
+    logging.getLogger("afterpod").addHandler(pages := LocalPages(service, name))
     with bound_socket(settings.listen) as bound:
         address = Address(settings.listen.host, bound.getsockname()[1])
-        guard = Guard(Pages(service, name).application())
+        guard = Guard(pages)
         home = f"http://{address}/"
         filters = {"namespace": settings.namespace, "selector": settings.selector}
         click.echo(url(home, **filters, token=guard.token))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -49,9 +49,14 @@ class Reading(NamedTuple):
 class RelayedResponse(Response):
     """An error before the first data sets the HTTP code. A later one ends the stream visibly."""
 
-    def __init__(self, reading: Reading, content_type: str) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        content_type: str = "",  # a page gives its own
+        refusal: Callable[[Status], Response] = status_response,
+    ) -> None:
         self._messages, self._recheck, self._on_start = reading
-        self._content_type = content_type
+        self._content_type, self._refusal = content_type, refusal
         self._has_started = False
         self._is_between_lines = True
         self._warnings: list[str] = []
@@ -79,9 +84,6 @@ class RelayedResponse(Response):
             await self._write(send, Frame(error=status).line() if status else b"", is_last=True)
         # Otherwise the body is left unfinished, which closes the connection: it has no other way.
 
-    def _refusal(self, status: Status) -> Response:
-        return status_response(status)
-
     async def _relay(self, send: Send) -> Status | None:
         status, checked = None, time.monotonic()
         async for kind, body in self._messages:
@@ -90,6 +92,9 @@ class RelayedResponse(Response):
                 checked = time.monotonic()
             if kind == workers.ERROR:
                 status = msgspec.json.decode(body, type=Status)
+            elif kind == workers.HEAD:
+                code, headers = msgspec.json.decode(body)
+                await self._start(send, code, headers.items())
             elif kind == workers.DATA:
                 await self._write(send, body)
             else:
@@ -107,10 +112,11 @@ class RelayedResponse(Response):
         self._is_between_lines = body.endswith(b"\n")
         async with asyncio.timeout(STALLED_SECONDS):
             if not self._has_started:
-                await self._start(send, 200, [(k.encode(), v.encode()) for k, v in headers])
+                await self._start(send, 200, headers)
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    async def _start(self, send: Send, code: int, headers: list[tuple[bytes, bytes]]) -> None:
+    async def _start(self, send: Send, code: int, headers: Iterable[tuple[str, str]]) -> None:
         self._has_started = True
         self._on_start(code)
-        await send({"type": "http.response.start", "status": code, "headers": headers})
+        encoded = [(name.encode(), value.encode()) for name, value in headers]
+        await send({"type": "http.response.start", "status": code, "headers": encoded})

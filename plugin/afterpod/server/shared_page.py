@@ -1,57 +1,38 @@
 """The page that a team shares. Each visitor signs in, and sees what their own rights allow."""
 
+from functools import partial
 from urllib.parse import urlsplit
 
-import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from afterpod.query.model import ForbiddenError
-from afterpod.query.service import QueryService
 from afterpod.records import is_namespace
-from afterpod.remote.api_format import Status, UnauthorizedError, error_of, status_of
+from afterpod.remote.api_format import Status, error_of, status_of
 from afterpod.render.why_html import render
 from afterpod.runtime.errors import AfterpodError
-from afterpod.server.page_answer import Head, PageAnswer
 from afterpod.server.reads import Reads, log_request
 from afterpod.server.responses import Reading, RelayedResponse
 from afterpod.server.reviews import User
 from afterpod.server.serve_settings import ServeSettings
 from afterpod.server.sessions import CODE_SECONDS, Tickets
-from afterpod.server.ui.guard import HEADERS, STATIC, may_use_cookie, with_headers
-from afterpod.server.ui.pages import Pages, add_warning
-from afterpod.server.ui.urls import ROOT, Parameters, url
+from afterpod.server.ui.guard import HEADERS, may_use_cookie, with_headers
+from afterpod.server.ui.pages import Visit, static_file
+from afterpod.server.ui.urls import ROOT, STATIC, Parameters, url
+from afterpod.server.workers import without_paths
 
 _COOKIE = "__Secure-afterpod"
 _NO_LOGS = "This installation keeps logs on the nodes' own disks, which this page cannot read."
-# For the pages that are made outside a worker, which must read nothing.
-_NO_ARCHIVE = QueryService([], namespaces=[], warn=add_warning)
-
-
-class _PageResponse(RelayedResponse):
-    def __init__(self, reading: Reading, pages: Pages) -> None:
-        super().__init__(reading, content_type="")
-        self._pages = pages
-
-    def _refusal(self, status: Status) -> Response:
-        return self._pages.error_page("", Parameters({}), error_of(status.reason, status.message))
-
-    async def _write(self, send: Send, body: bytes, is_last: bool = False) -> None:
-        if self._has_started:
-            await super()._write(send, body, is_last)
-        else:
-            await self._start(send, *msgspec.structs.astuple(msgspec.json.decode(body, type=Head)))
 
 
 class SharedPage:
     def __init__(self, settings: ServeSettings, reads: Reads) -> None:
         self._reads = reads
         self._root = urlsplit(settings.page_url or "").path.rstrip("/")
-        self._notices = (_NO_LOGS,) if settings.logs_on_nodes else ()
+        self._notices = [_NO_LOGS] if settings.logs_on_nodes else []
         self.codes, self._sessions = Tickets(CODE_SECONDS), Tickets(settings.session_time)
-        self._static = Pages(_NO_ARCHIVE, "").application()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, whole = Request(scope), scope["path"]
@@ -59,16 +40,15 @@ class SharedPage:
             raise HTTPException(404)
         path = whole.removeprefix(self._root) or "/"
         ROOT.set(self._root)
-        answer: ASGIApp
         if path.startswith(STATIC):
-            answer = self._static
+            answer = static_file(path)
         elif path == "/sign-in":
             answer = self._sign_in(request) if request.method == "POST" else _sign_in_page(request)
         elif path == "/sign-out" and request.method == "POST":
             answer = self._sign_out(request)
         else:
             answer = await self._page(request, path)
-        await answer({**scope, "path": path}, receive, with_headers(send, HEADERS))
+        await answer(scope, receive, with_headers(send, HEADERS))
 
     def _with_cookie(self, response: Response, session: str, seconds: float) -> Response:
         path = self._root or "/"
@@ -97,33 +77,37 @@ class SharedPage:
 
     async def _page(self, request: Request, path: str) -> Response:
         user, has_session = None, self._sessions.user_of(_session_of(request)) is not None
+
+        def error_page(status: Status) -> Response:
+            source = user.username if user else ""
+            visit = Visit(request.method, path, Parameters({}), source, has_session)
+            return visit.error_page(error_of(status.reason, status.message))
+
         try:
             user = await self._user_of(request)
             reading = await self._read(request, path, user, has_session)
         except AfterpodError as error:
-            log_request(request, user, status_of(error).code)
-            if isinstance(error, UnauthorizedError):
-                return _sign_in_page(request, 401)
-            pages = Pages(_NO_ARCHIVE, user.username if user else "", (), has_session)
-            return pages.error_page(path, Parameters({}), error)
+            status = status_of(error)
+            log_request(request, user, status.code)
+            return _sign_in_page(request, 401) if status.code == 401 else error_page(status)
 
         async def recheck() -> None:
             await self._user_of(request)
             await reading.recheck()
 
-        pages = Pages(_NO_ARCHIVE, user.username, (), has_session)
-        return _PageResponse(reading._replace(recheck=recheck), pages)
+        return RelayedResponse(reading._replace(recheck=recheck), refusal=error_page)
 
     async def _read(self, request: Request, path: str, user: User, has_session: bool) -> Reading:
-        namespaces = list(Parameters(request.query_params).scope.namespace)
+        given = Parameters(dict(request.query_params))
+        namespaces = list(given.scope.namespace)
         if not (namespaces or await self._reads.reviewer.may_read(user, None)):
             namespaces = await self._reads.namespaces(user)
             if not namespaces:
                 raise ForbiddenError(f"the archive has no namespace that {user.username} may read")
-        passed = {key: request.scope[key] for key in ("type", "method", "query_string")}
-        passed |= {"path": path, "headers": []}
-        answer = PageAnswer(passed, self._root, user.username, has_session, self._notices)
-        return await self._reads.start(request, user, namespaces, answer, is_stream=False)
+        hide = partial(without_paths, roots=self._reads.roots)
+        warnings = list(self._notices)
+        visit = Visit(request.method, path, given, user.username, has_session, warnings, hide)
+        return await self._reads.start(request, user, namespaces, visit, is_stream=False)
 
 
 def _session_of(request: Request) -> str:

@@ -23,13 +23,15 @@ from afterpod.query.service import QueryService
 from afterpod.remote.api_format import LimitError, Status, status_of
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.settings import size_text
-from afterpod.server.page_answer import PageAnswer
+from afterpod.server.ui.pages import Pages, StreamedPage, Visit
+from afterpod.server.ui.urls import ROOT
 
 log = logging.getLogger("afterpod")
 
 # A message to the server is this header, with one of the kinds below and a length, then the bytes.
 HEADER = struct.Struct("!cI")
 DATA, WARNING, ERROR, END = b"D", b"W", b"E", b"Z"
+HEAD = b"H"  # the HTTP code and headers of a page, before its data
 REUSABLE = b"reusable"  # the body of END, from a worker that has stayed small and kept its priority
 PIECE_BYTES = 256 << 10
 # Below the writer and the server, when they share a CPU.
@@ -42,7 +44,7 @@ OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 # A function yields the parts of the response's body.
-Answer = Callable[[QueryService], Iterator[bytes]] | PageAnswer
+Answer = Callable[[QueryService], Iterator[bytes]] | Visit
 
 
 class Task(NamedTuple):
@@ -72,15 +74,20 @@ def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_by
 
     def warn(text: str) -> None:
         text = without_paths(text, task.roots)
-        if isinstance(task.answer, PageAnswer):
-            task.answer.warn(text)
+        if isinstance(task.answer, Visit):
+            task.answer.warnings.append(text)
         else:
             send(WARNING, text.encode(errors="backslashreplace"))
 
-    def write(part: bytes) -> None:
-        for start in range(0, len(part) or 1, PIECE_BYTES):  # an empty part is a heartbeat
-            send(DATA, part[start : start + PIECE_BYTES])
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+    def parts_of(visit: Visit) -> Iterator[bytes]:
+        ROOT.set(visit.root)
+        page = Pages(service).answer(visit)
+        if isinstance(page, StreamedPage):
+            send(HEAD, msgspec.json.encode((200, page.headers)))
+            yield from (part.encode(errors="backslashreplace") for part in page.parts if part)
+        else:
+            send(HEAD, msgspec.json.encode((page.status_code, dict(page.headers))))
+            yield bytes(page.body)
 
     os.environ["AFTERPOD_INVOKED_AS"] = task.invoked_as
     service = QueryService(task.roots, node_events=True, warn=warn, **task.access)
@@ -89,11 +96,11 @@ def _answer(task: Task, connection: socket.socket, cpu_seconds: float, memory_by
         signal.setitimer(signal.ITIMER_VIRTUAL, SLOW_SECONDS)
         # This timer counts CPU time too, and its signal ends the process.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        if isinstance(task.answer, PageAnswer):
-            task.answer.write(service, write, lambda text: without_paths(text, task.roots))
-        else:
-            for part in task.answer(service):
-                write(part)
+        answer = task.answer
+        for part in parts_of(answer) if isinstance(answer, Visit) else answer(service):
+            for start in range(0, len(part) or 1, PIECE_BYTES):  # an empty part is a heartbeat
+                send(DATA, part[start : start + PIECE_BYTES])
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     except AfterpodError as error:
         status = status_of(error)
         status.message = without_paths(status.message, task.roots)

@@ -6,13 +6,14 @@ import secrets
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from afterpod.render.why_html import render
 from afterpod.runtime.settings import Address
-from afterpod.server.ui.urls import ROOT
+from afterpod.server.ui.local_pages import LocalPages
+from afterpod.server.ui.pages import static_file
+from afterpod.server.ui.urls import ROOT, STATIC
 
-STATIC = "/static/"
 _COOKIE = "afterpod"
 _ANY_ROOT = re.compile(r"/~[\w-]+(?=/)")
 HEADERS = {
@@ -55,8 +56,8 @@ class Guard:
     are under a random path, which no other server on this machine can guess.
     """
 
-    def __init__(self, application: ASGIApp) -> None:
-        self._application = application
+    def __init__(self, pages: LocalPages) -> None:
+        self._pages = pages
         self._root = f"/~{secrets.token_urlsafe(12)}"
         self.token = secrets.token_urlsafe(24)
         self._single_use_token: str | None = None
@@ -77,19 +78,24 @@ class Guard:
         return may_use_cookie(request) and _is_same(request.cookies.get(_COOKIE), self.token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, headers = Request(scope), dict(HEADERS)
-        answer: ASGIApp = self._application
-        root = found[0] if (found := _ANY_ROOT.match(scope["path"])) else ""
-        scope = {**scope, "path": scope["path"].removeprefix(root)}
+        ROOT.set(self._root)
+        headers = dict(HEADERS)
+        response = await self._response(Request(scope), headers)
+        await response(scope, receive, with_headers(send, headers))
+
+    async def _response(self, request: Request, headers: dict[str, str]) -> Response:
+        root = found[0] if (found := _ANY_ROOT.match(request.scope["path"])) else ""
+        path = request.scope["path"].removeprefix(root)
         if not _is_loopback(request.headers.get("host", "")):
-            answer = PlainTextResponse("afterpod ui answers only as localhost or 127.0.0.1\n", 403)
-        elif self._logs_in(request):
+            return PlainTextResponse("afterpod ui answers only as localhost or 127.0.0.1\n", 403)
+        if path.startswith(STATIC):
+            return static_file(path)
+        if self._logs_in(request):
             cookie = f"{_COOKIE}={self.token}; Path={self._root}/; HttpOnly; SameSite=Lax"
             headers["Set-Cookie"] = cookie
         elif not (_is_same(root, self._root) and self._has_session(request)):
-            answer = answer if scope["path"].startswith(STATIC) else _token_page()
-        ROOT.set(self._root)
-        await answer(scope, receive, with_headers(send, headers))
+            return HTMLResponse(render("ui_locked.html", url=lambda path: path), 401)
+        return await self._pages.answer(request, path)
 
 
 def _is_loopback(host: str) -> bool:
@@ -100,7 +106,3 @@ def _is_loopback(host: str) -> bool:
     except ValueError:
         return False
     return address.path is None and address.is_local
-
-
-def _token_page() -> Response:
-    return HTMLResponse(render("ui_locked.html", url=lambda path: path), 401)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -195,7 +195,7 @@ class LogView:
             "is_behind": len(records) >= FOLLOWED_LINES,
         }
 
-    def download(self, warnings: list[str]) -> tuple[str, Iterator[str]]:
+    def download(self, warnings: list[str]) -> tuple[str, Generator[str, None, None]]:
         """Give a file name, and the whole log as `afterpod logs` prints it.
 
         `warnings` can grow while the log is read. They end the file, which has no other place.
@@ -207,16 +207,13 @@ class LogView:
         )
         warnings += filter(None, [self.loss])
 
-        def text() -> Iterator[str]:
+        def text() -> Generator[str, None, None]:
             with closing(result.batches):  # type: ignore[type-var]
                 yield from map(formatter.text, result.batches)
             yield formatter.ending()
             if notes := "".join(f"[afterpod] {each}\n" for each in dict.fromkeys(warnings)):
                 yield f"\n[afterpod] This log may be incomplete.\n{notes}"
 
-        name = "-".join(
-            filter(None, [self.pod.pod if self.pod else self.answer.target, self.container])
-        )
-        return re.sub(r"[^A-Za-z0-9.-]", "-", name) + ".incomplete" * bool(
-            warnings
-        ) + ".log", text()
+        names = self.pod.pod if self.pod else self.answer.target, self.container
+        name = re.sub(r"[^A-Za-z0-9.-]", "-", "-".join(filter(None, names)))
+        return f"{name}.incomplete.log" if warnings else f"{name}.log", text()

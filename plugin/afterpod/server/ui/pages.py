@@ -1,33 +1,28 @@
-"""The routes of `afterpod ui`, and the page for each kind of error."""
+"""The pages of `afterpod ui`, and the page for each kind of error.
 
-import asyncio
-import contextlib
-import logging
+Making one is a plain blocking call, for a thread of the local server or a worker of `serve`.
+"""
+
 import re
-import signal
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
-from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
-from starlette.responses import FileResponse, HTMLResponse, Response, StreamingResponse
-from starlette.routing import Route
+from starlette.responses import FileResponse, HTMLResponse, Response
 
 from afterpod.query.model import NotFoundError
 from afterpod.query.service import QueryService
-from afterpod.remote.api_format import LimitError, status_of
+from afterpod.remote.api_format import UnknownRouteError, status_of
 from afterpod.render import why_phrases
 from afterpod.render.why_html import TEMPLATES, as_html, overview_html, render
 from afterpod.runtime.errors import AfterpodError
 from afterpod.server.ui.found_runs import FoundRun, find_run, other_runs, run_to_explain
-from afterpod.server.ui.guard import STATIC
 from afterpod.server.ui.log_view import LogView
 from afterpod.server.ui.pod_lists import list_values, report_values
 from afterpod.server.ui.search_view import SearchView
-from afterpod.server.ui.urls import Parameters, RunLinks, url
+from afterpod.server.ui.urls import ROOT, STATIC, Parameters, RunLinks, url
 
-MAX_REGEX_CPU_SECONDS = 20.0  # for one page of a search, as in `serve`
 MAX_MESSAGE_CHARACTERS = 2000
 _STATIC_FILES = {
     "report.css": "text/css",
@@ -39,80 +34,72 @@ _STATIC_FILES = {
 _HITS = "<!-- hits -->"  # their place in the page
 # An error crosses the API as text alone. In it, each name that may have been meant is indented.
 _SUGGESTION = re.compile(r"(?<=\n  )(\S+)(?= \(in )")
-_warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 
-class WarningCollector(logging.Handler):
-    """Puts the warnings of a query on its page, since they say that the answer is not whole."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        add_warning(record.getMessage())
+class StreamedPage(NamedTuple):
+    headers: dict[str, str]
+    parts: Generator[str, None, None]
 
 
-def add_warning(text: str) -> None:
-    _warnings.get([]).append(text)
-
-
-@contextlib.contextmanager
-def _regex_time_limit() -> Iterator[None]:
-    """Interrupt a pattern that backtracks without end. Only the main thread can be interrupted."""
-
-    def give_up(*_: object) -> None:
-        raise LimitError(
-            f"the search took more than {MAX_REGEX_CPU_SECONDS:g}s of CPU for one page: "
-            "use a simpler pattern, without a repeat inside a repeat such as (a+)+"
-        )
-
-    signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_REGEX_CPU_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+def static_file(path: str) -> Response:
+    """It is served without credentials, so a wrong name gets no page that names the source."""
+    if (name := path.removeprefix(STATIC)) not in _STATIC_FILES:
+        return Response(status_code=404)
+    return FileResponse(TEMPLATES / name, media_type=_STATIC_FILES[name])
 
 
 def _code_of(error: Exception | None) -> int:
     return status_of(error).code if isinstance(error, AfterpodError) else 500 if error else 200
 
 
-def _has_regex(parameters: Parameters) -> bool:
-    return bool(parameters["regex"] and parameters.verbatim("q"))
+@dataclass(frozen=True)
+class Visit:
+    """A request for one page, and what the frame around that shows."""
 
+    method: str
+    path: str  # without `root`
+    given: Parameters
+    source: str
+    may_sign_out: bool = False
+    # The service's are added while the page is made, since they say that the answer is not whole.
+    warnings: list[str] = field(default_factory=list)
+    without_paths: Callable[[str], str] = str
+    root: str = field(default_factory=ROOT.get)
 
-async def _streamed(parts: Iterator[str], has_regex: bool = False) -> AsyncIterator[bytes]:
-    """Close the source when the browser leaves: a server allows a user only a few queries."""
-    with contextlib.closing(parts):  # type: ignore[type-var]
-        while True:
-            if has_regex:
-                await asyncio.sleep(0)
-                with _regex_time_limit():
-                    part = next(parts, None)
-            else:
-                part = await run_in_threadpool(next, parts, None)
-            if part is None:
-                return
-            if part:
-                yield part.encode(errors="backslashreplace")
+    @property
+    def frame(self) -> dict[str, object]:
+        return {**vars(self), "frame": "ui_frame.html", "url": url}
+
+    def problem(self, error: Exception | None) -> dict[str, object] | None:
+        if error is None:
+            return None
+        message = why_phrases.cut(self.without_paths(str(error)), MAX_MESSAGE_CHARACTERS)
+        return {"code": _code_of(error), "parts": _SUGGESTION.split(message)}
+
+    def page(self, template: str, error: Exception | None = None, /, **values: object) -> Response:
+        text = render(template, problem=self.problem(error), **self.frame, **values)
+        return HTMLResponse(text, _code_of(error))
+
+    def error_page(self, error: Exception) -> Response:
+        return self.page("ui_error.html", error)
+
+    def page_with_form(
+        self, template: str, read: Callable[[], Mapping[str, object]], **defaults: object
+    ) -> Response:
+        """Show what `read` gives, or its error under the form, where that can be corrected."""
+        try:
+            return self.page(template, **{**defaults, **read()})
+        except AfterpodError as error:
+            return self.page(template, error, **defaults)
 
 
 class Pages:
-    """`source` and `notices` are shown on every page."""
-
-    def __init__(
-        self,
-        service: QueryService,
-        source: str,
-        notices: tuple[str, ...] = (),
-        may_sign_out: bool = False,
-        without_paths: Callable[[str], str] = str,
-    ) -> None:
-        self._service, self._source = service, source
-        self._notices, self._may_sign_out = notices, may_sign_out
-        self._without_paths = without_paths
+    def __init__(self, service: QueryService) -> None:
+        self._service = service
         self._latest_run: FoundRun | None = None
 
-    def application(self) -> Starlette:
-        views = {
+    def answer(self, visit: Visit) -> Response | StreamedPage:
+        views: dict[str, Callable[[Visit], Response | StreamedPage]] = {
             "/": self._list,
             "/pods": self._list,
             "/report": self._report,
@@ -121,95 +108,48 @@ class Pages:
             "/search": self._search,
             "/logs/download": self._download,
         }
-        routes = [self._route(path, view) for path, view in views.items()]
-        routes.append(Route(STATIC + "{name}", self._static))
-        return Starlette(routes=routes, exception_handlers={404: self._no_such_page})
-
-    def _route(self, path: str, view: Callable[[str, Parameters], Response]) -> Route:
-        async def answer(request: Request) -> Response:
-            parameters = Parameters(request.query_params)
-            _warnings.set([*self._notices])
-            try:
-                if _has_regex(parameters):
-                    with _regex_time_limit():
-                        return view(path, parameters)
-                return await run_in_threadpool(view, path, parameters)
-            except (AfterpodError, OSError) as error:
-                return self.error_page(path, parameters, error)
-
-        return Route(path, answer)
-
-    def _frame(self, path: str, parameters: Parameters) -> dict[str, object]:
-        return {
-            "frame": "ui_frame.html",
-            "source": self._source,
-            "may_sign_out": self._may_sign_out,
-            "path": path,
-            "given": parameters,
-            "url": url,
-            "warnings": _warnings.get([]),
-        }
-
-    def _problem(self, error: Exception | None) -> dict[str, object] | None:
-        if error is None:
-            return None
-        message = why_phrases.cut(self._without_paths(str(error)), MAX_MESSAGE_CHARACTERS)
-        return {"code": _code_of(error), "parts": _SUGGESTION.split(message)}
-
-    def _page(
-        self,
-        template: str,
-        path: str,
-        parameters: Parameters,
-        error: Exception | None = None,
-        /,
-        **values: object,
-    ) -> Response:
-        frame = self._frame(path, parameters)
-        page = render(template, problem=self._problem(error), **frame, **values)
-        return HTMLResponse(page, _code_of(error))
-
-    def error_page(self, path: str, parameters: Parameters, error: Exception) -> Response:
-        return self._page("ui_error.html", path, parameters, error)
-
-    def _list(self, path: str, parameters: Parameters) -> Response:
+        visit = replace(visit, path=visit.path.rstrip("/") or "/")
         try:
-            values = list_values(self._service, parameters, path)
-        except AfterpodError as error:  # shown under the filters, where it can be corrected
-            return self._page("ui_list.html", path, parameters, error, period="", namespaces=[])
-        return self._page("ui_list.html", path, parameters, **values)
+            if visit.path not in views:
+                raise NotFoundError(f"there is no page {visit.path}")
+            if visit.method not in ("GET", "HEAD"):
+                raise UnknownRouteError("the archive is read-only")
+            return views[visit.path](visit)
+        except (AfterpodError, OSError) as error:
+            return visit.error_page(error)
 
-    def _report(self, path: str, parameters: Parameters) -> Response:
-        try:
-            values = report_values(self._service, parameters)
-        except AfterpodError as error:
-            return self._page("ui_report.html", path, parameters, error)
-        return self._page("ui_report.html", path, parameters, **values)
+    def _list(self, visit: Visit) -> Response:
+        read = partial(list_values, self._service, visit.given, visit.path)
+        return visit.page_with_form("ui_list.html", read, period="", namespaces=[])
 
-    def _why(self, path: str, parameters: Parameters) -> Response:
-        frame, target = self._frame(path, parameters), parameters.target
-        if target.kind == "node":
-            overview = self._service.overview(parameters.scope, target.name, only_failed=True)
-            links = RunLinks(cluster=parameters["cluster"])
+    def _report(self, visit: Visit) -> Response:
+        read = partial(report_values, self._service, visit.given)
+        return visit.page_with_form("ui_report.html", read)
+
+    def _why(self, visit: Visit) -> Response:
+        frame, given = visit.frame, visit.given
+        if given.target.kind == "node":
+            overview = self._service.overview(given.scope, given.target.name, only_failed=True)
+            links = RunLinks(cluster=given["cluster"])
             return HTMLResponse(overview_html(overview, links=links, **frame))
-        found = run_to_explain(self._service, parameters)
-        frame |= {"links": found.links, **other_runs(self._service, parameters, found)}
+        found = run_to_explain(self._service, given)
+        frame |= {"links": found.links, **other_runs(self._service, given, found)}
         return HTMLResponse(as_html(found.report, False, False, "ui_workload.html", **frame))
 
-    def _search(self, path: str, parameters: Parameters) -> Response:
+    def _search(self, visit: Visit) -> Response | StreamedPage:
         try:
-            view = SearchView(self._service, parameters)
-            hits = view.hits() if parameters.verbatim("q") else None
+            view = SearchView(self._service, visit.given)
+            if not visit.given.verbatim("q"):
+                return visit.page("ui_search.html", view=view)
+            hits = view.hits()
         except AfterpodError as error:
-            return self._page("ui_search.html", path, parameters, error, view=None)
-        if hits is None:
-            return self._page("ui_search.html", path, parameters, view=view)
+            return visit.page("ui_search.html", error, view=None)
 
         def around_hits(error: Exception | None = None) -> list[str]:
-            values = {"view": view, "stopped": self._problem(error), "problem": None}
-            return render("ui_search.html", **values, **self._frame(path, parameters)).split(_HITS)
+            values = {"view": view, "stopped": visit.problem(error), "problem": None}
+            return render("ui_search.html", **values, **visit.frame).split(_HITS)
 
-        def parts() -> Iterator[str]:
+        def parts() -> Generator[str, None, None]:
             yield around_hits()[0]
             try:
                 yield from hits
@@ -218,35 +158,20 @@ class Pages:
             else:
                 yield around_hits()[1]
 
-        return StreamingResponse(_streamed(parts(), _has_regex(parameters)), media_type="text/html")
+        return StreamedPage({"content-type": "text/html; charset=utf-8"}, parts())
 
-    def _log_view(self, parameters: Parameters) -> LogView:
+    def _log_view(self, given: Parameters) -> LogView:
         """Reuse the run while its log is scrolled: explaining it costs more than a page."""
-        run, named = self._latest_run, parameters.only("target", "namespace", "cluster", "run")
-        if not (run and run.links.parameters == named and parameters.only("before", "after")):
-            run = self._latest_run = find_run(self._service, parameters)
-        return LogView(self._service, parameters, run)
+        run, named = self._latest_run, given.only("target", "namespace", "cluster", "run")
+        if not (run and run.links.parameters == named and given.only("before", "after")):
+            run = self._latest_run = find_run(self._service, given)
+        return LogView(self._service, given, run)
 
-    def _log(self, path: str, parameters: Parameters) -> Response:
-        view = self._log_view(parameters)
-        try:
-            values = view.page_values()
-        except AfterpodError as error:
-            return self._page("ui_log.html", path, parameters, error, view=view, lines=[])
-        return self._page("ui_log.html", path, parameters, view=view, **values)
+    def _log(self, visit: Visit) -> Response:
+        view = self._log_view(visit.given)
+        return visit.page_with_form("ui_log.html", view.page_values, view=view, lines=[])
 
-    def _download(self, _: str, parameters: Parameters) -> Response:
-        name, text = self._log_view(parameters).download(_warnings.get())
-        headers = {"Content-Disposition": f'attachment; filename="{name}"'}
-        return StreamingResponse(_streamed(text), headers=headers, media_type="text/plain")
-
-    async def _static(self, request: Request) -> Response:
-        if (name := request.path_params["name"]) not in _STATIC_FILES:
-            return Response(status_code=404)
-        return FileResponse(TEMPLATES / name, media_type=_STATIC_FILES[name])
-
-    async def _no_such_page(self, request: Request, _: Exception) -> Response:
-        path = request.scope["path"]
-        if path.startswith(STATIC):  # reached without the token, so it must not name the source
-            return Response(status_code=404)
-        return self.error_page(path, Parameters({}), NotFoundError(f"there is no page {path}"))
+    def _download(self, visit: Visit) -> StreamedPage:
+        name, text = self._log_view(visit.given).download(visit.warnings)
+        headers = {"content-disposition": f'attachment; filename="{name}"'}
+        return StreamedPage(headers | {"content-type": "text/plain; charset=utf-8"}, text)

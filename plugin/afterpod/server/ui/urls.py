@@ -7,13 +7,14 @@ from typing import TypeVar
 from urllib.parse import urlencode
 
 from afterpod.query.model import DiagnosisAnswer, OtherRun, PodAnswer, Row, Scope, Target
-from afterpod.runtime.errors import UsageError
+from afterpod.runtime.errors import UsageError, parsed
 from afterpod.runtime.settings import namespace_name
 
 T = TypeVar("T")
 
 # What comes before the path of every page. The guard sets it for each request.
 ROOT = ContextVar("root", default="")
+STATIC = "/static/"
 
 
 def url(path: str, /, **parameters: object) -> str:
@@ -36,10 +37,7 @@ class Parameters:
         return self._values.get(name, "")
 
     def parsed(self, name: str, parse: Callable[[str], T]) -> T | None:
-        try:
-            return parse(self[name]) if self[name] else None
-        except ValueError as error:
-            raise UsageError(f"{name}: {error}") from None
+        return parsed(parse, self[name], name) if self[name] else None
 
     def only(self, *names: str) -> dict[str, str]:
         return {name: self[name] for name in names if self[name]}
