@@ -94,6 +94,17 @@ def test_the_grant_ends_before_any_other_team_can_have_had_the_name(root):
     assert not namespace_readers.path_of(root, "pr").exists()
 
 
+def test_busy_namespaces_do_not_have_the_position_written_at_each_change(root):
+    watch = started(root, 1, namespace("team"))
+    position = root / namespace_readers.FOLDER / "position"
+    see(watch, 1, namespace("other", 1))
+    assert b"other" not in position.read_bytes()
+    see(watch, 1, namespace("pr", 1, "team"))  # a grant is saved at once, and its position with it
+    assert (noted(root), b"other" in position.read_bytes()) == ([(at(1), None, "team@0")], True)
+    see(watch, 2, namespace("later", 2))
+    assert b"later" in position.read_bytes()
+
+
 def test_what_came_and_went_while_the_writer_was_down_is_replayed(root, tmp_path_factory):
     see(started(root, 1, namespace("team")), 2, namespace("other", 2))
     ours, successor = namespace("pr", 3, "team"), namespace("pr", 5)

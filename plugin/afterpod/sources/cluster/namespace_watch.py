@@ -8,14 +8,22 @@ from msgspec.structs import replace
 from afterpod.archive import disk
 from afterpod.archive.read import namespace_readers
 from afterpod.archive.read.namespace_readers import Readers
-from afterpod.history.objects import Metadata, OwnerObject
+from afterpod.history.objects import OwnerObject
 from afterpod.runtime import metrics, times
 from afterpod.sources.cluster.list_watch import Resource, Update, Watch, updates
 from afterpod.transport.kube_api import Api
 
 ANNOTATION = "afterpod/readers-from"
 PART = "readers-from"
+# The position lists every namespace. Unless a grant has changed, it is saved at most this often.
+POSITION_SECONDS = 30
 _WATCH = Watch(Resource("namespaces", "/api/v1", OwnerObject))
+
+
+class _Namespace(msgspec.Struct, array_like=True, gc=False):
+    uid: str
+    created: str
+    readers_from: str
 
 
 class _Position(msgspec.Struct):
@@ -23,11 +31,7 @@ class _Position(msgspec.Struct):
 
     until: str = ""
     version: str | None = None
-    existing: dict[str, Metadata] = {}
-
-
-def _creation_of(namespace: Metadata) -> str:
-    return times.normalized(namespace.creation_timestamp or "")
+    existing: dict[str, _Namespace] = {}
 
 
 class NamespaceWatch:
@@ -40,7 +44,7 @@ class NamespaceWatch:
         except (OSError, ValueError):
             saved = _Position()
         self._watched_until, self._version = saved.until, saved.version
-        self._existing = saved.existing
+        self._existing, self._saved_at = saved.existing, times.to_text(0)
         for path in self._folder.glob("*.json"):
             try:
                 self._readers[path.stem] = namespace_readers.load(root, path.stem)
@@ -59,12 +63,9 @@ class NamespaceWatch:
     def apply(self, update: Update, now: str) -> None:
         for seen, is_deleted in update.objects:
             name, annotations = seen.metadata.name, seen.metadata.annotations or {}
-            self._existing[name] = Metadata(
-                name=name,
-                uid=seen.metadata.uid,
-                creation_timestamp=seen.metadata.creation_timestamp,
-                annotations={ANNOTATION: annotations.get(ANNOTATION, "")},
-            )
+            created = times.normalized(seen.metadata.creation_timestamp or "")
+            named = annotations.get(ANNOTATION, "").strip()
+            self._existing[name] = _Namespace(seen.metadata.uid, created, named)
             if update.version:  # not a part of a list, in which the other namespace may come later
                 self._note(name, now)
             if is_deleted:
@@ -77,20 +78,22 @@ class NamespaceWatch:
                 self._note(name, self._watched_until)
         if update.version:
             self._watched_until, self._version = now, update.version
-            self._save()
+            is_recent = 0 <= times.seconds_between(self._saved_at, now) < POSITION_SECONDS
+            if self._unsaved or not is_recent:
+                self._save()
 
     def _note(self, name: str, watched_until: str) -> None:
         before, current = self._readers.get(name, []), self._existing.get(name)
-        created = _creation_of(current) if current else None
+        created = current.created if current else None
         after = []
         for each in before:
             if not (current and each.uid == current.uid):
                 deleted = each.deleted or watched_until or each.created
                 after.append(replace(each, deleted=min(deleted, created or deleted)))
-        if current and (named := (current.annotations or {}).get(ANNOTATION, "").strip()):
+        if current and (named := current.readers_from):
             # The other's uid is kept, so that a later namespace of that name gets nothing.
             known = (e for e in before if (e.uid, e.readers_from) == (current.uid, named))
-            after.append(next(known, None) or self._new_readers(current, named, watched_until))
+            after.append(next(known, None) or self._new_readers(name, watched_until))
         self._set(name, after)
 
     def _set(self, name: str, readers: list[Readers]) -> None:
@@ -98,15 +101,16 @@ class NamespaceWatch:
             self._readers[name] = readers
             self._unsaved.add(name)
 
-    def _new_readers(self, namespace: Metadata, named: str, watched_until: str) -> Readers:
-        created, other = _creation_of(namespace), self._existing.get(named)
-        if other and _creation_of(other) > max(created, watched_until):
+    def _new_readers(self, name: str, watched_until: str) -> Readers:
+        own = self._existing[name]
+        other = self._existing.get(own.readers_from)
+        if other and other.created > max(own.created, watched_until):
             other = None  # the annotation can be older than it, and mean an earlier namespace
         if not other:
             why = f"its {ANNOTATION} names none that is known to have existed when it was set"
             fix = "remove it, and set it again"
-            metrics.warn(PART, f"namespace {namespace.name} will have no readers: {why}; {fix}")
-        return Readers(namespace.uid, created, named, other.uid if other else None)
+            metrics.warn(PART, f"namespace {name} will have no readers: {why}; {fix}")
+        return Readers(own.uid, own.created, own.readers_from, other.uid if other else None)
 
     def _save(self) -> None:
         """What cannot be written is tried again at the next update."""
@@ -124,4 +128,5 @@ class NamespaceWatch:
         except OSError as error:
             metrics.failing(PART, f"cannot note namespaces' readers in {self._folder}: {error}")
         else:
+            self._saved_at = position.until
             metrics.working(PART)
