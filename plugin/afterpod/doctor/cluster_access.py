@@ -48,12 +48,10 @@ class ClusterAccess:
             yield failure(problem, _FIX_KUBECONFIG)
             return
         try:
-            version = msgspec.json.decode(api.get("/version", {}, CONNECT_SECONDS), type=_Version)
+            version = api.decode(api.get("/version", {}, CONNECT_SECONDS), _Version)
         except ApiError as error:
             is_refused = error.status in (UNAUTHORIZED, FORBIDDEN)
             yield failure(str(error), f"renew {api.credentials}" if is_refused else _FIX_NETWORK)
-        except ValueError:
-            yield failure(f"{api.host} does not answer as a Kubernetes API server", _FIX_NETWORK)
         else:
             self._api = api
             yield ok(f"Kubernetes {version.git_version} at {api.host}, using {api.credentials}")

@@ -131,11 +131,15 @@ class Api:
     def find(self, path: str, shape: type[T]) -> T | None:
         """Get an object, if it exists."""
         try:
-            return msgspec.json.decode(self.ask(path), type=shape)
+            return self.decode(self.ask(path), shape)
         except ApiError as error:
             if error.status == 404:
                 return None
             raise
+
+    def decode(self, body: bytes, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(body, type=shape)
         except ValueError:
             raise ApiError(0, f"{self.host} does not answer as a Kubernetes API server") from None
 

@@ -1,16 +1,12 @@
 """Finds which kinds of owner the API server serves, and at which paths."""
 
 from collections.abc import Collection
-from typing import TypeVar
 
 import msgspec
 
 from afterpod.history.objects import OwnerObject
 from afterpod.sources.cluster.list_watch import Resource
-from afterpod.transport.kube_api import CONNECT_SECONDS, Api, ApiError
-
-T = TypeVar("T")
-NOT_FOUND = 404
+from afterpod.transport.kube_api import Api
 
 
 class _Version(msgspec.Struct, rename="camel"):
@@ -36,26 +32,16 @@ class _Resources(msgspec.Struct):
     resources: list[_Resource] = []
 
 
-def _get(api: Api, path: str, answer: type[T]) -> T:
-    try:
-        return msgspec.json.decode(api.get(path, {}, CONNECT_SECONDS), type=answer)
-    except ValueError:
-        raise ApiError(0, f"{api.host} does not answer {path} as an API server does") from None
-    except ApiError as error:
-        if error.status != NOT_FOUND:
-            raise
-        return answer()  # it was removed a moment ago
-
-
 def discover(api: Api, kinds: Collection[str]) -> dict[str, Resource]:
     """Maps each GROUP/Kind that is served to its best version. Raises ApiError."""
     wanted = {kind.partition("/")[0] for kind in kinds}
     found: dict[str, Resource] = {}
-    for group in _get(api, "/apis", _Groups).groups:
+    for group in (api.find("/apis", _Groups) or _Groups()).groups:
         # The kinds of one group can differ in their versions, as Kubeflow's MPIJob does.
         for version in group.versions if group.name in wanted else ():
             prefix = f"/apis/{version.group_version}"
-            for each in _get(api, prefix, _Resources).resources:
+            served = api.find(prefix, _Resources)  # unless it was removed a moment ago
+            for each in served.resources if served else ():
                 kind = f"{group.name}/{each.kind}"
                 if kind in kinds and each.namespaced and "/" not in each.name:
                     found.setdefault(kind, Resource(each.name, prefix, OwnerObject, kind))

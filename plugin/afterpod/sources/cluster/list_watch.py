@@ -101,7 +101,6 @@ class Update(NamedTuple):
     version: str | None = None  # to resume from, once these are committed
     listed: set[str] | None = None  # at the end of a list, all the uids in it
     failed: bool = False
-    error: ApiError | None = None  # ends the watch of a custom resource, which may be gone
 
     def records_for(self, history: History, watch: Watch) -> list[Record]:
         """Show the objects to the history, and return what is new."""
@@ -134,6 +133,7 @@ class _MetadataOnly(msgspec.Struct):
 
 
 def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iterator[Update]:
+    """Yield for ever. Only the watch of a custom resource, which may be gone, raises ApiError."""
     backoff = Backoff()
     brief_watches = 0
     may_be_another_cluster = True
@@ -152,9 +152,8 @@ def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iter
             for update in _watch(api, watch, version, timeout):
                 yield update
                 version = update.version or version
-            if version != resumed_from or time.monotonic() - started >= min(
-                BRIEF_SECONDS, timeout / 2
-            ):
+            has_lasted = time.monotonic() - started >= min(BRIEF_SECONDS, timeout / 2)
+            if version != resumed_from or has_lasted:
                 brief_watches = 0
                 backoff.reset()
                 yield Update([], version)
@@ -166,8 +165,7 @@ def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iter
             if error.status == GONE:
                 version = None
             elif watch.resource.owner_kind:
-                yield Update([], error=error)
-                return
+                raise
             else:
                 may_be_another_cluster = True
                 problem = (
@@ -181,13 +179,8 @@ def updates(api: Api, watch: Watch, version: str | None, timeout: float) -> Iter
 
 
 def _page(api: Api, watch: Watch, limit: int, after: str | None, timeout: float) -> _Page:
-    body = api.get(
-        watch.path, {**watch.query, "limit": limit, "continue": after}, _read_timeout(timeout)
-    )
-    try:
-        return msgspec.json.decode(body, type=_Page)
-    except ValueError:
-        raise ApiError(0, f"{api.host} does not answer as a Kubernetes API server") from None
+    query = watch.query | {"limit": limit, "continue": after}
+    return api.decode(api.get(watch.path, query, _read_timeout(timeout)), _Page)
 
 
 def _read_timeout(timeout: float) -> float:

@@ -6,14 +6,14 @@ so a failure is a warning and never makes afterpod unhealthy.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Mapping
+from itertools import count
 
 from afterpod.history.pod_history import History
 from afterpod.records import Record
 from afterpod.runtime import metrics, times
 from afterpod.runtime.tasks import in_daemon_thread
-from afterpod.sources.cluster.discovery import NOT_FOUND, discover
+from afterpod.sources.cluster.discovery import discover
 from afterpod.sources.cluster.list_watch import Update, Watch
 from afterpod.transport.kube_api import Api, ApiError
 
@@ -23,11 +23,11 @@ log = logging.getLogger("afterpod")
 DISCOVERY_SECONDS = 15
 # Each refused request is a line in the cluster's audit log, so those are repeated less often.
 ROUNDS_AFTER_REFUSAL = 4
-FORBIDDEN = 403
+FORBIDDEN, NOT_FOUND = 403, 404
 _POSITIONS = "watch/owner/"
 
-# Runs a watch from a resourceVersion, and applies its updates until one has an error.
-Follow = Callable[[Watch, str | None, Callable[[Update], None]], Awaitable[None]]
+# Gives a watch's updates from a resourceVersion on, until it raises ApiError.
+Follow = Callable[[Watch, str | None], AsyncIterator[Update]]
 Publish = Callable[[list[Record], Mapping[str, bytes | None]], None]
 _Key = tuple[str, str | None]  # GROUP/Kind and namespace
 
@@ -56,44 +56,38 @@ class OwnerWatcher:
         self._versions = {
             key: saved[name].decode() for key in self._keys if (name := _position_key(key)) in saved
         }
-        self._tasks: dict[_Key, asyncio.Future[None]] = {}
+        self._running: set[_Key] = set()
         self._refused: set[_Key] = set()
         self._unreported: dict[str, None] = {}  # resources that were refused for the first time
 
     async def run(self, watch_timeout: float) -> None:
-        rounds = 0
-        try:
-            while True:
-                await self._start_watches(retries_refused=rounds % ROUNDS_AFTER_REFUSAL == 0)
-                rounds += 1
+        async with asyncio.TaskGroup() as tasks:
+            for rounds in count():
+                await self._start_watches(tasks, retries_refused=rounds % ROUNDS_AFTER_REFUSAL == 0)
                 await asyncio.sleep(1)  # so that one warning names all that are refused
                 self._warn_of_refusals()
                 await asyncio.sleep(max(min(DISCOVERY_SECONDS, watch_timeout) - 1, 0))
-        finally:
-            for task in self._tasks.values():
-                task.cancel()
 
-    async def _start_watches(self, retries_refused: bool) -> None:
-        for key in [key for key, task in self._tasks.items() if task.done()]:
-            self._tasks.pop(key).result()  # a bug in it must not pass unnoticed
+    async def _start_watches(self, tasks: asyncio.TaskGroup, retries_refused: bool) -> None:
+        idle = [key for key in self._keys if key not in self._running]
         try:
             resources = await in_daemon_thread(lambda: discover(self._api, self._kinds))
         except ApiError as error:
             if error.status:  # the pods' watch reports a server that does not answer
                 metrics.warn("discovery", f"cannot look for the kinds that own pods: {error}")
             return
-        for key in self._keys:
-            if key in self._tasks or (key in self._refused and not retries_refused):
-                continue
+        for key in (key for key in idle if retries_refused or key not in self._refused):
             if resource := resources.get(key[0]):
-                watch, version = Watch(resource, key[1]), self._versions.get(key)
-                following = self._follow(watch, version, partial(self._apply, key, watch))
-                self._tasks[key] = asyncio.ensure_future(following)
+                tasks.create_task(self._run_watch(key, Watch(resource, key[1])))
             else:
                 self._give_up(key)
 
-    def _apply(self, key: _Key, watch: Watch, update: Update) -> None:
-        if error := update.error:
+    async def _run_watch(self, key: _Key, watch: Watch) -> None:
+        self._running.add(key)
+        try:
+            async for update in self._follow(watch, self._versions.get(key)):
+                self._apply(key, watch, update)
+        except ApiError as error:
             if error.status == FORBIDDEN and key not in self._refused:
                 self._refused.add(key)
                 self._unreported[watch.resource.full_name] = None
@@ -101,7 +95,9 @@ class OwnerWatcher:
                 self._give_up(key)
             elif error.status:
                 metrics.warn(watch.name, f"cannot watch {watch.name}: {error}; trying again")
-            return
+        self._running.remove(key)
+
+    def _apply(self, key: _Key, watch: Watch, update: Update) -> None:
         records = update.records_for(self._history, watch)
         if update.listed is not None:
             records += self._history.after_listing_owners(*key, update.listed, times.now())

@@ -5,7 +5,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -208,14 +208,10 @@ class Tracker:
         if watch.resource is EVENTS:  # so that the first Events find their pods and Jobs
             for resource in (PODS, JOBS):
                 await self._has_started[Watch(resource, watch.namespace)].wait()
-
-        def apply(update: Update) -> None:
-            nonlocal last_update
+        known = self._positions.get(watch)
+        async for update in self._follow(watch, known.version if known else None):
             last_update = last_update if update.failed else time.monotonic()
             self._apply(watch, update)
-
-        known = self._positions.get(watch)
-        await self._follow(watch, known.version if known else None, apply)
 
     async def _watch_owners(self, api: Api) -> None:
         for watch, started in self._has_started.items():
@@ -226,36 +222,33 @@ class Tracker:
         )
         await watcher.run(self._settings.watch_timeout)
 
-    async def _follow(
-        self, watch: Watch, version: str | None, apply: Callable[[Update], None]
-    ) -> None:
-        """Read a watch in a thread, and apply its updates here, up to one with an error."""
-        queue: asyncio.Queue[Update] = asyncio.Queue()
+    async def _follow(self, watch: Watch, version: str | None) -> AsyncIterator[Update]:
+        """Run `updates` in a thread, and yield each one when there is room for its records."""
+        queue: asyncio.Queue[Update | Exception] = asyncio.Queue()
         slots = threading.Semaphore(READ_AHEAD)
         loop = asyncio.get_running_loop()
 
-        def read() -> None:
-            assert self.api
-            for update in updates(self.api, watch, version, self._settings.watch_timeout):
-                slots.acquire()
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(queue.put_nowait, update)
+        def hand_over(item: Update | Exception) -> None:
+            slots.acquire()
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(queue.put_nowait, item)
 
-        async def produce() -> None:
-            await in_daemon_thread(read)
-            await asyncio.Event().wait()  # its last updates are still in the queue
+        def read(api: Api) -> None:
+            try:
+                for update in updates(api, watch, version, self._settings.watch_timeout):
+                    hand_over(update)
+            except Exception as error:
+                hand_over(error)
 
-        async def consume() -> None:
-            while True:
-                update = await queue.get()
-                await self._room()
-                apply(update)
-                if update.error:
-                    return
-                slots.release()
-                await asyncio.sleep(0)  # a long queue must not keep the sockets waiting
-
-        await until_first_ends([produce(), consume()])
+        threading.Thread(target=read, args=[self.api], daemon=True).start()
+        while True:
+            item = await queue.get()
+            await self._room()
+            if isinstance(item, Exception):
+                raise item
+            yield item
+            slots.release()
+            await asyncio.sleep(0)  # a long queue must not keep the sockets waiting
 
     def _apply(self, watch: Watch, update: Update) -> None:
         now, records = time.time(), update.records_for(self.history, watch)
