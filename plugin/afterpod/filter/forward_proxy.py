@@ -40,15 +40,15 @@ class ForwardProxy:
     def __init__(self, enricher: Enricher, client: ForwardClient, tag_prefix: str) -> None:
         self._enricher, self._client, self._prefix = enricher, client, f"{tag_prefix}."
 
-    async def handle(self, message: Message) -> asyncio.Future[None] | None:
+    async def handle(self, message: Message) -> None:
         """Enrich and forward a message, and return once the next hop has acknowledged it."""
         if not message.is_logs:
             metrics.dropped("not-logs", "Fluent sends metrics or traces, which are not passed on")
-            return None
+            return
         if message.tag.startswith(self._prefix):
             problem = f"Fluent sends {self._prefix}* back to the filter, which would loop for ever"
             metrics.dropped("filter-loop", f"{problem}: narrow that output's Match")
-            return None
+            return
         tag, given_id = self._prefix + message.tag, message.chunk or secrets.token_bytes(16)
         sent = 0
         for entries in self._enriched(message):
@@ -57,25 +57,21 @@ class ForwardProxy:
             packed = packed_forward(tag, b"".join(entries), len(entries), chunk)
             sent += len(entries)
             self._enricher.report()
-            if not await self._send(chunk, packed, sender_retries=bool(message.ack)):
-                failed = asyncio.get_running_loop().create_future()
-                failed.cancel()  # which closes the connection, so that Fluent tries again
-                return failed
-        return None
+            await self._send(chunk, packed, sender_retries=bool(message.ack))
 
-    async def _send(self, chunk: str, packed: bytes, sender_retries: bool) -> bool:
+    async def _send(self, chunk: str, packed: bytes, sender_retries: bool) -> None:
         backoff = Backoff(longest=5)
         while True:
             try:
                 await self._client.send([(chunk, packed)])
             except SendError as error:
                 metrics.failing(PART, f"cannot send to {self._client.address}: {error}")
-                if sender_retries:
-                    return False
+                if sender_retries:  # which it does once its connection is closed
+                    raise ConnectionAbortedError from None
                 await asyncio.sleep(backoff.next())
             else:
                 metrics.working(PART)
-                return True
+                return
 
     def _enriched(self, message: Message) -> Iterator[list[bytes]]:
         entries: list[bytes] = []
@@ -89,10 +85,8 @@ class ForwardProxy:
                 stamp = b""
             if stamp and not stamp.startswith(_GROUP_MARKER):
                 if not is_looked_up:
-                    metadata, is_looked_up = (
-                        self._enricher.metadata_for_tag(message.tag, stamp),
-                        True,
-                    )
+                    metadata = self._enricher.metadata_for_tag(message.tag, stamp)
+                    is_looked_up = True
                 entries.append(
                     b"\x92" + header + self._enricher.packed_map(record, metadata, stamp)
                 )

@@ -40,6 +40,7 @@ SWEEP_SECONDS = 5
 QUIET_SECONDS, DRAIN_SECONDS = 0.2, 4
 
 # Processes a message, waiting under backpressure. The ack is sent when the future, if any, is done.
+# An OSError closes the connection instead.
 Handler = Callable[[Message], Awaitable[asyncio.Future[None] | None]]
 
 
