@@ -101,14 +101,6 @@ class PodSpec(_ApiStruct, kw_only=True):
     containers: list[ContainerSpec] | None = None
     ephemeral_containers: list[ContainerSpec] | None = None
 
-    @property
-    def all_containers(self) -> list[ContainerSpec]:
-        return [
-            *(self.init_containers or ()),
-            *(self.containers or ()),
-            *(self.ephemeral_containers or ()),
-        ]
-
 
 class StateDetail(_ApiStruct, kw_only=True):
     reason: str | None = None

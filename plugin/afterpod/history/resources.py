@@ -38,22 +38,14 @@ def _amounts(asked: Mapping[str, object] | None, actual: Mapping[str, object] | 
     return amounts or None
 
 
-def _set(
+def add_resources(
     record: _Holder, asked: ResourceRequirements | None, actual: ResourceRequirements | None
 ) -> None:
+    """Adds those in force. The spec has what was asked for, and the status what kubelet applied."""
     if asked:
         actual = actual or asked
         record.requests = _amounts(asked.requests, actual.requests)
         record.limits = _amounts(asked.limits, actual.limits)
-
-
-def add_resources(state: Pod, pod: PodObject) -> None:
-    """Adds those in force. The spec has what was asked for, and the status what kubelet applied."""
-    specs = {spec.name: spec.resources for spec in pod.spec.all_containers}
-    statuses = {status.name: status.resources for status in pod.status.all_containers}
-    _set(state, pod.spec.resources, pod.status.resources)
-    for container in state.containers:
-        _set(container, specs[container.name], statuses.get(container.name))
 
 
 def keep_only_resized(state: Pod, pod: PodObject, first: Pod, previous: Pod) -> None:

@@ -178,10 +178,12 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
     """The pod's state, with no `message` and nothing that only its first record has."""
     metadata, status = pod.metadata, pod.status
     statuses = {container.name: container for container in status.all_containers}
-    containers = [container for _, container in _specs(pod)]
-    for container in containers:
-        if container.name in statuses:
-            _add_status(container, statuses[container.name])
+    containers = []
+    for spec, container in _specs(pod):
+        if reported := statuses.get(spec.name):
+            _add_status(container, reported)
+        resources.add_resources(container, spec.resources, reported.resources if reported else None)
+        containers.append(container)
     deletion_time = _deletion_time(metadata)
     ips = [status.pod_ip, *(address.ip for address in status.pod_ips or ())]
     record = Pod(
@@ -206,7 +208,7 @@ def pod_record(pod: PodObject, gone: bool) -> Pod:
         containers=containers,
         ips=list(dict.fromkeys(filter(None, ips))) or None,
     )
-    resources.add_resources(record, pod)
+    resources.add_resources(record, pod.spec.resources, status.resources)
     if unscheduled := status.condition("PodScheduled", "False"):
         record.unscheduled = unscheduled.reason
         record.unscheduled_message = _safe(unscheduled.message)

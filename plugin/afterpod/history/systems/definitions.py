@@ -47,10 +47,6 @@ class OwnerKind(msgspec.Struct, frozen=True, kw_only=True):
     is_queue: bool = False  # it queues another object, and belongs to that object's workload
     part_of: str | None = None  # a kind of owner that outranks it, and whose workload it joins
 
-    @property
-    def group(self) -> str:
-        return self.kind.partition("/")[0]
-
     def state_of(self, status: str) -> OwnerState | None:
         return next((v for key, v in self.states.items() if re.fullmatch(key, status)), None)
 
