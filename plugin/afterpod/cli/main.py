@@ -39,6 +39,7 @@ VERBS = {
 _ALL_VERBS = VERBS | {"front": "serve:front", "keys": "serve:keys"}
 # Imports and readers make millions of objects and hardly any cycles, so collecting often is futile.
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
+gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 class _Verbs(click.Group):
@@ -48,7 +49,6 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _ALL_VERBS:
             return None
-        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         command: click.Command = pkgutil.resolve_name(f"afterpod.cli.{_ALL_VERBS[cmd_name]}")
         command.name = cmd_name
         return command

@@ -22,28 +22,18 @@ from afterpod.runtime.errors import AfterpodError
 MAX_COMPLETIONS = 500
 
 
-def _service_for_completion(ctx: click.Context) -> QueryService:
+def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    """Complete a namespace or a target."""
     roots = (root.expanduser() for root in ctx.params.get("archive") or ())
-    return QueryService(roots, warn=lambda _: None)
-
-
-def _complete_target(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    service, lead = QueryService(roots, warn=lambda _: None), "pod/" * typed.startswith("pod/")
     try:
-        scope = Scope(namespace=ctx.params.get("namespace") or ())
-        names = _service_for_completion(ctx).target_names(scope)
+        if param.name == "namespace":
+            return sorted(folder for folder in service.namespaces() if folder.startswith(typed))
+        names = service.target_names(Scope(namespace=ctx.params.get("namespace") or ()))
     except (AfterpodError, OSError):
         return []
-    lead = "pod/" * typed.startswith("pod/")
     targets = (name if "/" in name else lead + name for name in names if name.isprintable())
     return sorted(name for name in targets if name.startswith(typed))[:MAX_COMPLETIONS]
-
-
-def _complete_namespace(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    try:
-        found = _service_for_completion(ctx).namespaces()
-    except (AfterpodError, OSError):
-        return []
-    return sorted(folder for folder in found if folder.startswith(typed))
 
 
 def _parse_target(ctx: click.Context, _: click.Parameter, words: tuple[str, ...]) -> Target | None:
@@ -76,9 +66,11 @@ class ReadingCommand(click.Command):
         return rest
 
 
-_from_flag = click.option(
-    "--from",
-    "saved_files",
+_ALL_NAMESPACES = click.Option(
+    ["-A", "--all-namespaces"], is_flag=True, help="Every namespace, whatever -n says."
+)
+_FROM = click.Option(
+    ["--from", "saved_files"],
     type=click.Path(path_type=Path),
     multiple=True,
     metavar="PATH",
@@ -122,32 +114,28 @@ def reading_verb(
             else:
                 answer(service_for(source), target)
 
-        with_flags = click.option(
-            "-o",
-            "--output",
-            type=click.Choice(tuple(dict.fromkeys((default_format, *formats, "yaml")))),
-            default=default_format,
-            envvar="AFTERPOD_OUTPUT",
-            help="The format.",
-        )(takes(*settings, Scope, SourceSettings)(run))
-        with_flags = click.option(
-            "-A", "--all-namespaces", is_flag=True, help="Every namespace, whatever -n says."
-        )(with_flags)
-        if not needs_target:
-            with_flags = _from_flag(with_flags)
-        command = click.command(cls=ReadingCommand)(
-            click.argument(
-                "target",
+        command = click.command(cls=ReadingCommand)(takes(*settings, Scope, SourceSettings)(run))
+        command.params[:0] = [
+            click.Argument(
+                ["target"],
                 nargs=-1,
                 metavar="TARGET" if needs_target else "[TARGET]",
                 required=needs_target,
                 callback=_parse_target,
-                shell_complete=_complete_target,
-            )(with_flags)
-        )
+            ),
+            *([] if needs_target else [_FROM]),
+            _ALL_NAMESPACES,
+            click.Option(
+                ["-o", "--output"],
+                type=click.Choice(tuple(dict.fromkeys((default_format, *formats, "yaml")))),
+                default=default_format,
+                envvar="AFTERPOD_OUTPUT",
+                help="The format.",
+            ),
+        ]
         for param in command.params:
-            if param.name == "namespace":
-                param._custom_shell_complete = _complete_namespace  # `takes` has no way to say it
+            if param.name in ("namespace", "target"):
+                param._custom_shell_complete = _complete  # `takes` has no way to say it
         return command
 
     return decorate

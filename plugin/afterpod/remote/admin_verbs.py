@@ -57,8 +57,7 @@ def doctor(client: ExecClient, args: list[str], values: Mapping[str, Any]) -> in
     release, node = client.release, values["node"]
     readers = release.readers_on(node)
     visited = sorted(readers, key=lambda pod: pod.is_ready)[:NODES_TO_EXAMINE]
-    instance = release.archiver.release.partition("/")[2]
-    objects = own_pods.OwnObjects.read(release.get, instance)
+    objects = own_pods.OwnObjects.read(release.get, release.archiver.instance)
     click.echo("== the installation")
     has_passed = findings.show("pods", objects.check_pods(node))
     if not node:

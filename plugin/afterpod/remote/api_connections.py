@@ -42,9 +42,10 @@ class ApiConnection(Protocol):
 
     def default_namespace(self) -> str | None:
         """The namespace for a user who names none, and may not read all."""
+        return None
 
 
-class DirectConnection:
+class DirectConnection(ApiConnection):
     """Sends a bearer token, only over TLS or loopback, and follows no redirect."""
 
     def __init__(self, url: str, token_file: Path | None, ca_file: Path | None) -> None:
@@ -82,9 +83,6 @@ class DirectConnection:
             source = self._token_file or "AFTERPOD_TOKEN"
             raise UsageError(f"{source} must hold the token alone, on one line")
         return token
-
-    def default_namespace(self) -> None:
-        return None
 
     def lines(self, path: str) -> Iterator[bytes]:
         import urllib3
@@ -125,7 +123,7 @@ class _DiscoveryDocument(msgspec.Struct):
     afterpod: Installation
 
 
-class KubectlConnection:
+class KubectlConnection(ApiConnection):
     """Goes through `kubectl get --raw`, so that every kubeconfig and login method works."""
 
     def __init__(self, program: str, cluster_flags: Sequence[str]) -> None:

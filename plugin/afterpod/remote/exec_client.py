@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
+from afterpod.remote.api_connections import ApiConnection
 from afterpod.remote.api_format import PROTOCOL, SAME_RELEASE, UnavailableError
 from afterpod.remote.release import TEAM_ACCESS_HINT, Release, ReleasePod
 from afterpod.runtime.errors import AfterpodError, UsageError
@@ -72,18 +73,15 @@ class ExecClient:
         return 0 if code == -signal.SIGPIPE else 128 - code if code < 0 else code
 
 
-class ExecConnection:
-    """Asks one pod, or the one that has replaced it. `archive` overrides the pod's own setting."""
+class ExecConnection(ApiConnection):
+    """Asks one pod, or the one that has replaced it."""
 
-    def __init__(self, client: ExecClient, pod: ReleasePod, archive: str | None = None) -> None:
+    def __init__(self, client: ExecClient, pod: ReleasePod) -> None:
         self.invoked_as = client.invoked_as
         self._client, self._pod = client, pod
-        self._variables = {"AFTERPOD_ARCHIVE": archive} if archive else {}
+        self._variables = {} if pod.is_archiver else {"AFTERPOD_ARCHIVE": pod.archive}
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
-
-    def default_namespace(self) -> None:
-        return None
 
     def close(self) -> None:
         """End the present answer, from another thread, and refuse any further query."""

@@ -52,7 +52,7 @@ class ExecService(RemoteService):
         """Ask each node in turn, since a copy of all lines would be too large."""
 
         def logs_on(pod: ReleasePod) -> LogResult:
-            connection = ExecConnection(self._client, pod, pod.archive)
+            connection = ExecConnection(self._client, pod)
             return RemoteService(connection, warn=log.warning).logs(None, scope, options)
 
         def batches() -> Iterator[LogBatch]:

@@ -89,8 +89,7 @@ class LocalCopy(AbstractContextManager["LocalCopy"]):
 
     def _receive(self, pod: ReleasePod, export: Export) -> Iterator[None]:
         """Write a pod's stream to the copy, and yield each time that it has caught up."""
-        is_archiver = pod is self._client.release.archiver
-        connection = ExecConnection(self._client, pod, None if is_archiver else pod.archive)
+        connection = ExecConnection(self._client, pod)
         with self._writing:
             self._connections.append(connection)
         service = RemoteService(connection, warn=lambda text: log.warning("%s: %s", pod.name, text))

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import msgspec
 
 from afterpod.doctor.own_pods import items_in, obstacle_of
-from afterpod.history.objects import PodStatus
+from afterpod.history.objects import Metadata, PodStatus
+from afterpod.query.model import ForbiddenError
 from afterpod.runtime.errors import AfterpodError, UsageError
 
 DEFAULT_NAMESPACE = "afterpod"
@@ -18,14 +19,6 @@ TEAM_ACCESS_HINT = (
     "it now: an admin can see why with `kubectl afterpod doctor`."
 )
 _LABEL = "app.kubernetes.io/"
-
-
-class _PodMeta(msgspec.Struct, rename="camel"):
-    name: str
-    namespace: str
-    labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
-    deletion_timestamp: str | None = None
 
 
 class _SpecContainer(msgspec.Struct):
@@ -39,7 +32,7 @@ class _ReleasePodSpec(msgspec.Struct, rename="camel"):
 
 
 class ReleasePod(msgspec.Struct):
-    metadata: _PodMeta
+    metadata: Metadata
     spec: _ReleasePodSpec
     status: PodStatus
 
@@ -52,8 +45,12 @@ class ReleasePod(msgspec.Struct):
         return self.spec.node_name
 
     @property
-    def release(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.labels.get(f'{_LABEL}instance')}"
+    def instance(self) -> str:
+        return (self.metadata.labels or {}).get(f"{_LABEL}instance", "")
+
+    @property
+    def is_archiver(self) -> bool:
+        return (self.metadata.labels or {}).get(f"{_LABEL}component") == "archiver"
 
     @property
     def is_running(self) -> bool:
@@ -88,12 +85,12 @@ class Release:
     @property
     def logs_kept_on(self) -> str:
         """Where logs are stored: `archiver`, `shared-volume` or `nodes`."""
-        return self.archiver.metadata.annotations.get("afterpod/logs-kept-on", "archiver")
+        return (self.archiver.metadata.annotations or {}).get("afterpod/logs-kept-on", "archiver")
 
     def _own(self, component: str, *flags: str) -> list[ReleasePod]:
         """List the pods of a component. During an upgrade, those that will stay come last."""
-        namespace, _, instance = self.archiver.release.partition("/")
-        return _pods(self.kubectl, component, instance, ["--namespace", namespace, *flags])
+        where = ["--namespace", self.archiver.metadata.namespace]
+        return _pods(self.kubectl, component, self.archiver.instance, [*where, *flags])
 
     def node_readers(self, node: str | None = None) -> dict[str, ReleasePod]:
         flags = [f"--field-selector=spec.nodeName={node}"] if node else []
@@ -114,7 +111,7 @@ class Release:
 
     def successor(self, pod: ReleasePod) -> ReleasePod:
         """Find the pod that has this one's job now, as after an upgrade."""
-        if pod.metadata.labels.get(f"{_LABEL}component") != "archiver":
+        if not pod.is_archiver:
             return self.node_readers(pod.node).get(pod.node, pod)
         return next(reversed(self._own("archiver")), pod)
 
@@ -124,10 +121,6 @@ class Release:
             raise AfterpodError(pod.not_running_message)
         where = ["--namespace", pod.metadata.namespace, pod.name, "--container", CONTAINER]
         return [*self.kubectl, "exec", "--quiet", *exec_flags, *where, "--", *command]
-
-
-class _CannotListError(AfterpodError):
-    pass
 
 
 def _pods(
@@ -140,7 +133,7 @@ def _pods(
     if done.returncode:
         # Before its own error, kubectl logs each failed attempt.
         message = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        error = _CannotListError if "(Forbidden)" in message else AfterpodError
+        error = ForbiddenError if "(Forbidden)" in message else AfterpodError
         raise error(f"kubectl cannot list afterpod's pods: {message}")
     pods = items_in(done.stdout, ReleasePod)
     return sorted(pods, key=lambda pod: (pod.is_running, not pod.metadata.deletion_timestamp))
@@ -159,10 +152,11 @@ def find_release(cluster_flags: Sequence[str], chosen: str | None) -> Release:
     for scope in scopes:
         try:
             pods = _pods(kubectl, "archiver", instance, scope)
-        except _CannotListError as error:
+        except ForbiddenError as error:
             refusal = refusal or f"\n{error}"
             continue
-        if len(releases := sorted({pod.release for pod in pods})) > 1:
+        releases = sorted({f"{pod.metadata.namespace}/{pod.instance}" for pod in pods})
+        if len(releases) > 1:
             raise UsageError(f"choose one of {', '.join(releases)} with --release")
         if pods:
             return Release(kubectl, pods[-1])

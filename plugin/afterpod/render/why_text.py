@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from afterpod.history.messages import plural
-from afterpod.query.model import Answer, Entry, PodAnswer
+from afterpod.query.model import Answer, Entry
 from afterpod.render import pod_tables
 from afterpod.render import why_phrases as phrases
 from afterpod.render.overview_text import group_lines
@@ -18,24 +17,10 @@ MAX_TIMELINE_ROWS = 12
 FEW_TIMELINE_ROWS = 6
 
 
-@dataclass(frozen=True)
-class _Page:
-    answer: Answer
-    entries: list[Entry]
-    show_all: bool
-    show_last_lines: bool
-
-    @property
-    def focus(self) -> PodAnswer | None:
-        return next((pod for pod in self.answer.pods[::-1] if pod.uid == self.answer.focus), None)
-
-
 def _opening(answer: Answer) -> list[str]:
     status = paint(phrases.status_of(answer), colour_of(answer.cause or answer.trouble))
-    target, verdict = (
-        paint(answer.target, "bold"),
-        f"{status}: {printable(phrases.headline(answer))}",
-    )
+    target = paint(answer.target, "bold")
+    verdict = f"{status}: {printable(phrases.headline(answer))}"
     opening, rest = [f"{target}: {verdict}"], phrases.context_of(answer)
     if phrases.history_of(answer) and not answer.blame:  # one good run would hide the failures
         opening = [f"{target}: {printable(rest.pop())}", f"  Newest run: {verdict}"]
@@ -43,15 +28,15 @@ def _opening(answer: Answer) -> list[str]:
     return [*opening, *(f"  {printable(cut(text))}" for text in rest)]
 
 
-def _quotations(page: _Page) -> list[str]:
+def _quotations(answer: Answer, show_last_lines: bool) -> list[str]:
     lines = []
-    if error := page.answer.diagnosis:
+    if error := answer.diagnosis:
         source = phrases.source_of(error.pod, error.container, error.restart)
         quoted = [paint(x, "red" if error.line[:80] in x else None) for x in error.excerpt]
         lines += section(f"Error in {source}, at {error.time[11:19]} UTC", quoted)
-    guesses = [printable(cut(each.line)) for each in page.answer.suspects]
+    guesses = [printable(cut(each.line)) for each in answer.suspects]
     lines += section("Other lines that may be the error (guesses)", guesses)
-    if (last := page.answer.last_lines) and (page.show_last_lines or not error):
+    if (last := answer.last_lines) and (show_last_lines or not error):
         title = f"Last lines of {phrases.source_of(last.pod, last.container, last.restart)}"
         lines += section(title, [printable(cut(as_shown(line))) for line in last.lines])
     return lines
@@ -68,20 +53,20 @@ def _changes(answer: Answer) -> list[str]:
     )
 
 
-def _has_groups(page: _Page) -> bool:
+def _has_groups(answer: Answer, show_all: bool) -> bool:
     """Whether the groups say more than the headline and a short table of pods do."""
-    groups = page.answer.groups
+    groups = answer.groups
     if len(groups) < 2:
         return False
-    is_cut = len(page.answer.pods) > pod_tables.MAX_PODS
-    return is_cut or page.show_all or sum(not group.is_consequence for group in groups) > 1
+    is_cut = len(answer.pods) > pod_tables.MAX_PODS
+    return is_cut or show_all or sum(not group.is_consequence for group in groups) > 1
 
 
-def _timeline(page: _Page) -> list[str]:
-    answer, entries = page.answer, page.answer.timeline
-    if not page.show_all:
+def _timeline(answer: Answer, folded: list[Entry], show_all: bool) -> list[str]:
+    entries = answer.timeline
+    if not show_all:
         room = FEW_TIMELINE_ROWS if len(answer.pods) > pod_tables.MAX_PODS else MAX_TIMELINE_ROWS
-        notable = [entry for entry in page.entries if not entry.routine]
+        notable = [entry for entry in folded if not entry.routine]
         # The focus and the owners tell what happened, and other pods mostly repeat it.
         ranked = sorted(notable, key=lambda e: (e.uid in (None, answer.focus), e.warning))
         kept = set(map(id, ranked[-room:]))
@@ -96,7 +81,7 @@ def _timeline(page: _Page) -> list[str]:
         ]
         for entry in entries
     ]
-    is_short = not page.show_all and len(entries) < len(page.entries)
+    is_short = not show_all and len(entries) < len(folded)
     title = "Timeline (UTC; --all shows every entry)" if is_short else "Timeline (UTC)"
     return section(title, table(("",) * 4, rows))
 
@@ -114,8 +99,8 @@ def _logs(answer: Answer) -> Iterator[Styled]:
         yield Styled(f"{status}{which}: {detail}", "red" if status == "incomplete" else None)
 
 
-def _details(page: _Page) -> list[str]:
-    answer, focus = page.answer, page.focus
+def _details(answer: Answer, show_all: bool) -> list[str]:
+    focus = next((pod for pod in answer.pods[::-1] if pod.uid == answer.focus), None)
     facts: list[tuple[str, Cell]] = [*phrases.facts(answer, focus)]
     if focus and len(focus.containers) == 1:
         facts.append(("Container", pod_tables.container_summary(focus)))
@@ -125,7 +110,7 @@ def _details(page: _Page) -> list[str]:
     lines = table(("", ""), [(f"{name}:", value) for name, value in facts])
     if focus:
         lines += pod_tables.container_lines(focus) if len(focus.containers) > 1 else []
-        shown = answer.diagnosis.excerpt if answer.diagnosis and not page.show_all else []
+        shown = answer.diagnosis.excerpt if answer.diagnosis and not show_all else []
         lines += pod_tables.termination_lines(focus, shown)
     return section("Details", lines)
 
@@ -144,17 +129,17 @@ def as_text(
     answer: Answer, entries: list[Entry], show_all: bool = False, show_last_lines: bool = False
 ) -> str:
     """`entries` is the timeline, folded across pods. An excerpt replaces the last lines."""
-    page = _Page(answer, entries, show_all, show_last_lines or show_all)
+    quotations = _quotations(answer, show_last_lines or show_all)
     steps = [answer.next_step, answer.command and f"Full log: {answer.command}"]
-    parts = [_quotations(page), section("Next", [printable(step) for step in steps if step])]
+    parts = [quotations, section("Next", [printable(step) for step in steps if step])]
     if answer.diagnosis and not phrases.leading_error(answer):
         parts.reverse()  # the error probably only follows from the cause
     lines = [*_opening(answer), *parts[0], *parts[1]]
-    if _has_groups(page):
+    if _has_groups(answer, show_all):
         lines += section("Failures", group_lines(answer.groups, show_all))
     lines += _changes(answer)
     if len(answer.pods) > 1:
         lines += section("Pods", pod_tables.pod_lines(answer, show_all))
-    lines += [*_timeline(page), *_details(page)]
+    lines += [*_timeline(answer, entries, show_all), *_details(answer, show_all)]
     title = "Other runs of this name (select one by its uid, or with -n)"
     return "\n".join([*lines, *section(title, _other_runs(answer))]) + "\n"

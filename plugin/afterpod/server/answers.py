@@ -20,6 +20,7 @@ from afterpod.query.model import (
 from afterpod.query.service import QueryService
 from afterpod.remote.api_format import GROUP, QUERIES, VERSION, Frame, UnknownRouteError
 from afterpod.render.log_lines import LineFormat, LineFormatter
+from afterpod.render.tables import age
 from afterpod.runtime import times
 from afterpod.runtime.errors import AfterpodError, UsageError, parsed
 
@@ -31,15 +32,8 @@ _WHERE_LOGS_ARE = (
     "`kubectl afterpod logs` gets them for a user who may `create` `pods/exec` in afterpod's "
     "namespace, and `kubectl logs` while the pod exists"
 )
-# Each column's name, its priority (1 is shown only with `-o wide`), and the row's field.
-_COLUMNS = (
-    ("Phase", 0, "phase"),
-    ("Cause", 0, "cause"),
-    ("Restarts", 0, "restarts"),
-    ("Workload", 0, "workload"),
-    ("Node", 1, "node"),
-    ("Message", 1, "message"),
-)
+_COLUMNS = ("Name", "Phase", "Cause", "Restarts", "Workload", "Node", "Message", "Age")
+_WIDE_COLUMNS = ("Node", "Message")
 
 
 def query(
@@ -150,12 +144,11 @@ def _table(rows: list[Row]) -> dict[str, Any]:
     now = times.now()
 
     def cells(row: Row) -> list[str | None]:
-        shown = msgspec.structs.replace(row, cause=row.cause or row.trouble)
-        values = (getattr(shown, field) for *_, field in _COLUMNS)
-        age = times.duration_text(times.seconds_between(row.created, now))
-        return [row.pod, *("<none>" if value is None else str(value) for value in values), age]
+        status = row.phase, row.cause or row.trouble, row.restarts
+        values = *status, row.workload, row.node, row.message, age(row.created, now)
+        return [row.pod, *("<none>" if value is None else str(value) for value in values)]
 
-    columns = [("Name", 0), *(column[:2] for column in _COLUMNS), ("Age", 0)]
+    columns = [(name, int(name in _WIDE_COLUMNS)) for name in _COLUMNS]
     partial = {"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata"}
     return {
         "apiVersion": "meta.k8s.io/v1",

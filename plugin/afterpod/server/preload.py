@@ -13,7 +13,7 @@ _MODULES = (
     "query.waiter",
     "history.workloads",
     "diagnosis.culprit",
-    "cli.main",
+    "cli.main",  # which also sets how often garbage is collected
 )
 # Diagnosing it compiles the patterns that most logs need, which costs more than a whole query.
 _SAMPLE = (

@@ -5,7 +5,6 @@ can be ended, and its memory goes with it.
 """
 
 import contextlib
-import gc
 import logging
 import os
 import pickle
@@ -40,8 +39,6 @@ NICENESS = 5
 SLOW_SECONDS = 1
 SLOW_NICENESS = 19
 MAX_IDLE_BYTES = 96 << 20
-OBJECTS_BETWEEN_COLLECTIONS = 200_000
-
 
 # A function yields the parts of the response's body.
 Answer = Callable[[QueryService], Iterator[bytes]] | Visit
@@ -60,7 +57,6 @@ def work(connection: socket.socket, cpu_seconds: float, memory_bytes: int) -> No
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Python runs handlers even in the middle of a regular expression.
     signal.signal(signal.SIGVTALRM, lambda *_: os.setpriority(os.PRIO_PROCESS, 0, SLOW_NICENESS))
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses it
         resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     with contextlib.suppress(EOFError, ConnectionError), connection.makefile("rb") as tasks:
