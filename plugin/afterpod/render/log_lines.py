@@ -4,9 +4,7 @@ import sys
 import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import compress, count, groupby
-from operator import attrgetter, not_
-from typing import cast
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -18,7 +16,6 @@ from afterpod.runtime.terminal_text import last_frame
 
 _COLOURS = [b + c for b in ("", "bright_") for c in ("cyan", "green", "yellow", "blue", "magenta")]
 _source = attrgetter("namespace", "pod", "uid", "container", "tag")
-_time, _message, _partial = attrgetter("time"), attrgetter("message"), attrgetter("partial")
 
 
 @dataclass(frozen=True)
@@ -61,53 +58,32 @@ class LineFormatter:
         self._prefixes: dict[Hashable, str] = {}
         self._open_stream: Hashable = None  # the stream whose line has not ended
 
-    def _add_prefix(self, line: Log, attempt: int | None) -> None:
+    def _new_prefix(self, line: Log, attempt: int | None) -> str:
         name = f"pod/{line.pod}" if line.pod else line.tag or "?"
         name += f"/{line.container}" if line.container else ""
         name = f"{line.namespace}/{name}" if self._has_namespaces else name
         name += "" if attempt is None else f" #{attempt}"
         colour = len(self._prefixes) if self._has_target else zlib.crc32(name.encode())
         painted = paint(f"[{name}]", _COLOURS[colour % len(_COLOURS)])
-        self._prefixes[_source(line)] = f"[{name}] " if self._is_for_file else f"{painted} "
-
-    def _heads(self, lines: list[Log], batch: LogBatch) -> list[str]:
-        """What goes before each line's message."""
-        heads = [""] * len(lines)
-        if self._has_prefix:
-            heads = list(map(self._prefixes.get, map(_source, lines), heads))
-            attempts = {} if all(heads) else dict(batch.attempts)
-            for at in compress(count(), map(not_, heads)):
-                if _source(line := lines[at]) not in self._prefixes:
-                    self._add_prefix(line, attempts.get((line.pod, line.uid)))
-                heads[at] = self._prefixes[_source(line)]
-        return list(map("{}{} ".format, heads, map(_time, lines))) if self._has_times else heads
+        return f"[{name}] " if self._is_for_file else f"{painted} "
 
     def text(self, batch: LogBatch) -> str:
-        if all(batch.lines):
-            return self._text_of(cast(list[Log], batch.lines), batch)
-        return "".join(
-            self._text_of(list(filter(None, run)), batch) if are_lines else self._close() + "--\n"
-            for are_lines, run in groupby(batch.lines, bool)
-        )
-
-    def _close(self) -> str:
-        was_open, self._open_stream = self._open_stream is not None, None
-        return "\n" * was_open
-
-    def _text_of(self, lines: list[Log], batch: LogBatch) -> str:
-        """Format by columns, with a Python step only for a line that has not ended."""
-        if not lines:
-            return ""
-        parts = ["\n"] * (3 * len(lines))
-        parts[0::3], parts[1::3] = self._heads(lines, batch), map(_message, lines)
-        is_continued = self._open_stream is not None and self._open_stream == stream_of(lines[0])
-        opening = self._close() + parts[0]
-        parts[0] = "" if is_continued else opening
-        for at in compress(count(), map(_partial, lines)):
-            if at + 1 == len(lines):
-                parts[-1], self._open_stream = "", stream_of(lines[at])
-            elif stream_of(lines[at]) == stream_of(lines[at + 1]):
-                parts[3 * at + 2] = parts[3 * at + 3] = ""
+        parts, prefixes, attempts = [], self._prefixes, dict(batch.attempts)
+        for line in batch.lines:
+            if line is None:
+                parts.append("\n--\n" if self._open_stream else "--\n")
+                self._open_stream = None
+                continue
+            head = prefixes.get(_source(line)) if self._has_prefix else ""
+            if head is None:
+                attempt = attempts.get((line.pod, line.uid))
+                head = prefixes[_source(line)] = self._new_prefix(line, attempt)
+            if self._has_times:
+                head = f"{head}{line.time} "
+            if self._open_stream:
+                head = "" if self._open_stream == stream_of(line) else f"\n{head}"
+            self._open_stream = stream_of(line) if line.partial else None
+            parts.append(head + line.message if line.partial else f"{head}{line.message}\n")
         return "".join(parts)
 
     def ending(self) -> str:
