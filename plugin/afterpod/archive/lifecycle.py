@@ -5,8 +5,9 @@ import contextlib
 import errno
 import logging
 import os
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, TypeVar
 
 from afterpod.archive.maintain import retention, saved_limits, state_purge
 from afterpod.archive.write.committer import Committer, describe_failure, report_failure
@@ -49,62 +50,48 @@ async def _retry_on_disk_error(step: Callable[[], T], make_room: Callable[[], ob
 async def with_archive(
     settings: WriterSettings,
     limits: RetentionSettings | None,
-    work: Callable[[Committer], Awaitable[None]],
+    work: Callable[[Committer], Coroutine[Any, Any, None]],
 ) -> None:
     """Run `work` with the archive open for writing.
 
     Without `limits` nothing expires, and a failing disk is an error instead of a wait.
     """
-    has_warned = False
-    while (
-        lock := await _retry_on_disk_error(
-            lambda: claim(settings), (lambda: None) if limits else None
-        )
-    ) is None:
-        if not has_warned:
-            log.warning(
-                "another afterpod writes %s as %r: waiting for it to exit (see --writer)",
-                settings.archive,
-                settings.writer,
-            )
-        has_warned = True
-        await asyncio.sleep(LOCK_RETRY_SECONDS)
-    try:
+    lock = await _wait_for_lock(settings, waits_for_disk=limits is not None)
+    with contextlib.ExitStack() as opened:
+        opened.callback(os.close, lock)
         limits = limits and saved_limits.in_force(settings.archive, settings.writer, limits)
         writer = Writer(settings, limits or RetentionSettings(max_size=0))
         await _retry_on_disk_error(
             writer.open, (lambda: retention.expire_unopened(writer)) if limits else None
         )
-        try:
-            # Before any source loads its state.
-            with contextlib.suppress(OSError):  # the upkeep tries again
-                state_purge.answer_request(writer.root, writer.name, writer.edit_state)
-            await _commit_during(Committer(writer), work, waits_for_disk=limits is not None)
-        finally:
-            writer.close()
-    finally:
-        os.close(lock)
+        opened.callback(writer.close)
+        # Before any source loads its state.
+        with contextlib.suppress(OSError):  # the upkeep tries again
+            state_purge.answer_request(writer.root, writer.name, writer.edit_state)
+        await _commit_during(writer, work, waits_for_disk=limits is not None)
+
+
+async def _wait_for_lock(settings: WriterSettings, waits_for_disk: bool) -> int:
+    make_room = (lambda: None) if waits_for_disk else None
+    try_claim = partial(_retry_on_disk_error, partial(claim, settings), make_room)
+    if (lock := await try_claim()) is None:
+        log.warning(
+            "another afterpod writes %s as %r: waiting for it to exit (see --writer)",
+            settings.archive,
+            settings.writer,
+        )
+    while lock is None:
+        await asyncio.sleep(LOCK_RETRY_SECONDS)
+        lock = await try_claim()
+    return lock
 
 
 async def _commit_during(
-    committer: Committer, work: Callable[[Committer], Awaitable[None]], waits_for_disk: bool
+    writer: Writer, work: Callable[[Committer], Coroutine[Any, Any, None]], waits_for_disk: bool
 ) -> None:
-    if committer.writer.notices:
-        committer.submit_records(committer.writer.notices)
-
-    async def work_and_drain() -> None:
-        try:
-            await work(committer)
-        finally:
-            try:
-                can_drain = waits_for_disk and not committing.done()
-                await asyncio.wait_for(committer.drained(), DRAIN_SECONDS if can_drain else 0.1)
-            except TimeoutError:
-                log.warning("stopping with records uncommitted: none of them was acknowledged")
-
-    async def give_up_on_failure() -> None:
-        raise AfterpodError(describe_failure(await asyncio.shield(committer.first_error)))
-
+    committer = Committer(writer, waits_for_disk)
+    if writer.notices:
+        committer.submit_records(writer.notices)
     # A separate task, so that it still commits while the work is being cancelled.
     committing = asyncio.create_task(committer.run())
 
@@ -112,13 +99,13 @@ async def _commit_during(
         await asyncio.shield(committing)
 
     try:
-        await until_first_ends(
-            [
-                work_and_drain(),
-                watch_committer(),
-                *([] if waits_for_disk else [give_up_on_failure()]),
-            ]
-        )
+        await until_first_ends([work(committer), watch_committer()])
     finally:
-        committing.cancel()
-        await asyncio.wait([committing])
+        try:
+            can_drain = waits_for_disk and not committing.done()
+            await asyncio.wait_for(committer.drained(), DRAIN_SECONDS if can_drain else 0.1)
+        except TimeoutError:
+            log.warning("stopping with records uncommitted: none of them was acknowledged")
+        finally:
+            committing.cancel()
+            await asyncio.wait([committing])

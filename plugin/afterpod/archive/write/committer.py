@@ -16,6 +16,7 @@ from afterpod.archive.write.blocked_folders import BlockedFolders, Submission
 from afterpod.archive.write.writer import FolderError, Writer
 from afterpod.records import Record
 from afterpod.runtime import metrics
+from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.tasks import Backoff, wait_for
 
 # Log sources wait while this much is uncommitted.
@@ -35,14 +36,14 @@ TURNS_FROM_SOCKET_TO_BATCH = 3
 
 
 class Committer:
-    def __init__(self, writer: Writer) -> None:
-        self.writer = writer
+    """Without `waits_for_disk`, `run` raises AfterpodError at the first disk error."""
+
+    def __init__(self, writer: Writer, waits_for_disk: bool = True) -> None:
+        self.writer, self._waits_for_disk = writer, waits_for_disk
         self._loop = asyncio.get_running_loop()
         # Called after each commit with the streams that grew.
         self.listeners: list[Callable[[list[Stream]], None]] = []
         self.written_bytes = 0
-        # Resolved with the first disk error, for a caller that would rather stop than wait.
-        self.first_error: asyncio.Future[OSError] = self._loop.create_future()
         self._queue: list[Submission] = []
         self._blocked = BlockedFolders()
         self._reported: set[str] = set()  # the blocked folders, also while they are tried again
@@ -182,8 +183,8 @@ class Committer:
                 metrics.COMMITS.inc()
                 break
             except OSError as error:
-                if not self.first_error.done():
-                    self.first_error.set_result(error)
+                if not self._waits_for_disk:
+                    raise AfterpodError(describe_failure(error)) from None
                 if isinstance(error, FolderError):
                     self._block(error)
                     continue
