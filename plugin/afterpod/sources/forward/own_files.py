@@ -7,7 +7,6 @@ the record is our own only if we have the part of the file that it came from, or
 import asyncio
 import contextlib
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -38,19 +37,24 @@ class OwnFiles:
         self._writer = writer
         self._lengths: dict[str, float] = {}  # by source, which is `writer:file`
 
-    async def look_up(self, stream: Stream, sources: Iterable[str]) -> None:
-        """Prepare `length_of` for these sources."""
-        for source in sources:
-            writer_id, _, file_id = source.partition(":")
-            if writer_id == self._writer.id and source not in self._lengths:
-                self._lengths[source] = await asyncio.to_thread(self._measure, stream, file_id)
-
-    def length_of(self, source: str) -> float:
-        """How much of that file's text is ours."""
+    async def length_of(self, stream: Stream, source: str) -> float:
+        """How much of the text of the file `source` is ours."""
+        writer_id, _, file_id = source.partition(":")
+        if writer_id == self._writer.id and source not in self._lengths:
+            self._lengths[source] = await asyncio.to_thread(self._measure, stream, file_id)
         return self._lengths.get(source, 0)
 
-    async def returned_among(self, stream: Stream, records: list[Any]) -> set[int]:
-        """Give the `id` of each record that went from here to another afterpod, and came back."""
+    async def own_among(
+        self, stream: Stream, records: list[Any], sources: list[str], starts: list[int]
+    ) -> set[int]:
+        """Give the `id` of each record that is ours, by its place in a file or by its `via`."""
+        lengths = {source: await self.length_of(stream, source) for source in set(sources)}
+        places = zip(records, sources, starts, strict=True) if any(lengths.values()) else ()
+        in_our_files = {id(record) for record, source, start in places if start < lengths[source]}
+        return in_our_files | await self._returned_among(stream, records)
+
+    async def _returned_among(self, stream: Stream, records: list[Any]) -> set[int]:
+        """Find those that went from here to another afterpod, and came back."""
         own = self._writer.id
         if not (suspects := [record for record in records if own in record.via]):
             return set()

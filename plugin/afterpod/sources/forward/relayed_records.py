@@ -43,6 +43,18 @@ def _places_of(records: list[Any]) -> tuple[list[str], list[int], list[int]]:
     return sources, list(map(int, parts[2::4])), list(map(int, parts[3::4]))
 
 
+def _as_archived(records: list[Any], source: str) -> list[Any]:
+    """Replace the `origin` of one file's records with its writer, at the end of `via`."""
+    writer = source.partition(":")[0]
+    if any(map(attrgetter("via"), records)):
+        for record in records:
+            record.via += (writer,)
+    else:
+        _set_on_all(records, "via", (writer,))
+    _set_on_all(records, "origin", "")
+    return records
+
+
 class RelayedRecords:
     def __init__(self, intake: Intake) -> None:
         self._committer, self._tracker = intake.committer, intake.tracker
@@ -61,18 +73,25 @@ class RelayedRecords:
             records = list(filter(is_accepted, records))
         if records and kind == "log":
             await self._complete_lines(folder, records)
-        places = _places_of(records)
+        sources, starts, ends = _places_of(records)
         stream = Stream(folder, KINDS[kind].family)
-        await self._own_files.look_up(stream, set(places[0]))
-        returned = await self._own_files.returned_among(stream, records)
+        own = await self._own_files.own_among(stream, records, sources, starts)
         # No await from here on: what is marked as received must be in the committer's queue.
-        if records := self._new_among(records, returned, *places):
-            self._redact_records(kind, records)
+        new: list[Any] = []
+        for source, part in equal_slices(sources):
+            are_new = self._received.take(source, starts[part], ends[part])
+            new += _as_archived(list(compress(records[part], are_new)), source)
+        new = [record for record in new if id(record) not in own] if own else new
+        _NEW.inc(len(new))
+        _OWN.inc(len(own))
+        _REPEATED.inc(len(records) - len(new) - len(own))
+        if new:
+            self._redact_records(kind, new)
             batch = Batch(positions=self._received.take_changes(), folder=folder)
             if kind == "log":
-                batch.add_log_records(folder, records)
+                batch.add_log_records(folder, new)
             else:
-                batch.add_records(map(self._completed, records))
+                batch.add_records(map(self._completed, new))
             self._committer.submit(batch, is_essential)
         return b"".join(invalid)
 
@@ -83,9 +102,8 @@ class RelayedRecords:
         folder, source, offset, data = part
         await self._committer.room()
         await self._wait_for_pods(plain.origins)
-        await self._own_files.look_up(Stream(folder, "logs"), [source])
+        is_own = offset < await self._own_files.length_of(Stream(folder, "logs"), source)
         # No await from here on, as in `submit`.
-        is_own = offset < self._own_files.length_of(source)
         if is_own or not self._received.take_if_new(source, offset, offset + len(data)):
             return None
         batch = Batch(positions=self._received.take_changes(), folder=folder)
@@ -102,39 +120,6 @@ class RelayedRecords:
             batch.add_lines(encoded)
         _NEW.inc(len(plain.lines))
         return self._committer.submit(batch, delay=SHARING_SECONDS if is_trickle(data) else 0)
-
-    def _new_among(
-        self,
-        records: list[Any],
-        returned: set[int],
-        sources: list[str],
-        starts: list[int],
-        ends: list[int],
-    ) -> list[Any]:
-        new: list[Any] = []
-        own = 0
-        for source, part in equal_slices(sources):
-            writer, columns = source.partition(":")[0], [records[part], starts[part], ends[part]]
-            if length := self._own_files.length_of(source):
-                is_foreign = [start >= length for start in starts[part]]
-                own += is_foreign.count(False)
-                columns = [list(compress(column, is_foreign)) for column in columns]
-            if not columns[0]:
-                continue
-            of_file = list(compress(columns[0], self._received.take(source, *columns[1:])))
-            if any(map(attrgetter("via"), of_file)):
-                unseen = [record for record in of_file if id(record) not in returned]
-                own, of_file = own + len(of_file) - len(unseen), unseen
-                for record in of_file:
-                    record.via += (writer,)
-            else:
-                _set_on_all(of_file, "via", (writer,))
-            new += of_file
-        _set_on_all(new, "origin", "")
-        _NEW.inc(len(new))
-        _OWN.inc(own)
-        _REPEATED.inc(len(records) - len(new) - own)
-        return new
 
     async def _complete_lines(self, folder: str, lines: list[Any]) -> None:
         """Fill in the lines' pod identity, since the sender's watch may be absent or behind."""
