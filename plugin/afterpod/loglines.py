@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import msgspec
 from isal import isal_zlib
 
-from afterpod.records import OTHER, is_namespace
 from afterpod.runtime.credentials import REDACTED
 
 # Longer lines are split and marked `partial`, so that readers need bounded memory for a record.
@@ -100,54 +99,6 @@ def unfinished_character(data: bytes) -> bytes:
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     decoder.decode(data[-3:])
     return decoder.getstate()[0]
-
-
-_POD_FOLDER = re.compile(
-    r"(?:^|[./])(?P<namespace>[a-z0-9-]{1,63})_(?P<pod>[a-z0-9.-]{1,253})"
-    r"_(?P<uid>[0-9A-Za-z-]{1,64})[./](?P<container>[a-z0-9-]{1,63})[./](?P<restart>[0-9]{1,9})"
-    r"\.log(?:\.[0-9]{8}-[0-9]{6})?(?:\.gz)?\Z"
-)
-_CONTAINER_LINK = re.compile(
-    r"(?:/|(?:^|\.)containers\.)(?P<link>(?P<pod>[a-z0-9.-]{1,253})"
-    r"_(?P<namespace>[a-z0-9-]{1,63})_(?P<rest>[a-z0-9-]{1,128})\.log)(?:\.gz)?\Z"
-)
-_CONTAINER_AND_ID = re.compile(r"(.+)-([0-9a-f]{64})")
-# Kubelet truncates a link's name to this length, which shortens the id.
-_LONGEST_LINK = 255
-_CONTAINER_AND_SHORT_ID = re.compile(r"(.+)-([0-9a-f]{12,})")
-_LONGEST_PATH_END = 1024
-
-
-def origin_of_path(path: str) -> Origin | None:
-    """Parse a name under /var/log/pods or /var/log/containers, given as a path or as a tag."""
-    return _origin_of_end(path[-_LONGEST_PATH_END:])  # truncated, so that the cache stays small
-
-
-@lru_cache(maxsize=8192)
-def _origin_of_end(path: str) -> Origin | None:
-    if (match := _POD_FOLDER.search(path)) and is_namespace(match["namespace"]):
-        return Origin(
-            match["namespace"],
-            match["pod"],
-            match["uid"],
-            container=match["container"],
-            restart=int(match["restart"]),
-        )
-    if (match := _CONTAINER_LINK.search(path)) and is_namespace(match["namespace"]):
-        is_truncated = len(match["link"]) == _LONGEST_LINK
-        pattern = _CONTAINER_AND_SHORT_ID if is_truncated else _CONTAINER_AND_ID
-        if named := pattern.fullmatch(match["rest"]):
-            return Origin(
-                match["namespace"], match["pod"], container=named[1], container_id=named[2]
-            )
-        if is_truncated:
-            return Origin(match["namespace"], match["pod"])
-    return None
-
-
-def unplaced(tag: str) -> Origin:
-    """The origin of lines that name no pod."""
-    return Origin(OTHER, tag=tag)
 
 
 class Redactor:

@@ -10,16 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afterpod.forward import fast_decoder, merged_decoder, tolerant_decoder
+from afterpod.forward.container_names import origin_of_path
 from afterpod.forward.framing import Framer, entry_slices, open_message, zstd
-from afterpod.loglines import (
-    MAX_LINE_CHARACTERS,
-    NO_REDACTION,
-    Columns,
-    Origin,
-    Redactor,
-    encode,
-    origin_of_path,
-)
+from afterpod.loglines import MAX_LINE_CHARACTERS, NO_REDACTION, Columns, Origin, Redactor, encode
+from afterpod.sources.forward.handler import decode_lines
 from support.sender import NEW_YEAR, UID, entry, event_time, message, pod_tag
 
 ID = "ab" * 32
@@ -52,10 +46,7 @@ def archived(data):
     for frame in Framer().feed(data):
         opened = open_message(frame)
         for entries, count in entry_slices(opened):
-            quick = fast_decoder.decode(opened.tag, entries, count)
-            found += as_records(
-                [quick] if quick else tolerant_decoder.decode(opened.tag, entries, 0)
-            )
+            found += as_records(decode_lines(opened.tag, entries, count))
     return found
 
 

@@ -8,12 +8,12 @@ import sys
 
 import pytest
 
-from afterpod.forward import fast_decoder, tolerant_decoder
 from afterpod.forward.framing import Framer, ProtocolError, entry_slices, open_message
 from afterpod.loglines import NO_REDACTION, Origin, encode
 from afterpod.records import folder_of
 from afterpod.runtime.times import normalized, now
 from afterpod.sources.cri import CriParser
+from afterpod.sources.forward.handler import decode_lines
 from support import RECORDINGS, REPO
 from support.product import environment
 from support.sender import IS_LONG
@@ -52,8 +52,7 @@ def through_forward(data):
         for frame in Framer().feed(data):
             opened = open_message(frame)
             for entries, count in entry_slices(opened):
-                quick = fast_decoder.decode(opened.tag, entries, count)
-                yield from [quick] if quick else tolerant_decoder.decode(opened.tag, entries, 0)
+                yield from decode_lines(opened.tag, entries, count)
     except ProtocolError:
         return
 

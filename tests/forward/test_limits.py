@@ -32,6 +32,8 @@ def bomb():
     ("data", "reason", "said"),
     [
         (lambda: b"\x93\xa1t\xc6\xff\xff\xff\xff", "message-too-large", "300 MiB"),
+        (lambda: b"\x93\xa1t\xdd\xff\xff\xff\xff", "message-too-large", "300 MiB"),
+        (lambda: b"\x93\xdb\xff\xff\xff\xff", "message-too-large", "300 MiB"),
         (bomb, "message-too-large", "300 MiB"),
         (lambda: b"\x92\xa1t" + b"\x91" * 2000, "nested-too-deeply", "limit of 1024"),
         (lambda: message("t" * 5000, ["x"]), "tag-too-long", "4096 bytes"),
@@ -42,7 +44,16 @@ def bomb():
             "decompress",
         ),
     ],
-    ids=["declared", "decompressed", "nesting", "tag", "http", "gzip"],
+    ids=[
+        "declared",
+        "declared-array",
+        "declared-tag",
+        "decompressed",
+        "nesting",
+        "tag",
+        "http",
+        "gzip",
+    ],
 )
 def test_a_refusal_names_its_limit_and_disturbs_nobody(receiver, data, reason, said):
     before = receiver.drops(reason)

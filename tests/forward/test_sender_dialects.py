@@ -9,6 +9,7 @@ from afterpod.forward import fast_decoder, tolerant_decoder
 from afterpod.loglines import NO_REDACTION, Origin, encode
 from afterpod.query.logs.partial_lines import LineJoiner
 from afterpod.records import decode_line
+from afterpod.sources.forward.handler import decode_lines
 from support.fluent import Fluent, needs
 from support.product import afterpod, eventually
 from support.sender import UID, Receiver, entry, pod_tag
@@ -28,8 +29,7 @@ def packed(sent):
 
 def archived(tag, *sent):
     """The records of one chunk, by whichever path the server would take."""
-    quick = fast_decoder.decode(tag, packed(sent), len(sent))
-    decoded = [quick] if quick else tolerant_decoder.decode(tag, packed(sent), 0)
+    decoded = decode_lines(tag, packed(sent), len(sent))
     data = b"".join(encode(origin, lines, NO_REDACTION).data for origin, lines in decoded)
     return list(map(decode_line, data.splitlines()))
 

@@ -11,10 +11,11 @@ from prometheus_client import Counter
 
 from afterpod.filter.pod_metadata import PodMetadata
 from afterpod.forward import tolerant_decoder
+from afterpod.forward.container_names import origin_of_path, unplaced
 from afterpod.forward.framing import each_entry
 from afterpod.forward.record_encoder import TAG_KEY
 from afterpod.forward.tolerant_decoder import Pairs
-from afterpod.loglines import Origin, as_text, origin_of_path, unplaced
+from afterpod.loglines import Origin, as_text
 from afterpod.runtime import times
 
 FILTERED = Counter("afterpod_filtered_records", "Records that passed the filter", ["outcome"])

@@ -14,14 +14,14 @@ import msgpack
 import msgspec
 from msgspec import Raw
 
-from afterpod.forward.container_names import origin_of_tag
+from afterpod.forward.container_names import origin_of_path, origin_of_tag
 from afterpod.forward.tolerant_decoder import (
     FIRST_GROUP_MARKER,
     origin_of_map,
     unpack,
     was_flushed_midway,
 )
-from afterpod.loglines import Columns, Origin, as_text, origin_of_path
+from afterpod.loglines import Columns, Origin, as_text
 from afterpod.runtime.times import second_text
 
 Text = TypeVar("Text", str, Raw)
@@ -51,13 +51,10 @@ _STAMP = re.compile(rb"(\xd7\0).{8}()|(\x92\xd7\0).{8}(\x80|\xdf\0\0\0\0)", re.D
 _TIME_WIDTH = len("2026-01-01T00:00:00.000000000Z\n")
 
 
-def decode(
-    tag: str, entries: memoryview, count: int, array: memoryview | None = None
-) -> tuple[Origin, Columns] | None:
-    """Decode the entries, or return None. `array`, the same with their header, saves a copy."""
-    array_header = b"\xdd" + count.to_bytes(4)
+def decode(tag: str, entries: memoryview, count: int) -> tuple[Origin, Columns] | None:
+    """Decode the entries, or return None."""
     try:
-        stamps, lines, messages = _entries(array_header, array or array_header + entries)
+        stamps, lines, messages = _entries(b"\xdd" + count.to_bytes(4), entries)
         times = times_of(stamps)
         origin = origin_of_path(tag) or _origin(tag, [line.kubernetes for line in lines])
     except (ValueError, TypeError, RecursionError):
@@ -65,22 +62,20 @@ def decode(
     return origin, Columns(times, [line.stream for line in lines], messages)
 
 
-def _entries(
-    array_header: bytes, packed: bytes | memoryview
-) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
+def _entries(header: bytes, packed: memoryview) -> tuple[list[Raw], list[_Line[Any]], list[str]]:
     entries: list[_Entry[Any]]
     lines: list[_Line[Any]]
     try:
-        entries = _decode_clean(packed)
+        entries = _decode_clean(header + packed)
         lines = [entry.line for entry in entries]
         # Docker's lines keep their newline.
         messages = [line.log.removesuffix("\n") for line in lines]
     except ValueError:  # bad UTF-8, or fluentd's `bin`
-        entries = _decode_any_text(packed)
+        entries = _decode_any_text(header + packed)
         lines = [entry.line for entry in entries]
         if any(was_flushed_midway(b"P", bytes(line.log)) for line in lines if line.p == "P"):
             raise ValueError("a line goes on in a later entry") from None
-        messages = _texts(b"".join([array_header, *[line.log for line in lines]]))
+        messages = _texts(b"".join([header, *[line.log for line in lines]]))
     return [entry.time for entry in entries], lines, messages
 
 

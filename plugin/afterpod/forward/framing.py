@@ -41,6 +41,7 @@ _LOGS = 0  # of Fluent Bit's `fluent_signal`; the others are metrics and traces
 _ARRAY = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _NIL = 0xC0
 _LONG_TEXT = (0xC6, 0xDB)  # bin 32 and str 32
+_LONG_ARRAY = 0xDD
 _PART_COUNTS = range(2, 5)
 # Up to this size, a guess that the bytes are one whole message costs little when it is wrong.
 _SMALL_BYTES = 8 << 10
@@ -110,7 +111,7 @@ class Framer:
             end = start + self._boundaries[-1] - self.buffered if is_complete else len(data)
             self._add(data[start:end])
             if not is_complete:
-                self._bypass_scanner()
+                self._use_declared_size()
                 return
             start = end
             yield self._take()
@@ -135,11 +136,18 @@ class Framer:
             raise ProtocolError("not-forward", "what it sent is not msgpack") from None
         return True
 
-    def _bypass_scanner(self) -> None:
-        """Skip long packed entries by their length. The scanner would keep a second copy."""
-        at = self._boundaries[1] if len(self._boundaries) == 2 else self.buffered
-        if self.buffered >= at + 5 and self._buffer[at] in _LONG_TEXT:
-            end = at + 5 + int.from_bytes(self._buffer[at + 1 : at + 5])
+    def _use_declared_size(self) -> None:
+        """Read the size in the header of an unfinished long part, to refuse a message early.
+
+        Packed entries are then skipped by their length. The scanner would keep a second copy.
+        """
+        at = self._boundaries[-1] if self._boundaries else self.buffered
+        if self.buffered < at + 5 or self._buffer[at] not in (*_LONG_TEXT, _LONG_ARRAY):
+            return
+        end = at + 5 + int.from_bytes(self._buffer[at + 1 : at + 5])
+        if end > MAX_MESSAGE_BYTES:
+            raise _too_large("a message")
+        if len(self._boundaries) == 2 and self._buffer[at] in _LONG_TEXT:
             self._boundaries.append(end)
             self._scanner, self._start, self._unscanned = None, -end, end - self.buffered
 
@@ -151,7 +159,7 @@ class Framer:
     def _add(self, data: bytes) -> None:
         self._buffer += data
         self.buffered += len(data)
-        if max(self.buffered, _declared_size(self._buffer)) > MAX_MESSAGE_BYTES:
+        if self.buffered > MAX_MESSAGE_BYTES:
             raise _too_large("a message")
 
 
@@ -166,24 +174,12 @@ def _as_one_message(data: bytes) -> Frame | None:
     return [memoryview(part) for part in parts] if len(parts) in _PART_COUNTS else None
 
 
-def _declared_size(start: bytearray) -> int:
-    """Return the size that a message's headers declare, so that it can be refused early."""
-    header = _TEXT_HEADER.get(start[1]) if len(start) > 1 else None
-    if header is None:
-        return 0
-    tag = int.from_bytes(start[2 : 1 + header]) if header > 1 else start[1] & 0x1F
-    entries = start[1 + header + tag : 6 + header + tag] if tag <= MAX_TAG_BYTES else b""
-    is_sized = len(entries) == 5 and entries[0] in (0xC6, 0xDB, 0xDD)
-    return tag + (int.from_bytes(entries[1:]) if is_sized else 0)
-
-
 class Message(msgspec.Struct, gc=False):
     tag: str
     chunk: bytes | None  # the id that the sender wants acknowledged
     ack: bytes  # the encoded ack, empty if none was asked for
     is_logs: bool
     entries: memoryview  # one after the other, with no array header
-    array: memoryview | None  # the same with their header, if they came with one
     count_hint: int | None
     compression: bytes | None
     block: Any  # the unchecked value of BLOCK_OPTION
@@ -214,13 +210,13 @@ def open_message(parts: Frame) -> Message:
 
     second = parts[1]
     count: int | None = None
-    array, options_at = None, 2
+    options_at = 2
     if (entries := _text_content(parts[1])) is not None:  # PackedForward
         pass
     elif second[0] in _ARRAY and not _is_message_mode(parts):  # Forward
         header = {0xDC: 3, 0xDD: 5}.get(second[0], 1)
         count = int.from_bytes(second[1:header]) if header > 1 else second[0] & 0x0F
-        array, entries = second, second[header:]
+        entries = second[header:]
     elif len(parts) > 2:  # Message
         entries, count, options_at = memoryview(b"".join([b"\x92", second, parts[2]])), 1, 3
     else:
@@ -235,7 +231,6 @@ def open_message(parts: Frame) -> Message:
         ack=b"" if chunk is None else _pack_as_text({"ack": chunk}),
         is_logs=options.get(b"fluent_signal", _LOGS) == _LOGS,
         entries=entries,
-        array=array,
         count_hint=size if count is None and isinstance(size, int) else count,
         compression=compression if is_compressed else None,
         block=options.get(BLOCK_OPTION),

@@ -15,8 +15,9 @@ import msgpack
 import msgspec
 from msgspec import Raw
 
+from afterpod.forward.container_names import origin_of_path
 from afterpod.forward.fast_decoder import times_of
-from afterpod.loglines import Columns, Origin, origin_of_path
+from afterpod.loglines import Columns, Origin
 
 # msgspec has no recursive unions, so a deeper record takes the slow path.
 _MAX_DEPTH = 6

@@ -9,17 +9,14 @@ import msgpack
 import msgspec
 from msgspec.structs import replace
 
-from afterpod.forward.container_names import origin_of_docker_name, origin_of_tag
-from afterpod.forward.framing import each_entry
-from afterpod.loglines import (
-    SPLIT_CHARACTER,
-    Line,
-    Origin,
-    as_text,
+from afterpod.forward.container_names import (
+    origin_of_docker_name,
     origin_of_path,
-    unfinished_character,
+    origin_of_tag,
     unplaced,
 )
+from afterpod.forward.framing import each_entry
+from afterpod.loglines import SPLIT_CHARACTER, Line, Origin, as_text, unfinished_character
 from afterpod.records import is_namespace
 from afterpod.runtime import times
 

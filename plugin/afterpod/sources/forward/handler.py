@@ -26,13 +26,10 @@ Decoded = Iterator[tuple[Origin, Columns | list[Line]]]
 REFUSAL_SECONDS = 30
 
 
-def _decode(message: Message, entries: memoryview, count: int) -> Decoded:
-    array = message.array if entries is message.entries else None
-    decoded = fast_decoder.decode(message.tag, entries, count, array)
-    if decoded := decoded or merged_decoder.decode(message.tag, entries, count):
-        yield decoded
-    else:
-        yield from tolerant_decoder.decode(message.tag, entries, time.time_ns())
+def decode_lines(tag: str, entries: memoryview, count: int) -> Decoded:
+    """Yield each origin's lines, by the fastest decoder that takes these entries."""
+    decoded = fast_decoder.decode(tag, entries, count) or merged_decoder.decode(tag, entries, count)
+    yield from [decoded] if decoded else tolerant_decoder.decode(tag, entries, time.time_ns())
 
 
 def _keyed_slices(message: Message, whole: Batch) -> Iterator[tuple[Batch, memoryview, int]]:
@@ -67,11 +64,8 @@ def _after_all(commits: list[asyncio.Future[None]]) -> asyncio.Future[None] | No
 
 class ForwardHandler:
     def __init__(self, intake: Intake) -> None:
-        self._committer, self._tracker, self._redact = (
-            intake.committer,
-            intake.tracker,
-            intake.redact,
-        )
+        self._committer, self._tracker = intake.committer, intake.tracker
+        self._redact = intake.redact
         self._relayed = RelayedRecords(intake)
 
     async def handle(self, message: Message) -> asyncio.Future[None] | None:
@@ -109,7 +103,7 @@ class ForwardHandler:
                 await self._committer.room()
                 batch.add_records(audit_records(entries, self._tracker))
             else:
-                await self._add_lines(batch, _decode(message, entries, count))
+                await self._add_lines(batch, decode_lines(message.tag, entries, count))
             if await self._is_refused(batch, message):
                 return _refusal()
             # Check again, since a retry on another connection may have been queued meanwhile.

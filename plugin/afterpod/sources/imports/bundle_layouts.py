@@ -10,19 +10,18 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from afterpod.forward.container_names import NAMESPACE, POD, RESTART, origin_by_pattern
 from afterpod.loglines import Origin
 from afterpod.records import is_namespace
 
-_NAMESPACE = r"(?P<namespace>[a-z0-9-]{1,63})"
-_POD = r"(?P<pod>[a-z0-9][a-z0-9.-]{0,252})"
 # Room for troubleshoot's suffixes, which look like part of a name.
 _CONTAINER = r"(?P<container>[a-z0-9-]{1,75})"
-_GATHERED = rf"/namespaces/{_NAMESPACE}/pods/{_POD}/{_CONTAINER}/(?P=container)/logs/"
+_GATHERED = rf"/namespaces/{NAMESPACE}/pods/{POD}/{_CONTAINER}/(?P=container)/logs/"
 
 _GATHERED_LOG = re.compile(rf"{_GATHERED}(?P<run>current|previous)(?:\.insecure)?\.log(?:\.gz)?\Z")
-_ROTATED_LOG = re.compile(rf"{_GATHERED}rotated/(?P<restart>[0-9]{{1,9}})\.log[^/]*\Z")
+_ROTATED_LOG = re.compile(rf"{_GATHERED}rotated/{RESTART}\.log[^/]*\Z")
 _SUPPORT_LOG = re.compile(
-    rf"/cluster-resources/pods/logs/{_NAMESPACE}/{_POD}/{_CONTAINER}\.log(?:\.gz)?\Z"
+    rf"/cluster-resources/pods/logs/{NAMESPACE}/{POD}/{_CONTAINER}\.log(?:\.gz)?\Z"
 )
 # Early versions of troubleshoot saved arrays of objects that do not name their kind.
 _SUPPORT_LIST = re.compile(r"/cluster-resources/(pods|events|jobs)/[a-z0-9-]+\.json\Z")
@@ -88,10 +87,7 @@ def without_suffix(name: BundleLogName, containers: Iterable[str]) -> BundleLogN
 
 def origin_of_rotated(place: str) -> Origin | None:
     """Parse the path of a CRI log file that `--rotated-pod-logs` copied from a node."""
-    if not (match := _ROTATED_LOG.search(place)) or not is_namespace(match["namespace"]):
-        return None
-    container, restart = match["container"], int(match["restart"])
-    return Origin(match["namespace"], match["pod"], container=container, restart=restart)
+    return origin_by_pattern(_ROTATED_LOG, place)
 
 
 def implied_kind(place: str) -> tuple[str, str]:

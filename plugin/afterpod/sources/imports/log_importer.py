@@ -9,16 +9,14 @@ from msgspec.structs import replace
 
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
+from afterpod.forward.container_names import unplaced
 from afterpod.history.pod_history import History
-from afterpod.loglines import Origin, as_text, unplaced
+from afterpod.loglines import Origin, as_text
 from afterpod.records import OTHER
 from afterpod.sources.imports import bundle_layouts, cluster_dump, saved_logs, text_logs
 from afterpod.sources.imports.bundle_layouts import BundleLogName, Stamps
 from afterpod.sources.imports.import_result import ImportResult
-from afterpod.sources.imports.input_formats import (
-    FileType,
-    Input,
-)
+from afterpod.sources.imports.input_formats import FileType, Input
 from afterpod.sources.imports.overlaps import POSITIONS
 from afterpod.sources.imports.pod_snapshots import PodSnapshots, SnapshotRun
 

@@ -8,7 +8,8 @@ from hashlib import blake2b
 import msgspec
 
 from afterpod.archive.write.batch import Batch
-from afterpod.loglines import Columns, Line, Origin, Redactor, as_text, encode, origin_of_path
+from afterpod.forward.container_names import origin_of_path
+from afterpod.loglines import Columns, Line, Origin, Redactor, as_text, encode
 from afterpod.runtime import times
 from afterpod.sources.cri import CriParser, docker_as_cri
 from afterpod.sources.imports.input_formats import FileType

@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from afterpod.loglines import Origin, origin_of_path
+from afterpod.forward.container_names import origin_of_path
+from afterpod.loglines import Origin
 from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
 from afterpod.sources.node import docker_logs
