@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,13 +93,9 @@ class Importer:
 
     def _files(self, paths: Iterable[Path], folder: Path) -> list[Input]:
         """List the files to read, with the members of packed files unpacked into `folder`."""
-        files: list[Input] = []
         unpacker = Unpacker(folder, self.result.errors.append)
-        for each in find_inputs(paths, self.result.errors.append):
-            try:
-                files += unpacker.files_in(each)
-            except BadInputError as error:
-                self.result.errors.append(str(error))
+        found = find_inputs(paths, self.result.errors.append)
+        files = [member for each in found for member in unpacker.files_in(each)]
         bundles = Bundles(each.place for each in files)
         return [
             each._replace(is_extra=not each.was_named and bundles.is_extra(each.place))
@@ -121,13 +118,7 @@ class Importer:
         usable = (each for each, file_format in formats.items() if file_format not in _UNUSABLE)
         self._total = sum(each.size for each in (*usable, *text_logs))
         # Objects first, so that deletions and lines find their pods.
-        await self._import_objects(
-            {
-                each: file_format
-                for each, file_format in formats.items()
-                if file_format in _OBJECT_FORMATS
-            }
-        )
+        await self._import_objects(formats)
         await self._import_requests()
         await self._import_logs(formats, text_logs)
 
@@ -213,15 +204,14 @@ class Importer:
     async def _import_objects(self, formats: dict[Input, FileType]) -> None:
         """Import all files' objects in order of resourceVersion, which is the order of events."""
         streams: list[Iterable[_Observation]] = []
+        by_version = attrgetter("version")
         for each, file_format in formats.items():
-            objects = self._objects(each, file_format)
-            streams.append(
-                objects
-                if each.size > STREAMED_BYTES
-                else sorted(objects, key=lambda seen: seen.version)
-            )
+            if file_format in _OBJECT_FORMATS:
+                objects = self._objects(each, file_format)
+                is_streamed = each.size > STREAMED_BYTES
+                streams.append(objects if is_streamed else sorted(objects, key=by_version))
         records: list[Record] = []
-        for count, seen in enumerate(heapq.merge(*streams, key=lambda seen: seen.version), 1):
+        for count, seen in enumerate(heapq.merge(*streams, key=by_version), 1):
             try:
                 records += self._history.observe(seen.object, 0, seen.deleted)
             except ValueError as error:

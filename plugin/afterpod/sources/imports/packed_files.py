@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from afterpod.runtime.settings import size_text
-from afterpod.sources.imports.input_formats import GZIP_MAGIC, BadInputError, Input, in_log_order
+from afterpod.sources.imports.input_formats import GZIP_MAGIC, Input, in_log_order
 
 # Logs and YAML shrink to between a 5th and a 50th. A small file may exceed the ratio.
 MAX_EXPANSION = 100
@@ -128,23 +128,23 @@ class Unpacker:
     def files_in(self, each: Input) -> list[Input]:
         """List the members of a tar or zip file, or else the file itself.
 
-        Raises BadInputError if it expands past its limit. Damage is only reported, since the
-        members before it are still good.
+        One that expands past its limit is refused whole. Of a damaged one, the members before the
+        damage are still good. Both are reported.
         """
         allowance = _Allowance(each.size)
         try:
             return in_log_order(self._files_in(each, allowance, 0))
         except _TooLargeError:
-            raise BadInputError(
+            self._report(
                 f"{each.name}: expands past the limit of {size_text(allowance.limit)} for a file "
                 "of its size. If you trust it, unpack it yourself and import the result"
-            ) from None
+            )
+        except OSError as error:
+            self._report(f"{each.name}: {error.strerror}")
+        return []
 
     def _files_in(self, each: Input, allowance: _Allowance, depth: int) -> Iterator[Input]:
-        try:
-            head = _head(each.path)
-        except OSError as error:
-            raise BadInputError(f"{each.name}: {error.strerror}") from None
+        head = _head(each.path)
         if head.startswith((b"PK\3\4", b"PK\5\6")):
             members = _zip_members(each.path, allowance)
         elif _is_tar(each.path):
