@@ -11,7 +11,7 @@ from afterpod.archive.maintain import rewriter
 from afterpod.archive.maintain.verifier import verify_all
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.seen_chunks import chunk_key
-from support.faults import FaultyDisk, PowerCut
+from support.faults import Database, FaultyDisk, PowerCut
 from support.product import records
 from support.writing import lines, opened
 
@@ -20,6 +20,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the faulty disk
 CHUNKS = range(4)
 # A file is then full after two chunks.
 LIMITS = {"max_size": 20 * 300}
+
+
+@pytest.fixture(autouse=True)
+def database(monkeypatch):
+    Database.install(monkeypatch)
 
 
 def chunk(number):
@@ -61,7 +66,6 @@ def test_a_power_cut_at_any_step(tmp_path, unsynced):
             with contextlib.suppress(PowerCut), opened(root, **LIMITS) as writer:
                 faulty = FaultyDisk(root, patch, step, PowerCut)
                 work(writer, acknowledged)
-            writer._state.close()  # as the end of the process would
             faulty.power_returns(unsynced)
         with opened(root, **LIMITS) as writer:
             work(writer, acknowledged)

@@ -3,21 +3,22 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from afterpod.archive import layout
 from afterpod.archive.maintain import failed_logs, retention, rewriter
-from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.writer_settings import NamespaceRule, RetentionSettings
 from afterpod.runtime import times
 from afterpod.sources.table_upkeep import failed_among
 from support.product import eventually, records
 from support.scenes import Scene, ask
 from support.sender import Receiver, pod_tag
-from support.writing import backdate, disk_use, ending, lines, opened
+from support.writing import backdate, disk_use, ending, expire, lines, opened
 
 DAY = 86400
 
@@ -28,15 +29,6 @@ def noise(count):
 
 def age(root, days, namespace="*"):
     backdate(root, times.shifted(times.now(), -DAY * days)[:10], namespace)
-
-
-def expire(writer):
-    plan, gaps = retention.prepare(writer, find_failed=failed_among)
-    batch = Batch()
-    batch.add_records(gaps)
-    writer.commit([batch])
-    retention.delete_files(writer, plan)
-    return gaps
 
 
 def printed(root, *args):
@@ -76,11 +68,11 @@ def test_many_open_files_are_compressed_before_any_is_deleted(tmp_path):
 
 
 def test_a_disk_that_is_short_of_space_compresses_first_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "afterpod.archive.maintain.expiry_plan.disk_room",
-        lambda *_: ((3 << 20) - disk_use(tmp_path), 1 << 20),
-    )
-    with opened(tmp_path) as writer:
+    def small_disk(_):
+        return SimpleNamespace(total=3 << 20, free=(3 << 20) - disk_use(tmp_path))
+
+    monkeypatch.setattr(shutil, "disk_usage", small_disk)
+    with opened(tmp_path, min_free=1 << 20) as writer:
         writer.commit([lines("team", ["x" * 1000] * 2000)])
         assert expire(writer) == []
     assert [file.compressed for file in layout.files(tmp_path)] == [True]
@@ -220,8 +212,8 @@ def test_a_file_stays_while_its_failed_pods_cannot_be_copied(ten_days_old, monke
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(rewriter, "swap_in", fail)
-    with opened(ten_days_old, **FAILED_LONGER) as writer:
+    with opened(ten_days_old, **FAILED_LONGER) as writer, monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", fail)
         expire(writer)
     assert printed(ten_days_old, "bad") == 50
 
@@ -259,16 +251,17 @@ def test_purge_needs_a_typed_subject_and_a_valid_until(tmp_path):
 
 
 def test_a_line_that_arrives_while_its_idle_file_expires_is_kept(tmp_path, monkeypatch):
-    def write_and_close(files):
+    def write_meanwhile(folder):
+        """A pass asks for the free space just after it has listed the files."""
         monkeypatch.undo()
         writer.commit([lines("team", ["new"])])
-        writer.close_files(files)
+        return shutil.disk_usage(folder)
 
     with opened(tmp_path, max_age=1e-9) as writer:
         writer.commit([lines("team", ["old"]), lines("idle", ["old"])])
         for file in layout.files(tmp_path):  # before the new line, even within a tick of the clock
             os.utime(file.path, (times.from_text(f"{file.day}T00:00:00Z") / times.SECOND,) * 2)
-        monkeypatch.setattr(writer, "close_files", write_and_close)
+        monkeypatch.setattr(shutil, "disk_usage", write_meanwhile)
         assert expire(writer) == []
     [kept] = layout.files(tmp_path)
     messages = [json.loads(line)["message"] for line in kept.path.read_text().splitlines()]

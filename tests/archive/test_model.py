@@ -8,6 +8,7 @@ each line that is not covered by a gap, a purge or damage, and so must a query d
 import asyncio
 import contextlib
 import copy
+import fcntl
 import json
 import os
 import random
@@ -28,21 +29,16 @@ from afterpod.archive.write import clock, open_file
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.seen_chunks import chunk_key
-from afterpod.archive.write.state import State
 from afterpod.archive.write.writer_settings import NamespaceRule
 from afterpod.loglines import Line, Origin, checksum_of, encode_each
-from afterpod.query.archives import Access, Archives
-from afterpod.query.logs import completeness, reader, spans
-from afterpod.query.logs.reader import in_order
-from afterpod.query.logs.selection import Selection
-from afterpod.query.model import Scope
+from afterpod.query.logs import reader, spans
+from afterpod.query.model import LogOptions, Scope, Target
+from afterpod.query.service import QueryService
 from afterpod.records import End, Gap, Seal
-from afterpod.runs.record_set import RecordSet
 from afterpod.runtime import times
-from afterpod.sources.table_upkeep import failed_among
-from support.faults import PowerCut
+from support.faults import CHANGES, Database, PowerCut
 from support.sender import IS_LONG
-from support.writing import opened
+from support.writing import disk_use, expire, opened
 
 SEEDS, STEPS = (range(40), 250) if IS_LONG else (range(1), 250)
 DAY = 86400
@@ -58,7 +54,7 @@ LIMITS = {
 }
 # By namespace: how long a line must last, and how long if its pod has failed.
 AGES = {"a": (MAX_AGE, MAX_AGE), "b": (3 * DAY, 3 * DAY), "c": (DAY, 5 * DAY)}
-FAULT_POINTS = (os, "pwrite"), (os, "replace"), (os, "unlink"), (os, "fsync"), (State, "store")
+FAULT_POINTS = *CHANGES, (os, "fsync")
 
 
 @dataclass
@@ -100,6 +96,8 @@ class World:
         patch.setattr(spans, "MAX_OPEN_FILES", 1)
         patch.setattr(reader, "BLOCKS_PER_READ", 1)
         patch.setattr(reader, "BATCH_LINES", 30)
+        Database.install(patch)
+        self.service = QueryService([self.root], warn=lambda _: None)
         self.relayed = {}  # texts, by the file id and offset by which a receiver drops repeats
         self.last_chunk = None
         self.start()
@@ -137,8 +135,10 @@ class World:
                 patch.setattr(owner, name, dying(getattr(owner, name), name))
             with contextlib.suppress(PowerCut):
                 return action()
-            patch.setattr(self.writer, "close", self.writer._state.close)
-            self.running.close()
+            # Without its lock, the writer changes nothing more as it closes.
+            patch.setattr(fcntl, "flock", dying(fcntl.flock, "flock"))
+            with contextlib.suppress(PowerCut):
+                self.running.close()
         self.seen["crash"] += 1
         self.start()
         return action()
@@ -205,18 +205,13 @@ class World:
             self.send(batch)
 
     def expire(self):
-        def one_pass():
-            plan, gaps = retention.prepare(self.writer, find_failed=failed_among)
-            batch = Batch()
-            batch.add_records(gaps)
-            self.writer.commit([batch])
-            retention.delete_files(self.writer, plan)
-            for stored in plan.over_own_limit:
-                self.seen[f"file over the limit of {stored.file.folder}"] += 1
-            if any(map(failed_logs.is_copy, layout.files(self.root))):
-                self.seen["copy of failed logs"] += 1
-
-        self.perhaps_crashing(one_pass)
+        used = disk_use(self.root / "b") + disk_use(layout.index_folder(self.root, "b"))
+        is_over_own_limit = used > 0.9 * LIMITS["namespace_limits"][0].max_size
+        gaps = self.perhaps_crashing(lambda: expire(self.writer))
+        if is_over_own_limit and any((g.namespace, g.reason) == ("b", "max-size") for g in gaps):
+            self.seen["file over the limit of b"] += 1
+        if any(map(failed_logs.is_copy, layout.files(self.root))):
+            self.seen["copy of failed logs"] += 1
 
     def closed_logs(self):
         are_open = {target.file for target in self.writer.open_files.values()}
@@ -258,7 +253,7 @@ class World:
     def relay_all(self):
         self.relay()
         relayed, lines = set(self.relayed.values()), self.model.lines
-        skipped = [t for t in self.read()[0] if t not in relayed and not lines[t].is_excused]
+        skipped = [t for t in self.read() if t not in relayed and not lines[t].is_excused]
         assert not skipped, f"the relay skipped a line of {lines[skipped[0]].origin.pod}"
         self.seen["relayed line"] = len(relayed)
 
@@ -268,14 +263,13 @@ class World:
         self.seen["deleted index"] += 1
 
     def query_during_changes(self):
-        before, archives = self.read()
-        batches = in_order(Selection(archives))
+        before, batches = self.read(), self.batches()
         found = Counter(line.message for line in next(batches, ()))
         changes = World.purge, World.purge_until, World.compress, World.delete_index
         for change in self.rng.sample(changes, 2):
             change(self)
         found.update(line.message for lines in batches for line in lines)
-        after = self.read()[0]
+        after = self.read()
         assert after <= found <= before
         self.seen["query during a purge"] += after != before
 
@@ -356,21 +350,22 @@ class World:
             # As with bit rot. A new date would leave only its name to tell its age.
             os.utime(file.path, ns=(reader.status.st_atime_ns, reader.status.st_mtime_ns))
             assert verifier.verify_all([file], print).faults
-            found = self.read()[0]
+            found = self.read()
             for message in (json.loads(line).get("message") for line in text.splitlines()):
                 if message in self.model.lines and not found[message]:
                     self.model.lines[message].is_excused = True
                     self.seen["damaged line"] += 1
 
+    def batches(self):
+        batches = self.service.logs(None, Scope(), LogOptions()).batches
+        return (batch.lines for batch in batches if batch.lines)
+
     def read(self):
-        archives = Archives(Scope(), Access((self.root,)), lambda _: None)
-        texts = Counter(line.message for lines in in_order(Selection(archives)) for line in lines)
-        return texts, archives
+        return Counter(line.message for lines in self.batches() for line in lines)
 
     def check(self):
-        found, archives = self.read()
-        stored = RecordSet(archives.records(archives.extents("events")))
-        gaps = [r for r in stored.records if isinstance(r, Gap) and r.files == "logs"]
+        found, stored = self.read(), list(self.service.records("events"))
+        gaps = [r for r in stored if isinstance(r, Gap) and r.files == "logs"]
         relayed = set(self.relayed.values())
         for text, count in found.items():
             line = self.model.lines[text]
@@ -389,10 +384,11 @@ class World:
                 line.is_excused = True
                 self.seen["expired line" if is_old else "evicted line"] += 1
         printed = {origin.pod: texts for origin, texts in self.model.pods.items()}
-        for pod, logs in completeness.check(archives, stored, stored.pods).items():
-            is_whole = all(found[text] for text in printed[pod.name])
-            assert (logs.status == "complete") == is_whole, (pod.name, logs)
-            self.seen[logs.status] += 1
+        for pod in sorted({record.pod for record in stored if record.pod}):
+            (answer,) = self.service.why(Target(pod), Scope()).answer.pods
+            is_whole = all(found[text] for text in printed[pod])
+            assert (answer.logs == "complete") == is_whole, answer
+            self.seen[answer.logs] += 1
 
 
 WEIGHTS = {

@@ -3,14 +3,14 @@
 import asyncio
 import os
 import subprocess
+import time
 
-import msgspec
 import pytest
 
 from afterpod.archive import layout
 from afterpod.archive.maintain import retention, saved_limits
 from afterpod.archive.maintain.retention_status import RetentionStatus
-from afterpod.archive.output_cursor import Cursor, OutputReader, cursor_key
+from afterpod.archive.output_cursor import OutputReader
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.committer import Committer
 from afterpod.archive.write.writer_settings import NamespaceRule, RetentionSettings
@@ -18,7 +18,7 @@ from afterpod.runtime import times
 from support.product import eventually, free_port, records
 from support.scenes import ask
 from support.sender import Receiver, pod_tag
-from support.writing import backdate, disk_use, ending, lines, opened
+from support.writing import backdate, disk_use, ending, expire, lines, opened
 
 LINE = "x" * 1000
 DAY = 86400
@@ -37,10 +37,22 @@ def names(root, namespace):
     return sorted(path.name for path in (root / namespace).iterdir())
 
 
+def send_one_portion(writer, output):
+    async def send():
+        committer = Committer(writer)
+        committing = asyncio.create_task(committer.run())
+        reader = OutputReader(committer, output, ["logs"])
+        await reader.advance(await reader.next())
+        committing.cancel()
+
+    asyncio.run(send())
+
+
 def test_files_rotate_by_day_and_size_and_never_go_back(tmp_path, monkeypatch):
     with opened(tmp_path, max_size=20 * 1000) as writer:
         for day, text in (("01", "a"), ("01", LINE), ("01", "b"), ("02", "c"), ("01", "d")):
-            monkeypatch.setattr(times, "now", lambda: f"2026-03-{day}T00:00:00.000000000Z")  # noqa: B023
+            now = times.from_text(f"2026-03-{day}T00:00:00Z")
+            monkeypatch.setattr(time, "time_ns", lambda now=now: now)
             writer.commit([lines("team", [text])])
     assert names(tmp_path, "team") == [
         "2026-03-01.main.0001.logs.jsonl",
@@ -116,7 +128,7 @@ def test_endings_outlive_all_logs_unless_they_flood_the_budget(tmp_path, endings
             writer.commit([ending("ml")] * 1500)
         for number in range(2 * (14 - 3 * endings)):
             writer.commit([lines(f"team-{number}", noise(260))])
-        assert {gap.files for gap in retention.prepare(writer)[1]} == {goes}
+        assert {gap.files for gap in expire(writer)} == {goes}
 
 
 def test_a_disk_that_others_filled_stops_the_logs_but_keeps_the_endings(tmp_path):
@@ -133,54 +145,35 @@ def test_an_unreadable_list_of_purges_counts_the_file_as_unsent(tmp_path):
         writer.commit([lines("team", ["x"])])
     backdate(tmp_path, days_ago(100))
     (file,) = layout.files(tmp_path)
-    path = file.purged_ranges_paths[0]
-    path.parent.mkdir(parents=True)
-    path.write_text("[[[0,")
-    sent = {cursor_key("out", file.stream): msgspec.msgpack.encode(Cursor(*file.place, 10**6))}
     with opened(tmp_path) as writer:
-        writer.outputs["out"] = ("logs",)
-        (gap,) = retention.gaps_of(writer, retention.prepare(writer)[0], sent)
+        send_one_portion(writer, "out")
+        path = file.purged_ranges_paths[0]
+        path.parent.mkdir(parents=True)
+        path.write_text("[[[0,")
+        (gap,) = expire(writer)
     assert gap.reason == "unsent"
 
 
 def test_what_expires_before_an_output_sent_it_leaves_a_gap(tmp_path):
-    async def send_one_namespace(writer):
-        committer = Committer(writer)
-        committing = asyncio.create_task(committer.run())
-        follower = OutputReader(committer, "out", ["logs"])
-        await follower.advance(await follower.next())
-        committing.cancel()
-
     with opened(tmp_path) as writer:
         writer.commit([lines("a-sent", ["x"]), lines("b-unsent", ["y"]), ending("b-unsent")])
     backdate(tmp_path, days_ago(100))
     with opened(tmp_path) as writer:
-        asyncio.run(send_one_namespace(writer))
-        plan, gaps = retention.prepare(writer)
-    assert len(plan.expiring) == 3
-    assert [(gap.namespace, gap.reason, gap.files) for gap in gaps] == [
-        ("b-unsent", "unsent", "logs")
-    ]
+        send_one_portion(writer, "out")
+        expire(writer)
+    (gap,) = records(tmp_path)
+    assert (gap["namespace"], gap["reason"], gap["files"]) == ("b-unsent", "unsent", "logs")
 
 
 def test_lines_that_were_not_relayed_outlast_their_age_until_they_are(tmp_path):
-    async def relay_one_namespace(writer):
-        committer = Committer(writer)
-        committing = asyncio.create_task(committer.run())
-        reader = OutputReader(committer, retention.RELAY, ["logs"])
-        await reader.advance(await reader.next())
-        committing.cancel()
-        plan, gaps = retention.prepare(writer)
-        retention.delete_files(writer, plan)
-        assert gaps == []
-        return [record["message"] for record in records(tmp_path)]
-
     with opened(tmp_path) as writer:
         writer.commit([lines("a", ["first"]), lines("b", ["second"]), ending("b")])
     backdate(tmp_path, days_ago(100))
     with opened(tmp_path) as writer:
-        assert asyncio.run(relay_one_namespace(writer)) == ["second"]
-        assert asyncio.run(relay_one_namespace(writer)) == []
+        for left in (["second"], []):
+            send_one_portion(writer, retention.RELAY)
+            assert expire(writer) == []
+            assert [record["message"] for record in records(tmp_path)] == left
 
 
 @pytest.mark.parametrize("modified", [0, 315532800, 4e9], ids=["1970", "1980", "2096"])
@@ -192,7 +185,8 @@ def test_a_file_that_lost_its_modification_time_is_dated_by_its_name(tmp_path, m
     for path in tmp_path.glob("*/*.jsonl"):
         os.utime(path, (modified, modified))
     with opened(tmp_path) as writer:
-        assert [stored.file.folder for stored in retention.prepare(writer)[0].expiring] == ["old"]
+        assert expire(writer) == []
+    assert {record["message"] for record in records(tmp_path)} == {"today", "recent"}
 
 
 @pytest.mark.parametrize("flag", ["--max-age", "--failed-max-age"])

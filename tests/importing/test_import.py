@@ -14,7 +14,6 @@ from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.sources.cluster.tracker import ScopeSettings
 from afterpod.sources.imports import input_formats, overlaps, saved_logs
-from afterpod.sources.imports.input_formats import find_inputs, lines_in, read_blocks
 from support import ALIASES
 from support.product import afterpod, records
 from support.replay import CAUSES, SCENARIOS, watch_lines
@@ -118,9 +117,8 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, form, way):
 @pytest.mark.parametrize("way", SAVED)
 def test_lines_and_characters_that_span_read_blocks_stay_whole(tmp_path, way):
     text = "short\n" + "é😀" * 50_000 + "\n" + "😀\n" * 30_000
-    (found,) = find_inputs([saved(tmp_path, "long", SAVED[way](text))], pytest.fail)
-    lines = lines_in(read_blocks(found, pytest.fail))
-    assert list(lines) == text.encode().splitlines(keepends=True)
+    assert run_import(tmp_path / "a", saved(tmp_path, "long", SAVED[way](text))).errors == []
+    assert [record["message"] for record in records(tmp_path / "a")] == text.splitlines()
 
 
 def test_a_list_as_the_api_gives_it_has_no_kind_in_its_items(tmp_path):

@@ -43,7 +43,8 @@ def test_blocks_give_the_same_as_single_lines_also_through_a_restart(blocks):
     quick, slow = CriParser(START), CriParser(START)
     for block in blocks:
         quick = CriParser(quick.last_time, quick.partial_lines)
-        one_by_one = [line for text in block if text for line in slow._line(text)]
+        # A block with an unreadable line is parsed line by line.
+        *one_by_one, _ = slow.feed(b"\n".join([*block, b"unreadable\n"]))
         assert encoded(quick.feed(b"\n".join(block) + b"\n")) == encoded(one_by_one)
     assert quick.flush() == slow.flush()
 

@@ -7,14 +7,11 @@ import uuid
 
 import pytest
 
-from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.runtime import times
 from afterpod.sources.node import mounts
 from afterpod.sources.node.container_run import PARTIAL_LINE_SECONDS
-from afterpod.sources.node.file_watcher import FileWatcher
-from afterpod.sources.node.hold_folder import HoldFolder
 from support.api_server import http_server, pod_watch, write_kubeconfig
-from support.node import IN_A_POD, DockerRun, messages, numbered, verdicts
+from support.node import IN_A_POD, DockerRun, Node, messages, numbered, verdicts
 from support.product import AFTERPOD, Daemon, afterpod, eventually
 
 
@@ -268,17 +265,32 @@ def test_an_excluded_pods_lines_are_not_archived_while_the_watch_lags(node, tmp_
 
 
 @pytest.mark.parametrize("is_new", [True, False])
-def test_a_new_file_that_is_found_before_it_is_opened_was_not_closed(node, is_new):
-    hold = HoldFolder(node.hold, WriterSettings(node.archive), node.pods, node.docker)
-    watcher = FileWatcher(node.pods, node.docker, hold, lambda _: True)
-    run = node.start()
-    run.exit()
-    os.utime(run.path, (time.time() + (60 if is_new else -60),) * 2)
-    watcher.rescan()
-    [found] = watcher.runs()
-    closing = found.segments[0].history.closing
-    watcher.forget(found)
-    assert (closing.is_watched, closing.closed is None) == (is_new, is_new)
+@pytest.mark.parametrize("is_over", [False, True], ids=["not yet opened", "already closed"])
+def test_a_new_file_that_is_found_without_a_writer_counts_as_watched(
+    node, tmp_path, is_new, is_over
+):
+    flags = "--node-logs", node.pods, "--node", "node-1", "--kubeconfig", tmp_path / "config"
+    with (
+        pod_watch(tmp_path / "config") as send,
+        Daemon(node.archive, *flags, command=IN_A_POD) as daemon,
+    ):
+        run, now = Node(tmp_path / "elsewhere").start(), times.now()
+        if is_over:
+            run.print("a line")
+        run.exit()
+        os.utime(run.path, (time.time() + (25 if is_new else -60),) * 2)
+        folder = run.path.parents[1]
+        run.path = folder.rename(node.pods / folder.name) / run.path.relative_to(folder)
+        run.wait_until_held()
+        node.start("later").wait_until_held()  # so it has finished looking at the first
+        if not is_over:
+            run.reopen()
+            run.print("a line")
+            run.exit()
+        ending = {"exitCode": 1, "startedAt": now, "finishedAt": now}
+        send(pod_with(run, "train", 0, "Failed", terminated=ending))
+        assert verdicts_of(run, daemon) == ["seal" if is_new else "unproven"]
+    assert run.messages(daemon) == ["a line"]
 
 
 def test_a_bind_mounted_folder_is_held_through_its_original(node, tmp_path):

@@ -2,21 +2,37 @@
 
 import errno
 import os
+import sqlite3
+from functools import partial
 from pathlib import Path
 
 from afterpod.archive import disk
-from afterpod.archive.write.state import State
 
 
 class PowerCut(BaseException):
     pass
 
 
+class Database(sqlite3.Connection):
+    """A connection whose transactions end in `commit`, where a test can make them fail."""
+
+    @classmethod
+    def install(cls, patch):
+        patch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=cls))
+
+    def execute(self, statement, *values):
+        return self.commit() if statement == "COMMIT" else super().execute(statement, *values)
+
+
+# Every call that changes the disk, apart from a sync.
+CHANGES = (os, "pwrite"), (os, "replace"), (os, "unlink"), (Database, "commit")
+
+
 class FaultyDisk:
     """Every write, sync, rename, removal and SQLite transaction is a step, before and after.
 
     SQLite's own durability is taken on trust. Data files last only as far as they were synced,
-    and their names only as of their folder's last sync.
+    and their names only as of their folder's last sync. It needs `Database.install`.
     """
 
     def __init__(self, root, patch, fail_at, fault):
@@ -26,7 +42,7 @@ class FaultyDisk:
         self._shadows.mkdir()
         self._contents, self._names = {}, {}
         self._patch = patch
-        for owner, name in ((os, "pwrite"), (os, "replace"), (os, "unlink"), (State, "store")):
+        for owner, name in CHANGES:
             patch.setattr(owner, name, self._faulty(getattr(owner, name)))
         for owner, name in ((disk, "sync"), (os, "fsync")):
             patch.setattr(owner, name, self._faulty(self._sync))

@@ -18,8 +18,9 @@ from support.product import Daemon, eventually
 IN_A_POD = [
     sys.executable,
     "-c",
-    "import runpy, afterpod.sources.node.file_tailer as tailer;"
-    "tailer._RUNTIMES = (); runpy.run_module('afterpod', run_name='__main__')",
+    "import os, runpy; listdir = os.listdir;"
+    "os.listdir = lambda path='.': [] if path == '/proc' else listdir(path);"
+    "runpy.run_module('afterpod', run_name='__main__')",
 ]
 
 

@@ -4,11 +4,13 @@ import contextlib
 import os
 from pathlib import Path
 
+from afterpod.archive.maintain import retention
 from afterpod.archive.write.batch import Batch
 from afterpod.archive.write.writer import Writer, claim
 from afterpod.archive.write.writer_settings import RetentionSettings, WriterSettings
 from afterpod.loglines import Line, Origin, encode_each
 from afterpod.records import End
+from afterpod.sources.table_upkeep import failed_among
 
 TIME = "2026-01-01T00:00:00.000000000Z"
 
@@ -50,6 +52,16 @@ def opened(root, writer="main", **limits):
             opened.close()
     finally:
         os.close(name)
+
+
+def expire(writer):
+    """Make one pass of retention, and return the gaps that it wrote."""
+    plan, gaps = retention.prepare(writer, find_failed=failed_among)
+    batch = Batch()
+    batch.add_records(gaps)
+    writer.commit([batch])
+    retention.delete_files(writer, plan)
+    return gaps
 
 
 def backdate(root, day, namespace="*"):

@@ -115,9 +115,7 @@ class OutputReader:
         self._saved = self._writer.positions(f"{CURSORS}{name}/")
         self._cursors: dict[Stream, Cursor] = {}
         self._behind: dict[Stream, None] = {}  # an ordered set of streams with unread records
-        self._file_ids: dict[
-            Stream, tuple[tuple[str, int], int, str]
-        ] = {}  # after place and purges
+        self._last_read: dict[Stream, tuple[Cursor, str]] = {}  # a portion's end and file id
         self._paused: set[str] = set()  # folders
         self._grew = asyncio.Event()
         self._since, self._began = "", 0.0
@@ -216,7 +214,7 @@ class OutputReader:
             if not (cursors := self._take_turns(together)):
                 continue
             try:
-                portions = await asyncio.to_thread(self._read_each, cursors)
+                portions = await asyncio.to_thread(self._read, cursors)
             except OSError as error:
                 metrics.failing(f"{self.name} reading", f"cannot read the archive: {error}")
                 self._mark_behind(cursors)
@@ -250,12 +248,12 @@ class OutputReader:
         goal = Cursor(*newest.file.place, newest.size) if newest else None
         while goal is None or self.cursor(stream) < goal:
             try:
-                portion = await asyncio.to_thread(self._read, stream, self.cursor(stream))
+                portions = await asyncio.to_thread(self._read, {stream: self.cursor(stream)})
             except OSError:
                 return  # `next` reports it, and tries again
-            if not portion:
+            if not portions:
                 return
-            yield portion
+            yield portions[0]
 
     def advance(
         self,
@@ -272,10 +270,7 @@ class OutputReader:
         """Move past the portion without a commit. After a restart it may be returned again."""
         self._cursors[portion.stream] = portion.end
 
-    def _read(self, stream: Stream, cursor: Cursor) -> Portion | None:
-        return next(iter(self._read_each({stream: cursor})), None)
-
-    def _read_each(self, cursors: Mapping[Stream, Cursor]) -> list[Portion]:
+    def _read(self, cursors: Mapping[Stream, Cursor]) -> list[Portion]:
         with self._writer.commits_paused():
             return list(filter(None, starmap(self._read_stream, cursors.items())))
 
@@ -290,16 +285,16 @@ class OutputReader:
         for file in files:
             is_ahead = file.stream == stream and file.place >= cursor.place
             if is_ahead and (portion := self._read_file(file, cursor)):
-                self._file_ids[stream] = portion.end.place, portion.end.purges, portion.file_id
+                self._last_read[stream] = portion.end, portion.file_id
                 return portion
         return None
 
     def _read_on(self, current: OpenFile, cursor: Cursor) -> Portion | None:
         """The usual case, in one read: more of a file that has only grown since it was read."""
         stream = current.file.stream
-        place, purges, file_id = self._file_ids.get(stream, (None, 0, ""))
+        last, file_id = self._last_read.get(stream, (Cursor(), ""))
         size = min(current.size - cursor.offset, PORTION_BYTES)
-        if place != cursor.place or purges or cursor.purges or size <= 0:
+        if last.place != cursor.place or last.purges or cursor.purges or size <= 0:
             return None
         if not current.is_unchanged():
             return None

@@ -166,9 +166,9 @@ class State:
         """Note, in memory, that the stored intent's lines are all synced."""
         self._synced = intent
 
-    @property
-    def has_intent_to_apply(self) -> bool:
-        return self._synced is not None
+    def apply_synced(self) -> None:
+        if self._synced:
+            self.store(None)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -207,8 +207,7 @@ class State:
 
         Its owner still has a value in memory, so a key that changed is edited at each later commit.
         """
-        if self._synced:
-            self.store(None)
+        self.apply_synced()
         intent = self.unfinished()
         values = [*self.positions(""), *(intent.positions.items() if intent else ())]
         changed = {key for key, value in values if value and edit(key, value) != value}

@@ -216,9 +216,8 @@ class Writer:
                     Append(file.folder, file.name, target.inode, target.size, end)
                 )
                 if not target.size:
-                    intent.positions[f"{_LAST_FILE}{file.folder}/{file.family}"] = (
-                        file.name.encode()
-                    )
+                    key = f"{_LAST_FILE}{file.folder}/{file.family}"
+                    intent.positions[key] = file.name.encode()
             self._state.store(intent)
             if plan:
                 self._append(intent, plan)
@@ -296,8 +295,7 @@ class Writer:
     def apply_intent(self) -> None:
         """Apply the last intent, so that recovery will have nothing to decide."""
         with self._lock:
-            if self._state.has_intent_to_apply:
-                self._state.store(None)
+            self._state.apply_synced()
 
     def finish_idle_files(self, idle_seconds: float) -> None:
         """Close yesterday's files, and index those that grow too slowly to fill a block."""
@@ -309,10 +307,10 @@ class Writer:
                     target.flush_index()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError, StateRemovedError):  # recovery does all this too
+        # After an error, recovery does all this too.
+        with contextlib.closing(self._state), contextlib.suppress(OSError, StateRemovedError):
             self.apply_intent()
             with self.commits_paused():
                 self.is_closed = True
                 for stream in list(self.open_files):
                     self.close_file(stream)
-        self._state.close()

@@ -49,7 +49,7 @@ IMMEDIATELY = 0.0
 
 # The indexes of `ppid` and `starttime` in /proc/PID/stat, counted from the field after the name.
 _PARENT, _START_TICKS = 1, 19
-_RUNTIMES = (b"containerd", b"dockerd", b"crio")
+RUNTIME_NAMES = (b"containerd", b"dockerd", b"crio")
 # A process has an id in each PID namespace that it is in.
 _NESTED = re.compile(rb"\nNSpid:\t\d+\t")
 
@@ -252,7 +252,7 @@ class FileTailer:
             return IMMEDIATELY
         flaw = proof.flaw_at_end(last, status, self._context.rotation)
         if flaw and status.finished:  # only then is /proc worth reading
-            status = status._replace(runtime_started=_runtime_start_time())
+            status = status._replace(runtime_started=runtime_start_time())
             flaw = proof.flaw_at_end(last, status, self._context.rotation)
         self._finish_segment(segment)
         if flaw and not self._progress.has_gap:
@@ -329,7 +329,7 @@ def _why_lost(segment: Segment) -> Flaw:
     return Flaw("file-lost", "a file with no hard link was removed while afterpod was down")
 
 
-def _runtime_start_time() -> float | None:
+def runtime_start_time() -> float | None:
     """Return the Unix time at which the container runtime last started.
 
     The log folders do not show a restart that happened while afterpod was down. The result is None
@@ -340,7 +340,7 @@ def _runtime_start_time() -> float | None:
     for process in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):  # the process has just exited
             start, _, rest = Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")
-            if (name := start.partition(b" (")[2]) in _RUNTIMES:
+            if (name := start.partition(b" (")[2]) in RUNTIME_NAMES:
                 sees_the_nodes |= not _NESTED.search(Path(f"/proc/{process}/status").read_bytes())
                 fields = rest.split()
                 found[int(process)] = name, int(fields[_PARENT]), int(fields[_START_TICKS])
