@@ -1,5 +1,7 @@
 """`--emit-tls-from-key`: TLS between afterpods that have only a shared key."""
 
+import asyncio
+import socket
 import ssl
 
 import msgpack
@@ -11,12 +13,13 @@ from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import Address
 from afterpod.transport.authenticator import Authenticator
 from afterpod.transport.certificates import tls_from_key
+from afterpod.transport.forward_client import ForwardClient, SendError
 from afterpod.transport.security import SecuritySettings
 from support.credentials import KEY, archive_with_an_ending
 from support.product import eventually
 from support.proxy import Proxy
 from support.roles import emitter
-from support.sender import Receiver
+from support.sender import Receiver, Sender, message
 
 
 def test_one_port_takes_encrypted_and_plain_senders(tmp_path):
@@ -68,6 +71,50 @@ def test_a_proof_that_was_made_for_tls_opens_no_plain_connection(signed_nonce, s
     listener = handshake.Challenge(KEY.encode(), {}, b"s-nonce", b"salt")
     with pytest.raises(ProtocolError, match="altered"):
         listener.pong([b"PING", name, salt, *ping[3:]])
+
+
+def padded(reply, clear_text):
+    """The clear text begins past all that the handshake itself looks at."""
+    return reply.ljust(handshake.MAX_HANDSHAKE_BYTES, b"\xc0") + clear_text
+
+
+def test_a_listener_archives_nothing_that_came_before_tls(tmp_path):
+    response = handshake.Response(KEY.encode(), None, b"salt", handshake.TLS_SENDER_NAME)
+    with (
+        Receiver(tmp_path / "archive", env={"AFTERPOD_SHARED_KEY": KEY}) as archiver,
+        Sender(archiver.port) as sender,
+    ):
+        ping = response.ping(msgpack.unpackb(sender.socket.recv(4096), raw=True))
+        sender.socket.sendall(padded(ping, message("kube.a", ["in clear text"])))
+        response.check(msgpack.unpackb(sender.socket.recv(4096), raw=True))
+        sender.socket = tls_from_key(KEY.encode(), ssl.PROTOCOL_TLS_CLIENT).wrap_socket(
+            sender.socket
+        )
+        assert sender.deliver("kube.a", ["encrypted"])
+        assert [record["message"] for record in archiver.records(kind="log")] == ["encrypted"]
+
+
+def test_a_sender_believes_no_ack_that_came_before_tls(monkeypatch):
+    def receive_without_an_ack(listener):
+        challenge = handshake.Challenge(KEY.encode(), {}, b"nonce", b"salt")
+        plain, _ = listener.accept()
+        plain.sendall(challenge.helo())
+        pong = challenge.pong(msgpack.unpackb(plain.recv(4096), raw=True))
+        plain.sendall(padded(pong, msgpack.packb({"ack": "id"})))
+        context = tls_from_key(KEY.encode(), ssl.PROTOCOL_TLS_SERVER)
+        with context.wrap_socket(plain, server_side=True) as encrypted:
+            encrypted.recv(4096)
+
+    async def send(listener):
+        client = ForwardClient(Address(*listener.getsockname()), SecuritySettings(), from_key=True)
+        receiving = asyncio.create_task(asyncio.to_thread(receive_without_an_ack, listener))
+        with pytest.raises(SendError, match="closed the connection without an ack"):
+            await client.send([("id", message("kube.a", ["a line"], "id"))])
+        await receiving
+
+    monkeypatch.setenv("AFTERPOD_SHARED_KEY", KEY)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.run(send(listener))
 
 
 def connect(client_context, server_context):

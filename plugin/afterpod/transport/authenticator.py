@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 from afterpod.forward import handshake
 from afterpod.forward.framing import ProtocolError
-from afterpod.forward.handshake import HANDSHAKE_SECONDS, MAX_HANDSHAKE_BYTES, RANDOM_BYTES
+from afterpod.forward.handshake import HANDSHAKE_SECONDS, RANDOM_BYTES
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import Address
+from afterpod.transport.connection import Replies
 from afterpod.transport.security import SecuritySettings, describe
 
 
@@ -51,19 +52,14 @@ class Authenticator:
         nonce, salt = secrets.token_bytes(RANDOM_BYTES), secrets.token_bytes(RANDOM_BYTES)
         challenge = handshake.Challenge(key, self._users, nonce, salt)
         writer.write(challenge.helo())
-        received = b""
+        replies = Replies(reader, writer)
         try:
-            while (reply := handshake.first_reply(received)) is None:
-                if not (data := await reader.read(MAX_HANDSHAKE_BYTES)):
-                    raise ConnectionResetError  # as port probes and fluentd's heartbeats do
-                received += data
-            writer.write(challenge.pong(reply[0]))
+            writer.write(challenge.pong(ping := await replies.next()))
         except ProtocolError as error:
             writer.write(handshake.refusal(error))
             raise
-        if not handshake.asks_for_tls(reply[0]):
-            return reply[1]
-        from afterpod.transport.certificates import tls_from_key  # imported late: it is large
+        if handshake.asks_for_tls(ping):
+            from afterpod.transport.certificates import tls_from_key  # imported late: it is large
 
-        await writer.start_tls(tls_from_key(key, ssl.PROTOCOL_TLS_SERVER))
-        return b""  # what came before TLS could be from anyone
+            await replies.start_tls(tls_from_key(key, ssl.PROTOCOL_TLS_SERVER))
+        return replies.rest

@@ -1,12 +1,14 @@
-"""One Forward connection: its writes, and a server's incomplete message, acks and reader."""
+"""One Forward connection: its writes and replies, and a server's state, acks and reader."""
 
 import asyncio
 import asyncio.sslproto
+import ssl
+import sys
 import time
-from collections import deque
 from typing import Any
 
 from afterpod.forward.framing import Framer
+from afterpod.forward.handshake import first_reply
 
 # Thousands of connections can become readable at once, so a message's first read is small.
 FIRST_READ_BYTES = 16 << 10
@@ -36,6 +38,28 @@ class JoinedWrites:
         waiting, self._waiting = self._waiting, []
         if waiting and not self._writer.is_closing():
             self._writer.write(b"".join(waiting))
+
+
+class Replies:
+    """Reads the small messages: those of the handshake, and acks."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self.rest = b""  # all that has arrived after the last one
+
+    async def next(self) -> Any:
+        """Raises ProtocolError, or OSError on disconnect."""
+        while (reply := first_reply(self.rest)) is None:
+            # Bytes that stayed in the reader would pass for encrypted ones once TLS has started.
+            if not (data := await self._reader.read(sys.maxsize)):
+                raise ConnectionResetError  # as port probes and fluentd's heartbeats do
+            self.rest += data
+        message, self.rest = reply
+        return message
+
+    async def start_tls(self, context: ssl.SSLContext) -> None:
+        self.rest = b""  # what came before TLS could be from anyone
+        await self._writer.start_tls(context)
 
 
 class Connection:
@@ -89,16 +113,17 @@ class Connection:
 
 
 class SocketReader(asyncio.StreamReader):
-    """Returns each buffer as it was received. asyncio's own reader copies every byte twice.
+    """Returns all that it has received, uncopied. asyncio's own reader copies every byte twice.
 
-    Only `read` works. While nobody waits in it, at most one more buffer is read from the socket.
+    Only `read` works, and `Connection.limit_reads` takes the place of its limit. While nobody waits
+    in it, at most one more buffer is read from the socket.
     """
 
     _transport: asyncio.Transport  # asyncio sets it, and newer versions again when TLS starts
 
     def __init__(self) -> None:
         super().__init__()
-        self._buffers: deque[bytes] = deque()
+        self._buffers: list[bytes] = []
         self._arrival: asyncio.Future[None] | None = None
         self._paused: asyncio.Transport | None = None
 
@@ -134,8 +159,5 @@ class SocketReader(asyncio.StreamReader):
                 continue
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
-        buffer = self._buffers.popleft()
-        if 0 < n < len(buffer):
-            self._buffers.appendleft(buffer[n:])
-            return buffer[:n]
-        return buffer
+        buffers, self._buffers = self._buffers, []
+        return b"".join(buffers)

@@ -3,14 +3,13 @@
 import asyncio
 import secrets
 import ssl
-from typing import Any
 
 from afterpod.forward import handshake
 from afterpod.forward.framing import BLOCKS_ACCEPTED, ProtocolError
-from afterpod.forward.handshake import HANDSHAKE_SECONDS, MAX_HANDSHAKE_BYTES, RANDOM_BYTES
+from afterpod.forward.handshake import HANDSHAKE_SECONDS, RANDOM_BYTES
 from afterpod.runtime.errors import UsageError
 from afterpod.runtime.settings import Address
-from afterpod.transport.connection import JoinedWrites
+from afterpod.transport.connection import JoinedWrites, Replies
 from afterpod.transport.security import SecuritySettings, describe
 
 # The connection is closed if no pending ack arrives for this long.
@@ -33,21 +32,8 @@ class _Session:
         self.pending: dict[bytes, asyncio.Future[str | None]] = {}  # None, or why it failed
         self.problem: str | None = None  # why it was closed
         self.takes_blocks = False
-        self._reader, self._writes = reader, JoinedWrites(writer)
-        self._received = b""
+        self.replies, self._writes = Replies(reader, writer), JoinedWrites(writer)
         self._ack_timer: asyncio.TimerHandle | None = None
-
-    async def reply(self) -> Any:
-        while (reply := handshake.first_reply(self._received)) is None:
-            if not (data := await self._reader.read(MAX_HANDSHAKE_BYTES)):
-                raise ConnectionResetError
-            self._received += data
-        message, self._received = reply
-        return message
-
-    async def start_tls(self, context: ssl.SSLContext) -> None:
-        self._received = b""  # what came before TLS could be from anyone
-        await self.writer.start_tls(context)
 
     def send(self, chunk: bytes, message: bytes) -> asyncio.Future[str | None]:
         if chunk not in self.pending:
@@ -67,7 +53,7 @@ class _Session:
     async def read_acks(self) -> None:
         try:
             while True:
-                match await self.reply():
+                match await self.replies.next():
                     case {b"ack": bytes(chunk), **others} if chunk in self.pending:
                         self.takes_blocks |= others.get(BLOCKS_ACCEPTED) == 1
                         self.pending.pop(chunk).set_result(None)
@@ -184,10 +170,10 @@ class ForwardClient:
         salt = secrets.token_hex(RANDOM_BYTES).encode()
         name = handshake.TLS_SENDER_NAME if self._tls_from_key else handshake.SENDER_NAME
         response = handshake.Response(key, self._user, salt, name)
-        session.writer.write(response.ping(await session.reply()))
-        response.check(await session.reply())
+        session.writer.write(response.ping(await session.replies.next()))
+        response.check(await session.replies.next())
         if self._tls_from_key:
-            await session.start_tls(self._tls_from_key)
+            await session.replies.start_tls(self._tls_from_key)
 
     def close(self) -> None:
         if self._session:

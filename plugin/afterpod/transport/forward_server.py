@@ -208,7 +208,7 @@ class ForwardServer:
                 # Reserve before reading, or all connections would be granted the same space.
                 self._reserve(connection, connection.reserved_bytes + READ_BYTES)
             connection.reading_since = time.monotonic()
-            data, early = early or await reader.read(READ_BYTES), b""
+            data, early = early or await reader.read(), b""
             connection.reading_since = None
             # Bytes read ahead of a refusal can start anywhere, even within a container's line.
             if not data or connection.is_refused:
