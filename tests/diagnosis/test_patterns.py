@@ -23,6 +23,6 @@ def swallowed(items):
 
 def test_no_possessive_repeat_makes_its_pattern_impossible():
     assert list(swallowed(_parser.parse(r"a|(?:Process [\w:-]++:)"))) == [":"]
-    sources = [each._source for each in gc.get_objects() if isinstance(each, LazyPattern)]
+    sources = [each.pattern for each in gc.get_objects() if isinstance(each, LazyPattern)]
     assert len(sources) > 100
     assert [source for source in sources if any(swallowed(_parser.parse(source)))] == []

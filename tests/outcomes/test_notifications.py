@@ -208,14 +208,23 @@ def test_a_message_names_no_pod_of_another_namespace(scene, hook):
     assert "Preempted by (hidden) (pod (hidden)), for ml/ours" in hook.messages[0]["message"]
 
 
+def with_a_summary(scene, hook, script, monkeypatch):
+    """Run the script within a window, and then restart after it, until its summary has come."""
+    monkeypatch.setattr(folding, "WINDOW_SECONDS", (600,))
+    run_live(scene, script, hook.url)
+    sent = len(hook.messages)
+    monkeypatch.setattr(folding, "WINDOW_SECONDS", (0,))
+    run_live(scene, lambda live: live.until(lambda: hook.messages[sent:]), hook.url)
+
+
 def test_an_odd_record_stops_no_message(scene, hook, monkeypatch):
     async def script(live):
         scene.add(outcome(scene, started="2026-01-01T00:00:00"), outcome(scene, ended="soon"))
         scene.add(*(outcome(scene, uid="u", diagnosis={"signature": "s"}) for _ in range(3)))
-        await live.until(lambda: "2 more workloads failed in the same way" in titles(hook))
+        await then_one_more(scene, hook)(live)
 
-    monkeypatch.setattr(folding.Fold, "due", property(lambda fold: 0 if fold.causes else 1e12))
-    run_live(scene, script, hook.url)
+    with_a_summary(scene, hook, script, monkeypatch)
+    assert titles(hook)[-1] == "2 more workloads failed in the same way"
 
 
 def test_a_summary_of_one_is_its_whole_message_and_redacted(scene, hook, monkeypatch):
@@ -223,12 +232,17 @@ def test_a_summary_of_one_is_its_whole_message_and_redacted(scene, hook, monkeyp
         for name in "first", "second":
             pod = scene.pod(name).start().prints("ValueError: bad key hun", at=9, partial=True)
             pod.prints("ter2", at=9.1).exit(1).seal(2)
-        await live.until(lambda: len(hook.messages) == 2)
+        await live.until(lambda: folded() > before)
+        await live.caught_up()
 
+    def folded():
+        labels = {"destination": "notify json"}
+        return REGISTRY.get_sample_value("afterpod_folded_notifications_total", labels) or 0
+
+    before = folded()
     scene.writer.settings = replace(scene.writer.settings, redact=(re.compile("hunter2"),))
     monkeypatch.setattr(folding, "MAX_NEW_KINDS", 1)
-    monkeypatch.setattr(folding.Fold, "due", property(lambda fold: 0 if fold.causes else 1e12))
-    run_live(scene, script, hook.url)
+    with_a_summary(scene, hook, script, monkeypatch)
     assert sorted(titles(hook)) == [f"pod/{n} failed in ml: error" for n in ("first", "second")]
     assert "ValueError: bad key [redacted]" in hook.messages[1]["message"]
 

@@ -3,14 +3,15 @@
 import asyncio
 import json
 import re
+import threading
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 import pytest
 from prometheus_client import REGISTRY
 
 from afterpod import pipeline
-from afterpod.archive.read.file_reader import FileReader
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
 from afterpod.records import Stuck
@@ -219,10 +220,14 @@ def test_judging_reads_no_old_file_and_an_idle_writer_commits_nothing(scene, mon
         failed_job(old, "old")
     backdate(root, "2026-01-01")
     save_tables(root, ["ml"])
-    init = FileReader.__init__
-    monkeypatch.setattr(
-        FileReader, "__init__", lambda self, file, *a: opened.append(file) or init(self, file, *a)
-    )
+    real_open = Path.open
+
+    def noting(path, *args, **options):
+        if path.suffix == ".jsonl" and threading.current_thread() is not threading.main_thread():
+            opened.append(path)  # by the writer, and not by this test
+        return real_open(path, *args, **options)
+
+    monkeypatch.setattr(Path, "open", noting)
 
     async def script(live):
         failed_job(upgraded, "new")
@@ -237,7 +242,7 @@ def test_judging_reads_no_old_file_and_an_idle_writer_commits_nothing(scene, mon
         run_live(upgraded, script)
     assert [r["workload"] for r in records(root, kind="outcome", cause="error")] == ["job/new"]
     assert opened
-    assert [file for file in opened if file.day == "2026-01-01"] == []
+    assert [path for path in opened if "2026-01-01" in path.name] == []
 
 
 def test_a_job_that_began_long_ago_is_judged_whole(scene):
@@ -247,7 +252,8 @@ def test_a_job_that_began_long_ago_is_judged_whole(scene):
         job.pod("early").start().exit(137, reason="OOMKilled")
     backdate(root, "2026-01-01")
     with Scene(root, start=scene.start) as new:
-        new._history, new._version, job.scene = old._history, old._version, new
+        new.continue_from(old)
+        job.scene = new
 
         async def script(live):
             job.pod("late").start().exit(2).seal(0)
@@ -273,7 +279,7 @@ def test_logs_on_a_shared_volume_are_read_from_the_node_readers_archive(scene):
 def test_a_relayed_ending_is_left_to_the_afterpod_that_saw_it(scene):
     async def script(live):
         failed_job(scene)
-        scene.add(*scene._history.settle(float("inf")))
+        scene.settle()
         for part in scene.batch.encoded:
             part.data = part.data.replace(b"}\n", b',"via":["edge"]}\n')
         await live.caught_up()

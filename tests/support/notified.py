@@ -5,7 +5,6 @@ import contextlib
 import email
 import email.policy
 import json
-import math
 import threading
 import time
 from functools import partial
@@ -89,7 +88,7 @@ class Live:
 
     async def push(self):
         scene = self.scene
-        scene.add(*scene._history.settle(math.inf))
+        scene.settle()
         batch, scene.batch = scene.batch, Batch()
         await self.committer.commit(batch)
 

@@ -105,8 +105,15 @@ class Scene:
     def time(self, seconds):
         return times.shifted(self.start, seconds)
 
-    def commit(self):
+    def continue_from(self, earlier):
+        """Know the pods and Jobs that another scene has staged, as a restarted writer does."""
+        self._history, self._version = earlier._history, earlier._version
+
+    def settle(self):
         self.add(*self._history.settle(math.inf))
+
+    def commit(self):
+        self.settle()
         self.writer.commit([self.batch])
         self.batch = Batch()
 

@@ -5,6 +5,7 @@ When its connection to kubelet breaks, the API server ends the response as if it
 
 import asyncio
 import json
+import random
 from contextlib import AsyncExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -26,7 +27,7 @@ UNREACHABLE, DENIED = ApiError(500, "error dialing backend"), ApiError(404, "no 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(run_reader, "STATUS_LAG_SECONDS", 0)
-    monkeypatch.setattr(run_reader.Backoff, "next", lambda _: 0.01)
+    monkeypatch.setattr(random, "uniform", lambda *_: 0.002)  # the jitter, a factor of each delay
 
 
 def read(*responses, is_running=False, lasts=60, is_replaced=False):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -11,13 +12,12 @@ from prometheus_client import REGISTRY
 from afterpod.archive.write.batch import Batch
 from afterpod.history.pod_history import History, Policy
 from afterpod.loglines import Origin
-from afterpod.records import Pod
-from afterpod.sources import container_filter
 from afterpod.sources.apilogs.api_source import ApiLogs, ApiLogSettings
 from afterpod.sources.apilogs.run_progress import RunProgress
 from afterpod.sources.container_filter import ContainerFilter, ContainerFilterSettings
 from afterpod.sources.ledger import Flaw, Ledger
 from afterpod.sources.node.container_run import SavedRun
+from support.replay import observe, of_kind, watch_lines
 
 ORIGIN = Origin("ml", "train", "uid", container="main", restart=0)
 
@@ -96,23 +96,30 @@ def test_the_progress_of_a_run_keeps_its_released_field_names():
 
 
 def test_each_run_that_the_api_no_longer_serves_is_a_gap_and_a_drop():
-    pod = Pod(time="2026-01-01T00:00:00Z", namespace="ml", pod="train", message="", phase="Running")
-    tracked = SimpleNamespace(first=pod, last=pod, exits=[], runs={"id": ("main", 3)})
-    intake, batch = intake_of({"api-pod/uid": msgspec.msgpack.encode({"main": 0})}), Batch()
+    [line] = of_kind(watch_lines("success"), "Pod")[-2:-1]
+    uid, [status] = line["object"]["metadata"]["uid"], line["object"]["status"]["containerStatuses"]
+    status["restartCount"], name = 3, status["name"]
 
-    async def see_run_3():
-        source = api_logs(intake)
-        async with source._tasks:
-            source._start_new_runs("uid", tracked, batch)
-            for task in asyncio.all_tasks() - {asyncio.current_task()}:
-                task.cancel()
+    async def first_batch():
+        batches = asyncio.Queue()
+        intake = intake_of(
+            {f"api-pod/{uid}": msgspec.msgpack.encode({name: 0})},
+            submit=lambda batch, **_: batches.put_nowait(batch),
+            submit_records=lambda _: None,
+            room=lambda **_: asyncio.Event().wait(),
+        )
+        observe(intake.tracker.history, line)
+        task = asyncio.create_task(api_logs(intake).run())
+        batch = await batches.get()
+        task.cancel()
+        return batch
 
     before = drops("log-gone")
-    asyncio.run(see_run_3())
+    batch = asyncio.run(asyncio.wait_for(first_batch(), 60))
     gaps = [json.loads(each.data) for each in batch.encoded]
     assert [(gap["restart"], gap["reason"]) for gap in gaps] == [(1, "log-gone"), (2, "log-gone")]
     assert drops("log-gone") == before + 2
-    assert set(batch.positions) == {"api-pod/uid", "api-run/uid/main/3"}
+    assert set(batch.positions) == {f"api-pod/{uid}", f"api-run/{uid}/{name}/3"}
 
 
 @pytest.mark.parametrize(("reason", "count"), [("run-missed", 1), ("unproven", 0), ("excluded", 0)])
@@ -123,7 +130,13 @@ def test_only_a_loss_counts_as_a_drop(reason, count):
 
 
 def test_pods_are_chosen_where_there_is_no_proc_as_on_macos(monkeypatch, tmp_path):
-    monkeypatch.setattr(container_filter, "_MOUNTS", tmp_path / "absent")
+    def without_proc(call):
+        return lambda path, *args, **options: call(
+            tmp_path / "absent" if str(path).startswith("/proc/") else path, *args, **options
+        )
+
+    for name in ("exists", "open"):
+        monkeypatch.setattr(Path, name, without_proc(getattr(Path, name)))
     chosen = ContainerFilter(ContainerFilterSettings(exclude_pods=("ml/web",)))
     assert chosen.wants(Origin("ml", "train", "a-uid"))
     assert not chosen.wants(Origin("ml", "web", "another"))
