@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import io
 import os
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from afterpod.archive.read.index import Block
 from afterpod.query.visibility import Periods, Visibility
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Log, Record, Spec, decode_line
 from afterpod.runs.keys import Keys, reader_for
-from afterpod.runs.scope import Scope
+from afterpod.runs.scope import ALWAYS, Scope, TimeRange
 from afterpod.runs.table import RunTable
 from afterpod.runtime import times
 from afterpod.runtime.credentials import mask_record
@@ -27,6 +28,8 @@ from afterpod.runtime.errors import AfterpodError
 
 DEFAULT_ROOT = Path("archive")
 WHOLE = sys.maxsize
+
+LineTest = Callable[[bytes], object]
 
 
 class Access(NamedTuple):
@@ -57,15 +60,15 @@ def _is_about_a_node(record: Record) -> bool:
     return isinstance(record, Gap) and record.reason == READER_STARTED
 
 
-def _lines_in(data: bytes, kept: bytes) -> Iterator[tuple[int, bytes]]:
-    """Give each line of `kept`, which has some of the lines of `data`, after its place there."""
-    lines = kept.splitlines(keepends=True)
+def _lines_in(data: bytes, kept: bytes, offset: int) -> Iterator[tuple[int, bytes]]:
+    """Give each line of `kept`, which has some of the lines of `data`, after its offset."""
+    lines = io.BytesIO(kept).readlines()
     if kept is data:
-        return zip(accumulate(map(len, lines), initial=0), lines, strict=False)
+        return zip(accumulate(map(len, lines), initial=offset), lines, strict=False)
     places, at = [], 0
     for line in lines:
-        places.append(at := data.find(line, at))
-        at += len(line)
+        at = data.find(line, at) + len(line)
+        places.append(offset + at - len(line))
     return zip(places, lines, strict=True)
 
 
@@ -75,15 +78,6 @@ class Extent(NamedTuple):
     file: File
     start: int = 0
     end: int = WHOLE
-
-
-class StoredRecord(NamedTuple):
-    """A record and its position. These sort in the order in which they were written."""
-
-    file: File
-    offset: int  # of its block
-    start: int  # of its line in the block
-    record: Record
 
 
 class CachedSearch(NamedTuple):
@@ -115,8 +109,6 @@ class Archives:
         self.search_cache: dict[File, CachedSearch] = {}
         self.tables: dict[tuple[Path, str], RunTable] = {}
         self._main_roots: dict[str, Path] = {}
-        self._listed_keys: Keys | None = None
-        self._listed_period: tuple[str | None, str | None] = None, None
         self._warned: set[str] = set()
         self.visibility: Visibility | None = None  # None if every record is shown as it is
         if access.namespaces is not None or access.cluster is not None:
@@ -125,7 +117,7 @@ class Archives:
                 access.created or {},
                 access.periods or {},
                 access.cluster,
-                lambda family, folder, until: self.within(None, until).files(family, [folder]),
+                lambda family, folder, period: self.files(family, [folder], period=period),
                 self._records_of,
                 self.warn,
             )
@@ -151,9 +143,9 @@ class Archives:
         return other
 
     def _records_of(self, folder: str, uid: str) -> Iterator[Record]:
-        view = self.unrestricted(folder).within(None, None).having(keys := Keys([uid]))
+        view, keys = self.unrestricted(folder), Keys([uid])
         for family in layout.FAMILIES:
-            yield from (each.record for each in view.records(view.extents(family), keys))
+            yield from view.records(view.extents(family, keys=keys), keys)
 
     def warn(self, text: str) -> None:
         if text not in self._warned and self._warn:
@@ -192,9 +184,14 @@ class Archives:
         self,
         family: Family,
         folders: Iterable[str] | None = None,
+        keys: Keys | None = None,
+        period: TimeRange = ALWAYS,
         without: Mapping[tuple[Path, str], set[str]] | None = None,
     ) -> list[File]:
-        """`without` has names to leave out, by root and folder."""
+        """List all but the files which the run table shows to lack the keys or the period.
+
+        `without` has more names to leave out, by root and folder.
+        """
         found = []
         for root in self.roots:
             for folder in self.folders(root) if folders is None else sorted(folders):
@@ -203,17 +200,25 @@ class Archives:
                 if not (self.access.allows(folder) or is_for_nodes):
                     continue
                 with self.skipping_errors(root / folder):
-                    skipped = self._ruled_out(root, Stream(folder, family))
+                    skipped = self._ruled_out(root, Stream(folder, family), keys, period)
                     skipped.update((without or {}).get((root, folder), ()))
                     found += layout.files_in(root, folder, family, skipped)
         return found
 
-    def extents(self, family: Family, folders: Iterable[str] | None = None) -> list[Extent]:
-        return [Extent(file) for file in self.files(family, folders)]
+    def extents(
+        self,
+        family: Family,
+        folders: Iterable[str] | None = None,
+        keys: Keys | None = None,
+        period: TimeRange = ALWAYS,
+    ) -> list[Extent]:
+        return [Extent(file) for file in self.files(family, folders, keys, period)]
 
-    def among(self, extents: Iterable[Extent]) -> list[Extent]:
-        """Leave out those of the files that this view would not list."""
-        ruled_out = cache(self._ruled_out)
+    def among(
+        self, extents: Iterable[Extent], keys: Keys | None, period: TimeRange
+    ) -> list[Extent]:
+        """Leave out those of the files that `files` would not list."""
+        ruled_out = cache(partial(self._ruled_out, keys=keys, period=period))
         return [
             e
             for e in extents
@@ -261,24 +266,13 @@ class Archives:
     def expect_changes(self) -> None:
         self.tables.clear()
 
-    def having(self, keys: Keys | None) -> "Archives":
-        """A view that lists no file which the run table shows to lack these keys."""
-        other = copy.copy(self)
-        other._listed_keys = keys
-        return other
-
-    def within(self, since: str | None, until: str | None) -> "Archives":
-        """A view that lists no file which the run table shows to lie outside this period."""
-        other = copy.copy(self)
-        other._listed_period = since, until
-        return other
-
-    def _ruled_out(self, root: Path, stream: Stream) -> set[str]:
-        keys = self._listed_keys
+    def _ruled_out(
+        self, root: Path, stream: Stream, keys: Keys | None, period: TimeRange
+    ) -> set[str]:
         exact = None if keys is None or keys.part else keys.exact
-        if exact is None and not any(self._listed_period):
+        if exact is None and period == ALWAYS:
             return set()
-        return self._table(root, stream.folder).files_without(stream, exact, *self._listed_period)
+        return self._table(root, stream.folder).files_without(stream, exact, *period)
 
     def warn_of_bad_lines(self, file: File) -> None:
         self.damaged.add(file.path)
@@ -292,44 +286,61 @@ class Archives:
             self.warn_of_bad_lines(file)
         return keys.narrow(data)
 
-    def records(
+    def search(
         self,
-        extents: Iterable[Extent],
-        keys: Keys | None = None,
-        period: tuple[str, str] = ("0", "9"),
-        known: Container[int] = (),
-        wanted_line: Callable[[bytes], bool] | None = None,
-    ) -> Iterator[StoredRecord]:
-        """Yield the records that have one of the keys.
+        keys: Keys | None,
+        folders: Iterable[str] | None = None,
+        period: TimeRange = ALWAYS,
+        wanted_line: LineTest | None = None,
+    ) -> Iterator[Record]:
+        """Yield the records of the `events` files that lie in the period, and have a key."""
+        for extent in self.extents("events", folders, keys, period):
+            yield from (record for _, record in self.read(extent, keys, period, (), wanted_line))
 
-        Blocks outside `period` are skipped. `known` rules out the lines at some offsets, and
-        `wanted_line` others, before they are decoded.
+    def records(self, extents: Iterable[Extent], keys: Keys | None = None) -> Iterator[Record]:
+        return (record for extent in extents for _, record in self.read(extent, keys))
+
+    def read(
+        self,
+        extent: Extent,
+        keys: Keys | None,
+        period: TimeRange = ALWAYS,
+        known: Container[int] = (),
+        wanted_line: LineTest | None = None,
+    ) -> Iterator[tuple[int, Record]]:
+        """Yield the records that lie in the period and have one of the keys, after their offsets.
+
+        `known` rules out the lines at some offsets, and `wanted_line` others, before they are
+        decoded.
         """
+        if keys is not None and not keys:
+            return
 
         def is_wanted(block: Block) -> bool:
-            is_in_period = block.last >= period[0] and block.first <= period[1]
+            is_in_period = period.overlaps(block.first, block.last)
             return is_in_period and (keys is None or keys.in_block(block))
 
-        is_any_cluster, visibility = self.scope.cluster is None, self.visibility
-        for file, start, _ in extents if keys is None or keys else ():
-            is_allowed = self.access.allows(file.folder)
-            allows_specs = self.access.allows_specs(file.folder)
-            with self.skipping_errors(file.path), reader_for(file, keys) as reader:
-                for offset, data in reader.read(is_wanted, start):
-                    for at, line in _lines_in(data, self.narrowed(file, data, keys)):
-                        if offset + at in known or (wanted_line and not wanted_line(line)):
-                            continue
-                        if (
-                            (record := self._decoded(file, line))
-                            and (keys is None or keys.match(record))
-                            and (is_any_cluster or self._is_in_cluster(record))
-                            and (is_allowed or _is_about_a_node(record))
-                            and (allows_specs or not isinstance(record, Spec))
-                            and (
-                                not visibility or (record := visibility.shown(file.folder, record))
-                            )
-                        ):
-                            yield StoredRecord(file, offset, at, record)
+        file, (first, last) = extent.file, period
+        is_limited = self.visibility or self.scope.cluster
+        allows_specs = self.access.allows_specs(file.folder)
+        with self.skipping_errors(file.path), reader_for(file, keys) as reader:
+            for offset, data in reader.read(is_wanted, extent.start):
+                is_worth_narrowing = keys and keys.are_few and not wanted_line
+                kept = self.narrowed(file, data, keys) if is_worth_narrowing else data
+                lines = {
+                    at: line
+                    for at, line in _lines_in(data, kept, offset)
+                    if at not in known and (not wanted_line or wanted_line(line))
+                }
+                for at, record in self._decoded(file, lines):
+                    if (
+                        first <= record.time <= last
+                        and (keys is None or keys.match(record))
+                        and (allows_specs or not isinstance(record, Spec))
+                    ):
+                        mask_record(record)  # an earlier release did not
+                        if shown := self._shown(file, record) if is_limited else record:
+                            yield at, shown
 
     def shown_lines(self, file: File, lines: list[Log]) -> list[Log]:
         if self.visibility is None:
@@ -338,17 +349,23 @@ class Archives:
             return self.visibility.shown_lines(file.folder, lines)
         return []
 
-    def _is_in_cluster(self, record: Record) -> bool:
+    def _shown(self, file: File, record: Record) -> Record | None:
         # A writer's gap about its own files has no cluster, and applies to all.
         is_shared = isinstance(record, Gap) and record.cluster is None
-        return is_shared or self.scope.cluster in (None, record.cluster)
+        if not (is_shared or self.scope.cluster in (None, record.cluster)):
+            return None
+        if not (self.access.allows(file.folder) or _is_about_a_node(record)):
+            return None
+        return self.visibility.shown(file.folder, record) if self.visibility else record
 
-    def _decoded(self, file: File, line: bytes) -> Record | None:
-        try:  # `suppress` would take as long as decoding
-            record = decode_line(line)
-            if times.are_normalized(record.time.encode()):
-                return mask_record(record)  # an earlier release did not
-        except ValueError:
-            pass
+    def _decoded(self, file: File, lines: dict[int, bytes]) -> list[tuple[int, Record]]:
+        """Decode all at once, and one by one only if some are not records."""
+        with contextlib.suppress(ValueError):
+            records = list(map(decode_line, lines.values()))
+            stamps = "\n".join([record.time for record in records]).encode()
+            if not lines or times.are_normalized(stamps, len(records)):
+                return list(zip(lines, records, strict=True))
         self.warn_of_bad_lines(file)
-        return None
+        if len(lines) == 1:
+            return []
+        return [each for at in lines for each in self._decoded(file, {at: lines[at]})]

@@ -146,7 +146,7 @@ class _Review:
             stored = stored_diagnosis(pod)
             if not stored or (stored.time, stored.signature) != (found.time, found.signature):
                 found.is_final = self._logs[pod].status == "complete"
-                pod.records.append(found)
+                pod.add([found])
                 self.records.append(found)
 
     def _next_look(self, pod: ArchivedPod, subject: Subject) -> float:

@@ -1,5 +1,7 @@
 """Builds the result of `events`."""
 
+from collections.abc import Iterable
+
 from afterpod.query import names
 from afterpod.query.archives import Archives
 from afterpod.query.listing import pods_in_scope
@@ -7,41 +9,40 @@ from afterpod.query.model import Target
 from afterpod.query.why.answer import node_events
 from afterpod.records import CLUSTER, Event, Record
 from afterpod.runs.keys import Keys
-from afterpod.runs.record_set import deduplicated
-from afterpod.runs.rows import OPEN
+from afterpod.runs.workload_runs import WorkloadRun
 
 
-def _in_period(archives: Archives, keys: Keys | None, folders: list[str] | None) -> list[Record]:
-    period = archives.scope.since or "0", archives.scope.until or OPEN
-    extents = archives.having(keys).within(*period).extents("events", folders)
-    stored = archives.records(extents, keys, period)
-    return deduplicated(each for each in stored if isinstance(each.record, Event))
+def latest_counts(records: Iterable[Record]) -> list[Event]:
+    """The Events among the records, oldest first, each with its highest count."""
+    found = [record for record in records if isinstance(record, Event)]
+    latest = {event.event_uid: event for event in sorted(found, key=lambda event: event.count)}
+    return sorted((e for e in found if latest[e.event_uid] is e), key=lambda e: e.time[:19])
+
+
+def of_runs(archives: Archives, runs: list[WorkloadRun]) -> list[Record]:
+    """What the runs' owners and pods reported, in the order seen, and their nodes' Events."""
+    pods = [pod for run in runs for pod in run.pods]
+    records = [record for run in runs for record in run.records]
+    records += [event for pod in pods for event in pod.events]
+    return [*sorted(records, key=runs[-1].record_set.order_of), *node_events(archives, pods)]
 
 
 def events(archives: Archives, target: Target | None) -> list[Event]:
     """List Events, oldest first, each with its highest count in the period."""
-    scope = archives.scope
-    records: list[Record]
+    scope, period = archives.scope, archives.scope.period
+    records: Iterable[Record]
     if target and target.kind != "node":
         runs = names.require(archives, target)
-        runs = runs if runs[-1].is_pod else runs[-1:]
-        pods = [pod for run in runs for pod in run.pods]
-        records = [record for run in runs for record in run.records]
-        records += [record for pod in pods for record in pod.records]
-        records.sort(key=runs[-1].record_set.order_of)
-        records += node_events(archives, pods)
+        records = of_runs(archives, runs if runs[-1].is_pod else runs[-1:])
     elif target:
-        records = _in_period(archives, target.keys, [CLUSTER])
+        records = archives.search(target.keys, [CLUSTER], period)
     elif scope.filters_pods:
         record_set, pods = pods_in_scope(archives)
-        records = [record for pod in pods for record in pod.records]
-        records.sort(key=record_set.order_of)
+        records = sorted((event for pod in pods for event in pod.events), key=record_set.order_of)
         if scope.node:
-            of_node = _in_period(archives, Keys([f"node/{scope.node}"]), None)
+            of_node = archives.search(Keys([f"node/{scope.node}"]), None, period)
             others = [*record_set.unassigned, *(record for record in of_node if not record.pod)]
-            records += [record for record in others if record.node == scope.node]
+            records = [*records, *(record for record in others if record.node == scope.node)]
     else:
-        records = _in_period(archives, None, None)
-    found = [r for r in records if isinstance(r, Event) and scope.overlaps(r.time, r.time)]
-    latest = {event.event_uid: event for event in sorted(found, key=lambda event: event.count)}
-    return sorted((e for e in found if latest[e.event_uid] is e), key=lambda e: e.time[:19])
+        records = archives.search(None, None, period)
+    return latest_counts(each for each in records if period.overlaps(each.time, each.time))

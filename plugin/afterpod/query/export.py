@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 
 import msgspec
 
 from afterpod.archive.read.file_reader import FileReader
 from afterpod.query import listing
-from afterpod.query.archives import Archives, StoredRecord
+from afterpod.query.archives import Archives
 from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.log_evidence import is_judged_by_log
 from afterpod.query.logs.follower import LogFollower
@@ -46,11 +46,11 @@ def history(
         yield [PodRef(p.node, p.namespace, p.name, uid) for p in found if p.node for uid in p.uids]
         nodes = Keys(f"node/{pod.node}" for pod in found if pod.node)
         folders = {folder for root in archives.roots for folder in archives.folders(root)}
-        stored = [
-            *archives.records(archives.having(keys).extents("events", folders - {CLUSTER}), keys),
-            *archives.records(archives.extents("events", [CLUSTER]), nodes.including(keys.exact)),
-        ]
-        yield from _chunks(_not_yet_sent(stored, sent))
+        records = chain(
+            archives.search(keys, folders - {CLUSTER}),
+            archives.search(nodes.including(keys.exact), [CLUSTER]),
+        )
+        yield from _chunks(_not_yet_sent(records, sent))
         yield None
         if not follow:
             return
@@ -85,8 +85,7 @@ def ends_of_pods(archives: Archives, wanted: list[PodRef]) -> Iterator[Chunk | N
     uids = Keys(pod.uid for pod in wanted)
     selection, run = Selection(archives, uids=uids.exact), attrgetter("uid", "container", "restart")
     yield from _log_chunks(last_lines(selection, WINDOW_LINES, None, MAX_CHARACTERS, run), "")
-    stored = archives.records(archives.having(uids).extents("events"), uids)
-    yield from _chunks(each for each in stored if isinstance(each.record, Diagnosis))
+    yield from _chunks(each for each in archives.search(uids) if isinstance(each, Diagnosis))
     yield None
 
 
@@ -131,19 +130,19 @@ def _listed_pods(archives: Archives, target: Target | None) -> tuple[list[Archiv
     return list(filter(_may_have_failed, selected)), Keys([*keys, node and f"node/{node}"])
 
 
-def _not_yet_sent(stored: list[StoredRecord], sent: Counter[bytes]) -> Iterator[StoredRecord]:
+def _not_yet_sent(records: Iterable[Record], sent: Counter[bytes]) -> Iterator[Record]:
     counts: Counter[bytes] = Counter()
-    for each in stored:
-        counts[line := msgspec.json.encode(each.record)] += 1
+    for record in records:
+        counts[line := msgspec.json.encode(record)] += 1
         if counts[line] > sent[line]:
             sent[line] += 1
-            yield each
+            yield record
 
 
-def _chunks(stored: Iterable[StoredRecord]) -> Iterator[Chunk]:
+def _chunks(found: Iterable[Record]) -> Iterator[Chunk]:
     by_folder: dict[str, list[Record]] = defaultdict(list)
-    for each in stored:
-        by_folder[each.file.folder].append(each.record)
+    for record in found:
+        by_folder[folder_of(record.namespace)].append(record)
     for folder, records in by_folder.items():
         for at in range(0, len(records), RECORDS_PER_CHUNK):
             yield Chunk(

@@ -61,7 +61,7 @@ class GrowthTracker:
         """Return what was appended since the previous call."""
         added = []
         self._archives.expect_changes()
-        files = self._archives.files(self._family, self._folders, self._finished)
+        files = self._archives.files(self._family, self._folders, without=self._finished)
         newest = {(file.root, file.folder, file.writer): file for file in files}
         for file in files:
             plain = file._replace(compressed=False) if file.compressed else file

@@ -11,7 +11,7 @@ from typing import Any
 from afterpod.archive.layout import FAMILIES, Stream
 from afterpod.query import names
 from afterpod.query.archives import Archives
-from afterpod.query.loader import Loader, TimeRange
+from afterpod.query.loader import Loader
 from afterpod.query.lookup import find, has_many_runs
 from afterpod.query.model import ListOptions, Target
 from afterpod.query.summaries import entries_of, units_of
@@ -23,6 +23,7 @@ from afterpod.runs.keys import Keys
 from afterpod.runs.pods import TRAILING_SECONDS, ArchivedPod
 from afterpod.runs.record_set import RecordSet
 from afterpod.runs.rows import ListPosition, Row
+from afterpod.runs.scope import TimeRange
 from afterpod.runs.table import RunTable, decode_row
 from afterpod.runs.workload_runs import WorkloadRun, has_replicas
 from afterpod.runs.workload_verdict import judge_workload
@@ -119,8 +120,7 @@ def _in_folder(
 
 def _selected(archives: Archives, listed: Iterable[_Listed]) -> Iterator[_Listed]:
     scope, visibility = archives.scope, archives.visibility
-    is_filtered = replace(scope, node=None).filters_pods  # the query has chosen the node
-    if not (is_filtered or visibility):
+    if not ((is_filtered := scope.filters_rows) or visibility):
         yield from listed
         return
     for position, row, needs_log in listed:
@@ -198,7 +198,7 @@ def _of_runs(archives: Archives, runs: list[WorkloadRun], options: ListOptions) 
     listed = [
         (each.row.position, each.row, each.needs_log)
         for each in entries
-        if archives.scope.overlaps(each.created, each.last)
+        if archives.scope.period.overlaps(each.created, each.last)
         and (each.has_failed or not options.only_failed)
     ]
     return sorted(listed, key=lambda each: each[0])
@@ -234,7 +234,7 @@ def rows(archives: Archives, target: Target | None, options: ListOptions) -> Ite
 
 def count_by_status(archives: Archives) -> Counter[str]:
     access = archives.access
-    if access.created or access.periods or replace(archives.scope, node=None).filters_pods:
+    if access.created or access.periods or archives.scope.filters_rows:
         return Counter(row.status for _, row, _ in _in_tables(archives, ListOptions()))
     counts: Counter[str] = Counter()
     for folder in archives.all_folders():

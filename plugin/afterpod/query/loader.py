@@ -2,10 +2,11 @@
 
 import bisect
 import contextlib
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from copy import copy
-from typing import NamedTuple
+from itertools import chain
 
 from afterpod.archive.layout import Family, File
 from afterpod.archive.read.purge_history import purged_ranges
@@ -13,41 +14,20 @@ from afterpod.archive.read.tallies import Tally
 from afterpod.history.node_events import DRAIN_SECONDS, is_node_evidence
 from afterpod.history.owner_reports import created_pod_of
 from afterpod.history.systems import adopter_in, child_workload_of, system_of
-from afterpod.query.archives import Archives, Extent, StoredRecord
+from afterpod.query.archives import Archives, Extent
 from afterpod.query.log_evidence import connect_logs
 from afterpod.query.logs.spans import Span, Spans
 from afterpod.records import CLUSTER, Event, Job, Pod, Record
 from afterpod.runs.crash_loops import Thinning
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
-from afterpod.runs.record_set import RecordSet, deduplicated, had_ended
-from afterpod.runs.rows import OPEN
+from afterpod.runs.record_set import RecordSet, had_ended
+from afterpod.runs.scope import ALWAYS, TimeRange
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import has_replicas
-from afterpod.runtime import times
 
-
-class TimeRange(NamedTuple):
-    first: str = "0"
-    last: str = OPEN
-
-    def overlaps(self, first: str, last: str) -> bool:
-        return first <= self.last and self.first <= last
-
-    def including(self, first: str, last: str) -> "TimeRange":
-        return TimeRange(min(first, self.first), max(last, self.last))
-
-    def widened(self, seconds: float) -> "TimeRange":
-        """A time that is no valid one, in a damaged record, leaves its side open."""
-        first, last = TimeRange()
-        with contextlib.suppress(ValueError):
-            first = times.shifted(self.first, -seconds)
-        with contextlib.suppress(ValueError):
-            last = times.shifted(self.last, seconds)
-        return TimeRange(first, last)
-
-
-_ALWAYS = TimeRange()
+# A pod's name, if a record has one, follows its namespace.
+_IS_OF_POD = re.compile(rb'[^,]*,[^,]*,[^,]*,"pod":').match
 
 
 def _links_in_run(record: Record) -> list[str | None]:
@@ -109,7 +89,7 @@ class Loader:
 
     def _forget(self) -> None:
         self.keys = self._first_keys  # a new record that has none of these changes nothing
-        self._found: dict[File, dict[int, StoredRecord]] = {}  # by offset
+        self._found: dict[File, dict[int, Record]] = {}  # by offset
         self._versions: dict[File, tuple[int, int] | None] = {}
         self._unlinked: list[Record] = []  # these may link to more once there are more keys
         self._thinning = Thinning[tuple[File, int]]() if self._is_thinned else None
@@ -125,33 +105,33 @@ class Loader:
             searched, self.keys = self.keys, self.keys.including(keys.exact)
             keys = self._search(self._extents("events", keys, self._folders), keys, searched)
         roots = self._archives.roots
-        stored = [
+        by_file = {
             # `owner_links` changes the records about owners.
-            each if each.record.pod else each._replace(record=copy(each.record))
+            file: [r if r.pod else copy(r) for _, r in sorted(self._found[file].items())]
             for file in sorted(self._found, key=lambda file: (roots.index(file.root), file))
-            for _, each in sorted(self._found[file].items())
-        ]
-        self.owners = _missing_owners(stored)
-        if self.owners:
-            extents = self._archives.having(self.owners).extents("events", self._folders)
-            stored += [e for e in self._archives.records(extents, self.owners) if not e.record.pod]
-        record_set = RecordSet(stored)
+        }
+        self.owners = _missing_owners(chain(*by_file.values()))
+        of_owners = self._archives.search(
+            self.owners, self._folders, wanted_line=lambda line: not _IS_OF_POD(line)
+        )
+        record_set = RecordSet(by_file, [record for record in of_owners if not record.pod])
         _add_context(self._archives, record_set)
         connect_logs(self._archives, record_set)
         self._add_pods_with_only_lines(record_set)
         return record_set
 
     def _extents(self, family: Family, keys: Keys, folders: set[str] | None = None) -> list[Extent]:
-        archives = self._archives.having(keys)
+        archives = self._archives
         if folders is None:
             folders = {folder for root in archives.roots for folder in archives.folders(root)}
         return [
             extent
             for folder in sorted(folders)
-            for extent in archives.within(*self._periods.get(folder, (None, None))).extents(
-                family, [folder]
-            )
+            for extent in archives.extents(family, [folder], keys, self._period_of(folder))
         ]
+
+    def _period_of(self, folder: str) -> TimeRange:
+        return self._periods.get(folder, ALWAYS)
 
     @property
     def _folders(self) -> set[str]:
@@ -180,20 +160,20 @@ class Loader:
             linked.update(self._links(record))
         for extent in extents:
             file, thinning = extent.file, self._thinning
-            first, last = period = self._periods.get(file.folder, _ALWAYS)
             found = self._found.setdefault(file, {})
-            for each in self._archives.records([extent], keys, period, found):
-                _, offset, start, record = each
-                if not first <= record.time <= last or (thinning and searched.match(record)):
+            for at, record in self._archives.read(
+                extent, keys, self._period_of(file.folder), found
+            ):
+                if thinning and searched.match(record):
                     continue
                 if not found:
                     self._versions[file] = _version(file)
-                found[offset + start] = each
+                found[at] = record
                 # Of a pod that is linked already, only the first record can name more.
                 if record.pod not in linked or not record.pod or getattr(record, "created", None):
                     linked.update(self._links(record))
-                for source, at in thinning.add((file, offset + start), record) if thinning else ():
-                    del self._found[source][at]
+                for source, dropped in thinning.add((file, at), record) if thinning else ():
+                    del self._found[source][dropped]
             if not found:
                 del self._found[file]
         return Keys(linked - self.keys.exact)
@@ -223,7 +203,7 @@ class Loader:
             found = [
                 span
                 for span in spans.found
-                if self._periods.get(span.extent.file.folder, _ALWAYS).overlaps(
+                if self._period_of(span.extent.file.folder).overlaps(
                     span.block.first, span.block.last
                 )
             ]
@@ -273,29 +253,26 @@ def _of_unknown_pods(
     return [spans[number] for number in sorted(kept)]
 
 
-def _missing_owners(stored: list[StoredRecord]) -> Keys:
+def _missing_owners(records: Iterable[Record]) -> Keys:
     """List the owners that are not loaded yet. Only its owner says why it deleted a pod."""
-    pods = [each.record for each in stored if isinstance(each.record, Pod)]
-    owners = {
-        uid
-        for pod in pods
-        for owner in pod.owners or ()
-        if owner.kind == "Job" or "." in (owner.api_version or "")  # a custom resource
-        for uid in (owner.uid, pod.workload_uid)
-    }
-    return Keys(
-        owners - {each.record.object.uid for each in stored if isinstance(each.record, Job)}
-    )
+    named: set[str | None] = set()
+    loaded: set[str | None] = set()
+    for record in records:
+        if isinstance(record, Job):
+            loaded.add(record.object.uid)
+        for owner in record.owners or () if isinstance(record, Pod) else ():
+            if owner.kind == "Job" or "." in (owner.api_version or ""):  # a custom resource
+                named.update((owner.uid, record.workload_uid))
+    return Keys(named - loaded)
 
 
-def events_of_nodes(archives: Archives, pods: list[ArchivedPod]) -> Iterator[StoredRecord]:
+def events_of_nodes(archives: Archives, pods: list[ArchivedPod]) -> list[Event]:
     """The Events about the pods' nodes, from shortly before the first pod on."""
-    if nodes := Keys(f"node/{pod.node}" for pod in pods if pod.node):
-        period = TimeRange(min(pod.created for pod in pods)).widened(DRAIN_SECONDS)
-        extents = archives.having(nodes).within(*period).extents("events", [CLUSTER])
-        for each in archives.records(extents, nodes, period):
-            if isinstance(each.record, Event):
-                yield each
+    if not (nodes := Keys(f"node/{pod.node}" for pod in pods if pod.node)):
+        return []
+    period = TimeRange(min(pod.created for pod in pods)).widened(DRAIN_SECONDS)
+    events = (each for each in archives.search(nodes, [CLUSTER], period) if isinstance(each, Event))
+    return list({(event.event_uid, event.count): event for event in events}.values())
 
 
 def _has_succeeded(pod: ArchivedPod) -> bool:
@@ -307,10 +284,8 @@ def _add_context(archives: Archives, record_set: RecordSet) -> None:
     # Nothing that happens to its node changes a success, and most pods succeed.
     pods = [pod for pod in record_set.pods if not _has_succeeded(pod)]
     about: dict[tuple[str | None, str | None], list[Event | Job]] = defaultdict(list)
-    of_nodes = (each for each in events_of_nodes(archives, pods) if _is_evidence(each.record))
-    for record in deduplicated(of_nodes):
-        if isinstance(record, Event):
-            about[record.cluster, record.object.name].append(record)
+    for event in filter(is_node_evidence, events_of_nodes(archives, pods)):
+        about[event.cluster, event.object.name].append(event)
     for record in record_set.unassigned:
         if isinstance(record, Event) and record.object.uid and record.object.kind != "Node":
             about[record.cluster, record.object.uid].append(record)
@@ -322,7 +297,3 @@ def _add_context(archives: Archives, record_set: RecordSet) -> None:
         workload = pod.workload_uid or f"{pod.namespace}/{pod.workload}"
         subjects = dict.fromkeys([pod.node, workload, *(o.uid for o in pod.owners)])
         pod.context = [event for each in subjects for event in about.get((pod.cluster, each), ())]
-
-
-def _is_evidence(record: Record) -> bool:
-    return isinstance(record, Event) and is_node_evidence(record)

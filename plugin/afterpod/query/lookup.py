@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from afterpod.query.archives import Archives, Extent
-from afterpod.query.loader import Loader, TimeRange
+from afterpod.query.loader import Loader
 from afterpod.query.table_update import ask_table
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import TRAILING_SECONDS
 from afterpod.runs.record_set import OlderRuns, number_attempts
 from afterpod.runs.rows import OPEN
+from afterpod.runs.scope import TimeRange
 from afterpod.runs.table import BARE_NAME, RunTable
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun, runs_in
@@ -39,7 +40,7 @@ def _newest_runs(archives: Archives, table: RunTable, target: Target) -> _Newest
     scope = archives.scope
     where, values = archives.row_filter(table.folder, "began")
     where = f"{_OF_SERIES} AND {where} AND began <= :until"
-    values |= {"series": str(target), "since": scope.since or "0", "until": scope.until or OPEN}
+    values |= {"series": str(target), "since": scope.period.first, "until": scope.period.last}
 
     def newest(condition: str) -> list[tuple[str, str]]:
         rest = f"ORDER BY began DESC LIMIT {LOADED_RUNS}"
@@ -116,14 +117,15 @@ class Lookup:
             self._begin(Target.parse(workloads.pop()))
             return self.find()
         record_set.older_runs = {folder: each.older for folder, each in self._newest.items()}
+        until = scope.period.last
         for run in runs_in(record_set, self._target):
             if (newest := self._newest.get(run.namespace)) and run.uid in newest.cut:
                 continue
             all_pods = record_set.by_creation(run.pods)
             number_attempts(all_pods)
-            run.pods = [p for p in all_pods if scope.selects(p) and scope.overlaps(p.created, None)]
+            run.pods = [pod for pod in all_pods if scope.selects(pod) and pod.created <= until]
             run.is_narrowed = len(run.pods) < len(all_pods)
-            is_kept = not all_pods and not scope.filters_pods and scope.overlaps(run.began, None)
+            is_kept = not all_pods and not scope.filters_pods and run.began <= until
             if run.pods or is_kept:
                 selected.append(run)
         names = (key for run in selected for pod in run.pods for key in (pod.name, *pod.uids))

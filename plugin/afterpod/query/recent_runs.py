@@ -5,11 +5,11 @@ from pathlib import Path
 
 from afterpod.history.systems import system_of
 from afterpod.query.archives import Access, Archives
-from afterpod.query.loader import Loader, TimeRange
+from afterpod.query.loader import Loader
 from afterpod.runs.keys import Keys, reader_for
 from afterpod.runs.record_set import number_attempts
 from afterpod.runs.rows import OPEN
-from afterpod.runs.scope import Scope
+from afterpod.runs.scope import Scope, TimeRange
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun, runs_of_workloads
 
@@ -28,7 +28,7 @@ def uids_of(run: WorkloadRun) -> set[str | None]:
 def _first_record(archives: Archives, uids: Iterable[str | None]) -> str:
     """A time before which there is no record with one of these uids."""
     keys, first = Keys(uids), OPEN
-    for file in archives.having(keys).files("events"):
+    for file in archives.files("events", keys=keys):
         with archives.skipping_errors(file.path), reader_for(file, keys) as reader:
             first = min([first, *(b.first for b in reader.all_blocks() if keys.in_block(b))])
     return first

@@ -6,7 +6,6 @@ from afterpod.query.archives import Archives
 from afterpod.query.model import OtherRun, Target
 from afterpod.query.names import hidden_uids
 from afterpod.query.table_update import ask_table
-from afterpod.runs.rows import OPEN
 from afterpod.runs.table import RunTable
 
 
@@ -20,7 +19,7 @@ def _in_table(archives: Archives, target: Target, limit: int, table: RunTable) -
         "began, uid, cluster, cause",
         f"{where} AND began <= :until",
         "ORDER BY began DESC LIMIT :limit",
-        until=archives.scope.until or OPEN,
+        until=archives.scope.period.last,
         **values,
     )
     hidden = hidden_uids(archives, table)

@@ -38,11 +38,9 @@ def _pods_of(archives: Archives, rows: Iterable[Row]) -> Iterator[ArchivedPod]:
 
 
 def _labelled_owners(archives: Archives, target: Target | None, selector: Selector) -> set[str]:
-    extents = archives.extents("events")
-    stored = archives.records(extents, wanted_line=lambda line: b'"kind":"job"' in line)
     return {
         record.object.uid
-        for *_, record in stored
+        for record in archives.search(None, wanted_line=lambda line: b'"kind":"job"' in line)
         if isinstance(record, Job) and record.object.uid and record.labels is not None
         if selector.matches(record.labels) and (target is None or target.is_subject_of(record))
     }

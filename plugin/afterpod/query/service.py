@@ -241,7 +241,7 @@ class QueryService:
         extents = [
             e for e in archives.extents_since(family, since) if writer in (None, e.file.writer)
         ]
-        return (stored.record for stored in archives.records(extents))
+        return archives.records(extents)
 
     def export_history(
         self, target: Target | None, scope: Scope, follow: bool, only_failed: bool = False

@@ -17,7 +17,7 @@ from afterpod.archive.read.index import Block
 from afterpod.history.node_events import DRAIN_SECONDS, is_node_evidence
 from afterpod.history.owner_reports import created_pod_of
 from afterpod.query.archives import Access, Archives, Extent
-from afterpod.query.loader import Loader, TimeRange
+from afterpod.query.loader import Loader
 from afterpod.query.summaries import UnitRuns, bears_on_a_row, units_of
 from afterpod.query.why.culprits import has_failed
 from afterpod.query.why.diagnoses import diagnose_pods, needs_log
@@ -26,7 +26,7 @@ from afterpod.runs.file_states import FileState, ending_of
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, TRAILING_SECONDS
 from afterpod.runs.rows import OPEN
-from afterpod.runs.scope import Scope
+from afterpod.runs.scope import Scope, TimeRange
 from afterpod.runs.table import DAMAGE, RunTable, hash_of, is_damage, listed, remove_table
 from afterpod.runs.workload_runs import has_replicas
 
@@ -72,8 +72,8 @@ class _Update:
     def run(self) -> None:
         folder = self._table.folder
         events, logs = (self._new_extents(Stream(folder, family)) for family in FAMILIES)
-        for each in self._archives.records(events):
-            self._notice(each.record)
+        for record in self._archives.records(events):
+            self._notice(record)
         if folder != CLUSTER:
             self._notice_nodes(self._new_extents(Stream(CLUSTER, "events")))
         self._judge_changes()
@@ -176,7 +176,7 @@ class _Update:
         self._note_units(where, **period.widened(DRAIN_SECONDS)._asdict())
 
     def _notice_nodes(self, extents: list[Extent]) -> None:
-        for *_, event in self._archives.records(extents if self._table.is_stored else ()):
+        for event in self._archives.records(extents if self._table.is_stored else ()):
             if isinstance(event, Event) and is_node_evidence(event):
                 period = TimeRange(event.first_time or event.time, event.time)
                 affected = self._table.select(

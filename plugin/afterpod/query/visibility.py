@@ -18,6 +18,7 @@ from afterpod.archive.read.file_reader import DamagedFileError, FileReader
 from afterpod.query.masking import Masker
 from afterpod.records import End, Gap, Job, Log, Pod, Record, Seal, decode_line
 from afterpod.runs.rows import Row
+from afterpod.runs.scope import ALWAYS, TimeRange
 from afterpod.runtime import times
 
 # A resumed watch replays what it missed, so an earlier pod can be first written a little later.
@@ -40,7 +41,7 @@ class Visibility:
     With None for `namespaces`, only the records of other clusters are hidden. Without a `cluster`,
     the reader's own is the one that has no name in the records.
 
-    `files` lists a namespace's files, and may leave out those that begin after a given time.
+    `files` lists a namespace's files, and may leave out those outside a period.
     `records_of` gives all the records of a uid in a namespace.
     """
 
@@ -50,7 +51,7 @@ class Visibility:
         created: Mapping[str, str],
         periods: Mapping[str, Periods],
         cluster: str | None,
-        files: Callable[[Family, str, str | None], list[File]],
+        files: Callable[[Family, str, TimeRange], list[File]],
         records_of: Callable[[str, str], Iterator[Record]],
         warn: Callable[[str], None],
     ) -> None:
@@ -114,7 +115,7 @@ class Visibility:
         if folder not in self._periods:
             return True
         if folder not in self._creations:
-            self._creations[folder] = dict(_creations_in(self._files("events", folder, None)))
+            self._creations[folder] = dict(_creations_in(self._files("events", folder, ALWAYS)))
         uid, _, object_uid = _uids_of(record)
         time = self._creations[folder].get(uid or object_uid, record.time)
         return any(first <= time < end for first, end in self._periods[folder])
@@ -126,12 +127,13 @@ class Visibility:
         if folder not in self._earlier:
             uids: set[str] = set()
             created = self._created[folder]
-            for file in self._files("events", folder, times.shifted(created, REPLAY_SECONDS)):
+            replayed_by = times.shifted(created, REPLAY_SECONDS)
+            for file in self._files("events", folder, TimeRange(last=replayed_by)):
                 with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
                     uids.update(_uids_from_before(reader, created))
             # A pod that no watch saw is known only by its lines, which a node's clock has dated.
             before = times.shifted(created, -NODE_CLOCK_SECONDS)
-            for file in self._files("logs", folder, before):
+            for file in self._files("logs", folder, TimeRange(last=before)):
                 with contextlib.suppress(FileNotFoundError), FileReader(file) as reader:
                     uids.update(_uids_with_lines_before(reader, before))
             self._earlier[folder] = uids
@@ -141,7 +143,7 @@ class Visibility:
     def _own_uids(self) -> set[str]:
         uids: set[str] = set()
         for folder in self._namespaces or ():
-            for file in self._files("events", folder, None):
+            for file in self._files("events", folder, ALWAYS):
                 with contextlib.suppress(OSError, DamagedFileError), FileReader(file) as reader:
                     uids.update(uid for b in reader.all_blocks() for uid in b.each_key("uid"))
         return uids

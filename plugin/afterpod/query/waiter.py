@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from afterpod.archive.heartbeat import Heartbeats
 from afterpod.history.owner_reports import report_of
-from afterpod.query import names
+from afterpod.query import event_listing, names
 from afterpod.query.archives import Archives, Extent
 from afterpod.query.growth import GrowthTracker, polls
 from afterpod.query.log_evidence import awaits_log
@@ -14,7 +14,6 @@ from afterpod.query.logs import completeness
 from afterpod.query.lookup import Lookup
 from afterpod.query.model import Target, WaitOptions, WaitReason, WaitResult, WaitUpdate
 from afterpod.query.report import build_report
-from afterpod.query.why.answer import node_events
 from afterpod.records import CLUSTER, READER_STARTED, Event, Gap, Job, Record, Seal
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
@@ -92,7 +91,7 @@ class Waiter:
             self._seconds_watched = self._heartbeats.seconds_watched()  # before what it covers
             added, added_to_cluster = growth.advance(), of_cluster.advance()
             if self._needs_seals:
-                records = (each.record for each in self._archives.records(added_to_cluster))
+                records = self._archives.records(added_to_cluster)
                 self._reader_starts += [
                     r for r in records if isinstance(r, Gap) and r.reason == READER_STARTED
                 ]
@@ -120,7 +119,7 @@ class Waiter:
         """While the run is held open, its pods' new Events are reported without judging it."""
         if self._keys is None:
             return True
-        new = [each.record for each in self._archives.records(added, self._keys)]
+        new = list(self._archives.records(added, self._keys))
         if new or self._unread:
             self._unread += added
         if not (self._run and self._is_held_open):
@@ -149,17 +148,8 @@ class Waiter:
         if not (before and self._run and _run_key(before) == _run_key(self._run)):
             self._finished_at = None
 
-    def _collect_events(self, run: WorkloadRun) -> None:
-        records = [*run.records, *(record for pod in run.pods for record in pod.records)]
-        records.sort(key=run.record_set.order_of)
-        self._report([*node_events(self._archives, run.pods), *records])
-
     def _report(self, records: Iterable[Record]) -> None:
-        events = [record for record in records if isinstance(record, Event)]
-        latest = {event.event_uid: event for event in sorted(events, key=lambda e: e.count)}
-        for event in sorted(
-            (e for e in events if latest[e.event_uid] is e), key=lambda e: e.time[:19]
-        ):
+        for event in event_listing.latest_counts(records):
             if (event.event_uid, event.count) not in self._reported:
                 self._reported.add((event.event_uid, event.count))
                 self._new_events.append(event)
@@ -194,7 +184,7 @@ class Waiter:
             return None
         if self._may_have_new_events:
             self._may_have_new_events = False
-            self._collect_events(run)
+            self._report(event_listing.of_runs(self._archives, [run]))
         seconds = settling_seconds(run, verdict, self._options.settle, self._awaits_log)
         has_ended = seconds is not None and (is_last or self._quiet_seconds(run) >= seconds)
         limit = self._options.fail_when_stuck
@@ -283,7 +273,7 @@ def _newest_seals(archives: Archives) -> Iterator[Seal]:
     extents = archives.extents("events")
     days = sorted({extent.file.day for extent in extents})[-SEAL_DAYS:]
     records = archives.records(extent for extent in extents if extent.file.day in days)
-    return (each.record for each in records if isinstance(each.record, Seal))
+    return (record for record in records if isinstance(record, Seal))
 
 
 def _starts_for(pod: ArchivedPod, starts: list[Gap]) -> list[Gap]:
@@ -291,7 +281,7 @@ def _starts_for(pod: ArchivedPod, starts: list[Gap]) -> list[Gap]:
 
 
 def _why_unprovable(pod: ArchivedPod, starts: list[Gap]) -> str | None:
-    if not completeness.runs_of(pod) or any(isinstance(record, Seal) for record in pod.records):
+    if not completeness.runs_of(pod) or pod.seals:
         return None
     if not starts:
         return (

@@ -39,7 +39,7 @@ TRAILING_SECONDS = 60
 ContainerRun = tuple[str, int]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ArchivedPod:
     namespace: str
     name: str
@@ -57,50 +57,51 @@ class ArchivedPod:
     # What its lines show, for a pod that is known by nothing else.
     line_times: list[str] = field(default_factory=list)
     line_runs: set[tuple[str | None, int | None]] = field(default_factory=set)
+    # Its records by kind:
+    states: list[Pod] = field(default_factory=list)
+    first: Pod | None = None  # only this status has the labels, owners and resources
+    events: list[Event] = field(default_factory=list)
+    exits: dict[ContainerRun, Exit] = field(default_factory=dict)
+    seals: dict[ContainerRun, Seal] = field(default_factory=dict)
+    end: End | None = None
+    others: list[Record] = field(default_factory=list)
 
-    def learn_from(self, record: Record) -> None:
-        self.node = self.node or node_of(record)
-        self.workload = self.workload or record.workload
-        self.workload_uid = self.workload_uid or record.workload_uid
+    def add(self, records: list[Record]) -> None:
+        self.records += records
+        for record in records:
+            if isinstance(record, Pod):
+                self.states.append(record)
+                self.first = self.first or (record if record.created else None)
+            elif isinstance(record, Event):
+                self.events.append(record)
+            elif isinstance(record, Exit):
+                self.exits[record.container, record.restart] = record
+            elif isinstance(record, Seal):
+                self.seals[record.container, record.restart] = record
+            elif isinstance(record, End):
+                self.end = self.end or record
+            else:
+                self.others.append(record)
 
-    @cached_property
+    def learn_from(self, records: list[Record]) -> None:
+        for record in records:
+            self.node = self.node or node_of(record)
+            self.workload = self.workload or record.workload
+            self.workload_uid = self.workload_uid or record.workload_uid
+
+    @property
     def key(self) -> tuple[str, str, str | None]:
         return self.namespace, self.name, self.uid
 
-    @cached_property
-    def states(self) -> list[Pod]:
-        return [record for record in self.records if isinstance(record, Pod)]
-
-    @cached_property
-    def events(self) -> list[Event]:
-        return [record for record in self.records if isinstance(record, Event)]
-
-    @cached_property
-    def seals(self) -> dict[ContainerRun, Seal]:
-        return {(r.container, r.restart): r for r in self.records if isinstance(r, Seal)}
-
-    @cached_property
-    def first(self) -> Pod | None:
-        """The first status record, which alone has the labels, owners and resources."""
-        return next((state for state in self.states if state.created), None)
-
-    @cached_property
-    def end(self) -> End | None:
-        return next((record for record in self.records if isinstance(record, End)), None)
-
-    @cached_property
+    @property
     def spec(self) -> Spec | None:
-        return next((record for record in self.records if isinstance(record, Spec)), None)
-
-    @cached_property
-    def exits(self) -> dict[ContainerRun, Exit]:
-        return {(r.container, r.restart): r for r in self.records if isinstance(r, Exit)}
+        return next((record for record in self.others if isinstance(record, Spec)), None)
 
     @cached_property
     def memory(self) -> dict[ContainerRun, Memory]:
         """Each run's highest counters and latest curve. A restarted reader samples anew."""
         merged: dict[ContainerRun, Memory] = {}
-        for new in (record for record in self.records if isinstance(record, Memory)):
+        for new in (record for record in self.others if isinstance(record, Memory)):
             old = merged.get(run := (new.container, new.restart), new)
             highest = {
                 name: max(getattr(old, name), getattr(new, name), key=lambda count: count or 0)
@@ -252,7 +253,7 @@ class ArchivedPod:
         """Who first requests to delete it. Kubelet's final delete of every pod does not count."""
         requests = [
             record
-            for record in self.records
+            for record in self.others
             if isinstance(record, Audit) and record.verb != "create" and (record.code or 0) < 400
         ]
         user = min(requests, key=lambda record: record.time).user if requests else None

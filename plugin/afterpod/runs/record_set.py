@@ -1,9 +1,10 @@
 """Groups records by pod, without duplicates and without mixing up pods that share a name."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
+from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 from afterpod.archive.layout import File
@@ -20,35 +21,38 @@ def had_ended(pod: ArchivedPod, time: str) -> bool:
     return pod.ended is not None and time > times.shifted(pod.ended, TRAILING_SECONDS)
 
 
-def deduplicated(stored: Iterable[tuple[File, int, int, Record]]) -> list[Record]:
+def _deduplicated(by_file: Mapping[File, list[Record]], others: list[Record]) -> list[Record]:
     """Drop the copies of a record that several writers have archived."""
     found: dict[Hashable, Record] = {}
     repeats: Counter[Hashable] = Counter()
-    stored = list(stored)
-    has_one_writer = (
-        len({(file.root, file.writer) for file, _ in groupby(stored, itemgetter(0))}) == 1
-    )
-    for file, _, _, record in stored:
-        if has_one_writer and isinstance(record, Pod):  # whose identity is slow to compute
-            found[id(record)] = record
-            continue
-        identity: Hashable = record.kind, record.namespace, kind_of(record).identity(record)
-        if isinstance(record, Pod):  # one writer can see a pod go back to an earlier state
-            repeats[file.root, file.writer, identity] += 1
-            identity = identity, repeats[file.root, file.writer, identity]
-        found.setdefault(identity, record)
+    writers = [(file.root, file.writer) for file in by_file]
+    has_one_writer = len(set(writers)) == 1
+    for writer, records in [*zip(writers, by_file.values(), strict=True), (None, others)]:
+        for record in records:
+            identity: Hashable
+            if not isinstance(record, Pod):
+                identity = record.kind, record.namespace, kind_of(record).identity(record)
+            elif has_one_writer:
+                identity = id(record)  # a pod's is slow to compute
+            else:  # one writer can see a pod go back to an earlier state
+                state = record.namespace, kind_of(record).identity(record)
+                repeats[writer, state] += 1
+                identity = state, repeats[writer, state]
+            found.setdefault(identity, record)
     return list(found.values())
 
 
 def _in_order(records: list[Record]) -> list[Record]:
     """Merge several writers' records of a pod into one history."""
-    states = [record for record in records if isinstance(record, Pod)]
-    if sum(state.created is not None for state in states) < 2:
-        states.sort(key=lambda state: state.time)
+    seen = [record for record in records if isinstance(record, Pod)]
+    if len([state for state in seen if state.created]) < 2:
+        states = sorted(seen, key=attrgetter("time"))
     else:
-        states.sort(key=lambda s: (s.time, s.gone, s.deleting, _PHASES.get(s.phase, 2)))
+        states = sorted(seen, key=lambda s: (s.time, s.gone, s.deleting, _PHASES.get(s.phase, 2)))
     if any(state.gone and not state.vanished for state in states):
         states = [state for state in states if not state.vanished]
+    if states == seen:
+        return records
     slots = iter(states)
     merged = (next(slots, None) if isinstance(record, Pod) else record for record in records)
     return [record for record in merged if record]
@@ -63,8 +67,8 @@ class OlderRuns(NamedTuple):
 
 
 class RecordSet:
-    def __init__(self, stored: Iterable[tuple[File, int, int, Record]]) -> None:
-        records = deduplicated(stored)
+    def __init__(self, by_file: Mapping[File, list[Record]], of_owners: list[Record]) -> None:
+        records = _deduplicated(by_file, of_owners)
         self.records = [record for record in records if not isinstance(record, Conclusion)]
         self.conclusions = [record for record in records if isinstance(record, Conclusion)]
         self.pods: list[ArchivedPod] = []
@@ -74,9 +78,10 @@ class RecordSet:
         # Reads the last lines of each container, once `log_evidence` has connected the logs.
         self.read_tail: Callable[[list[ArchivedPod], int], list[Log]] = lambda *_: []
         self.older_runs: dict[str, OlderRuns] = {}  # by namespace
-        self._order = {id(record): number for number, record in enumerate(self.records)}
         self._by_uid: dict[tuple[str, str | None], ArchivedPod] = {}
         self._by_name: dict[tuple[str, str], list[ArchivedPod]] = defaultdict(list)
+        by_pod: dict[ArchivedPod, list[Record]] = defaultdict(list)
+        without_uid = []
         for record in self.records:
             if isinstance(record, Pod) and record.uid:
                 pod = self._by_uid.get((record.namespace, record.uid)) or self._add_pod(record)
@@ -84,14 +89,24 @@ class RecordSet:
                     self._by_uid.setdefault((record.namespace, record.static_uid), pod)
             elif isinstance(record, Job):
                 self.jobs[record.object.uid].append(record)
-        without_uid = [record for record in self.records if not self._place_by_uid(record)]
-        for pod in self.pods:
-            pod.records = _in_order(pod.records)
+        for record in self.records:
+            if record.uid and record.pod:
+                pod = self._by_uid.get((record.namespace, record.uid)) or self._add_pod(record)
+                by_pod[pod].append(record)
+            else:
+                without_uid.append(record)
+        for pod, own in by_pod.items():
+            pod.learn_from(own)
+            pod.add(_in_order(own))
             pod.jobs = [job for owner in pod.owners for job in self.jobs.get(owner.uid, ())]
             pod.attempt = pod.first.attempt if pod.first else None
         for record in without_uid:
             self._place_by_name(record)
         link_to_owners(self.pods, self.unassigned)
+
+    @cached_property
+    def _order(self) -> dict[int, int]:
+        return dict(zip(map(id, self.records), count(), strict=False))
 
     def order_of(self, record: Record | None) -> int:
         return self._order.get(id(record), 0)
@@ -104,18 +119,10 @@ class RecordSet:
             self._by_uid[pod.namespace, pod.uid] = pod
         return pod
 
-    def _place_by_uid(self, record: Record) -> bool:
-        if not (record.uid and record.pod):
-            return False
-        pod = self._by_uid.get((record.namespace, record.uid)) or self._add_pod(record)
-        pod.records.append(record)
-        pod.learn_from(record)
-        return True
-
     def _place_by_name(self, record: Record) -> None:
         is_refusal = isinstance(record, Audit) and record.verb == "create"
         if record.pod and not is_refusal and (pod := self._pod_named(record, record.pod)):
-            pod.records.append(record)
+            pod.add([record])
             return
         self.unassigned.append(record)
         if isinstance(record, Gap):
@@ -167,7 +174,7 @@ class RecordSet:
     def learn_from_line(self, line: Log) -> None:
         """Record a line on its pod, adding the pod if it has only logs."""
         pod = self.owner_of(line) or self._add_pod(line)
-        pod.learn_from(line)
+        pod.learn_from([line])
         pod.line_runs.add((line.container, line.restart))
         pod.line_times = [min([line.time, *pod.line_times]), max([line.time, *pod.line_times])]
 

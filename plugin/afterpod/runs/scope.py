@@ -1,15 +1,40 @@
 """The filters that every query takes."""
 
+import contextlib
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from afterpod.history.objects import Selector
 from afterpod.runs.pods import ArchivedPod
-from afterpod.runs.rows import Row
+from afterpod.runs.rows import OPEN, Row
 from afterpod.runtime import times
 from afterpod.runtime.settings import duration, namespace_name, setting
 
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
+
+
+class TimeRange(NamedTuple):
+    first: str = "0"
+    last: str = OPEN
+
+    def overlaps(self, first: str, last: str) -> bool:
+        return first <= self.last and self.first <= last
+
+    def including(self, first: str, last: str) -> "TimeRange":
+        return TimeRange(min(first, self.first), max(last, self.last))
+
+    def widened(self, seconds: float) -> "TimeRange":
+        """A time that is no valid one, in a damaged record, leaves its side open."""
+        first, last = TimeRange()
+        with contextlib.suppress(ValueError):
+            first = times.shifted(self.first, -seconds)
+        with contextlib.suppress(ValueError):
+            last = times.shifted(self.last, seconds)
+        return TimeRange(first, last)
+
+
+ALWAYS = TimeRange()
 
 
 def parse_time(text: str) -> str:
@@ -47,10 +72,18 @@ class Scope:
     attempt: int | None = setting(None, "Only this attempt, as `why` numbers them.", "N", count)
 
     @property
+    def period(self) -> TimeRange:
+        return TimeRange(self.since or ALWAYS.first, self.until or ALWAYS.last)
+
+    @property
+    def filters_rows(self) -> bool:
+        """Whether a filter is set for which the run table has no column."""
+        return bool(self.selector) or (self.role, self.index, self.attempt) != (None, None, None)
+
+    @property
     def filters_pods(self) -> bool:
         """Whether a filter is set that only a pod's own records can answer."""
-        given = (self.node, self.role, self.index, self.attempt)
-        return bool(self.selector) or any(value is not None for value in given)
+        return self.node is not None or self.filters_rows
 
     def selects(self, pod: ArchivedPod | Row) -> bool:
         return (
@@ -60,7 +93,3 @@ class Scope:
             and self.attempt in (None, pod.attempt or 0)
             and (self.role is None or self.role.lower() == (pod.role or "").lower())
         )
-
-    def overlaps(self, first: str, last: str | None) -> bool:
-        """Whether an interval overlaps the period. `last` is None if it has not ended."""
-        return first <= (self.until or first) and (last is None or last >= (self.since or last))

@@ -230,7 +230,7 @@ class RunTable:
         return self._streams[stream]
 
     def files_without(
-        self, stream: Stream, keys: Collection[str] | None, since: str | None, until: str | None
+        self, stream: Stream, keys: Collection[str] | None, since: str, until: str
     ) -> set[str]:
         """Name the files that have none of the keys, or no record in the period."""
         try:
@@ -242,7 +242,6 @@ class RunTable:
                 raise
             self.open(with_stored=False)
             return set()
-        since, until = since or "0", until or "9"
         return {
             name
             for name, file in files.items()

@@ -49,7 +49,7 @@ def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
 
 
 def _gaps(pod: ArchivedPod, record_set: RecordSet) -> list[Gap]:
-    own = [record for record in pod.records if isinstance(record, Gap) and not record.pods]
+    own = [record for record in pod.others if isinstance(record, Gap) and not record.pods]
     if shared := record_set.shared_gaps.get((pod.namespace, pod.name), []):
         last = times.shifted(pod.last_active, TRAILING_SECONDS) if pod.last_active else "9"
         shared = [g for g in shared if (g.from_ or "0") <= last and (g.to or "9") >= pod.created]

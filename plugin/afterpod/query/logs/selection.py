@@ -10,6 +10,7 @@ from afterpod.records import Log, folder_of
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
 from afterpod.runs.record_set import RecordSet
+from afterpod.runs.scope import ALWAYS, TimeRange
 
 
 def container_of(line: Log) -> Hashable:
@@ -56,11 +57,13 @@ class Selection:
         if self.record_set:
             keys = Keys([self.any_named, *(pod.name for pod in self.pods)])
             folders = {folder_of(pod.namespace) for pod in self.pods}
-        view = self.archives.within(self.since, self.until).having(keys)
-        extents = view.extents("logs", folders) if extents is None else view.among(extents)
+        period = TimeRange(self.since or ALWAYS.first, self.until or ALWAYS.last)
+        if extents is None:
+            extents = self.archives.extents("logs", folders, keys, period)
+        else:
+            extents = self.archives.among(extents, keys, period)
         spans = Spans(self.archives, extents, keys)
-        since, until = self.since or "0", self.until or "9"
-        spans.found = [s for s in spans.found if s.block.last >= since and s.block.first <= until]
+        spans.found = [s for s in spans.found if period.overlaps(s.block.first, s.block.last)]
         return spans
 
     def keep(self, lines: list[Log]) -> list[Log]:

@@ -25,7 +25,6 @@ from afterpod.query.why.timeline import Entry
 from afterpod.records import Audit, Event, Exit, Part, Record
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import CLOCK_SLACK_SECONDS, ArchivedPod
-from afterpod.runs.record_set import deduplicated
 from afterpod.runs.rows import DiagnosisAnswer
 from afterpod.runs.totals import Totals
 from afterpod.runs.workload_runs import WorkloadRun
@@ -143,7 +142,7 @@ class Explanation(NamedTuple):
     short_timeline: list[Entry]  # folded across pods, for text and HTML
 
 
-def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
+def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Event]:
     """The Events about the pods' nodes, from the time that the pods existed."""
 
     def touches(event: Event, pod: ArchivedPod) -> bool:
@@ -152,8 +151,7 @@ def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Record]:
         last = times.shifted(pod.last_active or event.time, CLOCK_SLACK_SECONDS)
         return pod.created <= event.time <= last
 
-    records = deduplicated(events_of_nodes(archives, pods))
-    return [r for r in records if isinstance(r, Event) and any(touches(r, pod) for pod in pods)]
+    return [e for e in events_of_nodes(archives, pods) if any(touches(e, pod) for pod in pods)]
 
 
 def _was_stopped(pod: ArchivedPod, exited: Exit) -> bool:
@@ -280,9 +278,7 @@ def _preemptor(archives: Archives, pod: ArchivedPod | None) -> Record | None:
     stop = pod.verdict.stop if pod and pod.cause == "preempted" else None
     if not (stop and (uid := reasons.preemptor_uid(stop.quote))):
         return None
-    keys = Keys([uid])
-    seen = archives.records(archives.having(keys).extents("events"), keys)
-    return next((each.record for each in seen if each.record.uid == uid), None)
+    return next((each for each in archives.search(Keys([uid])) if each.uid == uid), None)
 
 
 def _notes(archives: Archives, run: WorkloadRun, verdict: WorkloadVerdict) -> list[str]:

@@ -12,7 +12,7 @@ from afterpod.query.lookup import find
 from afterpod.records import Job, Part, Spec, folder_of
 from afterpod.runs.keys import Keys
 from afterpod.runs.pods import ArchivedPod
-from afterpod.runs.scope import Scope
+from afterpod.runs.scope import Scope, TimeRange
 from afterpod.runs.targets import Target
 from afterpod.runs.workload_runs import WorkloadRun
 from afterpod.runs.workload_verdict import judge_workload
@@ -22,12 +22,9 @@ from afterpod.runtime import times
 _GENERATED_LABEL = re.compile(
     r"(?:.*[/.])?(?:[\w-]*(?:uid|hash|index|attempt)|job-name|job-key|pod-name)"
 )
-
-
 # The last success is usually recent, and a CronJob can have a long history.
 _LOOKBACK_SECONDS = (3600, 2 * 86400, 1e10)
-
-
+_MAY_BE_COMPLETE = re.compile(b'"Complete"').search
 # What `_changes` covers for every pod, and the names that controllers make for each.
 _NOT_FROM_SPECS = {"image", "resources", "nodeName", "hostname", "subdomain"}
 # Of the same start of two long values, so that the difference is in sight.
@@ -61,18 +58,14 @@ def earlier_job(archives: Archives, pod: ArchivedPod) -> str | None:
     keys = Keys([str(target)])
     # Only a CronJob's runs can overlap. This spares reading a large Job's own records again.
     until = pod.created if cron else min(job.time, pod.created)
-    period = until, until
+    period, folders = TimeRange(until), [folder_of(pod.namespace)]
     for seconds in _LOOKBACK_SECONDS:
-        period = times.shifted(until, -seconds), period[0]
-        extents = (
-            archives.having(keys).within(*period).extents("events", [folder_of(pod.namespace)])
-        )
-        stored = archives.records(extents, keys, period, wanted_line=lambda x: b'"Complete"' in x)
+        period = TimeRange(times.shifted(until, -seconds), period.first)
         if complete := [
             record
-            for *_, record in stored
+            for record in archives.search(keys, folders, period, _MAY_BE_COMPLETE)
             if isinstance(record, Job) and (record.condition, record.status) == ("Complete", None)
-            if record.cluster == pod.cluster and period[0] <= record.time <= period[1]
+            if record.cluster == pod.cluster
         ]:
             return max(complete, key=lambda record: record.time).object.uid
     return None

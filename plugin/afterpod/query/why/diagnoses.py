@@ -264,7 +264,7 @@ def reported_error(pod: ArchivedPod, message: str) -> Diagnosis | None:
 
 
 def stored_diagnosis(pod: ArchivedPod) -> Diagnosis | None:
-    records = [record for record in reversed(pod.records) if isinstance(record, Diagnosis)]
+    records = [record for record in reversed(pod.others) if isinstance(record, Diagnosis)]
     return max(records, key=lambda record: record.is_final, default=None)
 
 

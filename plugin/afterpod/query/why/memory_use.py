@@ -120,7 +120,7 @@ def memory_use(
     kills = [exited.finished] if exited and exited.reason == "OOMKilled" else []
     kills += [
         each.time
-        for each in pod.records
+        for each in pod.others
         if isinstance(each, Memory) and (each.container, each.restart) == (container, restart)
         if each.oom_kills
     ]

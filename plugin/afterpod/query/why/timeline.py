@@ -224,7 +224,7 @@ def _in_order(run: WorkloadRun, rows: list[TimelineRow]) -> list[TimelineRow]:
     return [rows[number] for number in sorted(range(len(rows)), key=positions.__getitem__)]
 
 
-def rows_of(run: WorkloadRun, node_events: list[Record]) -> list[TimelineRow]:
+def rows_of(run: WorkloadRun, node_events: list[Event]) -> list[TimelineRow]:
     """The timeline in order, with each row's repeats folded into it."""
     rows = [row for pod in run.pods for row in _of_pod(pod, len(run.pods) > MANY_PODS)]
     rows += _of_owners(run, [*run.records, *node_events])
