@@ -51,7 +51,9 @@ def check(root):
     indexed = b""
     for file in layout.files(root):
         with FileReader(file) as reader:
-            indexed += b"".join(data for _, data in reader.read(lambda block: block.has("train")))
+            indexed += b"".join(
+                data for _, data in reader.read(lambda block: "train" in block.each_key())
+            )
     assert indexed.count(b"\n") == len(wanted)
     assert verify_all(layout.files(root), pytest.fail).records >= len(wanted)
     with opened(root) as writer:

@@ -78,7 +78,9 @@ def test_older_logs_are_compressed_for_zcat_and_the_index_still_seeks(tmp_path):
     assert subprocess.check_output(["gzip", "-dc", f"{plain}.gz"]) == before
     assert subprocess.check_output(["zgrep", "-c", "second", f"{plain}.gz"]) == b"600\n"
     with FileReader(layout.files_in(root, "age-2")[-1]) as reader:
-        found = b"".join(data for _, data in reader.read(lambda block: block.has("second")))
+        found = b"".join(
+            data for _, data in reader.read(lambda block: "second" in block.each_key())
+        )
     assert found.count(b'"pod":"second"') == 600
     assert len(found) < len(before) * 0.7
 

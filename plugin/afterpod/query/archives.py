@@ -278,13 +278,17 @@ class Archives:
         self.damaged.add(file.path)
         self.warn(f"{file.path} has lines that are not records; `afterpod verify` lists them")
 
-    def narrowed(self, file: File, data: bytes, keys: Keys | None) -> bytes:
-        if keys is None:
+    def narrowed(self, file: File, data: bytes, keys: Keys | None, decodes: bool = False) -> bytes:
+        """Drop the lines that lack the keys. Check for damage, since it can destroy a line's keys.
+
+        That is left to a caller who `decodes` the lines, if all stay.
+        """
+        kept = data if keys is None else keys.narrow(data)
+        if keys is None or (decodes and kept is data):
             return data
-        # Check for damage first, since it can destroy the keys by which a line is found.
         if b"\0" in data or data.count(b"\n") > data.count(b'}\n{"') + 1:
             self.warn_of_bad_lines(file)
-        return keys.narrow(data)
+        return kept
 
     def search(
         self,
@@ -325,8 +329,7 @@ class Archives:
         allows_specs = self.access.allows_specs(file.folder)
         with self.skipping_errors(file.path), reader_for(file, keys) as reader:
             for offset, data in reader.read(is_wanted, extent.start):
-                is_worth_narrowing = keys and keys.are_few and not wanted_line
-                kept = self.narrowed(file, data, keys) if is_worth_narrowing else data
+                kept = self.narrowed(file, data, None if wanted_line else keys, decodes=True)
                 lines = {
                     at: line
                     for at, line in _lines_in(data, kept, offset)

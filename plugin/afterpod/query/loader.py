@@ -260,9 +260,10 @@ def _missing_owners(records: Iterable[Record]) -> Keys:
     for record in records:
         if isinstance(record, Job):
             loaded.add(record.object.uid)
-        for owner in record.owners or () if isinstance(record, Pod) else ():
-            if owner.kind == "Job" or "." in (owner.api_version or ""):  # a custom resource
-                named.update((owner.uid, record.workload_uid))
+        elif isinstance(record, Pod) and record.owners:
+            for owner in record.owners:
+                if owner.kind == "Job" or "." in (owner.api_version or ""):  # a custom resource
+                    named.update((owner.uid, record.workload_uid))
     return Keys(named - loaded)
 
 
@@ -275,14 +276,10 @@ def events_of_nodes(archives: Archives, pods: list[ArchivedPod]) -> list[Event]:
     return list({(event.event_uid, event.count): event for event in events}.values())
 
 
-def _has_succeeded(pod: ArchivedPod) -> bool:
-    return bool(pod.end and pod.end.cause == "succeeded" and not pod.result_rule)
-
-
 def _add_context(archives: Archives, record_set: RecordSet) -> None:
     """Give each pod the records of its node and its owners, before any pod is judged."""
     # Nothing that happens to its node changes a success, and most pods succeed.
-    pods = [pod for pod in record_set.pods if not _has_succeeded(pod)]
+    pods = [pod for pod in record_set.pods if not pod.has_succeeded]
     about: dict[tuple[str | None, str | None], list[Event | Job]] = defaultdict(list)
     for event in filter(is_node_evidence, events_of_nodes(archives, pods)):
         about[event.cluster, event.object.name].append(event)

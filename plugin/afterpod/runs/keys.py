@@ -10,6 +10,8 @@ from afterpod.records import Record
 
 # With more keys than this, one pass over everything is faster than a search for each.
 FEW_KEYS = 16
+# If most lines in this much of a block have a key, decoding all its lines is faster.
+SAMPLE_BYTES = 16 << 10
 
 
 class Keys:
@@ -18,18 +20,16 @@ class Keys:
     def __init__(self, keys: Iterable[str | None] = (), part: str | None = None) -> None:
         self.exact = frozenset(filter(None, keys))
         self.part = part
+        self.are_few = len(self.exact) <= FEW_KEYS
+        few = self.exact if self.are_few else ()
         # In a record an object's kind and name are separate fields, so search for the name.
-        names = {key.rpartition("/")[2] for key in self.exact} | ({part} if part else set())
+        names = {key.rpartition("/")[2] for key in few} | ({part} if part else set())
         self._needles = [name.encode(errors="backslashreplace") for name in names]
-        # The form that `Block.has` searches for, built once for all blocks.
-        self._tabbed = [f"\t{key}\t".encode(errors="backslashreplace") for key in self.exact]
+        # The form that they have in a block's entry, built once for all blocks.
+        self._tabbed = [f"\t{key}\t".encode(errors="backslashreplace") for key in few]
 
     def __bool__(self) -> bool:
-        return bool(self._needles)
-
-    @property
-    def are_few(self) -> bool:
-        return len(self._needles) <= FEW_KEYS
+        return bool(self.exact or self.part)
 
     def including(self, keys: Iterable[str | None]) -> Self:
         return type(self)([*self.exact, *keys], self.part)
@@ -37,7 +37,7 @@ class Keys:
     def in_block(self, block: Block) -> bool:
         if self.part and self.part.encode(errors="backslashreplace") in block.keys:
             return True
-        if len(self.exact) <= FEW_KEYS:
+        if self.are_few:
             return any(map(block.keys.__contains__, self._tabbed))
         return not self.exact.isdisjoint(block.each_key())
 
@@ -46,13 +46,12 @@ class Keys:
 
     def narrow(self, data: bytes) -> bytes:
         """Drop lines that cannot match, without decoding them. Some that do not match may stay."""
-        if not self.are_few:
-            return data
-        present = [needle for needle in self._needles if needle in data]
-        if present and data.count(present[0]) * 2 > data.count(b"\n"):
+        sample = data[:SAMPLE_BYTES]
+        hits = max(map(sample.count, self._needles), default=0)
+        if not self.are_few or hits * 2 > sample.count(b"\n"):
             return data
         ends = {}
-        for needle in present:
+        for needle in self._needles:
             end = 0
             while (at := data.find(needle, end)) >= 0:
                 end = ends[data.rfind(b"\n", 0, at) + 1] = data.find(b"\n", at) + 1 or len(data)

@@ -10,7 +10,7 @@ from afterpod.causes import Cause
 from afterpod.history import reasons, results
 from afterpod.history.event_verdict import EventVerdict, judge_events, node_of
 from afterpod.history.evidence import Evidence
-from afterpod.history.exit_verdict import Verdict
+from afterpod.history.exit_verdict import Verdict, judge_exit
 from afterpod.history.pod_verdict import judge
 from afterpod.history.stops import evidence_of
 from afterpod.history.systems import system_of
@@ -20,6 +20,7 @@ from afterpod.records import (
     End,
     Event,
     Exit,
+    Gap,
     Job,
     Memory,
     Pod,
@@ -35,6 +36,8 @@ from afterpod.runtime import times
 CLOCK_SLACK_SECONDS = 2
 # Lines, Events and the audit log can trail a pod's last status by a grace period.
 TRAILING_SECONDS = 60
+
+_COMPLETED = "Completed", "succeeded"  # an exit's reason and cause
 
 ContainerRun = tuple[str, int]
 
@@ -153,6 +156,10 @@ class ArchivedPod:
         return ids | {e.container_id: run for run, e in self.exits.items() if e.container_id}
 
     @property
+    def start_times(self) -> list[str]:
+        return [c.started for state in self.states for c in state.containers if c.started]
+
+    @property
     def created(self) -> str:
         if self.first and self.first.created:
             return self.first.created
@@ -203,15 +210,54 @@ class ArchivedPod:
         last = self.states[-1].time if self.states else self.last_active
         return time <= times.shifted(last or time, TRAILING_SECONDS)
 
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether its `end` record says so, and its log has no say. No other record then has."""
+        return bool(self.end and self.end.cause == "succeeded" and not self.result_rule)
+
+    @cached_property
+    def is_uneventful(self) -> bool:
+        """Whether each container ran once and exited with 0, and nothing else happened."""
+        return (
+            self.has_succeeded
+            and not any(e.restart or (e.reason, e.cause) != _COMPLETED for e in self.exits.values())
+            and not any(e.type == "Warning" or e.reason == "Killing" for e in self.events)
+            and not any(isinstance(r, Gap) or getattr(r, "oom_kills", 0) for r in self.others)
+        )
+
+    @cached_property
+    def _plain_success(self) -> Verdict | None:
+        """The verdict on the only main container of an uneventful pod.
+
+        Most pods end so, and gathering their evidence would be much of a large answer's work.
+        """
+        if not (self.states and self.is_uneventful):
+            return None
+        mains = [container for container in self.containers if container.type != "init"]
+        exited = self.exits.get((mains[0].name, 0)) if len(mains) == 1 else None
+        return self._success_of(exited) if exited else None
+
+    def _success_of(self, exited: Exit) -> Verdict:
+        spec = next((c for c in self.containers if c.name == exited.container), None)
+        return Verdict("succeeded", exited.finished or exited.time, spec=spec, exit=exited)
+
     @cached_property
     def evidence(self) -> Evidence | None:
-        if not self.states:
+        if not self.states or self._plain_success:
             return None
         return evidence_of([*self.records, *self.jobs, *self.context], self.task_result())
+
+    def verdict_of(self, exited: Exit) -> Verdict | None:
+        """How one run of a container ended. None if the pod has no status."""
+        if main := self._plain_success:
+            return main if main.exit is exited else self._success_of(exited)
+        return judge_exit(self.evidence, exited) if self.evidence else None
 
     @cached_property
     def verdict(self) -> Verdict:
         """How it ended or, for a live pod, its current trouble."""
+        if main := self._plain_success:
+            return Verdict("succeeded", main.time, containers=(main,))
         # The writer can have seen node Events that this reader may not.
         knew_more = self.end and self.end.cause == "node-lost" and not self.context
         judged = judge(self.evidence) if self.evidence else None
@@ -235,7 +281,7 @@ class ArchivedPod:
 
     @property
     def has_failed(self) -> bool:
-        return self.cause not in (None, "succeeded")
+        return self.ended is not None and self.verdict.cause != "succeeded"
 
     @property
     def was_replaced(self) -> bool:

@@ -68,9 +68,8 @@ class OlderRuns(NamedTuple):
 
 class RecordSet:
     def __init__(self, by_file: Mapping[File, list[Record]], of_owners: list[Record]) -> None:
-        records = _deduplicated(by_file, of_owners)
-        self.records = [record for record in records if not isinstance(record, Conclusion)]
-        self.conclusions = [record for record in records if isinstance(record, Conclusion)]
+        self.records = _deduplicated(by_file, of_owners)
+        self.conclusions: list[Conclusion] = []
         self.pods: list[ArchivedPod] = []
         self.jobs: dict[str | None, list[Job]] = defaultdict(list)
         self.unassigned: list[Record] = []  # not about any known pod
@@ -90,7 +89,9 @@ class RecordSet:
             elif isinstance(record, Job):
                 self.jobs[record.object.uid].append(record)
         for record in self.records:
-            if record.uid and record.pod:
+            if isinstance(record, Conclusion):
+                self.conclusions.append(record)
+            elif record.uid and record.pod:
                 pod = self._by_uid.get((record.namespace, record.uid)) or self._add_pod(record)
                 by_pod[pod].append(record)
             else:

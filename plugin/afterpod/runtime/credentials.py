@@ -6,6 +6,7 @@ is bounded, or consumes what it read, so the time is linear in the text's length
 
 import re
 from functools import cache
+from itertools import groupby
 from typing import Any, TypeVar
 
 from afterpod.runtime.terminal_text import without_escapes
@@ -62,10 +63,15 @@ _SHORT_FLAG = (
     r"|\bsqlcmd\b.{0,200}?[ '\"]-P|\bldap[a-z]{3,6}\b.{0,200}?[ '\"]-w)"
 )
 
+# A name at the end of a line has no value, as in PyTorch's "run the backward pass".
+_NAMES = ("pass", "pwd?", "key", "token", "secret", "credentials?", "auth", "pat", "jwt")
+_NAMES_WITH_VALUE = "|".join(f"{name}[^a-z\n]" for name in _NAMES)
+
 # Each row has a quick test of the text in lower case, and patterns whose group `secret` is masked.
+# A test's alternatives each begin with a literal character, and have no `|` inside.
 _RULES = (
     (
-        "private key|^[a-z0-9+/]{64}",
+        "private key|\n[a-z0-9+/]{64}",
         r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,9}-----(?P<secret>.+?)(?=-----END |\Z)",
         r"(?m-i:^(?=.{0,69}[A-Z])(?=.{0,69}[a-z])(?P<secret>[A-Za-z0-9+/]{64}(?:\S{6})?)$)",
     ),
@@ -89,8 +95,7 @@ _RULES = (
         rf"cookie(?:{_QUOTE})?: ?(?:{_QUOTE})?(?=[\w.-]{{1,99}}=)(?P<secret>[^\n\"'\\]+)",
     ),
     (
-        # A name at the end of a line has no value, as in PyTorch's "run the backward pass".
-        "(?:pass(?:phrase|code)?|pwd?|key|token|secret|credentials?|auth|pat|jwt)[^a-z\\n]|passw",
+        f"{_NAMES_WITH_VALUE}|passw|passphrase|passcode",
         rf"{_NAME}(?:{_ASSIGNED}|{_QUOTE} ?: {{0,9}}+){_QUOTED}",
         rf"(?:{_PASSWORD}|{_KEY}): {{0,9}}+{_QUOTED}",
         rf"auth=\({_QUOTE}[^\"']{{0,99}}+{_QUOTE}, ?{_QUOTED}",
@@ -116,7 +121,7 @@ _RULES = (
     ),
     ("identified by|password ", rf"\b(?:identified by|(?-i:PASSWORD)|with password) {_QUOTED}"),
     (
-        "[ '\"]-[puaw]|creds|--user|--proxy-user|wandb login",
+        " -[puaw]|'-[puaw]|\"-[puaw]|creds|--user|--proxy-user|wandb login",
         rf"\b(?:mysql|mariadb|sshpass)\w{{0,9}}\b.{{0,200}}?[ '\"](?-i:-p)"
         rf"(?:{_QUOTE}(?!,))?{_WORD}",
         rf"{_SHORT_FLAG}{_NEXT_ARGUMENT}{_QUOTED}",
@@ -125,8 +130,8 @@ _RULES = (
         rf"[\w.@-]{{1,99}}+:(?!\d{{1,5}}+{_END}|//){_WORD}",
     ),
     (
-        r"gh[pousr]_|github_pat_|gl[a-z]{2,3}-|hf_|[sr]k[-_]|xox|xapp-|a[ks]ia|aiza|ya29|eyj|npm_"
-        r"|pypi-|dckr_|dapi|nvapi-|hv[sb]\.|sg\.|wandb_|:aa",
+        r"gh[pousr]_|github_pat_|gl[a-z]{2,3}-|hf_|sk[-_]|rk_|xox|xapp-|a[ks]ia|aiza|ya29|eyj"
+        r"|npm_|pypi-|dckr_|dapi|nvapi-|hv[sb]\.|sg\.|wandb_|:aa",
         r"(?-i:(?<![A-Za-z0-9_-])(?P<secret>"
         r"(?:gh[pousr]_|hf_|npm_|[sr]k_(?:live|test)_)[A-Za-z0-9]{20,}+(?!_)"
         r"|(?:github_pat_|gl(?:pat|rt|dt|cbt)-|pypi-AgE|dckr_pat_|nvapi-|wandb_v1_|AIza)[\w-]{20,}+"
@@ -135,7 +140,16 @@ _RULES = (
         r"|eyJ[\w-]{10,}+(?>(?:\.[\w-]*+)*)|(?:bot)?\d{8,10}:AA[\w-]{30,}+))",
     ),
 )
-_MAY_HOLD = re.compile("|".join(test for test, *_ in _RULES), re.MULTILINE)
+
+
+def _any_test() -> re.Pattern[str]:
+    """All the tests in one. Grouped by their first characters, they take less than half as long."""
+    alternatives = sorted(each for test, *_ in _RULES for each in test.split("|"))
+    groups = groupby(alternatives, lambda each: each[0])
+    return re.compile("|".join(f"{c}(?:{'|'.join(x[1:] for x in rest)})" for c, rest in groups))
+
+
+_MAY_HOLD = _any_test()
 
 
 @cache
@@ -152,10 +166,10 @@ def _replacement(match: re.Match[str]) -> str:
 def masked(text: str) -> str:
     """Replace each credential with REDACTED. Text that has one also loses its colour codes."""
     plain = result = without_escapes(text)
-    if not _MAY_HOLD.search(lower := plain.lower()):
+    if not _MAY_HOLD.search(lower := f"\n{plain.lower()}"):
         return text
     for test, *patterns in _RULES:
-        if re.search(test, lower, re.MULTILINE):
+        if re.search(test, lower):
             for pattern in patterns:
                 result = _compiled(pattern).sub(_replacement, result)
     return text if result == plain else result
@@ -178,17 +192,17 @@ def masked_value(value: Any) -> Any:
 
 
 @cache
-def _quoting(fields: tuple[str, ...]) -> frozenset[str]:
-    return _QUOTING_FIELDS.intersection(fields)
+def _quoting_fields(struct: type) -> frozenset[str]:
+    is_log = getattr(struct, "KIND", None) == "log"
+    return _QUOTING_FIELDS.intersection(() if is_log else getattr(struct, "__struct_fields__", ()))
 
 
 def mask_record(record: T) -> T:
     """Mask a record's free text in place, as a struct or a dict. A log line stays as printed."""
-    if isinstance(record, dict):
-        if record.get("kind") != "log":
-            record.update({n: masked_value(record[n]) for n in _QUOTING_FIELDS & record.keys()})
-    elif getattr(record, "kind", None) != "log":
-        for name in _quoting(getattr(record, "__struct_fields__", ())):
-            if value := getattr(record, name):
-                setattr(record, name, masked_value(value))
+    if isinstance(record, dict) and record.get("kind") != "log":
+        record.update({n: masked_value(record[n]) for n in _QUOTING_FIELDS & record.keys()})
+    struct: type = type(record)
+    for name in _quoting_fields(struct):
+        if value := getattr(record, name):
+            setattr(record, name, masked_value(value))
     return record

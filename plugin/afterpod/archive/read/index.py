@@ -48,9 +48,6 @@ class Block(NamedTuple):
     last: str
     keys: bytes
 
-    def has(self, key: str) -> bool:
-        return b"\t%b\t" % _key_bytes(key) in self.keys
-
     def each_key(self, *types: KeyType) -> list[str]:
         """The keys of these types, or by default all."""
         texts = self.keys.decode(errors="replace").split("\t")[1:-1]
@@ -82,11 +79,6 @@ class Block(NamedTuple):
 def _shared_prefix(first: str, last: str) -> str:
     differing = compress(count(), map(operator.ne, first, last))
     return first[: next(differing, min(len(first), len(last)))]
-
-
-def _key_bytes(key: str) -> bytes:
-    plain = key if key.isprintable() else _CONTROL.sub("?", key)
-    return plain.encode(errors="backslashreplace")
 
 
 class IndexedFields(msgspec.Struct, gc=False):

@@ -38,11 +38,12 @@ def _runs_in_events(pod: ArchivedPod) -> set[ContainerRun]:
 
 def runs_of(pod: ArchivedPod) -> set[ContainerRun]:
     """List the runs that can have printed something. A restart count implies earlier runs."""
-    known = {*pod.container_ids.values(), *pod.exits, *pod.seals}
-    known |= {(name, restart or 0) for name, restart in pod.line_runs if name}
-    known |= {(c.name, c.restart or 0) for c in (pod.end.containers if pod.end else ()) if c.id}
-    known |= {(c.name, c.restart - 1) for s in pod.states for c in s.containers if c.restart}
-    known |= _runs_in_events(pod)
+    known = [*pod.exits, *pod.seals, *_runs_in_events(pod)]
+    known += [(name, restart or 0) for name, restart in pod.line_runs if name]
+    for record in filter(None, (*pod.states, pod.end)):
+        for status in record.containers:
+            # Without an id, the status counts a run that has yet to start.
+            known.append((status.name, (status.restart or 0) - (not status.id)))
     latest = dict(sorted(known))
     implied = {(name, run) for name, restart in latest.items() for run in range(restart + 1)}
     return implied - {run for run, e in pod.exits.items() if e.reason in reasons.START_FAILURES}

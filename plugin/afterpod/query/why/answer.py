@@ -5,7 +5,6 @@ from typing import NamedTuple
 from afterpod.causes import Blame, Cause
 from afterpod.diagnosis.culprit import CulpritEvidence
 from afterpod.history import reasons
-from afterpod.history.exit_verdict import judge_exit
 from afterpod.history.messages import plural, verdict_message
 from afterpod.query.archives import Archives
 from afterpod.query.loader import events_of_nodes
@@ -155,7 +154,7 @@ def node_events(archives: Archives, pods: list[ArchivedPod]) -> list[Event]:
 
 
 def _was_stopped(pod: ArchivedPod, exited: Exit) -> bool:
-    subcause = judge_exit(pod.evidence, exited).subcause if pod.evidence else None
+    subcause = verdict.subcause if (verdict := pod.verdict_of(exited)) else None
     return subcause in ("stopped-with-pod", "sidecar-shutdown", "restarted-in-place")
 
 
@@ -164,11 +163,10 @@ def _containers(pod: ArchivedPod, good: ArchivedPod | None) -> list[ContainerAns
     before = pod.evidence.until_stop[-1].containers if pod.evidence else pod.containers
     now = {c.name: c for c in before}
     now |= {c.name: c for state in pod.states[-1:] for c in state.containers if c.id}
-    answers = []
+    answers, exits = [], {name: each for (name, _), each in sorted(pod.exits.items())}
     for spec in pod.containers:
         status = now.get(spec.name, spec)
-        keys = sorted(key for key in pod.exits if key[0] == spec.name)
-        last = pod.exits[keys[-1]] if keys and status.state != "running" else None
+        last = exits.get(spec.name) if status.state != "running" else None
         memory = pod.memory.get((spec.name, status.restart or 0))
         judged = pod.verdict.restart if pod.verdict.container == spec.name else None
         restart = (status.restart or 0) if judged is None else judged
@@ -221,7 +219,6 @@ def _pulling_seconds(pod: ArchivedPod) -> float | None:
 def _pod_answer(
     pod: ArchivedPod, logs: completeness.Completeness, findings: Findings, good: ArchivedPod | None
 ) -> PodAnswer:
-    starts = [c.started for state in pod.states for c in state.containers if c.started]
     error = findings.answer_for(pod)
     blame, retryable = fault_of_pod(pod, error, findings.verdict) or (None, None)
     return PodAnswer(
@@ -242,7 +239,7 @@ def _pod_answer(
         role=pod.role,
         index=pod.index,
         created=pod.created,
-        started=min(starts, default=None),
+        started=min(pod.start_times, default=None),
         failed=pod.verdict.time if pod.has_failed else None,
         ended=pod.ended,
         queued_seconds=_queued_seconds(pod),

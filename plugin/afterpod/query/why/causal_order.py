@@ -66,15 +66,16 @@ _Position = tuple[str, float, _Rank]  # the second, the order within it, and the
 
 
 def _rank(step: Step, pod: ArchivedPod) -> _Rank | None:
-    record, names = step.record, [container.name for container in pod.containers]
-    is_init = any((c.name, c.type) == (step.container, "init") for c in pod.containers)
-    if isinstance(record, Exit) and pod.evidence:
-        was_killed = pod.evidence.events_during(record, "Killing")
-        if was_killed or not pod.evidence.ended_before_stop(record):
+    record = step.record
+    if isinstance(record, Exit) and pod.states:
+        if (evidence := pod.evidence) and (
+            evidence.events_during(record, "Killing") or not evidence.ended_before_stop(record)
+        ):
             return (_Stage.KILLED,)
-        if not is_init:
+        if not any((c.name, c.type) == (step.container, "init") for c in pod.containers):
             return (_Stage.EXITED,)
     if step.reason in _STARTING:
+        names = [container.name for container in pod.containers]
         place = names.index(step.container) if step.container in names else 0
         return _Stage.STARTING, place, _STARTING.index(step.reason)
     if isinstance(record, Pod) and step.reason in ("Succeeded", "Failed"):

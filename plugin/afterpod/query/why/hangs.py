@@ -92,8 +92,7 @@ def stall_of(archives: Archives, run: WorkloadRun, pod: ArchivedPod) -> Stall | 
     if pod.cause == "deadline" and stall.deadline_seconds is None and created:
         # Older archives do not have the Job's deadline, and a queue's is not in the Job.
         stall.job_age_seconds = times.seconds_between(min(created), stopped)
-    starts = [c.started for state in pod.states for c in state.containers if c.started]
-    if not starts:
+    if not (starts := pod.start_times):
         return stall
     stall.running_seconds = max(times.seconds_between(max(starts), stopped), 0)
     pods = [p for p in run.pods if p.created <= stopped <= (p.ended or stopped) or p is pod]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from afterpod.history import reasons
-from afterpod.history.exit_verdict import judge_exit
 from afterpod.history.messages import clause, quoted
+from afterpod.history.owner_reports import created_pod_of
 from afterpod.history.systems import KIND_ALIASES
 from afterpod.query.why.causal_order import Step, causal_positions
 from afterpod.records import Audit, Event, Exit, Gap, Job, Memory, Part, Pod, Record, Reference
@@ -17,7 +17,7 @@ from afterpod.runs.workload_runs import WorkloadRun
 
 # Up to this many, each pod has its own lines.
 FEW_PODS = 3
-# With more than this many, one that succeeded has only its exits and warnings.
+# With more than this many, those that succeeded without incident are left out.
 MANY_PODS = 500
 # The random end of a name that a controller generated, which differs between tries.
 _GENERATED = re.compile(r"-[bcdfghjklmnpqrstvwxz2456789]{5}\b")
@@ -132,8 +132,7 @@ def _changes(
 def _exit(pod: ArchivedPod, record: Exit) -> TimelineRow:
     cause, message, details = record.cause, record.message, None
     quote = (record.termination_message or "").strip().rpartition("\n")[2]
-    if pod.evidence:
-        verdict = judge_exit(pod.evidence, record)
+    if verdict := pod.verdict_of(record):
         cause, message, stop = verdict.cause, clause(verdict), verdict.stop
         if cause != "error":
             quote = verdict.quote or (stop and stop.quote) or ""
@@ -165,16 +164,13 @@ def _stored(record: Job | Audit | Gap, about: str, uid: str | None = None) -> Ti
     )
 
 
-def _of_pod(pod: ArchivedPod, is_among_many: bool) -> Iterator[TimelineRow]:
+def _of_pod(pod: ArchivedPod) -> Iterator[TimelineRow]:
     oom_killed: set[tuple[str, int]] = set()
-    if is_among_many and pod.cause == "succeeded":
-        yield from _events([event for event in pod.events if event.type == "Warning"], pod.uid)
-    else:
-        yield from _events(pod.events, pod.uid)
-        reported = {event.reason for event in pod.events}
-        for before, state in zip([None, *pod.states], pod.states, strict=False):
-            yield from _changes(pod, state, before, reported)
-    for record in pod.records:
+    yield from _events(pod.events, pod.uid)
+    reported = {event.reason for event in pod.events}
+    for before, state in zip([None, *pod.states], pod.states, strict=False):
+        yield from _changes(pod, state, before, reported)
+    for record in (*pod.exits.values(), *pod.others):
         if isinstance(record, Exit):
             yield _exit(pod, record)
         elif isinstance(record, Memory) and record.oom_kills:
@@ -226,8 +222,11 @@ def _in_order(run: WorkloadRun, rows: list[TimelineRow]) -> list[TimelineRow]:
 
 def rows_of(run: WorkloadRun, node_events: list[Event]) -> list[TimelineRow]:
     """The timeline in order, with each row's repeats folded into it."""
-    rows = [row for pod in run.pods for row in _of_pod(pod, len(run.pods) > MANY_PODS)]
-    rows += _of_owners(run, [*run.records, *node_events])
+    pods = [pod for pod in run.pods if len(run.pods) <= MANY_PODS or not pod.is_uneventful]
+    left_out = {pod.name for pod in run.pods} - {pod.name for pod in pods}
+    of_owners = [record for record in run.records if created_pod_of(record) not in left_out]
+    rows = [row for pod in pods for row in _of_pod(pod)]
+    rows += _of_owners(run, [*of_owners, *node_events])
     folded: dict[Hashable, TimelineRow] = {}
     for row in _in_order(run, rows):
         entry = row.entry
