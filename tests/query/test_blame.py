@@ -5,7 +5,7 @@ import json
 import pytest
 
 import afterpod
-from afterpod.runs.table import path_of
+from afterpod.archive import layout
 from afterpod.runtime import times
 from afterpod.sources.table_upkeep import save_tables
 from support.scenes import Scene, ask, owner, replica
@@ -63,7 +63,7 @@ def test_the_error_in_the_log_decides_for_a_plain_exit(scene):
         assert names("--state", "cancelled") == {"stopped"}
         assert names("ecc", "--blame", "workload") == set()
         save_tables(scene.root, ["ml"])
-    assert path_of(scene.root, "ml").exists()
+    assert layout.table_path(scene.root, "ml").exists()
     assert "not one of workload, cluster" in scene.ask("ls", "--blame", "me", status=2).stderr
 
 

@@ -15,7 +15,6 @@ from afterpod.archive import layout
 from afterpod.archive.write.committer import Committer
 from afterpod.query.model import ListOptions, NotFoundError, Scope, Target
 from afterpod.query.service import QueryService
-from afterpod.runs.table import RunTable
 from afterpod.runtime.tasks import until_first_ends
 from afterpod.sources import table_upkeep
 from afterpod.sources.table_upkeep import save_tables
@@ -24,7 +23,7 @@ from support.cases import cases_in
 from support.product import records
 from support.replay import SCENARIOS
 from support.scenes import Scene, ask, owner
-from support.writing import lines, opened
+from support.writing import bytes_read, lines, opened
 
 RECORDINGS = SCENARIOS.parent
 
@@ -260,7 +259,9 @@ def test_a_full_pass_removes_the_table_of_a_folder_that_was_deleted_by_hand(nigh
 def test_expired_rows_leave_the_file_without_a_copy_of_it_in_memory(nightly, tmp_path):
     root = shutil.copytree(nightly, tmp_path / "archive")
     with Scene(root) as scene:
-        scene.pod("kept", 50 * 86400).start(50 * 86400 + 1)
+        kept = scene.pod("kept", 50 * 86400).start(50 * 86400 + 1)
+        for number in range(500):
+            kept.event("Note", f"{number} {'x' * 900}", 50 * 86400 + 2)
     save(root)
     path = layout.table_path(root, "ml")
     status = path.stat()
@@ -269,16 +270,17 @@ def test_expired_rows_leave_the_file_without_a_copy_of_it_in_memory(nightly, tmp
     for file in layout.files_in(root, "ml", "events")[:-1] + layout.files_in(root, "ml", "logs"):
         file.path.unlink()
     script = (
-        "import sqlite3, sys, pathlib; from afterpod.query.table_update import save_table;"
+        "import sqlite3, sys, pathlib; from afterpod.sources.table_upkeep import save_tables;"
         "sqlite3.connect(':memory:').execute('PRAGMA hard_heap_limit = 20000000');"
-        "save_table(pathlib.Path(sys.argv[1]), 'ml')"
+        "assert save_tables(pathlib.Path(sys.argv[1]), ['ml']) == []"
     )
     subprocess.run([sys.executable, "-c", script, root], check=True)  # the limit is for good
     assert path.stat().st_size > 40_000_000
     assert b"nightly-12" not in path.read_bytes()
     assert (path.stat().st_mode, path.stat().st_gid) == (status.st_mode, status.st_gid)
-    assert RunTable(root, "ml").is_stored
     assert [row.pod for row in rows(root)] == ["kept"]
+    [events] = layout.files_in(root, "ml", "events")
+    assert bytes_read(lambda: rows(root)) < events.path.stat().st_size / 2  # the table is in use
 
 
 def test_another_users_table_is_taken_over_once_no_writer_keeps_it(nightly, tmp_path, monkeypatch):
