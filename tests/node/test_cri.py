@@ -40,9 +40,10 @@ def encoded(found):
 @settings(max_examples=150, deadline=None)
 @given(st.lists(st.lists(usual, min_size=1) | st.lists(usual | odd, min_size=1), max_size=4))
 def test_blocks_give_the_same_as_single_lines_also_through_a_restart(blocks):
-    quick, slow = CriParser(START), CriParser(START)
+    saved = {}
+    quick, slow = CriParser(START, saved), CriParser(START)
     for block in blocks:
-        quick = CriParser(quick.last_time, quick.partial_lines)
+        quick = CriParser(quick.last_time, saved)
         # A block with an unreadable line is parsed line by line.
         *one_by_one, _ = slow.feed(b"\n".join([*block, b"unreadable\n"]))
         assert encoded(quick.feed(b"\n".join(block) + b"\n")) == encoded(one_by_one)

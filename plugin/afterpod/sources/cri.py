@@ -24,7 +24,7 @@ _SECOND_WIDTH = len("2026-01-01T00:00:00")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 # For each stream, the start time and the text of its unfinished line.
-PartialLines = dict[bytes, tuple[bytes, bytes]]
+PartialLines = dict[bytes, tuple[bytes, bytearray]]
 
 
 class _DockerLine(msgspec.Struct, gc=False):
@@ -53,19 +53,13 @@ class CriParser:
     """Joins each stream's partial lines, as bytes, since containerd splits inside characters.
 
     https://github.com/containerd/containerd/blob/1a39b9181946/internal/cri/io/logger.go
+
+    It keeps `partial_lines` up to date in place, so that another parser can continue from them.
     """
 
     def __init__(self, fallback_time: str, partial_lines: PartialLines | None = None) -> None:
         self.last_time = fallback_time  # for a line that has no time of its own
-        self._unfinished = {
-            stream: (time, bytearray(text))
-            for stream, (time, text) in (partial_lines or {}).items()
-        }
-
-    @property
-    def partial_lines(self) -> PartialLines:
-        """The state that another parser needs to continue from here."""
-        return {stream: (time, bytes(text)) for stream, (time, text) in self._unfinished.items()}
+        self._unfinished = {} if partial_lines is None else partial_lines
 
     @property
     def has_unfinished(self) -> bool:

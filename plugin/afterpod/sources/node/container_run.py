@@ -14,7 +14,7 @@ import msgspec
 
 from afterpod.loglines import Columns, Line, Origin
 from afterpod.runtime import times
-from afterpod.sources.cri import CriParser, docker_as_cri
+from afterpod.sources.cri import CriParser, PartialLines, docker_as_cri
 from afterpod.sources.node.log_files import LogFile
 
 # Values of `FileHistory.follows`, other than the previous file's fingerprint:
@@ -145,7 +145,7 @@ class Segment:
 class FileProgress(msgspec.Struct, omit_defaults=True, gc=False, rename=_STORED_AS):
     offset: int = 0  # in the first segment that is not read
     header: bytes = b""  # the CRI header of a line that is longer than a block
-    partial_lines: dict[bytes, tuple[bytes, bytes]] = {}  # by stream
+    partial_lines: PartialLines = {}
     last_time: str | None = None
     lines: int = 0
     checksum: int | None = 0
@@ -352,11 +352,9 @@ class LineReader:
                 >= PARTIAL_LINE_SECONDS
             ):
                 lines += self._parser.take_partial(stream)
-                self._progress.partial_lines = self._parser.partial_lines
         return lines
 
     def flush(self) -> list[Line]:
-        self._progress.partial_lines = {}
         return self._parser.flush()
 
     def _take_rest(self) -> Lines:
@@ -373,6 +371,5 @@ class LineReader:
         if self._is_docker:
             data = b"".join(map(docker_as_cri, io.BytesIO(data)))
         lines = self._parser.feed(data)
-        self._progress.partial_lines = self._parser.partial_lines
         self._progress.last_time = self._parser.last_time
         return lines
