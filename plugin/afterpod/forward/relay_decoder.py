@@ -2,7 +2,7 @@
 
 import re
 from operator import attrgetter
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
@@ -40,24 +40,22 @@ _LOG_ENTRIES: Any = list[tuple[msgspec.Raw, _SentLog]]
 _decode_logs = msgspec.msgpack.Decoder(Annotated[_LOG_ENTRIES, msgspec.Meta(min_length=1)]).decode
 
 
-class Received(NamedTuple):
-    records: list[Any]  # each a `Record` with `via` and `origin`
-    invalid: list[memoryview]  # the entries that are not valid records
+def decode(kind: str, folder: str, entries: memoryview, count: int) -> tuple[list[Any], bytes]:
+    """Return the valid records, each with `via` and `origin`, and the entries that are not.
 
-
-def decode(kind: str, folder: str, entries: memoryview, count: int) -> Received:
-    """Decode the entries. A valid record matches `kind` and `folder`, which come from the tag."""
+    A valid record matches `kind` and `folder`, which come from the tag.
+    """
     if kind == "log" and (lines := _plain_lines(folder, entries, count)):
-        return Received(lines, [])
-    received = Received([], [])
+        return lines, b""
+    records, invalid = [], []
     for entry in each_entry(entries):
         try:
             time, _, pairs = tolerant_decoder.open_entry(entry)
             if time is not None:
-                received.records.append(_record(kind, folder, time, tolerant_decoder.plain(pairs)))
+                records.append(_record(kind, folder, time, tolerant_decoder.plain(pairs)))
         except (ValueError, TypeError, KeyError, RecursionError):
-            received.invalid.append(entry)
-    return received
+            invalid.append(entry)
+    return records, b"".join(invalid)
 
 
 def _plain_lines(folder: str, entries: memoryview, count: int) -> list[Any] | None:

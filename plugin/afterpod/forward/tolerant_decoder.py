@@ -76,11 +76,6 @@ def _container_id(pairs: Any) -> str | None:
     return match[1].decode() if match else None
 
 
-def stream_of_map(kubernetes: Any) -> bytes | None:
-    """Read the stream from the `kubernetes` map, where OpenShift's collector puts it."""
-    return _text_in(kubernetes, b"container_iostream")
-
-
 def origin_of_map(kubernetes: Any) -> Origin | None:
     """Read the pod from Fluent's `kubernetes` map.
 
@@ -139,7 +134,8 @@ class SentRecord:
         kubernetes = self.added.pop(maps[-1])[1] if maps else None
         self._first = dict(reversed(self.added))
         self.origin = self._find_origin(tag, kubernetes)
-        self.stream = self._take("stream") or stream_of_map(kubernetes)
+        # OpenShift's collector puts the stream in the map.
+        self.stream = self._take("stream") or _text_in(kubernetes, b"container_iostream")
         self.text: bytes | None = None
         self.is_partial = False
         if "stream" not in self._first and "source" in self._first and self._is_from_docker():

@@ -137,16 +137,13 @@ def compress(writer: Writer, file: File) -> None:
                 swap_in(file.other_form, blocks)
 
 
-def rebuild_index(reader: FileReader, keep: Iterable[Block] = ()) -> list[Block]:
-    """Index the whole file, reading only what comes after those to `keep`."""
+def rebuild_index(reader: FileReader, only_the_rest: bool = False) -> list[Block]:
+    """Index the whole file. With `only_the_rest`, the blocks that it has are taken unread."""
     reader.check_length()
-    blocks = list(keep)
-    at, offset = (
-        (blocks[-1].at + blocks[-1].size, blocks[-1].offset + blocks[-1].length)
-        if blocks
-        else (0, 0)
-    )
-    return [*blocks, *map(reader.describe, reader.members(at, offset))]
+    if not only_the_rest:
+        return list(map(reader.describe, reader.members()))
+    rest = reader.members(reader.indexed_size, reader.indexed_length)
+    return [*reader.blocks, *map(reader.describe, rest)]
 
 
 def replace_index(reader: FileReader, blocks: list[Block]) -> bool:

@@ -249,4 +249,4 @@ class Upkeep:
         rewriter.remove_stale_form(file)
         with FileReader(file) as reader:
             if reader.indexed_size < reader.status.st_size:
-                rewriter.replace_index(reader, rewriter.rebuild_index(reader, keep=reader.blocks))
+                rewriter.replace_index(reader, rewriter.rebuild_index(reader, only_the_rest=True))

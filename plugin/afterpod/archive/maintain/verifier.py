@@ -139,5 +139,5 @@ def _reindex(reader: FileReader, is_newest: bool) -> bool:
     # A writer appends to the index of its open file. That index is completed once it is closed.
     if is_valid and (reader.indexed_size >= reader.status.st_size or is_open):
         return False
-    blocks = rewriter.rebuild_index(reader, keep=reader.blocks if is_valid else ())
+    blocks = rewriter.rebuild_index(reader, only_the_rest=is_valid)
     return rewriter.replace_index(reader, blocks) and bool(blocks)

@@ -29,11 +29,8 @@ class OpenFile:
         for stale in (file.index_path, *file.purged_ranges_paths):
             with contextlib.suppress(OSError):  # a broken index folder must not stop the writing
                 stale.unlink()
-        descriptor = disk.create(self.path)
-        try:
-            self.inode = os.fstat(descriptor).st_ino
-        finally:
-            os.close(descriptor)
+        with open(disk.create(self.path), "wb") as created:
+            self.inode = os.fstat(created.fileno()).st_ino
         self.size = 0
         self.indexed_at = time.monotonic()
         self._block = OpenBlock(0)

@@ -157,10 +157,8 @@ class Writer:
         )
         metrics.warn("state", message)
         now = times.now()
-        if not any(notice.reason == "state-lost" for notice in self.notices):
-            self.notices.append(
-                Gap(time=now, namespace=CLUSTER, message=message, reason="state-lost", to=now)
-            )
+        gap = Gap(time=now, namespace=CLUSTER, message=message, reason="state-lost", to=now)
+        self.notices = self.notices or [gap]
 
     def _recover(self, newest: dict[Stream, File]) -> None:
         if intent := self._state.unfinished():

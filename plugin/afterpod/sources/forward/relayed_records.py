@@ -93,7 +93,7 @@ class RelayedRecords:
             else:
                 batch.add_records(map(self._completed, new))
             self._committer.submit(batch, is_essential)
-        return b"".join(invalid)
+        return invalid
 
     async def submit_plain(
         self, part: RelayedBlock, plain: PlainLines

@@ -24,20 +24,6 @@ class Section(NamedTuple):
     is_whole: bool  # it has its END marker
 
 
-def _section(start: re.Match[bytes], lines: Iterator[bytes]) -> Section:
-    """Read up to the END that matches `start`. Other markers are the container's own output."""
-    container, namespace, pod = (part.decode() for part in start.groups()[1:])
-    name = BundleLogName(namespace, pod, container, False, Stamps.NEVER)
-    end, inside = b"==== END " + start[1], []
-    for line in lines:
-        if (trimmed := line.rstrip()).endswith(end):
-            if trimmed != end:  # the log did not end with a newline
-                inside.append(trimmed.removesuffix(end) + b"\n")
-            return Section(name, inside, True)
-        inside.append(line)
-    return Section(name, inside, False)
-
-
 def without_logs(blocks: Iterator[bytes], on_log: Callable[[], None]) -> Iterator[bytes]:
     """Blank out the logs in blocks of lines, so that the other lines keep their numbers."""
     end = b""  # the marker that ends the current log
@@ -59,6 +45,15 @@ def without_logs(blocks: Iterator[bytes], on_log: Callable[[], None]) -> Iterato
 
 
 def sections(lines: Iterator[bytes]) -> Iterator[Section]:
-    for line in lines:
-        if start := START.match(line):
-            yield _section(start, lines)
+    """Read from each START up to its own END. Other markers are the container's own output."""
+    for start in filter(None, map(START.match, lines)):
+        container, namespace, pod = (part.decode() for part in start.groups()[1:])
+        name = BundleLogName(namespace, pod, container, False, Stamps.NEVER)
+        end, inside, is_whole = b"==== END " + start[1], [], False
+        for line in lines:
+            if is_whole := (trimmed := line.rstrip()).endswith(end):
+                if trimmed != end:  # the log did not end with a newline
+                    inside.append(trimmed.removesuffix(end) + b"\n")
+                break
+            inside.append(line)
+        yield Section(name, inside, is_whole)
