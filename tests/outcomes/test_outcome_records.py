@@ -14,7 +14,7 @@ from prometheus_client import REGISTRY
 from afterpod import pipeline
 from afterpod.archive.write.writer_settings import WriterSettings
 from afterpod.history.workloads import WorkloadSettings
-from afterpod.records import Stuck
+from afterpod.records import Stuck, decode_line
 from afterpod.runtime import metrics, times
 from afterpod.sources import outcome_recorder
 from afterpod.sources.cluster.tracker import ScopeSettings
@@ -182,7 +182,10 @@ def test_a_read_error_delays_an_outcome_and_shows_in_health(scene, monkeypatch):
 
 
 def test_a_fault_with_one_record_or_workload_stops_no_other(scene, monkeypatch):
-    conclude, shows_trouble = outcome_recorder.conclude, outcome_recorder._shows_trouble
+    conclude = outcome_recorder.conclude
+
+    def undecodable(line):
+        return [][0] if b'"pod":"pending"' in line else decode_line(line)
 
     def unencodable(roots, namespace, *rest):
         result = conclude(roots, namespace, *rest)
@@ -196,10 +199,9 @@ def test_a_fault_with_one_record_or_workload_stops_no_other(scene, monkeypatch):
         await live.caught_up()
 
     monkeypatch.setattr(outcome_recorder, "conclude", unencodable)
-    monkeypatch.setattr(
-        outcome_recorder, "_shows_trouble", lambda r: shows_trouble({"ml": r}[r.namespace])
-    )
+    monkeypatch.setattr(outcome_recorder, "decode_line", undecodable)
     run_live(scene, script)
+    assert [record["namespace"] for record in records(scene.root, kind="outcome")] == ["ml", "ml"]
 
 
 def test_a_namespace_that_cannot_be_written_holds_up_no_other(scene):

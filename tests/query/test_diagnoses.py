@@ -6,13 +6,14 @@ import pytest
 
 from afterpod.diagnosis import engine
 from afterpod.query import listing
-from afterpod.query.archives import Access, Archives
-from afterpod.query.lookup import find
 from afterpod.query.model import Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.query.why import diagnoses
 from afterpod.records import UNPROVEN
+from support.notified import run_live
+from support.product import records
 from support.scenes import owner, replica
+from support.writing import bytes_read
 
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.9]:25993"
 TIMEOUT = (
@@ -119,11 +120,10 @@ def test_a_stored_diagnosis_outlives_the_logs_and_still_names_the_culprit(scene)
     raises(pods[0], LOST, 6).exit(1, 7)
     raises(pods[1], LOST, 6).exit(1, 7)
     raises(pods[2], "KeyError: 'a'", 5).exit(1, 30)
+    run_live(scene, lambda live: live.caught_up(), late_lines=0)
+    assert len(records(scene.root, kind="diagnosis")) == 3
     before = scene.why("pytorchjob/llm")
-    archives = Archives(Scope(), Access((scene.root,)), pytest.fail)
-    [run] = find(archives, Target.parse("pytorchjob/llm")).runs
-    scene.add(*diagnoses.diagnose_pods(archives, run.record_set, run.pods).values())
-    scene.commit()
+    assert line_of(before) == "KeyError: 'a'"
     for path in scene.root.glob("ml/*.logs.jsonl"):
         path.unlink()
     after = scene.why("pytorchjob/llm")
@@ -162,20 +162,19 @@ def test_a_quiet_pod_is_blamed_for_a_timeout_but_not_for_a_closed_connection(sce
     )
 
 
-def test_only_the_end_of_an_endless_progress_bar_is_read(scene, monkeypatch):
-    pod = scene.pod().start()
-    pod.prints(*["\r 50%" + " " * 16000] * 400, partial=True, stream="stderr")
-    raises(pod.prints("", at=4, stream="stderr"), "KeyError: 'a'", 5).exit(1)
-    sizes, read = [], diagnoses.last_lines
+def test_only_the_end_of_an_endless_progress_bar_is_read(scene):
+    def listed(name):
+        [row] = service(scene).ls(Target(name), Scope())
+        return row.diagnosis.line
 
-    def measured(*args, **options):
-        lines = read(*args, **options)
-        sizes.append(sum(len(line.message) for line in lines))
-        return lines
-
-    monkeypatch.setattr(diagnoses, "last_lines", measured)
-    assert line_of(scene.why("train")) == "KeyError: 'a'"
-    assert max(sizes) < diagnoses.MAX_CHARACTERS + 20_000
+    for name, pieces in (("short", 200), ("long", 800)):
+        pod = scene.pod(name).start()
+        for piece in range(pieces):
+            pod.prints("\r 50%" + " " * 16000, at=2 + piece / 1000, partial=True, stream="stderr")
+            scene.commit()
+        raises(pod.prints("", at=4, stream="stderr"), "KeyError: 'a'", 5).exit(1)
+        assert listed(name) == "KeyError: 'a'"
+    assert bytes_read(lambda: listed("long")) < 1.2 * bytes_read(lambda: listed("short"))
 
 
 def test_among_many_pods_a_long_aftermath_hides_no_error(scene):

@@ -1,13 +1,15 @@
 """Pages of a log: together they are the log, from any position and in both directions."""
 
+from functools import partial
+
 import pytest
 
-from afterpod.archive.read.file_reader import FileReader
 from afterpod.query.logs import paging
 from afterpod.query.model import LogOptions, PageRequest, Scope, Target
 from afterpod.query.service import QueryService
 from afterpod.runtime.errors import UsageError
 from support.scenes import Scene, compress
+from support.writing import bytes_read
 
 JOB = Target("train", "job")
 PADDING = "x" * 2000  # so that a few hundred lines fill several blocks
@@ -97,20 +99,15 @@ def test_polling_at_the_end_gets_new_lines_even_of_the_same_time(scene, pods):
     assert [line.message for line in read(cursor=end.end).lines] == ["new"]
 
 
-def test_a_page_reads_only_the_blocks_around_it(scene, monkeypatch):
+def test_a_page_reads_only_the_blocks_around_it(scene):
     pod = scene.job().pod("a").start()
     for minute in range(30):
         pod.prints(*[PADDING] * 130, at=60 * minute + 2)
         scene.commit()
-    blocks, read = set(), FileReader.read_block
-
-    def counted(reader, block):
-        blocks.update([block] * (reader.file.family == "logs"))
-        return read(reader, block)
-
-    monkeypatch.setattr(FileReader, "read_block", counted)
-    assert len(pager(scene.root)(time=scene.time(900), before=50, after=50).lines) == 100
-    assert 1 <= len(blocks) <= 3
+    page = partial(pager(scene.root), time=scene.time(900), before=50, after=50)
+    assert len(page().lines) == 100
+    [logs] = scene.root.glob("ml/*.logs.jsonl")
+    assert bytes_read(page) < logs.stat().st_size * 4 / 30
 
 
 def test_a_long_search_returns_in_steps(scene, pods, monkeypatch):

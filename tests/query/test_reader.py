@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from afterpod.archive import layout
 from afterpod.archive.read import index
-from afterpod.query.logs import raw_lines, reader
+from afterpod.query.logs import reader
 from afterpod.query.logs.partial_lines import LineJoiner
-from afterpod.query.logs.sieve import Sieve
 from afterpod.query.model import LogOptions, PageRequest, Scope
 from afterpod.query.service import QueryService
 from afterpod.records import Log, encode_lines
@@ -77,6 +76,11 @@ def service_with(folder, files):
     return QueryService([Path(folder)], warn=lambda _: None)
 
 
+def logs(folder, files, options):
+    batches = service_with(folder, files).logs(None, ALL, options).batches
+    return [line for batch in batches for line in batch.lines]
+
+
 def searched(lines, pattern):
     return [x for x in lines if pattern.search(without_escapes(x.message).removesuffix("\r"))]
 
@@ -90,10 +94,11 @@ def in_time_order(files):
 @example(["k\x1b[1mi", "\u212a\u0130", "KI"], "ki", re.IGNORECASE)
 @example(["É"], "é", re.IGNORECASE)
 @example(["KIs"], "(?i:ki)s", 0)
-def test_the_sieve_keeps_just_the_lines_that_match(texts, pattern, flags):
-    lines, pattern = [record(0, "a", text) for text in texts], re.compile(pattern, flags)
-    data, sieve = encode_lines(lines), Sieve(pattern)
-    assert sieve.matching(sieve.narrow(data)) == encode_lines(searched(lines, pattern))
+def test_a_search_finds_just_the_lines_that_match(texts, pattern, flags):
+    lines = [record(0, "a", text) for text in texts]
+    with tempfile.TemporaryDirectory() as at:
+        options = LogOptions(grep=pattern, ignore_case=bool(flags))
+        assert logs(at, [lines], options) == searched(lines, re.compile(pattern, flags))
 
 
 @settings(max_examples=150, deadline=None)
@@ -111,8 +116,7 @@ def test_logs_gives_what_the_plain_way_does(files, pattern, ignores_case, room):
         expected = searched(expected, re.compile(pattern, re.IGNORECASE * ignores_case))
     options = LogOptions(grep=pattern, ignore_case=bool(pattern) and ignores_case)
     with tempfile.TemporaryDirectory() as at, mock.patch.object(reader, "MAX_WAITING_BYTES", room):
-        batches = service_with(at, files).logs(None, ALL, options).batches
-        assert [line for batch in batches for line in batch.lines] == expected
+        assert logs(at, files, options) == expected
 
 
 @settings(max_examples=30, deadline=None)
@@ -131,12 +135,8 @@ def test_every_position_divides_the_log_exactly(files, size, room):
             assert page.lines == expected[max(place - size, 0) : place + size]
 
 
-def test_a_search_decodes_only_the_lines_that_can_match(tmp_path, monkeypatch):
-    texts = [f"step {number}" for number in range(200)] + ["CUDA Out Of Memory"]
-    service = service_with(tmp_path, [[record(1, "a", text) for text in texts]])
-    decoder = mock.Mock(wraps=raw_lines.LOG_DECODER)
-    monkeypatch.setattr(raw_lines, "LOG_DECODER", decoder)
-    options = LogOptions(grep="out of (memory|disk)|killed", ignore_case=True)
-    found = [x.message for batch in service.logs(None, ALL, options).batches for x in batch.lines]
-    assert found == texts[-1:]
-    assert sum(call.args[0].count(b"\n") for call in decoder.decode_lines.call_args_list) == 1
+def test_a_search_does_not_try_the_lines_that_lack_its_literal_text(tmp_path):
+    # On any of the first lines, this pattern would backtrack for years.
+    options = LogOptions(grep="(.+.+)+ of (memory|disk)|killed", ignore_case=True)
+    lines = [record(1, "a", "step " * 20)] * 200 + [record(1, "a", "Out Of Memory")]
+    assert logs(tmp_path, [lines], options) == lines[-1:]

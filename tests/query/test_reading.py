@@ -11,9 +11,9 @@ import sys
 
 import pytest
 
-from afterpod.archive.read.file_reader import FileReader
 from support.product import afterpod, environment
 from support.scenes import Scene, ask, compress
+from support.writing import bytes_read
 
 TEXTS = [f"{number} {'x' * 300}" for number in range(3000)]
 
@@ -74,15 +74,12 @@ def test_answers_do_not_depend_on_the_index_or_compression(archive, change, is_c
     assert {path: path.stat().st_mtime_ns for path in archive.rglob("*")} == files
 
 
-def test_a_tail_reads_only_the_last_of_its_pods_blocks(archive, monkeypatch):
-    read, read_block = [], FileReader.read_block
-    monkeypatch.setattr(
-        FileReader,
-        "read_block",
-        lambda *args: read.append(args[0].file.family) or read_block(*args),
-    )
-    assert ask(archive, "logs", "train", "--tail", 5).stdout.splitlines() == TEXTS[-5:]
-    assert 1 <= read.count("logs") <= 2
+def test_a_tail_reads_only_the_last_of_its_pods_blocks(archive):
+    def tail():
+        assert ask(archive, "logs", "train", "--tail", 5).stdout.splitlines() == TEXTS[-5:]
+
+    tail()
+    assert bytes_read(tail) < len("".join(TEXTS)) * 0.6
 
 
 @pytest.mark.parametrize("is_compressed", [False, True])

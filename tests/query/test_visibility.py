@@ -1,13 +1,11 @@
 """What a service that is bound to a namespace hides inside that namespace's own records."""
 
-import contextlib
 import re
 
 import pytest
 from msgspec.structs import replace
 
 from afterpod.loglines import Line, Origin, encode_each
-from afterpod.query.masking import Masker
 from afterpod.query.model import (
     ForbiddenError,
     LogOptions,
@@ -21,14 +19,11 @@ from afterpod.query.model import (
 from afterpod.query.service import QueryService
 from afterpod.records import (
     Diagnosis,
-    Event,
     Memory,
     Outcome,
     Pod,
-    Reference,
     Seal,
     Stuck,
-    decode_line,
 )
 from afterpod.remote.api_format import QUERIES
 from support.scenes import Scene
@@ -71,12 +66,18 @@ def everything(service, *targets):
     return repr(answers)
 
 
-def masked(reason, message, kind="Pod"):
-    about = Reference(kind=kind, name="a")
-    event = Event(
-        time="", namespace="ml", message=message, reason=reason, object=about, count=1, event_uid=""
-    )
-    return Masker(frozenset({"ml"}), lambda uid: False).masked(event).message
+@pytest.fixture
+def masked(scene):
+    """Gives an Event's message as the team of `ml` gets it."""
+
+    def shown(reason, message, about=None):
+        scene.event(about or {"kind": "Pod", "name": "a"}, reason, message, 1)
+        scene.commit()
+        events = bound(scene.root).events(about and Target("node-1", "node"), ALL)
+        [event] = [event for event in events if event.reason == reason]
+        return event.message
+
+    return shown
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def masked(reason, message, kind="Pod"):
         ("Anything", f"blocked by secret-0_rival({UID})"),
     ],
 )
-def test_another_teams_names_are_masked(reason, message):
+def test_another_teams_names_are_masked(masked, reason, message):
     shown = masked(reason, message)
     assert not any(text in shown for text in ("rival", "secret", "11111")), shown
 
@@ -122,15 +123,15 @@ def test_another_teams_names_are_masked(reason, message):
         ("Pulling", 'Pulling image "someone/preemption-test"'),
     ],
 )
-def test_what_is_about_the_teams_own_pod_is_kept(reason, message):
+def test_what_is_about_the_teams_own_pod_is_kept(masked, reason, message):
     assert masked(reason, message) == message
 
 
-def test_a_nodes_event_keeps_only_what_is_about_the_node():
-    assert "secret" not in masked("OOMKilling", "Killed process 7 (secret)", "Node")
-    assert "secret" not in masked("NodeNotReady", "while stopping rival/secret", "Node")
-    assert masked("Rebooted", "Node a has been rebooted", "Node") == "Node a has been rebooted"
-    gpu = masked("GPUError", "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, name=secret", "Node")
+def test_a_nodes_event_keeps_only_what_is_about_the_node(masked):
+    assert "secret" not in masked("OOMKilling", "Killed process 7 (secret)", NODE)
+    assert "secret" not in masked("NodeNotReady", "while stopping rival/secret", NODE)
+    assert masked("Rebooted", "Node a has been rebooted", NODE) == "Node a has been rebooted"
+    gpu = masked("GPUError", "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, name=secret", NODE)
     assert (gpu.startswith("Xid (PCI:0000:3b:00): 79 "), "secret" in gpu) == (True, False)
 
 
@@ -139,14 +140,9 @@ def test_no_answer_has_a_trace_of_the_other_team(scene):
     job = scene.job()
     waiting = job.pod("waiting", node=None).unschedulable(1, "the volume is held by rival/secret-0")
     victim = job.pod("victim").start().prints("ours")
-    victim._object["status"]["conditions"] = [
-        {
-            "type": "DisruptionTarget",
-            "status": "True",
-            "reason": "PreemptionByScheduler",
-            "message": "default-scheduler: preempting to accommodate rival/secret-0",
-        }
-    ]
+    victim.disrupted(
+        "PreemptionByScheduler", "default-scheduler: preempting to accommodate rival/secret-0"
+    )
     victim.event("Preempted", f"Preempted by pod {rival.uid} on node node-1", 5).delete(6)
     scene.event(job.reference, "Stopped", f"Preempted for (UID: {rival.uid})", 5)
     scene.event(NODE, "OOMKilling", "Killed process 9 (secret-trainer)", 4, "Warning")
@@ -168,22 +164,15 @@ def test_a_preemptor_in_the_same_namespace_is_still_named(scene):
     assert "pod urgent" in repr(bound(scene.root).why(Target("train"), ALL).answer)
 
 
-def test_the_clusters_load_is_not_shown():
-    pod = Pod(time="", namespace="ml", message="", phase="Pending", cluster_load={"Running": 9})
-    shown = Masker(frozenset({"ml"}), lambda uid: False).masked(pod)
-    assert shown == replace(pod, cluster_load=None)
+def test_masking_changes_nothing_in_the_recordings_but_the_clusters_load(recorded):
+    def read(namespaces):
+        return QueryService([recorded], namespaces, specs=True, warn=pytest.fail).records("events")
 
-
-def test_masking_changes_nothing_in_the_recordings_but_preemptors(recorded):
-    changed = set()
-    for path in recorded.glob("[a-z]*/*.events.jsonl"):
-        masker = Masker(frozenset({path.parent.name}), lambda uid: True)
-        for record in map(decode_line, path.read_bytes().splitlines()):
-            with contextlib.suppress(TypeError):  # only a pod's status has it
-                record = replace(record, cluster_load=None)
-            if masker.masked(record) != record:
-                changed.add(masker.masked(record).message)
-    assert changed == set()
+    namespaces = {path.name for path in recorded.glob("[a-z]*")}
+    whole = [record for record in read(None) if record.namespace in namespaces]
+    shown = [record for name in sorted(namespaces) for record in read([name])]
+    assert any(isinstance(record, Pod) and record.cluster_load for record in whole)
+    assert shown == [replace(r, cluster_load=None) if isinstance(r, Pod) else r for r in whole]
 
 
 @pytest.mark.parametrize("filler", [0, 400], ids=["one block", "several blocks"])

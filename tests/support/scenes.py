@@ -267,6 +267,12 @@ class StagedPod:
         self.event("FailedScheduling", message, at, "Warning")
         return self._now(at)
 
+    def disrupted(self, reason, message):
+        """The condition shows in the pod's next status."""
+        condition = {"type": "DisruptionTarget", "status": "True", "reason": reason}
+        self._object["status"]["conditions"] = [condition | {"message": message}]
+        return self
+
     def schedule(self, at, node="node-1"):
         self._object["spec"]["nodeName"] = self.node = node
         self._object["status"]["conditions"] = []
