@@ -40,8 +40,8 @@ def key_flags(folder):
     return "--shared-key-file", folder / "key"
 
 
-def relaying_node(folder, api, port, source=start.SOURCE, tls=True):
-    flags = ["--node", "node-1", "--node-logs", folder / "log/pods", *key_flags(folder)]
+def relaying_node(folder, api, port, *flags, source=start.SOURCE, tls=True):
+    flags = [*flags, "--node", "node-1", "--node-logs", folder / "log/pods", *key_flags(folder)]
     flags += ["--emit-to", f"127.0.0.1:{port}", "--emit-kinds", "all"]
     flags += ["--emit-tls-from-key"] * tls
     return start.afterpod(_node_folder(folder), api, *flags, source=source)

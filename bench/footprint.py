@@ -7,7 +7,7 @@ import time
 import contestants as start
 from apiserver import ApiServer
 from load import Load
-from measuring import Output, free_port, send
+from measuring import Output, free_port, send, table_cpu
 
 PODS, EVENTS = 50_000, 100_000
 # About what etcd can write.
@@ -16,15 +16,15 @@ EVENTS_A_SECOND = 2000
 
 def large_cluster(bench):
     """50,000 live pods, and a burst of 100,000 Events at 2,000 a second"""
-    print("| Logs meanwhile | Seconds to list | Watch dropped | Peak MiB |\n|---|--:|---|--:|")
+    print("| Logs meanwhile | Seconds to list | Watch dropped | Peak MiB | CPU of the run tables |")
+    print("|---|--:|---|--:|--:|")
     for with_logs in (False, True):
-        port, has_ended = free_port(), threading.Event()
+        port, metrics, has_ended = free_port(), free_port(), threading.Event()
+        flags = "--listen", f"127.0.0.1:{port}", "--metrics", f"127.0.0.1:{metrics}"
         chunks = list(Load(100_000).chunks("0000"))
         with bench.folder() as folder, ApiServer(folder, PODS) as api:
             started = time.monotonic()
-            with start.afterpod(
-                folder, api, "--listen", f"127.0.0.1:{port}", "--max-size", "4Gi"
-            ) as process:
+            with start.afterpod(folder, api, *flags, "--max-size", "4Gi") as process:
                 listed, output = time.monotonic(), Output(folder / "out", "*.events.jsonl")
                 sent = []
                 flood = threading.Thread(
@@ -43,8 +43,10 @@ def large_cluster(bench):
                     f"as fast as it takes them: {rate:,.0f} lines a second" if with_logs else "none"
                 )
                 dropped = "yes" if is_dropped else "never"
+                tables = table_cpu(metrics)
                 print(
-                    f"| {logs} | {listed - started:.1f} | {dropped} | {process.peak_mib():.0f} |",
+                    f"| {logs} | {listed - started:.1f} | {dropped} | {process.peak_mib():.0f} "
+                    f"| {tables / (process.cpu() - tables):.1%} |",
                     flush=True,
                 )
 

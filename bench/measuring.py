@@ -5,9 +5,7 @@ import selectors
 import socket
 import time
 from typing import NamedTuple
-
-from afterpod.archive import layout
-from afterpod.sources.table_upkeep import save_tables
+from urllib.request import urlopen
 
 # No line for this long means that the rest are lost.
 PATIENCE_SECONDS = 60
@@ -21,7 +19,6 @@ class Cost(NamedTuple):
     wall: float
     peak_mib: float
     written: int
-    upkeep: float  # of the run tables, for these lines
 
 
 def free_port():
@@ -54,6 +51,14 @@ def send(port, chunks, connections):
                 send_next(key.fileobj)
             if not ready:
                 raise SystemExit("the receiver stopped acknowledging")
+
+
+def table_cpu(port):
+    """The CPU time that the writer with this metrics port has spent on its run tables."""
+    with urlopen(f"http://127.0.0.1:{port}/metrics") as answer:
+        return float(
+            re.search(rb"(?m)^afterpod_run_table_cpu_seconds_total (.*)", answer.read())[1]
+        )
 
 
 class Output:
@@ -103,17 +108,8 @@ class Output:
         return size
 
 
-def upkeep(folder):
-    """The CPU time of a pass over the run tables. A run ends before the writer makes one."""
-    began = time.process_time()
-    for hidden in folder.glob("**/out/.afterpod"):
-        assert not save_tables(hidden.parent, layout.folders(hidden.parent))
-    return time.process_time() - began
-
-
 def measure(processes, folder, lines, feed):
     output = Output(folder / "out")
-    upkeep(folder)
     started = time.time()
     before = sum(process.cpu() for process in processes)
     feed()
@@ -123,4 +119,4 @@ def measure(processes, folder, lines, feed):
     cpu = sum(process.cpu() for process in processes) - before
     peak = sum(process.peak_mib() for process in processes)
     to_start = sum(process.cpu_to_start for process in processes)
-    return Cost(lines, cpu, to_start, wall, peak, output.check(lines), upkeep(folder))
+    return Cost(lines, cpu, to_start, wall, peak, output.check(lines))

@@ -13,8 +13,8 @@ from measuring import free_port, measure, send
 CONNECTIONS = 4
 HEADER = (
     "| Program | Lines per CPU-second | Slowest to fastest run | Ratio of CPU time | with start-up "
-    "| Wall s | Peak MiB | Written MB | Run table |\n"
-    "|---|--:|--:|--:|--:|--:|--:|--:|--:|"
+    "| Wall s | Peak MiB | Written MB |\n"
+    "|---|--:|--:|--:|--:|--:|--:|--:|"
 )
 
 
@@ -30,7 +30,7 @@ def table(bench, entrants):
     ours = None
     for name in entrants:
         if name not in costs:
-            print(f"| {name} | not on PATH | | | | | | | |")
+            print(f"| {name} | not on PATH | | | | | | |")
             continue
         runs = sorted(costs[name], key=lambda each: each.cpu)
         cost = runs[len(runs) // 2]
@@ -40,8 +40,7 @@ def table(bench, entrants):
         whole = ratio * (1 + cost.cpu_to_start / cost.cpu) / (1 + ours.cpu_to_start / ours.cpu)
         print(
             f"| {name} | {usual} | {slowest} to {fastest} | {ratio:.2f} | {whole:.2f} "
-            f"| {cost.wall:.1f} | {cost.peak_mib:.0f} | {cost.written / 1e6:,.0f} "
-            f"| {cost.upkeep / cost.cpu:.1%} |",
+            f"| {cost.wall:.1f} | {cost.peak_mib:.0f} | {cost.written / 1e6:,.0f} |",
             flush=True,
         )
 

@@ -23,7 +23,7 @@ from support.cases import cases_in
 from support.product import records
 from support.replay import SCENARIOS
 from support.scenes import Scene, ask, owner
-from support.writing import bytes_read, lines, opened
+from support.writing import bytes_read, ending, lines, opened
 
 RECORDINGS = SCENARIOS.parent
 
@@ -216,27 +216,63 @@ def test_an_archive_of_an_earlier_release_gets_a_table(tmp_path, release):
     assert rows(root) == before
 
 
-def test_a_running_writer_keeps_it_up_to_date(tmp_path, monkeypatch):
-    for name in ("FIRST_PASS_SECONDS", "PASS_SECONDS"):
-        monkeypatch.setattr(table_upkeep, name, 0.01)
-    monkeypatch.setattr(table_upkeep, "BUSY_SHARE", 1)
-    path = layout.table_path(tmp_path, "ml")
+def with_upkeep(root, monkeypatch, script, **limits):
+    """Runs the script beside a writer's upkeep. It gets functions to commit, and to await a row."""
+    shortened = {"FIRST_PASS_SECONDS": 0.01, "PASS_SECONDS": 0.01, "BUSY_SHARE": 1}
+    for name, value in (shortened | limits).items():
+        monkeypatch.setattr(table_upkeep, name, value)
 
-    async def write(committer):
-        for pod in ("first-pod", "second-pod"):
-            await committer.commit(lines("ml", ["hello"], pod))
-            async with asyncio.timeout(60):
-                while not (path.exists() and pod.encode() in path.read_bytes()):  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
+    async def stored(pod, namespace="ml"):
+        async with asyncio.timeout(60):
+            while not is_stored(root, pod, namespace):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
 
     async def main(writer):
         committer = Committer(writer)
         keeping = table_upkeep.keep_tables(committer, is_asked_often=True)
-        await until_first_ends([committer.run(), keeping, write(committer)])
+        await until_first_ends([committer.run(), keeping, script(committer.commit, stored)])
 
-    with opened(tmp_path) as writer:
+    with opened(root) as writer:
+        writer.commit([lines(namespace, ["hello"], "first-pod") for namespace in ("ml", "web")])
         asyncio.run(main(writer))
-    assert [row.pod for row in rows(tmp_path)] == ["first-pod", "second-pod"]
+
+
+def is_stored(root, pod, namespace="ml"):
+    path = layout.table_path(root, namespace)
+    return path.exists() and pod.encode() in path.read_bytes()
+
+
+@pytest.mark.parametrize("limit", [{"CPU_SHARE": 1}, {"FULL_PASS_SECONDS": 0.2, "CPU_SHARE": 0}])
+def test_a_running_writer_adds_lines_once_that_is_cheap_or_due(tmp_path, monkeypatch, limit):
+    async def script(commit, stored):
+        await stored("first-pod")
+        await commit(lines("ml", ["hello"], "second-pod"))
+        await stored("second-pod")
+
+    with_upkeep(tmp_path, monkeypatch, script, **limit)
+    assert [row.pod for row in rows(tmp_path)] == ["first-pod", "second-pod", "first-pod"]
+
+
+def test_a_writer_adds_endings_sooner_than_lines(tmp_path, monkeypatch):
+    async def script(commit, stored):
+        await stored("first-pod", "web")
+        await commit(lines("ml", ["hello"], "second-pod"))
+        for pod in ("third-pod", "fourth-pod"):
+            await commit(ending("web", pod, uid=pod))
+            await stored(pod, "web")
+
+    with_upkeep(tmp_path, monkeypatch, script, CPU_SHARE=0)
+    assert not is_stored(tmp_path, "second-pod")
+    assert "second-pod" in {row.pod for row in rows(tmp_path)}
+
+
+def test_a_writer_rests_between_namespaces(tmp_path, monkeypatch):
+    async def script(_, stored):
+        await stored("first-pod")
+        await asyncio.sleep(0.5)
+
+    with_upkeep(tmp_path, monkeypatch, script, BUSY_SHARE=1e-9)
+    assert not is_stored(tmp_path, "first-pod", "web")
 
 
 def test_a_folder_that_its_group_may_not_read_has_a_private_table(nightly, tmp_path):

@@ -22,7 +22,7 @@ def lines(namespace, texts, pod="train", batch=None, **origin):
     return batch
 
 
-def ending(namespace, pod="train"):
+def ending(namespace, pod="train", uid=None):
     batch = Batch()
     batch.add_records(
         [
@@ -30,6 +30,7 @@ def ending(namespace, pod="train"):
                 time=TIME,
                 namespace=namespace,
                 pod=pod,
+                uid=uid,
                 message="over",
                 phase="Failed",
                 cause="error",

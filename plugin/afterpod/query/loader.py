@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from copy import copy
 from itertools import chain
+from operator import attrgetter
 
 from afterpod.archive.layout import Family, File
 from afterpod.archive.read.purge_history import purged_ranges
@@ -28,6 +29,8 @@ from afterpod.runs.workload_runs import has_replicas
 
 # A pod's name, if a record has one, follows its namespace.
 _IS_OF_POD = re.compile(rb'[^,]*,[^,]*,[^,]*,"pod":').match
+_run_of = attrgetter("pod", "uid", "container", "restart", "container_id", "cluster", "workload")
+_time = attrgetter("time")
 
 
 def _links_in_run(record: Record) -> list[str | None]:
@@ -208,15 +211,14 @@ class Loader:
                 )
             ]
             for span in _of_unknown_pods(found, keys, watched, bool(archives.visibility)):
-                lines = sorted(spans.read(span), key=lambda line: line.time)
-                for ordered in (lines, lines[::-1]):  # the last and the first of each run
-                    runs = {
-                        (x.pod, x.uid, x.container, x.restart, x.container_id): x for x in ordered
-                    }
-                    for line in runs.values():
-                        is_in_scope = archives.scope.cluster in (None, line.cluster)
-                        if line.pod and is_in_scope and keys.match(line):
-                            record_set.learn_from_line(line)
+                by_run = defaultdict(list)
+                for line in spans.read(span):
+                    by_run[_run_of(line)].append(line)
+                for own in by_run.values():
+                    is_in_scope = archives.scope.cluster in (None, own[0].cluster)
+                    if own[0].pod and is_in_scope and keys.match(own[0]):
+                        record_set.learn_from_line(max(own, key=_time))
+                        record_set.learn_from_line(min(own, key=_time))
 
 
 def _is_of(tally: Tally, pod: ArchivedPod) -> bool:

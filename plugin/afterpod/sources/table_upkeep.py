@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+from prometheus_client import Counter
+
 from afterpod.archive import layout
 from afterpod.archive.layout import Stream
 from afterpod.archive.maintain.failed_logs import FailedPods
@@ -22,14 +24,18 @@ from afterpod.runtime import metrics
 from afterpod.runtime.errors import AfterpodError
 from afterpod.runtime.tasks import in_daemon_thread
 
+CPU_SECONDS = Counter("afterpod_run_table_cpu_seconds", "CPU time spent on updating the run tables")
+
 # A reader judges for itself what has come since the last pass.
 PASS_SECONDS = 10
 # A start has enough to do, with its first list of the cluster and the senders' backlog.
 FIRST_PASS_SECONDS = 30.0
-# Expiry, compression and other writers change files without a commit of this writer.
+# Lines, expiry, compression and other writers change little, so they wait for a full pass.
 FULL_PASS_SECONDS = 300
 # The share of the time that the passes may take, unless that would make them rarer than full ones.
 BUSY_SHARE = 0.02
+# A busy writer makes its full passes sooner, within this share of its CPU time.
+CPU_SHARE = 0.03
 
 
 def save_tables(root: Path, folders: Iterable[str], afresh: bool = False) -> list[str]:
@@ -77,21 +83,31 @@ async def keep_tables(committer: Committer, is_asked_often: bool) -> None:
     root, grown = committer.writer.root, set[str]()
 
     def note(streams: list[Stream]) -> None:
-        grown.update(stream.folder for stream in streams)
+        grown.update(stream.folder for stream in streams if stream.family == "events")
 
-    def one_pass(folders: list[str] | None) -> float:
+    def save(folder: str) -> float:
         began = time.thread_time()
-        with contextlib.suppress(OSError):  # retention reports an archive that cannot be listed
-            save_tables(root, all_folders(root) if folders is None else folders)
+        save_tables(root, [folder])
         return time.thread_time() - began
 
+    async def one_pass(folders: list[str]) -> float:
+        """Rest after each folder, since the sources get little of the interpreter meanwhile."""
+        spent, deadline = 0.0, time.monotonic() + FULL_PASS_SECONDS
+        for folder in folders:
+            grown.discard(folder)
+            spent += (seconds := await in_daemon_thread(partial(save, folder)))
+            CPU_SECONDS.inc(seconds)
+            await asyncio.sleep(min(seconds / BUSY_SHARE, deadline - time.monotonic()))
+        return spent
+
     committer.listeners.append(note)
-    pause, full_pass_at = FIRST_PASS_SECONDS, 0.0
-    shortest = PASS_SECONDS if is_asked_often else FULL_PASS_SECONDS
+    await asyncio.sleep(FIRST_PASS_SECONDS if is_asked_often else FULL_PASS_SECONDS)
     while True:
-        await asyncio.sleep(min(max(pause, shortest), FULL_PASS_SECONDS))
-        folders: list[str] | None = sorted(grown)
-        grown.clear()
-        if time.monotonic() >= full_pass_at:
-            folders, full_pass_at = None, time.monotonic() + FULL_PASS_SECONDS
-        pause = await in_daemon_thread(partial(one_pass, folders)) / BUSY_SHARE
+        began, cpu, spent = time.monotonic(), time.process_time(), 0.0
+        with contextlib.suppress(OSError):  # retention reports an archive that cannot be listed
+            spent = await one_pass(await in_daemon_thread(partial(all_folders, root)))
+        while (left := began + FULL_PASS_SECONDS - time.monotonic()) > 0:
+            await asyncio.sleep(PASS_SECONDS if is_asked_often else left)
+            if (time.process_time() - cpu) * CPU_SHARE >= spent:
+                break
+            await one_pass(sorted(grown) if is_asked_often else [])
