@@ -14,11 +14,11 @@ log = logging.getLogger("afterpod")
 
 
 def _explain_empty_result(target: Target | None, options: LogOptions, result: LogResult) -> None:
-    if options.failed and not result.container_counts:
+    if options.failed and not result.pod_count:
         log.info("no failed pods found")
     elif not target:
         log.info("no lines found")
-    elif any(result.container_counts):
+    elif result.container_count:
         log.info("no lines of %s found; `afterpod why` says if any are missing", target)
     else:
         log.info("no container of %s ever ran; `afterpod why` says why", target)

@@ -23,6 +23,7 @@ from afterpod.records import (
     Memory,
     Pod,
     Record,
+    ResultRule,
 )
 from afterpod.runtime import times
 
@@ -98,8 +99,12 @@ class Evidence:
         self.ignored = mains & self.system.sidecars(set(self.specs), signalled)
         for name in self.ignored:
             self.specs[name] = replace(self.specs[name], type="sidecar")
-        self.result, self.result_rule = result, results.rule_of(self.first)
+        self.result = result
         self.stop: Stop | None = None
+
+    @cached_property
+    def result_rule(self) -> ResultRule | None:
+        return results.rule_of(self.first)
 
     @cached_property
     def reports(self) -> list[OwnerReport]:

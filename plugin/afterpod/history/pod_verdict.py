@@ -96,7 +96,8 @@ def _ran_out_of_time(evidence: Evidence, annotation: str | None, stopped: str) -
 
 def _deleted_when_done(evidence: Evidence) -> Verdict | None:
     """Judges a pod by its log, if its system deletes it after every job."""
-    rule, result, stop = evidence.result_rule, evidence.result, evidence.stop
+    result, stop = evidence.result, evidence.stop
+    rule = evidence.result_rule if stop else None
     if not (rule and rule.deletes_pod and stop and stop.cause == "deleted"):
         return None
     worker = results.containers_of(rule, evidence.first.containers)[0]

@@ -214,7 +214,8 @@ class LogResult(Struct):
     namespace: str  # of the target's newest run
     other_run_count: int  # older runs of the workload, which are left out
     pod_namespaces: set[str]
-    container_counts: list[int]  # for each pod: its containers that have run or still can
+    pod_count: int
+    container_count: int  # of those that have run or still can, where 2 means several
     gaps: list[Gap]  # that may have cost some of these lines
 
 

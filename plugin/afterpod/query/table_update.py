@@ -235,8 +235,9 @@ class _Update:
         return True
 
     def _units_with(self, keys: Iterable[str]) -> set[int]:
-        found = self._table.select("members", "unit", f"key IN {listed(map(hash_of, keys))}")
-        return {unit for (unit,) in found}
+        # As one parameter, so that SQLite need not compile a statement for each pod.
+        where, hashes = "key IN (SELECT value FROM json_each(:keys))", [*map(hash_of, keys)]
+        return {unit for (unit,) in self._table.select("members", "unit", where, keys=str(hashes))}
 
     def _units_near(self, name: str, uid: str | None, period: TimeRange) -> set[int]:
         """The units that new records can belong to. Without a uid, the time decides."""

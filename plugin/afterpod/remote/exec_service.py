@@ -74,7 +74,7 @@ class ExecService(RemoteService):
             raise UsageError(
                 "each node has its own logs: to follow them, give a TARGET, -l or --node"
             )
-        return LogResult(batches(), False, "", 0, set(), [], [])
+        return LogResult(batches(), False, "", 0, set(), 0, 0, [])
 
 
 def _while_copied(polls: Iterator[Any], copy: LocalCopy) -> Iterator[Any]:

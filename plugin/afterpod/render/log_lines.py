@@ -47,8 +47,7 @@ class LineFormatter:
         options: LogOptions,
         is_for_file: bool = False,
     ) -> None:
-        counts = result.container_counts
-        has_several = (len(counts) if options.container else sum(counts)) > 1
+        has_several = (result.pod_count if options.container else result.container_count) > 1
         may_grow = not has_target or (options.follow and not result.is_pod)
         self._has_prefix = style.prefix or ((has_several or may_grow) and not style.no_prefix)
         self._has_times = style.timestamps

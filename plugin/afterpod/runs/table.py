@@ -31,6 +31,8 @@ DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError)
 READ_WAIT_SECONDS, MERGE_WAIT_SECONDS = 10, 2
 # Another user's table is left to that user's writer, until it has gone without an update this long.
 ABANDONED_SECONDS = 3600
+# Looking up this many keys takes about as long as reading a file's index.
+KEYS_PER_FILE = 500
 
 # A workload's name without its kind. A query must spell it just so, to use the index.
 BARE_NAME = "substr(name, instr(name, '/') + 1)"
@@ -236,7 +238,8 @@ class RunTable:
         try:
             with self.snapshot():
                 files = self.stream(stream).unchanged
-                having = self._files_with(keys) if files and keys is not None else None
+                is_worth_asking = keys is not None and len(keys) < KEYS_PER_FILE * len(files)
+                having = self._files_with(keys or ()) if is_worth_asking else None
         except DAMAGE:
             if self._db.in_transaction:
                 raise

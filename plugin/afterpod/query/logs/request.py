@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from afterpod.query import listing, names, run_report
 from afterpod.query.archives import Archives
@@ -81,7 +81,8 @@ class LogRequest:
             namespace=self.namespace,
             other_run_count=self.other_run_count,
             pod_namespaces={pod.namespace for pod in pods},
-            container_counts=[len(containers_of(pod)) for pod in pods],
+            pod_count=len(pods),
+            container_count=len(list(islice(chain.from_iterable(map(containers_of, pods)), 2))),
             gaps=completeness.losses(pods, record_set) if record_set else [],
         )
 
