@@ -250,18 +250,24 @@ def test_purge_needs_a_typed_subject_and_a_valid_until(tmp_path):
     assert len(records(tmp_path)) == 1
 
 
-def test_a_line_that_arrives_while_its_idle_file_expires_is_kept(tmp_path, monkeypatch):
-    def write_meanwhile(folder):
-        """A pass asks for the free space just after it has listed the files."""
-        monkeypatch.undo()
-        writer.commit([lines("team", ["new"])])
-        return shutil.disk_usage(folder)
+@pytest.mark.parametrize("moment", ["after the listing", "before the closing"])
+def test_a_line_that_arrives_while_its_idle_file_expires_is_kept(tmp_path, monkeypatch, moment):
+    def write_before(owner, name):
+        def hook(argument):
+            monkeypatch.undo()
+            writer.commit([lines("team", ["new"])])
+            return getattr(owner, name)(argument)
+
+        monkeypatch.setattr(owner, name, hook)
 
     with opened(tmp_path, max_age=1e-9) as writer:
         writer.commit([lines("team", ["old"]), lines("idle", ["old"])])
         for file in layout.files(tmp_path):  # before the new line, even within a tick of the clock
             os.utime(file.path, (times.from_text(f"{file.day}T00:00:00Z") / times.SECOND,) * 2)
-        monkeypatch.setattr(shutil, "disk_usage", write_meanwhile)
+        if moment == "after the listing":
+            write_before(shutil, "disk_usage")
+        else:
+            write_before(writer, "close_files")
         assert expire(writer) == []
     [kept] = layout.files(tmp_path)
     messages = [json.loads(line)["message"] for line in kept.path.read_text().splitlines()]

@@ -102,10 +102,12 @@ async def _commit_during(
         await until_first_ends([work(committer), watch_committer()])
     finally:
         try:
-            can_drain = waits_for_disk and not committing.done()
-            await asyncio.wait_for(committer.drained(), DRAIN_SECONDS if can_drain else 0.1)
-        except TimeoutError:
+            drain = until_first_ends([committer.drained(), watch_committer()])
+            await asyncio.wait_for(drain, DRAIN_SECONDS if waits_for_disk else 0.1)
+        except Exception as error:
             log.warning("stopping with records uncommitted: none of them was acknowledged")
+            if not isinstance(error, TimeoutError):
+                raise
         finally:
             committing.cancel()
             await asyncio.wait([committing])
