@@ -9,6 +9,7 @@ import pytest
 
 from support import REPO
 from support.product import afterpod, environment, records
+from support.writing import lines, opened
 
 
 def test_the_demo_is_a_replay_whose_printed_commands_work(tmp_path):
@@ -31,6 +32,13 @@ def test_the_demo_is_a_replay_whose_printed_commands_work(tmp_path):
         assert "32Mi memory limit" in subprocess.check_output(
             command, shell=True, cwd=tmp_path, text=True
         )
+
+
+def test_the_demo_repeats_no_line_that_an_earlier_release_received(tmp_path):
+    with opened(tmp_path, "demo") as writer:
+        writer.commit([lines("oom-killed", ["as it came over Forward"])])
+    afterpod("demo", "--archive", tmp_path)
+    assert len(records(tmp_path, kind="log")) == 1
 
 
 ASK_MCP = """

@@ -27,11 +27,14 @@ LEAD, LEAD_NAMESPACE = Target("ddp-slow", "job"), "team-a"
 def command(writer: WriterSettings, scope: ScopeSettings) -> None:
     """Replay recordings of failed pods into an archive, with no cluster."""
     click.echo("This is a replay of recordings from a real cluster; no cluster is contacted.\n")
-    recordings = sorted(path.parent for path in Path(demo.__file__).parent.glob("*/watch.jsonl.gz"))
+    service = open_service([writer.archive])
+    recordings = sorted(Path(demo.__file__).parent.glob("*/watch.jsonl.gz"))
+    # An earlier release sent the lines over Forward, so an import would repeat them.
+    if not (writer.archive.is_dir() and any(service.records("logs", writer=writer.writer))):
+        recordings = [path.parent for path in recordings]
     result = asyncio.run(pipeline.import_files(recordings, writer, scope, WorkloadSettings()))
     if result.errors:
         raise AfterpodError(result.errors[0])
-    service = open_service([writer.archive])
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for family in ("events", "logs"):
         for record in service.records(family, writer=writer.writer):
