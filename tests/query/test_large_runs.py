@@ -19,14 +19,19 @@ def test_a_large_runs_timeline_has_only_the_pods_that_something_happened_to(scen
     pods = [job.pod(f"train-{number}").start() for number in range(501)]
     for pod in pods:
         scene.event(job.reference, "SuccessfulCreate", f"Created pod: {pod.name}", 0)
-        pod.exit(int(pod is pods[0]))
+        if pod is pods[4]:
+            pod.disrupted("PreemptionByScheduler", "preempting")
+        elif pod is pods[5]:
+            pod.exit(1, 2, is_final=False).start(3, restart=1)
+        pod.exit(int(pod is pods[0]), reason="OOMKilled" if pod is pods[6] else None)
     pods[1].event("FailedMount", "timed out", 0, "Warning")
     sampled_oom_kill(scene, pods[2])
     pods[3].gap("rotated")
     answer = scene.why("job/train")
-    assert {entry.get("uid") for entry in answer["timeline"]} == {None, *(p.uid for p in pods[:4])}
-    assert sum(entry["reason"] == "SuccessfulCreate" for entry in answer["timeline"]) == 4
+    assert {entry.get("uid") for entry in answer["timeline"]} == {None, *(p.uid for p in pods[:7])}
+    assert sum(entry["reason"] == "SuccessfulCreate" for entry in answer["timeline"]) == 7
     assert [pod["cause"] for pod in answer["pods"]] == ["error", *["succeeded"] * 500]
+    assert answer["notes"][-1] == "The timeline leaves out 494 pods that simply succeeded."
     assert answer["pods"][-1]["message"] == "container main finished (exit 0) after 9s"
     assert "Exited" in {entry["reason"] for entry in scene.why("train-500")["timeline"]}
 
@@ -53,6 +58,26 @@ def test_evidence_that_comes_after_a_success_still_counts(scene, late, cause, sa
     late(scene, pod)
     answer = scene.why("train")
     assert (answer["cause"], said in answer["message"]) == (cause, True)
+
+
+def test_a_late_event_that_is_no_warning_changes_a_success_as_an_early_one_does(scene):
+    def end(pod):
+        pod.exit(0, 10).delete(10)
+
+    def announce(pod):
+        pod.event("Evicted", "The node was low on memory", 5)
+
+    for name, steps in (("early", (announce, end)), ("late", (end, announce))):
+        pod = scene.pod(name).start()
+        for step in steps:
+            step(pod)
+            scene.commit()
+    assert scene.why("late")["cause"] == scene.why("early")["cause"] == "evicted"
+
+
+def test_a_success_of_two_containers_is_not_told_as_that_of_one(scene):
+    scene.pod(containers=["main", "second"]).start().exit(0)
+    assert "second" in scene.why("train")["message"]
 
 
 def test_a_success_is_worded_from_its_facts_and_not_from_the_stored_message(scene):

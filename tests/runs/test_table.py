@@ -8,8 +8,10 @@ import sqlite3
 import stat
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+from prometheus_client import REGISTRY
 
 from afterpod.archive import layout
 from afterpod.archive.write.committer import Committer
@@ -264,6 +266,23 @@ def test_a_writer_adds_endings_sooner_than_lines(tmp_path, monkeypatch):
     with_upkeep(tmp_path, monkeypatch, script, CPU_SHARE=0)
     assert not is_stored(tmp_path, "second-pod")
     assert "second-pod" in {row.pod for row in rows(tmp_path)}
+
+
+def test_an_idle_writer_spends_no_time_on_its_tables(tmp_path, monkeypatch):
+    spent = partial(REGISTRY.get_sample_value, "afterpod_run_table_cpu_seconds_total")
+
+    async def script(commit, stored):
+        before = spent()
+        await commit(ending("ml", "second-pod", uid="second-pod"))
+        await stored("second-pod")
+        seen = None
+        async with asyncio.timeout(60):
+            while seen != spent() or seen == before:
+                seen = spent()
+                await asyncio.sleep(0.5)
+        assert seen > before
+
+    with_upkeep(tmp_path, monkeypatch, script, CPU_SHARE=0)
 
 
 def test_a_writer_rests_between_namespaces(tmp_path, monkeypatch):

@@ -38,6 +38,11 @@ CLOCK_SLACK_SECONDS = 2
 TRAILING_SECONDS = 60
 
 _COMPLETED = "Completed", "succeeded"  # an exit's reason and cause
+# Any other Event can bear on the verdict, even if it is no warning, as a preemption's is not.
+_STARTING = frozenset(
+    {"Scheduled", "SuccessfulAttachVolume", "AddedInterface", "Pulling", "Pulled", "Created",
+     "Started"}
+)  # fmt: skip
 
 ContainerRun = tuple[str, int]
 
@@ -221,7 +226,8 @@ class ArchivedPod:
         return (
             self.has_succeeded
             and not any(e.restart or (e.reason, e.cause) != _COMPLETED for e in self.exits.values())
-            and not any(e.type == "Warning" or e.reason == "Killing" for e in self.events)
+            and all(e.type != "Warning" and e.reason in _STARTING for e in self.events)
+            and not any(s.disruption or s.reason for s in self.states)
             and not any(isinstance(r, Gap) or getattr(r, "oom_kills", 0) for r in self.others)
         )
 

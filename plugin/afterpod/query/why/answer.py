@@ -299,6 +299,8 @@ def _notes(archives: Archives, run: WorkloadRun, verdict: WorkloadVerdict) -> li
         notes.append(
             f"The archive has no status for {plural(len(unseen), 'pod')}, such as {unseen[0]}."
         )
+    if count := len(timeline.left_out_pods(run)):
+        notes.append(f"The timeline leaves out {plural(count, 'pod')} that simply succeeded.")
     return notes
 
 

@@ -220,11 +220,16 @@ def _in_order(run: WorkloadRun, rows: list[TimelineRow]) -> list[TimelineRow]:
     return [rows[number] for number in sorted(range(len(rows)), key=positions.__getitem__)]
 
 
+def left_out_pods(run: WorkloadRun) -> set[ArchivedPod]:
+    return {pod for pod in run.pods if len(run.pods) > MANY_PODS and pod.is_uneventful}
+
+
 def rows_of(run: WorkloadRun, node_events: list[Event]) -> list[TimelineRow]:
     """The timeline in order, with each row's repeats folded into it."""
-    pods = [pod for pod in run.pods if len(run.pods) <= MANY_PODS or not pod.is_uneventful]
-    left_out = {pod.name for pod in run.pods} - {pod.name for pod in pods}
-    of_owners = [record for record in run.records if created_pod_of(record) not in left_out]
+    left_out = left_out_pods(run)
+    pods = [pod for pod in run.pods if pod not in left_out]
+    names = {pod.name for pod in left_out} - {pod.name for pod in pods}
+    of_owners = [record for record in run.records if created_pod_of(record) not in names]
     rows = [row for pod in pods for row in _of_pod(pod)]
     rows += _of_owners(run, [*of_owners, *node_events])
     folded: dict[Hashable, TimelineRow] = {}
