@@ -1,7 +1,7 @@
 """Measures the share of a writer's CPU time that goes into the run tables, under steady loads.
 
-The runs of `run.py` end before a writer's first pass. These last long enough for two full ones,
-and run side by side.
+The runs of `run.py` end before a writer's first pass. These last long enough for a node
+reader's too, and run side by side.
 """
 
 import argparse

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from afterpod.records import Memory
+from afterpod.runs.pods import ArchivedPod
 from support.scenes import ask
 
 
@@ -78,6 +79,18 @@ def test_a_late_event_that_is_no_warning_changes_a_success_as_an_early_one_does(
 def test_a_success_of_two_containers_is_not_told_as_that_of_one(scene):
     scene.pod(containers=["main", "second"]).start().exit(0)
     assert "second" in scene.why("train")["message"]
+
+
+def test_the_short_cut_agrees_with_the_full_judge_on_every_recording(recorded, monkeypatch):
+    def answers():
+        rows = ask(recorded, "ls", "-o", "json").stdout.splitlines()
+        succeeded = [row for row in map(json.loads, rows) if row.get("cause") == "succeeded"]
+        return [ask(recorded, "why", row["uid"], "-o", "json").stdout for row in succeeded]
+
+    short = answers()
+    monkeypatch.setattr(ArchivedPod, "is_uneventful", False)
+    assert short
+    assert answers() == short
 
 
 def test_a_success_is_worded_from_its_facts_and_not_from_the_stored_message(scene):

@@ -241,7 +241,8 @@ class ArchivedPod:
             return None
         mains = [container for container in self.containers if container.type != "init"]
         exited = self.exits.get((mains[0].name, 0)) if len(mains) == 1 else None
-        return self._success_of(exited) if exited else None
+        is_final = exited and self.first and not self.first.may_restart(exited.container, 0)
+        return self._success_of(exited) if exited and is_final else None
 
     def _success_of(self, exited: Exit) -> Verdict:
         spec = next((c for c in self.containers if c.name == exited.container), None)
