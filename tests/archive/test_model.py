@@ -74,6 +74,7 @@ class Model:
     live: list[Origin] = field(default_factory=list)
     ended: dict[Origin, str] = field(default_factory=dict)
     failed: set[Origin] = field(default_factory=set)
+    damaged: dict[layout.File, set[str]] = field(default_factory=dict)  # with the texts it had
 
 
 class World:
@@ -125,6 +126,8 @@ class World:
                 if calls_left == -1 and name == "pwrite":
                     call(args[0], args[1][: len(args[1]) // 2], args[2])
                 if calls_left < 0:
+                    if name == "commit":
+                        args[0].rollback()  # as the death of a process does
                     raise PowerCut
                 return call(*args, **options)
 
@@ -270,7 +273,9 @@ class World:
             change(self)
         found.update(line.message for lines in batches for line in lines)
         after = self.read()
-        assert after <= found <= before
+        assert found <= before
+        # Without its index, more of a damaged file can become readable meanwhile.
+        assert (after - found).keys() <= set().union(*self.model.damaged.values())
         self.seen["query during a purge"] += after != before
 
     def run_purge(self, selection):
@@ -311,6 +316,8 @@ class World:
             self.model, self.last_chunk = copy.deepcopy(self.backed_up), None
             for line in self.model.lines.values():
                 line.is_purged = False  # an earlier backup can have left its file in the copy
+            # Or its index, and bit rot affects `complete` only once `verify` has seen it.
+            verifier.verify_all(self.model.damaged, print)
             self.start()
 
     def restart(self):
@@ -351,14 +358,17 @@ class World:
             os.utime(file.path, ns=(reader.status.st_atime_ns, reader.status.st_mtime_ns))
             assert verifier.verify_all([file], print).faults
             found = self.read()
-            for message in (json.loads(line).get("message") for line in text.splitlines()):
+            self.model.damaged[file] = {json.loads(x).get("message") for x in text.splitlines()}
+            for message in self.model.damaged[file]:
                 if message in self.model.lines and not found[message]:
                     self.model.lines[message].is_excused = True
                     self.seen["damaged line"] += 1
 
     def batches(self):
         batches = self.service.logs(None, Scope(), LogOptions()).batches
-        return (batch.lines for batch in batches if batch.lines)
+        # Damage to a key can leave a line's text, but not the run that it is of.
+        whole = ([x for x in b.lines if (x.container, x.restart) == ("main", 0)] for b in batches)
+        return filter(None, whole)
 
     def read(self):
         return Counter(line.message for lines in self.batches() for line in lines)
