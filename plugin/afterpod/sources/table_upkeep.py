@@ -100,7 +100,8 @@ async def keep_tables(committer: Committer, is_asked_often: bool) -> None:
             await asyncio.sleep(min(seconds / BUSY_SHARE, deadline - time.monotonic()))
         return spent
 
-    committer.listeners.append(note)
+    if is_asked_often:
+        committer.listeners.append(note)
     await asyncio.sleep(FIRST_PASS_SECONDS if is_asked_often else FULL_PASS_SECONDS)
     while True:
         began, cpu, spent = time.monotonic(), time.process_time(), 0.0
@@ -110,4 +111,4 @@ async def keep_tables(committer: Committer, is_asked_often: bool) -> None:
             await asyncio.sleep(PASS_SECONDS if is_asked_often else left)
             if (time.process_time() - cpu) * CPU_SHARE >= spent:
                 break
-            await one_pass(sorted(grown) if is_asked_often else [])
+            await one_pass(sorted(grown))
