@@ -11,7 +11,7 @@ from functools import partial
 import contestants as start
 from apiserver import ApiServer
 from load import Load
-from measuring import free_port, measure
+from measuring import free_port, measure, paced
 from throughput import from_files, table
 
 PODS = 30
@@ -96,10 +96,8 @@ def open_logs(load, var_log, stack):
     }
 
 
-def print_one_by_one(load, files):
-    began = time.monotonic()
-    for number, (pod, line) in enumerate(load.file_lines()):
-        time.sleep(max(began + number / LINES_A_SECOND - time.monotonic(), 0))
+def print_one_by_one(load, files, seconds_each=1 / LINES_A_SECOND):
+    for pod, line in paced(load.file_lines(), seconds_each):
         files[pod].write(line)
 
 

@@ -26,6 +26,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def paced(items, seconds_each):
+    began = time.monotonic()
+    for number, item in enumerate(items):
+        time.sleep(max(began + number * seconds_each - time.monotonic(), 0))
+        yield item
+
+
 def send(port, chunks, connections):
     """Send the chunks. Like Fluent Bit, each connection waits for an ack before the next."""
     chunks = iter(chunks)

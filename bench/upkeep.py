@@ -7,23 +7,15 @@ reader's too, and run side by side.
 import argparse
 import contextlib
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import contestants as start
 from apiserver import ApiServer
-from default_install import key_flags, open_logs, relaying_node
+from default_install import key_flags, open_logs, print_one_by_one, relaying_node
 from load import Load
-from measuring import free_port, send, table_cpu
-
-
-def paced(chunks, seconds_each):
-    began = time.monotonic()
-    for number, chunk in enumerate(chunks):
-        time.sleep(max(began + number * seconds_each - time.monotonic(), 0))
-        yield chunk
+from measuring import free_port, paced, send, table_cpu
 
 
 class Writers:
@@ -49,7 +41,7 @@ def default_install(writers, load, seconds_each):
     port, files = free_port(), open_logs(load, writers.folder / "log", writers.stack)
     writers.add(start.afterpod, "--listen", f"127.0.0.1:{port}", *key_flags(writers.folder))
     writers.add(relaying_node, port)
-    return lambda: [files[pod].write(text) for pod, text in paced(load.file_lines(), seconds_each)]
+    return partial(print_one_by_one, load, files, seconds_each)
 
 
 def forward(writers, load, seconds_each):
